@@ -1,0 +1,36 @@
+"""Every difference between the JAX releases that jaxckpt runs on."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+
+# Before 0.11, the CPU compiler drops optimization barriers and then merges each recomputed value
+# with its original, which undoes every checkpoint outside a loop.
+CPU_UNDOES_CHECKPOINTS = jax.__version_info__ < (0, 11)
+
+# Effects that only mark a use of a named axis. Their class is not public in any release.
+_MARKER_EFFECTS = frozenset({"NamedAxisEffect"})
+
+
+def has_effects(effects: Iterable[object]) -> bool:
+    """Whether any of `effects` could be seen if it ran twice."""
+    return any(type(effect).__name__ not in _MARKER_EFFECTS for effect in effects)
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr and the values of its constants. From 0.11, `ClosedJaxpr` is `Jaxpr`."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many carries. 0.11 made them trees."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def counts_closed_over_arrays() -> bool:
+    """Whether `memory_analysis()` counts them. 0.10 compiles them into the program instead."""
+    return bool(jax.config.values.get("jax_use_simplified_jaxpr_constants", True))

@@ -1,0 +1,188 @@
+"""Settings: frozen dataclasses that check and normalize their values when made."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt._errors import ConfigError, did_you_mean
+from jaxckpt._sizes import to_budget, to_bytes
+from jaxckpt._strategies import (
+    AccumulationMode,
+    GradientAccumulationStrategy,
+    GradientCheckpointingStrategy,
+    GradSyncStrategy,
+    to_member,
+)
+
+Settings = TypeVar("Settings", bound="_Checked")
+Check = Callable[[Any, str], Any]
+
+
+def _flag(value: object, field: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ConfigError(f"{field}: {value!r} is not True or False.")
+    return bool(value)
+
+
+def to_count(value: object, field: str, least: int = 1) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ConfigError(f"{field}: {value!r} is not a whole number of at least {least}.")
+    return int(value)
+
+
+def _number(value: Any, field: str) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and not math.isnan(number := float(value)):
+            return number
+    raise ConfigError(f"{field}: {value!r} is not a number.")
+
+
+def _ratio(value: object, field: str) -> float:
+    if (number := _number(value, field)) < 0:
+        raise ConfigError(f"{field}: {value!r} is negative. Give 0 or more, up to inf.")
+    return number
+
+
+def to_clip_norm(value: object, field: str) -> float | None:
+    if value is None:
+        return None
+    if (number := _number(value, field)) <= 0:
+        raise ConfigError(f"{field}: {value!r} is not positive. Give None for no clipping.")
+    return number
+
+
+def _microbatches(value: object, field: str) -> int | str:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    try:
+        return to_count(value, field)
+    except ConfigError as error:
+        raise ConfigError(f'{error} Give a count, or "auto".') from None
+
+
+def _positive_size(value: object, field: str) -> int:
+    if (size := to_bytes(value, field)) == 0:
+        raise ConfigError(f'{field}: {value!r} is less than one byte. Give a size such as "25MiB".')
+    return size
+
+
+def _float_dtype(value: Any, field: str) -> str:
+    names = ("bfloat16", "float16", "float32")
+    with contextlib.suppress(TypeError):
+        name = jnp.dtype(value.strip().lower() if isinstance(value, str) else value).name
+        if name in names:
+            return name
+    raise ConfigError(f"{field}: {value!r} is not one of {', '.join(names)}.")
+
+
+def _path(value: object, field: str) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ConfigError(f"{field}: {value!r} is not a path.")
+    return os.fspath(value)
+
+
+def _member(kind: type[Any]) -> Check:
+    return lambda value, field: to_member(value, field, kind)
+
+
+def _optional(check: Check) -> Check:
+    return lambda value, field: None if value is None else check(value, field)
+
+
+def _field(default: object, check: Check) -> Any:
+    return dataclasses.field(default=default, metadata={"check": check})
+
+
+@dataclasses.dataclass(frozen=True)
+class _Checked:
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = field.metadata["check"](getattr(self, field.name), field.name)
+            object.__setattr__(self, field.name, value)
+
+
+def replace(settings: Settings, changes: Mapping[str, Any], caller: str) -> Settings:
+    """`dataclasses.replace`, with an error that names the nearest field to an unknown one."""
+    names = [field.name for field in dataclasses.fields(settings)]
+    for name in changes:
+        if name not in names:
+            hint = did_you_mean(str(name), names) or f" The settings are {', '.join(names)}."
+            raise ConfigError(f"{caller}: there is no setting {name!r}.{hint}")
+    return dataclasses.replace(settings, **changes)
+
+
+def to_settings(value: object, field: str, kind: type[Settings]) -> Settings:
+    """Settings of `kind`, from an instance, a mapping of its fields, or None for the defaults."""
+    if isinstance(value, kind):
+        return value
+    if value is None or isinstance(value, Mapping):
+        return replace(kind(), value or {}, field)
+    raise ConfigError(f"{field}: {value!r} is not a {kind.__name__} or a dict of its fields.")
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointerConfig(_Checked):
+    """How gradient snapshots are combined and kept."""
+
+    max_checkpoints: int = _field(10, to_count)
+    compression_threshold: int = _field(1000, partial(to_count, least=0))
+    accumulation_mode: AccumulationMode | str = _field(
+        AccumulationMode.SUM, _member(AccumulationMode)
+    )
+    clip_norm: float | None = _field(None, to_clip_norm)
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryOptimizationConfig(_Checked):
+    """The budget, and what may be done to save memory. `docs/settings.md` describes each field."""
+
+    max_memory_usage: int | str | None = _field(None, _optional(to_budget))
+    enable_gradient_checkpointing: bool = _field(True, _flag)
+    checkpoint_memory_threshold: int | str = _field(2**20, to_bytes)
+    checkpoint_compute_threshold: float = _field(2.0, _ratio)
+    enable_in_place_operations: bool = _field(True, _flag)
+    enable_tensor_reuse: bool = _field(True, _flag)
+    enable_lifetime_optimization: bool = _field(True, _flag)
+    enable_memory_pooling: bool = _field(True, _flag)
+    pool_frequency_threshold: int = _field(5, to_count)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(_Checked):
+    """The settings of a whole training step. `docs/settings.md` describes each field."""
+
+    checkpointing: GradientCheckpointingStrategy | str = _field(
+        GradientCheckpointingStrategy.BALANCED, _member(GradientCheckpointingStrategy)
+    )
+    accumulation: GradientAccumulationStrategy | str = _field(
+        GradientAccumulationStrategy.AVERAGE, _member(GradientAccumulationStrategy)
+    )
+    microbatches: int | str = _field(1, _microbatches)
+    clip_norm: float | None = _field(None, to_clip_norm)
+    compute_dtype: str = _field("bfloat16", _float_dtype)
+    sync: GradSyncStrategy | str = _field(GradSyncStrategy.SYNCHRONOUS, _member(GradSyncStrategy))
+    bucket_size: int | str = _field(25 * 2**20, _positive_size)
+    memory: MemoryOptimizationConfig = _field(
+        MemoryOptimizationConfig(), partial(to_settings, kind=MemoryOptimizationConfig)
+    )
+    snapshots: CheckpointerConfig | None = _field(
+        None, _optional(partial(to_settings, kind=CheckpointerConfig))
+    )
+    snapshot_every: int = _field(100, to_count)
+    snapshot_directory: str | None = _field(None, _optional(_path))
+
+
+def memory_settings(memory: object, budget: object = None) -> MemoryOptimizationConfig:
+    """The `memory=` argument as settings, with `budget=` in place of their own if it is given."""
+    settings = to_settings(memory, "memory", MemoryOptimizationConfig)
+    if budget is None:
+        return settings
+    return dataclasses.replace(settings, max_memory_usage=to_budget(budget, "budget"))

@@ -1,0 +1,39 @@
+"""The errors that jaxckpt raises."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class JaxckptError(Exception):
+    """The base of every error that jaxckpt raises."""
+
+
+class ConfigError(JaxckptError, ValueError):
+    """A setting or an argument has a value that cannot be used."""
+
+
+class BudgetError(JaxckptError):
+    """No plan fits the budget. `smallest_bytes` is a budget that does work."""
+
+    def __init__(self, message: str, smallest_bytes: int) -> None:
+        super().__init__(message)
+        self.smallest_bytes = smallest_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.smallest_bytes)
+
+
+class SnapshotError(JaxckptError):
+    """A gradient snapshot cannot be written or read."""
+
+
+class FunctionError(JaxckptError, TypeError, ValueError):
+    """The user's function cannot be traced, or returns the wrong kind of value."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the choice nearest to `word`, or nothing if none is near."""
+    spelling = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(word.lower(), spelling, n=1)
+    return f" Did you mean {spelling[near[0]]!r}?" if near else ""

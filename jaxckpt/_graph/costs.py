@@ -1,0 +1,209 @@
+"""The cost model: each operation's time, and what its derivative keeps alive."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from jaxckpt import _compat
+from jaxckpt._graph.derivative import Derivative, is_inexact, trace_derivative
+from jaxckpt._graph.ir import Graph, Node, nbytes
+from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind, Reads, Rule, equations, flops, runs_once
+from jaxckpt._targets import Target
+
+_WRAPPERS = frozenset({"jit", "custom_jvp_call", "custom_vjp_call"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """What one node costs."""
+
+    kind: Kind
+    seconds: float  # To run it once.
+    flops: int
+    reads: tuple[int, ...] = ()  # The operands that its derivative reads.
+    # Its derivative reads what only the node itself can make, so that in a checkpoint it runs
+    # again even if its result is saved.
+    reruns: bool = False
+    residual_bytes: int = 0  # What its derivative keeps, besides operands and results.
+    factor_bytes: int = 0  # More of that, which the compiler fuses away except in a loop.
+    scratch_bytes: int = 0  # What its derivative needs while it runs.
+    runs_once: bool = False
+    bodies: tuple["Profile", ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Profile:
+    """A graph, with its costs when it is differentiated in some of its inputs."""
+
+    graph: Graph
+    costs: list[Cost]
+    active: frozenset[int]  # The values that a gradient flows through.
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        return sum(cost.seconds for cost in self.costs)
+
+    @functools.cached_property
+    def flops(self) -> int:
+        return sum(cost.flops for cost in self.costs)
+
+    @functools.cached_property
+    def gradient_seconds(self) -> float:
+        """Both passes of the plain program. A backward pass takes about twice its forward pass."""
+        return sum(
+            cost.seconds * (3 if self.active.intersection(node.outputs) else 1)
+            for node, cost in zip(self.graph.nodes, self.costs, strict=True)
+        )
+
+    @functools.cached_property
+    def residuals(self) -> frozenset[int]:
+        """The values made here that JAX keeps for the backward pass if nothing is recomputed."""
+        kept: set[int] = set()
+        for node, cost in zip(self.graph.nodes, self.costs, strict=True):
+            kept.update(cost.reads, node.outputs if cost.reruns else ())
+        return frozenset(kept.difference(self.graph.inputs, self.graph.constants))
+
+    @functools.cached_property
+    def residual_bytes(self) -> int:
+        inner = sum(cost.residual_bytes + cost.factor_bytes for cost in self.costs)
+        return inner + sum(self.graph.sizes[value] for value in self.residuals)
+
+
+class Profiler:
+    """Makes profiles for one target."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._derivatives: dict[object, Derivative | None] = {}
+
+    def profile(self, graph: Graph, varied: set[int], differentiated: set[int]) -> Profile:
+        """The costs of `graph` when its `differentiated` outputs are, in the `varied` values."""
+        active = _active(graph, varied, differentiated)
+        return Profile(graph, [self._cost(graph, node, active) for node in graph.nodes], active)
+
+    def _cost(self, graph: Graph, node: Node, active: frozenset[int]) -> Cost:
+        differentiated = not active.isdisjoint(node.outputs)
+        varied = [differentiated and value in active for value in node.inputs]
+        if node.bodies:
+            return self._call_cost(graph, node, varied)
+        if node.name not in RULES and any(jaxprs_in_params(node.eqn.params)):
+            return self._opaque_cost(graph, node, varied)
+        rule = RULES.get(node.name, UNKNOWN)
+        return Cost(
+            rule.kind,
+            self._seconds(node.eqn),
+            flops(node.eqn),
+            reads=_reads(graph, node, rule, varied) if differentiated else (),
+            factor_bytes=differentiated * rule.factors * sum(graph.sizes[v] for v in node.outputs),
+            reruns=differentiated and rule.reads in (Reads.RESULT, Reads.BOTH),
+            runs_once=runs_once(node.eqn),
+        )
+
+    def _seconds(self, eqn: JaxprEqn) -> float:
+        """The roofline: arithmetic, plus memory traffic. Loops within count as one trip."""
+        traffic = 0.0
+        for inner in equations(eqn):
+            name = inner.primitive.name
+            if name in RULES or not any(jaxprs_in_params(inner.params)):
+                rule = RULES.get(name, UNKNOWN)
+                touched = inner.outvars + (inner.invars if rule.kind >= Kind.REDUCE else [])
+                sizes = [nbytes(var.aval) for var in touched]
+                traffic += rule.passes * sum(sizes)
+        return flops(eqn) / self.target.flops_per_second + traffic / self.target.bytes_per_second
+
+    def _opaque_cost(self, graph: Graph, node: Node, varied: list[bool]) -> Cost:
+        inner = [eqn for eqn in equations(node.eqn) if eqn.primitive.name not in _WRAPPERS]
+        kinds = [RULES.get(eqn.primitive.name, UNKNOWN).kind for eqn in inner]
+        cost = Cost(
+            max([Kind.CHEAP, *kinds]),
+            self._seconds(node.eqn),
+            flops(node.eqn),
+            runs_once=runs_once(node.eqn),
+        )
+        # A rule runs whenever an operand varies, even if no gradient comes back through it.
+        operands = varied if any(varied) else [is_inexact(graph.avals[v]) for v in node.inputs]
+        derivative = self._derivative(graph, node, operands) if any(operands) else None
+        if derivative is not None and derivative.runs_once:
+            cost = dataclasses.replace(cost, runs_once=True)
+        if not any(varied):
+            return cost
+        if derivative is None or (cost.kind <= Kind.COSTLY and not derivative.forward_flops):
+            return dataclasses.replace(cost, reads=node.inputs)
+        return dataclasses.replace(
+            cost,
+            kind=Kind.HEAVY,
+            flops=max(cost.flops, derivative.forward_flops),
+            reads=tuple(node.inputs[at] for at in derivative.reads),
+            reruns=derivative.residual_bytes > 0,
+            residual_bytes=derivative.residual_bytes,
+            scratch_bytes=max(nbytes(var.aval) for eqn in [node.eqn, *inner] for var in eqn.outvars),
+        )
+
+    def _call_cost(self, graph: Graph, node: Node, varied: list[bool]) -> Cost:
+        operands = varied[1:] if node.name == "cond" else list(varied)
+        if node.name == "scan" and any(varied):
+            consts, carries = _compat.scan_arity(node.eqn.params)
+            operands[consts : consts + carries] = [True] * carries
+        bodies = tuple(
+            self.profile(
+                body,
+                {value for value, on in zip(body.inputs, operands, strict=True) if on},
+                set(body.outputs),
+            )
+            for body in node.bodies
+        )
+        residual, scratch = node.trips * sum(body.residual_bytes for body in bodies), 0
+        if node.name == "remat2":
+            saves = node.eqn.params["policy"] is not None and any(varied)
+            derivative = self._derivative(graph, node, varied) if saves else None
+            residual, scratch = derivative.residual_bytes if derivative else 0, residual
+        return Cost(
+            Kind.HEAVY,
+            node.trips * max(body.seconds for body in bodies),
+            node.trips * max(body.flops for body in bodies),
+            reads=node.inputs if any(varied) else (),
+            reruns=residual > 0,
+            residual_bytes=residual,
+            scratch_bytes=scratch,
+            runs_once=runs_once(node.eqn)
+            or any(cost.runs_once for body in bodies for cost in body.costs),
+            bodies=bodies,
+        )
+
+    def _derivative(self, graph: Graph, node: Node, varied: Sequence[bool]) -> Derivative | None:
+        """`trace_derivative`, once for all calls of one function at the same types."""
+        origins = tuple(
+            getattr(getattr(param, "debug_info", None), "func_src_info", None)
+            for param in node.eqn.params.values()
+        )
+        types = tuple(graph.avals[value] for value in (*node.inputs, *node.outputs))
+        inner = tuple(eqn.primitive for eqn in equations(node.eqn))
+        key = (origins, inner, types, tuple(varied), id(node.eqn.params.get("policy")))
+        if key not in self._derivatives:
+            self._derivatives[key] = trace_derivative(graph, node, varied)
+        return self._derivatives[key]
+
+
+def _active(graph: Graph, varied: set[int], differentiated: set[int]) -> frozenset[int]:
+    """The values that both depend on a varied one and reach a differentiated one."""
+    reached = {value for value in varied if is_inexact(graph.avals[value])}
+    for node in graph.nodes:
+        if node.name != "stop_gradient" and not reached.isdisjoint(node.inputs):
+            reached.update(value for value in node.outputs if is_inexact(graph.avals[value]))
+    active = reached & differentiated
+    for node in reversed(graph.nodes):
+        if not active.isdisjoint(node.outputs):
+            active.update(reached.intersection(node.inputs))
+    return frozenset(active)
+
+
+def _reads(graph: Graph, node: Node, rule: Rule, varied: list[bool]) -> tuple[int, ...]:
+    if rule.reads in (Reads.OPERANDS, Reads.BOTH):
+        return node.inputs
+    if rule.reads is Reads.OTHER:
+        return tuple(value for value, on in zip(node.inputs, varied[::-1], strict=True) if on)
+    if rule.reads is Reads.FIXED:
+        return tuple(value for value in node.inputs if not is_inexact(graph.avals[value]))
+    return ()

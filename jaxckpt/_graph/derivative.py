@@ -1,0 +1,56 @@
+"""What an opaque operation's derivative keeps and does, found by tracing that derivative."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from jaxckpt import _compat
+from jaxckpt._graph.ir import Graph, Node, nbytes
+from jaxckpt._graph.primitives import live_flops, runs_once
+
+
+class Derivative(NamedTuple):
+    reads: tuple[int, ...]  # The positions of the operands that the backward pass reads.
+    residual_bytes: int  # What else it keeps.
+    forward_flops: int
+    runs_once: bool  # Its rules have effects, which the operation itself may not show.
+
+
+def is_inexact(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def trace_derivative(graph: Graph, node: Node, active: Sequence[bool]) -> Derivative | None:
+    """The derivative of `node` in its `active` operands, or None if JAX cannot take it here."""
+    chosen = [at for at, is_active in enumerate(active) if is_active]
+
+    def both_passes(*args: Any) -> Any:
+        def apply(*varied: Any) -> list[Any]:
+            operands = dict(enumerate(args)) | dict(zip(chosen, varied, strict=True))
+            return [x for x in node.bind(list(operands.values())) if is_inexact(jax.typeof(x))]
+
+        results, pull_back = jax.vjp(apply, *(args[at] for at in chosen))
+        return jax.tree.leaves(pull_back), results, pull_back(results)
+
+    try:
+        with node.eqn.ctx.manager:
+            mesh = jax.sharding.get_abstract_mesh()
+            axes = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
+            trace = jax.make_jaxpr(both_passes, axis_env=axes or None, return_shape=True)
+            closed, (residuals, results, _) = trace(*(graph.avals[v] for v in node.inputs))
+    except Exception:
+        # The rule may be for forward mode only, or never be needed. If it is needed and broken,
+        # JAX says so when the real gradient is taken.
+        return None
+    jaxpr, _ = _compat.open_jaxpr(closed)
+    kept = {var for var in jaxpr.outvars[: len(residuals)] if not isinstance(var, Literal)}
+    forward = len(residuals) + len(results)
+    return Derivative(
+        reads=tuple(at for at, var in enumerate(jaxpr.invars) if var in kept),
+        residual_bytes=sum(nbytes(var.aval) for var in kept.difference(jaxpr.invars)),
+        forward_flops=live_flops(closed, [at < forward for at in range(len(jaxpr.outvars))]),
+        runs_once=any(map(runs_once, jaxpr.eqns)),
+    )

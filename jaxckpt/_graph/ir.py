@@ -1,0 +1,97 @@
+"""The graph: a flat list of operations over numbered values."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+from jaxckpt import _compat
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """One equation. `bodies` are the graphs of those sub-programs that a plan may reach into."""
+
+    eqn: JaxprEqn
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    source: source_info_util.SourceInfo
+    bodies: tuple["Graph", ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def trips(self) -> int:
+        """How often the node runs a body."""
+        return self.eqn.params["length"] if self.name == "scan" else 1
+
+    def context(self) -> Any:
+        """While this is entered, new equations carry the user's line and scope for this one."""
+        scope = source_info_util.current_name_stack() + self.source.name_stack
+        return source_info_util.user_context(self.source.traceback, name_stack=scope)
+
+    def bind(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Apply the equation, as it was traced, to `args`."""
+        primitive = self.eqn.primitive
+        with self.context(), self.eqn.ctx.manager:
+            result = primitive.bind(*args, **primitive.get_bind_params(self.eqn.params))
+        return result if primitive.multiple_results else [result]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """A program in running order. A value is an index into `avals`."""
+
+    avals: list[Any]
+    inputs: tuple[int, ...]
+    constants: dict[int, Any]
+    nodes: list[Node]
+    outputs: tuple[int, ...]
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        return [nbytes(aval) for aval in self.avals]
+
+    @functools.cached_property
+    def last_use(self) -> dict[int, int]:
+        """The last node that reads each value. The graph's own outputs do not count as reads."""
+        return {value: at for at, node in enumerate(self.nodes) for value in node.inputs}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for graphs of one structure and the same shapes: a plan for one suits the other."""
+        nodes = [
+            (
+                node.name,
+                node.inputs,
+                node.outputs,
+                node.trips,
+                _compat.has_effects(node.eqn.effects),
+                [body.fingerprint for body in node.bodies],
+            )
+            for node in self.nodes
+        ]
+        shapes = [getattr(aval, "shape", None) for aval in self.avals]
+        text = repr((nodes, shapes, self.sizes, self.inputs, self.outputs))
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def walk(self) -> Iterator["Graph"]:
+        """This graph, and every body within it."""
+        yield self
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.walk()
+
+
+def nbytes(aval: Any) -> int:
+    """The size of an array's type. A token has none."""
+    if not hasattr(aval, "shape") or not hasattr(aval, "dtype"):
+        return 0
+    return math.prod(aval.shape) * aval.dtype.itemsize

@@ -1,0 +1,86 @@
+"""Rewrites of a graph that keep its results and leave fewer bytes alive between operations."""
+
+import dataclasses
+
+from jaxckpt._graph.ir import Graph, Node
+from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind, runs_once
+
+# Sharing these would store an array that the compiler otherwise never makes.
+_NEVER_SHARED = frozenset({"broadcast_in_dim", "iota"})
+
+
+def tidy(graph: Graph, *, reuse: bool, make_late: bool) -> Graph:
+    graph = drop_unused(graph)
+    if reuse:
+        graph = share_equal_values(graph)
+    return delay_derived_inputs(graph) if make_late else graph
+
+
+def drop_unused(graph: Graph) -> Graph:
+    """Drop the operations that no output depends on. A custom derivative's rule may have
+    effects of its own, so only operations from the table are dropped."""
+    used, kept = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if used.intersection(node.outputs) or node.name not in RULES or runs_once(node.eqn):
+            used.update(node.inputs)
+            kept.append(node)
+    return dataclasses.replace(graph, nodes=kept[::-1])
+
+
+def share_equal_values(graph: Graph) -> Graph:
+    """Compute equal values once."""
+    equal: dict[int, int] = {}  # From a value to the first one that equals it.
+    shared: dict[int, int] = {}  # The part of `equal` whose own operation is dropped.
+    seen: dict[object, tuple[int, ...]] = {}
+    nodes = []
+    for node in graph.nodes:
+        key = _identity(graph, node, tuple(equal.get(value, value) for value in node.inputs))
+        first = node.outputs if key is None else seen.setdefault(key, node.outputs)
+        if first != node.outputs:
+            equal.update(zip(node.outputs, first, strict=True))
+            if node.name not in _NEVER_SHARED:
+                shared.update(zip(node.outputs, first, strict=True))
+                continue
+        nodes.append(dataclasses.replace(node, inputs=tuple(shared.get(v, v) for v in node.inputs)))
+    outputs = tuple(shared.get(value, value) for value in graph.outputs)
+    return drop_unused(dataclasses.replace(graph, nodes=nodes, outputs=outputs))
+
+
+def _identity(graph: Graph, node: Node, inputs: tuple[int, ...]) -> object:
+    """A key that is equal only for operations with equal results, or None if there is none."""
+    if node.name not in RULES or node.eqn.effects:
+        return None
+    results = tuple(graph.avals[value] for value in node.outputs)
+    key = (node.eqn.primitive, inputs, results, tuple(node.eqn.params.items()), node.eqn.ctx)
+    try:
+        hash(key)
+    except TypeError:
+        return None
+    return key
+
+
+def delay_derived_inputs(graph: Graph) -> Graph:
+    """Move what is made from inputs alone (a cast weight, a mask) to just before its first use."""
+    given = {*graph.inputs, *graph.constants}
+    waiting: dict[int, int] = {}  # From a value to the delayed node that makes it.
+    order: list[int] = []
+
+    def release(values: tuple[int, ...]) -> None:
+        due, stack = [], list(values)
+        while stack:
+            if (at := waiting.get(stack.pop())) is not None:
+                for value in graph.nodes[at].outputs:
+                    del waiting[value]
+                due.append(at)
+                stack.extend(graph.nodes[at].inputs)
+        order.extend(sorted(due))
+
+    for at, node in enumerate(graph.nodes):
+        fusible = RULES.get(node.name, UNKNOWN).kind <= Kind.COSTLY and not node.eqn.effects
+        if fusible and node.outputs and all(v in given or v in waiting for v in node.inputs):
+            waiting.update(dict.fromkeys(node.outputs, at))
+        else:
+            release(node.inputs)
+            order.append(at)
+    release(tuple(waiting))
+    return dataclasses.replace(graph, nodes=[graph.nodes[at] for at in order])

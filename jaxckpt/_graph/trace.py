@@ -1,0 +1,139 @@
+"""Tracing a call of the user's function. Whatever is not an array stays static."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from jaxckpt._config import MemoryOptimizationConfig
+from jaxckpt._errors import FunctionError
+from jaxckpt._graph.build import build_graph
+from jaxckpt._graph.ir import Graph
+from jaxckpt._graph.tidy import tidy
+
+_NEEDS_A_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+def is_array(leaf: object) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Skeleton:
+    """A pytree without its arrays."""
+
+    treedef: Any
+    static: dict[int, Any]
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        rest = iter(arrays)
+        return self.treedef.unflatten(
+            self.static[at] if at in self.static else next(rest)
+            for at in range(self.treedef.num_leaves)
+        )
+
+
+def split_arrays(tree: Any) -> tuple[list[Any], Skeleton]:
+    leaves, treedef = jax.tree.flatten(tree)
+    static = {at: leaf for at, leaf in enumerate(leaves) if not is_array(leaf)}
+    return [leaf for at, leaf in enumerate(leaves) if at not in static], Skeleton(treedef, static)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trace:
+    """One call of a function, as a program from its array arguments to its array results."""
+
+    jaxpr: Any
+    arrays: list[Any]
+    result: Skeleton
+    memory: MemoryOptimizationConfig
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        reuse, make_late = self.memory.enable_tensor_reuse, self.memory.enable_lifetime_optimization
+        return build_graph(self.jaxpr, functools.partial(tidy, reuse=reuse, make_late=make_late))
+
+    @property
+    def result_shapes(self) -> Any:
+        return self.result.fill(self.jaxpr.out_avals)
+
+    def run_unchanged(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return jaxpr_as_fun(self.jaxpr)(*arrays)
+
+
+def trace(
+    fun: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    memory: MemoryOptimizationConfig,
+    caller: str,
+) -> Trace:
+    """Trace `fun(*args, **kwargs)`. `caller` is the public name that errors begin with."""
+    arrays, skeleton = split_arrays((args, kwargs))
+    results = []
+
+    # A fresh function each time, because `make_jaxpr` caches by function.
+    def flat(*tracers: Any) -> list[Any]:
+        args, kwargs = skeleton.fill(tracers)
+        before = _module_state((args, kwargs))
+        outputs, result = split_arrays(fun(*args, **kwargs))
+        if _changed(before):
+            raise _stateful_module(caller)
+        results.append(result)
+        return outputs
+
+    flat.__name__ = flat.__qualname__ = name = getattr(fun, "__name__", type(fun).__name__)
+    try:
+        jaxpr = jax.make_jaxpr(flat)(*arrays)
+    except _NEEDS_A_VALUE as error:
+        cause = str(error).strip().splitlines()[0]
+        raise FunctionError(
+            f"{caller}: {name} cannot be traced, because it needs the value of an array: {cause}\n"
+            "It must work under jax.jit. Branch with jnp.where or jax.lax.cond, use jax.numpy "
+            "instead of NumPy, or pass the value as a Python bool, number or string."
+        ) from error
+    except Exception as error:
+        if type(error).__name__ == "TraceContextError":  # Flax refuses to change a closed-over one.
+            raise _stateful_module(caller) from error
+        raise
+    return Trace(jaxpr, arrays, results[0], memory)
+
+
+def _module_state(tree: Any) -> list[tuple[Any, list[Any]]]:
+    """Each NNX object in `tree`, with the arrays that it holds now."""
+    nnx = sys.modules.get("flax.nnx")  # Where it is not loaded, there are none.
+    if nnx is None:
+        return []
+
+    def is_module(node: object) -> bool:
+        return isinstance(node, nnx.Pytree | nnx.Variable)
+
+    modules = filter(is_module, jax.tree.leaves(tree, is_leaf=is_module))
+    return [(module, jax.tree.leaves(module)) for module in modules]
+
+
+def _changed(before: list[tuple[Any, list[Any]]]) -> bool:
+    return any(
+        list(map(id, jax.tree.leaves(module))) != list(map(id, leaves)) for module, leaves in before
+    )
+
+
+def _stateful_module(caller: str) -> FunctionError:
+    return FunctionError(
+        f"{caller}: the function changes the state of an NNX module (batch statistics or a random "
+        "stream, say), and that change would be lost. Pass the module as an argument through "
+        "jaxckpt.nnx, or call nnx.merge inside the function and return the new state."
+    )

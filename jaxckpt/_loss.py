@@ -1,0 +1,45 @@
+"""What a loss function returns."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from jaxckpt._errors import FunctionError
+
+
+class Loss(NamedTuple):
+    """A loss, with what else a training step needs to know.
+
+    Attributes:
+        value: The mean loss, a scalar.
+        weight: What `value` is a mean over, such as a count of tokens.
+        metrics: Values to report, by name.
+        model_state: The new model state, such as batch statistics.
+    """
+
+    value: chex.Numeric
+    weight: chex.Numeric | None = None
+    metrics: Mapping[str, Any] | None = None
+    model_state: Any = None
+
+
+def check_scalar(value: Any, caller: str, for_several: str) -> None:
+    """Raise unless `value`, a traced loss or its type, can be differentiated."""
+    if not hasattr(value, "shape") and not isinstance(value, float):
+        what = "None" if value is None else f"a {type(value).__name__}"
+        advice = for_several if isinstance(value, tuple | list | dict) else "Return the loss."
+        raise FunctionError(f"{caller}: the loss must be a scalar, but it is {what}. {advice}")
+    aval = value if hasattr(value, "shape") else jax.typeof(value)
+    if aval.shape:
+        raise FunctionError(
+            f"{caller}: the loss must be a scalar, but it has shape {aval.shape}. "
+            "Reduce it, with .mean() for instance."
+        )
+    if not jnp.issubdtype(aval.dtype, jnp.floating):
+        raise FunctionError(
+            f"{caller}: the loss must be a floating-point scalar, but its dtype is {aval.dtype}, "
+            "which has no gradient. Compute it in floating point."
+        )

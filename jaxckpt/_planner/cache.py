@@ -1,0 +1,60 @@
+"""The disk cache. The search is quick and repeatable, so what is stored is what is slow:
+the compiler's verdict on each recipe that was tried for a program."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+import platformdirs
+
+DIRECTORY_VARIABLE = "JAXCKPT_CACHE_DIR"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+@functools.cache
+def _code_version() -> str:
+    """Changes with any change to how a recipe becomes a program, released or not."""
+    package = Path(__file__).parents[1]
+    return digest(*(file.read_bytes() for file in sorted(package.rglob("*.py"))))
+
+
+class Cache:
+    """Numbers by key, for one program. A file that is damaged or out of reach counts as empty."""
+
+    def __init__(self, *program: object) -> None:
+        device = jax.devices()[0]
+        machine = (device.device_kind, device.client.platform_version, os.cpu_count())
+        flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+        versions = (_code_version(), jax.__version__, jaxlib.__version__)
+        self._name = digest(program, machine, flags, versions)
+        directory = os.environ.get(DIRECTORY_VARIABLE, platformdirs.user_cache_dir("jaxckpt"))
+        self._path = Path(directory).expanduser() / f"{self._name}.json" if directory else None
+        self.entries = self._read()
+
+    def _read(self) -> dict[str, list[int]]:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            stored = json.loads(self._path.read_bytes() if self._path else "{}")
+            if stored["checksum"] == digest(self._name, stored["entries"]):
+                return stored["entries"]
+        return {}
+
+    def put(self, key: str, numbers: list[int]) -> None:
+        self.entries[key] = numbers
+        if self._path is None:
+            return
+        text = json.dumps({"checksum": digest(self._name, self.entries), "entries": self.entries})
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._path.parent) as scratch:
+                whole = Path(scratch, "entry")
+                whole.write_text(text)
+                whole.replace(self._path)

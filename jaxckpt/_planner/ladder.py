@@ -1,0 +1,81 @@
+"""Finding the fastest recipe that really fits, in few compilations.
+
+The model's frontier is thinned to a ladder that does not depend on the budget: rungs from the plain
+program down to the leanest, of which every few are stations. A budget walks from station to station
+until one fits and the next faster does not, then tries the rungs between those two, corrected by
+the model's error at the station. Every test on the way is one that a larger budget passes too, so a
+larger budget never ends on a slower rung, however unevenly the compiler behaves.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from jaxckpt._planner.check import Memory
+from jaxckpt._planner.recipe import Option, Recipe
+
+_STATION_RATIO = 1.2
+_FEWEST_STATIONS = 6
+_RUNGS_PER_STATION = 4
+_USUAL_ERROR = 1.08  # Compiled temporaries over modelled ones.
+
+
+class Ladder:
+    def __init__(self, options: Sequence[Option], measure: Callable[[Recipe], Memory]) -> None:
+        """`options` is a frontier, leanest first, whose last point is the plain program."""
+        self._measure = measure
+        plain = measure(())
+        self._fixed = plain.peak - plain.temporaries
+        # Where the compiler needs less than the model (sharded values, say), it does throughout.
+        self._scale = min(plain.temporaries / max(options[-1].peak, 1), 1)
+        span = math.log(max(options[-1].peak, 1) / max(options[0].peak, 1))
+        stride = min(math.log(_STATION_RATIO), span / _FEWEST_STATIONS)
+
+        # Of the options within one step of each other in memory, the fastest makes the rung.
+        steps: dict[int, Option] = {}
+        for option in options[:-1]:
+            height = math.log(max(option.peak, 1) / max(options[0].peak, 1))
+            steps[int(_RUNGS_PER_STATION * height / (stride or 1) + 0.5)] = option
+        heights = sorted(steps, reverse=True)
+        self._rungs = [options[-1], *(steps[height] for height in heights)]
+        leanest = {height // _RUNGS_PER_STATION: at for at, height in enumerate(heights, 1)}
+        self._stations = [0, *leanest.values()]
+
+    def least(self) -> Option:
+        """The option that needs the least memory."""
+        return self._rungs[self._stations[self._least_station()]]
+
+    def fit(self, budget: int) -> Option | None:
+        """The fastest option found within `budget`, or None."""
+        stations, last = self._stations, len(self._stations) - 1
+        likely = (s for s in range(1, last) if self._expect(stations[s], _USUAL_ERROR) <= budget)
+        station = next(likely, last)
+        while station < last and self._peak(stations[station]) > budget:
+            station += 1
+        if station == last:
+            station = self._least_station()
+            if self._peak(stations[station]) > budget:
+                return None
+        while station and self._fits(stations[station - 1], budget, stations[station]):
+            station -= 1
+        known = stations[station]
+        between = range(stations[station - 1] + 1 if station else 0, known)
+        return self._rungs[next((at for at in between if self._fits(at, budget, known)), known)]
+
+    def _least_station(self) -> int:
+        last = len(self._stations) - 1
+        tried = [0, last]
+        if last > 1 and self._expect(self._stations[-2], 1.1) < self._peak(self._stations[-1]):
+            tried.insert(1, last - 1)
+        return min(tried, key=lambda station: self._peak(self._stations[station]))
+
+    def _fits(self, rung: int, budget: int, known: int) -> bool:
+        """Whether `rung` fits. It is compiled only if the error at the `known` rung gives hope."""
+        modelled = self._scale * self._rungs[known].peak
+        error = self._measure(self._rungs[known].recipe).temporaries / max(modelled, 1)
+        return self._expect(rung, error) <= budget and self._peak(rung) <= budget
+
+    def _peak(self, rung: int) -> int:
+        return self._measure(self._rungs[rung].recipe).peak
+
+    def _expect(self, rung: int, error: float) -> float:
+        return self._fixed + error * self._scale * self._rungs[rung].peak

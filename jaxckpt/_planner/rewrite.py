@@ -1,0 +1,71 @@
+"""Running a graph by a recipe. The result is an ordinary JAX function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxckpt._graph.ir import Graph
+from jaxckpt._graph.trace import Trace
+from jaxckpt._planner.levers import LEVERS
+from jaxckpt._planner.recipe import Recipe, Segment
+
+_SAVED = "jaxckpt.saved"
+_SAVE_NAMED = jax.checkpoint_policies.save_only_these_names(_SAVED)
+_APPLY = {lever.step: lever.apply for lever in LEVERS}
+
+
+def run(trace: Trace, recipe: Recipe, arrays: Sequence[Any]) -> Any:
+    """The traced function's result for `arrays`, computed by `recipe`."""
+    outputs = interpret(trace.graph, recipe, arrays) if recipe else trace.run_unchanged(arrays)
+    return trace.result.fill([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
+
+
+def interpret(graph: Graph, recipe: Recipe, args: Sequence[Any], in_loop: bool = False) -> list[Any]:
+    values = graph.constants | dict(zip(graph.inputs, args, strict=True))
+    # Between segments a barrier also keeps the order, so only a lone one can do without.
+    barrier = not (in_loop and len(recipe) == 1)
+    _run_span(graph, Segment(0, len(graph.nodes), (), recipe), values, barrier)
+    return [values[value] for value in graph.outputs]
+
+
+def _run_span(graph: Graph, span: Segment, values: dict[int, Any], barrier: bool = True) -> None:
+    """Run the nodes of `span`, and add their results to `values`."""
+    steps, saved = {step.start: step for step in span.inner}, set(span.saved)
+    at = span.start
+    while at < span.stop:
+        node, step = graph.nodes[at], steps.get(at)
+        if isinstance(step, Segment):
+            _run_checkpoint(graph, step, values, barrier)
+            at = step.stop
+            continue
+        operands = [values[value] for value in node.inputs]
+        if step is None:
+            results = node.bind(operands)
+        else:
+            with node.context(), node.eqn.ctx.manager:
+                results = _APPLY[type(step)](node, step, operands, interpret)
+        for value, result in zip(node.outputs, results, strict=True):
+            values[value] = checkpoint_name(result, _SAVED) if value in saved else result
+        at += 1
+
+
+def _run_checkpoint(graph: Graph, segment: Segment, values: dict[int, Any], barrier: bool) -> None:
+    nodes = graph.nodes[segment.start : segment.stop]
+    made = dict.fromkeys(value for node in nodes for value in node.outputs)
+    read = dict.fromkeys(value for node in nodes for value in node.inputs if value not in made)
+    constants = {value: values[value] for value in read if value in graph.constants}
+    inputs = [value for value in read if value not in constants]
+    returned = set(graph.outputs)
+    outputs = [v for v in made if v in returned or graph.last_use.get(v, -1) >= segment.stop]
+
+    def recomputed(*args: Any) -> list[Any]:
+        local = constants | dict(zip(inputs, args, strict=True))
+        _run_span(graph, segment, local)
+        return [local[value] for value in outputs]
+
+    policy = _SAVE_NAMED if segment.saved else None
+    checkpoint = jax.checkpoint(recomputed, policy=policy, prevent_cse=barrier)
+    values.update(zip(outputs, checkpoint(*(values[value] for value in inputs)), strict=True))

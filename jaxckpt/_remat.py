@@ -1,0 +1,102 @@
+"""Recomputation with no compilation: `policy` and `remat`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from jaxckpt._config import MemoryOptimizationConfig, memory_settings
+from jaxckpt._errors import ConfigError
+from jaxckpt._graph.costs import Profile, Profiler
+from jaxckpt._graph.trace import trace
+from jaxckpt._planner import estimate, rewrite
+from jaxckpt._planner.estimate import Strategy
+from jaxckpt._planner.recipe import Recipe
+from jaxckpt._sizes import to_budget
+from jaxckpt._strategies import (
+    GradientAccumulationStrategy,
+    GradientCheckpointingStrategy,
+    to_member,
+)
+from jaxckpt._targets import Target, find_target
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _to_strategy(strategy: object) -> Strategy:
+    kinds: Any = (GradientCheckpointingStrategy, GradientAccumulationStrategy)
+    return to_member(strategy, "strategy", *kinds)
+
+
+def policy(strategy: Strategy | str) -> Callable[..., bool]:
+    """The `jax.checkpoint` policy of a strategy, for checkpoints that you place yourself.
+
+    `BALANCED` saves the results of matmuls and convolutions, `CHECKPOINTING` saves nothing, and the
+    others save everything. One checkpoint around a whole loss saves no memory: see `remat`.
+    """
+    member = _to_strategy(strategy)
+    if member is GradientCheckpointingStrategy.BALANCED:
+        return jax.checkpoint_policies.dots_saveable
+    if member is GradientAccumulationStrategy.CHECKPOINTING:
+        return jax.checkpoint_policies.nothing_saveable
+    return jax.checkpoint_policies.everything_saveable
+
+
+def remat(
+    fun: Callable[P, R],
+    strategy: Strategy | str = GradientCheckpointingStrategy.BALANCED,
+    *,
+    memory: MemoryOptimizationConfig | None = None,
+) -> Callable[P, R]:
+    """`fun`, cut into segments that the backward pass recomputes.
+
+    Args:
+        fun: A jittable function. Arguments and results that are not arrays stay static.
+        strategy: `"balanced"` recomputes what is cheap and large, `"checkpointing"` all that lies
+            between the cuts, and the other strategies nothing.
+        memory: The thresholds of `"balanced"`, or a budget in their place. Nothing is compiled, so
+            a budget is met by estimate only: `plan` confirms one.
+    """
+    if not callable(fun):
+        raise ConfigError(
+            f"remat: the first argument must be a function, not {fun!r}. As a decorator with a "
+            "strategy, write @functools.partial(jaxckpt.remat, strategy=...)."
+        )
+    member, settings = _to_strategy(strategy), memory_settings(memory)
+    if not estimate.recomputes(member, settings):
+        return fun
+
+    def choose(profile: Profile, target: Target) -> Recipe:
+        if settings.max_memory_usage is None:
+            return estimate.by_strategy(profile, target, member, settings).recipe
+        budget = to_budget(settings.max_memory_usage, "max_memory_usage")
+        limit = target.memory_limit() if budget == "device" else 0 if budget == "min" else budget
+        return estimate.by_budget(profile, target, limit).recipe
+
+    return rewritten(fun, choose, {}, settings, "remat")
+
+
+def rewritten(
+    fun: Callable[P, R],
+    choose: Callable[[Profile, Target], Recipe],
+    known: dict[str, Recipe],
+    memory: MemoryOptimizationConfig,
+    caller: str,
+) -> Callable[P, R]:
+    """`fun`, run by the recipe `known` for its graph's fingerprint, or else by `choose`'s."""
+
+    # The function is traced on every call, so that it sees what it closes over as it is now.
+    @functools.wraps(fun, updated=())
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        traced = trace(fun, args, kwargs, memory, caller)
+        graph = traced.graph
+        if graph.fingerprint not in known:
+            target = find_target()
+            tracers = (v for v, x in graph.constants.items() if isinstance(x, jax.core.Tracer))
+            profile = Profiler(target).profile(graph, {*graph.inputs, *tracers}, set(graph.outputs))
+            known[graph.fingerprint] = choose(profile, target)
+        return rewrite.run(traced, known[graph.fingerprint], traced.arrays)
+
+    return wrapped

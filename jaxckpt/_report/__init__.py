@@ -1,0 +1,1 @@
+"""Plans and refusals in words. Nothing here is imported when the package loads."""

@@ -1,0 +1,40 @@
+"""Why a budget is too small, and what would help."""
+
+from jaxckpt._planner.check import Memory
+from jaxckpt._planner.fit import Problem
+from jaxckpt._report.values import describe
+from jaxckpt._sizes import format_bytes
+
+
+def refusal(caller: str, budget: int, least: Memory, problem: Problem) -> str:
+    fixed = least.peak - least.temporaries
+    sentences = [
+        f"{caller}: {format_bytes(budget)} is too small; the smallest budget that works is "
+        f"{format_bytes(least.peak, round_up=True)} ({least.peak} bytes).",
+        f"Arguments and results take {format_bytes(fixed)} of it, and temporaries "
+        f"{format_bytes(least.temporaries)}.",
+    ]
+    values = [
+        (graph, node, value)
+        for graph in problem.profile.graph.walk()
+        for node in graph.nodes
+        for value in node.outputs
+    ]
+    if values:
+        largest = describe(*max(values, key=lambda found: found[0].sizes[found[2]]))
+        sentences.append(
+            f"The largest value is {largest.type} ({format_bytes(largest.size)}) at {largest.line}."
+        )
+    if not problem.may_recompute:
+        advice = (
+            'Recomputation is off: try checkpointing="balanced" and '
+            "enable_gradient_checkpointing=True"
+        )
+    elif fixed >= budget:
+        advice = (
+            "Recomputation cannot shrink arguments and results: try sharding them, a narrower "
+            "dtype or a smaller model"
+        )
+    else:
+        advice = "Try a smaller batch or a narrower dtype"
+    return " ".join([*sentences, f'{advice}, or take that budget with "min".'])

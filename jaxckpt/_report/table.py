@@ -1,0 +1,80 @@
+"""A plan as text."""
+
+import collections
+from collections.abc import Iterator
+
+from jaxckpt._graph.costs import Profile
+from jaxckpt._planner.recipe import Call, Loop, Recipe, Segment
+from jaxckpt._report.values import describe, fates
+from jaxckpt._sizes import format_bytes
+
+_ROWS = 8  # For each fate.
+
+
+def plan_table(
+    profile: Profile, recipe: Recipe, budget: int | None, peak: int, plain: int, overhead: float
+) -> str:
+    share = f"{peak / max(plain, 1):.0%} of the plain program's {format_bytes(plain)}"
+    lines = [
+        "Plan" if budget is None else f"Plan for a budget of {format_bytes(budget)}",
+        f"  peak      {format_bytes(peak)}, {share}",
+        f"  overhead  {overhead:.1%} more time, estimated",
+        *(f"  {line}" for line in _structure(profile, recipe)),
+    ]
+    if not recipe:
+        lines.append("  This is the plain program: jaxckpt recomputes nothing.")
+    counts: collections.Counter[tuple[str, str, str, str, int]] = collections.Counter()
+    for value in fates(profile, recipe):
+        counts[value[:5]] += value.count
+    rows = [("", "bytes", "count", "value", "made by", "at")]
+    for fate in ("kept", "recomputed"):
+        groups = [(key[4] * n, n, *key[1:4]) for key, n in counts.items() if key[0] == fate and n]
+        groups.sort(reverse=True)
+        rows += [(fate, format_bytes(size), str(n), *rest) for size, n, *rest in groups[:_ROWS]]
+        if rest := groups[_ROWS:]:
+            size, n = sum(group[0] for group in rest), sum(group[1] for group in rest)
+            rows.append((fate, format_bytes(size), str(n), "others", "", ""))
+    return "\n".join([*lines, "", *_align(rows)] if len(rows) > 1 else lines)
+
+
+def _structure(profile: Profile, recipe: Recipe) -> Iterator[str]:
+    if segments := _count_segments(recipe):
+        depth = _depth(recipe)
+        yield f"segments  {segments}" + (f", up to {depth} levels deep" if depth > 1 else "")
+    yield from dict.fromkeys(_loops(profile, recipe))
+
+
+def _children(step: Segment | Loop | Call) -> list[Recipe]:
+    if isinstance(step, Segment):
+        return [step.inner]
+    return [run.body for run in step.runs] if isinstance(step, Loop) else list(step.bodies)
+
+
+def _count_segments(recipe: Recipe) -> int:
+    return sum(
+        isinstance(step, Segment) + sum(map(_count_segments, _children(step))) for step in recipe
+    )
+
+
+def _depth(recipe: Recipe) -> int:
+    depths = (isinstance(step, Segment) + max(map(_depth, _children(step))) for step in recipe)
+    return max(depths, default=0)
+
+
+def _loops(profile: Profile, recipe: Recipe) -> Iterator[str]:
+    for step in recipe:
+        node, bodies = profile.graph.nodes[step.start], profile.costs[step.start].bodies
+        if isinstance(step, Loop):
+            runs = " + ".join(" x ".join(map(str, run.shape)) for run in step.runs)
+            line = describe(profile.graph, node, node.outputs[0]).line
+            yield f"scan      {runs} trips, at {line}"
+        for index, child in enumerate(_children(step)):
+            inside = profile if isinstance(step, Segment) else bodies[index % len(bodies)]
+            yield from _loops(inside, child)
+
+
+def _align(rows: list[tuple[str, ...]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{side}{w}}" for cell, side, w in zip(row, "<>><<<", widths, strict=True))
+        yield ("  " + "  ".join(cells)).rstrip()

@@ -1,0 +1,84 @@
+"""Values as a user knows them: a type, an operation and a line of their code."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxckpt._compat import scan_arity
+from jaxckpt._graph.costs import Profile
+from jaxckpt._graph.ir import Graph, Node
+from jaxckpt._graph.primitives import Kind
+from jaxckpt._graph.source import user_line
+from jaxckpt._planner.recipe import Call, Loop, Recipe, Segment
+
+
+class Value(NamedTuple):
+    fate: str  # "kept" or "recomputed"
+    type: str
+    operation: str
+    line: str
+    size: int
+    count: int
+
+
+def describe(graph: Graph, node: Node, value: int, fate: str = "", count: int = 1) -> Value:
+    aval = graph.avals[value]
+    dtype = str(getattr(aval, "dtype", "token"))
+    for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i")):
+        dtype = dtype.replace(long, short)
+    shape = ",".join(map(str, getattr(aval, "shape", ())))
+    # A file's name may hold control characters, which a terminal would obey.
+    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in user_line(node.source))
+    return Value(fate, f"{dtype}[{shape}]", node.name, line, graph.sizes[value], count)
+
+
+def fates(profile: Profile, recipe: Recipe, count: int = 1) -> Iterator[Value]:
+    """What becomes of each value that the backward pass needs, when the graph runs `count` times."""
+    graph = profile.graph
+    steps = {step.start: step for step in recipe}
+    segment_at = {
+        at: step
+        for step in recipe
+        if isinstance(step, Segment)
+        for at in range(step.start, step.stop)
+    }
+    needed: dict[int, set[Segment | None]] = {}  # By whom: a segment, or the plain nodes.
+    for at in reversed(range(len(graph.nodes))):
+        node, cost, segment = graph.nodes[at], profile.costs[at], segment_at.get(at)
+        owner = segment and Segment(segment.start, segment.stop)
+        runs = cost.reruns and segment is not None
+        for value in node.outputs:
+            readers = needed.pop(value, set())
+            if cost.reruns and not cost.bodies:
+                readers.add(owner)
+            if readers - {owner} or (readers and (segment is None or value in segment.saved)):
+                yield describe(graph, node, value, "kept", count)
+            elif readers:
+                runs = True
+                if cost.kind is not Kind.VIEW:
+                    yield describe(graph, node, value, "recomputed", count)
+        for value in node.inputs if runs else cost.reads:
+            needed.setdefault(value, set()).add(owner)
+        if cost.bodies and cost.reads:
+            step = steps.get(at) if segment is None else None
+            inner = _body_fates(profile, at, step, count)
+            again = segment is not None or node.name == "remat2"
+            yield from (value._replace(fate="recomputed") if again else value for value in inner)
+
+
+def _body_fates(profile: Profile, at: int, step: object, count: int) -> Iterator[Value]:
+    node, bodies = profile.graph.nodes[at], profile.costs[at].bodies
+    if node.name != "scan":
+        recipes = step.bodies if isinstance(step, Call) else [()] * len(bodies)
+        for body, recipe in zip(bodies, recipes, strict=True):
+            yield from fates(body, recipe, count)
+        return
+    (body,) = bodies
+    _, carries = scan_arity(node.eqn.params)
+    for shape, recipe in step.runs if isinstance(step, Loop) else [((node.trips,), ())]:
+        trips = math.prod(shape)
+        for value in node.outputs[:carries]:
+            carry = describe(profile.graph, node, value, "kept", count * shape[0])
+            yield carry._replace(operation="scan carry")
+        for inner in fates(body, recipe, count * trips):
+            yield inner._replace(fate="recomputed") if len(shape) > 1 else inner
