@@ -1,10 +1,16 @@
 """The fastest JAX training step that fits a memory budget, with no edit to the model."""
 
+import importlib
+from typing import Any
+
+from jaxckpt._accumulate import accumulate, scale_loss
 from jaxckpt._config import CheckpointerConfig, Config, MemoryOptimizationConfig
 from jaxckpt._errors import BudgetError, ConfigError, JaxckptError, SnapshotError
 from jaxckpt._loss import Loss
 from jaxckpt._plan import Plan, plan
 from jaxckpt._remat import policy, remat
+from jaxckpt._step.state import TrainState
+from jaxckpt._step.step import train_step
 from jaxckpt._strategies import (
     AccumulationMode,
     GradientAccumulationStrategy,
@@ -12,3 +18,33 @@ from jaxckpt._strategies import (
     GradSyncStrategy,
 )
 from jaxckpt._targets import compiler_options
+
+__all__ = [
+    "AccumulationMode",
+    "BudgetError",
+    "CheckpointerConfig",
+    "Config",
+    "ConfigError",
+    "GradSyncStrategy",
+    "GradientAccumulationStrategy",
+    "GradientCheckpointingStrategy",
+    "JaxckptError",
+    "Loss",
+    "MemoryOptimizationConfig",
+    "Plan",
+    "SnapshotError",
+    "TrainState",
+    "accumulate",
+    "compiler_options",
+    "plan",
+    "policy",
+    "remat",
+    "scale_loss",
+    "train_step",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nnx":  # Flax is slow to import, so it waits until it is asked for.
+        return importlib.import_module("jaxckpt.nnx")
+    raise AttributeError(f"module 'jaxckpt' has no attribute {name!r}")

@@ -26,7 +26,7 @@ Settings = TypeVar("Settings", bound="_Checked")
 Check = Callable[[Any, str], Any]
 
 
-def _flag(value: object, field: str) -> bool:
+def to_flag(value: object, field: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ConfigError(f"{field}: {value!r} is not True or False.")
     return bool(value)
@@ -145,13 +145,13 @@ class MemoryOptimizationConfig(_Checked):
     """The budget, and what may be done to save memory. `docs/settings.md` describes each field."""
 
     max_memory_usage: int | str | None = _field(None, _optional(to_budget))
-    enable_gradient_checkpointing: bool = _field(True, _flag)
+    enable_gradient_checkpointing: bool = _field(True, to_flag)
     checkpoint_memory_threshold: int | str = _field(2**20, to_bytes)
     checkpoint_compute_threshold: float = _field(2.0, _ratio)
-    enable_in_place_operations: bool = _field(True, _flag)
-    enable_tensor_reuse: bool = _field(True, _flag)
-    enable_lifetime_optimization: bool = _field(True, _flag)
-    enable_memory_pooling: bool = _field(True, _flag)
+    enable_in_place_operations: bool = _field(True, to_flag)
+    enable_tensor_reuse: bool = _field(True, to_flag)
+    enable_lifetime_optimization: bool = _field(True, to_flag)
+    enable_memory_pooling: bool = _field(True, to_flag)
     pool_frequency_threshold: int = _field(5, to_count)
 
 

@@ -17,7 +17,7 @@ from jaxckpt._graph.trace import Trace, is_array, split_arrays, trace
 from jaxckpt._loss import check_scalar
 from jaxckpt._planner import estimate, rewrite
 from jaxckpt._planner.fit import Fit, Problem, fit
-from jaxckpt._planner.recipe import Recipe
+from jaxckpt._planner.recipe import Choice, Recipe
 from jaxckpt._remat import rewritten
 from jaxckpt._sizes import to_budget
 from jaxckpt._targets import Target, find_target
@@ -43,20 +43,20 @@ class Plan:
     overhead: float
     _budget_bytes: int | None = dataclasses.field(repr=False)
     _profile: Profile = dataclasses.field(repr=False)
-    _recipe: Recipe = dataclasses.field(repr=False)
+    _choice: Choice = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
         from jaxckpt._report.table import plan_table
 
         figures = (self._budget_bytes, self.peak_bytes, self.baseline_bytes, self.overhead)
-        return plan_table(self._profile, self._recipe, *figures)
+        return plan_table(self._profile, self._choice, *figures)
 
 
 def make_plan(
-    fun: Callable[..., Any], problem: Problem, found: Fit, memory: MemoryOptimizationConfig
+    fun: Callable[..., Any], profile: Profile, found: Fit, memory: MemoryOptimizationConfig
 ) -> Plan:
-    recipe, profile = found.option.recipe, problem.profile
-    overhead = found.option.seconds / profile.gradient_seconds if recipe else 0.0
+    (_, overhead, choice), checker = found.candidate, found.checker
+    recipe = choice.recipe
 
     def for_other_shapes(profile: Profile, target: Target) -> Recipe:
         return estimate.by_overhead(profile, target, overhead).recipe
@@ -64,13 +64,13 @@ def make_plan(
     known = {profile.graph.fingerprint: recipe}
     return Plan(
         fn=rewritten(fun, for_other_shapes, known, memory, "plan") if recipe else fun,
-        compiler_options=problem.target.compiler_options,
-        peak_bytes=found.checker.measure(recipe).peak,
-        baseline_bytes=found.checker.measure(()).peak,
+        compiler_options=checker.target.compiler_options,
+        peak_bytes=checker.measure(choice).peak,
+        baseline_bytes=checker.measure(checker.plain).peak,
         overhead=overhead,
         _budget_bytes=found.budget_bytes,
         _profile=profile,
-        _recipe=recipe,
+        _choice=choice,
     )
 
 
@@ -112,10 +112,10 @@ def plan(
             "plan. Put the parameters first."
         )
 
-    def program(recipe: Recipe) -> jax.stages.Traced:
+    def program(choice: Choice) -> jax.stages.Traced:
         def loss(params: dict[int, Any], rest: dict[int, Any]) -> Any:
             arrays = [array for _, array in sorted((params | rest).items())]
-            result = rewrite.run(traced, recipe, arrays)
+            result = rewrite.run(traced, choice.recipe, arrays)
             return (result[0], split_arrays(result[1])[0]) if has_aux else result
 
         rest = dict(enumerate(traced.arrays))
@@ -123,10 +123,10 @@ def plan(
         return jax.jit(jax.value_and_grad(loss, has_aux=has_aux)).trace(params, rest)
 
     profile = Profiler(hardware).profile(graph, set(first), set(graph.outputs[:1]))
-    problem = Problem(profile, program, hardware, False, settings.enable_gradient_checkpointing)
-    found = fit(problem, to_budget(settings.max_memory_usage or "device", "budget"), "plan")
-    made = make_plan(fun, problem, found, settings)
-    if numbers_vary and found.option.recipe:
+    problem = Problem("plan", profile, program, hardware, settings.enable_gradient_checkpointing)
+    found = fit(problem, to_budget(settings.max_memory_usage or "device", "budget"))
+    made = make_plan(fun, profile, found, settings)
+    if numbers_vary and found.candidate.choice.recipe:
         return dataclasses.replace(made, fn=_with_numbers_as_arrays(made.fn))
     return made
 

@@ -136,9 +136,11 @@ class Profiler:
             kind=Kind.HEAVY,
             flops=max(cost.flops, derivative.forward_flops),
             reads=tuple(node.inputs[at] for at in derivative.reads),
-            reruns=derivative.residual_bytes > 0,
+            reruns=derivative.reads_more,
             residual_bytes=derivative.residual_bytes,
-            scratch_bytes=max(nbytes(var.aval) for eqn in [node.eqn, *inner] for var in eqn.outvars),
+            scratch_bytes=max(
+                nbytes(var.aval) for eqn in [node.eqn, *inner] for var in eqn.outvars
+            ),
         )
 
     def _call_cost(self, graph: Graph, node: Node, varied: list[bool]) -> Cost:

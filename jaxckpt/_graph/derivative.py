@@ -14,7 +14,8 @@ from jaxckpt._graph.primitives import live_flops, runs_once
 
 class Derivative(NamedTuple):
     reads: tuple[int, ...]  # The positions of the operands that the backward pass reads.
-    residual_bytes: int  # What else it keeps.
+    reads_more: bool  # It reads something that the operation made.
+    residual_bytes: int  # The size of that, leaving out the operation's results.
     forward_flops: int
     runs_once: bool  # Its rules have effects, which the operation itself may not show.
 
@@ -48,9 +49,12 @@ def trace_derivative(graph: Graph, node: Node, active: Sequence[bool]) -> Deriva
     jaxpr, _ = _compat.open_jaxpr(closed)
     kept = {var for var in jaxpr.outvars[: len(residuals)] if not isinstance(var, Literal)}
     forward = len(residuals) + len(results)
+    made = kept.difference(jaxpr.invars)
+    returned = [v for v in jaxpr.outvars[len(residuals) : forward] if not isinstance(v, Literal)]
     return Derivative(
         reads=tuple(at for at, var in enumerate(jaxpr.invars) if var in kept),
-        residual_bytes=sum(nbytes(var.aval) for var in kept.difference(jaxpr.invars)),
+        reads_more=bool(made),
+        residual_bytes=sum(nbytes(var.aval) for var in made.difference(returned)),
         forward_flops=live_flops(closed, [at < forward for at in range(len(jaxpr.outvars))]),
         runs_once=any(map(runs_once, jaxpr.eqns)),
     )

@@ -66,7 +66,13 @@ class Graph:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for graphs of one structure and the same shapes: a plan for one suits the other."""
+        """Equal for graphs of one structure and the same shapes, which have the same best plan."""
+        shapes = [(g.sizes, [getattr(a, "shape", None) for a in g.avals]) for g in self.walk()]
+        return hashlib.sha256(repr((self.structure, shapes)).encode()).hexdigest()
+
+    @functools.cached_property
+    def structure(self) -> str:
+        """Equal for graphs that differ in shapes at most, so that one's plan can run the other."""
         nodes = [
             (
                 node.name,
@@ -74,13 +80,11 @@ class Graph:
                 node.outputs,
                 node.trips,
                 _compat.has_effects(node.eqn.effects),
-                [body.fingerprint for body in node.bodies],
+                [body.structure for body in node.bodies],
             )
             for node in self.nodes
         ]
-        shapes = [getattr(aval, "shape", None) for aval in self.avals]
-        text = repr((nodes, shapes, self.sizes, self.inputs, self.outputs))
-        return hashlib.sha256(text.encode()).hexdigest()
+        return hashlib.sha256(repr((nodes, self.inputs, self.outputs)).encode()).hexdigest()
 
     def walk(self) -> Iterator["Graph"]:
         """This graph, and every body within it."""

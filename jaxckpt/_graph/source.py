@@ -5,6 +5,7 @@ import os
 import re
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 from jax.extend.source_info_util import SourceInfo
 
@@ -27,7 +28,8 @@ def is_user_file(name: str) -> bool:
 
 def user_line(source: SourceInfo) -> str:
     """`file.py:line` of the innermost frame that is the user's."""
-    for frame in source.traceback.frames if source.traceback else ():
+    traceback: Any = source.traceback
+    for frame in traceback.frames if traceback else ():
         if is_user_file(frame.file_name):
             return f"{Path(frame.file_name).name}:{frame.line_num}"
     return "an unknown line"

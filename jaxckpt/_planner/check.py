@@ -1,4 +1,4 @@
-"""The check: compiling a recipe's program, and reading its memory from the compiler."""
+"""The check: compiling a choice's program, and reading its memory from the compiler."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from jaxckpt import _compat
 from jaxckpt._graph.ir import nbytes
 from jaxckpt._graph.primitives import equations, live_flops
 from jaxckpt._planner.cache import Cache, digest
-from jaxckpt._planner.recipe import Recipe
+from jaxckpt._planner.recipe import Choice
 from jaxckpt._targets import Target
 
 _SMALL_CONSTANT = 1024  # No JAX release counts closed-over arrays as small as this.
@@ -22,32 +22,33 @@ class Memory(NamedTuple):
 
 
 class Checker:
-    """Measures the programs that `program` makes from recipes. The empty one is the plain one."""
+    """Measures the programs that `program` makes from choices."""
 
     def __init__(
         self,
-        program: Callable[[Recipe], jax.stages.Traced],
+        program: Callable[[Choice], jax.stages.Traced],
+        plain: Choice,
         target: Target,
         identity: object,
         on_compile: Callable[[], object],
     ) -> None:
-        self._program, self._target, self._on_compile = program, target, on_compile
-        plain = program(())
-        self.plain_flops = live_flops(plain.jaxpr)
-        self._uncounted = _uncounted_bytes(plain.jaxpr)
-        self._lowered = {digest(()): plain.lower()}
-        module: Any = self._lowered[digest(())].compiler_ir()
+        self._program, self.target, self._on_compile = program, target, on_compile
+        self.plain, traced = plain, program(plain)
+        self.plain_flops = live_flops(traced.jaxpr)
+        self._uncounted = _uncounted_bytes(traced.jaxpr)
+        self._lowered = {digest(plain): traced.lower()}
+        module: Any = self._lowered[digest(plain)].compiler_ir()
         # The values of large constants do not change memory, and would be slow to print.
         text = module.operation.get_asm(large_elements_limit=64, large_resource_limit=64)
         self._cache = Cache(text, identity, target.compiler_options)
         self._compiled: dict[str, jax.stages.Compiled] = {}
 
-    def measure(self, recipe: Recipe) -> Memory:
-        key = digest(recipe)
+    def measure(self, choice: Choice) -> Memory:
+        key = digest(choice)
         if key not in self._cache.entries:
             self._on_compile()
-            compiled = self._lower(recipe).compile(self._target.probe_options)
-            if self._target.probe_options == self._target.compiler_options:
+            compiled = self._lower(choice).compile(self.target.probe_options)
+            if self.target.probe_options == self.target.compiler_options:
                 self._compiled[key] = compiled
             analysis: Any = compiled.memory_analysis()
             held = analysis.argument_size_in_bytes + analysis.output_size_in_bytes
@@ -55,15 +56,15 @@ class Checker:
             self._cache.put(key, [held + analysis.temp_size_in_bytes, analysis.temp_size_in_bytes])
         return Memory(*self._cache.entries[key])
 
-    def executable(self, recipe: Recipe) -> jax.stages.Compiled:
-        """The program of `recipe`, compiled to be run."""
-        compiled = self._compiled.get(digest(recipe))
-        return compiled or self._lower(recipe).compile(self._target.compiler_options)
+    def executable(self, choice: Choice) -> jax.stages.Compiled:
+        """The program of `choice`, compiled to be run."""
+        compiled = self._compiled.get(digest(choice))
+        return compiled or self._lower(choice).compile(self.target.compiler_options)
 
-    def _lower(self, recipe: Recipe) -> jax.stages.Lowered:
-        key = digest(recipe)
+    def _lower(self, choice: Choice) -> jax.stages.Lowered:
+        key = digest(choice)
         if key not in self._lowered:
-            self._lowered[key] = self._program(recipe).lower()
+            self._lowered[key] = self._program(choice).lower()
         return self._lowered[key]
 
 

@@ -32,13 +32,13 @@ def choose_cuts(profile: Profile, saved: Collection[int], alone: Sequence[bool])
     unsaved = live_bytes(graph, saved) + 1e-3 * live
     heavy = [at + 1 for at, cost in enumerate(profile.costs) if cost.kind is Kind.HEAVY]
     longest = max(end // _FEWEST_WINDOWS, 1) if 4 * len(heavy) < _FEWEST_WINDOWS else 48
-    cuts = set()
+    cuts: set[int] = set()
     for window in np.split(np.arange(end + 1), heavy):
         for part in np.array_split(window, max(len(window) // longest, 1)):
             cuts.update(int(part[np.argmin(width[part])]) for width in (live, unsaved))
-    required = {0, end, *(at + side for at in np.flatnonzero(alone) for side in (0, 1))}
+    required = {0, end, *(at + side for at, on in enumerate(alone) if on for side in (0, 1))}
     points = np.array(sorted(cuts))
-    return np.array(sorted(required.union(points[narrowest(live[points], _MOST_CUTS)])))
+    return np.array(sorted(required.union(points[narrowest(live[points], _MOST_CUTS)].tolist())))
 
 
 def narrowest(widths: np.ndarray, most: int) -> np.ndarray:

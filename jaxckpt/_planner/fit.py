@@ -1,5 +1,6 @@
-"""From a budget to a recipe that the compiler has confirmed."""
+"""From a budget to a choice that the compiler has confirmed."""
 
+import dataclasses
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,34 +10,53 @@ import jax
 from jaxckpt._errors import BudgetError
 from jaxckpt._graph.costs import Profile
 from jaxckpt._planner.check import Checker
-from jaxckpt._planner.ladder import Ladder
-from jaxckpt._planner.recipe import PLAIN, Option, Recipe
+from jaxckpt._planner.ladder import Candidate, Ladder
+from jaxckpt._planner.recipe import PLAIN, Choice, Option
 from jaxckpt._planner.search import Context, Search
 from jaxckpt._sizes import Budget
 from jaxckpt._targets import Target
 
 
-class Problem(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Problem:
     """A loss, and the program that its gradient is part of."""
 
+    caller: str
     profile: Profile
-    program: Callable[[Recipe], jax.stages.Traced]
+    program: Callable[[Choice], jax.stages.Traced]
     target: Target
-    holds_gradients: bool  # The program uses the gradients up, rather than returning them.
     may_recompute: bool
+    plain: Choice = dataclasses.field(default_factory=Choice)
+    is_step: bool = False  # The program uses the gradients up, rather than returning them.
+    # Candidates with other counts of microbatches, given the limit on extra FLOPs.
+    more: Callable[[int], list[Candidate]] | None = None
 
     def checker(self, on_compile: Callable[[], object] = lambda: None) -> Checker:
-        return Checker(self.program, self.target, self.profile.graph.fingerprint, on_compile)
+        identity = self.profile.graph.fingerprint
+        return Checker(self.program, self.plain, self.target, identity, on_compile)
+
+    def candidate(self, option: Option) -> Candidate:
+        overhead = option.seconds / self.profile.gradient_seconds if option.recipe else 0.0
+        return Candidate(option.peak, overhead, self.plain._replace(recipe=option.recipe))
 
 
 class Fit(NamedTuple):
-    option: Option
+    candidate: Candidate
     budget_bytes: int | None
     checker: Checker
 
 
-def fit(problem: Problem, budget: Budget, caller: str) -> Fit:
-    """The fastest recipe found within `budget`. Raises `BudgetError` if there is none."""
+def candidates(problem: Problem, most_flops: int, plain_peak: int | None) -> list[Candidate]:
+    """The model's frontier for the problem's own count of microbatches."""
+    count = problem.plain.microbatches
+    search = Search(problem.target, most_flops=most_flops / count)
+    context = Context(holds_gradients=problem.is_step, plain_peak=plain_peak)
+    options = search.options(problem.profile, context)
+    return [problem.candidate(o) for o in options if problem.may_recompute or not o.recipe]
+
+
+def fit(problem: Problem, budget: Budget) -> Fit:
+    """The fastest candidate found within `budget`. Raises `BudgetError` if there is none."""
     from tqdm import tqdm
 
     limit = problem.target.memory_limit() if budget == "device" else budget
@@ -44,26 +64,23 @@ def fit(problem: Problem, budget: Budget, caller: str) -> Fit:
         desc="jaxckpt: planning",
         bar_format="{desc}, compilation {n} [{elapsed}]",
         disable=not (sys.stderr and sys.stderr.isatty()),
-        delay=1e-3,
+        delay=1e-6,  # Nothing shows unless something is compiled.
         mininterval=0,
+        miniters=1,
         leave=False,
     ) as progress:
         checker = problem.checker(progress.update)
-        plain = checker.measure(())
+        plain = checker.measure(problem.plain)
         if limit != "min" and plain.peak <= limit:
-            return Fit(PLAIN, limit, checker)
-        options = [PLAIN]
-        if problem.may_recompute:
-            context = Context(holds_gradients=problem.holds_gradients, plain_peak=plain.temporaries)
-            search = Search(problem.target, most_flops=checker.plain_flops)
-            options = search.options(problem.profile, context)
-        ladder = Ladder(options, checker.measure)
+            return Fit(problem.candidate(PLAIN), limit, checker)
+        found = candidates(problem, checker.plain_flops, plain.temporaries)
+        found += problem.more(checker.plain_flops) if problem.more else []
+        ladder = Ladder(found, checker.measure)
         if limit == "min":
             return Fit(ladder.least(), None, checker)
-        if (option := ladder.fit(limit)) is not None:
-            return Fit(option, limit, checker)
-        least = ladder.least().recipe
+        if (candidate := ladder.fit(limit)) is not None:
+            return Fit(candidate, limit, checker)
+        least = checker.measure(ladder.least().choice)
     from jaxckpt._report.refusal import refusal
 
-    memory = checker.measure(least)
-    raise BudgetError(refusal(caller, limit, memory, problem), memory.peak)
+    raise BudgetError(refusal(limit, least, problem), least.peak)

@@ -9,9 +9,12 @@ larger budget never ends on a slower rung, however unevenly the compiler behaves
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from jaxckpt._planner.check import Memory
-from jaxckpt._planner.recipe import Option, Recipe
+from jaxckpt._planner.recipe import Choice, frontier
 
 _STATION_RATIO = 1.2
 _FEWEST_STATIONS = 6
@@ -19,19 +22,27 @@ _RUNGS_PER_STATION = 4
 _USUAL_ERROR = 1.08  # Compiled temporaries over modelled ones.
 
 
+class Candidate(NamedTuple):
+    peak: float  # Modelled temporaries.
+    overhead: float
+    choice: Choice
+
+
 class Ladder:
-    def __init__(self, options: Sequence[Option], measure: Callable[[Recipe], Memory]) -> None:
-        """`options` is a frontier, leanest first, whose last point is the plain program."""
+    def __init__(self, pool: Sequence[Candidate], measure: Callable[[Choice], Memory]) -> None:
+        """`pool` holds the plain program, as its one candidate with no overhead."""
+        peaks, overheads = np.array([candidate[:2] for candidate in pool], float).T
+        options = [pool[at] for at in frontier(peaks, overheads, len(pool))]
         self._measure = measure
-        plain = measure(())
+        plain = measure(options[-1].choice)
         self._fixed = plain.peak - plain.temporaries
         # Where the compiler needs less than the model (sharded values, say), it does throughout.
         self._scale = min(plain.temporaries / max(options[-1].peak, 1), 1)
         span = math.log(max(options[-1].peak, 1) / max(options[0].peak, 1))
         stride = min(math.log(_STATION_RATIO), span / _FEWEST_STATIONS)
 
-        # Of the options within one step of each other in memory, the fastest makes the rung.
-        steps: dict[int, Option] = {}
+        # Of the candidates within one step of each other in memory, the fastest makes the rung.
+        steps: dict[int, Candidate] = {}
         for option in options[:-1]:
             height = math.log(max(option.peak, 1) / max(options[0].peak, 1))
             steps[int(_RUNGS_PER_STATION * height / (stride or 1) + 0.5)] = option
@@ -40,12 +51,12 @@ class Ladder:
         leanest = {height // _RUNGS_PER_STATION: at for at, height in enumerate(heights, 1)}
         self._stations = [0, *leanest.values()]
 
-    def least(self) -> Option:
-        """The option that needs the least memory."""
+    def least(self) -> Candidate:
+        """The candidate that needs the least memory."""
         return self._rungs[self._stations[self._least_station()]]
 
-    def fit(self, budget: int) -> Option | None:
-        """The fastest option found within `budget`, or None."""
+    def fit(self, budget: int) -> Candidate | None:
+        """The fastest candidate found within `budget`, or None."""
         stations, last = self._stations, len(self._stations) - 1
         likely = (s for s in range(1, last) if self._expect(stations[s], _USUAL_ERROR) <= budget)
         station = next(likely, last)
@@ -71,11 +82,11 @@ class Ladder:
     def _fits(self, rung: int, budget: int, known: int) -> bool:
         """Whether `rung` fits. It is compiled only if the error at the `known` rung gives hope."""
         modelled = self._scale * self._rungs[known].peak
-        error = self._measure(self._rungs[known].recipe).temporaries / max(modelled, 1)
+        error = self._measure(self._rungs[known].choice).temporaries / max(modelled, 1)
         return self._expect(rung, error) <= budget and self._peak(rung) <= budget
 
     def _peak(self, rung: int) -> int:
-        return self._measure(self._rungs[rung].recipe).peak
+        return self._measure(self._rungs[rung].choice).peak
 
     def _expect(self, rung: int, error: float) -> float:
         return self._fixed + error * self._scale * self._rungs[rung].peak

@@ -45,6 +45,13 @@ Step: TypeAlias = Segment | Loop | Call
 Recipe: TypeAlias = tuple[Step, ...]  # In order. Nodes that no step covers run as they are.
 
 
+class Choice(NamedTuple):
+    """All that the planner decides."""
+
+    microbatches: int = 1
+    recipe: Recipe = ()
+
+
 class Option(NamedTuple):
     """A recipe, with the model's estimates for it."""
 

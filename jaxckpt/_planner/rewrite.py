@@ -23,7 +23,9 @@ def run(trace: Trace, recipe: Recipe, arrays: Sequence[Any]) -> Any:
     return trace.result.fill([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
 
 
-def interpret(graph: Graph, recipe: Recipe, args: Sequence[Any], in_loop: bool = False) -> list[Any]:
+def interpret(
+    graph: Graph, recipe: Recipe, args: Sequence[Any], in_loop: bool = False
+) -> list[Any]:
     values = graph.constants | dict(zip(graph.inputs, args, strict=True))
     # Between segments a barrier also keeps the order, so only a lone one can do without.
     barrier = not (in_loop and len(recipe) == 1)

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from jaxckpt._graph.costs import Profile
 from jaxckpt._targets import Target
@@ -70,7 +68,7 @@ class _Network:
                 continue
             vertex = first_node + at
             needs.update((self.source, v) for v in (node.inputs if cost.reruns else cost.reads))
-            if cost.reruns and not cost.residual_bytes:  # Running again, it makes its results anew.
+            if cost.reruns and allowed[at]:  # Running again, it makes its results anew.
                 continue
             needs.update((vertex, value) for value in node.inputs)
             saves.extend((value, vertex, graph.sizes[value]) for value in node.outputs)
@@ -86,6 +84,10 @@ class _Network:
 
     def cut(self, seconds_per_byte: float) -> frozenset[int]:
         """The saved values that minimize time, when a saved byte costs `seconds_per_byte`."""
+        # SciPy takes longer to import than all of jaxckpt.
+        from scipy.sparse import csr_array
+        from scipy.sparse.csgraph import breadth_first_order, maximum_flow
+
         weights = self.weights.copy()
         weights[: self.saves] *= seconds_per_byte
         capacity = np.full(len(self.tails), _UNCUTTABLE, np.int32)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxckpt._graph.costs import Cost, Profile
 from jaxckpt._graph.ir import Node
+from jaxckpt._graph.primitives import Kind
 from jaxckpt._planner.chain import Chain, Moves
 from jaxckpt._planner.cuts import choose_cuts, live_bytes, narrowest
 from jaxckpt._planner.levers import LEVERS
@@ -102,7 +103,8 @@ class _GraphSearch:
             self.sets = [least_saves(profile, search.target, allowed)]
         # Saving its result would not keep such a node from running again in a checkpoint.
         barred = [
-            cost.runs_once or (not may and bool(cost.residual_bytes or cost.bodies))
+            cost.runs_once
+            or (not may and cost.kind is Kind.HEAVY and (cost.reruns or bool(cost.bodies)))
             for may, cost in zip(allowed, profile.costs, strict=True)
         ]
         alone = [bars or bool(c.bodies) for bars, c in zip(barred, profile.costs, strict=True)]
@@ -144,7 +146,7 @@ class _GraphSearch:
             moves, self.end, most=most, weight=self.context.copies - 1, most_flops=most_flops
         )
         return [
-            Option(*row.tolist(), chain.recipe(0, point))
+            Option._make([*row.tolist(), chain.recipe(0, point)])
             for point, row in enumerate(chain.estimates(0))
         ]
 
@@ -198,7 +200,8 @@ class _GraphSearch:
                 best = best_options(found, lambda o: o.peak, 64)
                 best += best_options(found, lambda o: o.kept + 1e-3 * o.peak, 16)
                 moves.add_options(
-                    start + 1, [o._replace(kept=o.kept + crossing, peak=o.peak + around) for o in best]
+                    start + 1,
+                    [o._replace(kept=o.kept + crossing, peak=o.peak + around) for o in best],
                 )
 
     def _add_nests(self, moves: Moves, inner: Chain, start: int) -> None:
@@ -211,7 +214,9 @@ class _GraphSearch:
         rows[:, FLOPS] += self.flops[end] - self.flops[start]
 
         def recipe(point: int) -> Recipe:
-            return (Segment(int(self.cuts[start]), int(self.cuts[end]), (), inner.recipe(start, point)),)
+            return (
+                Segment(int(self.cuts[start]), int(self.cuts[end]), (), inner.recipe(start, point)),
+            )
 
         moves.add([end] * len(rows), rows, [functools.partial(recipe, point) for point in points])
 

@@ -60,12 +60,16 @@ def measure_spans(
     graph, live = profile.graph, live_bytes(profile.graph)
     sets = [*sets, frozenset()]  # With nothing saved, what is held is what the plain span keeps.
     lanes = (len(cuts), len(sets))
-    needed, held, solid = (defaultdict[int, np.ndarray](lambda: np.zeros(lanes, bool)) for _ in "123")
+    needed, held, solid = (
+        defaultdict[int, np.ndarray](lambda: np.zeros(lanes, bool)) for _ in "123"
+    )
     now = np.zeros((4, *lanes))
     now[PEAK] = live[cuts, None]
     crossing, plain_kept = np.zeros((2, len(cuts)))
     spans = Spans(
-        np.zeros((len(cuts), *lanes, 4)), np.zeros((len(cuts), len(cuts), 4)), np.zeros(lanes[:1] * 2)
+        np.zeros((len(cuts), *lanes, 4)),
+        np.zeros((len(cuts), len(cuts), 4)),
+        np.zeros(lanes[:1] * 2),
     )
     cut_at = {point: index for index, point in enumerate(cuts.tolist())}
 

@@ -6,10 +6,10 @@ from jaxckpt._report.values import describe
 from jaxckpt._sizes import format_bytes
 
 
-def refusal(caller: str, budget: int, least: Memory, problem: Problem) -> str:
+def refusal(budget: int, least: Memory, problem: Problem) -> str:
     fixed = least.peak - least.temporaries
     sentences = [
-        f"{caller}: {format_bytes(budget)} is too small; the smallest budget that works is "
+        f"{problem.caller}: {format_bytes(budget)} is too small; the smallest budget that works is "
         f"{format_bytes(least.peak, round_up=True)} ({least.peak} bytes).",
         f"Arguments and results take {format_bytes(fixed)} of it, and temporaries "
         f"{format_bytes(least.temporaries)}.",
@@ -35,6 +35,8 @@ def refusal(caller: str, budget: int, least: Memory, problem: Problem) -> str:
             "Recomputation cannot shrink arguments and results: try sharding them, a narrower "
             "dtype or a smaller model"
         )
+    elif problem.is_step and problem.more is None:
+        advice = 'Try microbatches="auto" or a narrower dtype'
     else:
         advice = "Try a smaller batch or a narrower dtype"
     return " ".join([*sentences, f'{advice}, or take that budget with "min".'])

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator
 
 from jaxckpt._graph.costs import Profile
-from jaxckpt._planner.recipe import Call, Loop, Recipe, Segment
+from jaxckpt._planner.recipe import Call, Choice, Loop, Recipe, Segment
 from jaxckpt._report.values import describe, fates
 from jaxckpt._sizes import format_bytes
 
@@ -12,8 +12,9 @@ _ROWS = 8  # For each fate.
 
 
 def plan_table(
-    profile: Profile, recipe: Recipe, budget: int | None, peak: int, plain: int, overhead: float
+    profile: Profile, choice: Choice, budget: int | None, peak: int, plain: int, overhead: float
 ) -> str:
+    recipe = choice.recipe
     share = f"{peak / max(plain, 1):.0%} of the plain program's {format_bytes(plain)}"
     lines = [
         "Plan" if budget is None else f"Plan for a budget of {format_bytes(budget)}",
@@ -21,12 +22,14 @@ def plan_table(
         f"  overhead  {overhead:.1%} more time, estimated",
         *(f"  {line}" for line in _structure(profile, recipe)),
     ]
+    if choice.microbatches > 1:
+        lines.append(f"  split     {choice.microbatches} microbatches; below are the values of one")
     if not recipe:
-        lines.append("  This is the plain program: jaxckpt recomputes nothing.")
+        lines.append("  jaxckpt recomputes nothing.")
     counts: collections.Counter[tuple[str, str, str, str, int]] = collections.Counter()
     for value in fates(profile, recipe):
-        counts[value[:5]] += value.count
-    rows = [("", "bytes", "count", "value", "made by", "at")]
+        counts[value[:5]] += value.copies
+    rows: list[tuple[str, ...]] = [("", "bytes", "count", "value", "made by", "at")]
     for fate in ("kept", "recomputed"):
         groups = [(key[4] * n, n, *key[1:4]) for key, n in counts.items() if key[0] == fate and n]
         groups.sort(reverse=True)

@@ -9,7 +9,7 @@ from jaxckpt._graph.costs import Profile
 from jaxckpt._graph.ir import Graph, Node
 from jaxckpt._graph.primitives import Kind
 from jaxckpt._graph.source import user_line
-from jaxckpt._planner.recipe import Call, Loop, Recipe, Segment
+from jaxckpt._planner.recipe import Call, Loop, Recipe, Run, Segment
 
 
 class Value(NamedTuple):
@@ -18,7 +18,7 @@ class Value(NamedTuple):
     operation: str
     line: str
     size: int
-    count: int
+    copies: int
 
 
 def describe(graph: Graph, node: Node, value: int, fate: str = "", count: int = 1) -> Value:
@@ -33,7 +33,7 @@ def describe(graph: Graph, node: Node, value: int, fate: str = "", count: int = 
 
 
 def fates(profile: Profile, recipe: Recipe, count: int = 1) -> Iterator[Value]:
-    """What becomes of each value that the backward pass needs, when the graph runs `count` times."""
+    """What becomes of each value that the backward pass needs, in `count` runs of the graph."""
     graph = profile.graph
     steps = {step.start: step for step in recipe}
     segment_at = {
@@ -75,7 +75,7 @@ def _body_fates(profile: Profile, at: int, step: object, count: int) -> Iterator
         return
     (body,) = bodies
     _, carries = scan_arity(node.eqn.params)
-    for shape, recipe in step.runs if isinstance(step, Loop) else [((node.trips,), ())]:
+    for shape, recipe in step.runs if isinstance(step, Loop) else (Run((node.trips,), ()),):
         trips = math.prod(shape)
         for value in node.outputs[:carries]:
             carry = describe(profile.graph, node, value, "kept", count * shape[0])

@@ -1,0 +1,234 @@
+"""Exact gradient accumulation, as an optax transformation."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxckpt._config import to_clip_norm, to_count, to_flag
+from jaxckpt._errors import ConfigError
+from jaxckpt._loss_scale import LossScale
+from jaxckpt._strategies import GradientAccumulationStrategy, to_member
+from jaxckpt._trees import difference
+from jaxckpt._update import (
+    add_weighted,
+    as_given,
+    clip,
+    empty_sums,
+    global_norm,
+    select,
+    times,
+    wide,
+    with_extra_args,
+)
+
+Carry = TypeVar("Carry")
+
+
+class AccumulateState(NamedTuple):
+    """The state of `accumulate`.
+
+    Attributes:
+        inner_state: The inner optimizer's state.
+        microstep: How many microbatches the open window holds.
+        updates: How many updates were applied.
+        skipped: How many windows were skipped.
+        emitted: Whether the last call applied an update.
+        grad_norm: The last closed window's norm, before clipping.
+        loss_scale: What `scale_loss` multiplies by: 1, unless the strategy is `MIXED_PRECISION`.
+        good_updates: How many updates were applied since the scale last changed.
+        weight: The open window's weight.
+        accumulator: The open window's weighted sum, or None for a window of 1. While `microstep`
+            is 0 it holds no sum, and is ignored.
+    """
+
+    inner_state: optax.OptState
+    microstep: jax.Array
+    updates: jax.Array
+    skipped: jax.Array
+    emitted: jax.Array
+    grad_norm: jax.Array
+    loss_scale: jax.Array
+    good_updates: jax.Array
+    weight: jax.Array
+    accumulator: Any
+
+
+def accumulate(
+    inner: optax.GradientTransformation,
+    steps: int | Callable[[jax.Array], chex.Numeric],
+    strategy: GradientAccumulationStrategy | str = GradientAccumulationStrategy.AVERAGE,
+    *,
+    clip_norm: float | None = None,
+    skip_nonfinite: bool = True,
+) -> optax.GradientTransformationExtraArgs:
+    """Make `steps` microbatches give the update of one large batch.
+
+    `update(grads, state, params, weight=1.0, flush=False, **extra)` takes the gradient of one
+    microbatch's mean loss, and what that is a mean over as `weight`. It returns zeros until the
+    window is full or `flush` is true. Then it combines, clips, and runs `inner` once with `extra`.
+
+    Args:
+        inner: The optimizer.
+        steps: The window: a count, or a function from the count of applied updates to one.
+        strategy: `"standard"` takes the weighted sum, and the others the weighted mean. Under
+            `"mixed_precision"`, differentiate `scale_loss(loss, state)`.
+        clip_norm: The largest global norm of the combined gradient.
+        skip_nonfinite: Whether a window with a NaN or an infinity is skipped whole. Loss scaling
+            overflows by design, so `"mixed_precision"` always skips.
+    """
+    optimizer = with_extra_args(inner, "inner")
+    member = to_member(strategy, "strategy", GradientAccumulationStrategy)
+    scaling = member is GradientAccumulationStrategy.MIXED_PRECISION
+    skips = to_flag(skip_nonfinite, "skip_nonfinite") or scaling
+    # `optax.inject_hyperparams` passes numbers as arrays, which are tracers under `jit`.
+    if not isinstance(clip_norm, jax.core.Tracer):
+        clip_norm = to_clip_norm(clip_norm, "clip_norm")
+    if not (callable(steps) or isinstance(steps, jax.core.Tracer)):
+        to_count(steps.item() if isinstance(steps, jax.Array) else steps, "steps")
+    single = not (callable(steps) or isinstance(steps, jax.Array)) and steps == 1
+
+    def window(updates: jax.Array) -> chex.Numeric:
+        size = steps(updates) if callable(steps) else steps
+        if not isinstance(size, jax.core.Tracer) and size < 1:
+            raise ConfigError(f"steps: the schedule gave a window of {size}. It must be 1 or more.")
+        return size
+
+    def init(params: optax.Params) -> AccumulateState:
+        def zero(dtype: Any) -> jax.Array:  # A fresh array each, so that all can be donated.
+            return jnp.zeros((), dtype)
+
+        window(zero(jnp.int32))
+        scale = LossScale.start(scaling)
+        return AccumulateState(
+            inner_state=_own_arrays(optimizer.init(params), params),
+            microstep=zero(jnp.int32),
+            updates=zero(jnp.int32),
+            skipped=zero(jnp.int32),
+            emitted=zero(bool),
+            grad_norm=zero(jnp.float32),
+            loss_scale=scale.scale,
+            good_updates=scale.good_updates,
+            weight=zero(jnp.float32),
+            accumulator=None if single else empty_sums(params),
+        )
+
+    def update(
+        grads: optax.Updates,
+        state: AccumulateState,
+        params: optax.Params | None = None,
+        *,
+        weight: chex.Numeric = 1.0,
+        flush: chex.Numeric | bool = False,
+        **extra: Any,
+    ) -> tuple[optax.Updates, AccumulateState]:
+        _check_call(grads, state.accumulator if params is None else params, weight)
+        grads, weight = jax.tree.map(jnp.asarray, grads), jnp.asarray(weight, jnp.float32)
+        given = grads if params is None else jax.tree.map(_wider, grads, params)
+
+        def close(state: AccumulateState) -> AccumulateState:
+            """Empty the window. The updates take the place of its sum, so they need no memory."""
+            combined, has_weight = state.accumulator, state.weight > 0
+            if member is not GradientAccumulationStrategy.STANDARD:
+                share = 1 / jnp.where(has_weight, state.weight, 1)
+                combined = jax.tree.map(lambda total: times(total, share), combined)
+            norm = global_norm(combined)
+            applied = has_weight & norm.finite if skips else has_weight
+            combined = as_given(clip(combined, norm, clip_norm), given)
+            updates, inner_state = optimizer.update(combined, state.inner_state, params, **extra)
+            scale = LossScale(state.loss_scale, state.good_updates)
+            scale = scale.after(applied, norm.finite) if scaling else scale
+            return AccumulateState(
+                inner_state=select(applied, inner_state, state.inner_state),
+                microstep=jnp.zeros_like(state.microstep),
+                updates=state.updates + applied.astype(jnp.int32),
+                skipped=state.skipped + (~applied).astype(jnp.int32),
+                emitted=applied,
+                grad_norm=norm.value.astype(jnp.float32),
+                loss_scale=scale.scale,
+                good_updates=scale.good_updates,
+                weight=jnp.zeros_like(state.weight),
+                accumulator=select(applied, updates, optax.tree.zeros_like(state.accumulator)),
+            )
+
+        if single:
+            sums = empty_sums(given)
+        else:
+            sums = jax.tree.map(lambda s: jnp.where(state.microstep > 0, s, 0), state.accumulator)
+        state = state._replace(
+            microstep=state.microstep + 1,
+            emitted=jnp.zeros_like(state.emitted),
+            weight=state.weight + weight,
+            accumulator=add_weighted(sums, grads, weight / state.loss_scale),
+        )
+        if single:
+            state = close(state)
+        else:
+            full = state.microstep >= jnp.asarray(window(state.updates)).astype(jnp.int32)
+            state = _run_if(full | jnp.asarray(flush, bool), close, state)
+        updates = jax.tree.map(lambda u: jnp.where(state.emitted, u, 0), state.accumulator)
+        return as_given(updates, given), state._replace(accumulator=None) if single else state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def scale_loss(loss: chex.Numeric, state: Any) -> jax.Array:
+    """`loss` times the current loss scale, in float32 or wider.
+
+    `state` is `accumulate`'s state, or anything that holds it: an `optax.chain`'s state, a linen
+    `TrainState` or an `nnx.Optimizer`.
+    """
+    found = accumulate_states(state)
+    if len(found) != 1:
+        raise ConfigError(
+            f"scale_loss: the state must hold one state of jaxckpt.accumulate, not {len(found)}. "
+            'Wrap the whole optimizer once: accumulate(optimizer, steps, "mixed_precision").'
+        )
+    (scale,) = jax.tree.leaves(found[0].loss_scale)  # NNX wraps it in a variable.
+    return times(jnp.asarray(loss, wide(jnp.result_type(loss))), scale)
+
+
+def accumulate_states(tree: Any) -> list[AccumulateState]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, AccumulateState))
+    return [node for node in nodes if isinstance(node, AccumulateState)]
+
+
+def _run_if(condition: jax.Array, change: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    if not isinstance(condition, jax.core.Tracer):
+        return change(carry) if condition else carry
+    # A loop of one trip or none updates its carry in place, where a `cond` would copy it.
+    return jax.lax.while_loop(
+        lambda pair: pair[0], lambda pair: (~pair[0], change(pair[1])), (condition, carry)
+    )[1]
+
+
+def _own_arrays(state: optax.OptState, params: optax.Params) -> optax.OptState:
+    """`state`, with a copy of each array that it holds twice or shares with `params`."""
+    seen = set(map(id, jax.tree.leaves(params)))
+
+    def own(leaf: Any) -> Any:
+        shared = id(leaf) in seen
+        seen.add(id(leaf))
+        return jnp.copy(leaf) if shared and isinstance(leaf, jax.Array) else leaf
+
+    return jax.tree.map(own, state)
+
+
+def _wider(grad: jax.Array, param: Any) -> jax.Array:
+    param = jnp.asarray(param)
+    return param if param.dtype.itemsize > grad.dtype.itemsize else grad
+
+
+def _check_call(grads: optax.Updates, params: optax.Params | None, weight: Any) -> None:
+    if params is not None and (problem := difference(grads, "grads", params, "params")):
+        raise ConfigError(f"accumulate: {problem}. Pass the gradient of these parameters.")
+    if jnp.shape(weight):
+        raise ConfigError(
+            f"weight: it has shape {jnp.shape(weight)}, but must be one number for the whole "
+            "microbatch, such as mask.sum()."
+        )
+    if not isinstance(weight, jax.core.Tracer) and weight < 0:
+        raise ConfigError(f"weight: {weight} is negative. Give a count, such as mask.sum().")

@@ -1,0 +1,90 @@
+"""`jaxckpt demo`: a small GPT learns a text, byte by byte, under a budget."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from tqdm import tqdm
+
+from jaxckpt._cli.gpt import GPT
+from jaxckpt._config import to_count
+from jaxckpt._errors import ConfigError
+from jaxckpt._sizes import format_bytes, to_budget
+from jaxckpt._step.step import train_step
+
+_ROWS, _LENGTH = 16, 128
+
+
+def read_text(path: Path | None) -> np.ndarray:
+    """The text as bytes, which any encoding has."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        return np.frombuffer("\n".join(topics.values()).encode(), np.uint8)
+    try:
+        text = np.frombuffer(path.read_bytes(), np.uint8)
+    except OSError as error:
+        raise ConfigError(f"--text: cannot read {str(path)!r}: {error.strerror}.") from error
+    if len(text) <= _LENGTH:
+        raise ConfigError(
+            f"--text: {str(path)!r} is too short, at {len(text)} bytes. "
+            f"Give a file of more than {_LENGTH}."
+        )
+    return text
+
+
+def run(path: Path | None, budget: str | None, steps: int, as_json: bool) -> None:
+    limit = None if budget is None else to_budget(budget, "--budget")
+    steps, text, random = to_count(steps, "--steps"), read_text(path), np.random.default_rng(0)
+    say = (lambda line: None) if as_json else tqdm.write
+
+    def next_batch() -> np.ndarray:
+        starts = random.integers(0, len(text) - _LENGTH, (_ROWS, 1))
+        return text[starts + np.arange(_LENGTH + 1)].astype(np.int32)
+
+    def loss_fn(params: Any, tokens: jax.Array) -> jax.Array:
+        logits = model.apply(params, tokens[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    model, batch = GPT(vocabulary=256), next_batch()
+    params = jax.jit(model.init)(jax.random.key(0), batch[:1, :-1])
+    size = sum(leaf.size for leaf in jax.tree.leaves(params))
+    say(f"Training a GPT of {size:,} parameters on {format_bytes(len(text))} of text.\n")
+    rate = optax.warmup_cosine_decay_schedule(1e-3, 6e-3, steps // 20, steps + 1, 6e-4)
+    optimizer = optax.adamw(rate, b2=0.99)
+    if limit is None:
+        plain = train_step(loss_fn, optimizer, clip_norm=1.0, checkpointing="disabled")
+        limit = plain.plan(jax.eval_shape(plain.init, params), batch).baseline_bytes // 2
+
+    step = train_step(loss_fn, optimizer, budget=limit, clip_norm=1.0)
+    state = step.init(params)
+    plan = step.plan(state, batch)
+    say(f"{plan}\n")
+
+    losses = []
+    with tqdm(range(1, steps + 1), unit="step", disable=not sys.stderr.isatty()) as progress:
+        for done in progress:
+            state, metrics = step(state, next_batch())
+            losses.append(float(metrics["loss"]))
+            progress.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
+            if done in (1, steps) or done % max(steps // 10, 1) == 0:
+                say(f"step {done:>{len(str(steps))}}  loss {losses[-1]:.3f}")
+
+    say(
+        f"\nThe loss went from {losses[0]:.2f} to {losses[-1]:.2f} in "
+        f"{format_bytes(plan.peak_bytes)}, where the plain step needs "
+        f"{format_bytes(plan.baseline_bytes)}."
+    )
+    if as_json:
+        figures = {
+            "budget_bytes": plan._budget_bytes or plan.peak_bytes,
+            "peak_bytes": plan.peak_bytes,
+            "baseline_bytes": plan.baseline_bytes,
+            "first_loss": losses[0],
+            "last_loss": losses[-1],
+        }
+        print(json.dumps(figures))

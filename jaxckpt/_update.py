@@ -1,0 +1,107 @@
+"""One update from one combined gradient: its norm, clipping, the optimizer, and skipping."""
+
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxckpt._errors import ConfigError
+
+
+def wide(dtype: Any) -> Any:
+    """The dtype in which values of `dtype` are summed."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(dtype, jnp.float32)
+
+
+def times(leaf: jax.Array, factor: chex.Numeric) -> jax.Array:
+    return leaf * jnp.asarray(factor).astype(leaf.dtype)
+
+
+def empty_sums(like: chex.ArrayTree) -> chex.ArrayTree:
+    return jax.tree.map(lambda x: jnp.zeros_like(x, wide(jnp.result_type(x))), like)
+
+
+def add_weighted(sums: chex.ArrayTree, terms: chex.ArrayTree, weight: jax.Array) -> chex.ArrayTree:
+    """`sums + weight * terms`. With a weight of 0 nothing is added, not even a NaN."""
+
+    def add(total: jax.Array, term: jax.Array) -> jax.Array:
+        return total + jnp.where(weight == 0, 0, times(term.astype(total.dtype), weight))
+
+    return jax.tree.map(add, sums, terms)
+
+
+class Norm(NamedTuple):
+    """A global norm as `scaled / scale`, since it may be too large for a float."""
+
+    scaled: jax.Array
+    scale: jax.Array
+
+    @property
+    def finite(self) -> jax.Array:
+        """Whether every value of the gradient is."""
+        return jnp.isfinite(self.scaled)
+
+    @property
+    def value(self) -> jax.Array:
+        largest = jnp.finfo(self.scaled.dtype).max
+        return jnp.where(self.finite, jnp.minimum(self.scaled / self.scale, largest), self.scaled)
+
+
+def global_norm(grads: chex.ArrayTree) -> Norm:
+    leaves = jax.tree.leaves(grads)
+    dtype = jnp.finfo(jnp.result_type(jnp.float32, *(wide(x.real.dtype) for x in leaves))).dtype
+
+    def norm(scale: float) -> Norm:
+        magnitudes = (jnp.abs(x) if jnp.iscomplexobj(x) else x for x in leaves)
+        squares = (jnp.sum(jnp.square(x.astype(dtype) * scale)) for x in magnitudes)
+        return Norm(jnp.sqrt(sum(squares, jnp.zeros((), dtype))), jnp.asarray(scale, dtype))
+
+    # Squares overflow long before values do. Only then is a second pass, scaled down, needed.
+    first, tiny = norm(1.0), 2.0 ** (-jnp.finfo(dtype).maxexp * 5 // 8)
+    if isinstance(first.scaled, jax.core.Tracer):
+        return jax.lax.cond(first.finite, lambda: first, lambda: norm(tiny))
+    return first if first.finite else norm(tiny)
+
+
+def clip(grads: chex.ArrayTree, norm: Norm, limit: chex.Numeric | None) -> chex.ArrayTree:
+    if limit is None:
+        return grads
+    over = norm.value > limit
+    scale, factor = jnp.where(over, norm.scale, 1), jnp.where(over, limit / norm.scaled, 1)
+    return jax.tree.map(lambda g: times(times(g.astype(wide(g.dtype)), scale), factor), grads)
+
+
+def as_given(combined: chex.ArrayTree, given: chex.ArrayTree) -> chex.ArrayTree:
+    """The combined gradient in the dtypes that the optimizer would see without jaxckpt.
+
+    Float16 stays wide: an unscaled gradient and Adam's epsilon are both zero in it.
+    """
+    return jax.tree.map(
+        lambda g, like: g.astype(wide(g.dtype) if like.dtype == jnp.float16 else like.dtype),
+        combined,
+        given,
+    )
+
+
+def select(take_new: jax.Array, new: chex.ArrayTree, old: chex.ArrayTree) -> chex.ArrayTree:
+    """`new` or `old`, in the dtypes of `old`, so that a state's type never changes."""
+
+    def leaf(new: Any, old: Any) -> Any:
+        if new is old:
+            return old
+        new, old = jnp.asarray(new), jnp.asarray(old)
+        return jnp.where(take_new, new if new.dtype == old.dtype else new.astype(old.dtype), old)
+
+    return jax.tree.map(leaf, new, old)
+
+
+def with_extra_args(optimizer: object, field: str) -> optax.GradientTransformationExtraArgs:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ConfigError(
+            f"{field}: {optimizer!r} is not an optax transformation. "
+            "Give one such as optax.adamw(3e-4)."
+        )
+    return optax.with_extra_args_support(optimizer)

@@ -1,0 +1,138 @@
+"""`train_step` and `remat` for functions that take Flax NNX models and change their state."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from jaxckpt import _remat
+from jaxckpt._config import Config, MemoryOptimizationConfig
+from jaxckpt._errors import ConfigError
+from jaxckpt._loss import Loss
+from jaxckpt._planner.estimate import Strategy
+from jaxckpt._step.state import TrainState
+from jaxckpt._step.step import TrainStep, step_config
+from jaxckpt._strategies import GradientAccumulationStrategy, GradientCheckpointingStrategy
+
+__all__ = ["remat", "train_step"]
+
+
+class _ModelStep(TrainStep):
+    """A step whose `params` are a model's `wrt` variables, and whose `model_state` is the rest."""
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        optimizer: optax.GradientTransformation,
+        config: Config,
+        target: str | None,
+        wrt: nnx.filterlib.Filter,
+    ) -> None:
+        self._wrt = wrt
+        self._graphdef: Any = None
+        mixed = config.accumulation is GradientAccumulationStrategy.MIXED_PRECISION
+
+        def in_compute_dtype(leaf: Any) -> Any:
+            floating = jnp.issubdtype(leaf.dtype, jnp.floating)
+            return leaf.astype(config.compute_dtype) if floating else leaf
+
+        @functools.wraps(loss_fn, updated=())
+        def model_loss(params: Any, batch: Any, model_state: Any, **key: Any) -> Loss:
+            frozen = nnx.filter_state(model_state, nnx.Param)
+            rest = nnx.filter_state(model_state, nnx.Not(nnx.Param))
+            weights = jax.tree.map(in_compute_dtype, frozen) if mixed else frozen
+            model = self._merge(params, weights, rest)
+            result = loss_fn(model, batch, **key)
+            loss = result if isinstance(result, Loss) else Loss(result)
+            if loss.model_state is not None:
+                raise ConfigError(
+                    "nnx.train_step: the model holds its own state. Leave Loss.model_state out."
+                )
+            # What the model added to itself, as `sow` does, is no part of the next step's state.
+            now = dict(nnx.to_flat_state(nnx.state(model)))
+            rest = nnx.map_state(lambda path, _: now[path], rest)
+            return loss._replace(model_state=nnx.merge_state(frozen, rest))
+
+        super().__init__(model_loss, optimizer, config, target)
+
+    def init(self, model: Any, *, key: Any = None) -> TrainState:  # type: ignore[override]
+        """The first state, which holds copies: `model` itself is never changed."""
+        if not isinstance(model, nnx.Module):
+            raise ConfigError(f"nnx.train_step: {type(model).__name__} is not an nnx.Module.")
+        parts: Any = nnx.split(model, self._wrt, ...)
+        graphdef, params, rest = parts
+        if not jax.tree.leaves(params):
+            raise ConfigError(f"wrt: {self._wrt!r} matches none of the model's variables.")
+        if self._graphdef not in (None, graphdef):
+            raise ConfigError(
+                "nnx.train_step: this step was started with a model of another structure or mode. "
+                "Make a step for each."
+            )
+        self._graphdef = graphdef
+        return super().init(params, key=key, model_state=rest)
+
+    def model(self, state: TrainState) -> Any:
+        """The model that `state` holds. It shares its arrays, which the next step uses up."""
+        return self._merge(state.params, state.model_state)
+
+    def _merge(self, *states: Any) -> Any:
+        if self._graphdef is None:
+            raise ConfigError("nnx.train_step: call step.init(model) first, also when resuming.")
+        return nnx.merge(self._graphdef, *states, copy=True)
+
+
+def train_step(
+    loss_fn: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    config: Config | None = None,
+    *,
+    wrt: nnx.filterlib.Filter = nnx.Param,
+    budget: int | float | str | None = None,
+    target: str | None = None,
+    **fields: Any,
+) -> _ModelStep:
+    """`jaxckpt.train_step` for a `loss_fn(model, batch)`.
+
+    Start with `state = step.init(model)`, and get the trained model with `step.model(state)`.
+    Only the variables that match `wrt` are trained. The others (frozen weights, batch statistics
+    and random streams) are carried, and get no gradient, accumulator or optimizer state.
+    """
+    return _ModelStep(loss_fn, optimizer, step_config(config, budget, fields), target, wrt)
+
+
+def remat(
+    fun: Callable[..., Any],
+    strategy: Strategy | str = GradientCheckpointingStrategy.BALANCED,
+    *,
+    memory: MemoryOptimizationConfig | None = None,
+) -> Callable[..., Any]:
+    """`jaxckpt.remat` for a function of NNX models. What it changes in them stays changed."""
+    if _remat.remat(fun, strategy, memory=memory) is fun:  # Also checks the arguments.
+        return fun
+
+    @functools.wraps(fun, updated=())
+    def pure(state: Any, merge: Callable[[Any], Any]) -> tuple[Any, Any]:
+        args, kwargs = call = merge(state)
+        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(call))}
+        result = fun(*args, **kwargs)
+        changed = [
+            (path, variable)
+            for path, variable in nnx.to_flat_state(nnx.state(call))
+            if list(map(id, jax.tree.leaves(variable))) != list(map(id, before.get(path, ())))
+        ]
+        return result, nnx.from_flat_state(changed)
+
+    recomputed = _remat.remat(pure, strategy, memory=memory)
+
+    @functools.wraps(fun, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        graphdef, state = nnx.split((args, kwargs))
+        result, changed = recomputed(state, lambda state: nnx.merge(graphdef, state, copy=True))
+        nnx.update((args, kwargs), changed)
+        return result
+
+    return wrapped

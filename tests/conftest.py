@@ -1,0 +1,30 @@
+import os
+
+import jax
+import pytest
+
+# The tests compile far more than they run.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """Each test has an empty plan cache of its own."""
+    monkeypatch.setenv("JAXCKPT_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """The programs compiled ahead of time so far."""
+    seen, original = [], jax.stages.Lowered.compile
+
+    def compile_and_count(self, *args, **kwargs):
+        seen.append(self)
+        return original(self, *args, **kwargs)
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_and_count)
+    return seen

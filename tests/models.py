@@ -1,0 +1,51 @@
+"""Small models, and comparisons with plain JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxckpt
+from benchmarks.measure import compile_gradient, error, peak, temporaries
+
+EVERYTHING = jaxckpt.MemoryOptimizationConfig(checkpoint_memory_threshold=0)
+
+
+def normal(*shape, seed=0):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
+
+
+def weights(depth, width=32):
+    return [normal(width, width, seed=seed) / width**0.5 for seed in range(depth)]
+
+
+def layer(x, w):
+    return x + jax.nn.gelu(jnp.sin(x) @ w)
+
+
+def deep_loss(params, x):
+    for w in params:
+        x = layer(x, w)
+    return (x**2).mean()
+
+
+def deep(depth=8, rows=512):
+    return deep_loss, weights(depth), normal(rows, 32)
+
+
+def gradient(fun, *args):
+    return compile_gradient(fun, *args, options=jaxckpt.compiler_options())
+
+
+def assert_same_gradient(ours, plain, *args, tolerance=1e-4):
+    assert error(gradient(ours, *args)(*args), gradient(plain, *args)(*args)) < tolerance
+
+
+def check_plan(loss, *args, budget="min", tolerance=1e-4):
+    """Plan, confirm the figures and the gradient, and return the share of temporaries left."""
+    plan, plain = jaxckpt.plan(loss, *args, budget=budget), gradient(loss, *args)
+    ours = compile_gradient(plan.fn, *args, options=plan.compiler_options)
+    assert (plan.peak_bytes, plan.baseline_bytes) == (peak(ours), peak(plain))
+    assert plan.peak_bytes <= (plan.baseline_bytes if budget == "min" else budget)
+    assert error(ours(*args), plain(*args)) < tolerance
+    assert "peak" in str(plan)
+    return temporaries(ours) / max(temporaries(plain), 1)

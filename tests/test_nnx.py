@@ -1,0 +1,98 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxckpt
+from tests.models import normal
+
+SGD = optax.sgd(1.0)
+
+
+class Model(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.norm = nnx.BatchNorm(4, momentum=0.9, rngs=rngs)
+        self.dense = nnx.LoRALinear(4, 4, lora_rank=2, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.dropout(jnp.sin(self.dense(self.norm(x))))
+
+
+def loss(model, x):
+    return (model(x) ** 2).mean()
+
+
+def arrays(state):
+    return [
+        jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+        for x in jax.tree.leaves(state)
+    ]
+
+
+@pytest.mark.parametrize("accumulation", ["average", "checkpointing"])
+def test_the_step_matches_a_loop_by_hand_with_dropout_and_batch_statistics(accumulation):
+    model, x = Model(), normal(8, 4)
+    step = jaxckpt.nnx.train_step(loss, SGD, microbatches=2, accumulation=accumulation)
+    trained = step.model(step(step.init(model), x)[0])
+    grads = [nnx.grad(loss)(model, rows) for rows in (x[:4], x[4:])]
+    params = jax.tree.map(lambda p, a, b: p - (a + b) / 2, nnx.state(model, nnx.Param), *grads)
+    nnx.update(model, params)
+    assert trained.dropout.rngs.count[...] == 2
+    chex.assert_trees_all_close(arrays(nnx.state(trained)), arrays(nnx.state(model)), atol=1e-6)
+
+
+def test_only_what_wrt_matches_is_trained():
+    model = Model()
+    step = jaxckpt.nnx.train_step(loss, optax.adam(0.1), wrt=nnx.LoRAParam, microbatches=2)
+    state, _ = step(step.init(model), normal(8, 4))
+    trained = step.model(state)
+    assert {leaf.shape for leaf in jax.tree.leaves(state.opt_state)} == {(), (4, 2), (2, 4)}
+    np.testing.assert_array_equal(trained.dense.kernel[...], model.dense.kernel[...])
+    assert trained.dense.lora.lora_b[...].any()
+
+
+def test_frozen_weights_compute_in_the_narrow_dtype_too():
+    def narrow_loss(model, x):
+        assert model.dense(x).dtype == jnp.bfloat16
+        return loss(model, x)
+
+    step = jaxckpt.nnx.train_step(
+        narrow_loss, SGD, wrt=nnx.LoRAParam, accumulation="MixedPrecision"
+    )
+    state, _ = step(step.init(model := Model()), normal(8, 4))
+    np.testing.assert_array_equal(step.model(state).dense.kernel[...], model.dense.kernel[...])
+
+
+@pytest.mark.parametrize("transform", [nnx.grad, lambda f: nnx.jit(nnx.grad(f)), lambda f: f])
+def test_remat_keeps_the_gradient_and_the_changes(transform):
+    ours, plain, x = Model(), Model(), normal(8, 4)
+    for _ in range(2):
+        got = transform(jaxckpt.nnx.remat(loss, "checkpointing"))(ours, x)
+        chex.assert_trees_all_close(got, transform(loss)(plain, x), atol=1e-6)
+    chex.assert_trees_all_close(arrays(nnx.state(ours)), arrays(nnx.state(plain)), atol=1e-6)
+
+
+def test_remat_keeps_what_a_model_adds_to_itself_and_leaves_flags_static():
+    def sowing(model, x, *, double):
+        model.seen = nnx.Intermediate(x)
+        return model(2 * x if double else x)
+
+    model, x = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), normal(2, 4)
+    np.testing.assert_allclose(jaxckpt.nnx.remat(sowing)(model, x, double=True), model(2 * x), 1e-6)
+    np.testing.assert_array_equal(model.seen[...], x)
+
+
+def test_bad_input_is_explained():
+    with pytest.raises(jaxckpt.ConfigError, match=r"^wrt: .*none"):
+        jaxckpt.nnx.train_step(loss, SGD, wrt=nnx.Cache).init(Model())
+    step, model = jaxckpt.nnx.train_step(loss, SGD), Model()
+    step.init(model)
+    step.init(Model())
+    model.eval()
+    with pytest.raises(jaxckpt.ConfigError, match="another structure or mode"):
+        step.init(model)

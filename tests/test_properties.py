@@ -1,0 +1,98 @@
+"""Seeded properties, over random programs and over a compiler that behaves at random."""
+
+import functools
+import random
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxckpt
+from jaxckpt._planner.check import Memory
+from jaxckpt._planner.ladder import Candidate, Ladder
+from jaxckpt._planner.recipe import Choice
+from tests.models import EVERYTHING, assert_same_gradient, check_plan, normal, weights
+
+
+def random_program(rng, size, depth=0):
+    """A function of shared weights and one array. Each step reads any of the earlier values."""
+    kinds = ["dense", "dense", "gate", "norm", "mask", "stop"]
+    kinds += ["scan", "scan", "cond", "jit", "checkpoint"] if depth < 2 else []
+    steps = []
+    for at in range(size):
+        kind = rng.choice(kinds)
+        body = random_program(rng, 2, depth + 1) if kinds.index(kind) > 5 else None
+        sources = (at if rng.random() < 0.8 else rng.randint(0, at), rng.randint(0, at))
+        steps.append((kind, body, sources, rng.randrange(1000)))
+
+    def program(ws, x):
+        values = [x]
+        for kind, body, (first, second), n in steps:
+            values.append(operation(kind, body, n, ws, values[first], values[second]))
+        return (values[-1] + values[len(values) // 2]) / 2
+
+    return program
+
+
+def operation(kind, body, n, ws, a, b):
+    if kind == "dense":
+        return jnp.tanh(a @ ws[n % len(ws)])
+    if kind == "gate":
+        return a * jax.nn.sigmoid(b)
+    if kind == "norm":
+        return jax.nn.softmax(a) + a - b.mean(0)
+    if kind == "mask":
+        return a * jax.random.bernoulli(jax.random.key(n), 0.8, a.shape)
+    if kind == "stop":
+        return jnp.sin(a + jax.lax.stop_gradient(b))
+    if kind == "cond":
+        return jax.lax.cond(b[0, 0] > -9 if n % 2 else b[0, 0] > 9, body, lambda _, x: -x, ws, a)
+    if kind == "scan":
+
+        def trip(x, shift):
+            x = jnp.sin(body(ws, x) + shift) / 2
+            return x, x[0]
+
+        shifts = b[: (1, 3, 7, 12)[n % 4]]
+        last, rows = jax.lax.scan(trip, a, shifts, reverse=n % 3 == 0)
+        return last + rows[0] - rows[-1] / 2
+    return (jax.jit if kind == "jit" else jax.checkpoint)(body)(ws, a)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_programs_keep_their_gradient(seed):
+    rng = random.Random(seed)
+    program, args = random_program(rng, 5), (weights(3), normal(64, 32))
+
+    def loss(ws, x):
+        return (program(ws, jnp.tanh(x @ ws[0])) ** 2).mean()
+
+    least = jaxckpt.plan(loss, *args, budget="min")
+    budget = rng.choice(["min", rng.randint(least.peak_bytes, least.baseline_bytes)])
+    assert check_plan(loss, *args, budget=budget, tolerance=1e-3) <= 1
+    strategy = rng.choice(["balanced", "checkpointing"])
+    ours = jaxckpt.remat(loss, strategy, memory=EVERYTHING)
+    assert_same_gradient(ours, loss, *args, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("noise", [0.05, 0.3, 1.0])
+def test_the_promises_hold_however_unevenly_the_compiler_behaves(noise):
+    for seed in range(60):
+        rng = random.Random(seed)
+        peaks = sorted((rng.uniform(100, 1000) for _ in range(rng.randint(1, 40))), reverse=True)
+        pool = [Candidate(peak, at, Choice(at)) for at, peak in enumerate(peaks)]
+
+        @functools.cache
+        def measure(choice, rng=rng, peaks=peaks):
+            temporaries = int(peaks[choice.microbatches] * rng.lognormvariate(0, noise))
+            return Memory(50 + temporaries, temporaries)
+
+        ladder, plain = Ladder(pool, measure), measure(Choice(0)).peak
+        least = ladder.least()
+        assert measure(least.choice).peak <= plain
+        overhead = least.overhead
+        for budget in range(measure(least.choice).peak, plain, 7):
+            found = ladder.fit(budget)
+            assert measure(found.choice).peak <= budget
+            assert found.overhead <= overhead
+            overhead = found.overhead
