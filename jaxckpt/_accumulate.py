@@ -17,9 +17,10 @@ from jaxckpt._update import (
     add_weighted,
     as_given,
     clip,
+    either,
     empty_sums,
     global_norm,
-    select,
+    in_dtypes_of,
     times,
     wide,
     with_extra_args,
@@ -137,12 +138,19 @@ def accumulate(
                 combined = jax.tree.map(lambda total: times(total, share), combined)
             norm = global_norm(combined)
             applied = has_weight & norm.finite if skips else has_weight
-            combined = as_given(clip(combined, norm, clip_norm), given)
-            updates, inner_state = optimizer.update(combined, state.inner_state, params, **extra)
+
+            def apply() -> Any:
+                clipped = as_given(clip(combined, norm, clip_norm), given)
+                result = optimizer.update(clipped, state.inner_state, params, **extra)
+                return in_dtypes_of((combined, state.inner_state), tuple(result))
+
+            updates, inner_state = either(
+                applied, apply, lambda: (empty_sums(combined), state.inner_state)
+            )
             scale = LossScale(state.loss_scale, state.good_updates)
             scale = scale.after(applied, norm.finite) if scaling else scale
             return AccumulateState(
-                inner_state=select(applied, inner_state, state.inner_state),
+                inner_state=inner_state,
                 microstep=jnp.zeros_like(state.microstep),
                 updates=state.updates + applied.astype(jnp.int32),
                 skipped=state.skipped + (~applied).astype(jnp.int32),
@@ -151,7 +159,7 @@ def accumulate(
                 loss_scale=scale.scale,
                 good_updates=scale.good_updates,
                 weight=jnp.zeros_like(state.weight),
-                accumulator=select(applied, updates, optax.tree.zeros_like(state.accumulator)),
+                accumulator=updates,
             )
 
         if single:

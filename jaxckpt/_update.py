@@ -1,6 +1,7 @@
 """One update from one combined gradient: its norm, clipping, the optimizer, and skipping."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import chex
 import jax
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxckpt._errors import ConfigError
+
+T = TypeVar("T")
 
 
 def wide(dtype: Any) -> Any:
@@ -61,9 +64,7 @@ def global_norm(grads: chex.ArrayTree) -> Norm:
 
     # Squares overflow long before values do. Only then is a second pass, scaled down, needed.
     first, tiny = norm(1.0), 2.0 ** (-jnp.finfo(dtype).maxexp * 5 // 8)
-    if isinstance(first.scaled, jax.core.Tracer):
-        return jax.lax.cond(first.finite, lambda: first, lambda: norm(tiny))
-    return first if first.finite else norm(tiny)
+    return either(first.finite, lambda: first, lambda: norm(tiny))
 
 
 def clip(grads: chex.ArrayTree, norm: Norm, limit: chex.Numeric | None) -> chex.ArrayTree:
@@ -86,16 +87,21 @@ def as_given(combined: chex.ArrayTree, given: chex.ArrayTree) -> chex.ArrayTree:
     )
 
 
-def select(take_new: jax.Array, new: chex.ArrayTree, old: chex.ArrayTree) -> chex.ArrayTree:
-    """`new` or `old`, in the dtypes of `old`, so that a state's type never changes."""
+def either(condition: jax.Array, yes: Callable[[], T], no: Callable[[], T]) -> T:
+    """`lax.cond`, which compiles nothing when it is called outside `jit`."""
+    if isinstance(condition, jax.core.Tracer):
+        return jax.lax.cond(condition, yes, no)
+    return yes() if condition else no()
 
-    def leaf(new: Any, old: Any) -> Any:
-        if new is old:
-            return old
-        new, old = jnp.asarray(new), jnp.asarray(old)
-        return jnp.where(take_new, new if new.dtype == old.dtype else new.astype(old.dtype), old)
 
-    return jax.tree.map(leaf, new, old)
+def in_dtypes_of(old: T, new: T) -> T:
+    """`new` in the dtypes of `old`, so that a state's type never changes."""
+
+    def leaf(old: Any, new: Any) -> Any:
+        old, new = jnp.asarray(old), jnp.asarray(new)
+        return new if new.dtype == old.dtype else new.astype(old.dtype)
+
+    return jax.tree.map(leaf, old, new)
 
 
 def with_extra_args(optimizer: object, field: str) -> optax.GradientTransformationExtraArgs:

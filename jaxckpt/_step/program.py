@@ -20,7 +20,7 @@ from jaxckpt._step.state import TrainState
 from jaxckpt._strategies import GradientAccumulationStrategy
 from jaxckpt._targets import Target
 from jaxckpt._trees import difference
-from jaxckpt._update import as_given, clip, global_norm, select, times
+from jaxckpt._update import as_given, clip, either, global_norm, in_dtypes_of, times
 
 Metrics = dict[str, Any]
 
@@ -94,15 +94,28 @@ class Program:
             grads = jax.tree.map(lambda g: times(g, 1 / scale.scale), grads)
         norm = global_norm(grads)
         applied = norm.finite & (loss.weight > 0)
-        grads = as_given(clip(grads, norm, self.config.clip_norm), state.params)
         extra = {"value": loss.value}
         if accumulate_states(state.opt_state):
             extra["weight"] = loss.weight
-        updates, opt_state = self.optimizer.update(grads, state.opt_state, state.params, **extra)
-        params = optax.apply_updates(state.params, updates)
-        model_state = with_changes(state.model_state, loss.model_state)
-        new = state.replace(params=params, opt_state=opt_state, model_state=model_state)
-        new = select(applied, new.replace(step=state.step + 1), state)
+        leaves = jax.tree.leaves(state.model_state)
+        old = state.params, state.opt_state, {at: leaves[at] for at in loss.model_state}
+
+        def apply() -> Any:
+            clipped = as_given(clip(grads, norm, self.config.clip_norm), state.params)
+            updates, opt_state = self.optimizer.update(
+                clipped, state.opt_state, state.params, **extra
+            )
+            params = optax.apply_updates(state.params, updates)
+            return in_dtypes_of(old, (params, opt_state, loss.model_state))
+
+        # Choosing leaf by leaf instead would make the compiler copy the optimizer's state.
+        params, opt_state, changed = either(applied, apply, lambda: old)
+        new = state.replace(
+            params=params,
+            opt_state=opt_state,
+            model_state=with_changes(state.model_state, changed),
+            step=state.step + applied.astype(jnp.int32),
+        )
         metrics = {"loss": loss.value, "grad_norm": norm.value, "skipped": ~applied}
         if scale is not None:
             new = new.replace(loss_scale=scale.after(applied, norm.finite))
