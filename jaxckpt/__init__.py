@@ -17,6 +17,7 @@ from jaxckpt._strategies import (
     GradientCheckpointingStrategy,
     GradSyncStrategy,
 )
+from jaxckpt._sync.synced import synced_value_and_grad
 from jaxckpt._targets import compiler_options
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "policy",
     "remat",
     "scale_loss",
+    "synced_value_and_grad",
     "train_step",
 ]
 

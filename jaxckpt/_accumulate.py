@@ -1,7 +1,7 @@
 """Exact gradient accumulation, as an optax transformation."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -21,12 +21,13 @@ from jaxckpt._update import (
     empty_sums,
     global_norm,
     in_dtypes_of,
+    mean_of,
+    run_if,
     times,
     wide,
     with_extra_args,
 )
-
-Carry = TypeVar("Carry")
+from jaxckpt._varying import check_bound, to_axes, vary
 
 
 class AccumulateState(NamedTuple):
@@ -65,6 +66,7 @@ def accumulate(
     *,
     clip_norm: float | None = None,
     skip_nonfinite: bool = True,
+    axis_name: Hashable | Sequence[Hashable] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Make `steps` microbatches give the update of one large batch.
 
@@ -80,10 +82,14 @@ def accumulate(
         clip_norm: The largest global norm of the combined gradient.
         skip_nonfinite: Whether a window with a NaN or an infinity is skipped whole. Loss scaling
             overflows by design, so `"mixed_precision"` always skips.
+        axis_name: Inside `pmap` or `shard_map`, the axes over which the sums also run. Pass each
+            device's own gradient: they are reduced once, when the window closes. The open window is
+            each device's own, and `flush` must agree across them.
     """
     optimizer = with_extra_args(inner, "inner")
     member = to_member(strategy, "strategy", GradientAccumulationStrategy)
     scaling = member is GradientAccumulationStrategy.MIXED_PRECISION
+    axes = () if axis_name is None else to_axes(axis_name)
     skips = to_flag(skip_nonfinite, "skip_nonfinite") or scaling
     # `optax.inject_hyperparams` passes numbers as arrays, which are tracers under `jit`.
     if not isinstance(clip_norm, jax.core.Tracer):
@@ -98,13 +104,17 @@ def accumulate(
             raise ConfigError(f"steps: the schedule gave a window of {size}. It must be 1 or more.")
         return size
 
+    def each_devices_own(state: AccumulateState) -> AccumulateState:
+        weight, sums = jax.tree.map(lambda x: vary(x, axes), (state.weight, state.accumulator))
+        return state._replace(weight=weight, accumulator=sums)
+
     def init(params: optax.Params) -> AccumulateState:
         def zero(dtype: Any) -> jax.Array:  # A fresh array each, so that all can be donated.
             return jnp.zeros((), dtype)
 
         window(zero(jnp.int32))
         scale = LossScale.start(scaling)
-        return AccumulateState(
+        state = AccumulateState(
             inner_state=_own_arrays(optimizer.init(params), params),
             microstep=zero(jnp.int32),
             updates=zero(jnp.int32),
@@ -116,6 +126,7 @@ def accumulate(
             weight=zero(jnp.float32),
             accumulator=None if single else empty_sums(params),
         )
+        return each_devices_own(state)
 
     def update(
         grads: optax.Updates,
@@ -126,16 +137,20 @@ def accumulate(
         flush: chex.Numeric | bool = False,
         **extra: Any,
     ) -> tuple[optax.Updates, AccumulateState]:
+        check_bound(axes, "accumulate")
         _check_call(grads, state.accumulator if params is None else params, weight)
         grads, weight = jax.tree.map(jnp.asarray, grads), jnp.asarray(weight, jnp.float32)
         given = grads if params is None else jax.tree.map(_wider, grads, params)
 
-        def close(state: AccumulateState) -> AccumulateState:
-            """Empty the window. The updates take the place of its sum, so they need no memory."""
-            combined, has_weight = state.accumulator, state.weight > 0
+        def close(carry: tuple[AccumulateState, Any]) -> tuple[AccumulateState, Any]:
+            """Empty the window. The updates take the place of its sum, so they need no memory,
+            unless that is each device's own while they are all devices'."""
+            state, combined, weight = carry[0], carry[0].accumulator, carry[0].weight
+            if axes:
+                combined, weight = jax.lax.psum((combined, weight), axes)
+            has_weight = weight > 0
             if member is not GradientAccumulationStrategy.STANDARD:
-                share = 1 / jnp.where(has_weight, state.weight, 1)
-                combined = jax.tree.map(lambda total: times(total, share), combined)
+                combined = mean_of(combined, weight)
             norm = global_norm(combined)
             applied = has_weight & norm.finite if skips else has_weight
 
@@ -159,8 +174,9 @@ def accumulate(
                 loss_scale=scale.scale,
                 good_updates=scale.good_updates,
                 weight=jnp.zeros_like(state.weight),
-                accumulator=updates,
-            )
+                # Left unchanged, it would let the compiler hoist its reduction into every call.
+                accumulator=empty_sums(state.accumulator) if axes else updates,
+            ), updates if axes else None
 
         if single:
             sums = empty_sums(given)
@@ -172,12 +188,15 @@ def accumulate(
             weight=state.weight + weight,
             accumulator=add_weighted(sums, grads, weight / state.loss_scale),
         )
+        state = each_devices_own(state)
+        carry = state, jax.tree.map(_same_zeros, state.accumulator) if axes else None
         if single:
-            state = close(state)
+            state, updates = close(carry)
         else:
             full = state.microstep >= jnp.asarray(window(state.updates)).astype(jnp.int32)
-            state = _run_if(full | jnp.asarray(flush, bool), close, state)
-        updates = jax.tree.map(lambda u: jnp.where(state.emitted, u, 0), state.accumulator)
+            state, updates = run_if(full | jnp.asarray(flush, bool), close, carry)
+        if not axes:
+            updates = jax.tree.map(lambda u: jnp.where(state.emitted, u, 0), state.accumulator)
         return as_given(updates, given), state._replace(accumulator=None) if single else state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -204,13 +223,9 @@ def accumulate_states(tree: Any) -> list[AccumulateState]:
     return [node for node in nodes if isinstance(node, AccumulateState)]
 
 
-def _run_if(condition: jax.Array, change: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    if not isinstance(condition, jax.core.Tracer):
-        return change(carry) if condition else carry
-    # A loop of one trip or none updates its carry in place, where a `cond` would copy it.
-    return jax.lax.while_loop(
-        lambda pair: pair[0], lambda pair: (~pair[0], change(pair[1])), (condition, carry)
-    )[1]
+def _same_zeros(like: jax.Array) -> jax.Array:
+    """Zeros that are typed as the same on all devices."""
+    return jnp.zeros(like.shape, like.dtype)
 
 
 def _own_arrays(state: optax.OptState, params: optax.Params) -> optax.OptState:

@@ -18,6 +18,10 @@ def has_effects(effects: Iterable[object]) -> bool:
     return any(type(effect).__name__ not in _MARKER_EFFECTS for effect in effects)
 
 
+def uses_named_axes(effects: Iterable[object]) -> bool:
+    return any(type(effect).__name__ in _MARKER_EFFECTS for effect in effects)
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and the values of its constants. From 0.11, `ClosedJaxpr` is `Jaxpr`."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))

@@ -68,7 +68,7 @@ def _microbatches(value: object, field: str) -> int | str:
         raise ConfigError(f'{error} Give a count, or "auto".') from None
 
 
-def _positive_size(value: object, field: str) -> int:
+def to_positive_size(value: object, field: str) -> int:
     if (size := to_bytes(value, field)) == 0:
         raise ConfigError(f'{field}: {value!r} is less than one byte. Give a size such as "25MiB".')
     return size
@@ -169,7 +169,7 @@ class Config(_Checked):
     clip_norm: float | None = _field(None, to_clip_norm)
     compute_dtype: str = _field("bfloat16", _float_dtype)
     sync: GradSyncStrategy | str = _field(GradSyncStrategy.SYNCHRONOUS, _member(GradSyncStrategy))
-    bucket_size: int | str = _field(25 * 2**20, _positive_size)
+    bucket_size: int | str = _field(25 * 2**20, to_positive_size)
     memory: MemoryOptimizationConfig = _field(
         MemoryOptimizationConfig(), partial(to_settings, kind=MemoryOptimizationConfig)
     )

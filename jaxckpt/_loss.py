@@ -43,3 +43,20 @@ def check_scalar(value: Any, caller: str, for_several: str) -> None:
             f"{caller}: the loss must be a floating-point scalar, but its dtype is {aval.dtype}, "
             "which has no gradient. Compute it in floating point."
         )
+
+
+def check_weight(weight: Any, caller: str) -> None:
+    if weight is not None and jnp.shape(weight):
+        raise FunctionError(
+            f"{caller}: Loss.weight has shape {jnp.shape(weight)}, but must be one number for all "
+            "of the rows, such as mask.sum()."
+        )
+
+
+def check_pair(result: Any, caller: str) -> tuple[Any, Any]:
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise FunctionError(
+            f"{caller}: with has_aux=True the function must return a pair (loss, aux). "
+            "Return one, or leave has_aux out."
+        )
+    return result[0], result[1]

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,13 +14,14 @@ from jaxckpt._errors import ConfigError, FunctionError
 from jaxckpt._graph.costs import Profile, Profiler
 from jaxckpt._graph.derivative import is_inexact
 from jaxckpt._graph.trace import Trace, is_array, split_arrays, trace
-from jaxckpt._loss import check_scalar
+from jaxckpt._loss import check_pair, check_scalar
 from jaxckpt._planner import estimate, rewrite
 from jaxckpt._planner.fit import Fit, Problem, fit
 from jaxckpt._planner.recipe import Choice, Recipe
 from jaxckpt._remat import rewritten
 from jaxckpt._sizes import to_budget
 from jaxckpt._targets import Target, find_target
+from jaxckpt._trees import spans_processes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,12 +45,27 @@ class Plan:
     _budget_bytes: int | None = dataclasses.field(repr=False)
     _profile: Profile = dataclasses.field(repr=False)
     _choice: Choice = dataclasses.field(repr=False)
+    _savings: dict[str, int] = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
         from jaxckpt._report.table import plan_table
 
         figures = (self._budget_bytes, self.peak_bytes, self.baseline_bytes, self.overhead)
-        return plan_table(self._profile, self._choice, *figures)
+        return plan_table(self._profile, self._choice, *figures, self._savings)
+
+
+def _savings(profile: Profile, found: Fit) -> dict[str, int]:
+    """The bytes that each of the memory settings saved, under the names that the table shows."""
+    choice, measure = found.candidate.choice, found.checker.measure
+    usual_order = measure(choice._replace(lean_schedule=False)).peak
+    graphs = list(profile.graph.walk()) if choice.recipe else []  # The plain program is not tidied.
+    return {
+        "checkpointing": measure(found.checker.plain).peak - usual_order,
+        "in place": measure(choice).aliased,
+        "reuse": sum(graph.shared_bytes for graph in graphs),
+        "late values": sum(graph.delayed_bytes for graph in graphs),
+        "scheduler": usual_order - measure(choice).peak,
+    }
 
 
 def make_plan(
@@ -64,13 +80,14 @@ def make_plan(
     known = {profile.graph.fingerprint: recipe}
     return Plan(
         fn=rewritten(fun, for_other_shapes, known, memory, "plan") if recipe else fun,
-        compiler_options=checker.target.compiler_options,
+        compiler_options=checker.target(choice).compiler_options,
         peak_bytes=checker.measure(choice).peak,
         baseline_bytes=checker.measure(checker.plain).peak,
         overhead=overhead,
         _budget_bytes=found.budget_bytes,
         _profile=profile,
         _choice=choice,
+        _savings=_savings(profile, found),
     )
 
 
@@ -123,7 +140,15 @@ def plan(
         return jax.jit(jax.value_and_grad(loss, has_aux=has_aux)).trace(params, rest)
 
     profile = Profiler(hardware).profile(graph, set(first), set(graph.outputs[:1]))
-    problem = Problem("plan", profile, program, hardware, settings.enable_gradient_checkpointing)
+    problem = Problem(
+        caller="plan",
+        profile=profile,
+        program=program,
+        target=hardware,
+        may_recompute=settings.enable_gradient_checkpointing,
+        may_reschedule=settings.enable_lifetime_optimization,
+        spans_processes=spans_processes(traced.arrays),
+    )
     found = fit(problem, to_budget(settings.max_memory_usage or "device", "budget"))
     made = make_plan(fun, profile, found, settings)
     if numbers_vary and found.candidate.choice.recipe:
@@ -163,10 +188,5 @@ def _with_numbers_as_arrays(fun: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _check_result(result: Any, has_aux: bool) -> None:
-    if has_aux and not (isinstance(result, Sequence) and len(result) == 2):
-        raise FunctionError(
-            "plan: with has_aux=True the function must return a pair (loss, aux). "
-            "Return one, or leave has_aux out."
-        )
     several = "To return more than the loss, return (loss, aux) and pass has_aux=True."
-    check_scalar(result[0] if has_aux else result, "plan", several)
+    check_scalar(check_pair(result, "plan")[0] if has_aux else result, "plan", several)

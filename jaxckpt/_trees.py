@@ -1,4 +1,4 @@
-"""Flattening pytrees, and naming their leaves for errors."""
+"""Small questions about pytrees, such as how to name their leaves in an error."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,3 +30,10 @@ def difference(tree: Any, name: str, reference: Any, reference_name: str) -> str
     if structure != other:
         return f"{name} is a {structure}, but {reference_name} is a {other}"
     return None
+
+
+def spans_processes(tree: Any) -> bool:
+    """Whether any leaf, an array or a shape, is sharded over devices of several processes."""
+    concrete = (x for x in jax.tree.leaves(tree) if not isinstance(x, jax.core.Tracer))
+    meshes = {getattr(getattr(x, "sharding", None), "mesh", None) for x in concrete}
+    return any(isinstance(mesh, jax.sharding.Mesh) and mesh.is_multi_process for mesh in meshes)

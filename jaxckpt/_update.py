@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxckpt._errors import ConfigError
+from jaxckpt._varying import types_vary, vary_like, varying
 
 T = TypeVar("T")
 
@@ -34,6 +35,12 @@ def add_weighted(sums: chex.ArrayTree, terms: chex.ArrayTree, weight: jax.Array)
         return total + jnp.where(weight == 0, 0, times(term.astype(total.dtype), weight))
 
     return jax.tree.map(add, sums, terms)
+
+
+def mean_of(sums: T, weight: jax.Array) -> T:
+    """Weighted sums over their total weight. With no weight there is no mean, and they stay 0."""
+    share = 1 / jnp.where(weight > 0, weight, 1)
+    return jax.tree.map(lambda total: times(total, share), sums)
 
 
 class Norm(NamedTuple):
@@ -89,9 +96,32 @@ def as_given(combined: chex.ArrayTree, given: chex.ArrayTree) -> chex.ArrayTree:
 
 def either(condition: jax.Array, yes: Callable[[], T], no: Callable[[], T]) -> T:
     """`lax.cond`, which compiles nothing when it is called outside `jit`."""
-    if isinstance(condition, jax.core.Tracer):
+    if not isinstance(condition, jax.core.Tracer):
+        return yes() if condition else no()
+    if not types_vary():
         return jax.lax.cond(condition, yes, no)
-    return yes() if condition else no()
+    yes_types, no_types = (jax.make_jaxpr(branch)().out_avals for branch in (yes, no))
+    return jax.lax.cond(
+        condition, lambda: vary_like(yes(), no_types), lambda: vary_like(no(), yes_types)
+    )
+
+
+def run_if(condition: jax.Array, change: Callable[[T], T], carry: T) -> T:
+    """`change(carry)` or `carry`, for when the condition seldom holds."""
+    if not isinstance(condition, jax.core.Tracer):
+        return change(carry) if condition else carry
+    types = None
+    if types_vary():
+        after = jax.make_jaxpr(change)(carry).out_avals
+        carry = vary_like(carry, after, varying(jax.typeof(condition)))
+        types = [jax.typeof(leaf) for leaf in jax.tree.leaves(carry)]
+
+    def trip(pair: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+        changed = change(pair[1])
+        return ~pair[0], changed if types is None else vary_like(changed, types)
+
+    # A loop of one trip or none leaves its carry in place, where a `cond` would copy it.
+    return jax.lax.while_loop(lambda pair: pair[0], trip, (condition, carry))[1]
 
 
 def in_dtypes_of(old: T, new: T) -> T:

@@ -8,17 +8,24 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax.sharding import Mesh
 
 from jaxckpt import _remat
 from jaxckpt._config import Config, MemoryOptimizationConfig
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss import Loss
 from jaxckpt._planner.estimate import Strategy
+from jaxckpt._step.placement import DATA
 from jaxckpt._step.state import TrainState
 from jaxckpt._step.step import TrainStep, step_config
 from jaxckpt._strategies import GradientAccumulationStrategy, GradientCheckpointingStrategy
 
 __all__ = ["remat", "train_step"]
+
+
+def _for_this_device(keys: jax.Array) -> jax.Array:
+    index = jax.lax.axis_index(DATA)
+    return jax.vmap(lambda key: jax.random.fold_in(key, index))(keys.ravel()).reshape(keys.shape)
 
 
 class _ModelStep(TrainStep):
@@ -29,6 +36,7 @@ class _ModelStep(TrainStep):
         loss_fn: Callable[..., Any],
         optimizer: optax.GradientTransformation,
         config: Config,
+        mesh: Mesh | None,
         target: str | None,
         wrt: nnx.filterlib.Filter,
     ) -> None:
@@ -42,10 +50,11 @@ class _ModelStep(TrainStep):
 
         @functools.wraps(loss_fn, updated=())
         def model_loss(params: Any, batch: Any, model_state: Any, **key: Any) -> Loss:
-            frozen = nnx.filter_state(model_state, nnx.Param)
-            rest = nnx.filter_state(model_state, nnx.Not(nnx.Param))
+            parts: Any = nnx.split_state(model_state, nnx.Param, nnx.RngKey, ...)
+            frozen, seeds, rest = parts
             weights = jax.tree.map(in_compute_dtype, frozen) if mixed else frozen
-            model = self._merge(params, weights, rest)
+            own_seeds = seeds if mesh is None else jax.tree.map(_for_this_device, seeds)
+            model = self._merge(params, weights, own_seeds, rest)
             result = loss_fn(model, batch, **key)
             loss = result if isinstance(result, Loss) else Loss(result)
             if loss.model_state is not None:
@@ -55,9 +64,11 @@ class _ModelStep(TrainStep):
             # What the model added to itself, as `sow` does, is no part of the next step's state.
             now = dict(nnx.to_flat_state(nnx.state(model)))
             rest = nnx.map_state(lambda path, _: now[path], rest)
-            return loss._replace(model_state=nnx.merge_state(frozen, rest))
+            if mesh is None:  # A stream advances by its count, but NNX's transforms may reseed it.
+                seeds = nnx.map_state(lambda path, _: now[path], seeds)
+            return loss._replace(model_state=nnx.merge_state(frozen, seeds, rest))
 
-        super().__init__(model_loss, optimizer, config, target)
+        super().__init__(model_loss, optimizer, config, mesh, target)
 
     def init(self, model: Any, *, key: Any = None) -> TrainState:  # type: ignore[override]
         """The first state, which holds copies: `model` itself is never changed."""
@@ -92,6 +103,7 @@ def train_step(
     *,
     wrt: nnx.filterlib.Filter = nnx.Param,
     budget: int | float | str | None = None,
+    mesh: Mesh | None = None,
     target: str | None = None,
     **fields: Any,
 ) -> _ModelStep:
@@ -101,7 +113,7 @@ def train_step(
     Only the variables that match `wrt` are trained. The others (frozen weights, batch statistics
     and random streams) are carried, and get no gradient, accumulator or optimizer state.
     """
-    return _ModelStep(loss_fn, optimizer, step_config(config, budget, fields), target, wrt)
+    return _ModelStep(loss_fn, optimizer, step_config(config, budget, fields), mesh, target, wrt)
 
 
 def remat(

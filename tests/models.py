@@ -28,6 +28,10 @@ def deep_loss(params, x):
     return (x**2).mean()
 
 
+def scanned_loss(stack, x):
+    return (jax.lax.scan(lambda x, w: (layer(x, w), None), x, stack)[0] ** 2).mean()
+
+
 def deep(depth=8, rows=512):
     return deep_loss, weights(depth), normal(rows, 32)
 

@@ -211,7 +211,7 @@ def test_a_cached_plan_compiles_nothing(compilations):
 
 def with_smaller_peaks(text):
     stored = json.loads(text)
-    return json.dumps(stored | {"entries": dict.fromkeys(stored["entries"], (1, 1))}).encode()
+    return json.dumps(stored | {"entries": dict.fromkeys(stored["entries"], (1, 1, 0))}).encode()
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
@@ -54,6 +55,8 @@ class Graph:
     constants: dict[int, Any]
     nodes: list[Node]
     outputs: tuple[int, ...]
+    shared_bytes: int = 0  # Of the values that were dropped for being equal to earlier ones.
+    delayed_bytes: int = 0  # By how much making values late narrowed the widest point.
 
     @functools.cached_property
     def sizes(self) -> list[int]:
@@ -85,6 +88,16 @@ class Graph:
             for node in self.nodes
         ]
         return hashlib.sha256(repr((nodes, self.inputs, self.outputs)).encode()).hexdigest()
+
+    def live_bytes(self, free: Collection[int] = ()) -> np.ndarray:
+        """For each point, the bytes made before it and read after it. Point i precedes node i."""
+        change = np.zeros(len(self.nodes) + 1)
+        for at, node in enumerate(self.nodes):
+            for value in node.outputs:
+                if value in self.last_use and value not in free:
+                    change[at + 1] += self.sizes[value]
+                    change[self.last_use[value] + 1] -= self.sizes[value]
+        return change.cumsum()
 
     def walk(self) -> Iterator["Graph"]:
         """This graph, and every body within it."""

@@ -43,7 +43,8 @@ def share_equal_values(graph: Graph) -> Graph:
                 continue
         nodes.append(dataclasses.replace(node, inputs=tuple(shared.get(v, v) for v in node.inputs)))
     outputs = tuple(shared.get(value, value) for value in graph.outputs)
-    return drop_unused(dataclasses.replace(graph, nodes=nodes, outputs=outputs))
+    saved = sum(graph.sizes[value] for value in shared)
+    return drop_unused(dataclasses.replace(graph, nodes=nodes, outputs=outputs, shared_bytes=saved))
 
 
 def _identity(graph: Graph, node: Node, inputs: tuple[int, ...]) -> object:
@@ -83,4 +84,6 @@ def delay_derived_inputs(graph: Graph) -> Graph:
             release(node.inputs)
             order.append(at)
     release(tuple(waiting))
-    return dataclasses.replace(graph, nodes=[graph.nodes[at] for at in order])
+    late = dataclasses.replace(graph, nodes=[graph.nodes[at] for at in order])
+    saved = int(graph.live_bytes().max() - late.live_bytes().max())
+    return dataclasses.replace(late, delayed_bytes=max(saved, 0))

@@ -37,6 +37,8 @@ class Cache:
         versions = (_code_version(), jax.__version__, jaxlib.__version__)
         self._name = digest(program, machine, flags, versions)
         directory = os.environ.get(DIRECTORY_VARIABLE, platformdirs.user_cache_dir("jaxckpt"))
+        if jax.process_count() > 1:  # Compilers may confer, so all must compile the same programs.
+            directory = ""
         self._path = Path(directory).expanduser() / f"{self._name}.json" if directory else None
         self.entries = self._read()
 

@@ -1,44 +1,13 @@
 """The lever for `cond`, `shard_map`, a `jit` with shardings and the user's own checkpoints:
 the node stays as it is, around bodies that have recipes of their own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-
-from jaxckpt._graph.build import placements
 from jaxckpt._graph.ir import Graph, Node
+from jaxckpt._graph.rebuild import CALLS, Body, recall
 from jaxckpt._planner.lever import Interpreter, Lever, Site
 from jaxckpt._planner.recipe import Call, Option, Recipe
-
-Body = Callable[..., tuple[Any, ...]]
-
-
-def _cond(params: dict[str, Any], bodies: list[Body]) -> Body:
-    return lambda index, *operands: jax.lax.switch(index, bodies, *operands)
-
-
-def _checkpoint(params: dict[str, Any], bodies: list[Body]) -> Body:
-    return jax.checkpoint(bodies[0], policy=params["policy"], prevent_cse=params["prevent_cse"])
-
-
-def _jit(params: dict[str, Any], bodies: list[Body]) -> Body:
-    ins, outs = placements(params["in_shardings"]), placements(params["out_shardings"])
-    return jax.jit(bodies[0], in_shardings=ins, out_shardings=outs)
-
-
-def _shard_map(params: dict[str, Any], bodies: list[Body]) -> Body:
-    return jax.shard_map(
-        bodies[0],
-        mesh=params["mesh"],
-        in_specs=tuple(params["in_specs"]),
-        out_specs=tuple(params["out_specs"]),
-        axis_names=params["newly_manual_axes"],
-        check_vma=params["check_vma"],
-    )
-
-
-_REBUILD = {"cond": _cond, "remat2": _checkpoint, "jit": _jit, "shard_map": _shard_map}
 
 
 def _options(site: Site) -> list[Option]:
@@ -67,7 +36,7 @@ def _apply(node: Node, call: Call, args: Sequence[Any], interpret: Interpreter) 
         return lambda *operands: tuple(interpret(graph, recipe, operands, False))
 
     bodies = [body(*pair) for pair in zip(node.bodies, call.bodies, strict=True)]
-    return _REBUILD[node.name](node.eqn.params, bodies)(*args)
+    return recall(node, bodies, args)
 
 
-LEVER = Lever(Call, lambda node: bool(node.bodies) and node.name in _REBUILD, _options, _apply)
+LEVER = Lever(Call, lambda node: bool(node.bodies) and node.name in CALLS, _options, _apply)

@@ -1,5 +1,6 @@
 """The check: compiling a choice's program, and reading its memory from the compiler."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,10 +20,14 @@ _SMALL_CONSTANT = 1024  # No JAX release counts closed-over arrays as small as t
 class Memory(NamedTuple):
     peak: int  # What a budget is compared with.
     temporaries: int
+    aliased: int = 0  # Results that take the place of donated arguments.
 
 
 class Checker:
-    """Measures the programs that `program` makes from choices."""
+    """Measures the programs that `program` makes from choices.
+
+    `held` bytes are alive beside each of them, and count against the budget.
+    """
 
     def __init__(
         self,
@@ -30,42 +35,46 @@ class Checker:
         plain: Choice,
         target: Target,
         identity: object,
+        held: int,
         on_compile: Callable[[], object],
     ) -> None:
-        self._program, self.target, self._on_compile = program, target, on_compile
+        self._program, self._target, self._on_compile = program, target, on_compile
         self.plain, traced = plain, program(plain)
         self.plain_flops = live_flops(traced.jaxpr)
-        self._uncounted = _uncounted_bytes(traced.jaxpr)
-        self._lowered = {digest(plain): traced.lower()}
-        module: Any = self._lowered[digest(plain)].compiler_ir()
+        self._uncounted = held + _uncounted_bytes(traced.jaxpr)
+        self._lowered = {plain: traced.lower()}
+        module: Any = self._lowered[plain].compiler_ir()
         # The values of large constants do not change memory, and would be slow to print.
         text = module.operation.get_asm(large_elements_limit=64, large_resource_limit=64)
-        self._cache = Cache(text, identity, target.compiler_options)
-        self._compiled: dict[str, jax.stages.Compiled] = {}
+        self._cache = Cache(text, identity, self._uncounted, target.compiler_options)
+        self._compiled: dict[Choice, jax.stages.Compiled] = {}
+
+    def target(self, choice: Choice) -> Target:
+        return dataclasses.replace(self._target, lean_schedule=choice.lean_schedule)
 
     def measure(self, choice: Choice) -> Memory:
-        key = digest(choice)
+        key, target = digest(choice), self.target(choice)
         if key not in self._cache.entries:
             self._on_compile()
-            compiled = self._lower(choice).compile(self.target.probe_options)
-            if self.target.probe_options == self.target.compiler_options:
-                self._compiled[key] = compiled
-            analysis: Any = compiled.memory_analysis()
-            held = analysis.argument_size_in_bytes + analysis.output_size_in_bytes
-            held += self._uncounted - analysis.alias_size_in_bytes
-            self._cache.put(key, [held + analysis.temp_size_in_bytes, analysis.temp_size_in_bytes])
+            compiled = self._lower(choice).compile(target.probe_options)
+            if target.probe_options == target.compiler_options:
+                self._compiled[choice] = compiled
+            sizes: Any = compiled.memory_analysis()
+            temporaries, aliased = sizes.temp_size_in_bytes, sizes.alias_size_in_bytes
+            fixed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + self._uncounted
+            self._cache.put(key, [fixed + temporaries - aliased, temporaries, aliased])
         return Memory(*self._cache.entries[key])
 
     def executable(self, choice: Choice) -> jax.stages.Compiled:
         """The program of `choice`, compiled to be run."""
-        compiled = self._compiled.get(digest(choice))
-        return compiled or self._lower(choice).compile(self.target.compiler_options)
+        options = self.target(choice).compiler_options
+        return self._compiled.get(choice) or self._lower(choice).compile(options)
 
     def _lower(self, choice: Choice) -> jax.stages.Lowered:
-        key = digest(choice)
-        if key not in self._lowered:
-            self._lowered[key] = self._program(choice).lower()
-        return self._lowered[key]
+        choice = choice._replace(lean_schedule=False)
+        if choice not in self._lowered:
+            self._lowered[choice] = self._program(choice).lower()
+        return self._lowered[choice]
 
 
 def _uncounted_bytes(closed: Any) -> int:

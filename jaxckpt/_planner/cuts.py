@@ -5,22 +5,10 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from jaxckpt._graph.costs import Profile
-from jaxckpt._graph.ir import Graph
 from jaxckpt._graph.primitives import Kind
 
 _FEWEST_WINDOWS = 48  # So that a program with few matmuls or none still has cuts to choose from.
 _MOST_CUTS = 400
-
-
-def live_bytes(graph: Graph, free: Collection[int] = ()) -> np.ndarray:
-    """For each point, the bytes made before it and read after it. Point `i` precedes node `i`."""
-    change = np.zeros(len(graph.nodes) + 1)
-    for at, node in enumerate(graph.nodes):
-        for value in node.outputs:
-            if value in graph.last_use and value not in free:
-                change[at + 1] += graph.sizes[value]
-                change[graph.last_use[value] + 1] -= graph.sizes[value]
-    return change.cumsum()
 
 
 def choose_cuts(profile: Profile, saved: Collection[int], alone: Sequence[bool]) -> np.ndarray:
@@ -28,8 +16,8 @@ def choose_cuts(profile: Profile, saved: Collection[int], alone: Sequence[bool])
     `alone`, and between any two heavy nodes the narrowest point, with and without `saved` values.
     """
     graph, end = profile.graph, len(profile.graph.nodes)
-    live = live_bytes(graph)
-    unsaved = live_bytes(graph, saved) + 1e-3 * live
+    live = graph.live_bytes()
+    unsaved = graph.live_bytes(saved) + 1e-3 * live
     heavy = [at + 1 for at, cost in enumerate(profile.costs) if cost.kind is Kind.HEAVY]
     longest = max(end // _FEWEST_WINDOWS, 1) if 4 * len(heavy) < _FEWEST_WINDOWS else 48
     cuts: set[int] = set()

@@ -26,6 +26,9 @@ class Problem:
     program: Callable[[Choice], jax.stages.Traced]
     target: Target
     may_recompute: bool
+    may_reschedule: bool
+    spans_processes: bool
+    held: int = 0  # Bytes that are alive beside the program.
     plain: Choice = dataclasses.field(default_factory=Choice)
     is_step: bool = False  # The program uses the gradients up, rather than returning them.
     # Candidates with other counts of microbatches, given the limit on extra FLOPs.
@@ -33,7 +36,7 @@ class Problem:
 
     def checker(self, on_compile: Callable[[], object] = lambda: None) -> Checker:
         identity = self.profile.graph.fingerprint
-        return Checker(self.program, self.plain, self.target, identity, on_compile)
+        return Checker(self.program, self.plain, self.target, identity, self.held, on_compile)
 
     def candidate(self, option: Option) -> Candidate:
         overhead = option.seconds / self.profile.gradient_seconds if option.recipe else 0.0
@@ -59,7 +62,7 @@ def fit(problem: Problem, budget: Budget) -> Fit:
     """The fastest candidate found within `budget`. Raises `BudgetError` if there is none."""
     from tqdm import tqdm
 
-    limit = problem.target.memory_limit() if budget == "device" else budget
+    limit = problem.target.memory_limit(problem.spans_processes) if budget == "device" else budget
     with tqdm(
         desc="jaxckpt: planning",
         bar_format="{desc}, compilation {n} [{elapsed}]",
@@ -76,11 +79,22 @@ def fit(problem: Problem, budget: Budget) -> Fit:
         found = candidates(problem, checker.plain_flops, plain.temporaries)
         found += problem.more(checker.plain_flops) if problem.more else []
         ladder = Ladder(found, checker.measure)
-        if limit == "min":
-            return Fit(ladder.least(), None, checker)
-        if (candidate := ladder.fit(limit)) is not None:
+        if limit != "min" and (candidate := ladder.fit(limit)) is not None:
             return Fit(candidate, limit, checker)
-        least = checker.measure(ladder.least().choice)
+        candidate = _rescheduled(ladder.least(), problem, checker)
+        least = checker.measure(candidate.choice)
+    if limit == "min" or least.peak <= limit:
+        return Fit(candidate, None if limit == "min" else limit, checker)
     from jaxckpt._report.refusal import refusal
 
     raise BudgetError(refusal(limit, least, problem), least.peak)
+
+
+def _rescheduled(least: Candidate, problem: Problem, checker: Checker) -> Candidate:
+    """The last resort: the back end's scheduler for memory, which only sometimes needs less."""
+    lean = least.choice._replace(lean_schedule=True)
+    differs = checker.target(lean).compiler_options != problem.target.compiler_options
+    if not (problem.may_reschedule and least.choice.recipe and differs):
+        return least
+    better = checker.measure(lean).peak < checker.measure(least.choice).peak
+    return least._replace(choice=lean) if better else least

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxckpt import _compat
 from jaxckpt._graph.ir import Node
+from jaxckpt._graph.rebuild import rescan, scan_operands
 from jaxckpt._planner.lever import Interpreter, Lever, Site
 from jaxckpt._planner.recipe import Loop, Option, Run, best_options
 
@@ -79,17 +79,17 @@ class _Scan:
 def _options(site: Site) -> list[Option]:
     (profile,), length = site.cost.bodies, site.node.trips
     graph = profile.graph
-    consts, carries = _compat.scan_arity(site.node.eqn.params)
+    consts, carry, xs = scan_operands(site.node, graph.inputs)
 
     def total(values: Any) -> int:
         return sum(graph.sizes[value] for value in values)
 
     scan = _Scan(
         length,
-        carry=total(graph.outputs[:carries]),
-        xs=total(graph.inputs[consts + carries :]),
-        ys=total(graph.outputs[carries:]),
-        gradients=total(profile.active.intersection(graph.inputs[:consts])),
+        carry=total(carry),
+        xs=total(xs),
+        ys=total(graph.outputs[len(carry) :]),
+        gradients=total(profile.active.intersection(consts)),
         seconds=profile.seconds + 1e-7,
         flops=profile.flops,
     )
@@ -125,11 +125,8 @@ def _splits(scan: _Scan, bodies: list[Option], nest: bool) -> Iterator[_Estimate
 
 
 def _apply(node: Node, loop: Loop, args: Sequence[Any], interpret: Interpreter) -> list[Any]:
-    params, (body,) = node.eqn.params, node.bodies
-    n_consts, n_carries = _compat.scan_arity(params)
-    consts, carry = list(args[:n_consts]), list(args[n_consts : n_consts + n_carries])
-    xs = list(args[n_consts + n_carries :])
-    reverse, unroll = params["reverse"], params["unroll"]
+    consts, carry, xs = scan_operands(node, args)
+    reverse, unroll = node.eqn.params["reverse"], node.eqn.params["unroll"]
 
     def scan(run: Run, level: int, carry: list[Any], xs: list[Any]) -> Any:
         length = run.shape[level]
@@ -139,11 +136,11 @@ def _apply(node: Node, loop: Loop, args: Sequence[Any], interpret: Interpreter) 
             )
             return jax.lax.scan(chunk, carry, xs, length, reverse)
 
-        def trip(carry: list[Any], x: list[Any]) -> Any:
-            results = interpret(body, run.body, [*consts, *carry, *x], unroll == 1 and length > 1)
-            return results[:n_carries], results[n_carries:]
+        def trip(carry: list[Any], x: list[Any]) -> list[Any]:
+            apart = unroll == 1 and length > 1
+            return interpret(node.bodies[0], run.body, [*consts, *carry, *x], apart)
 
-        return jax.lax.scan(trip, carry, xs, length, reverse, unroll or True)
+        return rescan(node, trip, carry, xs, length)
 
     rows = -1 if reverse else 1  # A reversed scan's first run takes the last rows.
     counts = [run.trips for run in loop.runs][::rows]

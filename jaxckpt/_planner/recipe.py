@@ -50,6 +50,7 @@ class Choice(NamedTuple):
 
     microbatches: int = 1
     recipe: Recipe = ()
+    lean_schedule: bool = False  # The compiler orders operations for memory rather than for speed.
 
 
 class Option(NamedTuple):

@@ -11,7 +11,7 @@ from jaxckpt._graph.costs import Cost, Profile
 from jaxckpt._graph.ir import Node
 from jaxckpt._graph.primitives import Kind
 from jaxckpt._planner.chain import Chain, Moves
-from jaxckpt._planner.cuts import choose_cuts, live_bytes, narrowest
+from jaxckpt._planner.cuts import choose_cuts, narrowest
 from jaxckpt._planner.levers import LEVERS
 from jaxckpt._planner.recipe import PLAIN, Option, Recipe, Segment, best_options, frontier
 from jaxckpt._planner.saves import Thresholds, least_saves, save_sets
@@ -121,7 +121,7 @@ class _GraphSearch:
             # The model errs most where no barrier holds the compiler to an order.
             modelled = self.spans.plain[0, self.end, PEAK]
             self.spans.plain[...] *= np.clip(context.plain_peak / max(modelled, 1), 1, 2)
-        widths = live_bytes(profile.graph)[self.cuts]
+        widths = profile.graph.live_bytes()[self.cuts]
         self.nest_cuts = sorted({0, self.end, *narrowest(widths, _MOST_NEST_CUTS).tolist()})
         self.alike = collections.Counter(map(_bodies_key, profile.graph.nodes))
 

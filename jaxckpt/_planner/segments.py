@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxckpt._graph.costs import Profile
 from jaxckpt._graph.primitives import Kind
-from jaxckpt._planner.cuts import live_bytes
 from jaxckpt._targets import Target
 
 KEPT, PEAK, SECONDS, FLOPS = range(4)
@@ -27,7 +26,7 @@ class Spans:
 def backward_bytes(profile: Profile, holds_gradients: bool) -> np.ndarray:
     """For each node, the cotangents and scratch that are alive while its derivative runs."""
     graph = profile.graph
-    live = live_bytes(graph)
+    live = graph.live_bytes()
     total = np.zeros(len(graph.nodes))
     for at, (node, cost) in enumerate(zip(graph.nodes, profile.costs, strict=True)):
         if cost.kind is Kind.HEAVY:
@@ -57,7 +56,7 @@ def measure_spans(
     save set is one lane of the arrays here, and a span is read off when the sweep passes its start.
     A value that crosses a cut is charged to the span that makes it. `floor` is `backward_bytes`.
     """
-    graph, live = profile.graph, live_bytes(profile.graph)
+    graph, live = profile.graph, profile.graph.live_bytes()
     sets = [*sets, frozenset()]  # With nothing saved, what is held is what the plain span keeps.
     lanes = (len(cuts), len(sets))
     needed, held, solid = (

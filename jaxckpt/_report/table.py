@@ -12,7 +12,13 @@ _ROWS = 8  # For each fate.
 
 
 def plan_table(
-    profile: Profile, choice: Choice, budget: int | None, peak: int, plain: int, overhead: float
+    profile: Profile,
+    choice: Choice,
+    budget: int | None,
+    peak: int,
+    plain: int,
+    overhead: float,
+    savings: dict[str, int],
 ) -> str:
     recipe = choice.recipe
     share = f"{peak / max(plain, 1):.0%} of the plain program's {format_bytes(plain)}"
@@ -22,6 +28,7 @@ def plan_table(
         f"  overhead  {overhead:.1%} more time, estimated",
         *(f"  {line}" for line in _structure(profile, recipe)),
     ]
+    lines += _savings(savings, split=choice.microbatches > 1)
     if choice.microbatches > 1:
         lines.append(f"  split     {choice.microbatches} microbatches; below are the values of one")
     if not recipe:
@@ -38,6 +45,20 @@ def plan_table(
             size, n = sum(group[0] for group in rest), sum(group[1] for group in rest)
             rows.append((fate, format_bytes(size), str(n), "others", "", ""))
     return "\n".join([*lines, "", *_align(rows)] if len(rows) > 1 else lines)
+
+
+_SAVED_BY = {
+    "checkpointing": "recomputing (enable_gradient_checkpointing)",
+    "in place": "updating the state in place (enable_in_place_operations)",
+    "reuse": "computing equal values once, in the graph (enable_tensor_reuse)",
+    "late values": "making values late, in the graph (enable_lifetime_optimization)",
+    "scheduler": "the scheduler for memory (enable_lifetime_optimization)",
+}
+
+
+def _savings(savings: dict[str, int], split: bool) -> list[str]:
+    how = _SAVED_BY | ({"checkpointing": "recomputing, and any automatic split"} if split else {})
+    return [f"  saved     {format_bytes(n)} by {how[name]}" for name, n in savings.items() if n > 0]
 
 
 def _structure(profile: Profile, recipe: Recipe) -> Iterator[str]:

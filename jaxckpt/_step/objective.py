@@ -1,25 +1,29 @@
 """The user's loss, traced once for one shape of microbatch."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._config import Config
+from jaxckpt._config import Config, MemoryOptimizationConfig
 from jaxckpt._errors import FunctionError
 from jaxckpt._graph.costs import Profiler
 from jaxckpt._graph.trace import trace
-from jaxckpt._loss import Loss, check_scalar
+from jaxckpt._loss import Loss, check_scalar, check_weight
 from jaxckpt._planner import rewrite
 from jaxckpt._planner.recipe import Recipe
+from jaxckpt._step.placement import DATA, data_dimension
 from jaxckpt._step.state import TrainState
 from jaxckpt._strategies import GradientAccumulationStrategy
+from jaxckpt._sync.gather import Gatherer, Shard, early_value
 from jaxckpt._targets import Target
 from jaxckpt._trees import by_path, difference, flatten
 from jaxckpt._update import times, wide
 
-OWN_METRICS = ("loss", "grad_norm", "skipped", "loss_scale")
+OWN_METRICS = ("loss", "grad_norm", "skipped", "loss_scale", "drift")
 
 
 def in_compute_dtype(loss_fn: Callable[..., Any], config: Config) -> Callable[..., Any]:
@@ -46,7 +50,8 @@ class Objective:
     """The gradient of the loss, by any recipe.
 
     Of the model state it returns only the leaves that the loss changes, by their index, so that
-    frozen weights are never copied or carried.
+    frozen weights are never copied or carried. Inside a data parallel step, `shards` has the shapes
+    and shardings of the whole state, of which `state` is one device's part.
     """
 
     def __init__(
@@ -54,6 +59,7 @@ class Objective:
         loss_fn: Callable[..., Any],
         state: TrainState,
         batch: Any,
+        shards: TrainState | None,
         config: Config,
         target: Target,
     ) -> None:
@@ -71,17 +77,22 @@ class Objective:
             return Loss(value, weight, metrics, changed)
 
         normalized.__name__ = getattr(loss_fn, "__name__", "the loss")
+        memory, args = config.memory, (state.params, batch)
         given = _keywords(state.key, state.model_state)
-        self._trace = trace(normalized, (state.params, batch), given, config.memory, "train_step")
+        fun: Callable[..., Loss] = normalized
+        if shards is not None:
+            fun = _on_shards(normalized, shards, memory)
+        # What it was traced on is of no further use, and holds tracers.
+        self._trace = dataclasses.replace(trace(fun, args, given, memory, "train_step"), arrays=[])
         graph = self._trace.graph
         varied = set(graph.inputs[: len(jax.tree.leaves(state.params))])
         self.profile = Profiler(target).profile(graph, varied, set(graph.outputs[:1]))
         self.shapes: Loss = self._trace.result_shapes
 
-    def gradient(
+    def forward(
         self, recipe: Recipe, state: TrainState, batch: Any, key: jax.Array | None
-    ) -> tuple[Any, Loss]:
-        """The gradient, times the loss scale if `state` has one, and the loss."""
+    ) -> tuple[jax.Array, Any, Loss]:
+        """`jax.vjp` of the loss's value, times the loss scale if `state` has one."""
 
         def scaled(params: Any) -> tuple[jax.Array, Loss]:
             arrays = jax.tree.leaves(((params, batch), _keywords(key, state.model_state)))
@@ -89,7 +100,44 @@ class Objective:
             scale = state.loss_scale
             return loss.value if scale is None else times(loss.value, scale.scale), loss
 
-        return jax.grad(scaled, has_aux=True)(state.params)
+        return jax.vjp(scaled, state.params, has_aux=True)
+
+
+def _on_shards(
+    loss_fn: Callable[..., Loss], shards: TrainState, memory: MemoryOptimizationConfig
+) -> Callable[..., Loss]:
+    """`loss_fn`, for one device's parts of the leaves that `shards` has sharded over `"data"`."""
+    if all(data_dimension(x) is None for x in jax.tree.leaves((shards.params, shards.model_state))):
+        return loss_fn
+
+    def as_shard(leaf: Any, like: Any) -> Any:
+        at = data_dimension(like)
+        return leaf if at is None else Shard(leaf, at)
+
+    def whole(leaf: Any) -> Any:
+        if not isinstance(leaf, Shard):
+            return leaf
+        return jax.lax.all_gather(leaf.array, DATA, axis=leaf.dimension, tiled=True)
+
+    @functools.wraps(loss_fn)
+    def gathering(params: Any, batch: Any, **given: Any) -> Loss:
+        if "model_state" in given:
+            given["model_state"] = jax.tree.map(as_shard, given["model_state"], shards.model_state)
+        call = (jax.tree.map(as_shard, params, shards.params), batch), given
+        args, kwargs = jax.eval_shape(lambda: jax.tree.map(whole, call))
+        traced, leaves = trace(loss_fn, args, kwargs, memory, "train_step"), jax.tree.leaves(call)
+        graph, shapes = traced.graph, traced.result_shapes
+        for at, (path, leaf) in enumerate(by_path(given.get("model_state"), "model_state").items()):
+            if at in shapes.model_state and isinstance(leaf, Shard):
+                raise FunctionError(
+                    f'train_step: the loss changes {path}, which is sharded over "data". '
+                    "Replicate it, so that the devices' changes can be averaged."
+                )
+        weight = None if shapes.weight is None else early_value(graph, graph.outputs[1], leaves)
+        has_weight = jnp.asarray(weight is None or weight != 0)
+        return traced.result.fill(Gatherer(DATA, has_weight).run(graph, leaves))
+
+    return gathering
 
 
 def with_changes(model_state: Any, changed: Mapping[int, jax.Array]) -> Any:
@@ -112,11 +160,7 @@ def _like(new: Any, old: jax.Array) -> jax.Array:
 def _checked(loss: Loss, model_state: Any) -> Loss:
     several = "To return more than the loss, return jaxckpt.Loss(value, metrics={...})."
     check_scalar(loss.value, "train_step", several)
-    if loss.weight is not None and jnp.shape(loss.weight):
-        raise FunctionError(
-            f"train_step: Loss.weight has shape {jnp.shape(loss.weight)}, but must be one number "
-            "for the whole microbatch, such as mask.sum()."
-        )
+    check_weight(loss.weight, "train_step")
     if loss.metrics is not None and not isinstance(loss.metrics, Mapping):
         raise FunctionError("train_step: Loss.metrics must be a dict from names to arrays.")
     if taken := [name for name in OWN_METRICS if name in (loss.metrics or {})]:

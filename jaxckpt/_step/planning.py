@@ -1,6 +1,7 @@
 """Choosing a step's microbatches and recipe: by the budget if it has one, else by its strategy."""
 
 import dataclasses
+import math
 
 import jax
 
@@ -12,6 +13,8 @@ from jaxckpt._sizes import to_budget
 from jaxckpt._step import microbatches
 from jaxckpt._step.program import Program
 from jaxckpt._strategies import GradientAccumulationStrategy, GradientCheckpointingStrategy
+from jaxckpt._trees import spans_processes
+from jaxckpt._update import wide
 
 _SECONDS_PER_OPERATION = 1e-6  # What keeps ever smaller microbatches from being free.
 
@@ -31,6 +34,9 @@ def plan_step(program: Program) -> Fit:
         program=program.trace,
         target=program.target,
         may_recompute=estimate.recomputes(strategy, memory),
+        may_reschedule=memory.enable_lifetime_optimization,
+        spans_processes=spans_processes(program.state),
+        held=0 if config.snapshots is None else _gradient_bytes(program),
         plain=Choice(count),
         is_step=True,
     )
@@ -42,16 +48,27 @@ def plan_step(program: Program) -> Fit:
     return fit(problem, to_budget(memory.max_memory_usage or "device", "budget"))
 
 
+def _gradient_bytes(program: Program) -> int:
+    """One device's part of a combined gradient."""
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape)
+        * wide(x.dtype).itemsize
+        for x in jax.tree.leaves(program.state.params)
+    )
+
+
 def _splits(program: Program, whole: Problem, most_flops: int) -> list[Candidate]:
     """Candidates with several microbatches, costed against the plain step with one."""
-    accumulator = sum(4 * leaf.size for leaf in jax.tree.leaves(program.state.params))
+    accumulator = _gradient_bytes(program)
 
     def seconds(problem: Problem) -> float:
         operations = 3 * len(problem.profile.costs) * _SECONDS_PER_OPERATION
         return problem.plain.microbatches * (problem.profile.gradient_seconds + operations)
 
     found = []
-    for count in microbatches.counts_to_weigh(microbatches.count_rows(program.batch)):
+    for count in microbatches.counts_to_weigh(
+        microbatches.count_rows(program.batch) // program.placement.devices
+    ):
         profile = program.objective(count).profile
         problem = dataclasses.replace(whole, profile=profile, plain=Choice(count))
         summing = count * 3 * accumulator / program.target.bytes_per_second

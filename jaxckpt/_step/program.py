@@ -6,23 +6,24 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
+from jax.sharding import PartitionSpec as P
 
-from jaxckpt._accumulate import accumulate_states
 from jaxckpt._config import Config
 from jaxckpt._errors import FunctionError
 from jaxckpt._planner import estimate
-from jaxckpt._planner.recipe import Choice, Recipe
-from jaxckpt._step import microbatches
-from jaxckpt._step.objective import Objective, with_changes
+from jaxckpt._planner.recipe import Choice
+from jaxckpt._step.combine import Combiner, Group
+from jaxckpt._step.microbatches import Split
+from jaxckpt._step.objective import Objective
+from jaxckpt._step.placement import DATA, Placement, data_dimension, data_spec, spec_of
+from jaxckpt._step.replicas import sketch
 from jaxckpt._step.state import TrainState
-from jaxckpt._strategies import GradientAccumulationStrategy
+from jaxckpt._step.update import GRADIENT, Metrics, update
+from jaxckpt._strategies import GradientAccumulationStrategy, GradSyncStrategy
+from jaxckpt._sync.gradient import Sync
 from jaxckpt._targets import Target
 from jaxckpt._trees import difference
-from jaxckpt._update import as_given, clip, either, global_norm, in_dtypes_of, times
-
-Metrics = dict[str, Any]
 
 
 @dataclasses.dataclass
@@ -33,91 +34,113 @@ class Program:
     optimizer: optax.GradientTransformationExtraArgs
     config: Config
     target: Target
+    placement: Placement
     state: TrainState
     batch: Any
-    _objectives: dict[int | None, Objective] = dataclasses.field(default_factory=dict)
+    _objectives: dict[int, Objective] = dataclasses.field(default_factory=dict)
+
+    def split(self, count: int) -> Split:
+        return Split.of(self.batch, count, self.placement)
 
     def objective(self, count: int) -> Objective:
         """The loss on the largest of `count` microbatches, which recipes are made for."""
-        return self._objective(
-            microbatches.split_rows(self.batch, count)[0][1] if count > 1 else None
+        split = self.split(count)
+        return self._objective(split, split.sizes[0][1])
+
+    def _objective(self, split: Split, size: int) -> Objective:
+        def capture(state: TrainState, batch: Any) -> None:
+            rows = split.take(batch, 0, size)
+            shards = self.state if self._sync is not None else None
+            objective = Objective(self.loss_fn, state, rows, shards, self.config, self.target)
+            self._objectives[size * split.blocks] = objective
+
+        if size * split.blocks not in self._objectives:
+            with self.placement.context():
+                jax.eval_shape(self._on_each_device(capture, P()), self.state, self.batch)
+        return self._objectives[size * split.blocks]
+
+    @property
+    def _sync(self) -> Sync | None:
+        if not self.placement.data_parallel or self.placement.replicas:
+            return None
+        leaves = enumerate(jax.tree.leaves(self.state.params))
+        scattered = frozenset(at for at, leaf in leaves if data_dimension(leaf) is not None)
+        overlapped = self.config.sync is GradSyncStrategy.OVERLAPPED
+        return Sync((DATA,), int(self.config.bucket_size) if overlapped else None, scattered)
+
+    def _on_each_device(self, fun: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
+        """`fun(state, batch)`, on one device's rows and part of the state if there is a mesh."""
+        if not self.placement.data_parallel:
+            return fun
+
+        def on_replica(state: TrainState, batch: Any) -> Any:
+            result = fun(jax.tree.map(lambda x: x[0], state), batch)
+            return jax.tree.map(lambda x: x[None], result)
+
+        return jax.shard_map(
+            on_replica if self.placement.replicas else fun,
+            mesh=self.placement.mesh,
+            in_specs=jax.tree.map(data_spec, (self.state, self.batch)),
+            out_specs=out_specs,
+            axis_names={DATA},
+            check_vma=False,  # It would reject ordinary models, such as an RNN that starts at zero.
         )
 
-    def _objective(self, rows: int | None) -> Objective:
-        if rows not in self._objectives:
-            batch = self.batch if rows is None else microbatches.microbatch_shapes(self.batch, rows)
-            objective = Objective(self.loss_fn, self.state, batch, self.config, self.target)
-            self._objectives[rows] = objective
-        return self._objectives[rows]
-
     def trace(self, choice: Choice) -> jax.stages.Traced:
-        groups = self._groups(choice)
-        mean = self.config.accumulation is not GradientAccumulationStrategy.STANDARD
+        combine = self._combiner(choice)
+        finish = functools.partial(update, self.optimizer, self.config)
+
+        def gradient(state: TrainState, batch: Any) -> Any:
+            key = None if state.key is None else jax.random.split(state.key)[1]
+            if key is not None and self.placement.data_parallel:
+                key = jax.random.fold_in(key, jax.lax.axis_index(DATA))
+            return combine(state, batch, key)
+
+        def replica_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+            state, metrics = finish(state, *gradient(state, batch))
+            return state, metrics | {"drift": sketch(state.params)}
 
         def train_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-            next_key, key = (None, None) if state.key is None else jax.random.split(state.key)
-            grads, loss = microbatches.combine(groups, state, batch, key, mean)
-            return self._update(state.replace(key=next_key), grads, loss)
+            if self.placement.replicas:
+                return self._on_each_device(replica_step, P(DATA))(state, batch)
+            # The optimizer sees whole arrays, and the compiler partitions it.
+            specs = jax.tree.map(data_spec, self.state.params), P()
+            state, metrics = finish(state, *self._on_each_device(gradient, specs)(state, batch))
+            if GRADIENT in metrics:
+                metrics[GRADIENT] = self._like_params(metrics[GRADIENT])
+            return state, metrics
 
         donated = (0,) if self.config.memory.enable_in_place_operations else ()
-        return jax.jit(train_step, donate_argnums=donated).trace(self.state, self.batch)
+        shardings = jax.tree.map(lambda shape: shape.sharding, self.state), None
+        step = jax.jit(train_step, donate_argnums=donated, out_shardings=shardings)
+        return step.trace(self.state, self.batch)
 
-    def _groups(self, choice: Choice) -> list[microbatches.Group]:
-        largest = self.objective(choice.microbatches)
-        if choice.microbatches == 1:
-            rows = next((x.shape[0] for x in jax.tree.leaves(self.batch) if x.shape), 1)
-            gradient = functools.partial(largest.gradient, choice.recipe)
-            return [microbatches.Group(1, rows, gradient, largest.shapes)]
+    def _like_params(self, grads: Any) -> Any:
+        """Ask for the parameters' sharding, over the axes that the compiler is free to choose."""
+        auto = set(jax.sharding.get_abstract_mesh().auto_axes)
+
+        def constrain(grad: jax.Array, param: Any) -> jax.Array:
+            entries = [e if isinstance(e, tuple) else (e,) for e in spec_of(param)]
+            spec = P(*(tuple(a for a in e if a in auto) or None for e in entries))
+            return jax.lax.with_sharding_constraint(grad, P(*spec[self.placement.replicas :]))
+
+        return jax.tree.map(constrain, grads, self.state.params) if auto else grads
+
+    def _combiner(self, choice: Choice) -> Combiner:
+        split, largest = self.split(choice.microbatches), self.objective(choice.microbatches)
         groups = []
-        for count, rows in microbatches.split_rows(self.batch, choice.microbatches):
-            objective = self._objective(rows)
+        for trips, size in split.sizes:
+            objective, recipe = self._objective(split, size), choice.recipe
             metrics = (objective.shapes.metrics, "metrics", largest.shapes.metrics, "metrics")
             if problem := difference(*metrics):
                 raise FunctionError(
                     f"train_step: on microbatches of two sizes, {problem}. Metrics are averaged "
                     "over microbatches, so reduce each over its rows."
                 )
-            gradient = functools.partial(objective.gradient, self._adapt(choice, objective))
-            groups.append(microbatches.Group(count, rows, gradient, objective.shapes))
-        return groups
-
-    def _adapt(self, choice: Choice, objective: Objective) -> Recipe:
-        """The recipe for the smaller microbatches, whose graph may differ, as with one row."""
-        largest = self.objective(choice.microbatches).profile
-        if not choice.recipe or objective.profile.graph.structure == largest.graph.structure:
-            return choice.recipe
-        return estimate.by_budget(objective.profile, self.target, 0).recipe
-
-    def _update(self, state: TrainState, grads: Any, loss: Any) -> tuple[TrainState, Metrics]:
-        scale = state.loss_scale
-        if scale is not None:
-            grads = jax.tree.map(lambda g: times(g, 1 / scale.scale), grads)
-        norm = global_norm(grads)
-        applied = norm.finite & (loss.weight > 0)
-        extra = {"value": loss.value}
-        if accumulate_states(state.opt_state):
-            extra["weight"] = loss.weight
-        leaves = jax.tree.leaves(state.model_state)
-        old = state.params, state.opt_state, {at: leaves[at] for at in loss.model_state}
-
-        def apply() -> Any:
-            clipped = as_given(clip(grads, norm, self.config.clip_norm), state.params)
-            updates, opt_state = self.optimizer.update(
-                clipped, state.opt_state, state.params, **extra
-            )
-            params = optax.apply_updates(state.params, updates)
-            return in_dtypes_of(old, (params, opt_state, loss.model_state))
-
-        # Choosing leaf by leaf instead would make the compiler copy the optimizer's state.
-        params, opt_state, changed = either(applied, apply, lambda: old)
-        new = state.replace(
-            params=params,
-            opt_state=opt_state,
-            model_state=with_changes(state.model_state, changed),
-            step=state.step + applied.astype(jnp.int32),
-        )
-        metrics = {"loss": loss.value, "grad_norm": norm.value, "skipped": ~applied}
-        if scale is not None:
-            new = new.replace(loss_scale=scale.after(applied, norm.finite))
-            metrics["loss_scale"] = jnp.copy(scale.scale)
-        return new, metrics | loss.metrics
+            # The smaller microbatches' graph may differ, as it often does for a single row.
+            if recipe and objective.profile.graph.structure != largest.profile.graph.structure:
+                recipe = estimate.by_budget(objective.profile, self.target, 0).recipe
+            forward = functools.partial(objective.forward, recipe)
+            groups.append(Group(trips, size, forward, objective.shapes))
+        mean = self.config.accumulation is not GradientAccumulationStrategy.STANDARD
+        return Combiner(groups, split, mean, self._sync, self._like_params)

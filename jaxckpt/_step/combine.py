@@ -1,0 +1,106 @@
+"""The gradient of a whole batch, from those of its microbatches and devices."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt._loss import Loss
+from jaxckpt._step.microbatches import Split
+from jaxckpt._step.objective import with_changes
+from jaxckpt._step.placement import DATA
+from jaxckpt._step.replicas import agree
+from jaxckpt._step.state import TrainState
+from jaxckpt._sync.gradient import Sync
+from jaxckpt._update import add_weighted, empty_sums, mean_of
+
+
+class Group(NamedTuple):
+    """Microbatches of one size, with their forward pass and the types of their loss."""
+
+    trips: int
+    size: int
+    forward: Callable[[TrainState, Any, jax.Array | None], tuple[jax.Array, Any, Loss]]
+    shapes: Loss
+
+
+class _Sums(NamedTuple):
+    grads: Any  # None before anything is added.
+    reported: Any  # The loss and the metrics.
+    weight: jax.Array
+    changed: dict[int, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Combiner:
+    groups: list[Group]
+    split: Split
+    mean: bool  # Or else the gradient is a weighted sum. What is reported is a mean in either case.
+    sync: Sync | None
+    constrain: Callable[[Any], Any]  # Gives gradients the parameters' sharding.
+
+    def __call__(self, state: TrainState, batch: Any, key: jax.Array | None) -> tuple[Any, Loss]:
+        if self.split.count == 1 and self.sync is None:
+            return self._alone(state, batch, key)
+        shapes, leaves = self.groups[0].shapes, jax.tree.leaves(state.model_state)
+        sums = _Sums(
+            self.constrain(empty_sums(state.params)) if self.split.count > 1 else None,
+            jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), (shapes.value, shapes.metrics)),
+            jnp.zeros((), jnp.float32),
+            {at: leaves[at] for group in self.groups for at in group.shapes.model_state},
+        )
+
+        def add(sums: _Sums, group: Group, index: Any, reduce: bool = False) -> _Sums:
+            # The first microbatches are one row larger than the rest, if the count does not divide.
+            size, larger = divmod(self.split.rows, self.split.count)
+            rows = self.split.take(batch, index * size + jnp.minimum(index, larger), group.size)
+            own_key = None if key is None else jax.random.fold_in(key, index)
+            current = state.replace(model_state=with_changes(state.model_state, sums.changed))
+            return self._add(sums, group, *group.forward(current, rows, own_key), reduce)
+
+        # To be reduced while it is still being computed, the last microbatch leaves the loop.
+        peeled = self.sync is not None and (self.sync.bucket_bytes or self.split.count == 1)
+        looped, first = self.split.count - bool(peeled), 0
+        for group in self.groups:
+            indices = jnp.arange(first, min(first := first + group.trips, looped))
+            if len(indices):
+                sums, _ = jax.lax.scan(lambda s, i, g=group: (add(s, g, i), None), sums, indices)
+        if peeled:
+            sums = add(sums, self.groups[-1], looped, reduce=True)
+        grads, reported, weight, changed = sums
+        if self.sync is not None:
+            grads = grads if peeled else self.sync.reduce(grads)
+            reported, weight = jax.lax.psum((reported, weight), DATA)
+            changed = jax.tree.map(agree, changed)
+        value, metrics = mean_of(reported, weight)
+        return mean_of(grads, weight) if self.mean else grads, Loss(value, weight, metrics, changed)
+
+    def _alone(self, state: TrainState, batch: Any, key: jax.Array | None) -> tuple[Any, Loss]:
+        """One microbatch and nothing to reduce: its gradient needs no accumulator."""
+        value, pull_back, loss = self.groups[0].forward(state, batch, key)
+        (grads,) = pull_back(jnp.ones_like(value))
+        weight = jnp.asarray(self._weigh(self.groups[0], loss), jnp.float32)
+        if not self.mean and loss.weight is not None:
+            grads = add_weighted(empty_sums(grads), grads, weight)
+        return self.constrain(grads), loss._replace(weight=weight)
+
+    def _weigh(self, group: Group, loss: Loss) -> Any:
+        if loss.weight is not None:
+            return loss.weight
+        # In a sum, a microbatch counts once, however many devices share it.
+        devices = 1 if self.sync is None else jax.lax.axis_size(DATA)
+        return float(group.size * self.split.blocks) if self.mean else 1 / devices
+
+    def _add(
+        self, sums: _Sums, group: Group, value: jax.Array, pull_back: Any, loss: Loss, reduce: bool
+    ) -> _Sums:
+        weight = self._weigh(group, loss)
+        if self.sync is None:
+            grads = add_weighted(sums.grads, pull_back(jnp.ones_like(value))[0], weight)
+        else:
+            (grads,) = self.sync.add_gradient(sums.grads, pull_back, value, weight, reduce=reduce)
+        reported = add_weighted(sums.reported, (loss.value, loss.metrics), weight)
+        changed = sums.changed | loss.model_state
+        return _Sums(self.constrain(grads), reported, sums.weight + weight, changed)

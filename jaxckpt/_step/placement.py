@@ -1,0 +1,142 @@
+"""Where a step's arrays live. Parameters keep their sharding, and the rest follows them."""
+
+import contextlib
+import dataclasses
+import math
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxckpt._errors import ConfigError
+from jaxckpt._trees import by_path
+
+DATA = "data"
+
+
+def check_mesh(mesh: object) -> None:
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise ConfigError(f'mesh: {mesh!r} is not a Mesh. Give jax.make_mesh((n,), ("data",)).')
+    if mesh is not None and DATA not in mesh.axis_names:
+        raise ConfigError(
+            f'mesh: its axes are {mesh.axis_names}, and none is "data". Name the axis that the '
+            "batch is split over so, or leave `mesh` out and shard the arguments."
+        )
+
+
+def named_sharding(leaf: Any) -> NamedSharding | None:
+    """The sharding of an array or a shape that lives on a mesh."""
+    if isinstance(leaf, jax.core.Tracer):
+        return None
+    sharding = getattr(leaf, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) and sharding.mesh.axis_names else None
+
+
+def spec_of(leaf: Any) -> P:
+    sharding = named_sharding(leaf)
+    return P() if sharding is None else sharding.spec
+
+
+def _names(entry: Any) -> tuple[str, ...]:
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def data_dimension(leaf: Any) -> int | None:
+    """Which dimension of `leaf` is sharded over `"data"`, if any."""
+    return next((at for at, entry in enumerate(spec_of(leaf)) if DATA in _names(entry)), None)
+
+
+def data_spec(leaf: Any) -> P:
+    """The part of a leaf's sharding that `shard_map` over `"data"` is told."""
+    at = data_dimension(leaf)
+    return P() if at is None else P(*[None] * at, DATA)
+
+
+def row_shards(leaf: Any) -> int:
+    """Over how many devices the rows of `leaf` are split."""
+    sharding = named_sharding(leaf)
+    if sharding is None or not sharding.spec:
+        return 1
+    return math.prod(sharding.mesh.shape[axis] for axis in _names(sharding.spec[0]))
+
+
+def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
+    """All of a leaf that a compiled program depends on."""
+    aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    sharding: Any = named_sharding(leaf)
+    if sharding is None and isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+        # On the default device, an array is the same to the program whether or not it is committed.
+        elsewhere = leaf.committed and leaf.devices() != {jax.local_devices()[0]}
+        sharding = leaf.sharding if elsewhere else None
+    dtype = jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(aval.shape, dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The mesh of a step, given or else found on its arguments, or None on one device."""
+
+    mesh: Mesh | None
+    data_parallel: bool  # The mesh was given, so the loss sees one device's rows.
+    replicas: bool  # Each device trains its own copy, along a leading axis of the state.
+
+    @classmethod
+    def of(cls, mesh: Mesh | None, no_sync: bool, arguments: Any) -> "Placement":
+        shardings = filter(None, map(named_sharding, jax.tree.leaves(arguments)))
+        found = next((s.mesh for s in shardings if isinstance(s.mesh, Mesh)), None)
+        return cls(found if mesh is None else mesh, mesh is not None, mesh is not None and no_sync)
+
+    @property
+    def devices(self) -> int:
+        """How many ways the batch is split before the loss sees it."""
+        return self.mesh.shape[DATA] if self.mesh is not None and self.data_parallel else 1
+
+    def context(self) -> Any:
+        return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
+
+    def sharding(self, spec: P) -> NamedSharding | None:
+        return None if self.mesh is None else NamedSharding(self.mesh, spec)
+
+    def _on_mesh(self, shape: jax.ShapeDtypeStruct, spec: P) -> jax.ShapeDtypeStruct:
+        # Equal shardings must look equal, or the step would be planned again for its own result.
+        entries = list(spec)
+        while entries and entries[-1] is None:
+            entries.pop()
+        return shape if self.mesh is None else shape.update(sharding=self.sharding(P(*entries)))
+
+    def state_shapes(self, state: Any) -> Any:
+        """The shapes of `state`, where what was not placed is on every device."""
+        self.check_same_mesh(state, "state")
+        return jax.tree.map(
+            lambda x: self._on_mesh(shape_of(x), spec_of(x) or P(DATA if self.replicas else None)),
+            state,
+        )
+
+    def batch_shapes(self, batch: Any) -> Any:
+        """The shapes of `batch`, whose rows a data parallel step splits over `"data"`."""
+        for path, leaf in by_path(batch, "batch").items():
+            shape = getattr(leaf, "shape", ())
+            if shape and shape[0] % self.devices:
+                raise ConfigError(
+                    f"train_step: {path} has {shape[0]} rows, which do not divide over the "
+                    f'{self.devices} devices of "data". Give a multiple of {self.devices}: pad the '
+                    "batch, and leave the padding out of Loss.weight."
+                )
+
+        def placed(leaf: Any) -> jax.ShapeDtypeStruct:
+            shape, spec = shape_of(leaf), spec_of(leaf)
+            if self.data_parallel and shape.shape and data_dimension(leaf) != 0:
+                spec = P(DATA)
+            return self._on_mesh(shape, spec)
+
+        return jax.tree.map(placed, batch)
+
+    def check_same_mesh(self, tree: Any, name: str) -> None:
+        for path, leaf in by_path(tree, name).items():
+            unknown = {a for e in spec_of(leaf) for a in _names(e)}
+            if self.mesh is not None and (unknown := unknown - set(self.mesh.axis_names)):
+                raise ConfigError(
+                    f"train_step: {path} is sharded over {sorted(unknown)}, but the mesh has the "
+                    f"axes {self.mesh.axis_names}. Put it on that mesh with jax.device_put."
+                )

@@ -1,0 +1,1 @@
+"""Gradients over devices: reducing them, early if asked, and gathering sharded weights."""

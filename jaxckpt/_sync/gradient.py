@@ -1,0 +1,76 @@
+"""One device's share of a weighted gradient, and its sum over devices."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
+
+from jaxckpt import _compat
+from jaxckpt._sync.overlap import Overlap
+from jaxckpt._trees import flatten
+from jaxckpt._update import times, wide
+from jaxckpt._varying import Axes, vary
+
+
+@dataclasses.dataclass(frozen=True)
+class Sync:
+    """How gradients are summed over `axes`."""
+
+    axes: Axes
+    bucket_bytes: int | None  # None to reduce after the backward pass.
+    # The leaves whose backward pass reduces and scatters them itself, by position.
+    scattered: frozenset[int] = frozenset()
+
+    def add_gradient(
+        self,
+        sums: Any,
+        pull_back: Callable[[jax.Array], Any],
+        value: jax.Array,
+        weight: jax.Array | float,
+        *,
+        reduce: bool,
+    ) -> Any:
+        """`sums`, or nothing if that is None, plus `weight` times the gradient of `value`.
+
+        With `reduce`, the result is summed over devices.
+        """
+        backward, shapes = jax.make_jaxpr(pull_back, return_shape=True)(value)
+        leaves, treedef = flatten(shapes)
+        seed, factor = jnp.ones_like(value), weight
+        if isinstance(weight, jax.Array) and _compat.uses_named_axes(backward.effects):
+            # Other devices' losses flow back through this one, so each is weighted before it does.
+            factor = jax.lax.pmean(weight, self.axes)
+            seed = times(seed, weight / jnp.where(factor == 0, 1, factor))
+        seed = vary(seed, self.axes)
+
+        def add(total: Any, gradient: Any, own: jax.Array | float = weight) -> jax.Array:
+            term = times(jnp.asarray(gradient, wide(jnp.result_type(gradient))), factor)
+            if isinstance(own, jax.Array):  # A mean over no rows is NaN, and must add nothing.
+                term = jnp.where((own == 0) & ~jnp.isfinite(term), 0, term)
+            return vary(term if total is None else total + term, self.axes)
+
+        totals = [None] * len(leaves) if sums is None else jax.tree.leaves(sums)
+        whole = {at: total for at, total in enumerate(totals) if at not in self.scattered}
+        early = whole if reduce and self.bucket_bytes is not None else {}
+        if early:
+            gradients = Overlap(self.axes, self.bucket_bytes or 0, add).run(backward, [seed], early)
+        else:
+            gradients = jaxpr_as_fun(backward)(seed)
+        added = [
+            g if at in early else add(totals[at], g, weight if at in whole else factor)
+            for at, g in enumerate(gradients)
+        ]
+        return treedef.unflatten(self._reduce(added) if reduce and not early else added)
+
+    def reduce(self, sums: Any) -> Any:
+        """The sums over devices, after the backward pass."""
+        leaves, treedef = flatten(sums)
+        return treedef.unflatten(self._reduce(leaves))
+
+    def _reduce(self, leaves: Sequence[Any]) -> list[Any]:
+        whole = {at: leaf for at, leaf in enumerate(leaves) if at not in self.scattered}
+        reduced = jax.lax.psum(jax.lax.optimization_barrier(whole), self.axes)
+        return [reduced.get(at, leaf) for at, leaf in enumerate(leaves)]

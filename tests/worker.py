@@ -1,0 +1,49 @@
+"""One of two processes that train together: `python -m tests.worker RANK PORT`."""
+
+import json
+import os
+import sys
+
+import jax
+import numpy as np
+import optax
+
+import jaxckpt
+from tests.models import deep
+
+HEARTBEAT_SECONDS = 10
+
+
+def train(mesh, sync, sharded):
+    """The plan, and the losses of two steps under a budget that calls for recomputation."""
+    loss, params, x = deep(depth=3, rows=1024)
+    spec = jax.P("data") if sharded else jax.P()
+    params = jax.device_put(jax.device_get(params), jax.NamedSharding(mesh, spec))
+    budget = "device" if sharded else "min"
+    step = jaxckpt.train_step(loss, optax.sgd(0.1), mesh=mesh, sync=sync, budget=budget)
+    state, losses = step.init(params), []
+    for _ in range(2):
+        state, metrics = step(state, np.asarray(x))
+        losses.append(float(metrics["loss"]))
+    return str(step.plan(state, x)), losses, lambda: float(step(state, np.asarray(x))[1]["loss"])
+
+
+if __name__ == "__main__":
+    rank, port = map(int, sys.argv[1:])
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    jax.distributed.initialize(
+        f"127.0.0.1:{port}",
+        num_processes=2,
+        process_id=rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=f"127.0.0.1:{port}",
+        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        shutdown_timeout_seconds=HEARTBEAT_SECONDS,
+    )
+    mesh = jax.sharding.Mesh(jax.devices(), "data")
+    runs = [train(mesh, "overlapped", False), train(mesh, "synchronous", True)]
+    print("results", json.dumps([run[:2] for run in runs]), flush=True)
+    if rank == 1:
+        os._exit(0)  # With no farewell, as when a machine is lost.
+    runs[0][2]()
