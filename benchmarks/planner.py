@@ -58,7 +58,7 @@ def score(name):
         plan = budget and jaxckpt.plan(loss, *args, budget=budget)
         planning = (time.perf_counter() - start) / compilation
         fun = plan.fn if plan else jaxckpt.remat(loss, "balanced")
-        ours = compile_gradient(fun, *args, options=options)
+        ours = compile_gradient(fun, *args, options=plan.compiler_options if plan else options)
         figures = {
             "temp_mib": temporaries(ours) / MIB,
             "work": work(fun, *args) / plain_work,

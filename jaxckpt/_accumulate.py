@@ -29,6 +29,9 @@ from jaxckpt._update import (
 )
 from jaxckpt._varying import check_bound, to_axes, vary
 
+# How `train_step` passes the row count of a loss with no weight, which counts in a mean only.
+ROWS = "jaxckpt_rows"
+
 
 class AccumulateState(NamedTuple):
     """The state of `accumulate`.
@@ -123,7 +126,7 @@ def accumulate(
             grad_norm=zero(jnp.float32),
             loss_scale=scale.scale,
             good_updates=scale.good_updates,
-            weight=zero(jnp.float32),
+            weight=zero(float),
             accumulator=None if single else empty_sums(params),
         )
         return each_devices_own(state)
@@ -138,9 +141,12 @@ def accumulate(
         **extra: Any,
     ) -> tuple[optax.Updates, AccumulateState]:
         check_bound(axes, "accumulate")
-        _check_call(grads, state.accumulator if params is None else params, weight)
-        grads, weight = jax.tree.map(jnp.asarray, grads), jnp.asarray(weight, jnp.float32)
-        given = grads if params is None else jax.tree.map(_wider, grads, params)
+        rows = extra.pop(ROWS, weight)
+        weight = weight if member is GradientAccumulationStrategy.STANDARD else rows
+        trained = state.accumulator if params is None else _trained(params, grads)
+        _check_call(grads, trained, weight)
+        grads, weight = jax.tree.map(jnp.asarray, grads), jnp.asarray(weight, state.weight.dtype)
+        given = grads if params is None else jax.tree.map(_wider, grads, trained)
 
         def close(carry: tuple[AccumulateState, Any]) -> tuple[AccumulateState, Any]:
             """Empty the window. The updates take the place of its sum, so they need no memory,
@@ -238,6 +244,16 @@ def _own_arrays(state: optax.OptState, params: optax.Params) -> optax.OptState:
         return jnp.copy(leaf) if shared and isinstance(leaf, jax.Array) else leaf
 
     return jax.tree.map(own, state)
+
+
+def _trained(params: optax.Params, grads: optax.Updates) -> optax.Params:
+    """`params`, with None where `grads` has it, as equinox has for what is not an array."""
+    try:
+        return jax.tree.map(
+            lambda g, p: g if g is None else p, grads, params, is_leaf=lambda g: g is None
+        )
+    except ValueError:  # The caller names the mismatch.
+        return params
 
 
 def _wider(grad: jax.Array, param: Any) -> jax.Array:

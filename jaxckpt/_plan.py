@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -140,6 +140,7 @@ def plan(
         return jax.jit(jax.value_and_grad(loss, has_aux=has_aux)).trace(params, rest)
 
     profile = Profiler(hardware).profile(graph, set(first), set(graph.outputs[:1]))
+    traced = dataclasses.replace(traced, replays=profile.closure is None)
     problem = Problem(
         caller="plan",
         profile=profile,
@@ -156,33 +157,29 @@ def plan(
     return made
 
 
-def _is_number(leaf: object) -> bool:
-    return type(leaf) in (int, float)
-
-
 def _trace_as_jit_would(
     fun: Callable[..., Any], args: tuple[Any, ...], memory: MemoryOptimizationConfig
 ) -> tuple[Trace, tuple[Any, ...], bool]:
-    """Trace with Python numbers as arrays, which they become under the user's `jit`, unless they
-    have to stay static. Returns the trace, its arguments, and whether numbers became arrays."""
-    leaves = jax.tree.leaves(args)
-    jittable = all(is_array(x) or _is_number(x) or isinstance(x, bool) for x in leaves)
-    if jittable and any(map(_is_number, leaves)):
-        # Whatever goes wrong for another reason goes wrong again below.
-        with contextlib.suppress(Exception):
-            arrays = _numbers_as_arrays(args)
-            return trace(fun, arrays, {}, memory, "plan"), arrays, True
+    """Trace with Python numbers and bools as arrays, which they become under the user's `jit`,
+    unless they have to stay static. Returns the trace, its arguments, and whether any did."""
+    others = {type(leaf) for leaf in jax.tree.leaves(args) if not is_array(leaf)}
+    if others <= {bool, int, float}:
+        for kinds in filter(None, dict.fromkeys([frozenset(others), frozenset(others - {bool})])):
+            # Whatever goes wrong for another reason goes wrong again below.
+            with contextlib.suppress(Exception):
+                arrays = _as_arrays(args, kinds)
+                return trace(fun, arrays, {}, memory, "plan"), arrays, True
     return trace(fun, args, {}, memory, "plan"), args, False
 
 
-def _numbers_as_arrays(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if _is_number(leaf) else leaf, tree)
+def _as_arrays(tree: Any, kinds: Collection[type]) -> Any:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if type(leaf) in kinds else leaf, tree)
 
 
 def _with_numbers_as_arrays(fun: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fun)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return fun(*_numbers_as_arrays(args), **kwargs)
+        return fun(*_as_arrays(args, (int, float)), **kwargs)
 
     return wrapped
 

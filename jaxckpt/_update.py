@@ -116,7 +116,7 @@ def run_if(condition: jax.Array, change: Callable[[T], T], carry: T) -> T:
         carry = vary_like(carry, after, varying(jax.typeof(condition)))
         types = [jax.typeof(leaf) for leaf in jax.tree.leaves(carry)]
 
-    def trip(pair: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+    def trip(pair: tuple[Any, T]) -> tuple[Any, T]:
         changed = change(pair[1])
         return ~pair[0], changed if types is None else vary_like(changed, types)
 

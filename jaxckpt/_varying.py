@@ -44,7 +44,7 @@ def varying(aval: Any) -> frozenset[Hashable]:
 
 
 def vary(value: Any, axes: Collection[Hashable]) -> Any:
-    """`value`, typed as varying over `axes`. The cast itself refuses an axis that varies already."""
+    """`value`, typed as varying over `axes`. `pcast` refuses an axis that varies already."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     missing = tuple(a for a in manual if a in axes and a not in varying(jax.typeof(value)))
     return jax.lax.pcast(value, missing, to="varying") if missing else value
@@ -57,6 +57,6 @@ def vary_like(tree: Any, avals: list[Any], also: Collection[Hashable] = ()) -> A
 
 
 def types_vary() -> bool:
-    """Whether types here say over which axes they vary, so that branches and carries must agree."""
+    """Whether types here say how they vary, so that branches and carries must agree on it."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     return bool(manual) and bool(varying(jax.typeof(vary(0.0, manual))))

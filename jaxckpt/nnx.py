@@ -1,6 +1,7 @@
 """`train_step` and `remat` for functions that take Flax NNX models and change their state."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from jaxckpt._loss import Loss
 from jaxckpt._planner.estimate import Strategy
 from jaxckpt._step.placement import DATA
 from jaxckpt._step.state import TrainState
-from jaxckpt._step.step import TrainStep, step_config
+from jaxckpt._step.step import OTHER_MODEL, TrainStep, step_config
 from jaxckpt._strategies import GradientAccumulationStrategy, GradientCheckpointingStrategy
 
 __all__ = ["remat", "train_step"]
@@ -64,6 +65,11 @@ class _ModelStep(TrainStep):
             # What the model added to itself, as `sow` does, is no part of the next step's state.
             now = dict(nnx.to_flat_state(nnx.state(model)))
             rest = nnx.map_state(lambda path, _: now[path], rest)
+            # A frozen weight that the loss left alone must not come back rounded.
+            after = nnx.map_state(lambda path, _: now[path], frozen)
+            frozen = jax.tree.map(
+                lambda old, seen, new: old if new is seen else new, frozen, weights, after
+            )
             if mesh is None:  # A stream advances by its count, but NNX's transforms may reseed it.
                 seeds = nnx.map_state(lambda path, _: now[path], seeds)
             return loss._replace(model_state=nnx.merge_state(frozen, seeds, rest))
@@ -79,10 +85,7 @@ class _ModelStep(TrainStep):
         if not jax.tree.leaves(params):
             raise ConfigError(f"wrt: {self._wrt!r} matches none of the model's variables.")
         if self._graphdef not in (None, graphdef):
-            raise ConfigError(
-                "nnx.train_step: this step was started with a model of another structure or mode. "
-                "Make a step for each."
-            )
+            raise ConfigError(OTHER_MODEL)
         self._graphdef = graphdef
         return super().init(params, key=key, model_state=rest)
 
@@ -122,15 +125,22 @@ def remat(
     *,
     memory: MemoryOptimizationConfig | None = None,
 ) -> Callable[..., Any]:
-    """`jaxckpt.remat` for a function of NNX models. What it changes in them stays changed."""
+    """`jaxckpt.remat` for an NNX module, or a function of some. Its changes to them are kept."""
     if _remat.remat(fun, strategy, memory=memory) is fun:  # Also checks the arguments.
         return fun
 
+    # A module, or its method, has state of its own.
+    owner, function = None, fun
+    if isinstance(fun, nnx.Module):
+        owner, function = fun, type(fun).__call__
+    elif inspect.ismethod(fun) and isinstance(fun.__self__, nnx.Module):
+        owner, function = fun.__self__, fun.__func__
+
     @functools.wraps(fun, updated=())
     def pure(state: Any, merge: Callable[[Any], Any]) -> tuple[Any, Any]:
-        args, kwargs = call = merge(state)
+        module, args, kwargs = call = merge(state)
         before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(call))}
-        result = fun(*args, **kwargs)
+        result = function(*([] if module is None else [module]), *args, **kwargs)
         changed = [
             (path, variable)
             for path, variable in nnx.to_flat_state(nnx.state(call))
@@ -142,9 +152,9 @@ def remat(
 
     @functools.wraps(fun, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        graphdef, state = nnx.split((args, kwargs))
+        graphdef, state = nnx.split((owner, args, kwargs))
         result, changed = recomputed(state, lambda state: nnx.merge(graphdef, state, copy=True))
-        nnx.update((args, kwargs), changed)
+        nnx.update((owner, args, kwargs), changed)
         return result
 
     return wrapped

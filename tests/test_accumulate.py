@@ -240,6 +240,29 @@ def test_bad_input_is_explained(call, says):
         call()
 
 
-def test_train_step_passes_it_the_weight():
-    step = jaxckpt.train_step(lambda w, x: jaxckpt.Loss(w * x[0], x[1]), accumulate(SGD, 2))
-    assert step(step(step.init(0.0), (4.0, 1.0))[0], (0.0, 3.0))[0].params == -1
+@pytest.mark.parametrize(
+    ("strategy", "weighted", "expected"),
+    [
+        ("average", True, -1),
+        ("average", False, -1),
+        ("standard", True, -4),
+        ("standard", False, -4),
+        ("mixed_precision", False, -1),
+    ],
+)
+def test_it_may_be_the_optimizer_of_train_step(strategy, weighted, expected):
+    def loss(w, x):
+        return jaxckpt.Loss((w * x).mean(), len(x) if weighted else None)
+
+    step = jaxckpt.train_step(loss, accumulate(SGD, 2, strategy))
+    state, skipped = step.init(0.0), []
+    for x in ([jnp.nan], [1.0], [4.0], [0.0] * 3):
+        state, metrics = step(state, jnp.array(x))
+        skipped.append(bool(metrics["skipped"]))
+    assert (state.params, state.step, skipped) == (expected, 1, [False, True, False, False])
+
+
+def test_train_step_refuses_to_clip_each_microstep():
+    step = jaxckpt.train_step(lambda w, x: w * x, accumulate(SGD, 2), clip_norm=1)
+    with pytest.raises(ConfigError, match=r"clip_norm.*microbatches="):
+        step(step.init(0.0), 1.0)

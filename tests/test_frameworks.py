@@ -2,7 +2,7 @@ import pytest
 
 import jaxckpt
 from benchmarks.frameworks import MODELS
-from benchmarks.measure import error, temporaries
+from benchmarks.measure import compile_gradient, error, temporaries
 from tests.models import gradient
 
 
@@ -10,6 +10,9 @@ from tests.models import gradient
 def test_another_librarys_model_works_unedited(name):
     loss, *args = MODELS[name](depth=1 if name in ("haiku_resnet", "linen_gru") else 2, rows=4)
     plan = jaxckpt.plan(loss, *args, budget="min")
-    ours, plain = gradient(plan.fn, *args), gradient(loss, *args)
+    ours, plain = (
+        compile_gradient(plan.fn, *args, options=plan.compiler_options),
+        gradient(loss, *args),
+    )
     assert temporaries(ours) < temporaries(plain)
     assert error(ours(*args), plain(*args)) < 1e-2

@@ -87,6 +87,21 @@ def test_remat_keeps_what_a_model_adds_to_itself_and_leaves_flags_static():
     np.testing.assert_array_equal(model.seen[...], x)
 
 
+def test_remat_takes_a_module_itself():
+    ours, plain, x = Model(), Model(), normal(8, 4)
+    np.testing.assert_allclose(jaxckpt.nnx.remat(ours, "checkpointing")(x), plain(x), atol=1e-6)
+    chex.assert_trees_all_close(arrays(nnx.state(ours)), arrays(nnx.state(plain)), atol=1e-6)
+
+
+def test_a_frozen_weight_that_the_loss_changes_stays_changed():
+    def averaging(model, x):
+        model.dense.bias[...] += 1
+        return loss(model, x)
+
+    step = jaxckpt.nnx.train_step(averaging, SGD, wrt=nnx.LoRAParam, microbatches=2)
+    assert step.model(step(step.init(Model()), normal(8, 4))[0]).dense.bias[0] == 2
+
+
 def test_bad_input_is_explained():
     with pytest.raises(jaxckpt.ConfigError, match=r"^wrt: .*none"):
         jaxckpt.nnx.train_step(loss, SGD, wrt=nnx.Cache).init(Model())

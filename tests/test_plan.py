@@ -1,3 +1,4 @@
+import functools
 import io
 import json
 import re
@@ -55,6 +56,18 @@ def test_min_nests_checkpoints_within_twice_the_work():
     plan = jaxckpt.plan(loss, *args, budget="min")
     assert "levels deep" in str(plan)
     assert work(plan.fn, *args) <= 2 * work(loss, *args)
+
+
+def test_min_beats_hand_placement_where_the_model_is_far_off():
+    def diffuse(x, w):
+        return x + 0.1 * (jnp.roll(x, 1, 0) + jnp.roll(x, -1, 0) - 2 * x) + w[0] * jnp.sin(x) * x
+
+    def loss(step):
+        return lambda params, x: (functools.reduce(step, params, x) ** 2).mean()
+
+    args = deep(depth=12)[1:]
+    by_hand = gradient(loss(jax.checkpoint(diffuse)), *args)
+    assert jaxckpt.plan(loss(diffuse), *args, budget="min").peak_bytes <= peak(by_hand)
 
 
 def test_a_larger_budget_never_has_a_larger_overhead():
@@ -122,10 +135,10 @@ def test_aux_comes_through():
 
 
 def test_python_numbers_are_planned_as_jit_passes_them():
-    def loss(params, x, scale, count):
-        return deep_loss(params, x * scale) / count
+    def loss(params, x, scale, count, flip):
+        return deep_loss(params, jnp.where(flip, -x, x) * scale) / count
 
-    assert check_plan(loss, *deep()[1:], 0.5, 3) < 0.6
+    assert check_plan(loss, *deep()[1:], 0.5, 3, True) < 0.6
 
 
 def test_static_arguments_and_leaves_stay_static():
@@ -140,7 +153,11 @@ def test_static_arguments_and_leaves_stay_static():
     def bound(fun):
         return lambda w, x: fun({"w": w, "first": jnp.cos, "name": "m"}, x, True, 6)
 
-    assert peak(gradient(bound(plan.fn), params, x)) == plan.peak_bytes < plan.baseline_bytes
+    assert (
+        peak(compile_gradient(bound(plan.fn), params, x, options=plan.compiler_options))
+        == plan.peak_bytes
+        < plan.baseline_bytes
+    )
     assert_same_gradient(bound(plan.fn), bound(loss), params, x)
 
 

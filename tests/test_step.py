@@ -1,4 +1,5 @@
 import chex
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -262,6 +263,62 @@ def test_the_states_dtypes_never_change():
     assert jax.tree.map(jax.typeof, step(state, normal(2, 4))[0]) == types
 
 
+def test_a_model_may_have_functions_and_flags_among_its_leaves():
+    mlp = eqx.nn.MLP(4, 4, 8, 1, key=jax.random.key(0))
+    model, x = eqx.nn.Sequential([mlp, eqx.nn.Dropout(0.5, inference=True)]), normal(4, 4)
+
+    def loss(model, x):
+        return (jax.vmap(model)(x) ** 2).mean()
+
+    step = jaxckpt.train_step(loss, SGD, microbatches=2)
+    trained = step.model(step(step.init(model), x)[0])
+    grads = eqx.filter_grad(loss)(model, x)
+    updates, _ = (tx := jaxckpt.accumulate(SGD, 1)).update(grads, tx.init(grads), model)
+    np.testing.assert_allclose(loss(trained, x), loss(eqx.apply_updates(model, updates), x), 1e-5)
+
+
+def test_a_microbatch_of_no_weight_leaves_statistics_alone():
+    def loss(w, batch, model_state):
+        result = masked(w, batch)
+        return result._replace(model_state=model_state / 2 + result.metrics["mean"])
+
+    step = jaxckpt.train_step(loss, SGD, microbatches=2)
+    batch = {"x": jnp.array([3.0, 9]), "mask": jnp.array([1, 0]), "scale": 1}
+    assert step(step.init(0.0, model_state=2.0), batch)[0].model_state == 4
+
+
+def test_an_empty_array_in_the_batch_is_not_its_row_count():
+    step = jaxckpt.train_step(lambda w, batch: linear(w, batch[1]), SGD)
+    assert step(step.init(0.0), (jnp.ones((0, 3)), jnp.ones(2)))[0].params == -1
+
+
+def test_float64_stays_exact():
+    with jax.enable_x64():
+        step = jaxckpt.train_step(linear, jaxckpt.accumulate(SGD, 1), microbatches=3)
+        assert step(step.init(0.0), jnp.ones(7))[0].params.item() == pytest.approx(-1, 1e-15)
+
+
+def test_optimizers_that_take_no_loss_run_and_those_that_need_more_say_so():
+    sam = optax.contrib.sam(SGD, optax.chain(optax.contrib.normalize(), SGD))
+    step = jaxckpt.train_step(linear, sam)
+    assert step(step.init(0.0), jnp.ones(2))[0].step == 1
+    step = jaxckpt.train_step(linear, optax.lbfgs())
+    with pytest.raises(jaxckpt.ConfigError, match=r"value_fn.*jaxckpt\.plan"):
+        step(step.init(0.0), jnp.ones(2))
+
+
+def test_a_rule_that_closes_over_a_traced_value_trains_and_explains_a_refusal():
+    def loss(w, x):
+        positive, passing = x > 0, jax.custom_vjp(lambda y: y)
+        passing.defvjp(lambda y: (y, None), lambda _, g: (g * positive,))
+        return passing(w * x).sum()
+
+    step, x = jaxckpt.train_step(loss, SGD, accumulation="checkpointing"), jnp.array([2.0, -3])
+    assert step(step.init(0.0), x)[0].params == -2
+    with pytest.raises(jaxckpt.BudgetError, match=r"test_step.py:\d+ has a rule that closes over"):
+        jaxckpt.plan(loss, jnp.zeros(()), x, budget=1)
+
+
 def test_it_runs_under_strict_promotion():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         step = jaxckpt.train_step(lambda w, x: (w * x).mean(), SGD, clip_norm=9, microbatches=2)
@@ -280,7 +337,7 @@ def test_it_runs_under_strict_promotion():
         (linear, {"clipnorm": 1}, 1.0, None, "Did you mean 'clip_norm'"),
         (linear, {"budget": "-1MB"}, 1.0, None, "^budget: .*negative"),
         (linear, {}, {"n": np.arange(2)}, None, r"params\['n'\].*model_state"),
-        (linear, {}, {"f": jnp.sin}, None, r"params\['f'\].*partition"),
+        (lambda w, x, key: w, {}, 1.0, None, "'key'.*step.init"),
         (linear, {}, 1.0, {"file": "a.txt"}, r"batch\['file'\] is a str"),
         (linear, {"microbatches": 3}, 1.0, {"x": np.ones(2)}, r"2 rows of batch\['x'\]"),
         (linear, {"microbatches": 2}, 1.0, [np.ones(2), np.ones(3)], r"batch\[1\] has 3 rows"),

@@ -21,7 +21,7 @@ SYNCED = ["synchronous", "overlapped"]
 
 
 def on_devices(fun, how, count=2, options=None):
-    """`fun(shared, own)`, where each device has one row of `own`. Each result gets a device axis."""
+    """`fun(shared, own)`, with one row of `own` on each device. Results get a device axis."""
     if how == "pmap":
         return jax.pmap(fun, "data", in_axes=(None, 0), devices=jax.devices()[:count])
     kind = AxisType.Explicit if how == "explicit" else AxisType.Auto

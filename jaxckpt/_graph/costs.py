@@ -30,6 +30,7 @@ class Cost:
     factor_bytes: int = 0  # More of that, which the compiler fuses away except in a loop.
     scratch_bytes: int = 0  # What its derivative needs while it runs.
     runs_once: bool = False
+    closes_over_tracers: bool = False  # A custom derivative's rule does.
     bodies: tuple["Profile", ...] = ()
 
 
@@ -40,6 +41,16 @@ class Profile:
     graph: Graph
     costs: list[Cost]
     active: frozenset[int]  # The values that a gradient flows through.
+
+    @functools.cached_property
+    def closure(self) -> Node | None:
+        """A custom derivative whose rule closes over a traced value. If that value is the graph's
+        own, the rule is tied to the trace that made the graph, which then cannot be run again."""
+        for node, cost in zip(self.graph.nodes, self.costs, strict=True):
+            found = [node] if cost.closes_over_tracers else [body.closure for body in cost.bodies]
+            if any(found):
+                return next(filter(None, found))
+        return None
 
     @functools.cached_property
     def seconds(self) -> float:
@@ -125,8 +136,12 @@ class Profiler:
         # A rule runs whenever an operand varies, even if no gradient comes back through it.
         operands = varied if any(varied) else [is_inexact(graph.avals[v]) for v in node.inputs]
         derivative = self._derivative(graph, node, operands) if any(operands) else None
-        if derivative is not None and derivative.runs_once:
-            cost = dataclasses.replace(cost, runs_once=True)
+        if derivative is not None:
+            cost = dataclasses.replace(
+                cost,
+                runs_once=cost.runs_once or derivative.runs_once,
+                closes_over_tracers=derivative.closes_over_tracers and any(varied),
+            )
         if not any(varied):
             return cost
         if derivative is None or (cost.kind <= Kind.COSTLY and not derivative.forward_flops):

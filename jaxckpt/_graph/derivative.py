@@ -18,6 +18,7 @@ class Derivative(NamedTuple):
     residual_bytes: int  # The size of that, leaving out the operation's results.
     forward_flops: int
     runs_once: bool  # Its rules have effects, which the operation itself may not show.
+    closes_over_tracers: bool = False
 
 
 def is_inexact(aval: Any) -> bool:
@@ -42,11 +43,13 @@ def trace_derivative(graph: Graph, node: Node, active: Sequence[bool]) -> Deriva
             axes = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
             trace = jax.make_jaxpr(both_passes, axis_env=axes or None, return_shape=True)
             closed, (residuals, results, _) = trace(*(graph.avals[v] for v in node.inputs))
+    except jax.errors.UnexpectedTracerError:
+        return Derivative((), False, 0, 0, False, closes_over_tracers=True)
     except Exception:
         # The rule may be for forward mode only, or never be needed. If it is needed and broken,
         # JAX says so when the real gradient is taken.
         return None
-    jaxpr, _ = _compat.open_jaxpr(closed)
+    jaxpr, consts = _compat.open_jaxpr(closed)
     kept = {var for var in jaxpr.outvars[: len(residuals)] if not isinstance(var, Literal)}
     forward = len(residuals) + len(results)
     made = kept.difference(jaxpr.invars)
@@ -57,4 +60,5 @@ def trace_derivative(graph: Graph, node: Node, active: Sequence[bool]) -> Deriva
         residual_bytes=sum(nbytes(var.aval) for var in made.difference(returned)),
         forward_flops=live_flops(closed, [at < forward for at in range(len(jaxpr.outvars))]),
         runs_once=any(map(runs_once, jaxpr.eqns)),
+        closes_over_tracers=any(isinstance(const, jax.core.Tracer) for const in consts),
     )

@@ -90,8 +90,8 @@ RULES = {
 }
 UNKNOWN = Rule(Kind.HEAVY, Reads.BOTH, 10)
 
-# These declare no effect, but a second run could give another result or be seen from outside.
-_UNREPEATABLE = frozenset({"rng_uniform", "pure_callback", "ffi_call", "new_ref", "freeze"})
+# These declare no effect, but a second run could give another result.
+_UNREPEATABLE = frozenset({"rng_uniform", "new_ref", "freeze"})
 
 
 def equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:

@@ -60,6 +60,8 @@ class Trace:
     arrays: list[Any]
     result: Skeleton
     memory: MemoryOptimizationConfig
+    function: Callable[..., list[Any]]  # What was traced, from arrays to arrays.
+    replays: bool = True  # Or else, to run unchanged, the function is called again.
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -71,7 +73,7 @@ class Trace:
         return self.result.fill(self.jaxpr.out_avals)
 
     def run_unchanged(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        return jaxpr_as_fun(self.jaxpr)(*arrays)
+        return (jaxpr_as_fun(self.jaxpr) if self.replays else self.function)(*arrays)
 
 
 def trace(
@@ -103,13 +105,13 @@ def trace(
         raise FunctionError(
             f"{caller}: {name} cannot be traced, because it needs the value of an array: {cause}\n"
             "It must work under jax.jit. Branch with jnp.where or jax.lax.cond, use jax.numpy "
-            "instead of NumPy, or pass the value as a Python bool, number or string."
+            "instead of NumPy, or make the value static by closing over it."
         ) from error
     except Exception as error:
         if type(error).__name__ == "TraceContextError":  # Flax refuses to change a closed-over one.
             raise _stateful_module(caller) from error
         raise
-    return Trace(jaxpr, arrays, results[0], memory)
+    return Trace(jaxpr, arrays, results[0], memory, flat)
 
 
 def _module_state(tree: Any) -> list[tuple[Any, list[Any]]]:

@@ -55,7 +55,8 @@ def candidates(problem: Problem, most_flops: int, plain_peak: int | None) -> lis
     search = Search(problem.target, most_flops=most_flops / count)
     context = Context(holds_gradients=problem.is_step, plain_peak=plain_peak)
     options = search.options(problem.profile, context)
-    return [problem.candidate(o) for o in options if problem.may_recompute or not o.recipe]
+    may_recompute = problem.may_recompute and problem.profile.closure is None
+    return [problem.candidate(o) for o in options if may_recompute or not o.recipe]
 
 
 def fit(problem: Problem, budget: Budget) -> Fit:

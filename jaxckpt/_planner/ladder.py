@@ -19,6 +19,7 @@ from jaxckpt._planner.recipe import Choice, frontier
 _STATION_RATIO = 1.2
 _FEWEST_STATIONS = 6
 _RUNGS_PER_STATION = 4
+_MOST_TRIES_FOR_LEAST = 5
 _USUAL_ERROR = 1.08  # Compiled temporaries over modelled ones.
 
 
@@ -73,11 +74,14 @@ class Ladder:
         return self._rungs[next((at for at in between if self._fits(at, budget, known)), known)]
 
     def _least_station(self) -> int:
-        last = len(self._stations) - 1
-        tried = [0, last]
-        if last > 1 and self._expect(self._stations[-2], 1.1) < self._peak(self._stations[-1]):
-            tried.insert(1, last - 1)
-        return min(tried, key=lambda station: self._peak(self._stations[station]))
+        """The leanest station, unless the model is so wrong there that a faster one may beat it."""
+        peaks = {0: self._peak(0)}
+        for station in range(len(self._stations) - 1, 0, -1)[:_MOST_TRIES_FOR_LEAST]:
+            rung, best = self._stations[station], min(peaks, key=peaks.__getitem__)
+            if len(peaks) > 1 and (self._expect(rung, 1.1) >= peaks[best] or best > station + 2):
+                break
+            peaks[station] = self._peak(rung)
+        return min(sorted(peaks), key=peaks.__getitem__)
 
     def _fits(self, rung: int, budget: int, known: int) -> bool:
         """Whether `rung` fits. It is compiled only if the error at the `known` rung gives hope."""

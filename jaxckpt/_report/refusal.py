@@ -2,7 +2,7 @@
 
 from jaxckpt._planner.check import Memory
 from jaxckpt._planner.fit import Problem
-from jaxckpt._report.values import describe
+from jaxckpt._report.values import describe, printable_line
 from jaxckpt._sizes import format_bytes
 
 
@@ -25,7 +25,12 @@ def refusal(budget: int, least: Memory, problem: Problem) -> str:
         sentences.append(
             f"The largest value is {largest.type} ({format_bytes(largest.size)}) at {largest.line}."
         )
-    if not problem.may_recompute:
+    if (rule := problem.profile.closure) is not None:
+        advice = (
+            f"Nothing can be recomputed, because the custom derivative at {printable_line(rule)} "
+            "has a rule that closes over a traced value: pass that value to it as an argument"
+        )
+    elif not problem.may_recompute:
         advice = (
             'Recomputation is off: try checkpointing="balanced" and '
             "enable_gradient_checkpointing=True"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jaxckpt._graph.costs import Profile
 from jaxckpt._planner.recipe import Call, Choice, Loop, Recipe, Segment
-from jaxckpt._report.values import describe, fates
+from jaxckpt._report.values import fates, printable_line
 from jaxckpt._sizes import format_bytes
 
 _ROWS = 8  # For each fate.
@@ -90,8 +90,7 @@ def _loops(profile: Profile, recipe: Recipe) -> Iterator[str]:
         node, bodies = profile.graph.nodes[step.start], profile.costs[step.start].bodies
         if isinstance(step, Loop):
             runs = " + ".join(" x ".join(map(str, run.shape)) for run in step.runs)
-            line = describe(profile.graph, node, node.outputs[0]).line
-            yield f"scan      {runs} trips, at {line}"
+            yield f"scan      {runs} trips, at {printable_line(node)}"
         for index, child in enumerate(_children(step)):
             inside = profile if isinstance(step, Segment) else bodies[index % len(bodies)]
             yield from _loops(inside, child)

@@ -27,9 +27,14 @@ def describe(graph: Graph, node: Node, value: int, fate: str = "", count: int = 
     for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i")):
         dtype = dtype.replace(long, short)
     shape = ",".join(map(str, getattr(aval, "shape", ())))
-    # A file's name may hold control characters, which a terminal would obey.
-    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in user_line(node.source))
-    return Value(fate, f"{dtype}[{shape}]", node.name, line, graph.sizes[value], count)
+    return Value(
+        fate, f"{dtype}[{shape}]", node.name, printable_line(node), graph.sizes[value], count
+    )
+
+
+def printable_line(node: Node) -> str:
+    """A file's name may hold control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in user_line(node.source))
 
 
 def fates(profile: Profile, recipe: Recipe, count: int = 1) -> Iterator[Value]:

@@ -1,12 +1,14 @@
 """The gradient of a whole batch, from those of its microbatches and devices."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxckpt._graph.derivative import is_inexact
 from jaxckpt._loss import Loss
 from jaxckpt._step.microbatches import Split
 from jaxckpt._step.objective import with_changes
@@ -48,17 +50,17 @@ class Combiner:
         sums = _Sums(
             self.constrain(empty_sums(state.params)) if self.split.count > 1 else None,
             jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), (shapes.value, shapes.metrics)),
-            jnp.zeros((), jnp.float32),
+            jnp.zeros((), float),
             {at: leaves[at] for group in self.groups for at in group.shapes.model_state},
         )
 
-        def add(sums: _Sums, group: Group, index: Any, reduce: bool = False) -> _Sums:
+        def add(group: Group, sums: _Sums, index: Any, reduce: bool = False) -> tuple[_Sums, None]:
             # The first microbatches are one row larger than the rest, if the count does not divide.
             size, larger = divmod(self.split.rows, self.split.count)
             rows = self.split.take(batch, index * size + jnp.minimum(index, larger), group.size)
             own_key = None if key is None else jax.random.fold_in(key, index)
             current = state.replace(model_state=with_changes(state.model_state, sums.changed))
-            return self._add(sums, group, *group.forward(current, rows, own_key), reduce)
+            return self._add(sums, group, *group.forward(current, rows, own_key), reduce), None
 
         # To be reduced while it is still being computed, the last microbatch leaves the loop.
         peeled = self.sync is not None and (self.sync.bucket_bytes or self.split.count == 1)
@@ -66,14 +68,14 @@ class Combiner:
         for group in self.groups:
             indices = jnp.arange(first, min(first := first + group.trips, looped))
             if len(indices):
-                sums, _ = jax.lax.scan(lambda s, i, g=group: (add(s, g, i), None), sums, indices)
+                sums, _ = jax.lax.scan(functools.partial(add, group), sums, indices)
         if peeled:
-            sums = add(sums, self.groups[-1], looped, reduce=True)
+            sums, _ = add(self.groups[-1], sums, looped, reduce=True)
         grads, reported, weight, changed = sums
         if self.sync is not None:
             grads = grads if peeled else self.sync.reduce(grads)
+            changed = {at: agree(leaf, weight != 0) for at, leaf in changed.items()}
             reported, weight = jax.lax.psum((reported, weight), DATA)
-            changed = jax.tree.map(agree, changed)
         value, metrics = mean_of(reported, weight)
         return mean_of(grads, weight) if self.mean else grads, Loss(value, weight, metrics, changed)
 
@@ -81,7 +83,7 @@ class Combiner:
         """One microbatch and nothing to reduce: its gradient needs no accumulator."""
         value, pull_back, loss = self.groups[0].forward(state, batch, key)
         (grads,) = pull_back(jnp.ones_like(value))
-        weight = jnp.asarray(self._weigh(self.groups[0], loss), jnp.float32)
+        weight = jnp.asarray(self._weigh(self.groups[0], loss), float)
         if not self.mean and loss.weight is not None:
             grads = add_weighted(empty_sums(grads), grads, weight)
         return self.constrain(grads), loss._replace(weight=weight)
@@ -102,5 +104,9 @@ class Combiner:
         else:
             (grads,) = self.sync.add_gradient(sums.grads, pull_back, value, weight, reduce=reduce)
         reported = add_weighted(sums.reported, (loss.value, loss.metrics), weight)
-        changed = sums.changed | loss.model_state
+        # Statistics of no rows are NaN. Counters and random streams move on in any case.
+        changed = sums.changed | {
+            at: jnp.where(weight == 0, sums.changed[at], new) if is_inexact(new) else new
+            for at, new in loss.model_state.items()
+        }
         return _Sums(self.constrain(grads), reported, sums.weight + weight, changed)

@@ -29,13 +29,15 @@ class Split:
     def of(cls, batch: Any, count: int, placement: Placement) -> "Split":
         arrays = {path: x for path, x in by_path(batch, "batch").items() if x.shape}
         if count == 1:
-            return cls(1, next((x.shape[0] // placement.devices for x in arrays.values()), 1))
+            # With nothing to split, the arrays need not agree. The largest is surely per row.
+            largest = max(arrays.values(), key=lambda x: x.size, default=None)
+            return cls(1, 1 if largest is None else max(largest.shape[0] // placement.devices, 1))
         rows = count_rows(batch) // placement.devices
         if count > rows:
             where = " on each device" if placement.devices > 1 else ""
             raise ConfigError(
-                f"microbatches: {count} is more than the {rows} rows of {next(iter(arrays))}{where}. "
-                f"Give {rows} at most, or a larger batch."
+                f"microbatches: {count} is more than the {rows} rows of {next(iter(arrays))}"
+                f"{where}. Give {rows} at most, or a larger batch."
             )
         blocks = math.lcm(*map(row_shards, arrays.values())) // placement.devices
         blocks = blocks if count * blocks <= rows else 1
@@ -43,7 +45,7 @@ class Split:
 
     @property
     def sizes(self) -> list[tuple[int, int]]:
-        """How many microbatches take how many rows of a block: two sizes at most, the larger first."""
+        """How many microbatches take how many rows of a block. The larger size comes first."""
         size, larger = divmod(self.rows, self.count)
         return [(n, size) for n, size in ((larger, size + 1), (self.count - larger, size)) if n]
 

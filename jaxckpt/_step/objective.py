@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -70,7 +71,7 @@ class Objective:
             pairs = enumerate(zip(before, jax.tree.leaves(loss.model_state), strict=False))
             changed = {at: _like(new, old) for at, (old, new) in pairs if new is not old}
             value = jnp.asarray(loss.value, wide(jnp.result_type(loss.value)))
-            weight = None if loss.weight is None else jnp.asarray(loss.weight, jnp.float32)
+            weight = None if loss.weight is None else jnp.asarray(loss.weight, float)
             metrics = jax.tree.map(
                 lambda x: jnp.asarray(x, wide(jnp.result_type(x))), dict(loss.metrics or {})
             )
@@ -82,11 +83,13 @@ class Objective:
         fun: Callable[..., Loss] = normalized
         if shards is not None:
             fun = _on_shards(normalized, shards, memory)
-        # What it was traced on is of no further use, and holds tracers.
-        self._trace = dataclasses.replace(trace(fun, args, given, memory, "train_step"), arrays=[])
-        graph = self._trace.graph
+        _check_keywords(loss_fn, given)
+        traced = trace(fun, args, given, memory, "train_step")
+        graph = traced.graph
         varied = set(graph.inputs[: len(jax.tree.leaves(state.params))])
         self.profile = Profiler(target).profile(graph, varied, set(graph.outputs[:1]))
+        # What it was traced on is of no further use, and holds tracers.
+        self._trace = dataclasses.replace(traced, arrays=[], replays=self.profile.closure is None)
         self.shapes: Loss = self._trace.result_shapes
 
     def forward(
@@ -143,6 +146,18 @@ def _on_shards(
 def with_changes(model_state: Any, changed: Mapping[int, jax.Array]) -> Any:
     leaves, treedef = flatten(model_state)
     return treedef.unflatten(changed.get(at, leaf) for at, leaf in enumerate(leaves))
+
+
+def _check_keywords(loss_fn: Callable[..., Any], given: dict[str, Any]) -> None:
+    try:
+        inspect.signature(loss_fn, follow_wrapped=False).bind("params", "batch", **given)
+    except ValueError:  # It has no signature to check.
+        return
+    except TypeError as error:
+        raise FunctionError(
+            f"train_step: the loss is called with {', '.join(['params', 'batch', *given])}: "
+            f"{error}. It gets key and model_state by keyword, each only if step.init was given it."
+        ) from None
 
 
 def _like(new: Any, old: jax.Array) -> jax.Array:

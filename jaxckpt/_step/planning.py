@@ -8,7 +8,7 @@ import jax
 from jaxckpt._planner import estimate
 from jaxckpt._planner.fit import Fit, Problem, candidates, fit
 from jaxckpt._planner.ladder import Candidate
-from jaxckpt._planner.recipe import Choice
+from jaxckpt._planner.recipe import PLAIN, Choice
 from jaxckpt._sizes import to_budget
 from jaxckpt._step import microbatches
 from jaxckpt._step.program import Program
@@ -41,7 +41,9 @@ def plan_step(program: Program) -> Fit:
         is_step=True,
     )
     if memory.max_memory_usage is None and not automatic:
-        option = estimate.by_strategy(problem.profile, program.target, strategy, memory)
+        option = PLAIN
+        if problem.profile.closure is None:
+            option = estimate.by_strategy(problem.profile, program.target, strategy, memory)
         return Fit(problem.candidate(option), None, problem.checker())
     if automatic:
         problem = dataclasses.replace(problem, more=lambda flops: _splits(program, problem, flops))

@@ -88,7 +88,8 @@ class Program:
 
     def trace(self, choice: Choice) -> jax.stages.Traced:
         combine = self._combiner(choice)
-        finish = functools.partial(update, self.optimizer, self.config)
+        weighted = combine.groups[0].shapes.weight is not None
+        finish = functools.partial(update, self.optimizer, self.config, weighted)
 
         def gradient(state: TrainState, batch: Any) -> Any:
             key = None if state.key is None else jax.random.split(state.key)[1]

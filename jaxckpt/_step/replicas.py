@@ -7,17 +7,20 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt._step.placement import DATA
-from jaxckpt._update import wide
+from jaxckpt._update import add_weighted, empty_sums, mean_of
 
 _SKETCH_WIDTH = 64
 
 
-def agree(leaf: jax.Array) -> jax.Array:
-    """One value for all devices: the mean if it is floating, and otherwise the first device's."""
+def agree(leaf: jax.Array, counts: jax.Array) -> jax.Array:
+    """One value for all devices. If it is floating, that is the mean of the devices for which
+    `counts` holds, and otherwise it is the first device's."""
     if jnp.issubdtype(leaf.dtype, jnp.inexact):
-        return jax.lax.pmean(leaf.astype(wide(leaf.dtype)), DATA).astype(leaf.dtype)
+        share = counts.astype(float)
+        sums = jax.lax.psum((add_weighted(empty_sums(leaf), leaf, share), share), DATA)
+        return mean_of(*sums).astype(leaf.dtype)
     if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        bits = agree(jax.random.key_data(leaf))
+        bits = agree(jax.random.key_data(leaf), counts)
         return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))
     return jax.lax.all_gather(leaf, DATA)[0]
 

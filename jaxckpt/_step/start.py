@@ -85,7 +85,7 @@ def _shardings(state: TrainState, given: tuple[Any, Any, Any], placement: Placem
 
 
 def _check(params: Any, key: Any, model_state: Any, placement: Placement) -> None:
-    advice = "Keep it out of the state: close over it, as equinox.partition or nnx.split allow."
+    advice = "Keep it out of the state, and close over it."
     for name, tree in (("params", params), ("model_state", model_state)):
         check_arrays(tree, name, advice)
         placement.check_same_mesh(tree, name)

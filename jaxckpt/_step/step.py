@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxckpt._config import Config, memory_settings, replace, to_settings
 from jaxckpt._errors import ConfigError, JaxckptError
+from jaxckpt._graph.trace import Skeleton, is_array, split_arrays
 from jaxckpt._plan import Plan, make_plan
 from jaxckpt._step.objective import in_compute_dtype
 from jaxckpt._step.placement import Placement, check_mesh
@@ -23,6 +24,11 @@ from jaxckpt._strategies import GradSyncStrategy
 from jaxckpt._targets import find_target
 from jaxckpt._trees import by_path, flatten
 from jaxckpt._update import with_extra_args
+
+OTHER_MODEL = (
+    "train_step: this step was started with a model of another structure or mode. "
+    "Make a step for each."
+)
 
 
 class _Planned:
@@ -65,7 +71,8 @@ class TrainStep:
             raise ConfigError(f"loss_fn: {loss_fn!r} is not a function of (params, batch).")
         check_mesh(mesh)
         self.config, self._mesh = config, mesh
-        self._loss_fn = in_compute_dtype(loss_fn, config)
+        self._user_loss = loss_fn
+        self._skeleton: Skeleton | None = None  # Of a model whose leaves are not all arrays.
         self._optimizer = with_extra_args(optimizer, "optimizer")
         self._target = find_target(
             target, GradSyncStrategy.SYNCHRONOUS if mesh is None else config.sync
@@ -78,8 +85,33 @@ class TrainStep:
 
         The loss gets `key` and `model_state` by keyword, each only if it is given here.
         """
-        given = params, key, model_state
+        given = self._arrays_of(params), key, model_state
         return first_state(given, self._optimizer, self.config, self._placement(given))
+
+    def model(self, state: TrainState) -> Any:
+        """What `init` was given as `params`, with the arrays of `state`, which it shares."""
+        return self._whole(state.params)
+
+    def _whole(self, params: Any) -> Any:
+        return params if self._skeleton is None else self._skeleton.fill(jax.tree.leaves(params))
+
+    def _arrays_of(self, params: Any) -> Any:
+        """`params`, with None for what is not an array if it has flags, functions or strings."""
+        skeleton = split_arrays(params)[1]
+        if all(type(leaf) in (int, float, complex) for leaf in skeleton.static.values()):
+            return params
+        if self._skeleton is not None and vars(self._skeleton) != vars(skeleton):
+            raise ConfigError(OTHER_MODEL)
+        self._skeleton = skeleton
+        return jax.tree.map(lambda leaf: leaf if is_array(leaf) else None, params)
+
+    @property
+    def _loss_fn(self) -> Callable[..., Any]:
+        def whole_model_loss(params: Any, batch: Any, **given: Any) -> Any:
+            return self._user_loss(self._whole(params), batch, **given)
+
+        fun = self._user_loss if self._skeleton is None else whole_model_loss
+        return in_compute_dtype(fun, self.config)
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         state, metrics = self._run(state, batch)

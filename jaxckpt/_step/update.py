@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxckpt._accumulate import accumulate_states
+from jaxckpt._accumulate import ROWS, AccumulateState, accumulate_states
 from jaxckpt._config import Config
+from jaxckpt._errors import ConfigError
 from jaxckpt._loss import Loss
 from jaxckpt._step.objective import with_changes
 from jaxckpt._step.state import TrainState
-from jaxckpt._update import as_given, clip, either, global_norm, in_dtypes_of, times
+from jaxckpt._strategies import GradientAccumulationStrategy
+from jaxckpt._update import as_given, clip, either, global_norm, in_dtypes_of, times, wide
 
 Metrics = dict[str, Any]
 GRADIENT = "_gradient"  # Among the compiled program's metrics when snapshots are recorded.
@@ -20,29 +22,41 @@ GRADIENT = "_gradient"  # Among the compiled program's metrics when snapshots ar
 def update(
     optimizer: optax.GradientTransformationExtraArgs,
     config: Config,
+    weighted: bool,
     state: TrainState,
     grads: Any,
     loss: Loss,
 ) -> tuple[TrainState, Metrics]:
+    """`weighted` says whether the loss gave its weight, which is otherwise its row count."""
     scale = state.loss_scale
     if scale is not None:
         grads = jax.tree.map(lambda g: times(g, 1 / scale.scale), grads)
     norm = global_norm(grads)
-    applied = norm.finite & (loss.weight > 0)
-    extra = {"value": loss.value}
-    if accumulate_states(state.opt_state):
-        extra["weight"] = loss.weight
+    usable = norm.finite & (jnp.asarray(loss.weight) > 0)
     leaves = jax.tree.leaves(state.model_state)
     old = state.params, state.opt_state, {at: leaves[at] for at in loss.model_state}
 
-    def apply() -> Any:
-        clipped = as_given(clip(grads, norm, config.clip_norm), state.params)
-        updates, opt_state = optimizer.update(clipped, state.opt_state, state.params, **extra)
+    def apply(grads: Any, **extra: Any) -> Any:
+        given = (
+            as_given(clip(grads, norm, config.clip_norm), state.params),
+            state.opt_state,
+            state.params,
+        )
+        updates, opt_state = _run_optimizer(optimizer, given, extra | {"value": loss.value})
         params = optax.apply_updates(state.params, updates)
         return in_dtypes_of(old, (params, opt_state, loss.model_state))
 
-    # Choosing leaf by leaf instead would make the compiler copy the optimizer's state.
-    params, opt_state, changed = either(applied, apply, lambda: old)
+    window = _window(state, config)
+    if window is None:
+        # Choosing leaf by leaf instead would make the compiler copy the optimizer's state.
+        params, opt_state, changed = either(usable, lambda: apply(grads), lambda: old)
+        applied, skipped = usable, ~usable
+    else:  # It decides itself when to update and what to skip, and expects its own loss scale.
+        scaled = jax.tree.map(lambda g: times(g.astype(wide(g.dtype)), window.loss_scale), grads)
+        params, opt_state, _ = apply(scaled, **{"weight" if weighted else ROWS: loss.weight})
+        changed = either(usable, lambda: loss.model_state, lambda: old[2])
+        (after,) = accumulate_states(opt_state)
+        applied, skipped = after.emitted, after.skipped > window.skipped
     new = state.replace(
         key=None if state.key is None else jax.random.split(state.key)[0],
         params=params,
@@ -50,10 +64,45 @@ def update(
         model_state=with_changes(state.model_state, changed),
         step=state.step + applied.astype(jnp.int32),
     )
-    metrics = {"loss": loss.value, "grad_norm": norm.value, "skipped": ~applied}
+    metrics = {"loss": loss.value, "grad_norm": norm.value, "skipped": skipped}
     if scale is not None:
         new = new.replace(loss_scale=scale.after(applied, norm.finite))
         metrics["loss_scale"] = jnp.copy(scale.scale)
     if config.snapshots is not None:
         metrics[GRADIENT] = grads
     return new, metrics | dict(loss.metrics or {})
+
+
+def _window(state: TrainState, config: Config) -> AccumulateState | None:
+    """The state of the `accumulate` in the optimizer, if there is one."""
+    found = accumulate_states(state.opt_state)
+    clashes = {
+        "a second accumulate": len(found) > 1,
+        "clip_norm": config.clip_norm is not None,
+        'accumulation="standard"': config.accumulation is GradientAccumulationStrategy.STANDARD,
+        "float16 loss scaling": state.loss_scale is not None,
+        "snapshots": config.snapshots is not None,
+    }
+    if found and (clash := next((name for name, on in clashes.items() if on), None)):
+        raise ConfigError(
+            f"train_step: an optimizer that holds jaxckpt.accumulate cannot be combined with "
+            f"{clash}, which would act on each microstep. Give the setting to accumulate, or use "
+            "the step's own microbatches= in its place."
+        )
+    return found[0] if found else None
+
+
+def _run_optimizer(optimizer: Any, given: tuple[Any, ...], extra: dict[str, Any]) -> Any:
+    try:
+        return optimizer.update(*given, **extra)
+    except TypeError as error:
+        if "unexpected keyword argument 'value'" in str(
+            error
+        ):  # Some claim to take any, and don't.
+            return optimizer.update(*given, **{k: v for k, v in extra.items() if k != "value"})
+        if "required keyword-only argument" in str(error):
+            raise ConfigError(
+                f"train_step: the optimizer needs more than the gradient and the loss ({error}). "
+                "Use jaxckpt.plan in a step of your own."
+            ) from error
+        raise

@@ -60,7 +60,7 @@ class Gatherer:
     has_weight: jax.Array  # Whether this device's loss counts at all.
 
     def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
-        """The outputs of `graph`, which was traced on whole arrays, for `args` that may be shards."""
+        """The outputs of `graph`, traced on whole arrays, for `args` that may be shards."""
         values = graph.constants | dict(zip(graph.inputs, args, strict=True))
         for node in graph.nodes:
             operands = [values[value] for value in node.inputs]

@@ -87,7 +87,7 @@ class _Pass:
             return
         shapes = [self.graph.avals[operand].shape for operand in node.inputs]
         if total is None:
-            parts = [None] * len(shapes)
+            parts: list[Any] = [None] * len(shapes)
         elif node.name == "concatenate":
             axis = node.eqn.params["dimension"]
             parts = list(jax.lax.split(total, [shape[axis] for shape in shapes], axis))

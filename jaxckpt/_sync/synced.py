@@ -58,7 +58,7 @@ def synced_value_and_grad(
         if member is GradSyncStrategy.NO_SYNC:
             (grads,) = pull_back(jnp.ones_like(value))
         else:
-            own = vary(jnp.asarray(1 if weight is None else weight, jnp.float32), axes)
+            own = vary(jnp.asarray(1 if weight is None else weight, float), axes)
             (sums,) = sync.add_gradient(
                 None, pull_back, value, 1.0 if weight is None else own, reduce=True
             )
