@@ -179,6 +179,13 @@ class Config(_Checked):
     snapshot_every: int = _field(100, to_count)
     snapshot_directory: str | None = _field(None, _optional(_path))
 
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Config":
+        """The settings in a TOML, YAML or JSON file. `docs/config-files.md` describes them."""
+        from jaxckpt._config_files import load  # The parsers wait until they are needed.
+
+        return load(path)
+
 
 def memory_settings(memory: object, budget: object = None) -> MemoryOptimizationConfig:
     """The `memory=` argument as settings, with `budget=` in place of their own if it is given."""

@@ -11,10 +11,11 @@ import optax
 from tqdm import tqdm
 
 from jaxckpt._cli.gpt import GPT
-from jaxckpt._config import to_count
+from jaxckpt._config import Config, to_count
 from jaxckpt._errors import ConfigError
 from jaxckpt._sizes import format_bytes, to_budget
-from jaxckpt._step.step import train_step
+from jaxckpt._step.step import TrainStep, train_step
+from jaxckpt._strategies import GradSyncStrategy
 
 _ROWS, _LENGTH = 16, 128
 
@@ -37,7 +38,18 @@ def read_text(path: Path | None) -> np.ndarray:
     return text
 
 
-def run(path: Path | None, budget: str | None, steps: int, as_json: bool) -> None:
+def make_step(loss_fn: Any, optimizer: Any, config: Config, budget: Any = None) -> TrainStep:
+    """The step for `config`. Only a step with a mesh reads `sync`, so it gets one if that is set."""
+    placement: dict[str, Any] = {}
+    if config.sync is not GradSyncStrategy.SYNCHRONOUS:
+        placement["mesh"] = jax.sharding.Mesh(jax.devices(), "data")
+    return train_step(loss_fn, optimizer, config, budget=budget, **placement)
+
+
+def run(
+    path: Path | None, budget: str | None, steps: int, as_json: bool, file: Path | None = None
+) -> None:
+    config = Config(clip_norm=1.0) if file is None else Config.load(file)
     limit = None if budget is None else to_budget(budget, "--budget")
     steps, text, random = to_count(steps, "--steps"), read_text(path), np.random.default_rng(0)
     say = (lambda line: None) if as_json else tqdm.write
@@ -56,11 +68,11 @@ def run(path: Path | None, budget: str | None, steps: int, as_json: bool) -> Non
     say(f"Training a GPT of {size:,} parameters on {format_bytes(len(text))} of text.\n")
     rate = optax.warmup_cosine_decay_schedule(1e-3, 6e-3, steps // 20, steps + 1, 6e-4)
     optimizer = optax.adamw(rate, b2=0.99)
-    if limit is None:
+    if limit is None and file is None:
         plain = train_step(loss_fn, optimizer, clip_norm=1.0, checkpointing="disabled")
         limit = plain.plan(jax.eval_shape(plain.init, params), batch).baseline_bytes // 2
 
-    step = train_step(loss_fn, optimizer, budget=limit, clip_norm=1.0)
+    step = make_step(loss_fn, optimizer, config, limit)
     state = step.init(params)
     plan = step.plan(state, batch)
     say(f"{plan}\n")
@@ -69,7 +81,7 @@ def run(path: Path | None, budget: str | None, steps: int, as_json: bool) -> Non
     with tqdm(range(1, steps + 1), unit="step", disable=not sys.stderr.isatty()) as progress:
         for done in progress:
             state, metrics = step(state, next_batch())
-            losses.append(float(metrics["loss"]))
+            losses.append(float(np.mean(metrics["loss"])))
             progress.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
             if done in (1, steps) or done % max(steps // 10, 1) == 0:
                 say(f"step {done:>{len(str(steps))}}  loss {losses[-1]:.3f}")
@@ -79,6 +91,11 @@ def run(path: Path | None, budget: str | None, steps: int, as_json: bool) -> Non
         f"{format_bytes(plan.peak_bytes)}, where the plain step needs "
         f"{format_bytes(plan.baseline_bytes)}."
     )
+    store = getattr(step, "snapshots", None)
+    kept = [] if store is None else store.checkpoints
+    if store is not None:
+        place = config.snapshot_directory
+        say(f"Gradient snapshots in {'memory' if place is None else repr(place)}: {len(kept)}.")
     if as_json:
         figures = {
             "budget_bytes": plan._budget_bytes or plan.peak_bytes,
@@ -86,5 +103,6 @@ def run(path: Path | None, budget: str | None, steps: int, as_json: bool) -> Non
             "baseline_bytes": plan.baseline_bytes,
             "first_loss": losses[0],
             "last_loss": losses[-1],
+            "snapshots": len(kept),
         }
         print(json.dumps(figures))

@@ -1,0 +1,124 @@
+"""`jaxckpt snapshots`: what a directory holds, as tables or as JSON. It never writes."""
+
+import dataclasses
+import datetime
+import json
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+from jaxckpt._errors import SnapshotError
+from jaxckpt._sizes import format_bytes
+from jaxckpt._snapshots.manifest import GradientCheckpoint, describe, json_number
+from jaxckpt._snapshots.store import GradientCheckpointer
+
+
+def run(action: str, directory: str, ids: Sequence[int], as_json: bool) -> None:
+    if not os.path.isdir(os.path.expanduser(directory)):
+        raise SnapshotError(f"{directory!r} is not a directory. Give the one that a run wrote to.")
+    store = GradientCheckpointer(directory=directory)
+    if action == "list":
+        return _list(store, as_json)
+    wanted = 1 if action == "show" else 2
+    if not ids:
+        ids = store._archive.shelf.ids()[-wanted:]
+        if len(ids) < wanted:
+            raise SnapshotError(
+                f"{directory!r} holds {len(ids)} snapshots. {action} needs {wanted}."
+            )
+    if len(ids) != wanted:
+        raise SnapshotError("diff: give two ids, or none for the newest two.")
+    return _show(store, ids[0], as_json) if action == "show" else _diff(store, ids, as_json)
+
+
+def _list(store: GradientCheckpointer, as_json: bool) -> None:
+    kept = store.checkpoints
+    if as_json:
+        _print_json([_figures(checkpoint) for checkpoint in kept])
+    else:
+        print(_overview(kept) if kept else "No snapshots.")
+    for id in sorted(set(store._archive.shelf.ids()) - {checkpoint.id for checkpoint in kept}):
+        store._archive.manifest(id)  # This names the damage, after the others have been listed.
+
+
+def _show(store: GradientCheckpointer, id: int, as_json: bool) -> None:
+    checkpoint = describe(store._archive.manifest(id))
+    store._archive.leaves(id)  # Its figures are only shown if its values are whole.
+    leaves = {path: dataclasses.asdict(leaf) for path, leaf in checkpoint.leaves.items()}
+    if as_json:
+        return _print_json(_figures(checkpoint) | {"leaves": leaves})
+    paths = sorted(leaves, key=lambda path: _worst_first(leaves[path]["norm"]))
+    headers = ["path", "shape", "dtype", "norm", "minimum", "maximum", "NaNs", "infinities"]
+    print(_overview([checkpoint]), end="\n\n")
+    print(_table(headers, [[path, *leaves[path].values()] for path in paths]))
+
+
+def _diff(store: GradientCheckpointer, ids: Sequence[int], as_json: bool) -> None:
+    distances = sorted(store.diff(*ids).items(), key=lambda pair: _worst_first(pair[1]))
+    if as_json:
+        return _print_json(dict(distances))
+    print(_table(["path", f"distance from {ids[0]} to {ids[1]}"], distances))
+
+
+def _worst_first(norm: float) -> float:
+    return -math.inf if math.isnan(norm) else -norm
+
+
+def _figures(checkpoint: GradientCheckpoint) -> dict[str, Any]:
+    figures = {name: value for name, value in vars(checkpoint).items() if name != "leaves"}
+    return figures | {"nonfinite": checkpoint.nonfinite}
+
+
+def _overview(checkpoints: list[GradientCheckpoint]) -> str:
+    headers = [
+        "id",
+        "step",
+        "reason",
+        "created",
+        "norm",
+        "raw norm",
+        "size",
+        "stored",
+        "not finite",
+    ]
+    rows = [
+        [
+            *(each.id, each.step, each.reason, _date(each.created_at), each.norm, each.raw_norm),
+            *(format_bytes(each.nbytes), format_bytes(each.stored_bytes), len(each.nonfinite)),
+        ]
+        for each in checkpoints
+    ]
+    return _table(headers, rows)
+
+
+def _date(seconds: float) -> str:
+    try:
+        return f"{datetime.datetime.fromtimestamp(seconds, datetime.UTC):%Y-%m-%d %H:%M:%SZ}"
+    except (OverflowError, OSError, ValueError):
+        return str(seconds)
+
+
+def _cell(value: object) -> str:
+    text = f"{value:.4g}" if isinstance(value, float) else "-" if value is None else str(value)
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _table(headers: list[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [[_cell(value) for value in row] for row in rows]
+    words = ("path", "shape", "dtype", "reason", "created")
+    sides = ["left" if header in words else "right" for header in headers]
+    return tabulate(cells, headers, "plain", disable_numparse=True, colalign=sides)
+
+
+def _print_json(value: Any) -> None:
+    def strict(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: strict(part) for key, part in item.items()}
+        if isinstance(item, list):
+            return [strict(part) for part in item]
+        return json_number(item) if isinstance(item, float) else item
+
+    print(json.dumps(strict(value), allow_nan=False))

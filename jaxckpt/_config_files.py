@@ -1,0 +1,143 @@
+"""Settings from a TOML, YAML or JSON file, as people save them."""
+
+import dataclasses
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jaxckpt._config import CheckpointerConfig, Config, MemoryOptimizationConfig
+from jaxckpt._errors import ConfigError, did_you_mean
+
+_LIMIT = 10**6
+_TABLES: dict[str, Any] = {"memory": MemoryOptimizationConfig, "snapshots": CheckpointerConfig}
+_KEYS = [field.name for field in dataclasses.fields(Config)] + [
+    f"{table}.{field.name}" for table, kind in _TABLES.items() for field in dataclasses.fields(kind)
+]
+_SHORT = {"budget": "memory.max_memory_usage"} | {key.split(".")[-1]: key for key in _KEYS}
+
+
+def load(path: str | os.PathLike[str]) -> Config:
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"Config.load: {path!r} is not a path.")
+    try:
+        table = _parse(Path(os.path.expanduser(path)))
+        return _settings(Config, {} if table is None else table, "")
+    except ConfigError as error:
+        raise ConfigError(f"{os.fspath(path)!r}: {error}") from error.__cause__
+
+
+def _parse(path: Path) -> Any:
+    if (parser := _PARSERS.get(path.suffix.lower())) is None:
+        raise ConfigError(f"the name does not tell the format. End it in {', '.join(_PARSERS)}.")
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(_LIMIT + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read it: {error.strerror}.") from error
+    if len(data) > _LIMIT:
+        raise ConfigError("it is over 1 MB, which no settings need. Is it the right file?")
+    try:
+        return parser(re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data))))
+    except ConfigError:
+        raise
+    except UnicodeError as error:
+        raise ConfigError(f"it is not Unicode text: {error}. Save it as UTF-8.") from error
+    except RecursionError:
+        raise ConfigError(
+            "it nests without end, or too deeply. Settings need two levels."
+        ) from None
+    except (ValueError, yaml.YAMLError) as error:
+        cause = " ".join(str(error).split())
+        if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+            cause = f"{error.problem} (at line {mark.line + 1}, column {mark.column + 1})"
+        raise ConfigError(f"it is not valid {path.suffix[1:].upper()}: {cause}.") from error
+
+
+def _settings(kind: Any, table: object, prefix: str) -> Any:
+    if not isinstance(table, dict):
+        where = f"{prefix[:-1]}: the value" if prefix else "the file"
+        raise ConfigError(f"{where} is a {type(table).__name__}. Give a table of keys and values.")
+    fields = {}
+    for key, value in table.items():
+        if (name := f"{prefix}{key}") not in _KEYS or "." in str(key):
+            raise ConfigError(f"there is no setting {name!r}.{_hint(str(key), prefix)}")
+        if name in _TABLES and value is not None:
+            value = _settings(_TABLES[name], value, f"{name}.")
+        elif isinstance(value, float) and value.is_integer():
+            value = int(value)  # `1e3` is a count too.
+        fields[key] = value
+    try:
+        return kind(**fields)
+    except ConfigError as error:
+        raise ConfigError(f"{prefix}{error}") from None
+    except OverflowError:
+        raise ConfigError("a number has too many digits. Write inf for no limit.") from None
+
+
+def _hint(key: str, prefix: str) -> str:
+    if home := _SHORT.get(last := key.split(".")[-1]):
+        table, _, name = home.rpartition(".")
+        return f" Put {name!r} " + (f"in the table {table!r}." if table else "above every table.")
+    here = [name.removeprefix(prefix) for name in _KEYS if name.startswith(prefix)]
+    here = [name for name in here if "." not in name]
+    hint = did_you_mean(last, here) or did_you_mean(last, _KEYS)
+    return hint or f" The settings here are {', '.join(here)}."
+
+
+def _once_each(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    table = {}
+    for key, value in pairs:
+        if key in table:
+            raise ConfigError(f"{key!r} is set twice. Remove one.")
+        table[key] = value
+    return table
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads numbers as YAML 1.2 does: `1e-3` is one, `010` is ten, and `1:30` is text."""
+
+    def construct_integer(self, node: Any) -> int | str:
+        if re.fullmatch(r"[-+]?[0-9][0-9_]*", node.value):
+            return int(node.value.replace("_", ""))
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+for _tag, _pattern in ("int", r"[0-9]+$"), ("float", r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"):
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(_pattern), None)
+
+
+def _expanded_size(node: yaml.Node, sizes: dict[int, int]) -> int:
+    """The text that `node` stands for with its aliases written out, without writing them."""
+    if isinstance(node, yaml.ScalarNode):
+        return len(node.value) + 1
+    if id(node) not in sizes:
+        children = node.value
+        if isinstance(node, yaml.MappingNode):
+            _once_each((k.value, v) for k, v in children if isinstance(k, yaml.ScalarNode))
+            children = [child for pair in children for child in pair]
+        sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
+    return sizes[id(node)]
+
+
+def _yaml(text: str) -> Any:
+    loader = _Loader(text)
+    if (node := loader.get_single_node()) is None:
+        return None
+    if _expanded_size(node, {}) > _LIMIT:
+        raise ConfigError("its aliases expand to over 1 MB. Write the settings out.")
+    return loader.construct_document(node)
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    ".toml": tomllib.loads,
+    ".yaml": _yaml,
+    ".yml": _yaml,
+    ".json": lambda text: json.loads(text, object_pairs_hook=_once_each),
+}

@@ -1,0 +1,1 @@
+"""Gradient snapshots: staged on the host, combined, compressed, stored and read back."""

@@ -1,0 +1,126 @@
+"""The snapshots on one shelf: adding one, reading one, and saying what went wrong."""
+
+import contextlib
+import functools
+import numbers
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from jaxckpt._config import CheckpointerConfig
+from jaxckpt._errors import SnapshotError
+from jaxckpt._snapshots import manifest as manifests
+from jaxckpt._snapshots.manifest import GradientCheckpoint, Manifest, NewerFormatError
+from jaxckpt._snapshots.peers import Peers
+from jaxckpt._snapshots.pending import Pending
+from jaxckpt._snapshots.reading import Leaf, read
+from jaxckpt._snapshots.shelves import MANIFEST, DirectoryShelf, MemoryShelf, Shelf
+from jaxckpt._snapshots.writing import Writer
+
+
+class Archive:
+    def __init__(self, config: CheckpointerConfig, directory: object) -> None:
+        self._config = config
+        self.shared = directory is not None
+        self.shelf: Shelf = DirectoryShelf(directory) if self.shared else MemoryShelf()
+        self.channel = self.shelf.name
+        self._writing = threading.Lock()
+
+    def manifest(self, id: int) -> Manifest:
+        with self._reading(id):
+            manifest = manifests.parse(self.shelf.read(id, MANIFEST), self._name(id))
+            if manifest["id"] != id:
+                raise ValueError(f"its manifest is that of snapshot {manifest['id']}")
+            return manifest
+
+    def readable(self, newest_first: bool = False) -> Iterator[Manifest]:
+        """Every manifest but the damaged ones."""
+        for id in sorted(self.shelf.ids(), reverse=newest_first):
+            try:
+                yield self.manifest(id)
+            except NewerFormatError:
+                raise
+            except SnapshotError:
+                continue
+
+    def total_steps(self) -> int:
+        return next((manifest["total_steps"] for manifest in self.readable(newest_first=True)), 0)
+
+    def leaves(self, id: int) -> list[Leaf]:
+        manifest = self.manifest(id)
+        with self._reading(id):
+            return read(manifest, functools.partial(self.shelf.read, id))
+
+    def add(
+        self, pending: Pending, created_at: float, reason: str, step: int | None = None
+    ) -> GradientCheckpoint:
+        """Store `pending`, and release it. After an error it is as it was."""
+        with self._writing:
+            try:
+                manifest = self._add(pending, created_at, reason, step)
+            except OSError as error:
+                raise SnapshotError(
+                    f"Cannot write a snapshot in {self.shelf.name}: {error.strerror or error}. "
+                    "Earlier snapshots are intact. Free some space or fix the path, and try again."
+                ) from error
+        pending.release()
+        return manifests.describe(manifest)
+
+    def _add(self, pending: Pending, created_at: float, reason: str, step: int | None) -> Manifest:
+        shelf, peers = self.shelf, Peers(self.channel, pending.processes)
+        keeper = peers.rank == 0 or not self.shared  # In memory, each has a shelf of its own.
+        layout = [[total.keys, total.shape, str(total.dtype)] for total in pending.sums.values()]
+
+        def begin() -> dict[str, Any]:
+            head = {"layout": manifests.digest(manifests.canonical(layout))}
+            if not keeper:
+                return head
+            shelf.lock()
+            total = self.total_steps() + pending.calls  # This also refuses a newer format.
+            shelf.begin(id := max(shelf.ids(), default=-1) + 1)
+            when = {"step": total if step is None else step, "created_at": created_at}
+            return head | when | {"id": id, "total_steps": total, "reason": reason}
+
+        def publish() -> None:
+            if keeper:
+                shelf.write(id, MANIFEST, manifests.dump(manifest))
+                shelf.publish(id)
+                for old in shelf.ids()[: -self._config.max_checkpoints]:
+                    shelf.remove(old)
+
+        heads = peers.each(begin)
+        id = heads[0]["id"]
+        try:
+            if len({head.pop("layout") for head in heads}) > 1:
+                raise SnapshotError(
+                    "flush: the processes have different leaves pending. Accumulate the same "
+                    "paths, in the same order, on each."
+                )
+            writer = Writer(pending, self._config, peers)
+            manifest = heads[0] | writer.write(functools.partial(shelf.write, id), self.shared)
+            peers.each(publish)
+        except BaseException:
+            if keeper:
+                shelf.abandon(id)
+            raise
+        return manifest
+
+    def _name(self, id: int) -> str:
+        return f"Snapshot {id} in {self.shelf.name}"
+
+    def _require(self, id: Any) -> None:
+        ids = self.shelf.ids()
+        if isinstance(id, bool) or not isinstance(id, numbers.Integral) or int(id) not in ids:
+            kept = f"The ids kept are {', '.join(map(str, ids))}." if ids else "None is kept."
+            raise SnapshotError(f"There is no snapshot {id!r} in {self.shelf.name}. {kept}")
+
+    @contextlib.contextmanager
+    def _reading(self, id: int) -> Iterator[None]:
+        self._require(id)
+        try:
+            yield
+        except (OSError, ValueError, RecursionError) as error:
+            self._require(id)  # A writer may have evicted it meanwhile.
+            raise SnapshotError(
+                f"{self._name(id)} is damaged or unreadable: {error}. The others are not affected."
+            ) from error

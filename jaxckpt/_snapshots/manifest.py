@@ -1,0 +1,107 @@
+"""What is known of a snapshot without its values, and the file that says it.
+
+`docs/snapshots.md` specifies the format. A change that an older reader would misread needs a new
+`VERSION`, and every older version must keep opening.
+"""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+import xxhash
+
+from jaxckpt._errors import SnapshotError
+
+FORMAT, VERSION = "jaxckpt-snapshot", 1
+Manifest = dict[str, Any]
+
+
+class NewerFormatError(SnapshotError):
+    """A snapshot is whole, but a later release wrote it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafStats:
+    """One stored leaf. `minimum` and `maximum` are of its finite values, or None with none."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    norm: float
+    minimum: float | None
+    maximum: float | None
+    nans: int
+    infinities: int
+
+
+@dataclasses.dataclass(frozen=True)
+class GradientCheckpoint:
+    """One snapshot. `norm` is as stored, `raw_norm` before clipping, and `leaves` is by path."""
+
+    id: int
+    step: int
+    created_at: float
+    norm: float
+    raw_norm: float
+    nbytes: int
+    stored_bytes: int
+    checksum: str
+    reason: str
+    leaves: dict[str, LeafStats] = dataclasses.field(repr=False, compare=False)
+
+    @property
+    def nonfinite(self) -> list[str]:
+        """The paths of the leaves that hold a NaN or an infinity."""
+        return [path for path, leaf in self.leaves.items() if leaf.nans or leaf.infinities]
+
+
+def digest(data: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def canonical(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
+
+
+def json_number(value: float) -> float | str:
+    """JSON has no NaN or infinity, so they are the texts that `float` reads."""
+    return value if math.isfinite(value) else str(value)
+
+
+def dump(manifest: Manifest) -> bytes:
+    seal = digest(canonical(manifest))
+    return canonical({"format": FORMAT, "version": VERSION, "digest": seal, "snapshot": manifest})
+
+
+def parse(data: bytes, name: str) -> Manifest:
+    """The manifest in `data`. Damage is a `ValueError`."""
+    file = json.loads(data)
+    if not isinstance(file, dict) or file.get("format") != FORMAT:
+        raise ValueError("its manifest is not one of jaxckpt's")
+    if isinstance(version := file.get("version"), int) and version > VERSION:
+        raise NewerFormatError(
+            f"{name} has the newer format {FORMAT} version {version}, and this release reads "
+            f"up to version {VERSION}. Upgrade jaxckpt, or use another directory."
+        )
+    if version != VERSION or digest(canonical(file.get("snapshot"))) != file.get("digest"):
+        raise ValueError("its manifest does not match its checksum")
+    return file["snapshot"]
+
+
+def describe(manifest: Manifest) -> GradientCheckpoint:
+    leaves = {
+        leaf["path"]: LeafStats(
+            tuple(leaf["shape"]),
+            leaf["dtype"],
+            float(leaf["norm"]),
+            *(leaf[name] for name in ("minimum", "maximum", "nans", "infinities")),
+        )
+        for leaf in manifest["leaves"]
+    }
+    names = ("id", "step", "created_at", "nbytes", "stored_bytes", "checksum", "reason")
+    return GradientCheckpoint(
+        **{name: manifest[name] for name in names},
+        norm=float(manifest["norm"]),
+        raw_norm=float(manifest["raw_norm"]),
+        leaves=leaves,
+    )

@@ -1,0 +1,66 @@
+"""Agreement between processes, through JAX's coordinator and never through the devices."""
+
+import collections
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+from jax._src.distributed import global_state  # JAX has no public way to its key-value store.
+
+from jaxckpt._errors import SnapshotError
+
+_PATIENCE_MINUTES = 10
+_rounds: collections.Counter[str] = collections.Counter()
+
+
+def processes_of(array: Any) -> set[int]:
+    """The processes that share `array`, or none if this one has all of it."""
+    if not isinstance(array, jax.Array) or array.is_fully_addressable:
+        return set()
+    return {device.process_index for device in array.sharding.device_set}
+
+
+class Peers:
+    """Processes that make the same calls in the same order on the channel `name`."""
+
+    def __init__(self, name: str, processes: Iterable[int]) -> None:
+        self._all = sorted(processes)
+        self.rank = self._all.index(jax.process_index()) if self._all else 0
+        self._channel = f"jaxckpt/{name.encode(errors='replace').hex()}/{self._all}"
+
+    def each(self, work: Callable[[], Any]) -> list[Any]:
+        """Every process's result of `work`, which JSON must hold. If one fails, all do."""
+        if not self._all:
+            return [work()]
+        try:
+            mine = work()
+        except Exception as error:
+            self._exchange({"error": f"Process {jax.process_index()} failed: {error}"})
+            raise
+        answers = self._exchange({"result": mine})
+        for answer in answers:
+            if "error" in answer:
+                raise SnapshotError(answer["error"])
+        return [answer["result"] for answer in answers]
+
+    def first(self, work: Callable[[], Any]) -> Any:
+        """The result of `work`, which only the first process does."""
+        return self.each(work if self.rank == 0 else lambda: None)[0]
+
+    def _exchange(self, message: object) -> list[Any]:
+        client: Any = global_state.client
+        turn = _rounds[self._channel]
+        _rounds[self._channel] += 1
+        keys = [f"{self._channel}/{turn}/{rank}" for rank in range(len(self._all))]
+        try:
+            client.key_value_set(keys[self.rank], json.dumps(message))
+            texts = [client.blocking_key_value_get(key, _PATIENCE_MINUTES * 60_000) for key in keys]
+            if turn:  # Whoever has answered this turn has read the last one.
+                client.key_value_delete(f"{self._channel}/{turn - 1}/{self.rank}")
+        except jax.errors.JaxRuntimeError as error:
+            raise SnapshotError(
+                f"flush: the gradients are shared by processes {self._all}, and not all answered "
+                f"in {_PATIENCE_MINUTES} minutes. Call flush on each, with the same directory."
+            ) from error
+        return [json.loads(text) for text in texts]

@@ -1,0 +1,153 @@
+"""Gradients that wait for a flush: running sums, in host buffers of our own."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt._errors import ConfigError, SnapshotError
+from jaxckpt._snapshots.paths import ancestors, keyed_leaves, path_of
+from jaxckpt._snapshots.peers import processes_of
+from jaxckpt._snapshots.pool import Pool
+from jaxckpt._snapshots.values import BLOCK, wide
+from jaxckpt._strategies import AccumulationMode
+
+Region = tuple[tuple[int, int], ...]  # A start and a stop on each axis.
+
+
+def region_of(index: Any, shape: tuple[int, ...]) -> Region:
+    return tuple(part.indices(length)[:2] for part, length in zip(index, shape, strict=True))
+
+
+@dataclasses.dataclass
+class Sum:
+    """One leaf. Its value is `pieces * factor`, so that a single term is kept bit for bit."""
+
+    keys: str
+    path: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    owned: dict[Region, bool]  # Of the processes that hold a region, exactly one owns it.
+    pieces: dict[Region, np.ndarray] = dataclasses.field(default_factory=dict)
+    factor: float = 1.0
+    weight: float = 0.0
+
+
+class Pending:
+    def __init__(self, mode: object, pool: Pool, keep_replicas: bool) -> None:
+        self.mode, self._pool, self._keep_replicas = mode, pool, keep_replicas
+        self.sums: dict[str, Sum] = {}
+        self.processes: set[int] = set()
+        self.calls = 0
+        self._paths: set[str] = set()
+        self._subtrees: set[str] = set()
+
+    def add(self, grads: Any, weight: float) -> None:
+        leaves = [(keys, _array(keys, x)) for keys, x in keyed_leaves(grads, "accumulate")[0]]
+        if len(dict(leaves)) < len(leaves):
+            raise ConfigError("accumulate: two keys of one dict print alike. Use text or numbers.")
+        regions = [self._regions(leaf) for _, leaf in leaves]
+        for (keys, leaf), owned in zip(leaves, regions, strict=True):
+            self._check(keys, leaf, owned)  # All before any is added: an error changes nothing.
+        weight = weight if self.mode is AccumulationMode.WEIGHTED_MEAN else 1.0
+        for (keys, leaf), owned in zip(leaves, regions, strict=True):
+            if keys not in self.sums:
+                path, dtype = path_of(keys, self._paths), np.dtype(leaf.dtype)
+                self.sums[keys] = Sum(keys, path, leaf.shape, dtype, owned)
+                self._paths.add(path)
+                self._subtrees.update(ancestors(keys))
+            self.processes |= processes_of(leaf)
+            with np.errstate(all="ignore"):
+                self._add_leaf(self.sums[keys], leaf, weight)
+        self.calls += 1
+
+    def scale(self, total: Sum) -> float:
+        """What turns the pieces of `total` into the combined gradient."""
+        if self.mode is AccumulationMode.SUM or total.weight == 0:
+            return total.factor
+        return total.factor / total.weight
+
+    def release(self) -> None:
+        self._pool.give_back([x for total in self.sums.values() for x in total.pieces.values()])
+        self.sums = {}
+
+    def _regions(self, leaf: Any) -> dict[Region, bool]:
+        if leaf.size == 0 or leaf.dtype == jax.dtypes.float0:
+            return {}
+        if not processes_of(leaf):
+            return {tuple((0, length) for length in leaf.shape): True}
+        owned: dict[Region, bool] = {}
+        for shard in leaf.addressable_shards:
+            region = region_of(shard.index, leaf.shape)
+            owned[region] = owned.get(region, False) or shard.replica_id == 0
+        return {region: own for region, own in owned.items() if own or self._keep_replicas}
+
+    def _check(self, keys: str, leaf: Any, owned: dict[Region, bool]) -> None:
+        if (total := self.sums.get(keys)) is None:
+            clashes = [keys] if keys in self._subtrees else self.sums.keys() & ancestors(keys)
+            if not clashes:
+                return
+            cause = f"{path_of(min(clashes))!r} is an array in one call and a subtree in another"
+        elif leaf.shape != total.shape:
+            cause = f"{total.path!r} has shape {leaf.shape}, but is pending with {total.shape}"
+        elif owned != total.owned:
+            cause = f"{total.path!r} is not spread over the processes as its pending sum is"
+        else:
+            return
+        raise _MismatchError(f"accumulate: {cause}. Nothing was added. Flush between the two.")
+
+    def _add_leaf(self, total: Sum, leaf: Any, weight: float) -> None:
+        if total.weight == 0:
+            total.dtype = np.dtype(leaf.dtype)
+            self._pool.give_back(list(total.pieces.values()))
+            for region in total.owned:
+                piece = self._pool.take(tuple(b - a for a, b in region), total.dtype)
+                piece[...] = _on_host(leaf, region) if weight else 0
+                total.pieces[region] = piece
+            total.factor = weight or 1.0
+        elif weight:
+            if leaf.dtype != total.dtype:
+                total.dtype = np.result_type(wide(total.dtype), wide(leaf.dtype))
+            for region, piece in total.pieces.items():
+                if piece.dtype != wide(total.dtype):
+                    wider = total.pieces[region] = self._pool.take(piece.shape, wide(total.dtype))
+                    wider[...] = piece
+                    self._pool.give_back([piece])
+                sums, terms = total.pieces[region].reshape(-1), _on_host(leaf, region).reshape(-1)
+                # Weights count against the largest so far, so that none overflows a sum.
+                old, new = (w / max(total.factor, weight) for w in (total.factor, weight))
+                for start in range(0, sums.size, BLOCK):
+                    block = sums[start : start + BLOCK]
+                    if old != 1:
+                        block *= old
+                    block += terms[start : start + BLOCK].astype(sums.dtype, copy=False) * new
+            total.factor = max(total.factor, weight)
+        total.weight += weight
+
+
+class _MismatchError(SnapshotError, ConfigError):
+    """An argument does not match what is pending."""
+
+
+def _array(keys: str, leaf: Any) -> Any:
+    if isinstance(leaf, jax.core.Tracer):
+        cause = "is traced. Return the gradients from jit, and accumulate them outside it"
+    elif isinstance(leaf, jax.Array) and leaf.is_deleted():
+        cause = "was deleted or donated. Accumulate it before the call that donates it"
+    else:
+        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        if isinstance(array, np.ndarray) and not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder("="))
+        if jnp.issubdtype(array.dtype, jnp.number) or array.dtype in (bool, jax.dtypes.float0):
+            return array
+        cause = f"is a {type(leaf).__name__} of {array.dtype}, not of numbers. Leave it out"
+    raise ConfigError(f"accumulate: {path_of(keys)!r} {cause}.")
+
+
+def _on_host(leaf: Any, region: Region) -> np.ndarray:
+    if not processes_of(leaf):
+        return np.asarray(leaf)
+    shards = leaf.addressable_shards
+    return np.asarray(next(s.data for s in shards if region_of(s.index, leaf.shape) == region))

@@ -1,0 +1,164 @@
+"""`GradientCheckpointer`."""
+
+import contextlib
+import datetime
+import math
+import numbers
+import os
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from jaxckpt._config import (
+    CheckpointerConfig,
+    MemoryOptimizationConfig,
+    memory_settings,
+    to_settings,
+)
+from jaxckpt._errors import ConfigError, SnapshotError
+from jaxckpt._snapshots.archive import Archive
+from jaxckpt._snapshots.manifest import GradientCheckpoint, describe
+from jaxckpt._snapshots.pending import Pending
+from jaxckpt._snapshots.pool import Pool
+from jaxckpt._snapshots.reading import as_tree
+from jaxckpt._snapshots.values import distance
+
+
+class Stats(dict[str, Any]):
+    """Figures by name, as keys or as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"stats: there is no {name!r}. There are {', '.join(self)}.")
+        return self[name]
+
+
+class GradientCheckpointer:
+    """Keeps gradients for inspection and replay. `docs/snapshots.md` describes it in full.
+
+    Args:
+        config: How snapshots are combined and kept.
+        directory: Where a later process finds them. With none, they stay in host memory.
+        memory: Its two pooling fields say whether host buffers are used again.
+    """
+
+    def __init__(
+        self,
+        config: CheckpointerConfig | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        memory: MemoryOptimizationConfig | None = None,
+    ) -> None:
+        self.config = to_settings(config, "config", CheckpointerConfig)
+        self._archive = Archive(self.config, directory)
+        self._pool = Pool(memory_settings(memory))
+        self._pending = self._new_pending()
+        self._settle: Callable[[], None] = lambda: None  # A recorder waits here for its queue.
+
+    def accumulate(self, grads: Any, weight: float = 1.0) -> None:
+        """Add a copy of a pytree, whole or in part. Only `WEIGHTED_MEAN` reads `weight`."""
+        self._pending.add(grads, _weight(weight))
+
+    def flush(self, created_at: float | datetime.datetime | None = None) -> GradientCheckpoint:
+        """Combine, clip and store what is pending, and evict the oldest snapshots."""
+        self._settle()
+        if not self._pending.sums:
+            raise SnapshotError("flush: nothing is pending. Call accumulate first.")
+        if not any(total.weight for total in self._pending.sums.values()):
+            raise SnapshotError(
+                "flush: every pending weight is 0, so there is no mean. Accumulate a gradient "
+                "with a positive weight first."
+            )
+        checkpoint = self._archive.add(self._pending, _timestamp(created_at), "flush")
+        self._pending = self._new_pending()
+        return checkpoint
+
+    def replay(self, id: int, like: Any = None) -> Any:
+        """The gradients, verified: nested dicts, or in the structure and sharding of `like`."""
+        self._settle()
+        return as_tree(self._archive.leaves(id), like, id)
+
+    def diff(self, a: int, b: int) -> dict[str, float]:
+        """The L2 distance between two snapshots, by path. A leaf in only one gives its norm."""
+        self._settle()
+        ours, theirs = ({x.path: x.whole for x in self._archive.leaves(id)} for id in (a, b))
+        distances = {}
+        for path, either in (ours | theirs).items():
+            zeros = np.broadcast_to(np.float32(0), either.shape)
+            x, y = ours.get(path, zeros), theirs.get(path, zeros)
+            if x.shape != y.shape:
+                raise SnapshotError(
+                    f"diff: {path!r} has shape {x.shape} in snapshot {a}, but {y.shape} in "
+                    f"snapshot {b}. Compare two snapshots of one model."
+                )
+            distances[path] = distance(x, y)
+        return distances
+
+    @property
+    def checkpoints(self) -> list[GradientCheckpoint]:
+        """What is kept, oldest first."""
+        self._settle()
+        return [describe(manifest) for manifest in self._archive.readable()]
+
+    def latest(self) -> GradientCheckpoint | None:
+        """The newest snapshot, if there is one."""
+        self._settle()
+        return next(map(describe, self._archive.readable(newest_first=True)), None)
+
+    @property
+    def pending(self) -> list[str]:
+        """The paths that are not yet flushed."""
+        return [total.path for total in self._pending.sums.values()]
+
+    def stats(self) -> Stats:
+        """Counts and norms of what is kept, the leaves that are not finite, and the pool's use."""
+        kept = self.checkpoints
+        norms = [checkpoint.norm for checkpoint in kept if math.isfinite(checkpoint.norm)]
+        return Stats(
+            total_checkpoints=len(kept),
+            total_steps=self._archive.total_steps() + self._pending.calls,
+            pending_tensors=len(self._pending.sums),
+            avg_checkpoint_norm=math.fsum(norm / len(norms) for norm in norms),
+            max_checkpoint_norm=max(norms, default=0.0),
+            nonfinite={each.id: each.nonfinite for each in kept if each.nonfinite},
+            damaged=sorted(set(self._archive.shelf.ids()) - {each.id for each in kept}),
+            pool_hits=self._pool.hits,
+            pool_misses=self._pool.misses,
+            pool_bytes=self._pool.nbytes,
+        )
+
+    def close(self) -> None:
+        """Let another writer have the directory. Snapshots stay readable, and nothing is flushed."""
+        try:
+            self._settle()
+        finally:
+            self._archive.shelf.unlock()
+            self._pool.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _new_pending(self) -> Pending:
+        return Pending(self.config.accumulation_mode, self._pool, not self._archive.shared)
+
+
+def _weight(value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, str) and np.ndim(value) == 0 and 0 <= float(value) < math.inf:
+            return float(value)
+    raise ConfigError(f"weight: {value!r} is not a finite number of at least 0.")
+
+
+def _timestamp(value: object) -> float:
+    if value is None:
+        return time.time()
+    if isinstance(value, datetime.datetime):
+        return value.timestamp()
+    if isinstance(value, numbers.Real) and math.isfinite(value):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    raise ConfigError(f"created_at: {value!r} is not a time. Give seconds or a datetime.")
