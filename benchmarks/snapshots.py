@@ -68,7 +68,8 @@ def growth(run, *args):
 
 
 def gpt2():
-    grads = noise(leaf.shape for leaf in jax.tree.leaves(gpt2_small()[1]))
+    params = gpt2_small()[1] | {"head": None}  # GPT-2 ties its head to its embedding.
+    grads = noise(leaf.shape for leaf in jax.tree.leaves(params))
     size = sum(leaf.nbytes for leaf in grads.values())
     with tempfile.TemporaryDirectory() as folder, GradientCheckpointer(None, folder) as store:
         copies = growth(save, store, grads) / size

@@ -39,7 +39,7 @@ def read_text(path: Path | None) -> np.ndarray:
 
 
 def make_step(loss_fn: Any, optimizer: Any, config: Config, budget: Any = None) -> TrainStep:
-    """The step for `config`. Only a step with a mesh reads `sync`, so it gets one if that is set."""
+    """The step for `config`. Only a step with a mesh reads `sync`, so it gets one if need be."""
     placement: dict[str, Any] = {}
     if config.sync is not GradSyncStrategy.SYNCHRONOUS:
         placement["mesh"] = jax.sharding.Mesh(jax.devices(), "data")

@@ -36,12 +36,8 @@ class Archive:
     def readable(self, newest_first: bool = False) -> Iterator[Manifest]:
         """Every manifest but the damaged ones."""
         for id in sorted(self.shelf.ids(), reverse=newest_first):
-            try:
-                yield self.manifest(id)
-            except NewerFormatError:
-                raise
-            except SnapshotError:
-                continue
+            if (manifest := self._if_readable(id)) is not None:
+                yield manifest
 
     def total_steps(self) -> int:
         return next((manifest["total_steps"] for manifest in self.readable(newest_first=True)), 0)
@@ -76,7 +72,9 @@ class Archive:
             if not keeper:
                 return head
             shelf.lock()
-            total = self.total_steps() + pending.calls  # This also refuses a newer format.
+            for old in shelf.ids()[: max(len(shelf.ids()) + 1 - self._config.max_checkpoints, 0)]:
+                self._if_readable(old)  # A newer format is neither evicted nor continued.
+            total = self.total_steps() + pending.calls
             shelf.begin(id := max(shelf.ids(), default=-1) + 1)
             when = {"step": total if step is None else step, "created_at": created_at}
             return head | when | {"id": id, "total_steps": total, "reason": reason}
@@ -104,6 +102,14 @@ class Archive:
                 shelf.abandon(id)
             raise
         return manifest
+
+    def _if_readable(self, id: int) -> Manifest | None:
+        try:
+            return self.manifest(id)
+        except NewerFormatError:
+            raise
+        except SnapshotError:
+            return None
 
     def _name(self, id: int) -> str:
         return f"Snapshot {id} in {self.shelf.name}"

@@ -18,7 +18,8 @@ def processes_of(array: Any) -> set[int]:
     """The processes that share `array`, or none if this one has all of it."""
     if not isinstance(array, jax.Array) or array.is_fully_addressable:
         return set()
-    return {device.process_index for device in array.sharding.device_set}
+    devices: set[Any] = array.sharding.device_set
+    return {device.process_index for device in devices}
 
 
 class Peers:

@@ -1,4 +1,4 @@
-"""Where snapshots' files are kept: in memory, or in a directory. Each appears whole or not at all."""
+"""Where snapshots are kept: in memory, or in a directory. Each appears whole or not at all."""
 
 import contextlib
 import gc

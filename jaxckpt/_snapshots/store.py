@@ -130,7 +130,7 @@ class GradientCheckpointer:
         )
 
     def close(self) -> None:
-        """Let another writer have the directory. Snapshots stay readable, and nothing is flushed."""
+        """Let another writer have the directory. Snapshots stay readable. Nothing is flushed."""
         try:
             self._settle()
         finally:

@@ -64,8 +64,8 @@ def summarize(block: np.ndarray) -> Summary:
             squares = np.einsum("i,i", x, x, dtype=np.float64)
             return Summary(scale * math.sqrt(squares), low, high, 0, 0)
         finite, nans = x[np.isfinite(x)], int(np.isnan(x).sum())
-    ends = (float(finite.min()), float(finite.max())) if finite.size else (None, None)
-    return Summary(math.nan if nans else math.inf, *ends, nans, x.size - finite.size - nans)
+    least, most = (float(finite.min()), float(finite.max())) if finite.size else (None, None)
+    return Summary(math.nan if nans else math.inf, least, most, nans, x.size - finite.size - nans)
 
 
 def total_norm(norms: Iterable[float]) -> float:

@@ -135,8 +135,9 @@ class Writer:
             values = values if values.dtype == dtype else narrow(values, dtype)
             stored = raw = values.view(np.uint8)
             if math.prod(self._sums[block.leaf].shape) > self._config.compression_threshold:
-                # Mantissas are noise. Shuffling puts the exponents, which repeat, side by side.
-                packed = blosc.compress(raw, b"zstd", 1, blosc.SHUFFLE, typesize=dtype.itemsize)
+                # Mantissas are noise. Shuffling puts the exponents, which repeat, side by side,
+                # and Blosc's own small blocks would mix the two again.
+                packed = blosc.compress(raw, b"zstd", 1, blosc.SHUFFLE, raw.size, dtype.itemsize)
                 stored = np.frombuffer(packed, np.uint8) if len(packed) < raw.size else raw
             tensors[str(number)] = stored
             entries.append(
