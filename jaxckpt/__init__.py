@@ -9,6 +9,7 @@ from jaxckpt._errors import BudgetError, ConfigError, JaxckptError, SnapshotErro
 from jaxckpt._loss import Loss
 from jaxckpt._plan import Plan, plan
 from jaxckpt._remat import policy, remat
+from jaxckpt._snapshots.store import GradientCheckpoint, GradientCheckpointer
 from jaxckpt._step.state import TrainState
 from jaxckpt._step.step import train_step
 from jaxckpt._strategies import (
@@ -28,6 +29,8 @@ __all__ = [
     "ConfigError",
     "GradSyncStrategy",
     "GradientAccumulationStrategy",
+    "GradientCheckpoint",
+    "GradientCheckpointer",
     "GradientCheckpointingStrategy",
     "JaxckptError",
     "Loss",

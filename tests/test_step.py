@@ -10,7 +10,7 @@ import pytest
 import jaxckpt
 from benchmarks.measure import error, peak
 from jaxckpt import Config, Loss, MemoryOptimizationConfig
-from tests.models import EVERYTHING, deep, normal
+from tests.models import EVERYTHING, deep, layer, normal, weights
 
 SGD = optax.sgd(1.0)
 
@@ -319,6 +319,52 @@ def test_a_rule_that_closes_over_a_traced_value_trains_and_explains_a_refusal():
         jaxckpt.plan(loss, jnp.zeros(()), x, budget=1)
 
 
+@pytest.mark.parametrize("parallel", [False, True])
+def test_it_records_on_schedule_and_when_an_update_is_skipped_or_spikes(parallel):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "data") if parallel else None
+    fields = {"snapshots": {}, "snapshot_every": 4, "microbatches": 2, "clip_norm": 0.5}
+    step = jaxckpt.train_step(linear, SGD, mesh=mesh, **fields)
+    state = step.init(0.0)
+    for size in (1, 1, jnp.nan, 1, 2, 1, 50):
+        state, metrics = step(state, jnp.full(4, float(size)))
+    assert set(metrics) == {"loss", "grad_norm", "skipped"}
+    kept = step.snapshots.checkpoints
+    assert [snapshot.step for snapshot in kept] == [2, 4, 6]
+    np.testing.assert_equal([step.snapshots.replay(s.id, like=0.0) for s in kept], [np.nan, 2, 50])
+
+
+def test_the_budget_counts_the_gradients_that_recording_holds():
+    def planned(**fields):
+        step = jaxckpt.train_step(linear, SGD, **fields)
+        state, x = step.init(jnp.ones(1024)), jnp.ones((1, 1024))
+        return step.plan(state, x).peak_bytes - peak(step.compile(state, x))
+
+    assert (planned(), planned(snapshots={})) == (0, 4096)
+
+
+def test_the_report_says_what_each_setting_saved():
+    def loss(params, x):
+        offsets = [jnp.cos(x * scale) for scale in range(len(params))]
+        for w, offset in zip(params, offsets, strict=True):
+            x = layer(x, w) * offset + jnp.cos(w).sum() * jnp.cos(w).sum()
+        return x.sum()
+
+    def report(**off):
+        step = jaxckpt.train_step(loss, SGD, budget="min", memory=off)
+        return str(step.plan(step.init(weights(4)), normal(512, 32)))
+
+    whole = report()
+    assert "16.0 KiB by updating the state in place" in whole
+    for field in (
+        "gradient_checkpointing",
+        "in_place_operations",
+        "tensor_reuse",
+        "lifetime_optimization",
+    ):
+        assert f"(enable_{field})" in whole
+        assert f"(enable_{field})" not in report(**{f"enable_{field}": False})
+
+
 def test_it_runs_under_strict_promotion():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         step = jaxckpt.train_step(lambda w, x: (w * x).mean(), SGD, clip_norm=9, microbatches=2)
@@ -335,6 +381,7 @@ def test_it_runs_under_strict_promotion():
         (lambda w, x: Loss(w, metrics={"loss": w}), {}, 1.0, None, "Rename"),
         (lambda w, x: Loss(w, model_state={"n": w}), {}, 1.0, None, r"model_state\['n'\]"),
         (linear, {"clipnorm": 1}, 1.0, None, "Did you mean 'clip_norm'"),
+        (linear, {"snapshot_directory": "grads"}, 1.0, None, "nothing would be recorded"),
         (linear, {"budget": "-1MB"}, 1.0, None, "^budget: .*negative"),
         (linear, {}, {"n": np.arange(2)}, None, r"params\['n'\].*model_state"),
         (lambda w, x, key: w, {}, 1.0, None, "'key'.*step.init"),

@@ -85,6 +85,11 @@ class Placement:
     def of(cls, mesh: Mesh | None, no_sync: bool, arguments: Any) -> "Placement":
         shardings = filter(None, map(named_sharding, jax.tree.leaves(arguments)))
         found = next((s.mesh for s in shardings if isinstance(s.mesh, Mesh)), None)
+        if no_sync and mesh is None and found is not None and found.size > 1:
+            raise ConfigError(
+                "sync: without `mesh` the compiler synchronizes sharded arguments, so NO_SYNC "
+                "would do nothing. Give train_step the mesh."
+            )
         return cls(found if mesh is None else mesh, mesh is not None, mesh is not None and no_sync)
 
     @property

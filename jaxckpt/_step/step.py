@@ -12,14 +12,16 @@ from jaxckpt._config import Config, memory_settings, replace, to_settings
 from jaxckpt._errors import ConfigError, JaxckptError
 from jaxckpt._graph.trace import Skeleton, is_array, split_arrays
 from jaxckpt._plan import Plan, make_plan
+from jaxckpt._snapshots.store import GradientCheckpointer
 from jaxckpt._step.objective import in_compute_dtype
 from jaxckpt._step.placement import Placement, check_mesh
 from jaxckpt._step.planning import plan_step
 from jaxckpt._step.program import Program
+from jaxckpt._step.recording import Recorder
 from jaxckpt._step.replicas import drift
 from jaxckpt._step.start import first_state
 from jaxckpt._step.state import TrainState, check_arrays
-from jaxckpt._step.update import Metrics
+from jaxckpt._step.update import GRADIENT, UPDATES, Metrics
 from jaxckpt._strategies import GradSyncStrategy
 from jaxckpt._targets import find_target
 from jaxckpt._trees import by_path, flatten
@@ -79,6 +81,12 @@ class TrainStep:
         )
         self._planned: dict[object, _Planned] = {}
         self._recent: dict[object, _Planned] = {}
+        self._recorder = None if config.snapshots is None else Recorder(config)
+
+    @property
+    def snapshots(self) -> GradientCheckpointer | None:
+        """The recorded gradients, if the setting `snapshots` is on."""
+        return None if self._recorder is None else self._recorder.store
 
     def init(self, params: Any, *, key: Any = None, model_state: Any = None) -> TrainState:
         """The first state. It holds copies, so the caller's arrays stay valid.
@@ -114,7 +122,12 @@ class TrainStep:
         return in_compute_dtype(fun, self.config)
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        if self._recorder is not None:
+            self._recorder.make_room()
         state, metrics = self._run(state, batch)
+        if self._recorder is not None:
+            grads, updates = metrics.pop(GRADIENT), metrics.pop(UPDATES)
+            self._recorder.offer(grads, metrics["grad_norm"], metrics["skipped"], updates)
         if "drift" in metrics:
             metrics["drift"] = drift(metrics["drift"])
         return state, metrics
@@ -180,6 +193,11 @@ def _check_usable(state: TrainState) -> None:
 
 def step_config(config: object, budget: object, fields: dict[str, Any]) -> Config:
     settings = replace(to_settings(config, "config", Config), fields, "train_step")
+    if settings.snapshots is None and settings.snapshot_directory is not None:
+        raise ConfigError(
+            "snapshot_directory: nothing would be recorded there. "
+            "Turn recording on with snapshots=CheckpointerConfig()."
+        )
     return replace(settings, {"memory": memory_settings(settings.memory, budget)}, "train_step")
 
 

@@ -16,7 +16,8 @@ from jaxckpt._strategies import GradientAccumulationStrategy
 from jaxckpt._update import as_given, clip, either, global_norm, in_dtypes_of, times, wide
 
 Metrics = dict[str, Any]
-GRADIENT = "_gradient"  # Among the compiled program's metrics when snapshots are recorded.
+# Among the compiled program's metrics, for the recorder of snapshots.
+GRADIENT, UPDATES = "_gradient", "_updates"
 
 
 def update(
@@ -69,7 +70,7 @@ def update(
         new = new.replace(loss_scale=scale.after(applied, norm.finite))
         metrics["loss_scale"] = jnp.copy(scale.scale)
     if config.snapshots is not None:
-        metrics[GRADIENT] = grads
+        metrics |= {GRADIENT: grads, UPDATES: jnp.copy(new.step)}
     return new, metrics | dict(loss.metrics or {})
 
 
