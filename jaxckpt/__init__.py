@@ -19,7 +19,7 @@ from jaxckpt._strategies import (
     GradSyncStrategy,
 )
 from jaxckpt._sync.synced import synced_value_and_grad
-from jaxckpt._targets import compiler_options
+from jaxckpt._targets.target import compiler_options, target_devices
 
 __all__ = [
     "AccumulationMode",
@@ -45,6 +45,7 @@ __all__ = [
     "remat",
     "scale_loss",
     "synced_value_and_grad",
+    "target_devices",
     "train_step",
 ]
 

@@ -38,3 +38,18 @@ def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
 def counts_closed_over_arrays() -> bool:
     """Whether `memory_analysis()` counts them. 0.10 compiles them into the program instead."""
     return bool(jax.config.values.get("jax_use_simplified_jaxpr_constants", True))
+
+
+def has_tpu_chips() -> bool:
+    """Whether this machine has any. No release can tell without starting the back end."""
+    from jax._src.hardware_utils import num_available_tpu_chips_and_device_id
+
+    return num_available_tpu_chips_and_device_id()[0] > 0
+
+
+def cuda_compiler_is_registered() -> bool:
+    """Whether JAX's CUDA plugin has loaded. No release has a public way to ask, or to try."""
+    from jax._src import xla_bridge
+
+    xla_bridge._discover_and_register_pjrt_plugins()
+    return "cuda" in xla_bridge._topology_factories

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -16,12 +17,16 @@ from jaxckpt._graph.derivative import is_inexact
 from jaxckpt._graph.trace import Trace, is_array, split_arrays, trace
 from jaxckpt._loss import check_pair, check_scalar
 from jaxckpt._planner import estimate, rewrite
+from jaxckpt._planner import saved as _saved
+from jaxckpt._planner.check import Subject
+from jaxckpt._planner.figures import Figures
 from jaxckpt._planner.fit import Fit, Problem, fit
 from jaxckpt._planner.recipe import Choice, Recipe
 from jaxckpt._remat import rewritten
+from jaxckpt._shardings import device_bytes, mesh_of, shape_of, spans_processes, spec_of
 from jaxckpt._sizes import to_budget
-from jaxckpt._targets import Target, find_target
-from jaxckpt._trees import spans_processes
+from jaxckpt._targets.target import Target, find_target
+from jaxckpt._trees import types_by_path
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +40,7 @@ class Plan:
         peak_bytes: Arguments, results and temporaries on each device.
         baseline_bytes: The same for the plain program.
         overhead: The estimated extra time, as a fraction of the plain gradient's.
+        host_bytes: What is offloaded to host memory.
     """
 
     fn: Callable[..., Any] = dataclasses.field(repr=False)
@@ -42,52 +48,46 @@ class Plan:
     peak_bytes: int
     baseline_bytes: int
     overhead: float
-    _budget_bytes: int | None = dataclasses.field(repr=False)
+    host_bytes: int
+    _figures: Figures = dataclasses.field(repr=False)
     _profile: Profile = dataclasses.field(repr=False)
     _choice: Choice = dataclasses.field(repr=False)
-    _savings: dict[str, int] = dataclasses.field(repr=False)
+    _document: dict[str, Any] = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
         from jaxckpt._report.table import plan_table
 
-        figures = (self._budget_bytes, self.peak_bytes, self.baseline_bytes, self.overhead)
-        return plan_table(self._profile, self._choice, *figures, self._savings)
+        return plan_table(self._profile, self._choice, self._figures)
 
-
-def _savings(profile: Profile, found: Fit) -> dict[str, int]:
-    """The bytes that each of the memory settings saved, under the names that the table shows."""
-    choice, measure = found.candidate.choice, found.checker.measure
-    usual_order = measure(choice._replace(lean_schedule=False)).peak
-    graphs = list(profile.graph.walk()) if choice.recipe else []  # The plain program is not tidied.
-    return {
-        "checkpointing": measure(found.checker.plain).peak - usual_order,
-        "in place": measure(choice).aliased,
-        "reuse": sum(graph.shared_bytes for graph in graphs),
-        "late values": sum(graph.delayed_bytes for graph in graphs),
-        "scheduler": usual_order - measure(choice).peak,
-    }
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as a file. `plan` and `train_step` take it as `saved=`, on any machine."""
+        _saved.write(path, self._document)
 
 
 def make_plan(
-    fun: Callable[..., Any], profile: Profile, found: Fit, memory: MemoryOptimizationConfig
+    fun: Callable[..., Any],
+    profile: Profile,
+    found: Fit,
+    memory: MemoryOptimizationConfig,
+    identity: _saved.Identity,
 ) -> Plan:
-    (_, overhead, choice), checker = found.candidate, found.checker
-    recipe = choice.recipe
+    figures, choice = Figures.of(found, profile), found.candidate.choice
 
     def for_other_shapes(profile: Profile, target: Target) -> Recipe:
-        return estimate.by_overhead(profile, target, overhead).recipe
+        return estimate.by_overhead(profile, target, figures.overhead).recipe
 
-    known = {profile.graph.fingerprint: recipe}
+    known = {profile.graph.fingerprint: choice.recipe}
     return Plan(
-        fn=rewritten(fun, for_other_shapes, known, memory, "plan") if recipe else fun,
-        compiler_options=checker.target(choice).compiler_options,
-        peak_bytes=checker.measure(choice).peak,
-        baseline_bytes=checker.measure(checker.plain).peak,
-        overhead=overhead,
-        _budget_bytes=found.budget_bytes,
+        fn=rewritten(fun, for_other_shapes, known, memory, "plan") if choice.recipe else fun,
+        compiler_options=found.checker.target(choice).compiler_options,
+        peak_bytes=figures.memory.peak,
+        baseline_bytes=figures.plain.peak,
+        overhead=figures.overhead,
+        host_bytes=figures.memory.host,
+        _figures=figures,
         _profile=profile,
         _choice=choice,
-        _savings=_savings(profile, found),
+        _document=_saved.to_document(found, identity),
     )
 
 
@@ -98,6 +98,7 @@ def plan(
     target: str | None = None,
     has_aux: bool = False,
     memory: MemoryOptimizationConfig | None = None,
+    saved: str | os.PathLike[str] | None = None,
 ) -> Plan:
     """The fastest plan found for which `jax.jit(jax.value_and_grad(plan.fn))` fits `budget`.
 
@@ -106,14 +107,16 @@ def plan(
         *args: Its arguments, or `jax.ShapeDtypeStruct`s for them. They are never computed with.
         budget: Bytes per device: a number, text such as `"8GiB"`, `"min"` or `"device"`. The
             default is `memory.max_memory_usage`, or else `"device"`.
-        target: The back end to plan for, which must be the one that JAX runs on.
+        target: Hardware to plan for, present or not, such as `"tpu-v5e"`, `"tpu-v5e:2x4"` or
+            `"gpu-h100"`. The default is where the arguments are.
         has_aux: Whether `fun` returns a pair of the loss and something else.
         memory: What may be done to save memory.
+        saved: A file from `Plan.save`, to use in place of a search.
 
     Raises:
         BudgetError: No plan fits. Its `smallest_bytes` is a budget that does.
     """
-    settings, hardware = memory_settings(memory, budget), find_target(target)
+    settings, hardware = memory_settings(memory, budget), find_target(target, mesh=mesh_of(args))
     if not callable(fun) or not args:
         raise ConfigError(
             "plan: give a function and its arguments, as in plan(loss_fn, params, batch)."
@@ -129,29 +132,41 @@ def plan(
             "plan. Put the parameters first."
         )
 
+    shapes = traced.arrays
+    if not hardware.is_default:
+        mesh: Any = hardware.mesh_like(mesh_of(shapes))
+        shapes = [shape_of(x).update(sharding=jax.NamedSharding(mesh, spec_of(x))) for x in shapes]
+
     def program(choice: Choice) -> jax.stages.Traced:
         def loss(params: dict[int, Any], rest: dict[int, Any]) -> Any:
             arrays = [array for _, array in sorted((params | rest).items())]
             result = rewrite.run(traced, choice.recipe, arrays)
             return (result[0], split_arrays(result[1])[0]) if has_aux else result
 
-        rest = dict(enumerate(traced.arrays))
+        rest = dict(enumerate(shapes))
         params = {at: rest.pop(at) for at in varied}
         return jax.jit(jax.value_and_grad(loss, has_aux=has_aux)).trace(params, rest)
 
     profile = Profiler(hardware).profile(graph, set(first), set(graph.outputs[:1]))
     traced = dataclasses.replace(traced, replays=profile.closure is None)
+    fixed = device_bytes([shapes, [shapes[at] for at in varied]])
     problem = Problem(
         caller="plan",
         profile=profile,
-        program=program,
-        target=hardware,
+        subject=Subject(program, hardware, graph.fingerprint, fixed),
         may_recompute=settings.enable_gradient_checkpointing,
         may_reschedule=settings.enable_lifetime_optimization,
         spans_processes=spans_processes(traced.arrays),
+        resident=device_bytes([x for x in traced.arrays if isinstance(x, jax.Array)]),
     )
-    found = fit(problem, to_budget(settings.max_memory_usage or "device", "budget"))
-    made = make_plan(fun, profile, found, settings)
+    identity = types_by_path(args, "args") | {"program": graph.fingerprint}
+    if saved is None:
+        found = fit(problem, to_budget(settings.max_memory_usage or "device", "budget"))
+    else:
+        document = _saved.read(saved)
+        _saved.check_identity(document, identity, "plan")
+        found = _saved.confirm(document, problem, settings.max_memory_usage)
+    made = make_plan(fun, profile, found, settings, identity)
     if numbers_vary and found.candidate.choice.recipe:
         return dataclasses.replace(made, fn=_with_numbers_as_arrays(made.fn))
     return made

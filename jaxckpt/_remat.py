@@ -19,7 +19,7 @@ from jaxckpt._strategies import (
     GradientCheckpointingStrategy,
     to_member,
 )
-from jaxckpt._targets import Target, find_target
+from jaxckpt._targets.target import Target, find_target
 
 P = ParamSpec("P")
 R = TypeVar("R")

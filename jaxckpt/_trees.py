@@ -32,8 +32,7 @@ def difference(tree: Any, name: str, reference: Any, reference_name: str) -> str
     return None
 
 
-def spans_processes(tree: Any) -> bool:
-    """Whether any leaf, an array or a shape, is sharded over devices of several processes."""
-    concrete = (x for x in jax.tree.leaves(tree) if not isinstance(x, jax.core.Tracer))
-    meshes = {getattr(getattr(x, "sharding", None), "mesh", None) for x in concrete}
-    return any(isinstance(mesh, jax.sharding.Mesh) and mesh.is_multi_process for mesh in meshes)
+def types_by_path(tree: Any, root: str) -> dict[str, str]:
+    """The arrays and shapes of `tree`, as text such as `float32[8, 128]`."""
+    leaves = by_path(tree, root).items()
+    return {path: f"{x.dtype}{list(x.shape)}" for path, x in leaves if hasattr(x, "shape")}

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +40,7 @@ class _ModelStep(TrainStep):
         config: Config,
         mesh: Mesh | None,
         target: str | None,
+        saved: str | os.PathLike[str] | None,
         wrt: nnx.filterlib.Filter,
     ) -> None:
         self._wrt = wrt
@@ -74,7 +76,7 @@ class _ModelStep(TrainStep):
                 seeds = nnx.map_state(lambda path, _: now[path], seeds)
             return loss._replace(model_state=nnx.merge_state(frozen, seeds, rest))
 
-        super().__init__(model_loss, optimizer, config, mesh, target)
+        super().__init__(model_loss, optimizer, config, mesh, target, saved)
 
     def init(self, model: Any, *, key: Any = None) -> TrainState:  # type: ignore[override]
         """The first state, which holds copies: `model` itself is never changed."""
@@ -108,6 +110,7 @@ def train_step(
     budget: int | float | str | None = None,
     mesh: Mesh | None = None,
     target: str | None = None,
+    saved: str | os.PathLike[str] | None = None,
     **fields: Any,
 ) -> _ModelStep:
     """`jaxckpt.train_step` for a `loss_fn(model, batch)`.
@@ -116,7 +119,9 @@ def train_step(
     Only the variables that match `wrt` are trained. The others (frozen weights, batch statistics
     and random streams) are carried, and get no gradient, accumulator or optimizer state.
     """
-    return _ModelStep(loss_fn, optimizer, step_config(config, budget, fields), mesh, target, wrt)
+    return _ModelStep(
+        loss_fn, optimizer, step_config(config, budget, fields), mesh, target, saved, wrt
+    )
 
 
 def remat(

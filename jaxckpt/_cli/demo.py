@@ -98,7 +98,7 @@ def run(
         say(f"Gradient snapshots in {'memory' if place is None else repr(place)}: {len(kept)}.")
     if as_json:
         figures = {
-            "budget_bytes": plan._budget_bytes or plan.peak_bytes,
+            "budget_bytes": plan._figures.budget or plan.peak_bytes,
             "peak_bytes": plan.peak_bytes,
             "baseline_bytes": plan.baseline_bytes,
             "first_loss": losses[0],

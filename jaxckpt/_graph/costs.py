@@ -4,13 +4,14 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import jaxprs_in_params
 
 from jaxckpt import _compat
 from jaxckpt._graph.derivative import Derivative, is_inexact, trace_derivative
 from jaxckpt._graph.ir import Graph, Node, nbytes
 from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind, Reads, Rule, equations, flops, runs_once
-from jaxckpt._targets import Target
+from jaxckpt._graph.roofline import seconds
+from jaxckpt._targets.target import Target
 
 _WRAPPERS = frozenset({"jit", "custom_jvp_call", "custom_vjp_call"})
 
@@ -91,6 +92,7 @@ class Profiler:
 
     def profile(self, graph: Graph, varied: set[int], differentiated: set[int]) -> Profile:
         """The costs of `graph` when its `differentiated` outputs are, in the `varied` values."""
+        graph = dataclasses.replace(graph, tile=self.target.hardware.tile)
         active = _active(graph, varied, differentiated)
         return Profile(graph, [self._cost(graph, node, active) for node in graph.nodes], active)
 
@@ -104,7 +106,7 @@ class Profiler:
         rule = RULES.get(node.name, UNKNOWN)
         return Cost(
             rule.kind,
-            self._seconds(node.eqn),
+            seconds(node.eqn, self.target.hardware),
             flops(node.eqn),
             reads=_reads(graph, node, rule, varied) if differentiated else (),
             factor_bytes=differentiated * rule.factors * sum(graph.sizes[v] for v in node.outputs),
@@ -112,24 +114,12 @@ class Profiler:
             runs_once=runs_once(node.eqn),
         )
 
-    def _seconds(self, eqn: JaxprEqn) -> float:
-        """The roofline: arithmetic, plus memory traffic. Loops within count as one trip."""
-        traffic = 0.0
-        for inner in equations(eqn):
-            name = inner.primitive.name
-            if name in RULES or not any(jaxprs_in_params(inner.params)):
-                rule = RULES.get(name, UNKNOWN)
-                touched = inner.outvars + (inner.invars if rule.kind >= Kind.REDUCE else [])
-                sizes = [nbytes(var.aval) for var in touched]
-                traffic += rule.passes * sum(sizes)
-        return flops(eqn) / self.target.flops_per_second + traffic / self.target.bytes_per_second
-
     def _opaque_cost(self, graph: Graph, node: Node, varied: list[bool]) -> Cost:
         inner = [eqn for eqn in equations(node.eqn) if eqn.primitive.name not in _WRAPPERS]
         kinds = [RULES.get(eqn.primitive.name, UNKNOWN).kind for eqn in inner]
         cost = Cost(
             max([Kind.CHEAP, *kinds]),
-            self._seconds(node.eqn),
+            seconds(node.eqn, self.target.hardware),
             flops(node.eqn),
             runs_once=runs_once(node.eqn),
         )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -57,10 +58,11 @@ class Graph:
     outputs: tuple[int, ...]
     shared_bytes: int = 0  # Of the values that were dropped for being equal to earlier ones.
     delayed_bytes: int = 0  # By how much making values late narrowed the widest point.
+    tile: tuple[int, int] = (1, 1)  # How the target pads arrays.
 
     @functools.cached_property
     def sizes(self) -> list[int]:
-        return [nbytes(aval) for aval in self.avals]
+        return [nbytes(aval, self.tile) for aval in self.avals]
 
     @functools.cached_property
     def last_use(self) -> dict[int, int]:
@@ -70,7 +72,7 @@ class Graph:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for graphs of one structure and the same shapes, which have the same best plan."""
-        shapes = [(g.sizes, [getattr(a, "shape", None) for a in g.avals]) for g in self.walk()]
+        shapes = [[(nbytes(a), getattr(a, "shape", None)) for a in g.avals] for g in self.walk()]
         return hashlib.sha256(repr((self.structure, shapes)).encode()).hexdigest()
 
     @functools.cached_property
@@ -107,8 +109,18 @@ class Graph:
                 yield from body.walk()
 
 
-def nbytes(aval: Any) -> int:
+def nbytes(aval: Any, tile: tuple[int, int] = (1, 1)) -> int:
     """The size of an array's type. A token has none."""
     if not hasattr(aval, "shape") or not hasattr(aval, "dtype"):
         return 0
-    return math.prod(aval.shape) * aval.dtype.itemsize
+    size = math.prod(aval.shape) * aval.dtype.itemsize
+    if tile == (1, 1) or len(aval.shape) < 2 or not size:
+        return size
+    # The compiler is free to choose the two dimensions that are padded, and shortens thin tiles.
+    pairs = itertools.permutations(aval.shape, 2)
+    return int(size * min(padding(a, min(tile[0], a)) * padding(b, tile[1]) for a, b in pairs))
+
+
+def padding(size: int, multiple: int) -> float:
+    """By what factor rounding `size` up to a `multiple` enlarges it."""
+    return math.ceil(size / multiple) * multiple / size if size else 1

@@ -90,6 +90,9 @@ RULES = {
 }
 UNKNOWN = Rule(Kind.HEAVY, Reads.BOTH, 10)
 
+# What a kernel does to its own references stays inside it.
+KERNEL = "pallas_call"
+
 # These declare no effect, but a second run could give another result.
 _UNREPEATABLE = frozenset({"rng_uniform", "new_ref", "freeze"})
 
@@ -97,7 +100,7 @@ _UNREPEATABLE = frozenset({"rng_uniform", "new_ref", "freeze"})
 def equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """`eqn`, and every equation within it."""
     yield eqn
-    for jaxpr in jaxprs_in_params(eqn.params):
+    for jaxpr in () if eqn.primitive.name == KERNEL else jaxprs_in_params(eqn.params):
         for inner in jaxpr.eqns:
             yield from equations(inner)
 

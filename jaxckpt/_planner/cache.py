@@ -31,11 +31,9 @@ class Cache:
     """Numbers by key, for one program. A file that is damaged or out of reach counts as empty."""
 
     def __init__(self, *program: object) -> None:
-        device = jax.devices()[0]
-        machine = (device.device_kind, device.client.platform_version, os.cpu_count())
         flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
         versions = (_code_version(), jax.__version__, jaxlib.__version__)
-        self._name = digest(program, machine, flags, versions)
+        self._name = digest(program, os.cpu_count(), flags, versions)
         directory = os.environ.get(DIRECTORY_VARIABLE, platformdirs.user_cache_dir("jaxckpt"))
         if jax.process_count() > 1:  # Compilers may confer, so all must compile the same programs.
             directory = ""

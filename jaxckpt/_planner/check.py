@@ -1,6 +1,7 @@
 """The check: compiling a choice's program, and reading its memory from the compiler."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jaxckpt._graph.ir import nbytes
 from jaxckpt._graph.primitives import equations, live_flops
 from jaxckpt._planner.cache import Cache, digest
 from jaxckpt._planner.recipe import Choice
-from jaxckpt._targets import Target
+from jaxckpt._targets.target import Target
 
 _SMALL_CONSTANT = 1024  # No JAX release counts closed-over arrays as small as this.
 
@@ -21,60 +22,93 @@ class Memory(NamedTuple):
     peak: int  # What a budget is compared with.
     temporaries: int
     aliased: int = 0  # Results that take the place of donated arguments.
+    host: int = 0
+    refused: bool = False  # The compiler ran out of device memory, and `peak` is its own account.
+
+    def fits(self, budget: int) -> bool:
+        return self.peak <= budget and not self.refused
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """A family of programs: one for each choice."""
+
+    program: Callable[[Choice], jax.stages.Traced]
+    target: Target
+    identity: str  # Differs if the same choice would mean something else.
+    fixed: int  # Its arguments and results, by their shapes, for when the compiler does not say.
+    plain: Choice = dataclasses.field(default_factory=Choice)
+    held: int = 0  # Bytes that are alive beside it, and count against the budget.
 
 
 class Checker:
-    """Measures the programs that `program` makes from choices.
+    """Measures the programs of a subject."""
 
-    `held` bytes are alive beside each of them, and count against the budget.
-    """
-
-    def __init__(
-        self,
-        program: Callable[[Choice], jax.stages.Traced],
-        plain: Choice,
-        target: Target,
-        identity: object,
-        held: int,
-        on_compile: Callable[[], object],
-    ) -> None:
-        self._program, self._target, self._on_compile = program, target, on_compile
-        self.plain, traced = plain, program(plain)
+    def __init__(self, subject: Subject, on_compile: Callable[[], object] = lambda: None) -> None:
+        self._subject, self._on_compile, self.plain = subject, on_compile, subject.plain
+        traced, target = subject.program(subject.plain), subject.target
         self.plain_flops = live_flops(traced.jaxpr)
-        self._uncounted = held + _uncounted_bytes(traced.jaxpr)
-        self._lowered = {plain: traced.lower()}
-        module: Any = self._lowered[plain].compiler_ir()
+        self._uncounted = subject.held + _uncounted_bytes(traced.jaxpr)
+        self._lowered = {self.plain: traced.lower()}
+        module: Any = self._lowered[self.plain].compiler_ir()
         # The values of large constants do not change memory, and would be slow to print.
         text = module.operation.get_asm(large_elements_limit=64, large_resource_limit=64)
-        self._cache = Cache(text, identity, self._uncounted, target.compiler_options)
+        self.asks_to_offload = "pinned_host" in text
+        compiler = target.name, target.devices[0].client.platform_version, target.final_options
+        self._cache = Cache(text, subject.identity, self._uncounted, compiler)
+        self._assumed: dict[Choice, Memory] = {}
         self._compiled: dict[Choice, jax.stages.Compiled] = {}
 
     def target(self, choice: Choice) -> Target:
-        return dataclasses.replace(self._target, lean_schedule=choice.lean_schedule)
+        return dataclasses.replace(self._subject.target, lean_schedule=choice.lean_schedule)
+
+    def assume(self, choice: Choice, memory: Memory) -> None:
+        """Take `memory` for a choice that has not been measured, rather than compile it."""
+        self._assumed[choice] = memory
 
     def measure(self, choice: Choice) -> Memory:
-        key, target = digest(choice), self.target(choice)
-        if key not in self._cache.entries:
+        if (key := digest(choice)) not in self._cache.entries:
+            if choice in self._assumed:
+                return self._assumed[choice]
             self._on_compile()
+            self._cache.put(key, list(self._compile(choice)))
+        return Memory._make(self._cache.entries[key])
+
+    def _compile(self, choice: Choice) -> Memory:
+        target = self.target(choice)
+        try:
             compiled = self._lower(choice).compile(target.probe_options)
-            if target.probe_options == target.compiler_options:
-                self._compiled[choice] = compiled
-            sizes: Any = compiled.memory_analysis()
-            temporaries, aliased = sizes.temp_size_in_bytes, sizes.alias_size_in_bytes
-            fixed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + self._uncounted
-            self._cache.put(key, [fixed + temporaries - aliased, temporaries, aliased])
-        return Memory(*self._cache.entries[key])
+        except jax.errors.JaxRuntimeError as error:
+            if not str(error).startswith("RESOURCE_EXHAUSTED"):
+                raise
+            fixed, room = self._subject.fixed + self._uncounted, target.hardware.memory_bytes
+            temporaries = max(_bytes_asked_for(str(error)), room + 1 - fixed, 1)
+            return Memory(fixed + temporaries, temporaries, refused=True)
+        if target.probe_options == target.final_options:
+            self._compiled[choice] = compiled
+        sizes: Any = compiled.memory_analysis()
+        temporaries, aliased = sizes.temp_size_in_bytes, sizes.alias_size_in_bytes
+        fixed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + self._uncounted
+        host = sizes.host_argument_size_in_bytes + sizes.host_output_size_in_bytes
+        host += sizes.host_temp_size_in_bytes - sizes.host_alias_size_in_bytes
+        return Memory(fixed + temporaries - aliased, temporaries, aliased, host)
 
     def executable(self, choice: Choice) -> jax.stages.Compiled:
         """The program of `choice`, compiled to be run."""
-        options = self.target(choice).compiler_options
+        options = self.target(choice).final_options
         return self._compiled.get(choice) or self._lower(choice).compile(options)
 
     def _lower(self, choice: Choice) -> jax.stages.Lowered:
         choice = choice._replace(lean_schedule=False)
         if choice not in self._lowered:
-            self._lowered[choice] = self._program(choice).lower()
+            self._lowered[choice] = self._subject.program(choice).lower()
         return self._lowered[choice]
+
+
+def _bytes_asked_for(refusal: str) -> int:
+    """The temporaries that a compiler's refusal names, or 0."""
+    found = re.search(r"(?:temporaries \(|HLO temp +|to allocate )([\d.]+) ?([KMGT])", refusal)
+    return int(float(found[1]) * 1024 ** (1 + "KMGT".index(found[2]))) if found else 0
 
 
 def _uncounted_bytes(closed: Any) -> int:

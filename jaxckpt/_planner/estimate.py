@@ -8,7 +8,7 @@ from jaxckpt._planner.recipe import PLAIN, Option
 from jaxckpt._planner.saves import Thresholds
 from jaxckpt._planner.search import Context, Search
 from jaxckpt._strategies import GradientAccumulationStrategy, GradientCheckpointingStrategy
-from jaxckpt._targets import Target
+from jaxckpt._targets.target import Target
 
 Strategy = GradientCheckpointingStrategy | GradientAccumulationStrategy
 

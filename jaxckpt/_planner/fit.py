@@ -2,19 +2,16 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
-
-import jax
 
 from jaxckpt._errors import BudgetError
 from jaxckpt._graph.costs import Profile
-from jaxckpt._planner.check import Checker
+from jaxckpt._planner.check import Checker, Subject
 from jaxckpt._planner.ladder import Candidate, Ladder
-from jaxckpt._planner.recipe import PLAIN, Choice, Option
+from jaxckpt._planner.recipe import PLAIN, Option, offloads
 from jaxckpt._planner.search import Context, Search
 from jaxckpt._sizes import Budget
-from jaxckpt._targets import Target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,24 +20,19 @@ class Problem:
 
     caller: str
     profile: Profile
-    program: Callable[[Choice], jax.stages.Traced]
-    target: Target
+    subject: Subject
     may_recompute: bool
     may_reschedule: bool
     spans_processes: bool
-    held: int = 0  # Bytes that are alive beside the program.
-    plain: Choice = dataclasses.field(default_factory=Choice)
+    resident: int = 0  # Bytes of its arguments that are on the device already.
     is_step: bool = False  # The program uses the gradients up, rather than returning them.
+    optimizer_bytes: int = 0  # On one device. They could wait in host memory between updates.
     # Candidates with other counts of microbatches, given the limit on extra FLOPs.
     more: Callable[[int], list[Candidate]] | None = None
 
-    def checker(self, on_compile: Callable[[], object] = lambda: None) -> Checker:
-        identity = self.profile.graph.fingerprint
-        return Checker(self.program, self.plain, self.target, identity, self.held, on_compile)
-
     def candidate(self, option: Option) -> Candidate:
         overhead = option.seconds / self.profile.gradient_seconds if option.recipe else 0.0
-        return Candidate(option.peak, overhead, self.plain._replace(recipe=option.recipe))
+        return Candidate(option.peak, overhead, self.subject.plain._replace(recipe=option.recipe))
 
 
 class Fit(NamedTuple):
@@ -49,10 +41,12 @@ class Fit(NamedTuple):
     checker: Checker
 
 
-def candidates(problem: Problem, most_flops: int, plain_peak: int | None) -> list[Candidate]:
+def candidates(
+    problem: Problem, most_flops: int, plain_peak: int | None, offload: bool = False
+) -> list[Candidate]:
     """The model's frontier for the problem's own count of microbatches."""
-    count = problem.plain.microbatches
-    search = Search(problem.target, most_flops=most_flops / count)
+    most = most_flops / problem.subject.plain.microbatches
+    search = Search(problem.subject.target, most_flops=most, offload=offload)
     context = Context(holds_gradients=problem.is_step, plain_peak=plain_peak)
     options = search.options(problem.profile, context)
     may_recompute = problem.may_recompute and problem.profile.closure is None
@@ -63,7 +57,9 @@ def fit(problem: Problem, budget: Budget) -> Fit:
     """The fastest candidate found within `budget`. Raises `BudgetError` if there is none."""
     from tqdm import tqdm
 
-    limit = problem.target.memory_limit(problem.spans_processes) if budget == "device" else budget
+    limit = None if budget == "min" else budget
+    if limit == "device":
+        limit = problem.subject.target.memory_limit(problem.resident, problem.spans_processes)
     with tqdm(
         desc="jaxckpt: planning",
         bar_format="{desc}, compilation {n} [{elapsed}]",
@@ -73,28 +69,55 @@ def fit(problem: Problem, budget: Budget) -> Fit:
         miniters=1,
         leave=False,
     ) as progress:
-        checker = problem.checker(progress.update)
-        plain = checker.measure(problem.plain)
-        if limit != "min" and plain.peak <= limit:
+        checker = Checker(problem.subject, progress.update)
+        if limit is not None and checker.measure(checker.plain).fits(limit):
             return Fit(problem.candidate(PLAIN), limit, checker)
-        found = candidates(problem, checker.plain_flops, plain.temporaries)
-        found += problem.more(checker.plain_flops) if problem.more else []
-        ladder = Ladder(found, checker.measure)
-        if limit != "min" and (candidate := ladder.fit(limit)) is not None:
-            return Fit(candidate, limit, checker)
-        candidate = _rescheduled(ladder.least(), problem, checker)
-        least = checker.measure(candidate.choice)
-    if limit == "min" or least.peak <= limit:
-        return Fit(candidate, None if limit == "min" else limit, checker)
+        best, ladders = None, []
+        for floor, make in _ladders(problem, checker):
+            if best is None or floor < best.overhead:
+                ladders.append(make())
+                best = ladders[-1].improve(best, limit) if limit is not None else None
+        if best is not None:
+            return Fit(best, limit, checker)
+        leanest = (ladder.least() for ladder in ladders)
+        best = min(leanest, key=lambda candidate: checker.measure(candidate.choice).peak)
+        best = _rescheduled(best, problem, checker)
+        least = checker.measure(best.choice)
+    if least.fits(least.peak if limit is None else limit):
+        return Fit(best, limit, checker)
     from jaxckpt._report.refusal import refusal
 
-    raise BudgetError(refusal(limit, least, problem), least.peak)
+    raise BudgetError(refusal(limit, least, problem, checker), least.peak)
+
+
+def _ladders(problem: Problem, checker: Checker) -> Iterator[tuple[float, Callable[[], Ladder]]]:
+    """Ever more drastic ladders, each with the least overhead that it can have: recomputation
+    alone, then with activations offloaded, then with the optimizer's state offloaded too."""
+    plain, hardware = checker.measure(checker.plain), problem.subject.target.hardware
+    found = candidates(problem, checker.plain_flops, plain.temporaries)
+    found += problem.more(checker.plain_flops) if problem.more else []
+    yield 0, lambda: Ladder(found, checker.measure)
+    if not hardware.host_bytes_per_second:
+        return
+    mixed = candidates(problem, checker.plain_flops, plain.temporaries, offload=True)
+    if offloading := [candidate for candidate in mixed if offloads(candidate.choice.recipe)]:
+        start = [candidate for candidate in found if not candidate.overhead]
+        floor = min(candidate.overhead for candidate in offloading)
+        yield floor, lambda: Ladder(start + offloading, checker.measure, optional=True)
+    if problem.optimizer_bytes:
+        seconds = 2 * problem.optimizer_bytes / hardware.host_bytes_per_second
+        transfer = seconds / (checker.plain.microbatches * problem.profile.gradient_seconds)
+        moved = [
+            Candidate(peak, overhead + transfer, choice._replace(offload_optimizer=True))
+            for peak, overhead, choice in found + offloading
+        ]
+        yield transfer, lambda: Ladder(moved, checker.measure, optional=True)
 
 
 def _rescheduled(least: Candidate, problem: Problem, checker: Checker) -> Candidate:
     """The last resort: the back end's scheduler for memory, which only sometimes needs less."""
     lean = least.choice._replace(lean_schedule=True)
-    differs = checker.target(lean).compiler_options != problem.target.compiler_options
+    differs = checker.target(lean).compiler_options != problem.subject.target.compiler_options
     if not (problem.may_reschedule and least.choice.recipe and differs):
         return least
     better = checker.measure(lean).peak < checker.measure(least.choice).peak

@@ -20,6 +20,7 @@ _STATION_RATIO = 1.2
 _FEWEST_STATIONS = 6
 _RUNGS_PER_STATION = 4
 _MOST_TRIES_FOR_LEAST = 5
+_LEAST_ERROR = 0.9
 _USUAL_ERROR = 1.08  # Compiled temporaries over modelled ones.
 
 
@@ -30,8 +31,12 @@ class Candidate(NamedTuple):
 
 
 class Ladder:
-    def __init__(self, pool: Sequence[Candidate], measure: Callable[[Choice], Memory]) -> None:
-        """`pool` holds the plain program, as its one candidate with no overhead."""
+    def __init__(
+        self, pool: Sequence[Candidate], measure: Callable[[Choice], Memory], optional: bool = False
+    ) -> None:
+        """The fastest of `pool` recomputes nothing. An `optional` ladder is tried after another,
+        and only its rungs that the model gives a chance are compiled."""
+        self._least_error = _LEAST_ERROR if optional else 0.0
         peaks, overheads = np.array([candidate[:2] for candidate in pool], float).T
         options = [pool[at] for at in frontier(peaks, overheads, len(pool))]
         self._measure = measure
@@ -56,16 +61,25 @@ class Ladder:
         """The candidate that needs the least memory."""
         return self._rungs[self._stations[self._least_station()]]
 
+    def improve(self, best: Candidate | None, budget: int) -> Candidate | None:
+        """The faster of `best` and what is found within `budget`."""
+        if best is None:
+            return self.fit(budget)
+        faster = (at for at, rung in enumerate(self._rungs) if rung.overhead < best.overhead)
+        if all(self._expect(at, self._least_error) > budget for at in faster):
+            return best
+        return min(best, self.fit(budget) or best, key=lambda candidate: candidate.overhead)
+
     def fit(self, budget: int) -> Candidate | None:
         """The fastest candidate found within `budget`, or None."""
         stations, last = self._stations, len(self._stations) - 1
         likely = (s for s in range(1, last) if self._expect(stations[s], _USUAL_ERROR) <= budget)
         station = next(likely, last)
-        while station < last and self._peak(stations[station]) > budget:
+        while station < last and not self._memory(stations[station]).fits(budget):
             station += 1
         if station == last:
             station = self._least_station()
-            if self._peak(stations[station]) > budget:
+            if not self._memory(stations[station]).fits(budget):
                 return None
         while station and self._fits(stations[station - 1], budget, stations[station]):
             station -= 1
@@ -75,22 +89,22 @@ class Ladder:
 
     def _least_station(self) -> int:
         """The leanest station, unless the model is so wrong there that a faster one may beat it."""
-        peaks = {0: self._peak(0)}
+        peaks = {0: self._memory(0).peak}
         for station in range(len(self._stations) - 1, 0, -1)[:_MOST_TRIES_FOR_LEAST]:
             rung, best = self._stations[station], min(peaks, key=peaks.__getitem__)
             if len(peaks) > 1 and (self._expect(rung, 1.1) >= peaks[best] or best > station + 2):
                 break
-            peaks[station] = self._peak(rung)
+            peaks[station] = self._memory(rung).peak
         return min(sorted(peaks), key=peaks.__getitem__)
 
     def _fits(self, rung: int, budget: int, known: int) -> bool:
         """Whether `rung` fits. It is compiled only if the error at the `known` rung gives hope."""
         modelled = self._scale * self._rungs[known].peak
-        error = self._measure(self._rungs[known].choice).temporaries / max(modelled, 1)
-        return self._expect(rung, error) <= budget and self._peak(rung) <= budget
+        error = max(self._memory(known).temporaries / max(modelled, 1), self._least_error)
+        return self._expect(rung, error) <= budget and self._memory(rung).fits(budget)
 
-    def _peak(self, rung: int) -> int:
-        return self._measure(self._rungs[rung].choice).peak
+    def _memory(self, rung: int) -> Memory:
+        return self._measure(self._rungs[rung].choice)
 
     def _expect(self, rung: int, error: float) -> float:
         return self._fixed + error * self._scale * self._rungs[rung].peak

@@ -14,6 +14,7 @@ class Segment(NamedTuple):
     stop: int
     saved: tuple[int, ...] = ()
     inner: "Recipe" = ()
+    offloaded: tuple[int, ...] = ()  # Kept in host memory: values that it makes, and its inputs.
 
 
 class Run(NamedTuple):
@@ -51,6 +52,17 @@ class Choice(NamedTuple):
     microbatches: int = 1
     recipe: Recipe = ()
     lean_schedule: bool = False  # The compiler orders operations for memory rather than for speed.
+    offload_optimizer: bool = False  # The optimizer's state waits in host memory between updates.
+
+
+def children(step: Step) -> list[Recipe]:
+    if isinstance(step, Segment):
+        return [step.inner]
+    return [run.body for run in step.runs] if isinstance(step, Loop) else list(step.bodies)
+
+
+def offloads(recipe: Recipe) -> bool:
+    return any(getattr(s, "offloaded", ()) or any(map(offloads, children(s))) for s in recipe)
 
 
 class Option(NamedTuple):
@@ -68,6 +80,7 @@ PLAIN = Option(0, 0, 0, 0, ())
 
 def frontier(size: np.ndarray, seconds: np.ndarray, most: int) -> np.ndarray:
     """The indices of up to `most` points that none beats in both size and time, leanest first."""
+    size = size - min(size.min(), 0)  # Offloading its input, a span keeps less than nothing.
     order = np.argsort(size * (1 + 1e-9 * seconds / (seconds.max() + 1e-30)))  # Ties: the faster.
     times = seconds[order]
     best = order[np.append(True, times[1:] < np.minimum.accumulate(times)[:-1])]

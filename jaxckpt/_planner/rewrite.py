@@ -14,6 +14,13 @@ from jaxckpt._planner.recipe import Recipe, Segment
 
 _SAVED = "jaxckpt.saved"
 _SAVE_NAMED = jax.checkpoint_policies.save_only_these_names(_SAVED)
+_OFFLOADED = "jaxckpt.offloaded"
+_SAVE_AND_OFFLOAD = jax.checkpoint_policies.save_and_offload_only_these_names(
+    names_which_can_be_saved=[_SAVED],
+    names_which_can_be_offloaded=[_OFFLOADED],
+    offload_src="device",
+    offload_dst="pinned_host",
+)
 _APPLY = {lever.step: lever.apply for lever in LEVERS}
 
 
@@ -35,7 +42,9 @@ def interpret(
 
 def _run_span(graph: Graph, span: Segment, values: dict[int, Any], barrier: bool = True) -> None:
     """Run the nodes of `span`, and add their results to `values`."""
-    steps, saved = {step.start: step for step in span.inner}, set(span.saved)
+    steps = {step.start: step for step in span.inner}
+    names = dict.fromkeys(span.saved, _SAVED) | dict.fromkeys(span.offloaded, _OFFLOADED)
+    values.update({v: checkpoint_name(values[v], names[v]) for v in span.offloaded if v in values})
     at = span.start
     while at < span.stop:
         node, step = graph.nodes[at], steps.get(at)
@@ -50,7 +59,7 @@ def _run_span(graph: Graph, span: Segment, values: dict[int, Any], barrier: bool
             with node.context(), node.eqn.ctx.manager:
                 results = _APPLY[type(step)](node, step, operands, interpret)
         for value, result in zip(node.outputs, results, strict=True):
-            values[value] = checkpoint_name(result, _SAVED) if value in saved else result
+            values[value] = checkpoint_name(result, names[value]) if value in names else result
         at += 1
 
 
@@ -68,6 +77,6 @@ def _run_checkpoint(graph: Graph, segment: Segment, values: dict[int, Any], barr
         _run_span(graph, segment, local)
         return [local[value] for value in outputs]
 
-    policy = _SAVE_NAMED if segment.saved else None
+    policy = _SAVE_AND_OFFLOAD if segment.offloaded else _SAVE_NAMED if segment.saved else None
     checkpoint = jax.checkpoint(recomputed, policy=policy, prevent_cse=barrier)
     values.update(zip(outputs, checkpoint(*(values[value] for value in inputs)), strict=True))

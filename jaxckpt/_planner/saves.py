@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxckpt._graph.costs import Profile
-from jaxckpt._targets import Target
+from jaxckpt._targets.target import Target
 
 _UNCUTTABLE = 2**30  # SciPy's capacities are 32-bit integers.
 
@@ -23,7 +23,7 @@ class Thresholds:
         answers = []
         for node, cost in zip(profile.graph.nodes, profile.costs, strict=True):
             size = sum(profile.graph.sizes[value] for value in node.outputs)
-            ratio = cost.seconds * target.bytes_per_second / (2 * max(size, 1))
+            ratio = cost.seconds * target.hardware.bytes_per_second / (2 * max(size, 1))
             # However fast the matrix unit, a matmul's operands and result pass through memory.
             ratio = max(ratio, 2.0) if cost.flops else ratio
             answers.append(size * trips > self.memory and ratio < self.compute)
@@ -35,7 +35,7 @@ def save_sets(profile: Profile, target: Target) -> list[frozenset[int]]:
     network = _Network(profile, [True] * len(profile.costs))
     sets: dict[frozenset[int], None] = {}
     for passes in 2.0 ** np.arange(-1, 10):
-        if not (saved := network.cut(passes / target.bytes_per_second)):
+        if not (saved := network.cut(passes / target.hardware.bytes_per_second)):
             break
         sets[saved] = None
     return [*sets, frozenset()]
@@ -45,7 +45,7 @@ def least_saves(profile: Profile, target: Target, allowed: Sequence[bool]) -> fr
     """The fewest bytes to save so that only `allowed` nodes run again."""
     if all(allowed):
         return frozenset()
-    return _Network(profile, allowed).cut(1000 / target.bytes_per_second)
+    return _Network(profile, allowed).cut(1000 / target.hardware.bytes_per_second)
 
 
 class _Network:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxckpt._graph.costs import Cost, Profile
 from jaxckpt._graph.ir import Node
 from jaxckpt._graph.primitives import Kind
+from jaxckpt._graph.rebuild import scan_operands
 from jaxckpt._planner.chain import Chain, Moves
 from jaxckpt._planner.cuts import choose_cuts, narrowest
 from jaxckpt._planner.levers import LEVERS
@@ -24,11 +25,12 @@ from jaxckpt._planner.segments import (
     backward_bytes,
     measure_spans,
 )
-from jaxckpt._targets import Target
+from jaxckpt._targets.target import Target
 
 # Segments may be any of these many cuts long: every short length, and ever fewer long ones.
 _LENGTHS = np.unique(np.append(np.arange(1, 9), (8 * 1.3 ** np.arange(20)).astype(int)))
 _MOST_NEST_CUTS = 24
+_LEAST_OFFLOADED_BYTES = 2**16  # A smaller transfer costs more to start than it frees.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Context:
     copies: int = 1  # How many runs of it, or of graphs like it, keep their values at once.
     holds_gradients: bool = True  # Its inputs' gradients are temporaries, not the program's output.
     is_body: bool = False
+    carries: tuple[int, ...] = ()  # Its inputs that a loop keeps for each trip.
     plain_peak: float | None = None  # What the compiler made of it with no recomputation, if known.
 
 
@@ -49,6 +52,7 @@ class Search:
     target: Target
     thresholds: Thresholds | None = None
     most_flops: float = math.inf  # The limit on extra work.
+    offload: bool = False  # Segments may keep their values in host memory.
     _found: dict[object, list[Option]] = dataclasses.field(default_factory=dict)
 
     def options(self, profile: Profile, context: Context) -> list[Option]:
@@ -113,7 +117,7 @@ class _GraphSearch:
         self.barred, self.allowed = self._running_sum(barred), self._running_sum(allowed)
         self.seconds = self._running_sum([cost.seconds for cost in profile.costs])
         self.flops = self._running_sum([cost.flops for cost in profile.costs])
-        self.floor = backward_bytes(profile, context.holds_gradients)
+        self.floor = backward_bytes(profile, search.target, context.holds_gradients)
         self.spans: Spans = measure_spans(
             profile, search.target, self.cuts, self.sets, self.floor, context.trips > 1
         )
@@ -121,8 +125,8 @@ class _GraphSearch:
             # The model errs most where no barrier holds the compiler to an order.
             modelled = self.spans.plain[0, self.end, PEAK]
             self.spans.plain[...] *= np.clip(context.plain_peak / max(modelled, 1), 1, 2)
-        widths = profile.graph.live_bytes()[self.cuts]
-        self.nest_cuts = sorted({0, self.end, *narrowest(widths, _MOST_NEST_CUTS).tolist()})
+        self.widths = profile.graph.live_bytes()[self.cuts]
+        self.nest_cuts = sorted({0, self.end, *narrowest(self.widths, _MOST_NEST_CUTS).tolist()})
         self.alike = collections.Counter(map(_bodies_key, profile.graph.nodes))
 
     def _running_sum(self, values: list[bool] | list[int] | list[float]) -> np.ndarray:
@@ -169,6 +173,8 @@ class _GraphSearch:
                 for end, index in zip(closed[spans], sets, strict=True)
             ],
         )
+        if self.search.offload:
+            self._add_offloads(moves, start, closed[spans], sets, rows[spans, sets])
         if self.search.thresholds is not None:
             # What the thresholds allow is recomputed, so only the rest stays plain. A whole body
             # may too, for when the loop around it is nested.
@@ -176,7 +182,7 @@ class _GraphSearch:
             ends = ends[stays | (self.context.is_body & (start == 0) & (ends == self.end))]
         moves.add(ends.tolist(), self.spans.plain[start, ends], [tuple] * len(ends))
 
-    def _segment(self, start: int, end: int, saved: frozenset[int]) -> Recipe:
+    def _segment(self, start: int, end: int, saved: frozenset[int]) -> tuple[Segment]:
         first, stop = int(self.cuts[start]), int(self.cuts[end])
         graph = self.profile.graph
         made = (value for node in graph.nodes[first:stop] for value in node.outputs)
@@ -184,14 +190,40 @@ class _GraphSearch:
         kept = (value for value in made if value in saved or graph.last_use.get(value, 0) >= stop)
         return (Segment(first, stop, tuple(kept)),)
 
+    def _add_offloads(
+        self, moves: Moves, start: int, ends: np.ndarray, sets: np.ndarray, rows: np.ndarray
+    ) -> None:
+        """The same segments, with what they save and the inputs that end in them on the host."""
+        graph, crossing = self.profile.graph, self.spans.crossing[start, ends]
+        inputs = self.widths[start] - (self.widths[ends] - crossing)
+        inputs += sum(graph.sizes[value] for value in self.context.carries) if start == 0 else 0
+        moved = rows[:, KEPT] - crossing + inputs
+        rows[:, KEPT] -= moved
+        rows[:, SECONDS] += 2 * moved / self.search.target.hardware.host_bytes_per_second
+
+        def recipe(end: int, saved: frozenset[int]) -> Recipe:
+            (segment,) = self._segment(start, end, saved)
+            read = {v for node in graph.nodes[segment.start : segment.stop] for v in node.inputs}
+            made = {v for node in graph.nodes[: segment.start] for v in node.outputs}
+            held = sorted({*segment.saved, *(read & made.union(self.context.carries))})
+            large = (v for v in held if graph.sizes[v] >= _LEAST_OFFLOADED_BYTES)
+            leaving = tuple(v for v in large if graph.last_use.get(v, 0) < segment.stop)
+            return (segment._replace(offloaded=leaving),)
+
+        pairs = zip(ends, sets, strict=True)
+        moves.add(
+            ends.tolist(), rows, [functools.partial(recipe, e, self.sets[s]) for e, s in pairs]
+        )
+
     def _add_levers(self, moves: Moves, start: int) -> None:
         at = int(self.cuts[start])
         node, cost = self.profile.graph.nodes[at], self.profile.costs[at]
-        if not cost.reads:  # No gradient flows through it.
+        if not (cost.bodies and cost.reads):  # With nothing read, no gradient flows through it.
             return
         copies = self.context.copies * self.alike[_bodies_key(node)] * node.trips
         copies = 1 if node.name == "remat2" else copies
-        context = Context(self.context.trips * node.trips, copies, is_body=True)
+        carries = scan_operands(node, node.bodies[0].inputs)[1] if node.name == "scan" else []
+        context = Context(self.context.trips * node.trips, copies, True, True, tuple(carries))
         crossing = self.spans.crossing[start, start + 1]
         around = self.floor[at] - cost.scratch_bytes
         for lever in LEVERS:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxckpt._graph.costs import Profile
 from jaxckpt._graph.primitives import Kind
-from jaxckpt._targets import Target
+from jaxckpt._targets.target import Target
 
 KEPT, PEAK, SECONDS, FLOPS = range(4)
 _SECONDS_PER_SEGMENT = 1e-6  # A barrier is not free, so of equal recipes the simpler one wins.
@@ -23,7 +23,7 @@ class Spans:
     crossing: np.ndarray  # [a, b]: bytes made in the span and read after it.
 
 
-def backward_bytes(profile: Profile, holds_gradients: bool) -> np.ndarray:
+def backward_bytes(profile: Profile, target: Target, holds_gradients: bool) -> np.ndarray:
     """For each node, the cotangents and scratch that are alive while its derivative runs."""
     graph = profile.graph
     live = graph.live_bytes()
@@ -32,7 +32,8 @@ def backward_bytes(profile: Profile, holds_gradients: bool) -> np.ndarray:
         if cost.kind is Kind.HEAVY:
             made = sum(graph.sizes[value] for value in node.outputs)
             total[at] = live[at] + made + cost.scratch_bytes
-            if node.name == "conv_general_dilated":  # Its gradients work on transposed copies.
+            # On the CPU its gradients work on transposed copies.
+            if node.name == "conv_general_dilated" and target.hardware.platform == "cpu":
                 total[at] += made + sum(graph.sizes[value] for value in node.inputs)
         elif cost.kind is Kind.REDUCE:
             total[at] = live[at]
@@ -92,7 +93,7 @@ def measure_spans(
             written = remade & (cost.kind >= Kind.COSTLY or is_solid & (cost.kind > Kind.VIEW))
             resident += size * (stored | (written & is_held))
             now[KEPT] += size * (crosses | stored)
-            now[SECONDS] += size / target.bytes_per_second * written
+            now[SECONDS] += size / target.hardware.bytes_per_second * written
             crossing += size * crosses[:, 0]
             # JAX stacks every residual of a loop, where the compiler can fuse none away.
             plain = inside & (value in profile.residuals) if in_loop else written & is_held
@@ -105,7 +106,8 @@ def measure_spans(
             read = inside & (value in cost.reads)
             needed[value] |= runs | read
             held[value] |= holds_inputs | read
-            solid[value] |= read if cost.kind is Kind.HEAVY else solid_inputs
+            fuses = target.hardware.fuses_into_matmuls and cost.flops
+            solid[value] |= read if cost.kind is Kind.HEAVY and not fuses else solid_inputs
         now[SECONDS] += cost.seconds * runs
         now[FLOPS] += float(cost.flops) * runs
         now[PEAK] = np.maximum(now[PEAK], floor[at] * inside) + resident

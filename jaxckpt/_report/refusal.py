@@ -1,16 +1,22 @@
 """Why a budget is too small, and what would help."""
 
-from jaxckpt._planner.check import Memory
+from jaxckpt._planner.check import Checker, Memory
 from jaxckpt._planner.fit import Problem
+from jaxckpt._report.table import CANNOT_OFFLOAD
 from jaxckpt._report.values import describe, printable_line
 from jaxckpt._sizes import format_bytes
 
 
-def refusal(budget: int, least: Memory, problem: Problem) -> str:
-    fixed = least.peak - least.temporaries
+def refusal(budget: int | None, least: Memory, problem: Problem, checker: Checker) -> str:
+    fixed, needed = least.peak - least.temporaries, format_bytes(least.peak, round_up=True)
+    verdict = f"even the leanest plan needs {needed}, and the compiler refuses it for this device."
+    if budget is not None and not least.refused:
+        verdict = (
+            f"{format_bytes(budget)} is too small; the smallest budget that works is "
+            f"{needed} ({least.peak} bytes)."
+        )
     sentences = [
-        f"{problem.caller}: {format_bytes(budget)} is too small; the smallest budget that works is "
-        f"{format_bytes(least.peak, round_up=True)} ({least.peak} bytes).",
+        f"{problem.caller}: {verdict}",
         f"Arguments and results take {format_bytes(fixed)} of it, and temporaries "
         f"{format_bytes(least.temporaries)}.",
     ]
@@ -35,7 +41,7 @@ def refusal(budget: int, least: Memory, problem: Problem) -> str:
             'Recomputation is off: try checkpointing="balanced" and '
             "enable_gradient_checkpointing=True"
         )
-    elif fixed >= budget:
+    elif budget is not None and fixed >= budget:
         advice = (
             "Recomputation cannot shrink arguments and results: try sharding them, a narrower "
             "dtype or a smaller model"
@@ -44,4 +50,7 @@ def refusal(budget: int, least: Memory, problem: Problem) -> str:
         advice = 'Try microbatches="auto" or a narrower dtype'
     else:
         advice = "Try a smaller batch or a narrower dtype"
-    return " ".join([*sentences, f'{advice}, or take that budget with "min".'])
+    if checker.asks_to_offload and not problem.subject.target.hardware.host_bytes_per_second:
+        sentences.append(CANNOT_OFFLOAD)
+    otherwise = "use more or larger devices" if least.refused else 'take that budget with "min"'
+    return " ".join([*sentences, f"{advice}, or {otherwise}."])

@@ -4,31 +4,32 @@ import collections
 from collections.abc import Iterator
 
 from jaxckpt._graph.costs import Profile
-from jaxckpt._planner.recipe import Call, Choice, Loop, Recipe, Segment
+from jaxckpt._planner.figures import Figures
+from jaxckpt._planner.recipe import Choice, Loop, Recipe, Segment, children
 from jaxckpt._report.values import fates, printable_line
 from jaxckpt._sizes import format_bytes
 
+CANNOT_OFFLOAD = "The program asks to offload, which saves nothing on this back end."
 _ROWS = 8  # For each fate.
 
 
-def plan_table(
-    profile: Profile,
-    choice: Choice,
-    budget: int | None,
-    peak: int,
-    plain: int,
-    overhead: float,
-    savings: dict[str, int],
-) -> str:
-    recipe = choice.recipe
+def plan_table(profile: Profile, choice: Choice, figures: Figures) -> str:
+    recipe, peak, plain = choice.recipe, figures.memory.peak, figures.plain.peak
     share = f"{peak / max(plain, 1):.0%} of the plain program's {format_bytes(plain)}"
+    budget = "" if figures.budget is None else f", in a budget of {format_bytes(figures.budget)}"
     lines = [
-        "Plan" if budget is None else f"Plan for a budget of {format_bytes(budget)}",
-        f"  peak      {format_bytes(peak)}, {share}",
-        f"  overhead  {overhead:.1%} more time, estimated",
+        f"Plan for {figures.target}{budget}",
+        f"  peak      {format_bytes(peak)}, {share}"
+        + (", which the compiler refuses" if figures.plain.refused else ""),
+        f"  overhead  {figures.overhead:.1%} more time, estimated",
         *(f"  {line}" for line in _structure(profile, recipe)),
+        *_savings(figures.savings, split=choice.microbatches > 1),
     ]
-    lines += _savings(savings, split=choice.microbatches > 1)
+    if figures.memory.host:
+        optimizer = ", the optimizer's state included" if choice.offload_optimizer else ""
+        lines.append(f"  host      {format_bytes(figures.memory.host)} offloaded{optimizer}")
+    if figures.offloads_in_vain:
+        lines.append(f"  host      {CANNOT_OFFLOAD}")
     if choice.microbatches > 1:
         lines.append(f"  split     {choice.microbatches} microbatches; below are the values of one")
     if not recipe:
@@ -37,7 +38,7 @@ def plan_table(
     for value in fates(profile, recipe):
         counts[value[:5]] += value.copies
     rows: list[tuple[str, ...]] = [("", "bytes", "count", "value", "made by", "at")]
-    for fate in ("kept", "recomputed"):
+    for fate in ("kept", "offloaded", "recomputed"):
         groups = [(key[4] * n, n, *key[1:4]) for key, n in counts.items() if key[0] == fate and n]
         groups.sort(reverse=True)
         rows += [(fate, format_bytes(size), str(n), *rest) for size, n, *rest in groups[:_ROWS]]
@@ -48,7 +49,7 @@ def plan_table(
 
 
 _SAVED_BY = {
-    "checkpointing": "recomputing (enable_gradient_checkpointing)",
+    "checkpointing": "checkpointing (enable_gradient_checkpointing)",
     "in place": "updating the state in place (enable_in_place_operations)",
     "reuse": "computing equal values once, in the graph (enable_tensor_reuse)",
     "late values": "making values late, in the graph (enable_lifetime_optimization)",
@@ -57,7 +58,7 @@ _SAVED_BY = {
 
 
 def _savings(savings: dict[str, int], split: bool) -> list[str]:
-    how = _SAVED_BY | ({"checkpointing": "recomputing, and any automatic split"} if split else {})
+    how = _SAVED_BY | ({"checkpointing": "checkpointing, and any automatic split"} if split else {})
     return [f"  saved     {format_bytes(n)} by {how[name]}" for name, n in savings.items() if n > 0]
 
 
@@ -68,20 +69,14 @@ def _structure(profile: Profile, recipe: Recipe) -> Iterator[str]:
     yield from dict.fromkeys(_loops(profile, recipe))
 
 
-def _children(step: Segment | Loop | Call) -> list[Recipe]:
-    if isinstance(step, Segment):
-        return [step.inner]
-    return [run.body for run in step.runs] if isinstance(step, Loop) else list(step.bodies)
-
-
 def _count_segments(recipe: Recipe) -> int:
     return sum(
-        isinstance(step, Segment) + sum(map(_count_segments, _children(step))) for step in recipe
+        isinstance(step, Segment) + sum(map(_count_segments, children(step))) for step in recipe
     )
 
 
 def _depth(recipe: Recipe) -> int:
-    depths = (isinstance(step, Segment) + max(map(_depth, _children(step))) for step in recipe)
+    depths = (isinstance(step, Segment) + max(map(_depth, children(step))) for step in recipe)
     return max(depths, default=0)
 
 
@@ -91,7 +86,7 @@ def _loops(profile: Profile, recipe: Recipe) -> Iterator[str]:
         if isinstance(step, Loop):
             runs = " + ".join(" x ".join(map(str, run.shape)) for run in step.runs)
             yield f"scan      {runs} trips, at {printable_line(node)}"
-        for index, child in enumerate(_children(step)):
+        for index, child in enumerate(children(step)):
             inside = profile if isinstance(step, Segment) else bodies[index % len(bodies)]
             yield from _loops(inside, child)
 

@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxckpt._compat import scan_arity
 from jaxckpt._graph.costs import Profile
 from jaxckpt._graph.ir import Graph, Node
 from jaxckpt._graph.primitives import Kind
+from jaxckpt._graph.rebuild import scan_operands
 from jaxckpt._graph.source import user_line
 from jaxckpt._planner.recipe import Call, Loop, Recipe, Run, Segment
 
 
 class Value(NamedTuple):
-    fate: str  # "kept" or "recomputed"
+    fate: str  # "kept", "offloaded" or "recomputed"
     type: str
     operation: str
     line: str
@@ -47,6 +47,7 @@ def fates(profile: Profile, recipe: Recipe, count: int = 1) -> Iterator[Value]:
         if isinstance(step, Segment)
         for at in range(step.start, step.stop)
     }
+    offloaded = {value for step in segment_at.values() for value in step.offloaded}
     needed: dict[int, set[Segment | None]] = {}  # By whom: a segment, or the plain nodes.
     for at in reversed(range(len(graph.nodes))):
         node, cost, segment = graph.nodes[at], profile.costs[at], segment_at.get(at)
@@ -56,7 +57,9 @@ def fates(profile: Profile, recipe: Recipe, count: int = 1) -> Iterator[Value]:
             readers = needed.pop(value, set())
             if cost.reruns and not cost.bodies:
                 readers.add(owner)
-            if readers - {owner} or (readers and (segment is None or value in segment.saved)):
+            if readers and value in offloaded:
+                yield describe(graph, node, value, "offloaded", count)
+            elif readers - {owner} or (readers and (segment is None or value in segment.saved)):
                 yield describe(graph, node, value, "kept", count)
             elif readers:
                 runs = True
@@ -79,11 +82,13 @@ def _body_fates(profile: Profile, at: int, step: object, count: int) -> Iterator
             yield from fates(body, recipe, count)
         return
     (body,) = bodies
-    _, carries = scan_arity(node.eqn.params)
+    _, carries, _ = scan_operands(node, body.graph.inputs)
     for shape, recipe in step.runs if isinstance(step, Loop) else (Run((node.trips,), ()),):
         trips = math.prod(shape)
-        for value in node.outputs[:carries]:
-            carry = describe(profile.graph, node, value, "kept", count * shape[0])
+        away = {v for step in recipe if isinstance(step, Segment) for v in step.offloaded}
+        for value, carried in zip(node.outputs, carries, strict=False):
+            fate = "offloaded" if carried in away and len(shape) == 1 else "kept"
+            carry = describe(profile.graph, node, value, fate, count * shape[0])
             yield carry._replace(operation="scan carry")
         for inner in fates(body, recipe, count * trips):
             yield inner._replace(fate="recomputed") if len(shape) > 1 else inner

@@ -20,7 +20,7 @@ from jaxckpt._step.placement import DATA, data_dimension
 from jaxckpt._step.state import TrainState
 from jaxckpt._strategies import GradientAccumulationStrategy
 from jaxckpt._sync.gather import Gatherer, Shard, early_value
-from jaxckpt._targets import Target
+from jaxckpt._targets.target import Target
 from jaxckpt._trees import by_path, difference, flatten
 from jaxckpt._update import times, wide
 

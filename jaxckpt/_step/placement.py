@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt._errors import ConfigError
+from jaxckpt._shardings import mesh_of, named_sharding, shape_of, spec_of
 from jaxckpt._trees import by_path
 
 DATA = "data"
@@ -23,19 +24,6 @@ def check_mesh(mesh: object) -> None:
             f'mesh: its axes are {mesh.axis_names}, and none is "data". Name the axis that the '
             "batch is split over so, or leave `mesh` out and shard the arguments."
         )
-
-
-def named_sharding(leaf: Any) -> NamedSharding | None:
-    """The sharding of an array or a shape that lives on a mesh."""
-    if isinstance(leaf, jax.core.Tracer):
-        return None
-    sharding = getattr(leaf, "sharding", None)
-    return sharding if isinstance(sharding, NamedSharding) and sharding.mesh.axis_names else None
-
-
-def spec_of(leaf: Any) -> P:
-    sharding = named_sharding(leaf)
-    return P() if sharding is None else sharding.spec
 
 
 def _names(entry: Any) -> tuple[str, ...]:
@@ -61,18 +49,6 @@ def row_shards(leaf: Any) -> int:
     return math.prod(sharding.mesh.shape[axis] for axis in _names(sharding.spec[0]))
 
 
-def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
-    """All of a leaf that a compiled program depends on."""
-    aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
-    sharding: Any = named_sharding(leaf)
-    if sharding is None and isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
-        # On the default device, an array is the same to the program whether or not it is committed.
-        elsewhere = leaf.committed and leaf.devices() != {jax.local_devices()[0]}
-        sharding = leaf.sharding if elsewhere else None
-    dtype = jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
-    return jax.ShapeDtypeStruct(aval.shape, dtype, sharding=sharding, weak_type=aval.weak_type)
-
-
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """The mesh of a step, given or else found on its arguments, or None on one device."""
@@ -83,8 +59,7 @@ class Placement:
 
     @classmethod
     def of(cls, mesh: Mesh | None, no_sync: bool, arguments: Any) -> "Placement":
-        shardings = filter(None, map(named_sharding, jax.tree.leaves(arguments)))
-        found = next((s.mesh for s in shardings if isinstance(s.mesh, Mesh)), None)
+        found = mesh_of(arguments)
         if no_sync and mesh is None and found is not None and found.size > 1:
             raise ConfigError(
                 "sync: without `mesh` the compiler synchronizes sharded arguments, so NO_SYNC "

@@ -1,25 +1,28 @@
 """Choosing a step's microbatches and recipe: by the budget if it has one, else by its strategy."""
 
 import dataclasses
-import math
+from typing import Any
 
 import jax
 
-from jaxckpt._planner import estimate
+from jaxckpt._planner import estimate, saved
+from jaxckpt._planner.check import Checker, Subject
 from jaxckpt._planner.fit import Fit, Problem, candidates, fit
 from jaxckpt._planner.ladder import Candidate
 from jaxckpt._planner.recipe import PLAIN, Choice
+from jaxckpt._shardings import device_bytes, spans_processes
 from jaxckpt._sizes import to_budget
 from jaxckpt._step import microbatches
 from jaxckpt._step.program import Program
 from jaxckpt._strategies import GradientAccumulationStrategy, GradientCheckpointingStrategy
-from jaxckpt._trees import spans_processes
+from jaxckpt._trees import types_by_path
 from jaxckpt._update import wide
 
 _SECONDS_PER_OPERATION = 1e-6  # What keeps ever smaller microbatches from being free.
 
 
-def plan_step(program: Program) -> Fit:
+def plan_step(program: Program, resident: int, document: dict[str, Any] | None) -> Fit:
+    """`resident` bytes of the state are on the device already. `document` is a saved plan."""
     config, memory = program.config, program.config.memory
     automatic = config.microbatches == "auto"
     count = 1 if automatic else int(config.microbatches)
@@ -28,35 +31,56 @@ def plan_step(program: Program) -> Fit:
         strategy = GradientCheckpointingStrategy.DISABLED
     elif config.accumulation is GradientAccumulationStrategy.CHECKPOINTING:
         strategy = GradientAccumulationStrategy.CHECKPOINTING
+    if document is not None:
+        saved.check_identity(document, identity(program, None), "train_step")
+        split = saved.saved_choice(document).microbatches
+        saved.check_identity(document, identity(program, split), "train_step")
+    profile, states = program.objective(count).profile, 2 - memory.enable_in_place_operations
+    subject = Subject(
+        program.trace,
+        program.target,
+        profile.graph.fingerprint,
+        fixed=states * device_bytes(program.state) + device_bytes(program.batch),
+        plain=Choice(count),
+        held=0 if config.snapshots is None else _gradient_bytes(program),
+    )
     problem = Problem(
         caller="train_step",
-        profile=program.objective(count).profile,
-        program=program.trace,
-        target=program.target,
+        profile=profile,
+        subject=subject,
         may_recompute=estimate.recomputes(strategy, memory),
         may_reschedule=memory.enable_lifetime_optimization,
         spans_processes=spans_processes(program.state),
-        held=0 if config.snapshots is None else _gradient_bytes(program),
-        plain=Choice(count),
+        resident=resident,
         is_step=True,
+        optimizer_bytes=device_bytes(
+            [x for x in jax.tree.leaves(program.state.opt_state) if x.shape]
+        ),
     )
+    if document is not None:
+        return saved.confirm(document, problem, memory.max_memory_usage)
     if memory.max_memory_usage is None and not automatic:
         option = PLAIN
-        if problem.profile.closure is None:
-            option = estimate.by_strategy(problem.profile, program.target, strategy, memory)
-        return Fit(problem.candidate(option), None, problem.checker())
+        if profile.closure is None:
+            option = estimate.by_strategy(profile, program.target, strategy, memory)
+        return Fit(problem.candidate(option), None, Checker(subject))
     if automatic:
         problem = dataclasses.replace(problem, more=lambda flops: _splits(program, problem, flops))
     return fit(problem, to_budget(memory.max_memory_usage or "device", "budget"))
 
 
+def identity(program: Program, count: int | None) -> saved.Identity:
+    """What a saved plan must have been made for. Its loss is traced only if `count` is given."""
+    shapes = types_by_path(program.state, "state") | types_by_path(program.batch, "batch")
+    shapes["microbatches"] = str(program.config.microbatches)
+    if count is None:
+        return shapes
+    return shapes | {"program": program.objective(count).profile.graph.fingerprint}
+
+
 def _gradient_bytes(program: Program) -> int:
     """One device's part of a combined gradient."""
-    return sum(
-        math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape)
-        * wide(x.dtype).itemsize
-        for x in jax.tree.leaves(program.state.params)
-    )
+    return device_bytes(jax.tree.map(lambda x: x.update(dtype=wide(x.dtype)), program.state.params))
 
 
 def _splits(program: Program, whole: Problem, most_flops: int) -> list[Candidate]:
@@ -65,15 +89,16 @@ def _splits(program: Program, whole: Problem, most_flops: int) -> list[Candidate
 
     def seconds(problem: Problem) -> float:
         operations = 3 * len(problem.profile.costs) * _SECONDS_PER_OPERATION
-        return problem.plain.microbatches * (problem.profile.gradient_seconds + operations)
+        return problem.subject.plain.microbatches * (problem.profile.gradient_seconds + operations)
 
     found = []
     for count in microbatches.counts_to_weigh(
         microbatches.count_rows(program.batch) // program.placement.devices
     ):
         profile = program.objective(count).profile
-        problem = dataclasses.replace(whole, profile=profile, plain=Choice(count))
-        summing = count * 3 * accumulator / program.target.bytes_per_second
+        subject = dataclasses.replace(whole.subject, plain=Choice(count))
+        problem = dataclasses.replace(whole, profile=profile, subject=subject)
+        summing = count * 3 * accumulator / program.target.hardware.bytes_per_second
         splitting = max(seconds(problem) - seconds(whole), 0) + summing
         share = seconds(problem) / seconds(whole)
         found += [

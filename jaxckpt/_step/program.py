@@ -13,16 +13,17 @@ from jaxckpt._config import Config
 from jaxckpt._errors import FunctionError
 from jaxckpt._planner import estimate
 from jaxckpt._planner.recipe import Choice
+from jaxckpt._shardings import spec_of
 from jaxckpt._step.combine import Combiner, Group
 from jaxckpt._step.microbatches import Split
 from jaxckpt._step.objective import Objective
-from jaxckpt._step.placement import DATA, Placement, data_dimension, data_spec, spec_of
+from jaxckpt._step.placement import DATA, Placement, data_dimension, data_spec
 from jaxckpt._step.replicas import sketch
 from jaxckpt._step.state import TrainState
 from jaxckpt._step.update import GRADIENT, Metrics, update
 from jaxckpt._strategies import GradientAccumulationStrategy, GradSyncStrategy
 from jaxckpt._sync.gradient import Sync
-from jaxckpt._targets import Target
+from jaxckpt._targets.target import Target
 from jaxckpt._trees import difference
 
 
@@ -89,7 +90,9 @@ class Program:
     def trace(self, choice: Choice) -> jax.stages.Traced:
         combine = self._combiner(choice)
         weighted = combine.groups[0].shapes.weight is not None
-        finish = functools.partial(update, self.optimizer, self.config, weighted)
+        finish = functools.partial(
+            update, self.optimizer, self.config, weighted, choice.offload_optimizer
+        )
 
         def gradient(state: TrainState, batch: Any) -> Any:
             key = None if state.key is None else jax.random.split(state.key)[1]
@@ -102,6 +105,9 @@ class Program:
             return state, metrics | {"drift": sketch(state.params)}
 
         def train_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+            if choice.offload_optimizer:
+                on_device = jax.tree.map(lambda shape: shape.sharding, self._placed_optimizer)
+                state = state.replace(opt_state=jax.device_put(state.opt_state, on_device))
             if self.placement.replicas:
                 return self._on_each_device(replica_step, P(DATA))(state, batch)
             # The optimizer sees whole arrays, and the compiler partitions it.
@@ -112,9 +118,27 @@ class Program:
             return state, metrics
 
         donated = (0,) if self.config.memory.enable_in_place_operations else ()
-        shardings = jax.tree.map(lambda shape: shape.sharding, self.state), None
+        state = self.state_for(choice)
+        shardings = jax.tree.map(lambda shape: shape.sharding, state), None
         step = jax.jit(train_step, donate_argnums=donated, out_shardings=shardings)
-        return step.trace(self.state, self.batch)
+        return step.trace(state, self.batch)
+
+    def state_for(self, choice: Choice) -> TrainState:
+        """The shapes of the state, as the program of `choice` takes and returns it."""
+        if not choice.offload_optimizer:
+            return self.state
+
+        def on_host(shape: Any) -> Any:
+            host = shape.sharding.with_memory_kind("pinned_host")
+            return shape.update(sharding=host) if shape.shape else shape
+
+        return self.state.replace(opt_state=jax.tree.map(on_host, self._placed_optimizer))
+
+    @property
+    def _placed_optimizer(self) -> Any:
+        """The shapes of the optimizer's state, each with a sharding even on a single device."""
+        alone = jax.NamedSharding(jax.sharding.Mesh(self.target.devices[:1], "device"), P())
+        return jax.tree.map(lambda x: x.update(sharding=x.sharding or alone), self.state.opt_state)
 
     def _like_params(self, grads: Any) -> Any:
         """Ask for the parameters' sharding, over the axes that the compiler is free to choose."""

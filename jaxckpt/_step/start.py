@@ -13,9 +13,11 @@ from jaxckpt._config import Config
 from jaxckpt._errors import ConfigError
 from jaxckpt._graph.trace import is_array
 from jaxckpt._loss_scale import LossScale
-from jaxckpt._step.placement import DATA, Placement, data_dimension, spec_of
+from jaxckpt._shardings import spec_of
+from jaxckpt._step.placement import DATA, Placement, data_dimension
 from jaxckpt._step.state import TrainState, check_arrays
 from jaxckpt._strategies import GradientAccumulationStrategy
+from jaxckpt._targets.target import find_target
 from jaxckpt._trees import by_path, flatten
 from jaxckpt._update import wide
 
@@ -59,7 +61,7 @@ def first_state(
         shardings = _shardings(jax.eval_shape(make, *shapes), shapes, placement)
         # Under `jit`, each device makes its own part only.
         start = jax.jit(build, out_shardings=shardings)
-        if abstract:
+        if abstract or not find_target(mesh=placement.mesh).present:
             return start.eval_shape(*shapes)
         placed = jax.device_put(given, jax.tree.map(lambda shape: shape.sharding, shapes))
         return _own_all(lambda: start(*placed))

@@ -1,6 +1,8 @@
 """`train_step`, and the step that it returns."""
 
+import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +14,12 @@ from jaxckpt._config import Config, memory_settings, replace, to_settings
 from jaxckpt._errors import ConfigError, JaxckptError
 from jaxckpt._graph.trace import Skeleton, is_array, split_arrays
 from jaxckpt._plan import Plan, make_plan
+from jaxckpt._planner.saved import read
+from jaxckpt._shardings import device_bytes
 from jaxckpt._snapshots.store import GradientCheckpointer
 from jaxckpt._step.objective import in_compute_dtype
 from jaxckpt._step.placement import Placement, check_mesh
-from jaxckpt._step.planning import plan_step
+from jaxckpt._step.planning import identity, plan_step
 from jaxckpt._step.program import Program
 from jaxckpt._step.recording import Recorder
 from jaxckpt._step.replicas import drift
@@ -23,7 +27,7 @@ from jaxckpt._step.start import first_state
 from jaxckpt._step.state import TrainState, check_arrays
 from jaxckpt._step.update import GRADIENT, UPDATES, Metrics
 from jaxckpt._strategies import GradSyncStrategy
-from jaxckpt._targets import find_target
+from jaxckpt._targets.target import Target, find_target
 from jaxckpt._trees import by_path, flatten
 from jaxckpt._update import with_extra_args
 
@@ -36,25 +40,32 @@ OTHER_MODEL = (
 class _Planned:
     """The step for one shape of state and batch. Each part is made when it is first asked for."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, resident: int, document: dict[str, Any] | None) -> None:
         self.program = program
         with program.placement.context():
-            self.found = plan_step(program)
+            self.found = plan_step(program, resident, document)
+        self.choice = self.found.candidate.choice
 
     @functools.cached_property
     def plan(self) -> Plan:
-        program = self.program
-        profile = program.objective(self.found.candidate.choice.microbatches).profile
-        return make_plan(program.loss_fn, profile, self.found, program.config.memory)
+        program, count = self.program, self.choice.microbatches
+        profile, made_for = program.objective(count).profile, identity(program, count)
+        with program.placement.context():
+            return make_plan(program.loss_fn, profile, self.found, program.config.memory, made_for)
 
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
         with self.program.placement.context():
-            return self.found.checker.executable(self.found.candidate.choice)
+            return self.found.checker.executable(self.choice)
 
     def run(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         if self.program.placement.data_parallel:
             batch = jax.device_put(batch, jax.tree.map(lambda x: x.sharding, self.program.batch))
+        if self.choice.offload_optimizer:  # It moves once, and then stays.
+            shapes = self.program.state_for(self.choice).opt_state
+            host = jax.tree.map(lambda shape: shape.sharding, shapes)
+            donate = self.program.config.memory.enable_in_place_operations
+            state = state.replace(opt_state=jax.device_put(state.opt_state, host, donate=donate))
         return self.compiled(state, batch)
 
 
@@ -68,6 +79,7 @@ class TrainStep:
         config: Config,
         mesh: Mesh | None,
         target: str | None,
+        saved: str | os.PathLike[str] | None,
     ) -> None:
         if not callable(loss_fn):
             raise ConfigError(f"loss_fn: {loss_fn!r} is not a function of (params, batch).")
@@ -76,9 +88,9 @@ class TrainStep:
         self._user_loss = loss_fn
         self._skeleton: Skeleton | None = None  # Of a model whose leaves are not all arrays.
         self._optimizer = with_extra_args(optimizer, "optimizer")
-        self._target = find_target(
-            target, GradSyncStrategy.SYNCHRONOUS if mesh is None else config.sync
-        )
+        self._target_name, self._saved = target, None if saved is None else read(saved)
+        if target is not None:
+            find_target(target)
         self._planned: dict[object, _Planned] = {}
         self._recent: dict[object, _Planned] = {}
         self._recorder = None if config.snapshots is None else Recorder(config)
@@ -146,6 +158,12 @@ class TrainStep:
                 if self._plan_for(state, batch) is recent:
                     raise
         _check_usable(state)
+        if not (target := self._target(self._placement((state, batch)))).present:
+            raise JaxckptError(
+                f"train_step: this step is planned for {target.name}, which is not here, so it "
+                "cannot run. Use step.plan(state, batch) and save that for the job, or leave "
+                "`target` out."
+            )
         self._recent[kind] = self._plan_for(state, batch)
         return self._recent[kind].run(state, batch)
 
@@ -160,6 +178,10 @@ class TrainStep:
     def _placement(self, arguments: Any) -> Placement:
         return Placement.of(self._mesh, self.config.sync is GradSyncStrategy.NO_SYNC, arguments)
 
+    def _target(self, placement: Placement) -> Target:
+        sync = self.config.sync if placement.data_parallel else GradSyncStrategy.SYNCHRONOUS
+        return find_target(self._target_name, sync, placement.mesh)
+
     def _plan_for(self, state: TrainState, batch: Any) -> _Planned:
         if not isinstance(state, TrainState):
             raise ConfigError(
@@ -167,12 +189,16 @@ class TrainStep:
             )
         check_arrays(batch, "batch", "Leave it out of the batch, or close over it in the loss.")
         placement = self._placement((state, batch))
+        target = self._target(placement)
+        placement = dataclasses.replace(placement, mesh=target.mesh_like(placement.mesh))
         shapes = placement.state_shapes(state), placement.batch_shapes(batch)
         leaves, treedef = flatten(shapes)
         key = (treedef, *leaves)
         if key not in self._planned:
-            parts = self._loss_fn, self._optimizer, self.config, self._target, placement
-            self._planned[key] = _Planned(Program(*parts, *shapes))
+            parts = self._loss_fn, self._optimizer, self.config, target, placement
+            arrays = [x for x in jax.tree.leaves((state, batch)) if isinstance(x, jax.Array)]
+            program = Program(*parts, *shapes)
+            self._planned[key] = _Planned(program, device_bytes(arrays), self._saved)
         return self._planned[key]
 
 
@@ -209,6 +235,7 @@ def train_step(
     budget: int | float | str | None = None,
     mesh: Mesh | None = None,
     target: str | None = None,
+    saved: str | os.PathLike[str] | None = None,
     **fields: Any,
 ) -> TrainStep:
     """The fastest training step that fits `budget`, optimizer included.
@@ -221,7 +248,9 @@ def train_step(
             recomputes what `checkpointing` and its thresholds say.
         mesh: Makes the step data parallel over the mesh's axis `"data"`, by `sync`: `loss_fn` then
             sees one device's rows. With none, it sees the whole batch, sharded or not.
-        target: The back end to plan for, which must be the one that JAX runs on.
+        target: Hardware to plan for, such as `"tpu-v5e:2x4"`. If it is absent, the step can be
+            planned and compiled, but not run.
+        saved: A file from `step.plan(...).save`, to use in place of a search.
         **fields: Settings that override those of `config`, such as `clip_norm=1.0`.
     """
-    return TrainStep(loss_fn, optimizer, step_config(config, budget, fields), mesh, target)
+    return TrainStep(loss_fn, optimizer, step_config(config, budget, fields), mesh, target, saved)

@@ -1,5 +1,6 @@
 """From a combined gradient to the next state and the metrics."""
 
+import functools
 from typing import Any
 
 import jax
@@ -24,11 +25,13 @@ def update(
     optimizer: optax.GradientTransformationExtraArgs,
     config: Config,
     weighted: bool,
+    streamed: bool,
     state: TrainState,
     grads: Any,
     loss: Loss,
 ) -> tuple[TrainState, Metrics]:
-    """`weighted` says whether the loss gave its weight, which is otherwise its row count."""
+    """`weighted` says whether the loss gave its weight, which is otherwise its row count.
+    `streamed` says that the optimizer's state comes from the host, and goes back leaf by leaf."""
     scale = state.loss_scale
     if scale is not None:
         grads = jax.tree.map(lambda g: times(g, 1 / scale.scale), grads)
@@ -48,7 +51,11 @@ def update(
         return in_dtypes_of(old, (params, opt_state, loss.model_state))
 
     window = _window(state, config)
-    if window is None:
+    if window is None and streamed:  # A conditional would need all of it on the device at once.
+        pick = functools.partial(jnp.where, usable)
+        params, opt_state, changed = jax.tree.map(pick, apply(grads), old)
+        applied, skipped = usable, ~usable
+    elif window is None:
         # Choosing leaf by leaf instead would make the compiler copy the optimizer's state.
         params, opt_state, changed = either(usable, lambda: apply(grads), lambda: old)
         applied, skipped = usable, ~usable

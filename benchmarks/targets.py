@@ -1,0 +1,70 @@
+"""GPT-2 small on accelerators that are not there, by their real compilers.
+
+`python -m benchmarks.targets tpu-v5e` needs `jaxckpt[tpu]`, and `gpu-h100` needs `jaxckpt[cuda]`.
+With `--errors`, it prints the cost model's error on a smaller GPT for each target named.
+"""
+
+import re
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+
+import jaxckpt
+from benchmarks.measure import MIB, compile_gradient, peak, report, temporaries, work
+from benchmarks.workloads import gpt, gpt2_small
+
+BUDGETS = {"tpu-v5e": 3687 * MIB, "gpu-h100": 3133 * MIB}
+
+
+def compile_for(target, loss, *args):
+    mesh = jax.sharding.Mesh(jaxckpt.target_devices(target)[:1], "device")
+    shapes = jax.tree.map(lambda x: x.update(sharding=jax.NamedSharding(mesh, jax.P())), args)
+    options = {"xla_gpu_autotune_level": 0} if target.startswith("gpu") else {}
+    return compile_gradient(loss, *shapes, options=options)
+
+
+def cycles(compiled):
+    """The TPU compiler's own estimate, over all fused operations."""
+    return sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', compiled.as_text())))
+
+
+def score(target):
+    loss, *args = gpt2_small()
+    start = time.perf_counter()
+    plan = jaxckpt.plan(loss, *args, budget=BUDGETS[target], target=target)
+    seconds = time.perf_counter() - start
+    ours, plain_work = compile_for(target, plan.fn, *args), work(loss, *args)
+    figures = {
+        "plain_mib": plan.baseline_bytes / MIB,
+        "peak_mib": peak(ours) / MIB,
+        "work": work(plan.fn, *args) / plain_work,
+        "overhead": plan.overhead,
+        "plan_seconds": seconds,
+    }
+    checks = {"fits": peak(ours) == plan.peak_bytes <= BUDGETS[target]}
+    if target.startswith("tpu"):
+        figures["m_cycles"] = cycles(ours) / 1e6
+        checks |= {"cycles": figures["m_cycles"] <= 210, "work": figures["work"] <= 1.15}
+    else:
+        checks["work"] = figures["work"] <= work(gpt2_small(jax.checkpoint)[0], *args) / plain_work
+    return report(target, figures, checks)
+
+
+def errors(target):
+    """Compiled over modelled, for a plan at two thirds of the plain temporaries."""
+    size = {"layers": 3, "width": 768, "heads": 12, "length": 1024, "vocabulary": 2048}
+    loss, *args = gpt(abstract=True, dtype=jnp.bfloat16, **size)
+    plain = compile_for(target, loss, *args)
+    plan = jaxckpt.plan(loss, *args, budget=peak(plain) - temporaries(plain) // 3, target=target)
+    ours = compile_for(target, plan.fn, *args)
+    figures = {"memory": temporaries(ours) / plan._figures.modelled}
+    if target.startswith("tpu"):
+        figures["time"] = cycles(ours) / cycles(plain) / (1 + plan.overhead)
+    return report(target, figures, {})
+
+
+if __name__ == "__main__":
+    names = [word for word in sys.argv[1:] if word != "--errors"] or BUDGETS
+    sys.exit(bool(sum(map(errors if "--errors" in sys.argv else score, names))))

@@ -1,0 +1,113 @@
+"""A plan as a file, so that it can be made on one machine and used on another."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from jaxckpt._errors import BudgetError, ConfigError
+from jaxckpt._planner.cache import digest
+from jaxckpt._planner.check import Checker, Memory
+from jaxckpt._planner.fit import Fit, Problem
+from jaxckpt._planner.ladder import Candidate
+from jaxckpt._planner.recipe import Call, Choice, Loop, Run, Segment
+from jaxckpt._sizes import format_bytes
+
+FORMAT = 1
+_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Choice, Segment, Loop, Run, Call)}
+
+Identity = dict[str, Any]  # What a plan was made for, by the names that a refusal uses.
+
+
+def _encode(item: Any) -> Any:
+    if hasattr(item, "_asdict"):
+        return {"kind": type(item).__name__} | {k: _encode(v) for k, v in item._asdict().items()}
+    return [_encode(part) for part in item] if isinstance(item, tuple) else item
+
+
+def _decode(item: Any) -> Any:
+    if isinstance(item, dict):
+        return _RECORDS[item["kind"]](**{k: _decode(v) for k, v in item.items() if k != "kind"})
+    return tuple(map(_decode, item)) if isinstance(item, list) else item
+
+
+def to_document(found: Fit, identity: Identity) -> dict[str, Any]:
+    checker = found.checker
+    return {
+        "target": checker.target(checker.plain).name,
+        "made_for": identity,
+        "budget_bytes": found.budget_bytes,
+        "overhead": found.candidate.overhead,
+        "plain": list(checker.measure(checker.plain)),
+        "choice": _encode(found.candidate.choice),
+    }
+
+
+def write(path: str | os.PathLike[str], document: dict[str, Any]) -> None:
+    text = json.dumps({"jaxckpt_plan": FORMAT, "checksum": _checksum(document), "plan": document})
+    scratch = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
+    try:
+        scratch.write_text(text + "\n")
+        scratch.replace(path)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot save a plan as {os.fspath(path)!r}: {error.strerror}."
+        ) from error
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    return digest(json.dumps(document, sort_keys=True))
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    name = repr(os.fspath(path))
+    try:
+        stored = json.loads(Path(path).read_bytes())
+        newer, document = stored["jaxckpt_plan"] > FORMAT, stored.get("plan")
+        intact = newer or stored["checksum"] == _checksum(document)
+    except OSError as error:
+        raise ConfigError(f"cannot read the plan {name}: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError, RecursionError):
+        newer = intact = False
+    if newer:
+        raise ConfigError(f"the plan {name} has format {stored['jaxckpt_plan']}. Upgrade jaxckpt.")
+    if not intact:
+        raise ConfigError(f"{name} is damaged, or is not a plan. Make it again with plan.save.")
+    return document | {"name": name}
+
+
+def saved_choice(document: dict[str, Any]) -> Choice:
+    return _decode(document["choice"])
+
+
+def check_identity(document: dict[str, Any], identity: Identity, caller: str) -> None:
+    """Raise unless the plan was made for the same value of each thing in `identity`."""
+    made_for = document["made_for"]
+    for name, value in identity.items():
+        if (then := made_for.get(name, "absent")) != value:
+            what = f"{name} was {then}, and is {value} here"
+            if name == "program":
+                what = "the loss has other operations here, or JAX traces it differently"
+            raise ConfigError(
+                f"{caller}: the plan {document['name']} was made for another program or other "
+                f"shapes: {what}. Plan again for this one."
+            )
+
+
+def confirm(document: dict[str, Any], problem: Problem, budget: Any) -> Fit:
+    """The saved plan, compiled once here to see that it still fits: `budget` if that is a size,
+    and otherwise the one that it was made for."""
+    checker = Checker(problem.subject)
+    budget = budget if isinstance(budget, int) else document["budget_bytes"]
+    choice = saved_choice(document)
+    memory = checker.measure(choice)
+    # The plain program is only reported, so the figure from when the plan was made will do.
+    checker.assume(checker.plain, Memory(*document["plain"]))
+    if not memory.fits(memory.peak if budget is None else budget):
+        raise BudgetError(
+            f"{problem.caller}: the plan {document['name']} was made for {document['target']}, and "
+            f"needs {format_bytes(memory.peak, round_up=True)} on {problem.subject.target.name}, "
+            "which is over its budget or the device's memory. Plan again for this target.",
+            memory.peak,
+        )
+    return Fit(Candidate(memory.temporaries, document["overhead"], choice), budget, checker)

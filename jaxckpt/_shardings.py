@@ -1,0 +1,54 @@
+"""Where arrays and shapes live."""
+
+import math
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+
+def named_sharding(leaf: Any) -> NamedSharding | None:
+    """The sharding of an array or a shape that lives on a mesh."""
+    if isinstance(leaf, jax.core.Tracer):
+        return None
+    sharding = getattr(leaf, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) and sharding.mesh.axis_names else None
+
+
+def spec_of(leaf: Any) -> P:
+    sharding = named_sharding(leaf)
+    return P() if sharding is None else sharding.spec
+
+
+def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
+    """All of a leaf that a compiled program depends on."""
+    aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    sharding: Any = named_sharding(leaf)
+    if sharding is None and isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+        # On the default device, an array is the same to the program whether or not it is committed.
+        elsewhere = leaf.committed and leaf.devices() != {jax.local_devices()[0]}
+        sharding = leaf.sharding if elsewhere else None
+    dtype = jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(aval.shape, dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+def mesh_of(tree: Any) -> Mesh | None:
+    """The mesh that a leaf of `tree` lives on, if any does."""
+    shardings = filter(None, map(named_sharding, jax.tree.leaves(tree)))
+    return next((s.mesh for s in shardings if isinstance(s.mesh, Mesh)), None)
+
+
+def spans_processes(tree: Any) -> bool:
+    mesh = mesh_of(tree)
+    return mesh is not None and jax.process_count() > 1 and mesh.is_multi_process
+
+
+def device_bytes(tree: Any) -> int:
+    """One device's part of the leaves of `tree`."""
+
+    def size(leaf: Any) -> int:
+        sharding = named_sharding(leaf)
+        return math.prod(sharding.shard_shape(leaf.shape) if sharding else leaf.shape)
+
+    return sum(size(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,119 @@
+"""What is known of each kind of device. A new one is a row here."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+_GIB = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    platform: str
+    device_kind: str  # A pattern for what JAX calls such a device.
+    memory_bytes: int  # What one program may use.
+    flops_per_second: float  # In matmuls, at 16 bits on an accelerator.
+    bytes_per_second: float
+    host_bytes_per_second: float = 0  # To host memory, or 0 where offloading frees nothing.
+    overlap_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # To compile for it when it is absent: a TPU's smallest slice, or XLA's description of a GPU.
+    description: str = ""
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """To which multiples two dimensions of an array are padded in memory."""
+        return (8, 128) if self.platform == "tpu" else (1, 1)
+
+    @property
+    def matrix_unit(self) -> int:
+        """To which multiple a matmul's dimensions are padded while it runs."""
+        return {"tpu": 128, "gpu": 16}.get(self.platform, 1)
+
+    @property
+    def fuses_into_matmuls(self) -> bool:
+        """Whether a matmul can make a cheap operand as it goes, rather than read it from memory."""
+        return self.platform == "tpu"
+
+
+_ASYNC_FUSION = {
+    "xla_enable_async_all_reduce": True,
+    "xla_tpu_enable_async_collective_fusion": True,
+    "xla_tpu_enable_async_collective_fusion_fuse_all_reduce": True,
+    "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
+    "xla_tpu_overlap_compute_collective_tc": True,
+}
+_UNMERGED = {"xla_jf_crs_combiner_threshold_in_bytes": 1}
+_GPU_OVERLAP = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    "xla_gpu_all_reduce_combine_threshold_bytes": 0,
+}
+
+
+def _gpu(
+    name: str,
+    capability: tuple[int, int],
+    memory_mib: int,
+    flops: float,
+    bandwidth: float,
+    host: float,
+    *,
+    cores: int,
+    lanes: int,
+    threads: int,
+    shared_kib: int,
+    l2_mib: int,
+    ghz: float,
+) -> Hardware:
+    reserved = 1024 if capability >= (8, 0) else 0  # Of each block's shared memory, by CUDA.
+    description = f"""
+        gpu_device_info {{
+          threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: {threads}
+          shared_memory_per_block: 49152  shared_memory_per_core: {shared_kib * 1024}
+          shared_memory_per_block_optin: {shared_kib * 1024 - reserved}
+          core_count: {cores}  fpus_per_core: {lanes}  clock_rate_ghz: {ghz}
+          block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+          memory_bandwidth: {int(bandwidth)}  l2_cache_size: {l2_mib * 2**20}
+          device_memory_size: {memory_mib * 2**20}
+          registers_per_core_limit: 65536  registers_per_block_limit: 65536
+          cuda_compute_capability {{ major: {capability[0]} minor: {capability[1]} }}
+        }}
+        platform_name: "CUDA"  dnn_version_info {{ major: 9 minor: 10 }}
+        device_description_str: "{name}"
+    """
+    usable = memory_mib * 2**20 * 3 // 4  # JAX's default share of the card.
+    kind = rf".*\b{name.split()[1]}\b.*"
+    return Hardware("gpu", kind, usable, flops, bandwidth, host, _GPU_OVERLAP, description)
+
+
+# fmt: off
+HARDWARE = {
+    "cpu": Hardware("cpu", "cpu", 0, 1e11, 1e10),
+    "tpu-v4": Hardware(
+        "tpu", "TPU v4", int(30.49 * _GIB), 275e12, 1200e9, 16e9, _UNMERGED, "1x1x1"),
+    "tpu-v5e": Hardware(
+        "tpu", "TPU v5 lite|TPU v5e", int(15.74 * _GIB), 197e12, 819e9, 16e9,
+        _ASYNC_FUSION | _UNMERGED, "1x1"),
+    "tpu-v5p": Hardware(
+        "tpu", "TPU v5p?", int(95.72 * _GIB), 459e12, 2765e9, 16e9, _UNMERGED, "1x1x1"),
+    "tpu-v6e": Hardware(
+        "tpu", "TPU v6 lite|TPU v6e", int(31.24 * _GIB), 918e12, 1640e9, 32e9, _UNMERGED, "1x1"),
+    "gpu-t4": _gpu(
+        "Tesla T4", (7, 5), 15095, 65e12, 320e9, 12e9,
+        cores=40, lanes=64, threads=1024, shared_kib=64, l2_mib=4, ghz=1.59),
+    "gpu-l4": _gpu(
+        "NVIDIA L4", (8, 9), 22478, 121e12, 300e9, 25e9,
+        cores=58, lanes=128, threads=1536, shared_kib=100, l2_mib=48, ghz=2.04),
+    "gpu-a100": _gpu(
+        "NVIDIA A100 40GB", (8, 0), 40326, 312e12, 1555e9, 25e9,
+        cores=108, lanes=64, threads=2048, shared_kib=164, l2_mib=40, ghz=1.41),
+    "gpu-h100": _gpu(
+        "NVIDIA H100 80GB HBM3", (9, 0), 81041, 989e12, 3352e9, 50e9,
+        cores=132, lanes=128, threads=2048, shared_kib=228, l2_mib=50, ghz=1.98),
+}
+# fmt: on
+
+# For a device that is present but not listed. It reports its own memory.
+UNLISTED = {
+    "tpu": dataclasses.replace(HARDWARE["tpu-v6e"], memory_bytes=0, overlap_options={}),
+    "gpu": dataclasses.replace(HARDWARE["gpu-a100"], memory_bytes=0),
+}
