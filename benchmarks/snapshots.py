@@ -45,7 +45,7 @@ def orbax(grads):
         return seconds(bare.save, f"{folder}/0", grads), seconds(bare.restore, f"{folder}/0")
 
 
-def ratios(top, bottom, rounds=5):
+def ratios(top, bottom, rounds=9):
     """The median ratios of the times to write and to read, after a round to warm up."""
     rows = [np.divide(top(), bottom()) for _ in range(rounds + 1)]
     return np.median(rows[1:], axis=0)

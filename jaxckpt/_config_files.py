@@ -69,8 +69,8 @@ def _settings(kind: Any, table: object, prefix: str) -> Any:
             raise ConfigError(f"there is no setting {name!r}.{_hint(str(key), prefix)}")
         if name in _TABLES and value is not None:
             value = _settings(_TABLES[name], value, f"{name}.")
-        elif isinstance(value, float) and value.is_integer():
-            value = int(value)  # `1e3` is a count too.
+        elif name != "snapshot_directory":
+            value = _unquoted(value)
         fields[key] = value
     try:
         return kind(**fields)
@@ -78,6 +78,17 @@ def _settings(kind: Any, table: object, prefix: str) -> Any:
         raise ConfigError(f"{prefix}{error}") from None
     except OverflowError:
         raise ConfigError("a number has too many digits. Write inf for no limit.") from None
+
+
+def _unquoted(value: object) -> object:
+    """`1e3` and `"5"` are counts too, and `"true"` is a flag: templates quote everything."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"[0-9]{1,20}", text := value.strip().lower()):
+        return int(text)
+    return {"true": True, "false": False}.get(text, value)
 
 
 def _hint(key: str, prefix: str) -> str:

@@ -21,8 +21,8 @@ TEXTS = {
     '[memory]\nmax_memory_usage = "512mib"\nenable_tensor_reuse = false\n',
     "YML": "sync: NO-SYNC\nclip_norm: 1e-3\nsnapshot_every: 1e3\nsnapshots: {max_checkpoints: 010}"
     "\nmemory:\n  max_memory_usage: 0.5 GIB\n  enable_tensor_reuse: off\n",
-    "json": '{"sync": "no_sync", "clip_norm": 1e-3, "snapshot_every": 1000, "snapshots": {},\n'
-    '"memory": {"max_memory_usage": 536870912, "enable_tensor_reuse": false}}',
+    "json": '{"sync": "no_sync", "clip_norm": 1e-3, "snapshot_every": "1000", "snapshots": {},\n'
+    '"memory": {"max_memory_usage": 536870912, "enable_tensor_reuse": "False"}}',
 }
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 
