@@ -9,6 +9,7 @@ from jaxckpt._errors import BudgetError, ConfigError, JaxckptError, SnapshotErro
 from jaxckpt._loss import Loss
 from jaxckpt._plan import Plan, plan
 from jaxckpt._remat import policy, remat
+from jaxckpt._snapshots.store import GradientCheckpoint, GradientCheckpointer
 from jaxckpt._step.state import TrainState
 from jaxckpt._step.step import train_step
 from jaxckpt._strategies import (
@@ -17,6 +18,7 @@ from jaxckpt._strategies import (
     GradientCheckpointingStrategy,
     GradSyncStrategy,
 )
+from jaxckpt._sync.synced import synced_value_and_grad
 from jaxckpt._targets import compiler_options
 
 __all__ = [
@@ -27,6 +29,8 @@ __all__ = [
     "ConfigError",
     "GradSyncStrategy",
     "GradientAccumulationStrategy",
+    "GradientCheckpoint",
+    "GradientCheckpointer",
     "GradientCheckpointingStrategy",
     "JaxckptError",
     "Loss",
@@ -40,6 +44,7 @@ __all__ = [
     "policy",
     "remat",
     "scale_loss",
+    "synced_value_and_grad",
     "train_step",
 ]
 

@@ -1,6 +1,7 @@
 """`train_step` and `remat` for functions that take Flax NNX models and change their state."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,17 +9,24 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax.sharding import Mesh
 
 from jaxckpt import _remat
 from jaxckpt._config import Config, MemoryOptimizationConfig
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss import Loss
 from jaxckpt._planner.estimate import Strategy
+from jaxckpt._step.placement import DATA
 from jaxckpt._step.state import TrainState
-from jaxckpt._step.step import TrainStep, step_config
+from jaxckpt._step.step import OTHER_MODEL, TrainStep, step_config
 from jaxckpt._strategies import GradientAccumulationStrategy, GradientCheckpointingStrategy
 
 __all__ = ["remat", "train_step"]
+
+
+def _for_this_device(keys: jax.Array) -> jax.Array:
+    index = jax.lax.axis_index(DATA)
+    return jax.vmap(lambda key: jax.random.fold_in(key, index))(keys.ravel()).reshape(keys.shape)
 
 
 class _ModelStep(TrainStep):
@@ -29,6 +37,7 @@ class _ModelStep(TrainStep):
         loss_fn: Callable[..., Any],
         optimizer: optax.GradientTransformation,
         config: Config,
+        mesh: Mesh | None,
         target: str | None,
         wrt: nnx.filterlib.Filter,
     ) -> None:
@@ -42,10 +51,11 @@ class _ModelStep(TrainStep):
 
         @functools.wraps(loss_fn, updated=())
         def model_loss(params: Any, batch: Any, model_state: Any, **key: Any) -> Loss:
-            frozen = nnx.filter_state(model_state, nnx.Param)
-            rest = nnx.filter_state(model_state, nnx.Not(nnx.Param))
+            parts: Any = nnx.split_state(model_state, nnx.Param, nnx.RngKey, ...)
+            frozen, seeds, rest = parts
             weights = jax.tree.map(in_compute_dtype, frozen) if mixed else frozen
-            model = self._merge(params, weights, rest)
+            own_seeds = seeds if mesh is None else jax.tree.map(_for_this_device, seeds)
+            model = self._merge(params, weights, own_seeds, rest)
             result = loss_fn(model, batch, **key)
             loss = result if isinstance(result, Loss) else Loss(result)
             if loss.model_state is not None:
@@ -55,9 +65,16 @@ class _ModelStep(TrainStep):
             # What the model added to itself, as `sow` does, is no part of the next step's state.
             now = dict(nnx.to_flat_state(nnx.state(model)))
             rest = nnx.map_state(lambda path, _: now[path], rest)
-            return loss._replace(model_state=nnx.merge_state(frozen, rest))
+            # A frozen weight that the loss left alone must not come back rounded.
+            after = nnx.map_state(lambda path, _: now[path], frozen)
+            frozen = jax.tree.map(
+                lambda old, seen, new: old if new is seen else new, frozen, weights, after
+            )
+            if mesh is None:  # A stream advances by its count, but NNX's transforms may reseed it.
+                seeds = nnx.map_state(lambda path, _: now[path], seeds)
+            return loss._replace(model_state=nnx.merge_state(frozen, seeds, rest))
 
-        super().__init__(model_loss, optimizer, config, target)
+        super().__init__(model_loss, optimizer, config, mesh, target)
 
     def init(self, model: Any, *, key: Any = None) -> TrainState:  # type: ignore[override]
         """The first state, which holds copies: `model` itself is never changed."""
@@ -68,10 +85,7 @@ class _ModelStep(TrainStep):
         if not jax.tree.leaves(params):
             raise ConfigError(f"wrt: {self._wrt!r} matches none of the model's variables.")
         if self._graphdef not in (None, graphdef):
-            raise ConfigError(
-                "nnx.train_step: this step was started with a model of another structure or mode. "
-                "Make a step for each."
-            )
+            raise ConfigError(OTHER_MODEL)
         self._graphdef = graphdef
         return super().init(params, key=key, model_state=rest)
 
@@ -92,6 +106,7 @@ def train_step(
     *,
     wrt: nnx.filterlib.Filter = nnx.Param,
     budget: int | float | str | None = None,
+    mesh: Mesh | None = None,
     target: str | None = None,
     **fields: Any,
 ) -> _ModelStep:
@@ -101,7 +116,7 @@ def train_step(
     Only the variables that match `wrt` are trained. The others (frozen weights, batch statistics
     and random streams) are carried, and get no gradient, accumulator or optimizer state.
     """
-    return _ModelStep(loss_fn, optimizer, step_config(config, budget, fields), target, wrt)
+    return _ModelStep(loss_fn, optimizer, step_config(config, budget, fields), mesh, target, wrt)
 
 
 def remat(
@@ -110,15 +125,22 @@ def remat(
     *,
     memory: MemoryOptimizationConfig | None = None,
 ) -> Callable[..., Any]:
-    """`jaxckpt.remat` for a function of NNX models. What it changes in them stays changed."""
+    """`jaxckpt.remat` for an NNX module, or a function of some. Its changes to them are kept."""
     if _remat.remat(fun, strategy, memory=memory) is fun:  # Also checks the arguments.
         return fun
 
+    # A module, or its method, has state of its own.
+    owner, function = None, fun
+    if isinstance(fun, nnx.Module):
+        owner, function = fun, type(fun).__call__
+    elif inspect.ismethod(fun) and isinstance(fun.__self__, nnx.Module):
+        owner, function = fun.__self__, fun.__func__
+
     @functools.wraps(fun, updated=())
     def pure(state: Any, merge: Callable[[Any], Any]) -> tuple[Any, Any]:
-        args, kwargs = call = merge(state)
+        module, args, kwargs = call = merge(state)
         before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(call))}
-        result = fun(*args, **kwargs)
+        result = function(*([] if module is None else [module]), *args, **kwargs)
         changed = [
             (path, variable)
             for path, variable in nnx.to_flat_state(nnx.state(call))
@@ -130,9 +152,9 @@ def remat(
 
     @functools.wraps(fun, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        graphdef, state = nnx.split((args, kwargs))
+        graphdef, state = nnx.split((owner, args, kwargs))
         result, changed = recomputed(state, lambda state: nnx.merge(graphdef, state, copy=True))
-        nnx.update((args, kwargs), changed)
+        nnx.update((owner, args, kwargs), changed)
         return result
 
     return wrapped

@@ -5,14 +5,20 @@ from collections.abc import Iterator
 
 from jaxckpt._graph.costs import Profile
 from jaxckpt._planner.recipe import Call, Choice, Loop, Recipe, Segment
-from jaxckpt._report.values import describe, fates
+from jaxckpt._report.values import fates, printable_line
 from jaxckpt._sizes import format_bytes
 
 _ROWS = 8  # For each fate.
 
 
 def plan_table(
-    profile: Profile, choice: Choice, budget: int | None, peak: int, plain: int, overhead: float
+    profile: Profile,
+    choice: Choice,
+    budget: int | None,
+    peak: int,
+    plain: int,
+    overhead: float,
+    savings: dict[str, int],
 ) -> str:
     recipe = choice.recipe
     share = f"{peak / max(plain, 1):.0%} of the plain program's {format_bytes(plain)}"
@@ -22,6 +28,7 @@ def plan_table(
         f"  overhead  {overhead:.1%} more time, estimated",
         *(f"  {line}" for line in _structure(profile, recipe)),
     ]
+    lines += _savings(savings, split=choice.microbatches > 1)
     if choice.microbatches > 1:
         lines.append(f"  split     {choice.microbatches} microbatches; below are the values of one")
     if not recipe:
@@ -38,6 +45,20 @@ def plan_table(
             size, n = sum(group[0] for group in rest), sum(group[1] for group in rest)
             rows.append((fate, format_bytes(size), str(n), "others", "", ""))
     return "\n".join([*lines, "", *_align(rows)] if len(rows) > 1 else lines)
+
+
+_SAVED_BY = {
+    "checkpointing": "recomputing (enable_gradient_checkpointing)",
+    "in place": "updating the state in place (enable_in_place_operations)",
+    "reuse": "computing equal values once, in the graph (enable_tensor_reuse)",
+    "late values": "making values late, in the graph (enable_lifetime_optimization)",
+    "scheduler": "the scheduler for memory (enable_lifetime_optimization)",
+}
+
+
+def _savings(savings: dict[str, int], split: bool) -> list[str]:
+    how = _SAVED_BY | ({"checkpointing": "recomputing, and any automatic split"} if split else {})
+    return [f"  saved     {format_bytes(n)} by {how[name]}" for name, n in savings.items() if n > 0]
 
 
 def _structure(profile: Profile, recipe: Recipe) -> Iterator[str]:
@@ -69,8 +90,7 @@ def _loops(profile: Profile, recipe: Recipe) -> Iterator[str]:
         node, bodies = profile.graph.nodes[step.start], profile.costs[step.start].bodies
         if isinstance(step, Loop):
             runs = " + ".join(" x ".join(map(str, run.shape)) for run in step.runs)
-            line = describe(profile.graph, node, node.outputs[0]).line
-            yield f"scan      {runs} trips, at {line}"
+            yield f"scan      {runs} trips, at {printable_line(node)}"
         for index, child in enumerate(_children(step)):
             inside = profile if isinstance(step, Segment) else bodies[index % len(bodies)]
             yield from _loops(inside, child)
