@@ -1,6 +1,5 @@
 """Snapshots beside a bare Orbax save and restore, how they scale, and what recording costs."""
 
-import statistics
 import sys
 import tempfile
 import threading
@@ -114,13 +113,15 @@ def recording(every=50, rounds=3):
         steps = [make(budget=budget), make(budget=budget, **settings)]
         states = [step.init(params) for step in steps]
         update(0), update(1)
-        times = np.zeros((rounds, 2))
+        times = np.zeros((rounds * every, 2))
         for turn in range(rounds * every):
             for side in (turn % 2, 1 - turn % 2):
-                times[turn // every, side] += seconds(update, side)
+                times[turn, side] = seconds(update, side)
         kept = len(steps[1].snapshots.checkpoints)
         steps[1].snapshots.close()
-    ratio = statistics.median(times[:, 1] / times[:, 0])
+    # Medians shed a busy machine's noise, so the rare updates that write get one of their own.
+    turns, writes = times[:, 1] / times[:, 0], (np.arange(len(times)) + 2) % every == 0
+    ratio = ((every - 1) * np.median(turns[~writes]) + np.median(turns[writes])) / every
     checks = {"time": ratio < 1.02, "snapshots": kept >= rounds}
     return report("demo with recording", {"time": ratio, "snapshots": kept}, checks)
 

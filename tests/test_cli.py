@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+from jaxckpt._cli.gpt import GPT
 from jaxckpt._cli.main import main
 from jaxckpt._snapshots.store import GradientCheckpointer
 
@@ -97,3 +98,14 @@ def test_a_bad_snapshots_command_is_one_line(grads, monkeypatch, capsys, argumen
     assert main(["snapshots", *arguments]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert says in line
+
+
+def test_the_demo_takes_its_settings_from_a_file(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("jaxckpt._cli.demo.GPT", lambda vocabulary: GPT(vocabulary, 1, 8, 1))
+    (tmp_path / "run.yaml").write_text(
+        "memory: {max_memory_usage: 1 GB}\nsnapshots: {}\nsnapshot_every: 2\nsnapshot_directory: g"
+    )
+    assert main(["demo", "--config", "run.yaml", "--steps", "4", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["budget_bytes"] == 10**9
+    assert [each.step for each in GradientCheckpointer(None, "g").checkpoints] == [2, 4]

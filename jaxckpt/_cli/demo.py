@@ -91,7 +91,7 @@ def run(
         f"{format_bytes(plan.peak_bytes)}, where the plain step needs "
         f"{format_bytes(plan.baseline_bytes)}."
     )
-    store = getattr(step, "snapshots", None)
+    store = step.snapshots
     kept = [] if store is None else store.checkpoints
     if store is not None:
         place = config.snapshot_directory
