@@ -53,3 +53,10 @@ def cuda_compiler_is_registered() -> bool:
 
     xla_bridge._discover_and_register_pjrt_plugins()
     return "cuda" in xla_bridge._topology_factories
+
+
+def coordinator() -> Any:
+    """The key-value store of `jax.distributed`, to which no release has a public way."""
+    from jax._src.distributed import global_state
+
+    return global_state.client

@@ -34,7 +34,7 @@ def check_bound(axes: Axes, caller: str) -> None:
                 f"{caller}: the axis {axis!r} is not bound"
                 + (f" (bound here: {', '.join(map(repr, named))})" if named else "")
                 + f". Call this inside jax.pmap(..., axis_name={axis!r}), or inside jax.shard_map "
-                "over a mesh with that axis."
+                "over a mesh with that axis. train_step reduces by itself, and needs no axis_name."
             )
 
 

@@ -121,18 +121,25 @@ def test_explicit_axes_may_shard_parameters(with_mesh):
     assert state.params["up"].sharding.is_equivalent_to(sharded["up"].sharding, 2)
 
 
-@pytest.mark.parametrize("form", ["list", "scanned", "iterated", "indexed"])
+@pytest.mark.parametrize(
+    "form", ["list", "scanned", "iterated", "indexed", "by layer", "fori", "normalized"]
+)
 def test_under_fsdp_no_device_holds_the_model_or_its_gradient(form):
     def figures(devices):
         mesh = make_mesh(devices)
         spec, shape = (
             (P("data"), (256, 256)) if form == "list" else (P(None, "data"), (16, 256, 256))
         )
-        params = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=NamedSharding(mesh, spec))
         losses = {
             "scanned": scanned_loss,
             "indexed": lambda stack, x: deep_loss([stack[at] for at in range(16)], x),
+            "fori": lambda stack, x: jax.lax.fori_loop(
+                0, 16, lambda at, x: layer(x, stack[at]), x
+            ).sum(),
+            "normalized": lambda stack, x: deep_loss([w / jnp.linalg.norm(w) for w in stack], x),
         }
+        spec = P("data") if form == "by layer" else spec
+        params = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=NamedSharding(mesh, spec))
         step = jaxckpt.train_step(losses.get(form, deep_loss), SGD, mesh=mesh)
         state, x = step.init([params] * 16 if form == "list" else params), np.ones((8, 256), "f")
         return step.plan(state, x).peak_bytes, temporaries(step.compile(state, x))
@@ -142,13 +149,14 @@ def test_under_fsdp_no_device_holds_the_model_or_its_gradient(form):
     assert spare < 16 * 256 * 256 * 4
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("count", [2, 3, 8])
 def test_splitting_a_sharded_batch_moves_no_data(kind, count):
     loss, params, x = deep(depth=1, rows=16)
     sharded = jax.device_put(x, NamedSharding(make_mesh(kind=kind), P("data")))
     step = jaxckpt.train_step(loss, SGD, microbatches=count)
     state = step.init(params)
-    assert {found.kind for found in collectives(step.compile(state, sharded))} == {"all-reduce"}
+    moves = {found.kind for found in collectives(step.compile(state, sharded))} - {"all-reduce"}
+    assert not moves or count == 8  # More microbatches than a device has rows.
     grads = jax.tree.map(np.subtract, params, jax.device_get(step(state, sharded)[0].params))
     assert error(grads, jax.grad(loss)(params, x)) < 1e-4
 
@@ -208,6 +216,53 @@ def test_nnx_dropout_differs_between_devices_and_steps():
         biases.append(np.array(step.model(state).layers[0].bias[...]) - biases[-1])
     assert set(biases[1].tolist()) == {0, -1, -2}  # Dropped on both devices, on one, or on none.
     assert (biases[1] != biases[2]).any()
+
+
+@pytest.mark.parametrize("spec", [P("data"), P(None, "data")])
+def test_sharded_stacks_may_be_indexed_normalized_and_used_in_a_branch(spec):
+    def loss(stack, x):
+        x = jax.lax.fori_loop(0, 4, lambda at, x: layer(x, stack[at]), x)
+        x = layer(x, stack[1] / jnp.linalg.norm(stack[1]) + stack[2])
+
+        def row(x):  # With one row each, devices take different branches.
+            return jax.lax.cond(x[0] > 0, layer, lambda x, w: -x, x, stack[3])
+
+        return (jax.lax.map(row, x) ** 2).mean()
+
+    mesh, stack, x = make_mesh(), jnp.stack(weights(4)), normal(4, 32)
+    step = jaxckpt.train_step(loss, SGD, mesh=mesh)
+    state, _ = step(step.init(jax.device_put(stack, NamedSharding(mesh, spec))), x)
+    assert error(stack - jax.device_get(state.params), jax.grad(loss)(stack, x)) < 1e-4
+
+
+def test_an_array_that_is_not_per_row_is_never_split_silently():
+    mesh, table = make_mesh(2), jnp.arange(2.0)
+    step = jaxckpt.train_step(lambda w, b: (w * b["table"][b["ids"]]).mean(), SGD, mesh=mesh)
+    batch = {"ids": jnp.ones(4, int), "table": table}
+    with pytest.raises(jaxckpt.ConfigError, match=r"batch\['table'\] has 2 rows.*P\(\)"):
+        step(step.init(0.0), batch)
+    batch["table"] = jax.device_put(table, NamedSharding(mesh, P()))
+    assert step(step.init(0.0), batch)[0].params == -1
+
+
+@pytest.mark.parametrize(("sync", "spec"), [("synchronous", P("data")), ("no_sync", P("model"))])
+def test_an_optimizer_with_factored_moments_works_on_explicit_axes(sync, spec):
+    mesh, w, x = make_mesh(2, 2, AxisType.Explicit), normal(128, 128), jnp.ones((2, 1))
+    tx = optax.adafactor(0.1)
+    step = jaxckpt.train_step(lambda w, x: (w**3).sum() * x.mean(), tx, mesh=mesh, sync=sync)
+    state, _ = step(step.init(jax.device_put(w, NamedSharding(mesh, spec))), x)
+    expected = w + tx.update(3 * w**2, tx.init(w), w)[0]
+    assert np.allclose(jax.device_get(state.params), expected, atol=1e-5)
+
+
+def test_a_constraint_that_names_the_data_axis_is_explained():
+    step = jaxckpt.train_step(
+        lambda w, x: jax.lax.with_sharding_constraint(w * x, P("data")).sum(),
+        SGD,
+        mesh=make_mesh(2, 2),
+    )
+    with pytest.raises(jaxckpt.JaxckptError, match="Leave that axis out"):
+        step(step.init(0.0), jnp.ones(4))
 
 
 def test_one_devices_nan_skips_the_update_on_all():

@@ -333,6 +333,21 @@ def test_it_records_on_schedule_and_when_an_update_is_skipped_or_spikes(parallel
     np.testing.assert_equal([step.snapshots.replay(s.id, like=0.0) for s in kept], [np.nan, 2, 50])
 
 
+def test_a_run_of_skips_does_not_evict_what_explains_it():
+    step = jaxckpt.train_step(linear, SGD, snapshots={"max_checkpoints": 4}, snapshot_every=1)
+    state = step.init(0.0)
+    for size in (7.0, *[jnp.nan] * 6):
+        state, _ = step(state, jnp.full(1, size))
+    assert step.snapshots.replay(0, like=0.0) == 7
+
+
+def test_a_snapshot_directory_that_cannot_be_used_fails_at_once(tmp_path):
+    (tmp_path / "file").touch()
+    step = jaxckpt.train_step(linear, SGD, snapshots={}, snapshot_directory=tmp_path / "file")
+    with pytest.raises(jaxckpt.SnapshotError, match="file"):
+        step(step.init(0.0), jnp.ones(1))
+
+
 def test_the_budget_counts_the_gradients_that_recording_holds():
     def planned(**fields):
         step = jaxckpt.train_step(linear, SGD, **fields)

@@ -36,7 +36,8 @@ def backward_bytes(profile: Profile, target: Target, holds_gradients: bool) -> n
             if node.name == "conv_general_dilated" and target.hardware.platform == "cpu":
                 total[at] += made + sum(graph.sizes[value] for value in node.inputs)
         elif cost.kind is Kind.REDUCE:
-            total[at] = live[at]
+            largest = max((graph.sizes[value] for value in node.inputs), default=0)
+            total[at] = largest if target.hardware.repeats_costly_operations else live[at]
     if holds_gradients:
         for value in profile.active.intersection(graph.inputs, graph.last_use):
             total[: graph.last_use[value] + 1] += graph.sizes[value]
@@ -71,6 +72,7 @@ def measure_spans(
         np.zeros((len(cuts), len(cuts), 4)),
         np.zeros(lanes[:1] * 2),
     )
+    stored_from = Kind.REDUCE if target.hardware.repeats_costly_operations else Kind.COSTLY
     cut_at = {point: index for index, point in enumerate(cuts.tolist())}
 
     for at in reversed(range(len(graph.nodes))):
@@ -90,7 +92,7 @@ def measure_spans(
             if cost.reruns:
                 remade = is_held = runs
             # Unless the compiler fuses a recomputed value into its readers, it takes memory.
-            written = remade & (cost.kind >= Kind.COSTLY or is_solid & (cost.kind > Kind.VIEW))
+            written = remade & (cost.kind >= stored_from or is_solid & (cost.kind > Kind.VIEW))
             resident += size * (stored | (written & is_held))
             now[KEPT] += size * (crosses | stored)
             now[SECONDS] += size / target.hardware.bytes_per_second * written

@@ -47,6 +47,16 @@ class Archive:
         with self._reading(id):
             return read(manifest, functools.partial(self.shelf.read, id))
 
+    def claim(self) -> None:
+        """Become the one writer, ahead of the first snapshot."""
+        try:
+            self.shelf.lock()
+        except OSError as error:
+            raise SnapshotError(
+                f"Cannot keep snapshots in {self.shelf.name}: {error.strerror or error}. "
+                "Give a directory that can be written."
+            ) from error
+
     def add(
         self, pending: Pending, created_at: float, reason: str, step: int | None = None
     ) -> GradientCheckpoint:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from jax._src.distributed import global_state  # JAX has no public way to its key-value store.
 
+from jaxckpt import _compat
 from jaxckpt._errors import SnapshotError
 
 _PATIENCE_MINUTES = 10
@@ -50,7 +50,7 @@ class Peers:
         return self.each(work if self.rank == 0 else lambda: None)[0]
 
     def _exchange(self, message: object) -> list[Any]:
-        client: Any = global_state.client
+        client = _compat.coordinator()
         turn = _rounds[self._channel]
         _rounds[self._channel] += 1
         keys = [f"{self._channel}/{turn}/{rank}" for rank in range(len(self._all))]

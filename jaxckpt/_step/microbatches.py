@@ -54,6 +54,8 @@ class Split:
 
         def rows(x: jax.Array) -> jax.Array:
             if self.blocks == 1:
+                first, *rest = jax.typeof(x).sharding.spec or [None]
+                x = x if first is None else jax.reshard(x, jax.P(None, *rest))
                 return jax.lax.dynamic_slice_in_dim(x, start, size)
             blocks = x.reshape(self.blocks, self.rows, *x.shape[1:])
             taken = jax.lax.dynamic_slice_in_dim(blocks, start, size, 1)

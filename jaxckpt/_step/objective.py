@@ -1,9 +1,10 @@
 """The user's loss, traced once for one shape of microbatch."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -66,7 +67,8 @@ class Objective:
     ) -> None:
         def normalized(params: Any, batch: Any, **given: Any) -> Loss:
             before = jax.tree.leaves(given.get("model_state"))
-            result = loss_fn(params, batch, **given)
+            with _explaining_manual_axis():
+                result = loss_fn(params, batch, **given)
             loss = _checked(result if isinstance(result, Loss) else Loss(result), state.model_state)
             pairs = enumerate(zip(before, jax.tree.leaves(loss.model_state), strict=False))
             changed = {at: _like(new, old) for at, (old, new) in pairs if new is not old}
@@ -146,6 +148,19 @@ def _on_shards(
 def with_changes(model_state: Any, changed: Mapping[int, jax.Array]) -> Any:
     leaves, treedef = flatten(model_state)
     return treedef.unflatten(changed.get(at, leaf) for at, leaf in enumerate(leaves))
+
+
+@contextlib.contextmanager
+def _explaining_manual_axis() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, AssertionError) as error:
+        if "Manual" in str(error) and DATA in jax.sharding.get_abstract_mesh().manual_axes:
+            raise FunctionError(
+                "train_step: with `mesh`, the loss sees one device's rows, so its shardings cannot "
+                'name "data". Leave that axis out of them, or leave `mesh` out.'
+            ) from error
+        raise
 
 
 def _check_keywords(loss_fn: Callable[..., Any], given: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from itertools import starmap
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxckpt._errors import ConfigError
 from jaxckpt._shardings import mesh_of, named_sharding, shape_of, spec_of
-from jaxckpt._trees import by_path
+from jaxckpt._trees import by_path, structure_of
 
 DATA = "data"
 
@@ -95,22 +96,31 @@ class Placement:
 
     def batch_shapes(self, batch: Any) -> Any:
         """The shapes of `batch`, whose rows a data parallel step splits over `"data"`."""
-        for path, leaf in by_path(batch, "batch").items():
-            shape = getattr(leaf, "shape", ())
-            if shape and shape[0] % self.devices:
+        arrays = {path: x for path, x in by_path(batch, "batch").items() if getattr(x, "shape", ())}
+        main = max(arrays, key=lambda path: arrays[path].size, default="")
+
+        def placed(path: str, leaf: Any) -> jax.ShapeDtypeStruct:
+            shape, spec = shape_of(leaf), spec_of(leaf)
+            if not (self.data_parallel and shape.shape) or data_dimension(leaf) == 0:
+                return self._on_mesh(shape, spec)
+            rows, expected = shape.shape[0], arrays[main].shape[0]
+            if rows != expected and self.devices > 1:
+                if named_sharding(leaf) is not None and data_dimension(leaf) is None:
+                    return self._on_mesh(shape, spec)  # The user put it whole on every device.
                 raise ConfigError(
-                    f"train_step: {path} has {shape[0]} rows, which do not divide over the "
+                    f"train_step: {path} has {rows} rows, but {main} has {expected}, so it is not "
+                    "clear whether to split it over the devices. Place it with jax.device_put: "
+                    'as P("data") to split it, or as P() to give it whole to each.'
+                )
+            if rows % self.devices:
+                raise ConfigError(
+                    f"train_step: {path} has {rows} rows, which do not divide over the "
                     f'{self.devices} devices of "data". Give a multiple of {self.devices}: pad the '
                     "batch, and leave the padding out of Loss.weight."
                 )
+            return self._on_mesh(shape, P(DATA))
 
-        def placed(leaf: Any) -> jax.ShapeDtypeStruct:
-            shape, spec = shape_of(leaf), spec_of(leaf)
-            if self.data_parallel and shape.shape and data_dimension(leaf) != 0:
-                spec = P(DATA)
-            return self._on_mesh(shape, spec)
-
-        return jax.tree.map(placed, batch)
+        return structure_of(batch).unflatten(starmap(placed, by_path(batch, "batch").items()))
 
     def check_same_mesh(self, tree: Any, name: str) -> None:
         for path, leaf in by_path(tree, name).items():

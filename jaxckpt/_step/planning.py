@@ -13,6 +13,7 @@ from jaxckpt._planner.recipe import PLAIN, Choice
 from jaxckpt._shardings import device_bytes, spans_processes
 from jaxckpt._sizes import to_budget
 from jaxckpt._step import microbatches
+from jaxckpt._step.placement import row_shards
 from jaxckpt._step.program import Program
 from jaxckpt._strategies import GradientAccumulationStrategy, GradientCheckpointingStrategy
 from jaxckpt._trees import types_by_path
@@ -93,7 +94,8 @@ def _splits(program: Program, whole: Problem, most_flops: int) -> list[Candidate
 
     found = []
     for count in microbatches.counts_to_weigh(
-        microbatches.count_rows(program.batch) // program.placement.devices
+        microbatches.count_rows(program.batch)
+        // max(map(row_shards, jax.tree.leaves(program.batch)))
     ):
         profile = program.objective(count).profile
         subject = dataclasses.replace(whole.subject, plain=Choice(count))

@@ -16,6 +16,7 @@ import weakref
 from concurrent import futures
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxckpt._config import Config
@@ -27,8 +28,9 @@ from jaxckpt._snapshots.pool import Pool
 from jaxckpt._snapshots.store import GradientCheckpointer
 from jaxckpt._strategies import AccumulationMode
 
-# A spike is a norm above 3 times the mean of the last 20 applied updates', once there are 5.
+# A spike is a norm above 3 times the median of the last 20 applied updates', once there are 5.
 _SPIKE_FACTOR, _SPIKE_WINDOW, _SPIKE_WARMUP = 3.0, 20, 5
+_SKIPS_IN_A_ROW = 3  # More would evict the snapshots that explain them.
 _HOST_COPIES = 2  # One being written, and one waiting.
 _numbers = itertools.count()
 
@@ -46,6 +48,7 @@ class Recorder:
         self._queue = _Queue(store._archive, store._pool, config.snapshot_every)
         store._settle = self._queue.settle
         self._store = store
+        self._claimed = jax.process_count() > 1  # Then only a recording tells which one writes.
 
     @property
     def store(self) -> GradientCheckpointer:
@@ -54,6 +57,9 @@ class Recorder:
 
     def make_room(self) -> None:
         """Wait until at most one step's gradient is held on the device. Raise what went wrong."""
+        if not self._claimed:  # A bad directory should end a run now, not at its first recording.
+            self._store._archive.claim()
+            self._claimed = True
         self._queue.make_room()
 
     def offer(self, grads: Any, norm: Any, skipped: Any, step: Any) -> None:
@@ -77,6 +83,7 @@ class _Queue:
         self._last: futures.Future[None] | None = None
         self._host_room = threading.Semaphore(_HOST_COPIES)
         self._norms: collections.deque[float] = collections.deque(maxlen=_SPIKE_WINDOW)
+        self._skips = 0
         self._errors: list[Exception] = []
         weakref.finalize(self, _log_unseen, self._errors)
 
@@ -141,10 +148,11 @@ class _Queue:
         return float(np.max(peers.each(lambda: float(mine))))
 
     def _reason(self, norm: float, skipped: bool, step: int) -> str | None:
+        self._skips = self._skips + 1 if skipped else 0
         if skipped:
-            return "skipped"
+            return "skipped" if self._skips <= _SKIPS_IN_A_ROW else None
         warm = len(self._norms) >= _SPIKE_WARMUP
-        spike = warm and norm > _SPIKE_FACTOR * statistics.fmean(self._norms)
+        spike = warm and norm > _SPIKE_FACTOR * statistics.median(self._norms)
         if math.isfinite(norm):
             self._norms.append(norm)
         if spike:

@@ -37,7 +37,7 @@ def sketch(params: Any) -> jax.Array:
             index = _scramble(
                 index + jnp.arange(values.shape[axis], dtype=jnp.uint32).reshape(shape)
             )
-        sums = jnp.where(index >> 31, values, -values).sum(range(values.ndim - 1))
+        sums = (values * jnp.where(index >> 31, 1.0, -1.0)).sum(range(values.ndim - 1))
         sums = jax.reshard(sums, P()) if any(jax.typeof(sums).sharding.spec) else sums
         if sums.size > _SKETCH_WIDTH:
             sums = jnp.pad(sums, (0, -sums.size % _SKETCH_WIDTH)).reshape(-1, _SKETCH_WIDTH).sum(0)

@@ -46,7 +46,14 @@ def update(
             state.opt_state,
             state.params,
         )
-        updates, opt_state = _run_optimizer(optimizer, given, extra | {"value": loss.value})
+        run = functools.partial(_run_optimizer, optimizer)
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            # Optimizers are not written for shardings in types, and their state must keep its own.
+            specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, old[:2])
+            run = jax.sharding.auto_axes(
+                run, out_sharding=specs, axes=jax.sharding.get_abstract_mesh().explicit_axes
+            )
+        updates, opt_state = run(given, extra | {"value": loss.value})
         params = optax.apply_updates(state.params, updates)
         return in_dtypes_of(old, (params, opt_state, loss.model_state))
 

@@ -17,6 +17,9 @@ from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind, runs_once
 from jaxckpt._graph.rebuild import recall, rescan, scan_operands
 from jaxckpt._update import wide
 
+_PICKS = ("slice", "dynamic_slice", "squeeze", "unstack")
+_MOST_WAITING = 8  # What waits is repeated at each use.
+
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
@@ -58,6 +61,7 @@ _gather.defvjp(_gather_forward, _gather_backward)
 class Gatherer:
     axis: str
     has_weight: jax.Array  # Whether this device's loss counts at all.
+    _trades: dict[int, tuple[Shard, Shard]] = dataclasses.field(default_factory=dict)
 
     def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
         """The outputs of `graph`, traced on whole arrays, for `args` that may be shards."""
@@ -83,18 +87,23 @@ class Gatherer:
             return node.bind(operands)
         if node.name == "scan":
             return self._scan(node, operands)
-        if node.bodies and node.name in ("remat2", "cond"):
-            given = operands[len(operands) - len(node.bodies[0].inputs) :]
-            bodies = [functools.partial(self._call, body, given) for body in node.bodies]
-            return recall(node, [*bodies], _arrays(operands))
+        # Devices may take different branches of a `cond`, so no gather moves into one.
+        if node.bodies and node.name == "remat2":
+            body = functools.partial(self._call, node.bodies[0], operands)
+            return recall(node, [body], _arrays(operands))
         if runs_once(node.eqn):
             return node.bind([self._whole(x) for x in operands])
-        alone = all(v in graph.constants for v in node.inputs[1:]) and operands[0] is shards[0]
-        if alone and (picked := _pick(graph, node, shards[0])) is not None:
+        first = shards[0]
+        if operands[0] is first and (picked := self._pick(graph, node, operands)) is not None:
             return picked
-        if alone and len(node.outputs) == 1 and RULES.get(node.name, UNKNOWN).kind <= Kind.CHEAP:
-            step = (node.name, lambda whole: node.bind([whole, *operands[1:]])[0])
-            return [dataclasses.replace(shards[0], waiting=(*shards[0].waiting, step))]
+        if _can_wait(graph, node, operands, first):
+
+            def apply(whole: jax.Array) -> jax.Array:
+                return node.bind([whole if x is first else self._whole(x) for x in operands])[0]
+
+            # With a second array among its operands, it no longer suits a slice of the first.
+            name = node.name if len(operands) == 1 else "other"
+            return [dataclasses.replace(first, waiting=(*first.waiting, (name, apply)))]
 
         def use(*arrays: Any) -> Sequence[Any]:
             return node.bind([self._whole(x) for x in _with_arrays(operands, arrays)])
@@ -103,54 +112,76 @@ class Gatherer:
         return jax.checkpoint(use)(*jax.lax.optimization_barrier(_arrays(operands)))
 
     def _call(self, body: Graph, operands: list[Any], *arrays: Any) -> tuple[Any, ...]:
-        return tuple(self.run(body, _with_arrays(operands, arrays)))
+        return tuple(Gatherer(self.axis, self.has_weight).run(body, _with_arrays(operands, arrays)))
 
     def _scan(self, node: Node, operands: list[Any]) -> list[Any]:
-        """Stacked weights are gathered a trip at a time. Those that every trip reads, once."""
+        """Stacked weights are gathered a trip at a time. What every trip reads whole, once."""
         consts, carry, xs = scan_operands(node, operands)
-        consts, carry = [self._whole(x) for x in consts], [self._whole(x) for x in carry]
+        body, carry = node.bodies[0], [self._whole(x) for x in carry]
+        read_whole = {v for n in body.nodes if n.name != "dynamic_slice" for v in n.inputs}
+        consts = [
+            self._whole(x) if value in read_whole else self._by_trip(x)
+            for value, x in zip(body.inputs, consts, strict=False)
+        ]
         xs = [self._by_trip(x) for x in xs]
         rows = [x.of(x.array, x.dimension - 1) if isinstance(x, Shard) else x for x in xs]
 
         def trip(carry: list[Any], arrays: list[Any]) -> list[Any]:
-            return self.run(node.bodies[0], [*consts, *carry, *_with_arrays(rows, arrays)])
+            inner = Gatherer(self.axis, self.has_weight)
+            return inner.run(body, [*consts, *carry, *_with_arrays(rows, arrays)])
 
         carry, ys = rescan(node, trip, carry, _arrays(xs), node.trips)
         return [*carry, *ys]
+
+    def _pick(self, graph: Graph, node: Node, operands: list[Any]) -> list[Shard] | None:
+        """The results of an operation that picks layers from a stack, with no gather."""
+        params, shard = node.eqn.params, operands[0]
+        if node.name not in _PICKS or not shard.elementwise:
+            return None
+        whole, result = graph.avals[node.inputs[0]].shape, graph.avals[node.outputs[0]].shape
+        dropped = [params["axis"]] if node.name == "unstack" else params.get("dimensions", ())
+        if shard.dimension == 0 and (0 in dropped or (not dropped and whole[0] != result[0])):
+            shard = self._traded(shard)
+        at = shard.dimension
+        if at in dropped or (not dropped and whole[at] != result[at]):
+            return None
+        if dropped:
+            at -= sum(axis < at for axis in dropped)
+            return [shard.of(part, at) for part in node.bind([shard.array])]
+        sizes = list(params["limit_indices"] if node.name == "slice" else result)
+        sizes[at] = shard.array.shape[at]
+        if node.name == "dynamic_slice":
+            return [shard.of(jax.lax.dynamic_slice(shard.array, operands[1:], sizes))]
+        return [
+            shard.of(jax.lax.slice(shard.array, params["start_indices"], sizes, params["strides"]))
+        ]
 
     def _by_trip(self, stack: Any) -> Any:
         """`stack`, such that each of its rows is a shard, or else whole."""
         if not isinstance(stack, Shard) or not stack.elementwise:
             return self._whole(stack)
-        if stack.dimension > 0:
-            return stack
+        stack = self._traded(stack)
+        return stack if stack.dimension else self._whole(stack)
+
+    def _traded(self, stack: Shard) -> Shard:
+        """A stack of which each device has whole layers, as a part of each if they divide."""
         devices = jax.lax.axis_size(self.axis)
-        for dimension, size in list(enumerate(stack.array.shape))[1:]:
-            if size % devices == 0:  # Trade whole layers for a part of each.
-                traded = jax.lax.all_to_all(stack.array, self.axis, dimension, 0, tiled=True)
-                return stack.of(traded, dimension)
-        return self._whole(stack)
+        even = [at for at, size in enumerate(stack.array.shape) if at and size % devices == 0]
+        if stack.dimension or not even:
+            return stack
+        if id(stack) not in self._trades:
+            traded = jax.lax.all_to_all(stack.array, self.axis, even[0], 0, tiled=True)
+            self._trades[id(stack)] = stack, stack.of(traded, even[0])
+        return self._trades[id(stack)][1]
 
 
-def _pick(graph: Graph, node: Node, shard: Shard) -> list[Shard] | None:
-    """The results of an operation that picks layers from a stack, before the stack is gathered."""
-    params, at = node.eqn.params, shard.dimension
-    if not shard.elementwise:
-        return None
-    if node.name == "unstack" and params["axis"] != at:
-        return [shard.of(row, at - (params["axis"] < at)) for row in node.bind([shard.array])]
-    if node.name == "squeeze" and at not in params["dimensions"]:
-        before = sum(axis < at for axis in params["dimensions"])
-        return [shard.of(node.bind([shard.array])[0], at - before)]
-    if (
-        node.name == "slice"
-        and len({graph.avals[v].shape[at] for v in node.inputs + node.outputs}) == 1
-    ):
-        limits = list(params["limit_indices"])
-        limits[at] = shard.array.shape[at]
-        part = jax.lax.slice(shard.array, params["start_indices"], limits, params["strides"])
-        return [shard.of(part)]
-    return None
+def _can_wait(graph: Graph, node: Node, operands: list[Any], shard: Shard) -> bool:
+    """Whether `node` cheaply makes a weight from `shard`, as a cast or a normalization does."""
+    if len(node.outputs) != 1 or RULES.get(node.name, UNKNOWN).kind > Kind.CHEAP:
+        return False
+    weight = next(v for v, x in zip(node.inputs, operands, strict=True) if x is shard)
+    same_size = graph.avals[node.outputs[0]].size == graph.avals[weight].size
+    return same_size and len(shard.waiting) < _MOST_WAITING
 
 
 def _is_vector(value: Any) -> bool:

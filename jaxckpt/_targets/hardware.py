@@ -30,6 +30,11 @@ class Hardware:
         return {"tpu": 128, "gpu": 16}.get(self.platform, 1)
 
     @property
+    def repeats_costly_operations(self) -> bool:
+        """Whether the compiler computes an exponential in each reader, rather than store it."""
+        return self.platform != "cpu"
+
+    @property
     def fuses_into_matmuls(self) -> bool:
         """Whether a matmul can make a cheap operand as it goes, rather than read it from memory."""
         return self.platform == "tpu"
@@ -43,6 +48,10 @@ _ASYNC_FUSION = {
     "xla_tpu_overlap_compute_collective_tc": True,
 }
 _UNMERGED = {"xla_jf_crs_combiner_threshold_in_bytes": 1}
+_ON_SPARSE_CORES = {
+    "xla_tpu_enable_sparse_core_collective_offload_all_reduce": True,
+    "xla_tpu_enable_async_collective_fusion": False,
+}
 _GPU_OVERLAP = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
     "xla_gpu_all_reduce_combine_threshold_bytes": 0,
@@ -89,14 +98,16 @@ def _gpu(
 HARDWARE = {
     "cpu": Hardware("cpu", "cpu", 0, 1e11, 1e10),
     "tpu-v4": Hardware(
-        "tpu", "TPU v4", int(30.49 * _GIB), 275e12, 1200e9, 16e9, _UNMERGED, "1x1x1"),
+        "tpu", "TPU v4", int(30.74 * _GIB), 275e12, 1200e9, 16e9, _UNMERGED, "1x1x1"),
     "tpu-v5e": Hardware(
         "tpu", "TPU v5 lite|TPU v5e", int(15.74 * _GIB), 197e12, 819e9, 16e9,
         _ASYNC_FUSION | _UNMERGED, "1x1"),
     "tpu-v5p": Hardware(
-        "tpu", "TPU v5p?", int(95.72 * _GIB), 459e12, 2765e9, 16e9, _UNMERGED, "1x1x1"),
+        "tpu", "TPU v5p?", int(95.72 * _GIB), 459e12, 2765e9, 16e9,
+        _ON_SPARSE_CORES | _UNMERGED, "1x1x1"),
     "tpu-v6e": Hardware(
-        "tpu", "TPU v6 lite|TPU v6e", int(31.24 * _GIB), 918e12, 1640e9, 32e9, _UNMERGED, "1x1"),
+        "tpu", "TPU v6 lite|TPU v6e", int(31.24 * _GIB), 918e12, 1640e9, 32e9,
+        _ON_SPARSE_CORES | _UNMERGED, "1x1"),
     "gpu-t4": _gpu(
         "Tesla T4", (7, 5), 15095, 65e12, 320e9, 12e9,
         cores=40, lanes=64, threads=1024, shared_kib=64, l2_mib=4, ghz=1.59),
