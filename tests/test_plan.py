@@ -278,7 +278,7 @@ def test_a_function_that_is_no_loss_is_explained(loss, options, says):
         ({"budget": -5}, "^budget: -5 is negative"),
         ({"budget": "2 GiBs"}, "^budget: .*'GiB'"),
         ({"budget": "minn"}, '^budget: .*"min"'),
-        ({"target": "abacus"}, "^target: .*'cpu'"),
+        ({"target": "abacus"}, "^target: .*cpu"),
     ],
 )
 def test_a_bad_argument_is_explained(options, says):

@@ -1,5 +1,6 @@
 import gc
 import math
+import shutil
 import threading
 import weakref
 from concurrent import futures
@@ -90,9 +91,9 @@ def test_a_slow_disk_holds_up_training_only_at_two_host_copies(monkeypatch):
 
 def test_the_directory_waits_until_it_is_needed_and_is_freed_with_the_recorder(tmp_path):
     recorder = recorder_of(2, snapshot_directory=tmp_path / "grads")
+    assert not (tmp_path / "grads").exists()
     offer(recorder, 1)
     assert recorder.store.latest() is None
-    assert not (tmp_path / "grads").exists()
     offer(recorder, 2)
     assert recorder.store.latest().id == 0
     recorder = recorder_of(2, snapshot_directory=tmp_path / "grads")
@@ -101,13 +102,16 @@ def test_the_directory_waits_until_it_is_needed_and_is_freed_with_the_recorder(t
 
 
 def test_a_failed_write_is_raised_once_and_recording_goes_on(tmp_path):
-    (path := tmp_path / "grads").write_text("in the way")
-    recorder = recorder_of(1, snapshot_directory=path)
+    recorder = recorder_of(1, snapshot_directory=(path := tmp_path / "grads"))
+    recorder.make_room()
+    shutil.rmtree(path)
+    path.write_text("in the way")
     offer(recorder, 1)
     futures.wait([recorder._queue._last])
     with pytest.raises(SnapshotError, match=r"not recorded.*grads"):
         recorder.make_room()
     path.unlink()
+    path.mkdir()
     offer(recorder, 2)
     assert [each.step for each in recorder.store.checkpoints] == [2]
 

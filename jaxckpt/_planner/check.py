@@ -53,7 +53,7 @@ class Checker:
         module: Any = self._lowered[self.plain].compiler_ir()
         # The values of large constants do not change memory, and would be slow to print.
         text = module.operation.get_asm(large_elements_limit=64, large_resource_limit=64)
-        self.asks_to_offload = "pinned_host" in text
+        self.asks_to_offload = _moves_to_host(traced.jaxpr)
         compiler = target.name, target.devices[0].client.platform_version, target.final_options
         self._cache = Cache(text, subject.identity, self._uncounted, compiler)
         self._assumed: dict[Choice, Memory] = {}
@@ -109,6 +109,12 @@ def _bytes_asked_for(refusal: str) -> int:
     """The temporaries that a compiler's refusal names, or 0."""
     found = re.search(r"(?:temporaries \(|HLO temp +|to allocate )([\d.]+) ?([KMGT])", refusal)
     return int(float(found[1]) * 1024 ** (1 + "KMGT".index(found[2]))) if found else 0
+
+
+def _moves_to_host(closed: Any) -> bool:
+    eqns = (eqn for outer in _compat.open_jaxpr(closed)[0].eqns for eqn in equations(outer))
+    places = (eqn.params["devices"] for eqn in eqns if eqn.primitive.name == "device_put")
+    return any("host" in str(place).lower() for place in places)
 
 
 def _uncounted_bytes(closed: Any) -> int:

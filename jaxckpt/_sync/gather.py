@@ -62,6 +62,7 @@ class Gatherer:
     axis: str
     has_weight: jax.Array  # Whether this device's loss counts at all.
     _trades: dict[int, tuple[Shard, Shard]] = dataclasses.field(default_factory=dict)
+    _previous: list[jax.Array] = dataclasses.field(default_factory=list)
 
     def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
         """The outputs of `graph`, traced on whole arrays, for `args` that may be shards."""
@@ -109,7 +110,12 @@ class Gatherer:
             return node.bind([self._whole(x) for x in _with_arrays(operands, arrays)])
 
         # The barrier keeps the compiler from gathering every weight before the first layer runs.
-        return jax.checkpoint(use)(*jax.lax.optimization_barrier(_arrays(operands)))
+        # An operation on weights alone, such as a norm, waits for the previous one that gathered.
+        after = jax.lax.stop_gradient(self._previous) if len(shards) == len(operands) else []
+        arrays, _ = jax.lax.optimization_barrier((_arrays(operands), after))
+        results = jax.checkpoint(use)(*arrays)
+        self._previous[:] = results[:1]
+        return results
 
     def _call(self, body: Graph, operands: list[Any], *arrays: Any) -> tuple[Any, ...]:
         return tuple(Gatherer(self.axis, self.has_weight).run(body, _with_arrays(operands, arrays)))

@@ -1,0 +1,55 @@
+"""Checks against an accelerator's real compiler: `python -m tests.on_target tpu-v5e`."""
+
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaxckpt
+from benchmarks.measure import peak
+from benchmarks.targets import compile_for
+
+ASYNCHRONOUS = r"all-reduce-start\(|(async|call)-start\(|(?i:async.?collective.?start)"
+
+
+def loss(stack, x):
+    def layer(x, w):
+        return x + jnp.tanh(x @ w), None
+
+    return (jax.lax.scan(layer, x, stack)[0].astype(jnp.float32) ** 2).mean()
+
+
+def shape(*sizes):
+    return jax.ShapeDtypeStruct(sizes, jnp.bfloat16)
+
+
+def check_a_plan(target):
+    args = shape(64, 128, 128), shape(2**16, 128)
+    plan = jaxckpt.plan(loss, *args, budget="min", target=target)
+    compiled = compile_for(target, plan.fn, *args)
+    assert peak(compiled) == plan.peak_bytes < plan.baseline_bytes / 8, plan
+    assert compiled.memory_analysis().host_temp_size_in_bytes == plan.host_bytes > 0, plan
+
+
+def check_a_sharded_step(target):
+    devices = jaxckpt.target_devices(target + (":2x2" if target.startswith("tpu") else ":4"))
+    step = jaxckpt.train_step(
+        lambda ws, x: sum(jnp.tanh(x := x @ w).astype(jnp.float32).mean() for w in ws),
+        optax.sgd(1.0),
+        mesh=jax.sharding.Mesh(devices, "data"),
+        sync="overlapped",
+        bucket_size="1MiB",
+    )
+    state, x = step.init([shape(1024, 1024)] * 3), shape(4096, 1024)
+    assert re.search(ASYNCHRONOUS, step.compile(state, x).as_text())
+    with pytest.raises(jaxckpt.JaxckptError, match=f"planned for {target}, which is not here"):
+        step(state, x)
+
+
+if __name__ == "__main__":
+    check_a_plan(sys.argv[1])
+    check_a_sharded_step(sys.argv[1])
+    assert jnp.ones(2).sum() == 2  # The process's own devices still work.

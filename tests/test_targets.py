@@ -1,0 +1,203 @@
+"""Planning for hardware that is not there. The compilers' own tests are in `on_target.py`."""
+
+import dataclasses
+import importlib.metadata
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax.experimental import pallas
+
+import jaxckpt
+from benchmarks.measure import error, peak
+from jaxckpt import BudgetError, ConfigError
+from jaxckpt._planner import check
+from jaxckpt._planner.recipe import offloads
+from jaxckpt._targets import hardware
+from jaxckpt._targets.target import find_target
+from tests.models import (
+    assert_same_gradient,
+    check_plan,
+    deep,
+    gradient,
+    layer,
+    normal,
+    scanned_loss,
+    weights,
+)
+
+INSTALLED = {
+    "tpu": importlib.util.find_spec("libtpu") is not None,
+    "cuda": any("cuda" in p.name for p in importlib.metadata.entry_points(group="jax_plugins")),
+}
+TARGETS = [("tpu-v5e", "tpu"), ("gpu-h100", "cuda")]
+
+
+@pytest.mark.parametrize(("target", "extra"), TARGETS)
+def test_the_real_compiler_confirms_plans(target, extra):
+    if not INSTALLED[extra]:
+        pytest.skip(f"the compiler is not installed: jaxckpt[{extra}]")
+    # A compiler reads its environment once, so it gets a process of its own.
+    environment = os.environ | {"XLA_FLAGS": "", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-m", "tests.on_target", target]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment)
+    assert done.returncode == 0
+
+
+@pytest.mark.parametrize(("target", "extra"), TARGETS)
+def test_a_missing_compiler_names_its_extra(target, extra, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: [])
+    with pytest.raises(ConfigError, match=rf"jaxckpt\[{extra}\]"):
+        jaxckpt.target_devices(target)
+
+
+@pytest.mark.parametrize(
+    ("target", "says"), [("tpu-v5", "cpu, tpu-v4.*gpu-h100. Did you mean"), ("tpu-v4:two", "2x4")]
+)
+def test_an_unknown_target_lists_the_known_ones(target, says):
+    with pytest.raises(ConfigError, match=says):
+        jaxckpt.train_step(jnp.vdot, optax.sgd(1.0), target=target)
+
+
+def test_the_devices_budget_is_its_limit_less_what_else_is_in_use():
+    @dataclasses.dataclass
+    class Card:
+        in_use: int
+        process_index: int = 0
+
+        def memory_stats(self):
+            return {"bytes_limit": 1000, "bytes_in_use": self.in_use}
+
+    gpu = hardware.HARDWARE["gpu-t4"]
+    target = dataclasses.replace(find_target(), hardware=gpu, devices=(Card(100), Card(300)))
+    assert target.memory_limit(resident=100) == 800
+
+
+def test_a_program_that_the_compiler_refuses_is_a_step_of_the_search(monkeypatch):
+    original, (loss, *args) = jax.stages.Lowered.compile, deep()
+
+    def compile_within_1_mib(self, *options, **keywords):
+        compiled = original(self, *options, **keywords)
+        if peak(compiled) > 2**20:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: for HLO temporaries (2.00M)")
+        return compiled
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_within_1_mib)
+    plan = jaxckpt.plan(loss, *args, budget="1GiB")
+    assert plan.peak_bytes <= 2**20 < 2 * 2**20 < plan.baseline_bytes
+    assert "which the compiler refuses" in str(plan)
+
+
+def test_offloading_on_the_cpu_is_said_to_save_nothing():
+    policy = jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+
+    def loss(params, x):
+        for w in params:
+            x = jax.checkpoint(layer, policy=policy)(x, w)
+        return x.sum()
+
+    plan = jaxckpt.plan(loss, *deep()[1:])
+    assert "saves nothing on this back end" in str(plan)
+    assert (plan.host_bytes, plan.peak_bytes) == (0, peak(gradient(loss, *deep()[1:])))
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_an_offloading_step_computes_the_plain_update(scanned, monkeypatch):
+    """The CPU runs such programs though it gains nothing, so here the checker is told it does."""
+    cpu = dataclasses.replace(hardware.HARDWARE["cpu"], host_bytes_per_second=1e12)
+    monkeypatch.setitem(hardware.HARDWARE, "cpu", cpu)
+
+    def favouring_offload(self, choice):
+        size = 10**6 // (1 + choice.offload_optimizer + offloads(choice.recipe))
+        return check.Memory(size, size)
+
+    monkeypatch.setattr(check.Checker, "_compile", favouring_offload)
+    loss, params, x = deep()
+    loss, params = (scanned_loss, jnp.stack(params)) if scanned else (loss, params)
+    tx = optax.sgd(1.0, momentum=0.5)
+    step = jaxckpt.train_step(loss, tx, budget="min")
+    state, opt_state, gradient = step.init(params), tx.init(params), jax.jit(jax.grad(loss))
+    assert "offloaded" in str(step.plan(state, x))
+    for _ in range(2):
+        state, _ = step(state, x / 9)
+        updates, opt_state = tx.update(gradient(params, x / 9), opt_state)
+        params = optax.apply_updates(params, updates)
+    assert error(state.params, params) < 1e-4
+    assert {leaf.sharding.memory_kind for leaf in jax.tree.leaves(state.opt_state)} == {
+        "pinned_host"
+    }
+
+
+def test_a_pallas_kernel_and_attention_are_recomputed_unbroken():
+    def kernel(x_ref, out_ref):
+        out_ref[...] = jnp.sin(x_ref[...])
+
+    @jax.custom_vjp
+    def sine(x):
+        return pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x)
+
+    sine.defvjp(lambda x: (sine(x), x), lambda x, g: (g * jnp.cos(x),))
+
+    def loss(params, x):
+        for w in params:
+            heads = sine(x @ w).reshape(4, 64, 4, 8)
+            x = x + jax.nn.dot_product_attention(heads, heads, heads, is_causal=True).reshape(
+                x.shape
+            )
+        return (x**2).mean()
+
+    assert check_plan(loss, weights(6), normal(256, 32)) < 0.6
+
+
+def test_a_saved_plan_is_used_with_no_search(tmp_path, compilations, monkeypatch):
+    loss, *args = deep()
+    made = jaxckpt.plan(loss, *args, budget="1MiB")
+    made.save(tmp_path / "plan.json")
+    monkeypatch.setenv("JAXCKPT_CACHE_DIR", "")
+    compilations.clear()
+    loaded = jaxckpt.plan(loss, *args, saved=tmp_path / "plan.json")
+    assert (str(loaded), len(compilations)) == (str(made), 1)
+    assert_same_gradient(loaded.fn, loss, *args)
+    with pytest.raises(BudgetError, match=r"plan\.json"):
+        jaxckpt.plan(loss, *args, saved=tmp_path / "plan.json", budget="100KiB")
+
+
+def test_a_saved_step_is_refused_for_other_shapes_or_another_program(tmp_path):
+    (loss, params, x), path = deep(depth=3), tmp_path / "step.json"
+    step = jaxckpt.train_step(loss, optax.adam(1.0), budget="300KiB", microbatches="auto")
+    step.plan(state := step.init(params), x).save(path)
+
+    def plan(loss, x):
+        return jaxckpt.train_step(loss, optax.adam(1.0), saved=path, microbatches="auto").plan(
+            state, x
+        )
+
+    assert plan(loss, x).peak_bytes == step.plan(state, x).peak_bytes
+    with pytest.raises(ConfigError, match=r"batch was float32\[512, 32\], and is float32\[9, 32\]"):
+        plan(loss, x[:9])
+    with pytest.raises(ConfigError, match=r"step\.json.*other operations"):
+        plan(lambda p, x: 2 * loss(p, x), x)
+
+
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [
+        ({"jaxckpt_plan": 2}, "format 2. Upgrade"),
+        ({"checksum": ""}, "damaged"),
+        ({"plan": 1}, "damaged"),
+    ],
+)
+def test_a_damaged_or_newer_plan_file_is_refused(change, says, tmp_path):
+    jaxckpt.plan(*deep(depth=1)).save(path := tmp_path / "plan.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ConfigError, match=says):
+        jaxckpt.plan(*deep(depth=1), saved=path)
