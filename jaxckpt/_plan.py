@@ -132,9 +132,10 @@ def plan(
             "plan. Put the parameters first."
         )
 
-    shapes = traced.arrays
+    shapes, mesh = traced.arrays, None
     if not hardware.is_default:
-        mesh: Any = hardware.mesh_like(mesh_of(shapes))
+        mesh = hardware.mesh_like(mesh_of(shapes))
+    if mesh is not None:
         shapes = [shape_of(x).update(sharding=jax.NamedSharding(mesh, spec_of(x))) for x in shapes]
 
     def program(choice: Choice) -> jax.stages.Traced:
@@ -159,14 +160,18 @@ def plan(
         spans_processes=spans_processes(traced.arrays),
         resident=device_bytes([x for x in traced.arrays if isinstance(x, jax.Array)]),
     )
-    identity = types_by_path(args, "args") | {"program": graph.fingerprint}
-    if saved is None:
-        found = fit(problem, to_budget(settings.max_memory_usage or "device", "budget"))
-    else:
-        document = _saved.read(saved)
-        _saved.check_identity(document, identity, "plan")
-        found = _saved.confirm(document, problem, settings.max_memory_usage)
-    made = make_plan(fun, profile, found, settings, identity)
+    identity = types_by_path(args, "args") | {
+        "the hardware": hardware.kind,
+        "program": graph.fingerprint,
+    }
+    with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
+        if saved is None:
+            found = fit(problem, to_budget(settings.max_memory_usage or "device", "budget"))
+        else:
+            document = _saved.read(saved)
+            _saved.check_identity(document, identity, "plan")
+            found = _saved.confirm(document, problem, settings.max_memory_usage)
+        made = make_plan(fun, profile, found, settings, identity)
     if numbers_vary and found.candidate.choice.recipe:
         return dataclasses.replace(made, fn=_with_numbers_as_arrays(made.fn))
     return made

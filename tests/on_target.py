@@ -28,7 +28,8 @@ def shape(*sizes):
 
 def check_a_plan(target):
     args = shape(64, 128, 128), shape(2**16, 128)
-    plan = jaxckpt.plan(loss, *args, budget="min", target=target)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "data")):
+        plan = jaxckpt.plan(loss, *args, budget="min", target=target)
     compiled = compile_for(target, plan.fn, *args)
     assert peak(compiled) == plan.peak_bytes < plan.baseline_bytes / 8, plan
     assert compiled.memory_analysis().host_temp_size_in_bytes == plan.host_bytes > 0, plan
@@ -49,7 +50,21 @@ def check_a_sharded_step(target):
         step(state, x)
 
 
+def check_that_a_step_travels(target):
+    def noisy(w, x, key):
+        keep = jax.random.bernoulli(key, 0.9, x.shape)
+        return jax.lax.select(keep, x @ w / 0.9, jnp.zeros_like(x)).sum()
+
+    def document(**where):
+        step = jaxckpt.train_step(noisy, optax.adam(1.0), **where)
+        state = step.init(jnp.ones((8, 8)), key=jax.random.key(0))
+        return step.plan(state, jnp.ones((8, 8)))._document["made_for"]
+
+    assert document(target=target) == document() | {"the hardware": target}
+
+
 if __name__ == "__main__":
     check_a_plan(sys.argv[1])
     check_a_sharded_step(sys.argv[1])
+    check_that_a_step_travels(sys.argv[1])
     assert jnp.ones(2).sum() == 2  # The process's own devices still work.

@@ -76,7 +76,9 @@ class _Builder:
         # Scalars are told apart by their bits, because 0.0 == -0.0.
         scalar = not literal.aval.shape and isinstance(literal.aval.dtype, np.dtype)
         identity = np.asarray(literal.val).tobytes() if scalar else id(literal.val)
-        return self.constant((literal.aval, identity), literal.aval, literal.val)
+        # Not by the whole type, which names the mesh: a graph must be the same on every machine.
+        key = (literal.aval.dtype, literal.aval.weak_type, identity)
+        return self.constant(key, literal.aval, literal.val)
 
     def inline(self, closed: Any, args: Sequence[int], call: SourceInfo | None) -> tuple[int, ...]:
         jaxpr, consts = _compat.open_jaxpr(closed)

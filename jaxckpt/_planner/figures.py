@@ -12,6 +12,7 @@ class Figures(NamedTuple):
     budget: int | None
     memory: Memory
     plain: Memory
+    room: int  # What the device holds, or 0 if that is not known.
     modelled: float  # The temporaries that the model expected.
     overhead: float
     savings: dict[str, int]  # The bytes that each of the memory settings saved.
@@ -33,5 +34,13 @@ class Figures(NamedTuple):
         target = checker.target(choice)
         in_vain = checker.asks_to_offload and not target.hardware.host_bytes_per_second
         return cls(
-            target.name, found.budget_bytes, memory, plain, modelled, overhead, savings, in_vain
+            target.name,
+            found.budget_bytes,
+            memory,
+            plain,
+            target.hardware.memory_bytes,
+            modelled,
+            overhead,
+            savings,
+            in_vain,
         )

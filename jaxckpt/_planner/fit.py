@@ -13,6 +13,8 @@ from jaxckpt._planner.recipe import PLAIN, Option, offloads
 from jaxckpt._planner.search import Context, Search
 from jaxckpt._sizes import Budget
 
+_WORTH_OFFLOADING = 0.95  # For the least memory, transfers must buy more than a few bytes.
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -79,8 +81,13 @@ def fit(problem: Problem, budget: Budget) -> Fit:
                 best = ladders[-1].improve(best, limit) if limit is not None else None
         if best is not None:
             return Fit(best, limit, checker)
-        leanest = (ladder.least() for ladder in ladders)
-        best = min(leanest, key=lambda candidate: checker.measure(candidate.choice).peak)
+        best = ladders[0].least()
+        for other in (ladder.least() for ladder in ladders[1:]):
+            if (
+                checker.measure(other.choice).peak
+                < _WORTH_OFFLOADING * checker.measure(best.choice).peak
+            ):
+                best = other
         best = _rescheduled(best, problem, checker)
         least = checker.measure(best.choice)
     if least.fits(least.peak if limit is None else limit):
@@ -104,7 +111,7 @@ def _ladders(problem: Problem, checker: Checker) -> Iterator[tuple[float, Callab
         start = [candidate for candidate in found if not candidate.overhead]
         floor = min(candidate.overhead for candidate in offloading)
         yield floor, lambda: Ladder(start + offloading, checker.measure, optional=True)
-    if problem.optimizer_bytes:
+    if problem.optimizer_bytes and problem.subject.target.takes_host_arguments:
         seconds = 2 * problem.optimizer_bytes / hardware.host_bytes_per_second
         transfer = seconds / (checker.plain.microbatches * problem.profile.gradient_seconds)
         moved = [

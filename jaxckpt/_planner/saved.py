@@ -60,6 +60,10 @@ def _checksum(document: dict[str, Any]) -> str:
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(
+            f"saved: a {type(path).__name__} is not a path. Give the file of plan.save."
+        )
     name = repr(os.fspath(path))
     try:
         stored = json.loads(Path(path).read_bytes())
@@ -83,8 +87,8 @@ def saved_choice(document: dict[str, Any]) -> Choice:
 def check_identity(document: dict[str, Any], identity: Identity, caller: str) -> None:
     """Raise unless the plan was made for the same value of each thing in `identity`."""
     made_for = document["made_for"]
-    for name, value in identity.items():
-        if (then := made_for.get(name, "absent")) != value:
+    for name in (*identity, *(name for name in made_for if name != "program")):
+        if (then := made_for.get(name, "absent")) != (value := identity.get(name, "absent")):
             what = f"{name} was {then}, and is {value} here"
             if name == "program":
                 what = "the loss has other operations here, or JAX traces it differently"
@@ -95,9 +99,11 @@ def check_identity(document: dict[str, Any], identity: Identity, caller: str) ->
 
 
 def confirm(document: dict[str, Any], problem: Problem, budget: Any) -> Fit:
-    """The saved plan, compiled once here to see that it still fits: `budget` if that is a size,
-    and otherwise the one that it was made for."""
+    """The saved plan, compiled once here to see that it still fits: `budget` if that is a size or
+    `"device"`, and otherwise the one that it was made for."""
     checker = Checker(problem.subject)
+    if budget == "device":
+        budget = problem.subject.target.memory_limit(problem.resident, problem.spans_processes)
     budget = budget if isinstance(budget, int) else document["budget_bytes"]
     choice = saved_choice(document)
     memory = checker.measure(choice)
@@ -107,7 +113,7 @@ def confirm(document: dict[str, Any], problem: Problem, budget: Any) -> Fit:
         raise BudgetError(
             f"{problem.caller}: the plan {document['name']} was made for {document['target']}, and "
             f"needs {format_bytes(memory.peak, round_up=True)} on {problem.subject.target.name}, "
-            "which is over its budget or the device's memory. Plan again for this target.",
+            "which is over its budget or the device's memory. Give a larger budget, or plan again.",
             memory.peak,
         )
     return Fit(Candidate(memory.temporaries, document["overhead"], choice), budget, checker)

@@ -122,12 +122,21 @@ class _GraphSearch:
             profile, search.target, self.cuts, self.sets, self.floor, context.trips > 1
         )
         if context.plain_peak is not None:
-            # The model errs most where no barrier holds the compiler to an order.
-            modelled = self.spans.plain[0, self.end, PEAK]
-            self.spans.plain[...] *= np.clip(context.plain_peak / max(modelled, 1), 1, 2)
+            self._calibrate(context.plain_peak)
         self.widths = profile.graph.live_bytes()[self.cuts]
         self.nest_cuts = sorted({0, self.end, *narrowest(self.widths, _MOST_NEST_CUTS).tolist()})
         self.alike = collections.Counter(map(_bodies_key, profile.graph.nodes))
+
+    def _calibrate(self, measured: float) -> None:
+        """Correct the plain spans: the model errs most where no barrier constrains the compiler."""
+        plain = self.spans.plain
+        kept, modelled = plain[0, self.end, [KEPT, PEAK]]
+        if self.search.target.hardware.platform == "cpu":
+            plain *= np.clip(measured / max(modelled, 1), 1, 2)
+        else:  # What these compilers keep varies, by fusion. A single operation's needs do not.
+            more = np.clip((measured - modelled) / max(kept, 1), -0.5, 1) * plain[..., KEPT]
+            plain[..., KEPT] += more
+            plain[..., PEAK] += more
 
     def _running_sum(self, values: list[bool] | list[int] | list[float]) -> np.ndarray:
         return np.cumsum([0.0, *map(float, values)])[self.cuts]

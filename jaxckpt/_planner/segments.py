@@ -73,6 +73,7 @@ def measure_spans(
         np.zeros(lanes[:1] * 2),
     )
     stored_from = Kind.REDUCE if target.hardware.repeats_costly_operations else Kind.COSTLY
+    factors = np.append(np.full(len(sets) - 1, target.hardware.working_set_factor), 1)
     cut_at = {point: index for index, point in enumerate(cuts.tolist())}
 
     for at in reversed(range(len(graph.nodes))):
@@ -112,7 +113,7 @@ def measure_spans(
             solid[value] |= read if cost.kind is Kind.HEAVY and not fuses else solid_inputs
         now[SECONDS] += cost.seconds * runs
         now[FLOPS] += float(cost.flops) * runs
-        now[PEAK] = np.maximum(now[PEAK], floor[at] * inside) + resident
+        now[PEAK] = np.maximum(now[PEAK], floor[at] * inside) + resident * factors
         if at in cut_at:
             a = cut_at[at]
             spans.checkpointed[a] = now.transpose(1, 2, 0)

@@ -25,6 +25,10 @@ def plan_table(profile: Profile, choice: Choice, figures: Figures) -> str:
         *(f"  {line}" for line in _structure(profile, recipe)),
         *_savings(figures.savings, split=choice.microbatches > 1),
     ]
+    if figures.memory.refused or 0 < figures.room < peak:
+        lines.append(
+            f"  warning   more than the {format_bytes(figures.room)} that JAX gets of this device"
+        )
     if figures.memory.host:
         optimizer = ", the optimizer's state included" if choice.offload_optimizer else ""
         lines.append(f"  host      {format_bytes(figures.memory.host)} offloaded{optimizer}")
@@ -49,7 +53,7 @@ def plan_table(profile: Profile, choice: Choice, figures: Figures) -> str:
 
 
 _SAVED_BY = {
-    "checkpointing": "checkpointing (enable_gradient_checkpointing)",
+    "checkpointing": "checkpointing and offload (enable_gradient_checkpointing)",
     "in place": "updating the state in place (enable_in_place_operations)",
     "reuse": "computing equal values once, in the graph (enable_tensor_reuse)",
     "late values": "making values late, in the graph (enable_lifetime_optimization)",
@@ -58,7 +62,9 @@ _SAVED_BY = {
 
 
 def _savings(savings: dict[str, int], split: bool) -> list[str]:
-    how = _SAVED_BY | ({"checkpointing": "checkpointing, and any automatic split"} if split else {})
+    how = _SAVED_BY | (
+        {"checkpointing": "checkpointing, offload and any automatic split"} if split else {}
+    )
     return [f"  saved     {format_bytes(n)} by {how[name]}" for name, n in savings.items() if n > 0]
 
 

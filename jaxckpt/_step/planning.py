@@ -74,6 +74,8 @@ def identity(program: Program, count: int | None) -> saved.Identity:
     """What a saved plan must have been made for. Its loss is traced only if `count` is given."""
     shapes = types_by_path(program.state, "state") | types_by_path(program.batch, "batch")
     shapes["microbatches"] = str(program.config.microbatches)
+    shapes["the hardware"] = program.target.kind
+    shapes['the size of "data"'] = str(program.placement.devices)
     if count is None:
         return shapes
     return shapes | {"program": program.objective(count).profile.graph.fingerprint}

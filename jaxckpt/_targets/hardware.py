@@ -35,6 +35,11 @@ class Hardware:
         return self.platform != "cpu"
 
     @property
+    def working_set_factor(self) -> float:
+        """A segment's compiled working set over the modelled one: these compilers run ahead."""
+        return {"tpu": 1.3, "gpu": 1.8}.get(self.platform, 1)
+
+    @property
     def fuses_into_matmuls(self) -> bool:
         """Whether a matmul can make a cheap operand as it goes, rather than read it from memory."""
         return self.platform == "tpu"

@@ -28,9 +28,18 @@ class Target:
     lean_schedule: bool = False  # Operations are to be ordered for memory, where that can be asked.
 
     @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
+
+    @property
     def is_default(self) -> bool:
         """Whether arrays are on it unless they are put elsewhere."""
         return self.present and self.hardware.platform == jax.default_backend()
+
+    @property
+    def takes_host_arguments(self) -> bool:
+        """An absent GPU does not: a request for them is dropped without a word."""
+        return self.present or self.hardware.platform == "tpu"
 
     @property
     def compiler_options(self) -> dict[str, Any]:
