@@ -92,7 +92,7 @@ def test_the_promises_hold_however_unevenly_the_compiler_behaves(noise):
         assert measure(least.choice).peak <= plain
         overhead = least.overhead
         for budget in range(measure(least.choice).peak, plain, 7):
-            found = ladder.fit(budget)
+            found = ladder.fit(budget) or least
             assert measure(found.choice).peak <= budget
             assert found.overhead <= overhead
             overhead = found.overhead

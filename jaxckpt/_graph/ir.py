@@ -34,10 +34,12 @@ class Node:
         """How often the node runs a body."""
         return self.eqn.params["length"] if self.name == "scan" else 1
 
-    def context(self) -> Any:
-        """While this is entered, new equations carry the user's line and scope for this one."""
+    def context(self, scoped: bool = True) -> Any:
+        """While this is entered, new equations carry this one's line, and its name scope."""
         scope = source_info_util.current_name_stack() + self.source.name_stack
-        return source_info_util.user_context(self.source.traceback, name_stack=scope)
+        return source_info_util.user_context(
+            self.source.traceback, name_stack=scope if scoped else None
+        )
 
     def bind(self, args: Sequence[Any]) -> Sequence[Any]:
         """Apply the equation, as it was traced, to `args`."""

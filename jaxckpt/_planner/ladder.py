@@ -39,7 +39,7 @@ class Ladder:
         self._least_error = _LEAST_ERROR if optional else 0.0
         peaks, overheads = np.array([candidate[:2] for candidate in pool], float).T
         options = [pool[at] for at in frontier(peaks, overheads, len(pool))]
-        self._measure = measure
+        self._measure, self._leanest = measure, options[0]
         plain = measure(options[-1].choice)
         self._fixed = plain.peak - plain.temporaries
         # Where the compiler needs less than the model (sharded values, say), it does throughout.
@@ -59,7 +59,15 @@ class Ladder:
 
     def least(self) -> Candidate:
         """The candidate that needs the least memory."""
-        return self._rungs[self._stations[self._least_station()]]
+        rung = self._stations[self._least_station()]
+        peak = self._memory(rung).peak
+        # The last rung is the fastest of several. Where the model is off, try the leanest of them.
+        off = peak > self._expect(len(self._rungs) - 1, 1.1)
+        return (
+            self._leanest
+            if off and self._measure(self._leanest.choice).peak < peak
+            else self._rungs[rung]
+        )
 
     def improve(self, best: Candidate | None, budget: int) -> Candidate | None:
         """The faster of `best` and what is found within `budget`."""

@@ -69,7 +69,8 @@ class Gatherer:
         values = graph.constants | dict(zip(graph.inputs, args, strict=True))
         for node in graph.nodes:
             operands = [values[value] for value in node.inputs]
-            values.update(zip(node.outputs, self._bind(graph, node, operands), strict=True))
+            with node.context(scoped=False):
+                values.update(zip(node.outputs, self._bind(graph, node, operands), strict=True))
         return [self._whole(values[value]) for value in graph.outputs]
 
     def _whole(self, value: Any) -> Any:
