@@ -5,9 +5,14 @@ from typing import Any
 
 import jax
 
+_BEFORE_0_11 = jax.__version_info__ < (0, 11)
+
 # Before 0.11, the CPU compiler drops optimization barriers and then merges each recomputed value
-# with its original, which undoes every checkpoint outside a loop.
-CPU_UNDOES_CHECKPOINTS = jax.__version_info__ < (0, 11)
+# with its original, which undoes every checkpoint outside a loop. With the barriers left in, the
+# pass that turns a tiny loop into one kernel aborts the process.
+CPU_PASSES_THAT_UNDO_CHECKPOINTS = (
+    ("cse_barrier_expander", "small-while-loop-hoisting") if _BEFORE_0_11 else ()
+)
 
 # Effects that only mark a use of a named axis. Their class is not public in any release.
 _MARKER_EFFECTS = frozenset({"NamedAxisEffect"})
@@ -60,3 +65,12 @@ def coordinator() -> Any:
     from jax._src.distributed import global_state
 
     return global_state.client
+
+
+def psum_scatter(terms: jax.Array, axis: str, dimension: int) -> jax.Array:
+    """A tiled `lax.psum_scatter`, which 0.10 cannot lower for an array with Explicit sharding."""
+    if not (_BEFORE_0_11 and any(jax.typeof(terms).sharding.spec)):
+        return jax.lax.psum_scatter(terms, axis, scatter_dimension=dimension, tiled=True)
+    size = terms.shape[dimension] // jax.lax.axis_size(axis)
+    start = jax.lax.axis_index(axis) * size
+    return jax.lax.dynamic_slice_in_dim(jax.lax.psum(terms, axis), start, size, dimension)

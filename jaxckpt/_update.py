@@ -64,14 +64,16 @@ def global_norm(grads: chex.ArrayTree) -> Norm:
     leaves = jax.tree.leaves(grads)
     dtype = jnp.finfo(jnp.result_type(jnp.float32, *(wide(x.real.dtype) for x in leaves))).dtype
 
-    def norm(scale: float) -> Norm:
+    def norm(scale: chex.Numeric) -> Norm:
         magnitudes = (jnp.abs(x) if jnp.iscomplexobj(x) else x for x in leaves)
         squares = (jnp.sum(jnp.square(x.astype(dtype) * scale)) for x in magnitudes)
         return Norm(jnp.sqrt(sum(squares, jnp.zeros((), dtype))), jnp.asarray(scale, dtype))
 
     # Squares overflow long before values do. Only then is a second pass, scaled down, needed.
     first, tiny = norm(1.0), 2.0 ** (-jnp.finfo(dtype).maxexp * 5 // 8)
-    return either(first.finite, lambda: first, lambda: norm(tiny))
+    # Were the scale a constant, the compiler could move it out of the square, where it underflows.
+    scale = jnp.where(first.finite, first.scale, tiny)
+    return either(first.finite, lambda: first, lambda: norm(scale))
 
 
 def clip(grads: chex.ArrayTree, norm: Norm, limit: chex.Numeric | None) -> chex.ArrayTree:

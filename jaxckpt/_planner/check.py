@@ -54,13 +54,18 @@ class Checker:
         # The values of large constants do not change memory, and would be slow to print.
         text = module.operation.get_asm(large_elements_limit=64, large_resource_limit=64)
         self.asks_to_offload = _moves_to_host(traced.jaxpr)
+        self._has_barriers = "optimization_barrier" in text
         compiler = target.name, target.devices[0].client.platform_version, target.final_options
         self._cache = Cache(text, subject.identity, self._uncounted, compiler)
         self._assumed: dict[Choice, Memory] = {}
         self._compiled: dict[Choice, jax.stages.Compiled] = {}
 
     def target(self, choice: Choice) -> Target:
-        return dataclasses.replace(self._subject.target, lean_schedule=choice.lean_schedule)
+        return dataclasses.replace(
+            self._subject.target,
+            has_barriers=self._has_barriers or bool(choice.recipe),
+            lean_schedule=choice.lean_schedule,
+        )
 
     def assume(self, choice: Choice, memory: Memory) -> None:
         """Take `memory` for a choice that has not been measured, rather than compile it."""

@@ -64,8 +64,12 @@ class _Planned:
         if self.choice.offload_optimizer:  # It moves once, and then stays.
             shapes = self.program.state_for(self.choice).opt_state
             host = jax.tree.map(lambda shape: shape.sharding, shapes)
-            donate = self.program.config.memory.enable_in_place_operations
-            state = state.replace(opt_state=jax.device_put(state.opt_state, host, donate=donate))
+            before, moved = jax.tree.leaves(state.opt_state), jax.device_put(state.opt_state, host)
+            state = state.replace(opt_state=moved)
+            for old, new in zip(before, jax.tree.leaves(moved), strict=True):
+                left = old.sharding.memory_kind != new.sharding.memory_kind
+                if left and self.program.config.memory.enable_in_place_operations:
+                    old.delete()  # JAX cannot donate from one kind of memory to another.
         return self.compiled(state, batch)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxckpt import _compat
 from jaxckpt._graph.ir import Graph, Node
 from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind, runs_once
 from jaxckpt._graph.rebuild import recall, rescan, scan_operands
@@ -50,8 +51,7 @@ def _gather_forward(axis: str, dimension: int, array: jax.Array, has_weight: jax
 def _gather_backward(axis: str, dimension: int, has_weight: jax.Array, whole: jax.Array) -> Any:
     # A mean over no rows is NaN, and must not reach the other devices' shards.
     terms = jnp.where(has_weight | jnp.isfinite(whole), whole, 0).astype(wide(whole.dtype))
-    part = jax.lax.psum_scatter(terms, axis, scatter_dimension=dimension, tiled=True)
-    return part.astype(whole.dtype), None
+    return _compat.psum_scatter(terms, axis, dimension).astype(whole.dtype), None
 
 
 _gather.defvjp(_gather_forward, _gather_backward)
@@ -178,6 +178,8 @@ class Gatherer:
             return stack
         if id(stack) not in self._trades:
             traded = jax.lax.all_to_all(stack.array, self.axis, even[0], 0, tiled=True)
+            # So that the layers' gradients are joined once, and not for each device they go to.
+            traded = jax.lax.optimization_barrier(traded)
             self._trades[id(stack)] = stack, stack.of(traded, even[0])
         return self._trades[id(stack)][1]
 

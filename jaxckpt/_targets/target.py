@@ -25,6 +25,7 @@ class Target:
     devices: tuple[Any, ...]
     present: bool
     overlapped: bool = False  # Reductions are to stay apart, and run beside the backward pass.
+    has_barriers: bool = True  # The program may hold checkpoints, which must survive.
     lean_schedule: bool = False  # Operations are to be ordered for memory, where that can be asked.
 
     @property
@@ -45,7 +46,7 @@ class Target:
     def compiler_options(self) -> dict[str, Any]:
         if self.hardware.platform != "cpu":
             return dict(self.hardware.overlap_options) if self.overlapped else {}
-        passes = ["cse_barrier_expander"] if _compat.CPU_UNDOES_CHECKPOINTS else []
+        passes = list(_compat.CPU_PASSES_THAT_UNDO_CHECKPOINTS if self.has_barriers else ())
         passes += ["cpu-all-reduce-combiner"] if self.overlapped else []
         options = {"xla_disable_hlo_passes": ",".join(passes)} if passes else {}
         if self.lean_schedule:
