@@ -46,7 +46,8 @@ def assert_same_gradient(ours, plain, *args, tolerance=1e-4):
 
 def check_plan(loss, *args, budget="min", tolerance=1e-4):
     """Plan, confirm the figures and the gradient, and return the share of temporaries left."""
-    plan, plain = jaxckpt.plan(loss, *args, budget=budget), gradient(loss, *args)
+    plan = jaxckpt.plan(loss, *args, budget=budget)
+    plain = compile_gradient(loss, *args, options=jaxckpt.plan(loss, *args).compiler_options)
     ours = compile_gradient(plan.fn, *args, options=plan.compiler_options)
     assert (plan.peak_bytes, plan.baseline_bytes) == (peak(ours), peak(plain))
     assert plan.peak_bytes <= (plan.baseline_bytes if budget == "min" else budget)
