@@ -1,7 +1,8 @@
 """The process's real peak resident memory, beside the compiled figure. Linux only.
 
 Each budget runs in a process of its own. The figure is how far resident memory rises while one
-gradient is computed, so it should equal the compiled temporaries plus the results.
+gradient is computed, beside the compiled temporaries plus results. The runtime's own memory comes
+on top, so what is checked is that the two fall by as much.
 """
 
 import json
@@ -35,15 +36,24 @@ def measure(budget):
     }
 
 
-def score(budget):
+def in_a_new_process(budget):
     command = [sys.executable, "-m", "benchmarks.resident", budget]
-    figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    ratio = figures["resident_mib"] / figures["compiled_mib"]
-    return report(budget, figures | {"ratio": ratio}, {"in step": 0.75 < ratio < 1.25})
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def score():
+    plain = in_a_new_process("2GiB")
+    misses = report("plain", plain, {})
+    for budget in ("1GiB", "512MiB", "min"):
+        figures = in_a_new_process(budget)
+        compiled, resident = (plain[name] - figures[name] for name in plain)
+        ratio = resident / compiled
+        misses += report(budget, figures | {"fall_vs_compiled": ratio}, {"fall": 0.9 < ratio < 1.1})
+    return misses
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
         print(json.dumps(measure(sys.argv[1])))
     else:
-        sys.exit(bool(sum(map(score, ("2GiB", "1GiB", "512MiB", "min")))))
+        sys.exit(bool(score()))

@@ -14,6 +14,6 @@ def test_another_librarys_model_works_unedited(name):
         compile_gradient(plan.fn, *args, options=plan.compiler_options),
         gradient(loss, *args),
     )
-    # At this size, the gradient of the ResNet's max pool is its peak, and nothing lowers that.
+    # At this size no plan lowers the ResNet's peak, and none may raise it.
     assert temporaries(ours) < temporaries(plain) + (name == "haiku_resnet")
     assert error(ours(*args), plain(*args)) < 1e-2

@@ -103,6 +103,7 @@ def run(
             "baseline_bytes": plan.baseline_bytes,
             "first_loss": losses[0],
             "last_loss": losses[-1],
-            "snapshots": len(kept),
         }
+        if step.snapshots is not None:
+            figures["snapshots"] = len(kept)
         print(json.dumps(figures))
