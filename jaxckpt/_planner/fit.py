@@ -13,6 +13,7 @@ from jaxckpt._planner.recipe import PLAIN, Option, offloads
 from jaxckpt._planner.search import Context, Search
 from jaxckpt._sizes import Budget
 
+_MOST_NODES_TO_RESCHEDULE = 1000
 _WORTH_OFFLOADING = 0.95  # For the least memory, transfers must buy more than a few bytes.
 
 
@@ -125,7 +126,9 @@ def _rescheduled(least: Candidate, problem: Problem, checker: Checker) -> Candid
     """The last resort: the back end's scheduler for memory, which only sometimes needs less."""
     lean = least.choice._replace(lean_schedule=True)
     differs = checker.target(lean).compiler_options != problem.subject.target.compiler_options
-    if not (problem.may_reschedule and least.choice.recipe and differs):
+    # Over a long chain of segments it needs more, and is not worth its compilation.
+    short = len(problem.profile.costs) <= _MOST_NODES_TO_RESCHEDULE
+    if not (problem.may_reschedule and least.choice.recipe and differs and short):
         return least
     better = checker.measure(lean).peak < checker.measure(least.choice).peak
     return least._replace(choice=lean) if better else least
