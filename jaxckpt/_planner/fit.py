@@ -42,6 +42,7 @@ class Fit(NamedTuple):
     candidate: Candidate
     budget_bytes: int | None
     checker: Checker
+    problem: Problem
 
 
 def candidates(
@@ -54,6 +55,12 @@ def candidates(
     options = search.options(problem.profile, context)
     may_recompute = problem.may_recompute and problem.profile.closure is None
     return [problem.candidate(o) for o in options if may_recompute or not o.recipe]
+
+
+def frontier(problem: Problem, checker: Checker) -> list[Candidate]:
+    """The model's candidates that offload nothing. Of them all, only the plain one is compiled."""
+    found = candidates(problem, checker.plain_flops, checker.measure(checker.plain).temporaries)
+    return found + (problem.more(checker.plain_flops) if problem.more else [])
 
 
 def fit(problem: Problem, budget: Budget) -> Fit:
@@ -74,14 +81,14 @@ def fit(problem: Problem, budget: Budget) -> Fit:
     ) as progress:
         checker = Checker(problem.subject, progress.update)
         if limit is not None and checker.measure(checker.plain).fits(limit):
-            return Fit(problem.candidate(PLAIN), limit, checker)
+            return Fit(problem.candidate(PLAIN), limit, checker, problem)
         best, ladders = None, []
         for floor, make in _ladders(problem, checker):
             if best is None or floor < best.overhead:
                 ladders.append(make())
                 best = ladders[-1].improve(best, limit) if limit is not None else None
         if best is not None:
-            return Fit(best, limit, checker)
+            return Fit(best, limit, checker, problem)
         best = ladders[0].least()
         for other in (ladder.least() for ladder in ladders[1:]):
             if (
@@ -92,7 +99,7 @@ def fit(problem: Problem, budget: Budget) -> Fit:
         best = _rescheduled(best, problem, checker)
         least = checker.measure(best.choice)
     if least.fits(least.peak if limit is None else limit):
-        return Fit(best, limit, checker)
+        return Fit(best, limit, checker, problem)
     from jaxckpt._report.refusal import refusal
 
     raise BudgetError(refusal(limit, least, problem, checker), least.peak)
@@ -102,8 +109,7 @@ def _ladders(problem: Problem, checker: Checker) -> Iterator[tuple[float, Callab
     """Ever more drastic ladders, each with the least overhead that it can have: recomputation
     alone, then with activations offloaded, then with the optimizer's state offloaded too."""
     plain, hardware = checker.measure(checker.plain), problem.subject.target.hardware
-    found = candidates(problem, checker.plain_flops, plain.temporaries)
-    found += problem.more(checker.plain_flops) if problem.more else []
+    found = frontier(problem, checker)
     yield 0, lambda: Ladder(found, checker.measure)
     if not hardware.host_bytes_per_second:
         return

@@ -116,4 +116,5 @@ def confirm(document: dict[str, Any], problem: Problem, budget: Any) -> Fit:
             "which is over its budget or the device's memory. Give a larger budget, or plan again.",
             memory.peak,
         )
-    return Fit(Candidate(memory.temporaries, document["overhead"], choice), budget, checker)
+    candidate = Candidate(memory.temporaries, document["overhead"], choice)
+    return Fit(candidate, budget, checker, problem)

@@ -64,7 +64,7 @@ def plan_step(program: Program, resident: int, document: dict[str, Any] | None) 
         option = PLAIN
         if profile.closure is None:
             option = estimate.by_strategy(profile, program.target, strategy, memory)
-        return Fit(problem.candidate(option), None, Checker(subject))
+        return Fit(problem.candidate(option), None, Checker(subject), problem)
     if automatic:
         problem = dataclasses.replace(problem, more=lambda flops: _splits(program, problem, flops))
     return fit(problem, to_budget(memory.max_memory_usage or "device", "budget"))
