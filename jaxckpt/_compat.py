@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+from jax.extend.random import threefry_prng_impl
 
 _BEFORE_0_11 = jax.__version_info__ < (0, 11)
 
@@ -43,6 +44,19 @@ def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
 def counts_closed_over_arrays() -> bool:
     """Whether `memory_analysis()` counts them. 0.10 compiles them into the program instead."""
     return bool(jax.config.values.get("jax_use_simplified_jaxpr_constants", True))
+
+
+def is_threefry(dtype: Any) -> bool:
+    """No release has a public way from a key's dtype to its generator."""
+    return getattr(dtype, "_impl", None) is threefry_prng_impl
+
+
+def bits_follow_positions(eqn: Any) -> bool:
+    """Whether Threefry's `random_bits` is one hash of each element's position, of 32 bits. The
+    flag that says so was renamed in the equation's context in 0.11."""
+    names = ("jax_threefry_partitionable", "threefry_partitionable")
+    fits = eqn.params["bit_width"] <= 32 and eqn.outvars[0].aval.size < 2**32
+    return fits and len(eqn.outvars) == 1 and any(getattr(eqn.ctx, name, False) for name in names)
 
 
 def has_tpu_chips() -> bool:

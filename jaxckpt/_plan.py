@@ -23,7 +23,7 @@ from jaxckpt._planner.figures import Figures
 from jaxckpt._planner.fit import Fit, Problem, fit
 from jaxckpt._planner.recipe import Choice, Recipe
 from jaxckpt._remat import rewritten
-from jaxckpt._shardings import device_bytes, mesh_of, shape_of, spans_processes, spec_of
+from jaxckpt._shardings import device_bytes, mesh_of, partitioned_devices, shape_of, spans_processes, spec_of
 from jaxckpt._sizes import to_budget
 from jaxckpt._targets.target import Target, find_target
 from jaxckpt._trees import types_by_path
@@ -158,6 +158,7 @@ def plan(
         may_recompute=settings.enable_gradient_checkpointing,
         may_reschedule=settings.enable_lifetime_optimization,
         spans_processes=spans_processes(traced.arrays),
+        devices=partitioned_devices(mesh_of(shapes)),
         resident=device_bytes([x for x in traced.arrays if isinstance(x, jax.Array)]),
     )
     identity = types_by_path(args, "args") | {

@@ -1,6 +1,7 @@
 """Where arrays and shapes live."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -52,3 +53,14 @@ def device_bytes(tree: Any) -> int:
         return math.prod(sharding.shard_shape(leaf.shape) if sharding else leaf.shape)
 
     return sum(size(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def partitioned_devices(mesh: Any) -> int:
+    """Over how many devices the compiler spreads an array on `mesh`, at most."""
+    return 1 if mesh is None else math.prod(mesh.shape[a] for a in mesh.axis_names if a not in mesh.manual_axes)
+
+
+def explicit_devices(avals: Iterable[Any]) -> int:
+    """The same for the mesh of the first type that is sharded along Explicit axes."""
+    shardings = (aval.sharding for aval in avals if hasattr(aval, "sharding"))
+    return partitioned_devices(next((s.mesh for s in shardings if any(s.spec)), None))

@@ -8,16 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxckpt._dtypes import wide
 from jaxckpt._errors import ConfigError
 from jaxckpt._varying import types_vary, vary_like, varying
 
 T = TypeVar("T")
 
 
-def wide(dtype: Any) -> Any:
-    """The dtype in which values of `dtype` are summed."""
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.promote_types(dtype, jnp.float32)
+
 
 
 def times(leaf: jax.Array, factor: chex.Numeric) -> jax.Array:

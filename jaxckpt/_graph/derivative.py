@@ -1,6 +1,6 @@
 """What an opaque operation's derivative keeps and does, found by tracing that derivative."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +25,14 @@ def is_inexact(aval: Any) -> bool:
     return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
+def trace_beside(node: Node, fun: Callable[..., Any], *avals: Any) -> tuple[Any, Any]:
+    """The jaxpr of `fun` and the shapes of its results, under the named axes that `node` has."""
+    with node.eqn.ctx.manager:
+        mesh = jax.sharding.get_abstract_mesh()
+        axes = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
+        return jax.make_jaxpr(fun, axis_env=axes or None, return_shape=True)(*avals)
+
+
 def trace_derivative(graph: Graph, node: Node, active: Sequence[bool]) -> Derivative | None:
     """The derivative of `node` in its `active` operands, or None if JAX cannot take it here."""
     chosen = [at for at, is_active in enumerate(active) if is_active]
@@ -38,11 +46,8 @@ def trace_derivative(graph: Graph, node: Node, active: Sequence[bool]) -> Deriva
         return jax.tree.leaves(pull_back), results, pull_back(results)
 
     try:
-        with node.eqn.ctx.manager:
-            mesh = jax.sharding.get_abstract_mesh()
-            axes = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
-            trace = jax.make_jaxpr(both_passes, axis_env=axes or None, return_shape=True)
-            closed, (residuals, results, _) = trace(*(graph.avals[v] for v in node.inputs))
+        avals = (graph.avals[value] for value in node.inputs)
+        closed, (residuals, results, _) = trace_beside(node, both_passes, *avals)
     except jax.errors.UnexpectedTracerError:
         return Derivative((), False, 0, 0, False, closes_over_tracers=True)
     except Exception:

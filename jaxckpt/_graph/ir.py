@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,9 @@ class Node:
             self.source.traceback, name_stack=scope if scoped else None
         )
 
+    def with_params(self, **changes: Any) -> "Node":
+        return dataclasses.replace(self, eqn=self.eqn.replace(params=self.eqn.params | changes))
+
     def bind(self, args: Sequence[Any]) -> Sequence[Any]:
         """Apply the equation, as it was traced, to `args`."""
         primitive = self.eqn.primitive
@@ -61,6 +64,11 @@ class Graph:
     shared_bytes: int = 0  # Of the values that were dropped for being equal to earlier ones.
     delayed_bytes: int = 0  # By how much making values late narrowed the widest point.
     tile: tuple[int, int] = (1, 1)  # How the target pads arrays.
+
+    @functools.cached_property
+    def analyses(self) -> dict[type, Any]:
+        """What other modules have found out about this graph, for as long as it lives."""
+        return {}
 
     @functools.cached_property
     def sizes(self) -> list[int]:
@@ -102,6 +110,26 @@ class Graph:
                     change[at + 1] += self.sizes[value]
                     change[self.last_use[value] + 1] -= self.sizes[value]
         return change.cumsum()
+
+    def operands(self, at: int, values: Mapping[int, Any]) -> list[Any]:
+        return [values[value] for value in self.nodes[at].inputs]
+
+    def apply(self, at: int, operands: Sequence[Any]) -> Sequence[Any]:
+        return self.nodes[at].bind(operands)
+
+    def results(self, values: Mapping[int, Any]) -> list[Any]:
+        return [values[value] for value in self.outputs]
+
+    def run_nodes(self, members: Iterable[int], values: dict[int, Any]) -> None:
+        """Run these nodes as they are, and add their results to `values`."""
+        for at in members:
+            results = self.apply(at, self.operands(at, values))
+            values.update(zip(self.nodes[at].outputs, results, strict=True))
+
+    def run(self, *args: Any) -> list[Any]:
+        values = self.constants | dict(zip(self.inputs, args, strict=True))
+        self.run_nodes(range(len(self.nodes)), values)
+        return self.results(values)
 
     def walk(self) -> Iterator["Graph"]:
         """This graph, and every body within it."""

@@ -67,3 +67,12 @@ CALLS = {"cond": _cond, "remat2": _checkpoint, "jit": _jit, "shard_map": _shard_
 def recall(node: Node, bodies: list[Body], operands: Sequence[Any]) -> Sequence[Any]:
     """One of `CALLS` like `node`, around `bodies`, which return tuples."""
     return CALLS[node.name](node.eqn.params, bodies)(*operands)
+
+
+def rebind(node: Node, bodies: list[Body], operands: Sequence[Any]) -> Sequence[Any]:
+    """Any node with bodies like `node`, around `bodies`."""
+    if node.name != "scan":
+        return recall(node, [lambda *xs, body=body: tuple(body(*xs)) for body in bodies], operands)
+    consts, carry, xs = scan_operands(node, operands)
+    carry, ys = rescan(node, lambda carry, x: bodies[0](*consts, *carry, *x), carry, xs, node.trips)
+    return [*carry, *ys]

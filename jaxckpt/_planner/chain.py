@@ -26,6 +26,9 @@ class Moves:
         self.estimates = np.vstack([self.estimates, np.reshape(estimates, (-1, 4))])
         self.recipes.extend(recipes)
 
+    def copy(self) -> "Moves":
+        return dataclasses.replace(self, recipes=list(self.recipes))
+
     def add_options(self, end: int, options: Sequence[Option]) -> None:
         recipes = [functools.partial(tuple, option.recipe) for option in options]
         self.add([end] * len(options), np.array([option[:4] for option in options]), recipes)

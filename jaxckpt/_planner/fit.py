@@ -27,6 +27,7 @@ class Problem:
     may_recompute: bool
     may_reschedule: bool
     spans_processes: bool
+    devices: int  # That the compiler spreads the loss over.
     resident: int = 0  # Bytes of its arguments that are on the device already.
     is_step: bool = False  # The program uses the gradients up, rather than returning them.
     optimizer_bytes: int = 0  # On one device. They could wait in host memory between updates.
@@ -50,7 +51,7 @@ def candidates(
 ) -> list[Candidate]:
     """The model's frontier for the problem's own count of microbatches."""
     most = most_flops / problem.subject.plain.microbatches
-    search = Search(problem.subject.target, most_flops=most, offload=offload)
+    search = Search(problem.subject.target, most_flops=most, offload=offload, devices=problem.devices)
     context = Context(holds_gradients=problem.is_step, plain_peak=plain_peak)
     options = search.options(problem.profile, context)
     may_recompute = problem.may_recompute and problem.profile.closure is None

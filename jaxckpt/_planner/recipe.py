@@ -42,7 +42,25 @@ class Call(NamedTuple):
     bodies: tuple["Recipe", ...]
 
 
-Step: TypeAlias = Segment | Loop | Call
+class Slices(NamedTuple):
+    """Nodes `start` to `stop` as a loop over slices of one axis, which may hold further steps."""
+
+    start: int
+    stop: int
+    axis: tuple[int, int]  # Its `Seed`.
+    length: int
+    size: int  # Of a slice. A last one may be smaller.
+    blocks: int = 1  # Each slice takes an equal share of this many parts, which devices may hold.
+    inner: "Recipe" = ()
+    # A scalar result whose gradient each slice takes at once, so that no slice runs twice.
+    early: int | None = None
+
+    @property
+    def trips(self) -> int:
+        return -(-self.length // self.size)
+
+
+Step: TypeAlias = Segment | Loop | Call | Slices
 Recipe: TypeAlias = tuple[Step, ...]  # In order. Nodes that no step covers run as they are.
 
 
@@ -56,9 +74,13 @@ class Choice(NamedTuple):
 
 
 def children(step: Step) -> list[Recipe]:
-    if isinstance(step, Segment):
+    if isinstance(step, Segment | Slices):
         return [step.inner]
     return [run.body for run in step.runs] if isinstance(step, Loop) else list(step.bodies)
+
+
+def slices(recipe: Recipe) -> bool:
+    return any(isinstance(step, Slices) or any(map(slices, children(step))) for step in recipe)
 
 
 def offloads(recipe: Recipe) -> bool:

@@ -10,7 +10,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxckpt._graph.ir import Graph
 from jaxckpt._graph.trace import Trace
 from jaxckpt._planner.levers import LEVERS
-from jaxckpt._planner.recipe import Recipe, Segment
+from jaxckpt._planner.recipe import Recipe, Segment, Slices
+from jaxckpt._planner.slicing import run_slices
 
 _SAVED = "jaxckpt.saved"
 _SAVE_NAMED = jax.checkpoint_policies.save_only_these_names(_SAVED)
@@ -37,7 +38,7 @@ def interpret(
     # Between segments a barrier also keeps the order, so only a lone one can do without.
     barrier = not (in_loop and len(recipe) == 1)
     _run_span(graph, Segment(0, len(graph.nodes), (), recipe), values, barrier)
-    return [values[value] for value in graph.outputs]
+    return graph.results(values)
 
 
 def _run_span(graph: Graph, span: Segment, values: dict[int, Any], barrier: bool = True) -> None:
@@ -48,13 +49,15 @@ def _run_span(graph: Graph, span: Segment, values: dict[int, Any], barrier: bool
     at = span.start
     while at < span.stop:
         node, step = graph.nodes[at], steps.get(at)
-        if isinstance(step, Segment):
-            _run_checkpoint(graph, step, values, barrier)
+        if isinstance(step, Segment | Slices):
+            if isinstance(step, Segment) or not run_slices(graph, step, values, _run_span):
+                segment = step if isinstance(step, Segment) else Segment(step.start, step.stop)
+                _run_checkpoint(graph, segment, values, barrier)
             at = step.stop
             continue
-        operands = [values[value] for value in node.inputs]
-        if step is None:
-            results = node.bind(operands)
+        operands = graph.operands(at, values)
+        if step is None or not node.bodies:  # In a slice, the node may have run before the loop.
+            results = graph.apply(at, operands)
         else:
             with node.context(), node.eqn.ctx.manager:
                 results = _APPLY[type(step)](node, step, operands, interpret)

@@ -10,11 +10,11 @@ from jaxckpt._planner.cache import digest
 from jaxckpt._planner.check import Checker, Memory
 from jaxckpt._planner.fit import Fit, Problem
 from jaxckpt._planner.ladder import Candidate
-from jaxckpt._planner.recipe import Call, Choice, Loop, Run, Segment
+from jaxckpt._planner.recipe import Call, Choice, Loop, Run, Segment, Slices
 from jaxckpt._sizes import format_bytes
 
 FORMAT = 1
-_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Choice, Segment, Loop, Run, Call)}
+_RECORDS: dict[str, Any] = {k.__name__: k for k in (Choice, Segment, Loop, Run, Call, Slices)}
 
 Identity = dict[str, Any]  # What a plan was made for, by the names that a refusal uses.
 

@@ -25,6 +25,8 @@ from jaxckpt._planner.segments import (
     backward_bytes,
     measure_spans,
 )
+from jaxckpt._planner.slices import Proposal, Setting, find_threads, longest
+from jaxckpt._shardings import explicit_devices
 from jaxckpt._targets.target import Target
 
 # Segments may be any of these many cuts long: every short length, and ever fewer long ones.
@@ -53,13 +55,15 @@ class Search:
     thresholds: Thresholds | None = None
     most_flops: float = math.inf  # The limit on extra work.
     offload: bool = False  # Segments may keep their values in host memory.
+    devices: int = 1  # That the compiler spreads the program over.
+    slices: bool = True
     _found: dict[object, list[Option]] = dataclasses.field(default_factory=dict)
 
     def options(self, profile: Profile, context: Context) -> list[Option]:
         """The frontier for `profile`, leanest first. Equal graphs are searched once."""
         if not profile.costs:
             return [PLAIN]
-        key = (profile.graph.fingerprint, profile.active, context)
+        key = (profile.graph.fingerprint, profile.active, context, self.slices)
         if key not in self._found:
             self._found[key] = _GraphSearch(self, profile, context).options()
         return self._found[key]
@@ -142,11 +146,13 @@ class _GraphSearch:
         return np.cumsum([0.0, *map(float, values)])[self.cuts]
 
     def options(self) -> list[Option]:
-        moves = [Moves() for _ in range(self.end)]
-        for start, choices in enumerate(moves):
+        segments = [Moves() for _ in range(self.end)]
+        for start, choices in enumerate(segments):
             self._add_segments(choices, start)
-            self._add_levers(choices, start)
+        moves = self._with_levers(segments, self.search)
         most_flops = self.search.most_flops / self.context.trips
+        if self.search.thresholds is None and self.search.slices:
+            _add_proposals(moves, self._slices(segments, most_flops))
         if self.search.thresholds is None:
             # Nests that end early are moves for those that end later, which gives deeper levels.
             for end in self.nest_cuts[1:]:
@@ -224,7 +230,37 @@ class _GraphSearch:
             ends.tolist(), rows, [functools.partial(recipe, e, self.sets[s]) for e, s in pairs]
         )
 
-    def _add_levers(self, moves: Moves, start: int) -> None:
+    def _slices(self, segments: list[Moves], most_flops: float) -> list[Proposal]:
+        context = self.context
+        devices = max(self.search.devices, explicit_devices(self.profile.graph.avals))
+        setting = Setting(
+            self.profile, self.search.target, self.cuts, self.spans, self.barred,
+            context.holds_gradients, context.trips == 1, devices,
+        )  # fmt: skip
+        threads = find_threads(setting)
+        flat = [proposal for thread in threads for proposal in thread.flat()]
+        found = list(flat)
+        for thread in longest(threads):
+            # A body's own slices might lie along the same axis, so here it has none.
+            moves = self._with_levers(segments, dataclasses.replace(self.search, slices=False))
+            crossing = {other for other in threads if thread.crosses(other)}
+            _add_proposals(moves, [p for p in flat if p.thread in crossing and not p.early])
+            for end in thread.ends(self.nest_cuts):
+                inner = Chain(moves, end, most=32, weight=0, most_flops=most_flops)
+                for start in thread.starts(self.nest_cuts, end):
+                    rows = inner.estimates(start)
+                    points = frontier(rows[:, PEAK], rows[:, SECONDS], 12)
+                    recipes = [functools.partial(inner.recipe, start, point) for point in points]
+                    found += thread.around(start, end, rows[points], recipes)
+        return found
+
+    def _with_levers(self, segments: list[Moves], search: Search) -> list[Moves]:
+        moves = [choices.copy() for choices in segments]
+        for start, choices in enumerate(moves):
+            self._add_levers(choices, start, search)
+        return moves
+
+    def _add_levers(self, moves: Moves, start: int, search: Search) -> None:
         at = int(self.cuts[start])
         node, cost = self.profile.graph.nodes[at], self.profile.costs[at]
         if not (cost.bodies and cost.reads):  # With nothing read, no gradient flows through it.
@@ -237,7 +273,7 @@ class _GraphSearch:
         around = self.floor[at] - cost.scratch_bytes
         for lever in LEVERS:
             if lever.handles(node):
-                found = lever.options(_Site(self.search, context, at, node, cost))
+                found = lever.options(_Site(search, context, at, node, cost))
                 best = best_options(found, lambda o: o.peak, 64)
                 best += best_options(found, lambda o: o.kept + 1e-3 * o.peak, 16)
                 moves.add_options(
@@ -260,6 +296,16 @@ class _GraphSearch:
             )
 
         moves.add([end] * len(rows), rows, [functools.partial(recipe, point) for point in points])
+
+
+def _add_proposals(moves: list[Moves], proposals: list[Proposal]) -> None:
+    spans = collections.defaultdict(list)
+    for proposal in proposals:
+        spans[proposal.start, proposal.end, proposal.early].append(proposal)
+    for (start, end, _), group in spans.items():
+        rows = np.array([proposal.estimates for proposal in group])
+        best = frontier(rows[:, PEAK], rows[:, SECONDS], 48).tolist()
+        moves[start].add([end] * len(best), rows[best], [group[at].recipe for at in best])
 
 
 def _bodies_key(node: Node) -> tuple[str, ...]:

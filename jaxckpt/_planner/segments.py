@@ -38,9 +38,14 @@ def backward_bytes(profile: Profile, target: Target, holds_gradients: bool) -> n
         elif cost.kind is Kind.REDUCE:
             largest = max((graph.sizes[value] for value in node.inputs), default=0)
             total[at] = largest if target.hardware.repeats_costly_operations else live[at]
-    if holds_gradients:
-        for value in profile.active.intersection(graph.inputs, graph.last_use):
-            total[: graph.last_use[value] + 1] += graph.sizes[value]
+    return total + gradient_bytes(profile) if holds_gradients else total
+
+
+def gradient_bytes(profile: Profile) -> np.ndarray:
+    """For each node, the gradients of inputs that exist by the time that its derivative runs."""
+    graph, total = profile.graph, np.zeros(len(profile.costs))
+    for value in profile.active.intersection(graph.inputs, graph.last_use):
+        total[: graph.last_use[value] + 1] += graph.sizes[value]
     return total
 
 

@@ -10,7 +10,7 @@ from jaxckpt._planner.check import Checker, Subject
 from jaxckpt._planner.fit import Fit, Problem, candidates, fit
 from jaxckpt._planner.ladder import Candidate
 from jaxckpt._planner.recipe import PLAIN, Choice
-from jaxckpt._shardings import device_bytes, spans_processes
+from jaxckpt._shardings import device_bytes, partitioned_devices, spans_processes
 from jaxckpt._sizes import to_budget
 from jaxckpt._step import microbatches
 from jaxckpt._step.placement import row_shards
@@ -52,6 +52,7 @@ def plan_step(program: Program, resident: int, document: dict[str, Any] | None) 
         may_recompute=estimate.recomputes(strategy, memory),
         may_reschedule=memory.enable_lifetime_optimization,
         spans_processes=spans_processes(program.state),
+        devices=partitioned_devices(program.placement.mesh) // program.placement.devices,
         resident=resident,
         is_step=True,
         optimizer_bytes=device_bytes(

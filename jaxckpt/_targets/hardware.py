@@ -30,6 +30,11 @@ class Hardware:
         return {"tpu": 128, "gpu": 16}.get(self.platform, 1)
 
     @property
+    def launch_seconds(self) -> float:
+        """What a kernel takes however little it does."""
+        return {"tpu": 1e-6, "gpu": 4e-6}.get(self.platform, 3e-6)
+
+    @property
     def repeats_costly_operations(self) -> bool:
         """Whether the compiler computes an exponential in each reader, rather than store it."""
         return self.platform != "cpu"

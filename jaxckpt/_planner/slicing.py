@@ -1,0 +1,282 @@
+"""Running a region as a loop over slices."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters.ad import zeros_like_aval
+
+from jaxckpt._dtypes import wide
+from jaxckpt._graph.axes import Part, State
+from jaxckpt._graph.derivative import is_inexact
+from jaxckpt._graph.ir import Graph
+from jaxckpt._graph.pieces import merge_extremes
+from jaxckpt._graph.regions import Axes, Region, Seed, is_repeatable, overlap
+from jaxckpt._graph.sliced import Sliced, Slicing, narrowed
+from jaxckpt._graph.window import Window
+from jaxckpt._planner.recipe import Segment, Slices
+from jaxckpt._shardings import explicit_devices
+
+# Runs a span of a graph, with or without barriers, and adds its results to the values.
+RunSpan = Callable[[Graph, Segment, dict[int, Any], bool], None]
+Body = Callable[[Window, list[Any]], list[Any]]
+
+
+def run_slices(graph: Graph, step: Slices, values: dict[int, Any], run_span: RunSpan) -> bool:
+    """Run the span of `step` and add its results to `values`, or return False if it cannot be
+    sliced. A recipe may have been made for a graph that only looks like this one, so the axis is
+    always found and checked anew."""
+    axes = graph.axes if isinstance(graph, Sliced) else Axes.of(graph)
+    members = [at for at in range(step.start, step.stop) if graph.nodes[at].outputs]
+    region = axes.region(axes.thread(Seed(*step.axis))[0], members)
+    if region is None or not _fits(graph, axes, region, step):
+        return False
+    loop = _Loop(graph, axes, region, step, run_span)
+    if step.early in loop.outputs and may_go_early(axes.graph, region, step.early):
+        graph.run_nodes(region.before, values)
+        values.update(zip(loop.outputs, loop.early([values[v] for v in loop.inputs]), strict=True))
+    else:
+        made = (value for at in region.before for value in graph.nodes[at].outputs)
+        kept = [value for value in made if loop.leaves(value) and value not in graph.constants]
+
+        def whole() -> list[Any]:
+            local = dict(values)
+            graph.run_nodes(region.before, local)
+            return [*(local[v] for v in kept), *loop.late([local[v] for v in loop.inputs])]
+
+        # This one keeps the region's inputs alone: not their slices, nor what is made before.
+        values.update(zip([*kept, *loop.outputs], jax.checkpoint(whole)(), strict=True))
+    graph.run_nodes(region.after, values)
+    return True
+
+
+def _fits(graph: Graph, axes: Axes, region: Region, step: Slices) -> bool:
+    if not region.length or region.length % step.length:
+        return False
+    if step.blocks % math.gcd(region.length, explicit_devices(axes.graph.avals)):
+        return False
+    outer = graph.slicings if isinstance(graph, Sliced) else ()
+    return not any(overlap(slicing.region, region) for slicing in outer)
+
+
+def may_go_early(graph: Graph, region: Region, result: int | None) -> bool:
+    """Whether the gradient of `result` can be taken before its cotangent is known, and scaled
+    after. A float16 cannot: its cotangent is scaled to keep it from vanishing."""
+    if result is None or region.states.get(result) is not Part.SUM or graph.avals[result].shape:
+        return False
+    nodes = [graph.nodes[at] for at in region.ways]
+    avals = [graph.avals[value] for node in nodes for value in (*node.inputs, *node.outputs)]
+    avals += [a for node in nodes for body in node.bodies for g in body.walk() for a in g.avals]
+    dtypes = {aval.dtype.name for aval in avals if is_inexact(aval)}
+    return dtypes <= {"bfloat16", "float32", "float64"} and all(is_repeatable(n.eqn) for n in nodes)
+
+
+@dataclasses.dataclass
+class _Loop:
+    graph: Graph
+    axes: Axes
+    region: Region
+    step: Slices
+    run_span: RunSpan
+
+    def __post_init__(self) -> None:
+        nodes = [self.graph.nodes[at] for at in self.region.ways]
+        made = dict.fromkeys(value for node in nodes for value in node.outputs)
+        read = dict.fromkeys(value for node in nodes for value in node.inputs)
+        self.inputs = [v for v in read if v not in made and v not in self.axes.formulas]
+        self._late_reads = {v for at in self.region.after for v in self.graph.nodes[at].inputs}
+        self.outputs = list(filter(self.leaves, made))
+        self._dims: list[Any] = [self.region.states.get(value) for value in self.inputs]
+
+    def leaves(self, value: int) -> bool:
+        """Whether a value is read after the loop."""
+        read_later = self.graph.last_use.get(value, -1) >= self.step.stop
+        return read_later or value in self._late_reads or value in self.graph.outputs
+
+    def _body(self, window: Window, args: list[Any]) -> list[Any]:
+        skipped = [*self.region.before, *self.region.after]
+        graph = narrowed(self.graph, self.axes, Slicing(self.region, window), skipped)
+        graph = dataclasses.replace(graph, outputs=tuple(self.outputs))
+        local = graph.constants | dict(zip(self.inputs, args, strict=True))
+        span = Segment(self.step.start, self.step.stop, (), self.step.inner)
+        self.run_span(graph, span, local, True)
+        return [local[value] for value in self.outputs]
+
+    def late(self, args: list[Any]) -> list[Any]:
+        """The results, by a loop whose backward pass runs each slice again."""
+        # Cotangents are summed over the slices in the dtype of what the loop reads.
+        narrow = [
+            at
+            for at, (x, dim) in enumerate(zip(args, self._dims, strict=True))
+            if dim is None and is_inexact(aval := jax.typeof(x)) and wide(aval.dtype) != aval.dtype
+        ]
+        widened = {at: jnp.asarray(args[at], wide(args[at].dtype)) for at in narrow}
+        args = [jax.lax.stop_gradient(x) if at in widened else x for at, x in enumerate(args)]
+
+        def body(window: Window, pieces: list[Any]) -> list[Any]:
+            pieces = [_as(x, widened[at]) if at in widened else x for at, x in enumerate(pieces)]
+            return self._body(window, pieces)
+
+        def checkpointed(window: Window, pieces: list[Any]) -> list[Any]:
+            looped = window.size == self._window.size and self._window.length >= 2 * window.size
+            return jax.checkpoint(body, prevent_cse=not looped)(window, pieces)
+
+        return self._finished(self._over_slices(checkpointed, args, self._states, self._types))
+
+    def early(self, args: list[Any]) -> list[Any]:
+        """The results, by a loop that takes each slice's gradient as it goes."""
+        scalar = self.outputs.index(self.step.early or 0)
+
+        @jax.custom_jvp
+        def results(*args: Any) -> list[Any]:
+            return self.late(list(args))
+
+        def jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+            varied = [at for at, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
+            loop = functools.partial(self._with_gradients, varied=varied, scalar=scalar)
+            outputs, gradients = _sealed(loop)(list(args))
+            changes = self._other_tangents(args, tangents, varied, outputs, scalar)
+            terms = (
+                jnp.sum(g * jnp.asarray(tangents[at], g.dtype)).astype(outputs[scalar].dtype)
+                for at, g in zip(varied, gradients, strict=True)
+            )
+            changes[scalar] = sum(terms, start=jnp.zeros_like(outputs[scalar]))
+            return outputs, changes
+
+        results.defjvp(jvp, symbolic_zeros=True)
+        return results(*args)
+
+    def _with_gradients(
+        self, args: list[Any], varied: list[int], scalar: int
+    ) -> tuple[list[Any], list[Any]]:
+        def body(window: Window, pieces: list[Any]) -> list[Any]:
+            def value(chosen: list[Any]) -> Any:
+                outputs = self._body(window, _replaced(pieces, varied, chosen))
+                return outputs[scalar], outputs
+
+            gradients, outputs = jax.grad(value, has_aux=True)([pieces[at] for at in varied])
+            return [*outputs, *gradients]
+
+        states = [Part.SUM if self._dims[at] is None else self._dims[at] for at in varied]
+        types = [jax.typeof(args[at]) for at in varied]
+        made = self._over_slices(body, args, [*self._states, *states], [*self._types, *types])
+        return self._finished(made[: len(self.outputs)]), made[len(self.outputs) :]
+
+    def _other_tangents(
+        self,
+        args: Sequence[Any],
+        tangents: Sequence[Any],
+        varied: list[int],
+        outputs: list[Any],
+        scalar: int,
+    ) -> list[Any]:
+        """Of results such as metrics. They are right if asked for, and dropped as dead code."""
+        reached = {self.inputs[at] for at in varied}
+        for node in (self.graph.nodes[at] for at in self.region.ways):
+            if node.name != "stop_gradient" and not reached.isdisjoint(node.inputs):
+                reached.update(v for v in node.outputs if is_inexact(self.graph.avals[v]))
+        if not reached.intersection(self.outputs) - {self.outputs[scalar]}:
+            return [
+                jnp.zeros_like(x) if is_inexact(x) else np.zeros(x.shape, jax.dtypes.float0)
+                for x in outputs
+            ]
+        chosen, changes = ([side[at] for at in varied] for side in (args, tangents))
+        return jax.jvp(lambda x: self.late(_replaced(args, varied, x)), [chosen], [changes])[1]
+
+    @functools.cached_property
+    def _window(self) -> Window:
+        blocks = self.step.blocks
+        return Window(0, self.step.size // blocks, self.step.length // blocks, blocks)
+
+    @property
+    def _states(self) -> list[State]:
+        return [self.region.states[value] for value in self.outputs]
+
+    @property
+    def _types(self) -> list[Any]:
+        """Of the outputs, as far as the loops around this one make them."""
+        types = []
+        for value in self.outputs:
+            shape = list(self.graph.avals[value].shape)
+            for slicing in self.graph.slicings if isinstance(self.graph, Sliced) else ():
+                if isinstance(dim := slicing.region.states.get(value), int):
+                    shape[dim] = slicing.window.narrow(shape[dim])
+            types.append(self.graph.avals[value].update(shape=tuple(shape)))
+        return types
+
+    def _over_slices(
+        self, body: Body, args: list[Any], states: list[State], types: list[Any]
+    ) -> list[Any]:
+        """What `body` makes of all slices, put together as `states` say."""
+        window = self._window
+        count, rest = divmod(window.length, window.size)
+        sliced = [at for at, dim in enumerate(self._dims) if dim is not None]
+        parts = [window.split(args[at], self._dims[at]) for at in sliced]
+
+        def trip(sums: dict[int, Any], window: Window, pieces: list[Any]) -> Any:
+            made = dict(enumerate(body(window, _replaced(args, sliced, pieces))))
+            sums = {at: total + jnp.asarray(made.pop(at), total.dtype) for at, total in sums.items()}
+            return sums, made
+
+        sums = {at: _zero(types[at]) for at, state in enumerate(states) if state is Part.SUM}
+        starts = dataclasses.replace(window, start=jnp.arange(count, dtype=jnp.int32) * window.size)
+        xs = starts, [stack for stack, _ in parts]
+        made, stacks = jax.lax.scan(lambda sums, x: trip(sums, *x), sums, xs)
+        last: dict[int, Any] = {}
+        if rest:
+            remainder = dataclasses.replace(window, start=jnp.int32(count * window.size), size=rest)
+            made, last = trip(made, remainder, [left for _, left in parts])
+        for at, stack in stacks.items():
+            if isinstance(state := states[at], int):
+                made[at] = window.join(stack, last.get(at), state)
+            elif state in (Part.MAX, Part.MIN):
+                stack = jnp.concatenate([stack, last[at][None]]) if rest else stack
+                made[at] = merge_extremes(stack, state)
+            else:
+                made[at] = stack[0]
+        return [made[at] for at in range(len(states))]
+
+    def _finished(self, outputs: list[Any]) -> list[Any]:
+        """Sums in their own dtype, and extremes without their counts of ties."""
+        outer = self.graph.slicings if isinstance(self.graph, Sliced) else ()
+        finished = []
+        for value, state, x in zip(self.outputs, self._states, outputs, strict=True):
+            aval = self.graph.avals[value]
+            if any(slicing.region.states.get(value) in (Part.MAX, Part.MIN) for slicing in outer):
+                finished.append(x)
+            elif state in (Part.MAX, Part.MIN) and is_inexact(aval):
+                finished.append(x[..., 0].astype(aval.dtype))
+            else:
+                finished.append(x.astype(aval.dtype) if state is Part.SUM else x)
+        return finished
+
+
+def _sealed(fun: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """`fun`, hidden from JAX's partial evaluation, which would inline the checkpoints within it."""
+    sealed = jax.custom_jvp(fun)
+    sealed.defjvp(functools.partial(jax.jvp, fun))
+    return sealed
+
+
+def _replaced(items: Sequence[Any], positions: list[int], new: Sequence[Any]) -> list[Any]:
+    return list((dict(enumerate(items)) | dict(zip(positions, new, strict=True))).values())
+
+
+def _zero(aval: Any) -> Any:
+    dtype = wide(aval.dtype) if is_inexact(aval) else aval.dtype
+    return zeros_like_aval(aval.update(dtype=dtype, weak_type=False))
+
+
+@jax.custom_jvp
+def _as(x: jax.Array, widened: jax.Array) -> jax.Array:
+    """`x`, with the derivative of its wider copy, which is itself never read and so never made."""
+    return x
+
+
+_as.defjvp(lambda args, tangents: (_as(*args), tangents[1].astype(args[0].dtype)))
