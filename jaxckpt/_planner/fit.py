@@ -9,7 +9,7 @@ from jaxckpt._errors import BudgetError
 from jaxckpt._graph.costs import Profile
 from jaxckpt._planner.check import Checker, Subject
 from jaxckpt._planner.ladder import Candidate, Ladder
-from jaxckpt._planner.recipe import PLAIN, Option, offloads
+from jaxckpt._planner.recipe import PLAIN, Option, offloads, slices
 from jaxckpt._planner.search import Context, Search
 from jaxckpt._sizes import Budget
 
@@ -133,8 +133,8 @@ def _rescheduled(least: Candidate, problem: Problem, checker: Checker) -> Candid
     """The last resort: the back end's scheduler for memory, which only sometimes needs less."""
     lean = least.choice._replace(lean_schedule=True)
     differs = checker.target(lean).compiler_options != problem.subject.target.compiler_options
-    # Over a long chain of segments it needs more, and is not worth its compilation.
-    short = len(problem.profile.costs) <= _MOST_NODES_TO_RESCHEDULE
+    # Over a long chain of segments, or in slices, it needs more and is not worth its compilation.
+    short = len(problem.profile.costs) <= _MOST_NODES_TO_RESCHEDULE and not slices(lean.recipe)
     if not (problem.may_reschedule and least.choice.recipe and differs and short):
         return least
     better = checker.measure(lean).peak < checker.measure(least.choice).peak

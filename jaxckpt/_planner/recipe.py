@@ -51,6 +51,7 @@ class Slices(NamedTuple):
     length: int
     size: int  # Of a slice. A last one may be smaller.
     blocks: int = 1  # Each slice takes an equal share of this many parts, which devices may hold.
+    fenced: bool = False  # The compiler is kept from allocating its results ahead of time.
     inner: "Recipe" = ()
     # A scalar result whose gradient each slice takes at once, so that no slice runs twice.
     early: int | None = None

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from jaxckpt._planner.segments import (
     backward_bytes,
     measure_spans,
 )
-from jaxckpt._planner.slices import Proposal, Setting, find_threads, longest
+from jaxckpt._planner.slices import Proposal, Setting, Thread, find_threads, longest
 from jaxckpt._shardings import explicit_devices
 from jaxckpt._targets.target import Target
 
@@ -243,16 +244,24 @@ class _GraphSearch:
         for thread in longest(threads):
             # A body's own slices might lie along the same axis, so here it has none.
             moves = self._with_levers(segments, dataclasses.replace(self.search, slices=False))
+            found += self._around(thread, moves, most_flops, thinnest=False)
             crossing = {other for other in threads if thread.crosses(other)}
-            _add_proposals(moves, [p for p in flat if p.thread in crossing and not p.early])
-            for end in thread.ends(self.nest_cuts):
-                inner = Chain(moves, end, most=32, weight=0, most_flops=most_flops)
-                for start in thread.starts(self.nest_cuts, end):
-                    rows = inner.estimates(start)
-                    points = frontier(rows[:, PEAK], rows[:, SECONDS], 12)
-                    recipes = [functools.partial(inner.recipe, start, point) for point in points]
-                    found += thread.around(start, end, rows[points], recipes)
+            if nested := [thread.within(p) for p in flat if p.thread in crossing and not p.early]:
+                _add_proposals(moves, nested)
+                found += self._around(thread, moves, most_flops, thinnest=True)
         return found
+
+    def _around(
+        self, thread: Thread, moves: list[Moves], most_flops: float, thinnest: bool
+    ) -> Iterator[Proposal]:
+        """Long spans in slices, each of which holds a chain of `moves`."""
+        for end in thread.ends(self.nest_cuts):
+            inner = Chain(moves, end, most=32, weight=0, most_flops=most_flops)
+            for start in thread.starts(self.nest_cuts, end):
+                rows = inner.estimates(start)
+                points = frontier(rows[:, PEAK], rows[:, SECONDS], 12)
+                recipes = [functools.partial(inner.recipe, start, point) for point in points]
+                yield from thread.around(start, end, rows[points], recipes, thinnest=thinnest)
 
     def _with_levers(self, segments: list[Moves], search: Search) -> list[Moves]:
         moves = [choices.copy() for choices in segments]

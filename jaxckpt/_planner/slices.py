@@ -70,6 +70,7 @@ class Proposal:
     recipe: Callable[[], Recipe]
     thread: "Thread"
     early: bool
+    loop_seconds: float  # The part of its time that is the loop's own.
 
 
 class Thread:
@@ -163,6 +164,7 @@ class Thread:
         rows: np.ndarray,
         inner: list[Callable[[], Recipe]],
         again: np.ndarray | None = None,
+        thinnest: bool = False,
     ) -> Iterator[Proposal]:
         """The span in slices, around each of the recipes whose estimates are `rows`. `again` has
         the cost of running it again, if that is known to be less than all of it."""
@@ -178,9 +180,10 @@ class Thread:
         traffic = 2 * self.shared[a, b] + 3 * self.summed[a, b] * (1 + 3 * (setting.devices > 1))
         trip = traffic / hardware.bytes_per_second
         trip += 3 * self.kernels[a:b].sum() * hardware.launch_seconds
+        span = int(self.cuts[a]), int(self.cuts[b])
         shrinking = np.maximum(rows[:, PEAK] - setting.gradients[end], 0)
         early, least = self._early(start, end), rows[:, PEAK].copy()
-        for size in _sizes(length // blocks):
+        for size in _sizes(length // blocks)[-1 if thinnest else 0 :]:
             size, count = size * blocks, -(-length // (size * blocks))
             copied = ends if length % size or blocks > 1 else self.turned[[a, b]].sum()
             loop = (count - 1 + 2 * bool(length % size)) * trip
@@ -193,14 +196,14 @@ class Thread:
             loop += 3 * seconds * (share * length / size - 1)
             for point in np.flatnonzero(peaks < _WORTH_IT * least).tolist():
                 least[point] = peaks[point]
-                step = Slices(int(self.cuts[a]), int(self.cuts[b]), (*self.seed,), length, size, blocks)
+                step = Slices(*span, (*self.seed,), length, size, blocks, hardware.platform == "cpu")
                 row = rows[point] + [0, 0, loop, 0]
                 row[[KEPT, PEAK]] = crossing, peaks[point]
                 recipe = functools.partial(_recipe, step, inner[point])
-                yield Proposal(start, end, row + [0, 0, *rerun], recipe, self, False)
+                yield Proposal(start, end, row + [0, 0, *rerun], recipe, self, False, loop)
                 if early is not None:
                     row[KEPT] += before + sums + setting.widths[start]
-                    yield Proposal(start, end, row, functools.partial(recipe, early), self, True)
+                    yield Proposal(start, end, row, functools.partial(recipe, early), self, True, loop)
 
     def _share(self, size: int, length: int) -> float:
         """Of the memory. It is more than the share of the axis if a thin slice is padded."""
@@ -228,7 +231,13 @@ class Thread:
             for value in profile.active.intersection(graph.nodes[at].outputs)
             if value in late or value in graph.outputs or graph.last_use.get(value, -1) >= stop
         ]
-        return results[0] if len(results) == 1 and may_go_early(graph, region, results[0]) else None
+        allowed = len(results) == 1 and self._never_early.isdisjoint(region.ways)
+        return results[0] if allowed and self.axes.makers[results[0]] in self._closing else None
+
+    @functools.cached_property
+    def _never_early(self) -> set[int]:
+        graph = self.setting.profile.graph
+        return {at for at in self.region.ways if not may_go_early(graph, graph.nodes[at])}
 
     @functools.cached_property
     def _closing(self) -> list[int]:
@@ -250,6 +259,16 @@ class Thread:
     def starts(self, narrow: list[int], end: int) -> list[int]:
         opening = self.first + self._between(min(self.region.ways))
         return [cut for cut in sorted({opening, *narrow}) if self.first <= cut < end]
+
+    def within(self, inner: Proposal) -> Proposal:
+        """Slices along another axis, within each of this one's thinnest slices. What does not
+        shrink with those is counted once for each, since `around` divides it all."""
+        a, b = (int(np.clip(cut - self.first, 0, len(self.cuts) - 1)) for cut in (inner.start, inner.end))
+        length = self.region.length // math.gcd(self.region.length, self.setting.devices)
+        others = length // min(_sizes(length), default=length) - 1
+        weights = self.summed[a, b] + self.one_gradient[a:b].max(initial=0)
+        more = others * np.array([0, weights, inner.loop_seconds, 0])
+        return dataclasses.replace(inner, estimates=inner.estimates + more)
 
     def crosses(self, other: "Thread") -> bool:
         """Whether one's slices can be sliced along the other."""

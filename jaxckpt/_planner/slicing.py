@@ -15,7 +15,7 @@ from jax.interpreters.ad import zeros_like_aval
 from jaxckpt._dtypes import wide
 from jaxckpt._graph.axes import Part, State
 from jaxckpt._graph.derivative import is_inexact
-from jaxckpt._graph.ir import Graph
+from jaxckpt._graph.ir import Graph, Node
 from jaxckpt._graph.pieces import merge_extremes
 from jaxckpt._graph.regions import Axes, Region, Seed, is_repeatable, overlap
 from jaxckpt._graph.sliced import Sliced, Slicing, narrowed
@@ -26,6 +26,7 @@ from jaxckpt._shardings import explicit_devices
 # Runs a span of a graph, with or without barriers, and adds its results to the values.
 RunSpan = Callable[[Graph, Segment, dict[int, Any], bool], None]
 Body = Callable[[Window, list[Any]], list[Any]]
+_WIDE_RANGE = frozenset(map(np.dtype, (jnp.bfloat16, np.float32, np.float64)))
 
 
 def run_slices(graph: Graph, step: Slices, values: dict[int, Any], run_span: RunSpan) -> bool:
@@ -38,7 +39,7 @@ def run_slices(graph: Graph, step: Slices, values: dict[int, Any], run_span: Run
     if region is None or not _fits(graph, axes, region, step):
         return False
     loop = _Loop(graph, axes, region, step, run_span)
-    if step.early in loop.outputs and may_go_early(axes.graph, region, step.early):
+    if loop.goes_early():
         graph.run_nodes(region.before, values)
         values.update(zip(loop.outputs, loop.early([values[v] for v in loop.inputs]), strict=True))
     else:
@@ -51,9 +52,18 @@ def run_slices(graph: Graph, step: Slices, values: dict[int, Any], run_span: Run
             return [*(local[v] for v in kept), *loop.late([local[v] for v in loop.inputs])]
 
         # This one keeps the region's inputs alone: not their slices, nor what is made before.
-        values.update(zip([*kept, *loop.outputs], jax.checkpoint(whole)(), strict=True))
+        run, results = jax.checkpoint(whole), [*kept, *loop.outputs]
+        made_here = _fenced(run, loop.types(results)) if step.fenced else run()
+        values.update(zip(results, made_here, strict=True))
     graph.run_nodes(region.after, values)
     return True
+
+
+def _fenced(run: Callable[[], list[Any]], types: list[Any]) -> list[Any]:
+    """`run()`, in a branch that is always taken. The CPU's scheduler allocates the results of every
+    loop when the program starts, but those within a branch only when it runs."""
+    always = jax.lax.optimization_barrier(True)
+    return jax.lax.cond(always, run, lambda: list(map(zeros_like_aval, types)))
 
 
 def _fits(graph: Graph, axes: Axes, region: Region, step: Slices) -> bool:
@@ -65,16 +75,13 @@ def _fits(graph: Graph, axes: Axes, region: Region, step: Slices) -> bool:
     return not any(overlap(slicing.region, region) for slicing in outer)
 
 
-def may_go_early(graph: Graph, region: Region, result: int | None) -> bool:
-    """Whether the gradient of `result` can be taken before its cotangent is known, and scaled
-    after. A float16 cannot: its cotangent is scaled to keep it from vanishing."""
-    if result is None or region.states.get(result) is not Part.SUM or graph.avals[result].shape:
-        return False
-    nodes = [graph.nodes[at] for at in region.ways]
-    avals = [graph.avals[value] for node in nodes for value in (*node.inputs, *node.outputs)]
-    avals += [a for node in nodes for body in node.bodies for g in body.walk() for a in g.avals]
-    dtypes = {aval.dtype.name for aval in avals if is_inexact(aval)}
-    return dtypes <= {"bfloat16", "float32", "float64"} and all(is_repeatable(n.eqn) for n in nodes)
+def may_go_early(graph: Graph, node: Node) -> bool:
+    """Whether a node's derivative can be taken before the cotangent is known, and scaled after.
+    In float16 it cannot, since the cotangent is what keeps it from vanishing."""
+    avals = [graph.avals[value] for value in (*node.inputs, *node.outputs)]
+    avals += [aval for body in node.bodies for inner in body.walk() for aval in inner.avals]
+    floats = {aval.dtype for aval in avals if is_inexact(aval)}
+    return floats <= _WIDE_RANGE and is_repeatable(node.eqn)
 
 
 @dataclasses.dataclass
@@ -98,6 +105,13 @@ class _Loop:
         """Whether a value is read after the loop."""
         read_later = self.graph.last_use.get(value, -1) >= self.step.stop
         return read_later or value in self._late_reads or value in self.graph.outputs
+
+    def goes_early(self) -> bool:
+        result, whole = self.step.early, self.axes.graph
+        if result is None or result not in self.outputs or whole.avals[result].shape:
+            return False
+        allowed = (may_go_early(whole, whole.nodes[at]) for at in self.region.ways)
+        return self.region.states[result] is Part.SUM and not isinstance(self.graph, Sliced) and all(allowed)
 
     def _body(self, window: Window, args: list[Any]) -> list[Any]:
         skipped = [*self.region.before, *self.region.after]
@@ -127,7 +141,8 @@ class _Loop:
             looped = window.size == self._window.size and self._window.length >= 2 * window.size
             return jax.checkpoint(body, prevent_cse=not looped)(window, pieces)
 
-        return self._finished(self._over_slices(checkpointed, args, self._states, self._types))
+        types = self.types(self.outputs)
+        return self._finished(self._over_slices(checkpointed, args, self._states, types))
 
     def early(self, args: list[Any]) -> list[Any]:
         """The results, by a loop that takes each slice's gradient as it goes."""
@@ -164,8 +179,8 @@ class _Loop:
             return [*outputs, *gradients]
 
         states = [Part.SUM if self._dims[at] is None else self._dims[at] for at in varied]
-        types = [jax.typeof(args[at]) for at in varied]
-        made = self._over_slices(body, args, [*self._states, *states], [*self._types, *types])
+        types = self.types(self.outputs) + [jax.typeof(args[at]) for at in varied]
+        made = self._over_slices(body, args, [*self._states, *states], types)
         return self._finished(made[: len(self.outputs)]), made[len(self.outputs) :]
 
     def _other_tangents(
@@ -198,17 +213,24 @@ class _Loop:
     def _states(self) -> list[State]:
         return [self.region.states[value] for value in self.outputs]
 
-    @property
-    def _types(self) -> list[Any]:
-        """Of the outputs, as far as the loops around this one make them."""
-        types = []
-        for value in self.outputs:
-            shape = list(self.graph.avals[value].shape)
-            for slicing in self.graph.slicings if isinstance(self.graph, Sliced) else ():
+    def types(self, values: list[int]) -> list[Any]:
+        """The types of values, as far as the loops around this one make them."""
+        types = [self.graph.avals[value] for value in values]
+        for slicing in self.graph.slicings if isinstance(self.graph, Sliced) else ():
+            for at, (value, aval) in enumerate(zip(values, types, strict=True)):
                 if isinstance(dim := slicing.region.states.get(value), int):
-                    shape[dim] = slicing.window.narrow(shape[dim])
-            types.append(self.graph.avals[value].update(shape=tuple(shape)))
-        return types
+                    shape = _replaced(aval.shape, [dim], [slicing.window.narrow(aval.shape[dim])])
+                    types[at] = aval.update(shape=tuple(shape))
+        return [
+            jax.typeof(jnp.stack([_zero(aval)] * 2, -1)) if self._keeps_ties(value) else aval
+            for value, aval in zip(values, types, strict=True)
+        ]
+
+    def _keeps_ties(self, value: int) -> bool:
+        """Whether a value is a candidate for an extreme in a loop around this one."""
+        outer = self.graph.slicings if isinstance(self.graph, Sliced) else ()
+        closed = any(slicing.region.states.get(value) in (Part.MAX, Part.MIN) for slicing in outer)
+        return closed and is_inexact(self.graph.avals[value])
 
     def _over_slices(
         self, body: Body, args: list[Any], states: list[State], types: list[Any]
@@ -244,11 +266,10 @@ class _Loop:
 
     def _finished(self, outputs: list[Any]) -> list[Any]:
         """Sums in their own dtype, and extremes without their counts of ties."""
-        outer = self.graph.slicings if isinstance(self.graph, Sliced) else ()
         finished = []
         for value, state, x in zip(self.outputs, self._states, outputs, strict=True):
             aval = self.graph.avals[value]
-            if any(slicing.region.states.get(value) in (Part.MAX, Part.MIN) for slicing in outer):
+            if self._keeps_ties(value):
                 finished.append(x)
             elif state in (Part.MAX, Part.MIN) and is_inexact(aval):
                 finished.append(x[..., 0].astype(aval.dtype))
