@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -28,11 +28,14 @@ from jaxckpt._sizes import to_budget
 from jaxckpt._targets.target import Target, find_target
 from jaxckpt._trees import types_by_path
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
     """A way to compute a gradient, with its memory as the compiler reports it. Print it to see
-    what is kept and what is recomputed.
+    what is kept and what is recomputed. In a notebook it shows itself, with a picture.
 
     Attributes:
         fn: The function, rewritten. Under other shapes it stays correct, but may not fit.
@@ -53,6 +56,7 @@ class Plan:
     _profile: Profile = dataclasses.field(repr=False)
     _choice: Choice = dataclasses.field(repr=False)
     _document: dict[str, Any] = dataclasses.field(repr=False)
+    _found: Fit = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
         from jaxckpt._report.table import plan_table
@@ -62,6 +66,37 @@ class Plan:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as a file. `plan` and `train_step` take it as `saved=`, on any machine."""
         _saved.write(path, self._document)
+
+    def plot(self) -> "Figure":
+        """A matplotlib figure of memory over the step, plain beside planned, by source line.
+
+        It is read from the two compiled programs. Those that planning did not compile, because
+        the plan was cached or saved, are compiled now.
+        """
+        from jaxckpt._report.memory import MemoryPicture
+
+        return MemoryPicture(self._found, self._profile).figure()
+
+    def plot_frontier(self) -> "Figure":
+        """A matplotlib figure of what other budgets would cost: memory against extra time.
+
+        It repeats the search, and compiles nothing.
+        """
+        from jaxckpt._report.frontier import frontier_figure
+
+        return frontier_figure(self._found)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the figures, both pictures and the table as one page that needs no other file."""
+        from jaxckpt._report.files import write_text
+        from jaxckpt._report.page import page
+
+        write_text(path, page(self._found, self._profile, self._figures), "save_html")
+
+    def _repr_html_(self) -> str:
+        from jaxckpt._report.page import notebook_view
+
+        return notebook_view(self._found, self._profile, self._figures)
 
 
 def make_plan(
@@ -88,7 +123,15 @@ def make_plan(
         _profile=profile,
         _choice=choice,
         _document=_saved.to_document(found, identity),
+        _found=_for_pictures(found),
     )
+
+
+def _for_pictures(found: Fit) -> Fit:
+    """`found`, without the caller's arrays, which a plan must not keep alive."""
+    checker = found.checker.keep_only(found.candidate.choice)
+    problem = dataclasses.replace(found.problem, subject=checker.subject)
+    return found._replace(checker=checker, problem=problem)
 
 
 def plan(

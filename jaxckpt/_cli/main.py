@@ -1,18 +1,66 @@
 """The `jaxckpt` command: its arguments, and errors without a traceback."""
 
 import argparse
+import io
 import os
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxckpt._errors import JaxckptError
+from jaxckpt._report.text import printable
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxckpt", description="Train under a memory budget.")
     commands = parser.add_subparsers(dest="command", required=True)
+    _add_plan(commands)
+    _add_demo(commands)
+    _add_snapshots(commands)
+    return parser
+
+
+def _add_plan(commands: Any) -> None:
+    summary = "plan a model for a budget, and exit with 1 if it cannot fit"
+    usage = "%(prog)s FILE.py:FUNCTION [options]"
+    plan = commands.add_parser("plan", help=summary, description=summary, usage=usage)
+    plan.add_argument(
+        "function",
+        nargs="?",
+        metavar="FILE.py:FUNCTION",
+        help="or MODULE:FUNCTION. It takes nothing, and returns (loss, params, batch), with an "
+        "optax optimizer as a fourth if you like. Arrays may be shapes.",
+    )
+    plan.add_argument(
+        "--budget",
+        metavar="SIZE",
+        help='such as 8GiB, "min" or "device" (default: the one in --config, or without a file '
+        '"device")',
+    )
+    plan.add_argument(
+        "--target", metavar="NAME", help="such as tpu-v5e or gpu-h100 (default: this machine)"
+    )
+    plan.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="plan a whole training step with these settings, and with AdamW unless the function "
+        "returns an optimizer (default: plan the gradient alone)",
+    )
+    plan.add_argument("--html", type=Path, metavar="FILE", help="write a page with pictures")
+    plan.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write the figures to FILE, or with none print them and nothing else",
+    )
+    plan.set_defaults(refuse=plan.error)
+
+
+def _add_demo(commands: Any) -> None:
     summary = "train a small GPT on a text file, under a budget that the plain step does not fit"
     demo = commands.add_parser("demo", help=summary, description=summary)
     demo.add_argument(
@@ -36,6 +84,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--json", action="store_true", help="print only the figures, as one object")
 
+
+def _add_snapshots(commands: Any) -> None:
     summary = "inspect a directory of gradient snapshots"
     snapshots = commands.add_parser("snapshots", help=summary, description=summary)
     actions = snapshots.add_subparsers(dest="action", required=True)
@@ -53,7 +103,6 @@ def _parser() -> argparse.ArgumentParser:
                 "ids", type=int, nargs="*", metavar="ID", help="two ids (default: the newest two)"
             )
         action.add_argument("--json", action="store_true", help="print JSON in place of a table")
-    return parser
 
 
 def _join_negative_budget(argv: Sequence[str]) -> list[str]:
@@ -68,7 +117,16 @@ def _join_negative_budget(argv: Sequence[str]) -> list[str]:
 
 
 def _run(options: argparse.Namespace) -> None:
-    if options.command == "demo":
+    if options.command == "plan":
+        from jaxckpt._cli import plan
+
+        if options.function is None and ":" in (options.json or ""):  # A bare --json came first.
+            options.function, options.json = options.json, "-"
+        if options.function is None:
+            options.refuse("name what to plan, as FILE.py:FUNCTION or MODULE:FUNCTION")
+        settings = options.budget, options.target, options.config
+        plan.run(options.function, *settings, options.html, options.json)
+    elif options.command == "demo":
         from jaxckpt._cli import demo
 
         demo.run(options.text, options.budget, options.steps, options.json, options.config)
@@ -81,6 +139,8 @@ def _run(options: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(_join_negative_budget(sys.argv[1:] if argv is None else argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may be beyond the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _run(options)
         sys.stdout.flush()
@@ -88,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except JaxckptError as error:
-        print(f"jaxckpt: {error}", file=sys.stderr)
+        print("jaxckpt:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("jaxckpt: interrupted", file=sys.stderr)

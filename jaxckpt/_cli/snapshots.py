@@ -11,6 +11,7 @@ from typing import Any
 from tabulate import tabulate
 
 from jaxckpt._errors import SnapshotError
+from jaxckpt._report.text import printable
 from jaxckpt._sizes import format_bytes
 from jaxckpt._snapshots.manifest import GradientCheckpoint, describe, json_number
 from jaxckpt._snapshots.store import GradientCheckpointer
@@ -103,7 +104,7 @@ def _date(seconds: float) -> str:
 
 def _cell(value: object) -> str:
     text = f"{value:.4g}" if isinstance(value, float) else "-" if value is None else str(value)
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return printable(text)
 
 
 def _table(headers: list[str], rows: Sequence[Sequence[object]]) -> str:

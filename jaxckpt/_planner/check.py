@@ -1,7 +1,11 @@
 """The check: compiling a choice's program, and reading its memory from the compiler."""
 
+import contextlib
+import copy
 import dataclasses
 import re
+import time
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +20,7 @@ from jaxckpt._planner.recipe import Choice
 from jaxckpt._targets.target import Target
 
 _SMALL_CONSTANT = 1024  # No JAX release counts closed-over arrays as small as this.
+_MILLISECONDS = "milliseconds"  # The cache's entry for how long the latest compilation took.
 
 
 class Memory(NamedTuple):
@@ -45,7 +50,7 @@ class Checker:
     """Measures the programs of a subject."""
 
     def __init__(self, subject: Subject, on_compile: Callable[[], object] = lambda: None) -> None:
-        self._subject, self._on_compile, self.plain = subject, on_compile, subject.plain
+        self.subject, self._on_compile, self.plain = subject, on_compile, subject.plain
         traced, target = subject.program(subject.plain), subject.target
         self.plain_flops = live_flops(traced.jaxpr)
         self._uncounted = subject.held + _uncounted_bytes(traced.jaxpr)
@@ -59,10 +64,11 @@ class Checker:
         self._cache = Cache(text, subject.identity, self._uncounted, compiler)
         self._assumed: dict[Choice, Memory] = {}
         self._compiled: dict[Choice, jax.stages.Compiled] = {}
+        self._listings: dict[Choice, bytes] = {}
 
     def target(self, choice: Choice) -> Target:
         return dataclasses.replace(
-            self._subject.target,
+            self.subject.target,
             has_barriers=self._has_barriers or bool(choice.recipe),
             lean_schedule=choice.lean_schedule,
         )
@@ -79,16 +85,47 @@ class Checker:
             self._cache.put(key, list(self._compile(choice)))
         return Memory._make(self._cache.entries[key])
 
+    def recall(self, choice: Choice) -> Memory | None:
+        """The memory of `choice`, if it has been measured in this process or an earlier one."""
+        numbers = self._cache.entries.get(digest(choice))
+        return self._assumed.get(choice) if numbers is None else Memory._make(numbers)
+
+    def listing(self, choice: Choice, patience: float) -> str | None:
+        """The compiled program as scheduled HLO. None if the compiler refuses it, or if it would
+        have to be compiled, and that is known to take more than `patience` seconds."""
+        # Listings are not cached on disk: an edit that only moves lines would leave them stale.
+        (milliseconds,) = self._cache.entries.get(_MILLISECONDS, [0])
+        wanted = choice not in self._listings and not self.measure(choice).refused
+        if wanted and milliseconds <= 1000 * patience:
+            self._compile(choice)
+        packed = self._listings.get(choice)
+        return None if packed is None else zlib.decompress(packed).decode()
+
+    def keep_only(self, choice: Choice) -> "Checker":
+        """A checker for `choice` and the plain program alone. It keeps no executable alive, nor
+        the arrays that the subject was traced with."""
+        kept, choices = copy.copy(self), (self.plain, choice)
+        kept._lowered = {c._replace(lean_schedule=False): self._lower(c) for c in choices}
+        kept._listings = {c: text for c, text in self._listings.items() if c in choices}
+        kept.subject = dataclasses.replace(self.subject, program=_no_program)
+        kept._compiled, kept._on_compile = {}, lambda: None
+        return kept
+
     def _compile(self, choice: Choice) -> Memory:
-        target = self.target(choice)
+        target, lowered = self.target(choice), self._lower(choice)
+        started = time.perf_counter()
         try:
-            compiled = self._lower(choice).compile(target.probe_options)
+            compiled = lowered.compile(target.probe_options)
         except jax.errors.JaxRuntimeError as error:
             if not str(error).startswith("RESOURCE_EXHAUSTED"):
                 raise
-            fixed, room = self._subject.fixed + self._uncounted, target.hardware.memory_bytes
+            fixed, room = self.subject.fixed + self._uncounted, target.hardware.memory_bytes
             temporaries = max(_bytes_asked_for(str(error)), room + 1 - fixed, 1)
             return Memory(fixed + temporaries, temporaries, refused=True)
+        self._cache.entries[_MILLISECONDS] = [round(1000 * (time.perf_counter() - started))]
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Only the pictures need it.
+            if text := compiled.as_text():
+                self._listings[choice] = zlib.compress(text.encode(), 1)
         if target.probe_options == target.final_options:
             self._compiled[choice] = compiled
         sizes: Any = compiled.memory_analysis()
@@ -106,8 +143,12 @@ class Checker:
     def _lower(self, choice: Choice) -> jax.stages.Lowered:
         choice = choice._replace(lean_schedule=False)
         if choice not in self._lowered:
-            self._lowered[choice] = self._subject.program(choice).lower()
+            self._lowered[choice] = self.subject.program(choice).lower()
         return self._lowered[choice]
+
+
+def _no_program(choice: Choice) -> jax.stages.Traced:
+    raise LookupError(f"This checker was not kept for {choice}.")
 
 
 def _bytes_asked_for(refusal: str) -> int:

@@ -1,1 +1,1 @@
-"""Plans and refusals in words. Nothing here is imported when the package loads."""
+"""Plans, refusals and snapshots in words and pictures. None of it loads with the package."""

@@ -7,7 +7,7 @@ import numbers
 import os
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from jaxckpt._snapshots.pending import Pending
 from jaxckpt._snapshots.pool import Pool
 from jaxckpt._snapshots.reading import as_tree
 from jaxckpt._snapshots.values import distance
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Stats(dict[str, Any]):
@@ -128,6 +131,12 @@ class GradientCheckpointer:
             pool_misses=self._pool.misses,
             pool_bytes=self._pool.nbytes,
         )
+
+    def plot(self) -> "Figure":
+        """A matplotlib figure of each leaf's norm over time, which names the most suspect ones."""
+        from jaxckpt._report.norms import norms_figure
+
+        return norms_figure(self.checkpoints)
 
     def close(self) -> None:
         """Let another writer have the directory. Snapshots stay readable. Nothing is flushed."""

@@ -1,0 +1,55 @@
+"""The picture of memory against time."""
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
+
+from jaxckpt._planner import recipe
+from jaxckpt._planner.fit import Fit, frontier
+from jaxckpt._report import drawing
+from jaxckpt._sizes import format_bytes
+
+
+def frontier_figure(found: Fit, width: float = 6.5) -> Figure:
+    checker, chosen, budget = found.checker, found.candidate, found.budget_bytes
+    plain, ours = checker.measure(checker.plain), checker.measure(chosen.choice)
+    pool = frontier(found.problem, checker)
+    sizes, times = np.array([each[:2] for each in pool], float).T
+    best = [pool[at] for at in recipe.frontier(sizes, times, len(pool))]
+    figure = drawing.new_figure(width, 4)
+    axes, (blue, orange, *_) = figure.subplots(), drawing.COLORS
+
+    # As in the search: where the compiler needs less than the model, it does throughout.
+    scale = min(plain.temporaries / max(best[-1].peak, 1), 1)
+    peaks = [plain.peak - plain.temporaries + scale * each.peak for each in best]
+    overheads = [each.overhead for each in best]
+    axes.plot(peaks, overheads, ".-", color=drawing.DARK, lw=1, ms=4, label="the model's estimate")
+    tried = [
+        (memory.peak, each.overhead)
+        for each in pool
+        if each.choice not in (checker.plain, chosen.choice)
+        and (memory := checker.recall(each.choice))
+    ]
+    if tried:
+        axes.plot(*zip(*tried, strict=True), "o", color=blue, mfc="white", label="also compiled")
+    refused = ", refused" if plain.refused else ""
+    label = f"plain: {format_bytes(plain.peak)}{refused}"
+    axes.plot(plain.peak, 0, "s", color=drawing.INK, ms=7, label=label)
+    label = f"this plan: {format_bytes(ours.peak)}, +{chosen.overhead:.1%}"
+    axes.plot(ours.peak, chosen.overhead, "*", color=orange, mec=drawing.INK, ms=15, label=label)
+
+    most = max(1, plain.peak, ours.peak, *peaks, *(peak for peak, _ in tried))
+    if budget is not None:
+        near = budget <= drawing.FARTHEST_BUDGET * most
+        label = f"budget: {format_bytes(budget)}" + ("" if near else ", off the scale")
+        axes.axvline(budget, color=drawing.ALARM, linestyle="--", label=label, zorder=1)
+        most = max(most, budget) if near else most
+    slowest = max(0.01, chosen.overhead, *overheads, *(overhead for _, overhead in tried))
+    labels = "peak memory on each device", "extra time, estimated"
+    drawing.dress(axes, "Memory against time", *labels)
+    axes.set(xlim=(0, 1.06 * most), ylim=(-0.05 * slowest, 1.08 * slowest))
+    drawing.count_bytes(axes.xaxis, 1.06 * most)
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
+    entries = [(line, str(line.get_label())) for line in reversed(axes.get_lines())]
+    drawing.legend(figure, entries, 60, loc="outside lower left", ncols=3 if width > 6 else 2)
+    return figure

@@ -1,0 +1,157 @@
+"""When each temporary buffer of a compiled program is made, and when it is last read."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jaxckpt._report.hlo import Array, Instruction, Line, Module, Shape, arrays
+
+_MOST_TRIPS = 8  # Drawn for each loop, and fewer for a loop within a loop.
+_VIEWS = {"bitcast", "opt-barrier", "add-dependency", "domain"}
+_UPDATES = {"dynamic-update-slice", "scatter"}
+_NEVER_IN_PLACE = {"copy", "dot", "convolution", "custom-call", "transpose"}
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    array: Array
+    line: Line | None
+    first: int
+    last: int
+    temporary: bool = True
+
+
+class Schedule(NamedTuple):
+    buffers: list[Buffer]
+    widths: list[float]  # For each moment, the bytes that it writes, which stand for its time.
+
+
+def schedule(module: Module) -> Schedule:
+    """The temporaries of a scheduled program."""
+    walk = _Walk(module)
+    for result in _buffers(walk.run(module.entry, [], 1, _MOST_TRIPS)):
+        result.temporary = False
+    for old, new in walk.takeovers:
+        if old.last == new.first and old.temporary:
+            old.last -= 1
+    return Schedule([b for b in walk.buffers if b.temporary and b.array.size], walk.widths)
+
+
+def _buffers(value: Any) -> Iterator[Buffer]:
+    """A value is a buffer, a list of values, or None for an argument or a constant."""
+    if isinstance(value, Buffer):
+        yield value
+    for part in value if isinstance(value, list) else ():
+        yield from _buffers(part)
+
+
+class _Walk:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.buffers: list[Buffer] = []
+        self.widths: list[float] = []
+        self.takeovers: list[tuple[Buffer, Buffer]] = []  # If the first ends there, they share.
+
+    def run(self, name: str, arguments: list[Any], repeats: float, most_trips: int) -> Any:
+        """Walk a computation, which stands for `repeats` runs of it, and return its result."""
+        instructions, root = self.module.computation(name)
+        values: dict[str, Any] = {}
+        for each in instructions:
+            operands = [values.get(operand) for operand in each.operands]
+            if each.opcode == "parameter":
+                value = _element(arguments, int(each.arguments))
+            elif each.opcode == "get-tuple-element":
+                index = each.attributes.partition("index=")[2].partition(",")[0]
+                value = _element(operands[0], int(index))
+            elif each.opcode == "constant":
+                value = None
+            elif each.opcode in _VIEWS:
+                value = operands[0]
+            elif each.opcode == "tuple" or each.opcode.endswith("-start"):
+                value = operands  # A transfer holds its operands, and ends by making its result.
+            elif each.opcode == "while":
+                value = self._loop(each, operands[0], repeats, most_trips)
+            elif each.opcode == "call":
+                value = self.run(each.called("to_apply")[0], operands, repeats, most_trips)
+            elif each.opcode == "conditional":
+                keys = "branch_computations", "true_computation", "false_computation"
+                for branch, operand in zip(each.called(*keys), operands[1:], strict=False):
+                    self.run(branch, [operand], repeats, most_trips)
+                value = self._execute(each, operands, 0)
+            else:
+                value = self._execute(each, operands, repeats)
+            values[each.name] = value
+        return values.get(root)
+
+    def _loop(self, loop: Instruction, carry: Any, repeats: float, most_trips: int) -> Any:
+        trips = self.module.trips(loop)
+        drawn = min(trips, most_trips)
+        for _ in range(drawn):
+            start = len(self.widths)
+            inner = repeats * trips / drawn, max(most_trips // drawn, 2 if drawn == 1 else 1)
+            result = self.run(loop.called("body")[0], [carry], *inner)
+            for made in _buffers(result):  # A trip writes its results over the carry.
+                made.temporary &= made.first < start
+        for old, new in zip(_parts(carry), _parts(result), strict=False):
+            if isinstance(old, Buffer) and isinstance(new, Buffer):
+                old.line = new.line or old.line
+        for buffer in _buffers(carry):
+            buffer.last = max(buffer.last, len(self.widths) - 1)
+        return carry
+
+    def _execute(self, instruction: Instruction, operands: list[Any], repeats: float) -> Any:
+        now, read = len(self.widths), list(_buffers(operands))
+        for buffer in read:
+            buffer.last = now
+        fused = [i for name in instruction.called("calls") for i in self._instructions(name)]
+        opcodes = {i.opcode for i in (instruction, *fused)}
+        updated = {
+            a for i in (instruction, *fused) if i.opcode in _UPDATES for a in arrays(i.shape)
+        }
+        line = self._line(instruction, fused, read, bool(updated))
+        written = 0
+
+        def make(shape: Shape) -> Any:
+            nonlocal written
+            if isinstance(shape, list):
+                return [make(part) for part in shape]
+            old = next((b for b in read if b.array.size == shape.size), None)
+            if old is not None:
+                read.remove(old)
+            if old is not None and shape.type in {array.type for array in updated}:
+                old.line = line or old.line
+                return old
+            self.buffers.append(new := Buffer(shape, line, now, now))
+            if old is not None and not (opcodes & _NEVER_IN_PLACE):
+                self.takeovers.append((old, new))
+            written += shape.size
+            return new
+
+        result = make(instruction.shape)
+        # Setting a loop's stacks aside would otherwise look like most of the program.
+        computes = opcodes - {"fusion", "parameter", "constant", "broadcast", "copy"}
+        self.widths.append(repeats * written if computes and instruction.operands else 0)
+        return result
+
+    def _line(
+        self, instruction: Instruction, fused: list[Instruction], read: list[Buffer], updates: bool
+    ) -> Line | None:
+        """Where a result is made. For a scan's stack, that is where its slices are made."""
+        own = self.module.line(instruction)
+        others = [self.module.line(i) for i in reversed(fused)]
+        if updates:
+            others += [buffer.line for buffer in sorted(read, key=lambda b: -b.first)[:1]]
+            return next((line for line in others if line not in (None, own)), own)
+        others += [buffer.line for buffer in sorted(read, key=lambda b: -b.array.size)[:1]]
+        return own or next(filter(None, others), None)
+
+    def _instructions(self, name: str) -> list[Instruction]:
+        return self.module.computation(name).instructions
+
+
+def _parts(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _element(value: Any, index: int) -> Any:
+    return value[index] if isinstance(value, list) and index < len(value) else None

@@ -1,0 +1,71 @@
+"""The picture of each leaf's gradient norm over time."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from matplotlib.artist import Artist
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from jaxckpt._report import drawing
+from jaxckpt._snapshots.manifest import GradientCheckpoint
+
+_SPIKE = 3  # Times a leaf's median.
+_MOST_DOTS = 40
+
+
+def norms_figure(checkpoints: Sequence[GradientCheckpoint]) -> Figure:
+    series: dict[str, list[tuple[int, float]]] = {}
+    for checkpoint in checkpoints:
+        for path, leaf in checkpoint.leaves.items():
+            series.setdefault(path, []).append((checkpoint.step, leaf.norm))
+    paths = sorted(series, key=lambda path: _suspicion(series[path]), reverse=True)
+    colors = dict(zip(paths, drawing.COLORS, strict=False))
+    figure = drawing.new_figure(9, 4)
+    axes = figure.subplots()
+    logarithmic = any(0 < norm < math.inf for each in series.values() for _, norm in each)
+    if logarithmic:
+        axes.set_yscale("log")
+
+    entries: list[tuple[Artist, str]] = []
+    above = axes.get_xaxis_transform()  # Steps across, and fractions of the height up.
+    for rank, path in enumerate(paths):
+        steps, norms = zip(*series[path], strict=True)
+        color, layer = colors.get(path, drawing.LIGHT), 2 + 1 / (1 + rank)
+        drawn = [n if math.isfinite(n) and (n or not logarithmic) else math.nan for n in norms]
+        dots = "." if len(steps) <= _MOST_DOTS or any(map(math.isnan, drawn)) else ""
+        width = 1.6 if path in colors else 0.8
+        (line,) = axes.plot(steps, drawn, f"{dots}-", color=color, linewidth=width, zorder=layer)
+        if path in colors:
+            entries.append((line, path or "the gradient"))
+        for marker, height, marked in (("x", 1.0, _not_finite), ("v", 0.0, lambda n: n == 0)):
+            at = [step for step, norm in series[path] if marked(norm)]
+            if at and (logarithmic or marker == "x"):
+                style = {"color": color, "transform": above, "clip_on": False, "zorder": layer}
+                axes.plot(at, [height] * len(at), marker, markeredgewidth=2, **style)  # type: ignore[arg-type]
+
+    if rest := len(paths) - len(colors):
+        entries.append((Line2D([], [], color=drawing.LIGHT), f"{rest} more"))
+    for marker, meaning in (("x", "NaN or infinite"), ("v", "zero")):
+        if any(line.get_marker() == marker for line in axes.get_lines()):
+            entries.append((Line2D([], [], color=drawing.INK, marker=marker, ls=""), meaning))
+    title = "Gradient norms, leaf by leaf" if series else "No snapshots yet"
+    drawing.dress(axes, title, "step", "L2 norm")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if entries:
+        drawing.legend(figure, entries, 44, loc="outside right upper")
+    return figure
+
+
+def _not_finite(norm: float) -> bool:
+    return not math.isfinite(norm)
+
+
+def _suspicion(series: list[tuple[int, float]]) -> tuple[float, float, float]:
+    """Leaves that broke come first, by how early; then those that spiked; then the largest."""
+    broke = min((step for step, norm in series if _not_finite(norm)), default=math.inf)
+    norms = [norm for _, norm in series if 0 < norm < math.inf] or [0.0]
+    rise = max(norms) / (statistics.median_low(norms) or 1)
+    return -broke, rise if rise >= _SPIKE else 0, max(norms)

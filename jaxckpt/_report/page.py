@@ -1,0 +1,142 @@
+"""A plan as HTML: a page of its own, or a part of a notebook."""
+
+import base64
+import collections
+import html
+from collections.abc import Iterable, Iterator
+from importlib import resources
+
+from matplotlib.figure import Figure
+
+from jaxckpt._graph.costs import Profile
+from jaxckpt._planner.figures import Figures
+from jaxckpt._planner.fit import Fit
+from jaxckpt._planner.recipe import Recipe
+from jaxckpt._report import drawing
+from jaxckpt._report.frontier import frontier_figure
+from jaxckpt._report.memory import MemoryPicture
+from jaxckpt._report.table import plan_table
+from jaxckpt._report.text import printable
+from jaxckpt._report.values import fates
+from jaxckpt._sizes import format_bytes
+
+_PATIENCE = 5  # The seconds that showing a plan may spend on compiling one program.
+_ROWS = 15  # For each fate.
+
+
+def page(found: Fit, profile: Profile, figures: Figures) -> str:
+    frontier = _image(frontier_figure(found, 5.4), "The frontier of memory against time")
+    body = _report(
+        _summary(found, profile, figures),
+        "<h2>Memory over the step</h2>",
+        _memory(MemoryPicture(found, profile)),
+        f'<h2>What other budgets would cost</h2><div class="pictures">{frontier}</div>',
+        "<h2>What the backward pass needs</h2>",
+        _values(profile, found.candidate.choice.recipe),
+    )
+    return (
+        '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>jaxckpt: plan for {_text(figures.target)}</title>\n</head>\n"
+        f'<body style="margin:0;background:#fff">\n<main style="max-width:62rem;margin:auto">\n'
+        f"{body}\n</main>\n</body>\n</html>\n"
+    )
+
+
+def notebook_view(found: Fit, profile: Profile, figures: Figures) -> str:
+    """It leaves out the frontier, which takes a search, and waits for no slow compilation."""
+    picture = MemoryPicture(found, profile, _PATIENCE)
+    waits = any(not (panel.timeline or panel.memory.refused) for panel in picture.panels)
+    return _report(
+        _summary(found, profile, figures),
+        _memory(picture),
+        "<p><code>plot()</code> compiles what is missing, and draws it.</p>" if waits else "",
+        "<details><summary>What the backward pass needs</summary>",
+        _values(profile, found.candidate.choice.recipe),
+        "</details>",
+    )
+
+
+def _report(*parts: str) -> str:
+    style = resources.files(__package__).joinpath("page.css").read_text("utf-8")
+    # The two other classes keep MathJax away from the dollar signs in names.
+    opening = '<div class="jaxckpt tex2jax_ignore mathjax_ignore">'
+    return "\n".join([opening, f"<style>\n{style}</style>", *parts, "</div>"])
+
+
+def _summary(found: Fit, profile: Profile, figures: Figures) -> str:
+    peak, plain = figures.memory.peak, figures.plain.peak
+    cards = [
+        (format_bytes(peak), f"peak, {peak / max(plain, 1):.0%} of plain"),
+        (format_bytes(plain), "plain" + (", which the compiler refuses" * figures.plain.refused)),
+        (f"+{figures.overhead:.1%}", "time, estimated"),
+    ]
+    # The remarks are those of the printed plan, so that the two cannot disagree.
+    opening = plan_table(profile, found.candidate.choice, figures).partition("\n\n")[0]
+    title, *lines = opening.split("\n")
+    remarks = [line.strip().partition("  ")[::2] for line in lines]
+    rows = [
+        f"<dt>{_text(word)}</dt><dd>{_text(rest.strip())}</dd>"
+        if rest
+        else f'<dd class="alone">{_text(word)}</dd>'
+        for word, rest in remarks
+        if word not in ("peak", "overhead")
+    ]
+    shown = "".join(f"<div><b>{figure}</b> {meaning}</div>" for figure, meaning in cards)
+    return f'<h1>{_text(title)}</h1>\n<div class="cards">{shown}</div>\n<dl>{"".join(rows)}</dl>'
+
+
+def _memory(picture: MemoryPicture) -> str:
+    images = [_image(picture.panel_figure(panel), panel.title) for panel in picture.panels]
+    keys = [
+        f'<li><i style="background:{key.color}"></i><div>{_text(key.name)} '
+        + (f"<small>up to {_text(key.largest)}</small> " if key.largest else "")
+        + (f"<code>{_text(key.code)}</code>" if key.code else "")
+        + "</div></li>"
+        for key in picture.keys
+    ]
+    return (
+        f'<div class="pictures">{"".join(images)}</div>\n'
+        f"<ul>{''.join(keys)}</ul>\n<p><small>{_text(picture.caption)}</small></p>"
+    )
+
+
+def _values(profile: Profile, recipe: Recipe) -> str:
+    rows = [_row("td", row) for row in _value_rows(profile, recipe)]
+    if not rows:
+        return "<p>It needs no value from the forward pass.</p>"
+    head = _row("th", ("fate", "bytes", "count", "value", "made by", "at"))
+    return (
+        "<p><small>Kept values live from the forward pass to the backward pass. Recomputed ones "
+        "are made again a segment at a time, and never all held at once.</small></p>\n"
+        f'<div class="wide"><table><thead>{head}</thead><tbody>{"".join(rows)}</tbody></table>'
+        "</div>"
+    )
+
+
+def _value_rows(profile: Profile, recipe: Recipe) -> Iterator[tuple[str, ...]]:
+    counts: dict[str, collections.Counter[tuple[int, str, str, str]]] = {}
+    for value in fates(profile, recipe):
+        alike = value.size, value.type, value.operation, value.line
+        counts.setdefault(value.fate, collections.Counter())[alike] += value.copies
+    for fate in sorted(counts):
+        groups = sorted(((key[0] * n, n, key[1:]) for key, n in counts[fate].items()), reverse=True)
+        if rest := groups[_ROWS:]:
+            size, count = sum(group[0] for group in rest), sum(group[1] for group in rest)
+            groups[_ROWS:] = [(size, count, ("others", "", ""))]
+        yield from ((fate, format_bytes(size), str(n), *words) for size, n, words in groups if n)
+
+
+def _row(tag: str, cells: Iterable[str]) -> str:
+    return f"<tr>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells)}</tr>\n"
+
+
+def _image(figure: Figure, description: str) -> str:
+    data, width = base64.b64encode(drawing.png(figure, 200)).decode(), 100 * figure.get_figwidth()
+    return (
+        f'<img alt="{_text(description)}" width="{width:.0f}" src="data:image/png;base64,{data}">'
+    )
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))
