@@ -1,14 +1,18 @@
+import dataclasses
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from benchmarks.measure import compile_gradient, peak
 from jaxckpt._cli.gpt import GPT
 from jaxckpt._cli.main import main
 from jaxckpt._snapshots.store import GradientCheckpointer
+from jaxckpt._targets.hardware import HARDWARE
 
 
 def test_the_demo_learns_within_half_of_the_plain_memory():
@@ -109,3 +113,125 @@ def test_the_demo_takes_its_settings_from_a_file(tmp_path, monkeypatch, capsys):
     assert main(["demo", "--config", "run.yaml", "--steps", "4", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["budget_bytes"] == 10**9
     assert [each.step for each in GradientCheckpointer(None, "g").checkpoints] == [2, 4]
+
+
+MODEL = """
+import os, sys
+import jax, jax.numpy as jnp, optax, jaxckpt
+from sibling_of_model import WIDTH
+
+print("importing", sys.argv)
+shape = lambda *sizes: jax.ShapeDtypeStruct(sizes, jnp.float32)
+
+def loss(ws, x):
+    for w in ws:
+        x = jnp.tanh(jnp.sin(x) @ w)
+    return x.mean()
+
+def build():
+    os.write(1, b"building")
+    return loss, [shape(WIDTH, WIDTH)] * 3, shape(512, WIDTH)
+
+def with_sgd():
+    return *build(), optax.sgd(1.0)
+
+def with_key():
+    def noisy(w, x, *, key):
+        return jaxckpt.Loss((x @ w * jax.random.normal(key)).sum(), 3.0)
+    return noisy, shape(4, 4), shape(8, 4)
+
+pair = lambda: build()[:2]
+broken = lambda: {}["\\x1b[2J"]
+leaves = lambda: sys.exit(0)
+"""
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    """A model in a directory of its own, below the working one."""
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src" / "sibling_of_model.py").write_text("WIDTH = 16")
+    (tmp_path / "src" / "my_model.py").write_text(MODEL)
+    monkeypatch.chdir(tmp_path)
+    yield "src/my_model.py"
+    for name in [name for name in sys.modules if "my_model" in name or "of_model" in name]:
+        del sys.modules[name]
+
+
+def plan_json(capfd, *arguments, status=0):
+    assert main(["plan", *arguments]) == status
+    return json.loads(capfd.readouterr().out)
+
+
+def test_plan_prints_only_json_with_the_compilers_figures(model, capfd):
+    figures = plan_json(capfd, "--json", f"{model}:build")
+    loss, *args = sys.modules["my_model"].build()
+    plain = compile_gradient(loss, *args, options=figures["compiler_options"])
+    assert figures["fits"] is True
+    assert figures["peak_bytes"] == figures["baseline_bytes"] == peak(plain)
+
+
+def test_plan_refuses_with_a_budget_that_works_and_then_writes_its_files(model, capfd):
+    assert main(["plan", f"{model}:build", "--budget", "1KiB", "--json"]) == 1
+    shown, errors = capfd.readouterr()
+    smallest = json.loads(shown)["smallest_bytes"]
+    assert f"({smallest} bytes)" in errors.splitlines()[-1]
+    files = ["--html", "plan.html", "--json", "plan.json"]
+    assert main(["plan", f"{model}:build", "--budget", str(smallest), *files]) == 0
+    assert capfd.readouterr().out.startswith("Plan for cpu")
+    figures = json.loads(Path("plan.json").read_text())
+    assert figures["peak_bytes"] <= figures["budget_bytes"] == smallest < figures["baseline_bytes"]
+    assert "my_model.py:11" in Path("plan.html").read_text("utf-8")
+
+
+def test_plan_with_a_config_covers_the_optimizer_and_writes_nothing(model, capfd, monkeypatch):
+    monkeypatch.chdir("src")
+    Path("run.yaml").write_text("microbatches: 2\nsnapshots: {}\nsnapshot_directory: grads")
+    adamw = plan_json(capfd, "my_model:build", "--config", "run.yaml", "--json")
+    sgd = plan_json(capfd, "my_model:with_sgd", "--config", "run.yaml", "--json")
+    moments = 2 * 3 * 16 * 16 * 4
+    assert adamw["peak_bytes"] - sgd["peak_bytes"] == pytest.approx(moments, rel=0.2)
+    assert adamw["microbatches"] == 2
+    assert not Path("grads").exists()
+
+
+def test_plan_takes_a_steps_loss_and_a_file_in_a_package(model, capfd):
+    Path("src/__init__.py").touch()
+    Path(model).write_text(MODEL.replace("from sibling", "from .sibling"))
+    Path("src").rename("my_models")
+    Path("run.toml").write_text('sync = "overlapped"')
+    for more in ([], ["--config", "run.toml"]):
+        assert plan_json(capfd, "my_models/my_model.py:with_key", *more, "--json")["fits"]
+
+
+def test_a_step_with_no_budget_must_still_fit_the_device(model, capfd, monkeypatch):
+    monkeypatch.setitem(HARDWARE, "cpu", dataclasses.replace(HARDWARE["cpu"], memory_bytes=100))
+    Path("run.toml").touch()
+    refusal = plan_json(capfd, f"{model}:with_key", "--config", "run.toml", "--json", status=1)
+    assert refusal["smallest_bytes"] > 100
+    assert "more than cpu holds" in refusal["error"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["src/my_model.py"], "names no function"),
+        (["missing.py:build"], "no file 'missing.py'"),
+        (["missing.module:build"], "no module 'missing.module'"),
+        (["src.my_model:build"], "ModuleNotFoundError at my_model.py:4"),
+        (["src/my_model.py:biuld"], "Did you mean 'build'?"),
+        (["src/my_model.py:WIDTH"], "Name a function"),
+        (["src/my_model.py:loss"], "takes arguments (ws, x)"),
+        (["src/my_model.py:pair"], "returned 2 values"),
+        (["src/my_model.py:broken"], r"KeyError at my_model.py:27: '\x1b[2J'"),
+        (["src/my_model.py:leaves"], "exited at my_model.py:28"),
+        (["src/my_model.py:build", "--target", "tpu-v5"], "Did you mean"),
+        (["src/my_model.py:build", "--budget", "-1GB"], "negative"),
+        (["src/my_model.py:build", "--html", "missing/plan.html"], "does not exist"),
+    ],
+)
+def test_a_bad_plan_command_names_the_cause_with_no_traceback(model, capfd, arguments, says):
+    assert main(["plan", *arguments]) == 1
+    shown, errors = capfd.readouterr()
+    assert says in errors.splitlines()[-1]
+    assert not shown and "Traceback" not in errors

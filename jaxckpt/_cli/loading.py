@@ -100,7 +100,11 @@ def user_code(address: str) -> Iterator[None]:
 
 
 def _where(error: BaseException) -> str:
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if is_user_file(frame.filename) and Path(frame.filename).parent != Path(__file__).parent:
-            return f" at {Path(frame.filename).name}:{frame.lineno}"
-    return ""
+    """The innermost line of the user's: in their own files if any is, or else in a library."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if is_user_file(frame.filename) and Path(frame.filename).parent != Path(__file__).parent
+    ]
+    frames = [frame for frame in frames if "-packages" not in frame.filename] or frames
+    return f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""

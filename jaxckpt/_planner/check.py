@@ -98,6 +98,7 @@ class Checker:
         wanted = choice not in self._listings and not self.measure(choice).refused
         if wanted and milliseconds <= 1000 * patience:
             self._compile(choice)
+            self._compiled.pop(choice, None)
         packed = self._listings.get(choice)
         return None if packed is None else zlib.decompress(packed).decode()
 

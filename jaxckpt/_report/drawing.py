@@ -77,6 +77,6 @@ def legend(
 
 def _has_glyph(letter: str) -> bool:
     """Whether a font that matplotlib is set to use can draw `letter`."""
-    families = (font_manager.FontProperties([name]) for name in rcParams["font.family"])
+    families = (font_manager.FontProperties(family=[name]) for name in rcParams["font.family"])
     fonts = (font_manager.get_font(font_manager.findfont(family)) for family in families)
     return any(font.get_char_index(ord(letter)) for font in fonts)

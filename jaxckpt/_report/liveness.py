@@ -88,7 +88,7 @@ class _Walk:
         drawn = min(trips, most_trips)
         for _ in range(drawn):
             start = len(self.widths)
-            inner = repeats * trips / drawn, max(most_trips // drawn, 2 if drawn == 1 else 1)
+            inner = repeats * trips / drawn, most_trips // drawn
             result = self.run(loop.called("body")[0], [carry], *inner)
             for made in _buffers(result):  # A trip writes its results over the carry.
                 made.temporary &= made.first < start

@@ -39,7 +39,7 @@ class Key(NamedTuple):
 
     color: str
     name: str
-    largest: str = ""
+    holds: str = ""
     code: str = ""
 
 
@@ -77,10 +77,11 @@ class MemoryPicture:
     def keys(self) -> list[Key]:
         keys = []
         for line, color in self._colors.items():
-            arrays = [each.largest[line] for each in self._timelines if line in each.largest]
-            kind, size = max(arrays, key=lambda array: array.size)
-            code = linecache.getline(*line).strip()
-            keys.append(Key(color, line.place, f"{kind}, {format_bytes(size)}", code))
+            holders = [each for each in self._timelines if line in each.held]
+            most = format_bytes(max(each.held[line].max() for each in holders))
+            largest = max((each.largest[line] for each in holders), key=lambda array: array.size)
+            holds, code = f"up to {most}, largest {largest.type}", linecache.getline(*line).strip()
+            keys.append(Key(color, line.place, holds, code))
         others = "other temporaries" if keys else "temporaries"
         return [*keys, Key(drawing.LIGHT, others), Key(drawing.DARK, "arguments and results")]
 
@@ -153,7 +154,7 @@ class MemoryPicture:
 
 
 def _label(key: Key) -> str:
-    if not key.largest:
+    if not key.holds:
         return key.name
-    label = f"{shorten(key.name, 60)}  (up to {key.largest})   {key.code}".rstrip()
+    label = f"{shorten(key.name, 60)}  ({key.holds})   {key.code}".rstrip()
     return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 1]}…"

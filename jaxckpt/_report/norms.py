@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from jaxckpt._report import drawing
 from jaxckpt._snapshots.manifest import GradientCheckpoint
 
-_SPIKE = 3  # Times a leaf's median.
+_SPIKE = 10  # Times a leaf's median. A small leaf's noise alone reaches several.
 _MOST_DOTS = 40
 
 

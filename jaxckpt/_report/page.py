@@ -90,7 +90,7 @@ def _memory(picture: MemoryPicture) -> str:
     images = [_image(picture.panel_figure(panel), panel.title) for panel in picture.panels]
     keys = [
         f'<li><i style="background:{key.color}"></i><div>{_text(key.name)} '
-        + (f"<small>up to {_text(key.largest)}</small> " if key.largest else "")
+        + (f"<small>{_text(key.holds)}</small> " if key.holds else "")
         + (f"<code>{_text(key.code)}</code>" if key.code else "")
         + "</div></li>"
         for key in picture.keys
