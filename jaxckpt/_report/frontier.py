@@ -45,6 +45,8 @@ def frontier_figure(found: Fit, width: float = 6.5) -> Figure:
         axes.axvline(budget, color=drawing.ALARM, linestyle="--", label=label, zorder=1)
         most = max(most, budget) if near else most
     slowest = max(0.01, chosen.overhead, *overheads, *(overhead for _, overhead in tried))
+    # Ever smaller microbatches cost without limit, and would flatten the rest.
+    slowest = min(slowest, max(2, 2 * chosen.overhead))
     labels = "peak memory on each device", "extra time, estimated"
     drawing.dress(axes, "Memory against time", *labels)
     axes.set(xlim=(0, 1.06 * most), ylim=(-0.05 * slowest, 1.08 * slowest))
