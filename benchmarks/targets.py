@@ -26,8 +26,20 @@ def compile_for(target, loss, *args):
 
 
 def cycles(compiled):
-    """The TPU compiler's own estimate, over all fused operations."""
-    return sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', compiled.as_text())))
+    """The TPU compiler's own estimate, over all fused operations and every trip of each loop."""
+    bodies = dict(re.findall(r"^(ENTRY|%\S+) .*\n((?:  .*\n)+)", compiled.as_text(), re.M))
+
+    def total(name):
+        own = sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', bodies[name])))
+        loops = re.findall(r"condition=(%[\w.-]+), body=(%[\w.-]+)", bodies[name])
+        called = re.findall(r"calls=(%[\w.-]+)", bodies[name])
+        repeated = (
+            int(re.search(r"constant\((\d+)\)", bodies[condition])[1]) * total(body)
+            for condition, body in loops
+        )
+        return own + sum(repeated) + sum(map(total, called))
+
+    return total("ENTRY")
 
 
 def score(target):

@@ -23,7 +23,14 @@ from jaxckpt._planner.figures import Figures
 from jaxckpt._planner.fit import Fit, Problem, fit
 from jaxckpt._planner.recipe import Choice, Recipe
 from jaxckpt._remat import rewritten
-from jaxckpt._shardings import device_bytes, mesh_of, partitioned_devices, shape_of, spans_processes, spec_of
+from jaxckpt._shardings import (
+    device_bytes,
+    mesh_of,
+    partitioned_devices,
+    shape_of,
+    spans_processes,
+    spec_of,
+)
 from jaxckpt._sizes import to_budget
 from jaxckpt._targets.target import Target, find_target
 from jaxckpt._trees import types_by_path

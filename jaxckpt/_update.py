@@ -15,9 +15,6 @@ from jaxckpt._varying import types_vary, vary_like, varying
 T = TypeVar("T")
 
 
-
-
-
 def times(leaf: jax.Array, factor: chex.Numeric) -> jax.Array:
     return leaf * jnp.asarray(factor).astype(leaf.dtype)
 

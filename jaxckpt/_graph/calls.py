@@ -100,7 +100,9 @@ class _Cond(Call):
             for states in zip(*(branch.results for branch in branches if branch), strict=True)
         ]
         passages = tuple(filter(None, (_giving(branch, results) for branch in branches)))
-        return Way(dims, tuple(results), Inside(passages)) if len(passages) == len(branches) else None
+        return (
+            Way(dims, tuple(results), Inside(passages)) if len(passages) == len(branches) else None
+        )
 
 
 class _Scan(Call):
@@ -153,7 +155,9 @@ class _Custom(Call):
         else:
             passages = [self._tangents(way)]
         found = tuple(filter(None, passages))
-        return way._replace(inside=Inside((primal, *found))) if len(found) == len(passages) else None
+        return (
+            way._replace(inside=Inside((primal, *found))) if len(found) == len(passages) else None
+        )
 
     def _tangents(self, way: Way) -> Passage | None:
         if not self.rules:

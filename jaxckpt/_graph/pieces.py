@@ -36,7 +36,9 @@ def bind_piece(node: Node, operands: Sequence[Any], cuts: Sequence[Cut]) -> Sequ
     """The part of `node`'s results that lies in all of `cuts`, each along an axis of its own."""
     with node.context(), node.eqn.ctx.manager:
         if node.name == "iota":
-            return [_positions(node, cuts, node.eqn.params["dimension"]).astype(_result(node).dtype)]
+            return [
+                _positions(node, cuts, node.eqn.params["dimension"]).astype(_result(node).dtype)
+            ]
         if node.name == "random_bits" and any(way.inputs[0] is None for way, _ in cuts):
             return [_random_bits(node, operands[0], cuts)]
     if node.name == "gather":

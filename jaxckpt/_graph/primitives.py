@@ -43,6 +43,7 @@ def _rules(names: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
 
+_COLLECTIVES = "psum psum_invariant all_gather all_to_all ppermute reduce_scatter"
 RULES = {
     **_rules(
         "reshape squeeze expand_dims name stop_gradient copy pvary sharding_constraint "
@@ -82,10 +83,7 @@ RULES = {
     **_rules("reduce_max reduce_min reduce_prod", Rule(Kind.REDUCE, Reads.BOTH, 0.5)),
     **_rules("reduce_window_max reduce_window_min", Rule(Kind.REDUCE, Reads.OPERANDS, 2)),
     **_rules("scatter scatter-add", Rule(Kind.HEAVY, Reads.FIXED, 3)),
-    **_rules(
-        "psum psum_invariant all_gather all_to_all ppermute reduce_scatter reshard",
-        Rule(Kind.HEAVY, Reads.NOTHING, 10),
-    ),
+    **_rules(f"{_COLLECTIVES} reshard", Rule(Kind.HEAVY, Reads.NOTHING, 10)),
     **_rules("dot_general conv_general_dilated", Rule(Kind.HEAVY, Reads.OTHER, 1)),
 }
 UNKNOWN = Rule(Kind.HEAVY, Reads.BOTH, 10)
@@ -111,6 +109,12 @@ def runs_once(eqn: JaxprEqn) -> bool:
         inner.primitive.name in _UNREPEATABLE or _compat.has_effects(inner.effects)
         for inner in equations(eqn)
     )
+
+
+def communicates(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` or its derivative exchanges values over a named axis."""
+    names = {inner.primitive.name for inner in equations(eqn)}
+    return not names.isdisjoint([*_COLLECTIVES.split(), "pvary"])
 
 
 def flops(eqn: JaxprEqn) -> int:

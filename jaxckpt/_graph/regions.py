@@ -55,7 +55,9 @@ def overlap(one: Region, other: Region) -> bool:
         pairs = zip((*a.inputs, *a.outputs), (*b.inputs, *b.outputs), strict=True)
         if any(isinstance(x, int) and x == y for x, y in pairs):
             return True
-        passages = zip(a.inside.passages, b.inside.passages, strict=True) if a.inside and b.inside else ()
+        passages = (
+            zip(a.inside.passages, b.inside.passages, strict=True) if a.inside and b.inside else ()
+        )
         if any(overlap(x.region, y.region) for x, y in passages):
             return True
     return False

@@ -146,7 +146,9 @@ def _call_custom(node: Node, operands: Sequence[Any], cuts: Sequence[Cut]) -> Se
         outputs = made[: len(node.outputs)]
         changes = dict(zip(results, made[len(outputs) :], strict=True))
         none = functools.partial(np.zeros, dtype=jax.dtypes.float0)
-        return outputs, [changes[i] if i in changes else none(x.shape) for i, x in enumerate(outputs)]
+        return outputs, [
+            changes[i] if i in changes else none(x.shape) for i, x in enumerate(outputs)
+        ]
 
     def forward(windows: list[Window], *args: Any) -> Any:
         made = program(1)(windows, *args)

@@ -59,7 +59,9 @@ class Window:
         x = jnp.moveaxis(self._in_steps(stacked, dim + 1, self.size), 0, dim + 1)
         x = _reshaped(x, dim + 1, 2, (len(stacked) * self.size,))
         if left is not None:
-            x = jax.lax.concatenate([x, self._in_steps(left, dim, self.length % self.size)], dim + 1)
+            x = jax.lax.concatenate(
+                [x, self._in_steps(left, dim, self.length % self.size)], dim + 1
+            )
         return _merged(x, dim)
 
     def _in_steps(self, x: Any, dim: int, steps: int) -> jax.Array:

@@ -51,7 +51,9 @@ def candidates(
 ) -> list[Candidate]:
     """The model's frontier for the problem's own count of microbatches."""
     most = most_flops / problem.subject.plain.microbatches
-    search = Search(problem.subject.target, most_flops=most, offload=offload, devices=problem.devices)
+    search = Search(
+        problem.subject.target, most_flops=most, offload=offload, devices=problem.devices
+    )
     context = Context(holds_gradients=problem.is_step, plain_peak=plain_peak)
     options = search.options(problem.profile, context)
     may_recompute = problem.may_recompute and problem.profile.closure is None

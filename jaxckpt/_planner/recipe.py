@@ -15,6 +15,9 @@ class Segment(NamedTuple):
     saved: tuple[int, ...] = ()
     inner: "Recipe" = ()
     offloaded: tuple[int, ...] = ()  # Kept in host memory: values that it makes, and its inputs.
+    ordered: bool = (
+        False  # Its backward pass is over, weights' gradients too, before the next begins.
+    )
 
 
 class Run(NamedTuple):
@@ -51,6 +54,7 @@ class Slices(NamedTuple):
     length: int
     size: int  # Of a slice. A last one may be smaller.
     blocks: int = 1  # Each slice takes an equal share of this many parts, which devices may hold.
+    ordered: bool = False  # As a segment is.
     fenced: bool = False  # The compiler is kept from allocating its results ahead of time.
     inner: "Recipe" = ()
     # A scalar result whose gradient each slice takes at once, so that no slice runs twice.

@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxckpt._graph.ir import Graph
 from jaxckpt._graph.trace import Trace
 from jaxckpt._planner.levers import LEVERS
+from jaxckpt._planner.ordering import gradients_together
 from jaxckpt._planner.recipe import Recipe, Segment, Slices
 from jaxckpt._planner.slicing import run_slices
 
@@ -82,4 +83,6 @@ def _run_checkpoint(graph: Graph, segment: Segment, values: dict[int, Any], barr
 
     policy = _SAVE_AND_OFFLOAD if segment.offloaded else _SAVE_NAMED if segment.saved else None
     checkpoint = jax.checkpoint(recomputed, policy=policy, prevent_cse=barrier)
-    values.update(zip(outputs, checkpoint(*(values[value] for value in inputs)), strict=True))
+    args = [values[value] for value in inputs]
+    args = gradients_together(args) if segment.ordered and barrier else args
+    values.update(zip(outputs, checkpoint(*args), strict=True))

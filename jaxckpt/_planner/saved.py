@@ -13,7 +13,7 @@ from jaxckpt._planner.ladder import Candidate
 from jaxckpt._planner.recipe import Call, Choice, Loop, Run, Segment, Slices
 from jaxckpt._sizes import format_bytes
 
-FORMAT = 1
+FORMAT = 2  # It added slices and ordered segments. A field that a file lacks takes its default.
 _RECORDS: dict[str, Any] = {k.__name__: k for k in (Choice, Segment, Loop, Run, Call, Slices)}
 
 Identity = dict[str, Any]  # What a plan was made for, by the names that a refusal uses.

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxckpt._graph.costs import Cost, Profile
 from jaxckpt._graph.ir import Node
-from jaxckpt._graph.primitives import Kind
+from jaxckpt._graph.primitives import Kind, communicates
 from jaxckpt._graph.rebuild import scan_operands
 from jaxckpt._planner.chain import Chain, Moves
 from jaxckpt._planner.cuts import choose_cuts, narrowest
@@ -122,9 +122,22 @@ class _GraphSearch:
         self.barred, self.allowed = self._running_sum(barred), self._running_sum(allowed)
         self.seconds = self._running_sum([cost.seconds for cost in profile.costs])
         self.flops = self._running_sum([cost.flops for cost in profile.costs])
+        self.devices = max(search.devices, explicit_devices(profile.graph.avals))
+        # Between devices, a weight's gradient is better put off: it travels while others are made.
+        self.ordered = (
+            search.target.hardware.puts_off_gradients
+            and self.devices == 1
+            and not any(communicates(node.eqn) for node in profile.graph.nodes)
+        )
         self.floor = backward_bytes(profile, search.target, context.holds_gradients)
         self.spans: Spans = measure_spans(
-            profile, search.target, self.cuts, self.sets, self.floor, context.trips > 1
+            profile,
+            search.target,
+            self.cuts,
+            self.sets,
+            self.floor,
+            context.trips > 1,
+            self.ordered,
         )
         if context.plain_peak is not None:
             self._calibrate(context.plain_peak)
@@ -204,7 +217,7 @@ class _GraphSearch:
         made = (value for node in graph.nodes[first:stop] for value in node.outputs)
         # What later nodes read is kept in any case, so this segment need not make it again.
         kept = (value for value in made if value in saved or graph.last_use.get(value, 0) >= stop)
-        return (Segment(first, stop, tuple(kept)),)
+        return (Segment(first, stop, tuple(kept), ordered=self.ordered),)
 
     def _add_offloads(
         self, moves: Moves, start: int, ends: np.ndarray, sets: np.ndarray, rows: np.ndarray
@@ -233,10 +246,9 @@ class _GraphSearch:
 
     def _slices(self, segments: list[Moves], most_flops: float) -> list[Proposal]:
         context = self.context
-        devices = max(self.search.devices, explicit_devices(self.profile.graph.avals))
         setting = Setting(
             self.profile, self.search.target, self.cuts, self.spans, self.barred,
-            context.holds_gradients, context.trips == 1, devices,
+            context.holds_gradients, context.trips == 1, self.devices, self.ordered,
         )  # fmt: skip
         threads = find_threads(setting)
         flat = [proposal for thread in threads for proposal in thread.flat()]
@@ -245,8 +257,7 @@ class _GraphSearch:
             # A body's own slices might lie along the same axis, so here it has none.
             moves = self._with_levers(segments, dataclasses.replace(self.search, slices=False))
             found += self._around(thread, moves, most_flops, thinnest=False)
-            crossing = {other for other in threads if thread.crosses(other)}
-            if nested := [thread.within(p) for p in flat if p.thread in crossing and not p.early]:
+            if nested := list(thread.within(flat)):
                 _add_proposals(moves, nested)
                 found += self._around(thread, moves, most_flops, thinnest=True)
         return found
@@ -300,9 +311,8 @@ class _GraphSearch:
         rows[:, FLOPS] += self.flops[end] - self.flops[start]
 
         def recipe(point: int) -> Recipe:
-            return (
-                Segment(int(self.cuts[start]), int(self.cuts[end]), (), inner.recipe(start, point)),
-            )
+            first, stop = self.cuts[[start, end]].tolist()
+            return (Segment(first, stop, (), inner.recipe(start, point), ordered=self.ordered),)
 
         moves.add([end] * len(rows), rows, [functools.partial(recipe, point) for point in points])
 

@@ -56,6 +56,7 @@ def measure_spans(
     sets: Sequence[frozenset[int]],
     floor: np.ndarray,
     in_loop: bool,
+    ordered: bool,
 ) -> Spans:
     """Estimate every span under every save set, in one sweep from the last node to the first.
 
@@ -78,7 +79,7 @@ def measure_spans(
         np.zeros(lanes[:1] * 2),
     )
     stored_from = Kind.REDUCE if target.hardware.repeats_costly_operations else Kind.COSTLY
-    factors = np.append(np.full(len(sets) - 1, target.hardware.working_set_factor), 1)
+    factors = np.append(np.full(len(sets) - 1, target.hardware.working_set_factor(ordered)), 1)
     cut_at = {point: index for index, point in enumerate(cuts.tolist())}
 
     for at in reversed(range(len(graph.nodes))):

@@ -29,8 +29,7 @@ _LONGEST_FLAT = 16  # In cuts. Longer spans are sliced around recipes of their o
 _LONG = 0.25  # Of the graph's time.
 _MOST_LONG = 2
 _WORTH_IT = 0.9  # More slices must leave at most this share of the memory.
-_MOST_SLOWDOWN = 1.0  # Of a span's gradient, by the loop itself. Even "min" stops there,
-_NEGLIGIBLE_SECONDS = 2e-3  # unless the loop takes less than this.
+_NEGLIGIBLE_SECONDS = 2e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +44,7 @@ class Setting:
     holds_gradients: bool
     runs_once: bool  # The graph is no loop's body, where an early gradient is kept for each trip.
     devices: int  # That the compiler spreads it over.
+    ordered: bool
 
     @functools.cached_property
     def widths(self) -> np.ndarray:
@@ -119,6 +119,11 @@ class Thread:
                 size = sum(graph.sizes[v] for v in needed) + profile.costs[at].residual_bytes
                 self.made_before[self._between(at)] += size * (profile.costs[at].kind > Kind.VIEW)
         self._measure_shared(reads)
+        self.written = np.zeros((2, count))  # By the nodes that run before the loop, and by all.
+        for at in (*region.before, *region.ways):
+            if profile.costs[at].kind >= Kind.COSTLY:
+                size = sum(graph.sizes[value] for value in graph.nodes[at].outputs)
+                self.written[:, self._between(at)] += size * (at not in region.ways), size
 
     def _measure_shared(self, reads: dict[int, set[int]]) -> None:
         """For each span, the bytes that every slice reads, and those of their summed gradients."""
@@ -152,7 +157,10 @@ class Thread:
             for end in starts:
                 # A span is worth slicing if it is wider within than at its ends.
                 inside = self.largest[start - self.first : end - self.first]
-                if 0 < end - start <= _LONGEST_FLAT and 4 * inside.max() > widths[start] + widths[end]:
+                if (
+                    0 < end - start <= _LONGEST_FLAT
+                    and 4 * inside.max() > widths[start] + widths[end]
+                ):
                     inner, again = spans.checkpointed[start, end, -1], spans.plain[start, end]
                     row = np.array([0, max(inner[PEAK], again[PEAK]), 0, 0])
                     yield from self.around(start, end, row[None], [tuple], inner)
@@ -181,14 +189,17 @@ class Thread:
         trip = traffic / hardware.bytes_per_second
         trip += 3 * self.kernels[a:b].sum() * hardware.launch_seconds
         span = int(self.cuts[a]), int(self.cuts[b])
+        fenced = hardware.platform == "cpu"
         shrinking = np.maximum(rows[:, PEAK] - setting.gradients[end], 0)
+        unsliced, written = self.written[:, a:b].sum(-1)
+        before = np.maximum(before, shrinking * unsliced / max(written, 1))
         early, least = self._early(start, end), rows[:, PEAK].copy()
         for size in _sizes(length // blocks)[-1 if thinnest else 0 :]:
             size, count = size * blocks, -(-length // (size * blocks))
             copied = ends if length % size or blocks > 1 else self.turned[[a, b]].sum()
             loop = (count - 1 + 2 * bool(length % size)) * trip
             loop += (ends + 2 * copied) * 3 / hardware.bytes_per_second
-            if loop > max(3 * _MOST_SLOWDOWN * seconds, _NEGLIGIBLE_SECONDS):
+            if not _is_quick(loop, seconds):
                 break
             share = self._share(size, length)
             peaks = share * shrinking + ends + copied + before + sums + setting.gradients[start]
@@ -196,14 +207,16 @@ class Thread:
             loop += 3 * seconds * (share * length / size - 1)
             for point in np.flatnonzero(peaks < _WORTH_IT * least).tolist():
                 least[point] = peaks[point]
-                step = Slices(*span, (*self.seed,), length, size, blocks, hardware.platform == "cpu")
+                step = Slices(*span, (*self.seed,), length, size, blocks, setting.ordered, fenced)
                 row = rows[point] + [0, 0, loop, 0]
                 row[[KEPT, PEAK]] = crossing, peaks[point]
                 recipe = functools.partial(_recipe, step, inner[point])
                 yield Proposal(start, end, row + [0, 0, *rerun], recipe, self, False, loop)
                 if early is not None:
-                    row[KEPT] += before + sums + setting.widths[start]
-                    yield Proposal(start, end, row, functools.partial(recipe, early), self, True, loop)
+                    row[KEPT] += before[point] + sums + setting.widths[start]
+                    yield Proposal(
+                        start, end, row, functools.partial(recipe, early), self, True, loop
+                    )
 
     def _share(self, size: int, length: int) -> float:
         """Of the memory. It is more than the share of the axis if a thin slice is padded."""
@@ -260,19 +273,25 @@ class Thread:
         opening = self.first + self._between(min(self.region.ways))
         return [cut for cut in sorted({opening, *narrow}) if self.first <= cut < end]
 
-    def within(self, inner: Proposal) -> Proposal:
-        """Slices along another axis, within each of this one's thinnest slices. What does not
-        shrink with those is counted once for each, since `around` divides it all."""
-        a, b = (int(np.clip(cut - self.first, 0, len(self.cuts) - 1)) for cut in (inner.start, inner.end))
+    def within(self, proposals: list[Proposal]) -> Iterator[Proposal]:
+        """Slices along other axes, within each of this one's thinnest slices. What does not shrink
+        with those is counted once for each, since `around` divides it all."""
         length = self.region.length // math.gcd(self.region.length, self.setting.devices)
-        others = length // min(_sizes(length), default=length) - 1
-        weights = self.summed[a, b] + self.one_gradient[a:b].max(initial=0)
-        more = others * np.array([0, weights, inner.loop_seconds, 0])
-        return dataclasses.replace(inner, estimates=inner.estimates + more)
+        count = length // min(_sizes(length), default=length)
+        crosses = functools.cache(lambda other: not overlap(self.region, other.region))
+        for inner in proposals:
+            span = np.clip([inner.start, inner.end], self.first, self.last)
+            (a, b), seconds = span - self.first, np.diff(self.setting.totals[span, 0]).item()
+            quick = _is_quick(count * inner.loop_seconds, seconds)
+            if quick and not inner.early and crosses(inner.thread):
+                weights = self.summed[a, b] + self.one_gradient[a:b].max(initial=0)
+                more = (count - 1) * np.array([0, weights, inner.loop_seconds, 0])
+                yield dataclasses.replace(inner, estimates=inner.estimates + more)
 
-    def crosses(self, other: "Thread") -> bool:
-        """Whether one's slices can be sliced along the other."""
-        return other is not self and not overlap(self.region, other.region)
+
+def _is_quick(loop_seconds: float, span_seconds: float) -> bool:
+    """Even "min" takes no loop that costs more than the gradient of the span within it."""
+    return loop_seconds <= max(3 * span_seconds, _NEGLIGIBLE_SECONDS)
 
 
 def _recipe(step: Slices, inner: Callable[[], Recipe], early: int | None = None) -> Recipe:

@@ -17,9 +17,11 @@ from jaxckpt._graph.axes import Part, State
 from jaxckpt._graph.derivative import is_inexact
 from jaxckpt._graph.ir import Graph, Node
 from jaxckpt._graph.pieces import merge_extremes
+from jaxckpt._graph.primitives import communicates
 from jaxckpt._graph.regions import Axes, Region, Seed, is_repeatable, overlap
 from jaxckpt._graph.sliced import Sliced, Slicing, narrowed
 from jaxckpt._graph.window import Window
+from jaxckpt._planner.ordering import fenced, gradients_together
 from jaxckpt._planner.recipe import Segment, Slices
 from jaxckpt._shardings import explicit_devices
 
@@ -43,27 +45,24 @@ def run_slices(graph: Graph, step: Slices, values: dict[int, Any], run_span: Run
         graph.run_nodes(region.before, values)
         values.update(zip(loop.outputs, loop.early([values[v] for v in loop.inputs]), strict=True))
     else:
-        made = (value for at in region.before for value in graph.nodes[at].outputs)
+        made = dict.fromkeys(value for at in region.before for value in graph.nodes[at].outputs)
+        read = [*(v for at in region.before for v in graph.nodes[at].inputs), *loop.inputs]
+        inputs = [v for v in dict.fromkeys(read) if v not in made and v not in axes.formulas]
         kept = [value for value in made if loop.leaves(value) and value not in graph.constants]
 
-        def whole() -> list[Any]:
-            local = dict(values)
+        def whole(*args: Any) -> list[Any]:
+            local = values | dict(zip(inputs, args, strict=True))
             graph.run_nodes(region.before, local)
             return [*(local[v] for v in kept), *loop.late([local[v] for v in loop.inputs])]
 
         # This one keeps the region's inputs alone: not their slices, nor what is made before.
-        run, results = jax.checkpoint(whole), [*kept, *loop.outputs]
-        made_here = _fenced(run, loop.types(results)) if step.fenced else run()
+        args, results = [values[value] for value in inputs], [*kept, *loop.outputs]
+        args = gradients_together(args) if step.ordered else args
+        run = functools.partial(jax.checkpoint(whole), *args)
+        made_here = fenced(run, loop.types(results)) if step.fenced else run()
         values.update(zip(results, made_here, strict=True))
     graph.run_nodes(region.after, values)
     return True
-
-
-def _fenced(run: Callable[[], list[Any]], types: list[Any]) -> list[Any]:
-    """`run()`, in a branch that is always taken. The CPU's scheduler allocates the results of every
-    loop when the program starts, but those within a branch only when it runs."""
-    always = jax.lax.optimization_barrier(True)
-    return jax.lax.cond(always, run, lambda: list(map(zeros_like_aval, types)))
 
 
 def _fits(graph: Graph, axes: Axes, region: Region, step: Slices) -> bool:
@@ -77,11 +76,12 @@ def _fits(graph: Graph, axes: Axes, region: Region, step: Slices) -> bool:
 
 def may_go_early(graph: Graph, node: Node) -> bool:
     """Whether a node's derivative can be taken before the cotangent is known, and scaled after.
-    In float16 it cannot, since the cotangent is what keeps it from vanishing."""
+    In float16 it cannot, since the cotangent is what keeps it from vanishing, nor where it reads
+    other devices' cotangents."""
     avals = [graph.avals[value] for value in (*node.inputs, *node.outputs)]
     avals += [aval for body in node.bodies for inner in body.walk() for aval in inner.avals]
     floats = {aval.dtype for aval in avals if is_inexact(aval)}
-    return floats <= _WIDE_RANGE and is_repeatable(node.eqn)
+    return floats <= _WIDE_RANGE and is_repeatable(node.eqn) and not communicates(node.eqn)
 
 
 @dataclasses.dataclass
@@ -111,7 +111,11 @@ class _Loop:
         if result is None or result not in self.outputs or whole.avals[result].shape:
             return False
         allowed = (may_go_early(whole, whole.nodes[at]) for at in self.region.ways)
-        return self.region.states[result] is Part.SUM and not isinstance(self.graph, Sliced) and all(allowed)
+        return (
+            self.region.states[result] is Part.SUM
+            and not isinstance(self.graph, Sliced)
+            and all(allowed)
+        )
 
     def _body(self, window: Window, args: list[Any]) -> list[Any]:
         skipped = [*self.region.before, *self.region.after]
@@ -130,7 +134,7 @@ class _Loop:
             for at, (x, dim) in enumerate(zip(args, self._dims, strict=True))
             if dim is None and is_inexact(aval := jax.typeof(x)) and wide(aval.dtype) != aval.dtype
         ]
-        widened = {at: jnp.asarray(args[at], wide(args[at].dtype)) for at in narrow}
+        widened = {at: _widened(args[at]) for at in narrow}
         args = [jax.lax.stop_gradient(x) if at in widened else x for at, x in enumerate(args)]
 
         def body(window: Window, pieces: list[Any]) -> list[Any]:
@@ -158,7 +162,7 @@ class _Loop:
             outputs, gradients = _sealed(loop)(list(args))
             changes = self._other_tangents(args, tangents, varied, outputs, scalar)
             terms = (
-                jnp.sum(g * jnp.asarray(tangents[at], g.dtype)).astype(outputs[scalar].dtype)
+                jnp.sum(_widened(g) * _widened(tangents[at])).astype(outputs[scalar].dtype)
                 for at, g in zip(varied, gradients, strict=True)
             )
             changes[scalar] = sum(terms, start=jnp.zeros_like(outputs[scalar]))
@@ -181,7 +185,12 @@ class _Loop:
         states = [Part.SUM if self._dims[at] is None else self._dims[at] for at in varied]
         types = self.types(self.outputs) + [jax.typeof(args[at]) for at in varied]
         made = self._over_slices(body, args, [*self._states, *states], types)
-        return self._finished(made[: len(self.outputs)]), made[len(self.outputs) :]
+        count = len(self.outputs)
+        rounded = [g.astype(t.dtype) for g, t in zip(made[count:], types[count:], strict=True)]
+        # The wider sums are freed here, rather than whenever their readers come to run.
+        if any(g.dtype != total.dtype for g, total in zip(rounded, made[count:], strict=True)):
+            rounded = jax.lax.optimization_barrier(rounded)
+        return self._finished(made[:count]), rounded
 
     def _other_tangents(
         self,
@@ -243,7 +252,9 @@ class _Loop:
 
         def trip(sums: dict[int, Any], window: Window, pieces: list[Any]) -> Any:
             made = dict(enumerate(body(window, _replaced(args, sliced, pieces))))
-            sums = {at: total + jnp.asarray(made.pop(at), total.dtype) for at, total in sums.items()}
+            sums = {
+                at: total + jnp.asarray(made.pop(at), total.dtype) for at, total in sums.items()
+            }
             return sums, made
 
         sums = {at: _zero(types[at]) for at, state in enumerate(states) if state is Part.SUM}
@@ -287,6 +298,10 @@ def _sealed(fun: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 
 def _replaced(items: Sequence[Any], positions: list[int], new: Sequence[Any]) -> list[Any]:
     return list((dict(enumerate(items)) | dict(zip(positions, new, strict=True))).values())
+
+
+def _widened(x: Any) -> jax.Array:
+    return jnp.asarray(x, wide(jax.typeof(x).dtype))
 
 
 def _zero(aval: Any) -> Any:

@@ -4,9 +4,10 @@ import collections
 from collections.abc import Iterator
 
 from jaxckpt._graph.costs import Profile
+from jaxckpt._graph.regions import Axes
 from jaxckpt._planner.figures import Figures
-from jaxckpt._planner.recipe import Choice, Loop, Recipe, Segment, children
-from jaxckpt._report.values import fates, printable_line
+from jaxckpt._planner.recipe import Choice, Loop, Recipe, Segment, Slices, children
+from jaxckpt._report.values import describe, fates, printable_line, sliced_values
 from jaxckpt._sizes import format_bytes
 
 CANNOT_OFFLOAD = "The program asks to offload, which saves nothing on this back end."
@@ -42,7 +43,7 @@ def plan_table(profile: Profile, choice: Choice, figures: Figures) -> str:
     for value in fates(profile, recipe):
         counts[value[:5]] += value.copies
     rows: list[tuple[str, ...]] = [("", "bytes", "count", "value", "made by", "at")]
-    for fate in ("kept", "offloaded", "recomputed"):
+    for fate in ("kept", "offloaded", "recomputed", "sliced"):
         groups = [(key[4] * n, n, *key[1:4]) for key, n in counts.items() if key[0] == fate and n]
         groups.sort(reverse=True)
         rows += [(fate, format_bytes(size), str(n), *rest) for size, n, *rest in groups[:_ROWS]]
@@ -53,7 +54,7 @@ def plan_table(profile: Profile, choice: Choice, figures: Figures) -> str:
 
 
 _SAVED_BY = {
-    "checkpointing": "checkpointing and offload (enable_gradient_checkpointing)",
+    "checkpointing": "checkpointing, slicing and offload (enable_gradient_checkpointing)",
     "in place": "updating the state in place (enable_in_place_operations)",
     "reuse": "computing equal values once, in the graph (enable_tensor_reuse)",
     "late values": "making values late, in the graph (enable_lifetime_optimization)",
@@ -63,7 +64,9 @@ _SAVED_BY = {
 
 def _savings(savings: dict[str, int], split: bool) -> list[str]:
     how = _SAVED_BY | (
-        {"checkpointing": "checkpointing, offload and any automatic split"} if split else {}
+        {"checkpointing": "checkpointing, slicing, offload and any automatic split"}
+        if split
+        else {}
     )
     return [f"  saved     {format_bytes(n)} by {how[name]}" for name, n in savings.items() if n > 0]
 
@@ -92,9 +95,19 @@ def _loops(profile: Profile, recipe: Recipe) -> Iterator[str]:
         if isinstance(step, Loop):
             runs = " + ".join(" x ".join(map(str, run.shape)) for run in step.runs)
             yield f"scan      {runs} trips, at {printable_line(node)}"
+        if isinstance(step, Slices):
+            yield f"slices    {_slices(profile, step)}"
         for index, child in enumerate(children(step)):
-            inside = profile if isinstance(step, Segment) else bodies[index % len(bodies)]
+            inside = profile if isinstance(step, Segment | Slices) else bodies[index % len(bodies)]
             yield from _loops(inside, child)
+
+
+def _slices(profile: Profile, step: Slices) -> str:
+    """A loop over slices, by the largest value that it never makes whole."""
+    graph, dims = profile.graph, sliced_values(profile, step)
+    value = max(dims, key=graph.sizes.__getitem__)
+    largest = describe(graph, graph.nodes[Axes.of(graph).makers[value]], value)
+    return f"{step.trips} along axis {dims[value]} of {largest.type}, at {largest.line}"
 
 
 def _align(rows: list[tuple[str, ...]]) -> Iterator[str]:

@@ -8,12 +8,13 @@ from jaxckpt._graph.costs import Profile
 from jaxckpt._graph.ir import Graph, Node
 from jaxckpt._graph.primitives import Kind
 from jaxckpt._graph.rebuild import scan_operands
+from jaxckpt._graph.regions import Axes, Seed
 from jaxckpt._graph.source import user_line
-from jaxckpt._planner.recipe import Call, Loop, Recipe, Run, Segment
+from jaxckpt._planner.recipe import Call, Loop, Recipe, Run, Segment, Slices
 
 
 class Value(NamedTuple):
-    fate: str  # "kept", "offloaded" or "recomputed"
+    fate: str  # "kept", "offloaded", "recomputed" or "sliced"
     type: str
     operation: str
     line: str
@@ -37,16 +38,29 @@ def printable_line(node: Node) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in user_line(node.source))
 
 
+def sliced_values(profile: Profile, step: Slices) -> dict[int, int]:
+    """The values that a loop makes a slice at a time, with the dimension that it slices."""
+    ways, _ = Axes.of(profile.graph).thread(Seed(*step.axis))
+    return {
+        value: dim
+        for at, way in ways.items()
+        if step.start <= at < step.stop
+        for value, dim in zip(profile.graph.nodes[at].outputs, way.outputs, strict=True)
+        if isinstance(dim, int)
+    }
+
+
 def fates(profile: Profile, recipe: Recipe, count: int = 1) -> Iterator[Value]:
     """What becomes of each value that the backward pass needs, in `count` runs of the graph."""
     graph = profile.graph
     steps = {step.start: step for step in recipe}
     segment_at = {
-        at: step
+        at: step if isinstance(step, Segment) else Segment(step.start, step.stop)
         for step in recipe
-        if isinstance(step, Segment)
+        if isinstance(step, Segment | Slices)
         for at in range(step.start, step.stop)
     }
+    sliced = {value for step in _all_slices(recipe) for value in sliced_values(profile, step)}
     offloaded = {value for step in segment_at.values() for value in step.offloaded}
     needed: dict[int, set[Segment | None]] = {}  # By whom: a segment, or the plain nodes.
     for at in reversed(range(len(graph.nodes))):
@@ -64,14 +78,24 @@ def fates(profile: Profile, recipe: Recipe, count: int = 1) -> Iterator[Value]:
             elif readers:
                 runs = True
                 if cost.kind is not Kind.VIEW:
-                    yield describe(graph, node, value, "recomputed", count)
+                    fate = "sliced" if value in sliced else "recomputed"
+                    yield describe(graph, node, value, fate, count)
         for value in node.inputs if runs else cost.reads:
             needed.setdefault(value, set()).add(owner)
         if cost.bodies and cost.reads:
             step = steps.get(at) if segment is None else None
             inner = _body_fates(profile, at, step, count)
             again = segment is not None or node.name == "remat2"
-            yield from (value._replace(fate="recomputed") if again else value for value in inner)
+            fate = "recomputed" if sliced.isdisjoint(node.outputs) else "sliced"
+            for found in inner:
+                yield found._replace(fate=fate) if again and found.fate != "sliced" else found
+
+
+def _all_slices(recipe: Recipe) -> Iterator[Slices]:
+    """Those of this graph, and not of its bodies."""
+    for step in recipe:
+        yield from [step] if isinstance(step, Slices) else []
+        yield from _all_slices(step.inner) if isinstance(step, Segment | Slices) else []
 
 
 def _body_fates(profile: Profile, at: int, step: object, count: int) -> Iterator[Value]:

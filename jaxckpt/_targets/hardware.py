@@ -40,9 +40,13 @@ class Hardware:
         return self.platform != "cpu"
 
     @property
-    def working_set_factor(self) -> float:
+    def puts_off_gradients(self) -> bool:
+        """Whether the scheduler delays a weight's gradient, and so keeps the values that it reads."""
+        return self.platform == "gpu"
+
+    def working_set_factor(self, ordered: bool) -> float:
         """A segment's compiled working set over the modelled one: these compilers run ahead."""
-        return {"tpu": 1.3, "gpu": 1.8}.get(self.platform, 1)
+        return {"tpu": 1.3, "gpu": 1.3 if ordered else 1.8}.get(self.platform, 1)
 
     @property
     def fuses_into_matmuls(self) -> bool:

@@ -1,0 +1,167 @@
+"""Every way that the table and the analysis find is run in slices, against the whole."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxckpt import MemoryOptimizationConfig
+from jaxckpt._graph.axes import AXES, _elementwise
+from jaxckpt._graph.primitives import equations
+from jaxckpt._graph.regions import Axes
+from jaxckpt._graph.trace import trace
+from jaxckpt._planner import rewrite
+from jaxckpt._planner.recipe import Slices
+from tests.models import normal
+
+KEY = jax.random.key(1)
+INDICES = np.array([[3, 0, 1, 1, 2, 0], [0, 2, 3, 3, 1, 1]] * 2)
+
+
+@jax.custom_vjp
+def clipped(x, w, decayed):
+    return jnp.sin(x) @ w
+
+
+clipped.defvjp(
+    lambda x, w, decayed: (jnp.sin(x) @ w, (x, w, decayed)),
+    lambda kept, g: (
+        jnp.clip(g @ kept[1].T, -0.5, 0.5),
+        jnp.einsum("abi,abj->ij", kept[0], g),
+        kept[2],
+    ),
+)
+
+
+@jax.custom_vjp
+def centers_its_cotangent(x):
+    return x * 2
+
+
+centers_its_cotangent.defvjp(lambda x: (x * 2, None), lambda _, g: (g - g.mean(0),))
+
+
+@jax.custom_jvp
+def accumulates_its_tangent(x):
+    return x * 2
+
+
+accumulates_its_tangent.defjvp(lambda xs, ts: (xs[0] * 2, ts[0].cumsum(1)))
+
+
+def recurrent(x):
+    def cell(carry, row):
+        h, count = carry
+        h = jnp.tanh(h @ x[0, :5] + row) * count
+        return (h, count + 1), (h, (h**2).mean())
+
+    return lax.scan(cell, (jnp.zeros((6, 5)), 1.0), x)
+
+
+def per_row_keys(x):
+    def drop(key, row):
+        key = jax.random.wrap_key_data(jax.random.key_data(jax.random.split(key)[1]))
+        return row * jax.random.bernoulli(jax.random.fold_in(key, 3), 0.5, row.shape)
+
+    return jax.vmap(drop)(jax.random.split(KEY, 4), x)
+
+
+# For an `x` of shape [4, 6, 5]: a function, and the dimensions of `x` that pass all through it.
+CASES = {
+    "broadcast": (lambda x: jnp.broadcast_to(x[:, None, :, :1], (4, 2, 6, 3)), {0, 1}),
+    "transpose": (lambda x: x.transpose(2, 0, 1), {0, 1, 2}),
+    "merge": (lambda x: x.reshape(24, 5), {0, 2}),
+    "split": (lambda x: x.reshape(2, 2, 1, 30).squeeze(2), {0, 1}),
+    "sums": (lambda x: (x.sum((0, 2)) / 3, (x > 0).sum(), x.mean()), {0, 1, 2}),
+    "ties": (lambda x: (jnp.round(x).max((0, 1)), jnp.round(x).min()), {0, 1, 2}),
+    "tied maximum": (lambda x: (x - lax.stop_gradient(x - jnp.round(x))).max((0, 1)), {0, 1, 2}),
+    "booleans": (lambda x: ((x > 1).any(0), (x > -2).all(1), x.argmax(2), x.argmin(2)), {0, 1}),
+    "product": (lambda x: x.prod(1), {0, 2}),
+    "matmul": (lambda x: jnp.einsum("abc,adc->abd", x, normal(4, 3, 5)), {0, 1, 2}),
+    "pairs of rows": (lambda x: jnp.einsum("abc,dbc->ad", x, x), {1, 2}),
+    "convolution": (lambda x: lax.conv(x, normal(2, 6, 3), (2,), "SAME"), {0, 1}),
+    "kernel": (lambda x: lax.conv(normal(2, 6, 9), x, (1,), "VALID"), {0, 1}),
+    "take": (lambda x: jnp.take_along_axis(x, INDICES[..., None], 2), {0, 1}),
+    "lookup": (lambda x: x[np.arange(4), INDICES[:, 0]], {0, 1, 2}),
+    "out of bounds": (
+        lambda x: x.at[np.array([9, 1, 3]), np.array([0, 7, 2])].get(mode="fill", fill_value=2),
+        {0, 1, 2},
+    ),
+    "scatter": (lambda x: x.at[:, 1].set(x[:, 0]).at[:, :, 2].add(1), {0}),
+    "scatter by row": (lambda x: jax.vmap(lambda x, i: x.at[i].add(x))(x, INDICES), {0, 2}),
+    "edges": (lambda x: jnp.pad(x, ((0, 0), (1, 0), (0, 0)))[:, :-1, ::-1], {0}),
+    "dynamic": (lambda x: lax.dynamic_update_slice(x, lax.dynamic_slice(x, (1, 2, 0), (4, 2, 5)), (0, 1, 0)), {0, 2}),
+    "joins": (lambda x: jnp.concatenate(jnp.split(jnp.tile(x, (1, 2, 1)), 3, 1), 2), {0}),
+    "stacks": (lambda x: jnp.stack(jnp.unstack(x, axis=1), 0), {0, 2}),
+    "scans": (lambda x: lax.cumlogsumexp(lax.cummax(lax.cummin(x.cumsum(1).cumprod(1), 1), 1), 1), {0, 2}),
+    "order": (lambda x: (jnp.sort(x, 1), lax.top_k(x, 2)), {0}),
+    "windows": (
+        lambda x: [
+            lax.reduce_window(x, first, op, (1, 2, 1), (1, 1, 1), "SAME")
+            for first, op in ((0.0, lax.add), (-np.inf, lax.max), (np.inf, lax.min))
+        ],
+        {0, 2},
+    ),
+    "bits": (lambda x: lax.bitcast_convert_type(x, jnp.uint8), {0, 1, 2}),
+    "mask": (lambda x: jnp.where(jnp.tril(jnp.ones((6, 5), bool)), x, jnp.arange(5.0)), {0, 1, 2}),
+    "dropout": (lambda x: x * jax.random.bernoulli(KEY, 0.5, x.shape), {0, 1, 2}),
+    "keys": (per_row_keys, {0, 1, 2}),
+    "softmax": (lambda x: jax.nn.softmax(jax.nn.relu(x), 1), {0, 2}),
+    "batch statistics": (lambda x: x - x.mean(0), {1, 2}),
+    "custom_vjp": (lambda x: clipped(x, normal(5, 5), 2.0), {0, 1, 2}),
+    "its weight": (lambda x: clipped(x, x[0, :5], x[1, 1, 1]), set()),
+    "mixing backward": (centers_its_cotangent, {1, 2}),
+    "mixing forward": (accumulates_its_tangent, {0, 2}),
+    "scan": (recurrent, set()),
+    "rows of a scan": (lambda x: lax.scan(lambda h, r: (jnp.sin(h + r), r.sum()), jnp.zeros((6, 5)), x), {1, 2}),
+    "cond": (lambda x: lax.cond(True, lambda x: x.cumsum(0), jnp.zeros_like, x), {1, 2}),
+    "checkpoint": (jax.checkpoint(lambda x: jnp.sin(x).cumsum(2)), {0, 1}),
+    "unknown": (lambda x: jnp.fft.rfft(x).real, set()),
+}  # fmt: skip
+
+
+def traced(name):
+    def fun(x):
+        return jax.tree.leaves(CASES[name][0](x * 1.5))
+
+    return trace(fun, [normal(4, 6, 5)], {}, MemoryOptimizationConfig(), "test")
+
+
+def results_and_gradient(program, recipe, x):
+    def scalar(x):
+        results = rewrite.run(program, recipe, [x])
+        return sum(jnp.sin(y).sum() for y in results if y.dtype == jnp.float32) + 0.0, results
+
+    return jax.grad(scalar, has_aux=True)(x)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_slices_give_the_results_and_gradient_of_the_whole(name):
+    program = traced(name)
+    axes, recipes, passing = Axes.of(program.graph), [], set()
+    (first,) = axes.readers[program.graph.inputs[0]]
+    for seed in axes.threads():
+        ways, stop = axes.thread(seed)
+        length = axes.region(ways, range(stop)).length
+        if first in ways and stop == len(program.graph.nodes):
+            passing.add(ways[first].inputs[0])
+        # Slices of 2 with a remainder, or single ones, or in two blocks as on two devices.
+        size, blocks = {5: (2, 1), 6: (2, 2)}.get(length, (1, 1))
+        recipes += [(Slices(0, stop, seed, length, size, blocks),)] if length > 1 else []
+    assert passing == CASES[name][1]
+
+    def every_way(x):
+        return [results_and_gradient(program, recipe, x) for recipe in [(), *recipes]]
+
+    whole, *sliced = jax.jit(every_way)(*program.arrays)
+    for ours in sliced:
+        for got, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(whole), strict=True):
+            np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_cases_cover_the_table():
+    nodes = (node for name in CASES for node in traced(name).graph.nodes)
+    seen = {eqn.primitive.name for node in nodes for eqn in equations(node.eqn)}
+    others = {name for name, rule in AXES.items() if rule is not _elementwise}
+    assert others - seen == {"psum", "psum_invariant"}  # These are in test_slices.py.
