@@ -1,5 +1,6 @@
-"""`train_step` and `remat` for functions that take Flax NNX models and change their state."""
+"""`train_step`, `plan` and `remat` for functions that take Flax NNX models and change them."""
 
+import dataclasses
 import functools
 import inspect
 import os
@@ -12,22 +13,44 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxckpt import _remat
+from jaxckpt import _plan, _remat
 from jaxckpt._config import Config, MemoryOptimizationConfig
 from jaxckpt._errors import ConfigError
-from jaxckpt._loss import Loss
+from jaxckpt._loss import Loss, check_pair
 from jaxckpt._planner.estimate import Strategy
 from jaxckpt._step.placement import DATA
 from jaxckpt._step.state import TrainState
 from jaxckpt._step.step import OTHER_MODEL, TrainStep, step_config
 from jaxckpt._strategies import GradientAccumulationStrategy, GradientCheckpointingStrategy
 
-__all__ = ["remat", "train_step"]
+__all__ = ["plan", "remat", "train_step"]
 
 
 def _for_this_device(keys: jax.Array) -> jax.Array:
     index = jax.lax.axis_index(DATA)
     return jax.vmap(lambda key: jax.random.fold_in(key, index))(keys.ravel()).reshape(keys.shape)
+
+
+def _split(model: Any, wrt: nnx.filterlib.Filter, caller: str) -> Any:
+    """The model's structure, the variables to train, and the others."""
+    if not isinstance(model, nnx.Module):
+        raise ConfigError(f"{caller}: {type(model).__name__} is not an nnx.Module.")
+    parts: Any = nnx.split(model, wrt, ...)
+    if not jax.tree.leaves(parts[1]):
+        raise ConfigError(f"wrt: {wrt!r} matches none of the model's variables.")
+    return parts
+
+
+def _with_changes(objects: Any, run: Callable[[], Any]) -> tuple[Any, Any]:
+    """The result of `run()`, and the variables of `objects` that it changes or adds."""
+    before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(objects))}
+    result = run()
+    changed = [
+        (path, variable)
+        for path, variable in nnx.to_flat_state(nnx.state(objects))
+        if list(map(id, jax.tree.leaves(variable))) != list(map(id, before.get(path, ())))
+    ]
+    return result, nnx.from_flat_state(changed)
 
 
 class _ModelStep(TrainStep):
@@ -80,12 +103,7 @@ class _ModelStep(TrainStep):
 
     def init(self, model: Any, *, key: Any = None) -> TrainState:  # type: ignore[override]
         """The first state, which holds copies: `model` itself is never changed."""
-        if not isinstance(model, nnx.Module):
-            raise ConfigError(f"nnx.train_step: {type(model).__name__} is not an nnx.Module.")
-        parts: Any = nnx.split(model, self._wrt, ...)
-        graphdef, params, rest = parts
-        if not jax.tree.leaves(params):
-            raise ConfigError(f"wrt: {self._wrt!r} matches none of the model's variables.")
+        graphdef, params, rest = _split(model, self._wrt, "nnx.train_step")
         if self._graphdef not in (None, graphdef):
             raise ConfigError(OTHER_MODEL)
         self._graphdef = graphdef
@@ -119,9 +137,56 @@ def train_step(
     Only the variables that match `wrt` are trained. The others (frozen weights, batch statistics
     and random streams) are carried, and get no gradient, accumulator or optimizer state.
     """
+    if isinstance(optimizer, nnx.Optimizer):
+        raise ConfigError(
+            "nnx.train_step: the step holds the optimizer's state itself. Give it the optax "
+            "transformation (optimizer.tx) and wrt=, or keep your own step with jaxckpt.nnx.plan."
+        )
     return _ModelStep(
         loss_fn, optimizer, step_config(config, budget, fields), mesh, target, saved, wrt
     )
+
+
+def plan(
+    fun: Callable[..., Any],
+    model: nnx.Module,
+    *args: Any,
+    wrt: nnx.filterlib.Filter = nnx.Param,
+    budget: int | float | str | None = None,
+    target: str | None = None,
+    has_aux: bool = False,
+    memory: MemoryOptimizationConfig | None = None,
+    saved: str | os.PathLike[str] | None = None,
+) -> _plan.Plan:
+    """`jaxckpt.plan` for a `fun(model, *args)`, differentiated in the variables that match `wrt`.
+
+    Give the plan's `fn` to `nnx.value_and_grad`. What it changes in the model stays changed.
+    Planning itself changes nothing.
+    """
+    if not callable(fun):
+        raise ConfigError(
+            "nnx.plan: give a function and its arguments, as in plan(loss_fn, model, batch)."
+        )
+
+    def pure(params: Any, rest: Any, graphdef: Any, *args: Any, **kwargs: Any) -> Any:
+        model = nnx.merge(graphdef, params, rest, copy=True)
+        result, changed = _with_changes(model, lambda: fun(model, *args, **kwargs))
+        loss, aux = check_pair(result, "nnx.plan") if has_aux else (result, None)
+        return loss, (aux, changed)
+
+    pure.__name__ = getattr(fun, "__name__", "the loss")
+    graphdef, params, rest = _split(model, wrt, "nnx.plan")
+    options: Any = {"budget": budget, "target": target, "memory": memory, "saved": saved}
+    found = _plan.plan(pure, params, rest, graphdef, *args, has_aux=True, **options)
+
+    @functools.wraps(fun, updated=())
+    def planned(model: nnx.Module, *args: Any, **kwargs: Any) -> Any:
+        graphdef, params, rest = _split(model, wrt, "nnx.plan")
+        loss, (aux, changed) = found.fn(params, rest, graphdef, *args, **kwargs)
+        nnx.update(model, changed)
+        return (loss, aux) if has_aux else loss
+
+    return dataclasses.replace(found, fn=planned)
 
 
 def remat(
@@ -144,14 +209,8 @@ def remat(
     @functools.wraps(fun, updated=())
     def pure(state: Any, merge: Callable[[Any], Any]) -> tuple[Any, Any]:
         module, args, kwargs = call = merge(state)
-        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(call))}
-        result = function(*([] if module is None else [module]), *args, **kwargs)
-        changed = [
-            (path, variable)
-            for path, variable in nnx.to_flat_state(nnx.state(call))
-            if list(map(id, jax.tree.leaves(variable))) != list(map(id, before.get(path, ())))
-        ]
-        return result, nnx.from_flat_state(changed)
+        own = [] if module is None else [module]
+        return _with_changes(call, lambda: function(*own, *args, **kwargs))
 
     recomputed = _remat.remat(pure, strategy, memory=memory)
 

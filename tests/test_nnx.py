@@ -102,7 +102,29 @@ def test_a_frozen_weight_that_the_loss_changes_stays_changed():
     assert step.model(step(step.init(Model()), normal(8, 4))[0]).dense.bias[0] == 2
 
 
+def test_a_plan_keeps_the_gradient_and_the_changes_in_less_memory():
+    def twice(model, x):
+        return loss(model, model(x)), x.sum()
+
+    ours, plain, x = Model(), Model(), normal(4096, 4)
+    shapes = nnx.eval_shape(Model), jax.ShapeDtypeStruct(x.shape, x.dtype)
+    plan = jaxckpt.nnx.plan(twice, *shapes, wrt=nnx.LoRAParam, budget="min", has_aux=True)
+    assert plan.peak_bytes < plan.baseline_bytes
+    got, expected = (
+        nnx.jit(nnx.grad(fun, argnums=nnx.DiffState(0, nnx.LoRAParam), has_aux=True))(model, x)
+        for fun, model in [(plan.fn, ours), (twice, plain)]
+    )
+    chex.assert_trees_all_close(got, expected, rtol=1e-4, atol=1e-6)
+    chex.assert_trees_all_close(arrays(nnx.state(ours)), arrays(nnx.state(plain)), atol=1e-6)
+
+
 def test_bad_input_is_explained():
+    with pytest.raises(jaxckpt.ConfigError, match=r"optimizer\.tx"):
+        jaxckpt.nnx.train_step(loss, nnx.Optimizer(Model(), SGD, wrt=nnx.Param))
+    with pytest.raises(jaxckpt.ConfigError, match=r"jaxckpt\.nnx\.train_step"):
+        jaxckpt.train_step(loss, SGD).init(Model())
+    with pytest.raises(jaxckpt.ConfigError, match=r"^nnx\.plan: dict is not an nnx\.Module"):
+        jaxckpt.nnx.plan(loss, {}, normal(8, 4))
     with pytest.raises(jaxckpt.ConfigError, match=r"^wrt: .*none"):
         jaxckpt.nnx.train_step(loss, SGD, wrt=nnx.Cache).init(Model())
     step, model = jaxckpt.nnx.train_step(loss, SGD), Model()

@@ -103,7 +103,8 @@ def _check(params: Any, key: Any, model_state: Any, placement: Placement) -> Non
         if not jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.inexact):
             raise ConfigError(
                 f"train_step: {path} has dtype {dtype}, which has no gradient. "
-                "Make it floating point, or move it to model_state."
+                "Make it floating point, or move it to model_state. For an NNX model, "
+                "jaxckpt.nnx.train_step does that."
             )
     if key is not None:
         typed = is_array(key) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)

@@ -188,8 +188,10 @@ class TrainStep:
 
     def _plan_for(self, state: TrainState, batch: Any) -> _Planned:
         if not isinstance(state, TrainState):
+            library = "flax " if type(state).__module__.startswith("flax") else ""
             raise ConfigError(
-                f"train_step: the state is a {type(state).__name__}. Make it with step.init."
+                f"train_step: the state is a {library}{type(state).__name__}. Make it with "
+                "step.init, or keep your own state and step, and use jaxckpt.plan on the loss."
             )
         check_arrays(batch, "batch", "Leave it out of the batch, or close over it in the loss.")
         placement = self._placement((state, batch))
