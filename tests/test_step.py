@@ -366,10 +366,10 @@ def test_the_report_says_what_each_setting_saved():
 
     def report(**off):
         step = jaxckpt.train_step(loss, SGD, budget="min", memory=off)
-        return str(step.plan(step.init(weights(4)), normal(512, 32)))
+        return str(step.plan(step.init(weights(2)), normal(512, 32)))
 
     whole = report()
-    assert "16.0 KiB by updating the state in place" in whole
+    assert "8.0 KiB by updating the state in place" in whole
     for field in (
         "gradient_checkpointing",
         "in_place_operations",

@@ -39,7 +39,7 @@ if __name__ == "__main__":
         cluster_detection_method="deactivate",
         coordinator_bind_address=f"127.0.0.1:{port}",
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-        shutdown_timeout_seconds=HEARTBEAT_SECONDS,
+        shutdown_timeout_seconds=1,  # No peer is left to wait for by then.
     )
     mesh = jax.sharding.Mesh(jax.devices(), "data")
     runs = [train(mesh, "overlapped", False), train(mesh, "synchronous", True)]
