@@ -2,7 +2,7 @@ site_name: jaxckpt
 site_description: The fastest JAX training step that fits a memory budget.
 strict: true
 use_directory_urls: false  # The built site also opens from a folder.
-exclude_docs: hooks.py
+exclude_docs: "*.py"
 hooks: [docs/hooks.py]
 watch: [jaxckpt]
 

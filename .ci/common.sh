@@ -4,6 +4,8 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+# uv installs no bytecode, and without it each new process takes seconds to import JAX.
+export PYTHONPYCACHEPREFIX="$scratch/bytecode" PYTHONDONTWRITEBYTECODE=
 
 python3 -m venv "$scratch/tools"
 "$scratch/tools/bin/pip" install --quiet uv
