@@ -144,8 +144,10 @@ def save(pretrained: Pretrained, params: Any, folder: Path) -> None:
     save_file(named, folder / WEIGHTS, metadata={"format": "pt"})
 
 
-def continuation(pretrained: Pretrained, params: Any, prompt: str, count: int = 24) -> str:
-    """The `count` tokens after `prompt`, each the likeliest."""
+def continuation(
+    pretrained: Pretrained, params: Any, prompt: str, count: int = 32, temperature: float = 0.8
+) -> str:
+    """`count` tokens to follow `prompt`. At temperature 0 each is the likeliest."""
     model, tokenizer = pretrained.model, pretrained.tokenizer
     count = min(count, model.n_positions - 1)
     start = (tokenizer.encode(prompt).ids or [pretrained.end_of_text])[count - model.n_positions :]
@@ -154,7 +156,8 @@ def continuation(pretrained: Pretrained, params: Any, prompt: str, count: int = 
     def extend(params: Any, tokens: jax.Array) -> jax.Array:
         def one_more(at: jax.Array, tokens: jax.Array) -> jax.Array:
             logits: Any = model.apply({"params": params}, tokens, jnp.ones_like(tokens, bool))
-            return tokens.at[0, at].set(logits[0, at - 1].argmax())
+            noise = jax.random.gumbel(jax.random.key(at), logits.shape[-1:])
+            return tokens.at[0, at].set((logits[0, at - 1] + temperature * noise).argmax())
 
         return jax.lax.fori_loop(len(start), tokens.shape[1], one_more, tokens)
 

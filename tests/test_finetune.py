@@ -158,7 +158,7 @@ def test_the_pretrained_weights_know_english(example):
         pytest.skip(f"{gpt2.DEFAULT} is not downloaded: run examples/finetune_gpt2.py once")
     pretrained = gpt2.find(weights.removesuffix(gpt2.WEIGHTS))
     params = gpt2.read_weights(pretrained)
-    assert gpt2.continuation(pretrained, params, "The president of the United", 1) == " States"
+    assert gpt2.continuation(pretrained, params, "The president of the United", 1, 0) == " States"
 
     sentence = "The children went to school in the morning, and came home in the afternoon."
     tokens = pretrained.tokenizer.encode(sentence).ids
