@@ -138,6 +138,7 @@ class TrainStep:
         return in_compute_dtype(fun, self.config)
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        """The next state, and the metrics. By default `state` is donated, and so used up."""
         if self._recorder is not None:
             self._recorder.make_room()
         state, metrics = self._run(state, batch)
