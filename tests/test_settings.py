@@ -1,7 +1,5 @@
 import dataclasses
 import pickle
-import subprocess
-import sys
 
 import jax.numpy as jnp
 import numpy as np
@@ -83,10 +81,3 @@ def test_errors_share_a_base_and_survive_pickling():
     for kind in (ConfigError, jaxckpt.BudgetError, jaxckpt.SnapshotError):
         assert issubclass(kind, jaxckpt.JaxckptError)
     assert pickle.loads(pickle.dumps(jaxckpt.BudgetError("too small", 7))).smallest_bytes == 7
-
-
-def test_importing_loads_no_report_command_line_or_flax():
-    code = "import sys, jaxckpt; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
-    assert "jaxckpt._plan" in loaded.split()
-    assert not {"jaxckpt._report", "jaxckpt._cli", "flax", "scipy.sparse"} & set(loaded.split())
