@@ -138,6 +138,7 @@ class TrainStep:
         return in_compute_dtype(fun, self.config)
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        """The next state, and the metrics. By default `state` is donated, and so used up."""
         if self._recorder is not None:
             self._recorder.make_room()
         state, metrics = self._run(state, batch)
@@ -188,8 +189,10 @@ class TrainStep:
 
     def _plan_for(self, state: TrainState, batch: Any) -> _Planned:
         if not isinstance(state, TrainState):
+            library = "flax " if type(state).__module__.startswith("flax") else ""
             raise ConfigError(
-                f"train_step: the state is a {type(state).__name__}. Make it with step.init."
+                f"train_step: the state is a {library}{type(state).__name__}. Make it with "
+                "step.init, or keep your own state and step, and use jaxckpt.plan on the loss."
             )
         check_arrays(batch, "batch", "Leave it out of the batch, or close over it in the loss.")
         placement = self._placement((state, batch))
