@@ -52,11 +52,12 @@ def is_threefry(dtype: Any) -> bool:
 
 
 def bits_follow_positions(eqn: Any) -> bool:
-    """Whether Threefry's `random_bits` is one hash of each element's position, of 32 bits. The
-    flag that says so was renamed in the equation's context in 0.11."""
-    names = ("jax_threefry_partitionable", "threefry_partitionable")
-    fits = eqn.params["bit_width"] <= 32 and eqn.outvars[0].aval.size < 2**32
-    return fits and len(eqn.outvars) == 1 and any(getattr(eqn.ctx, name, False) for name in names)
+    """Whether Threefry's `random_bits` is one hash of each element's position, which fits 32 bits.
+    From 0.11 it may draw several streams at once."""
+    with eqn.ctx.manager:
+        partitionable = jax.config.jax_threefry_partitionable
+    one_word = eqn.params["bit_width"] <= 32 and len(eqn.outvars) == 1
+    return partitionable and one_word and eqn.outvars[0].aval.size < 2**32
 
 
 def has_tpu_chips() -> bool:

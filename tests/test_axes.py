@@ -91,10 +91,18 @@ CASES = {
     "scatter": (lambda x: x.at[:, 1].set(x[:, 0]).at[:, :, 2].add(1), {0}),
     "scatter by row": (lambda x: jax.vmap(lambda x, i: x.at[i].add(x))(x, INDICES), {0, 2}),
     "edges": (lambda x: jnp.pad(x, ((0, 0), (1, 0), (0, 0)))[:, :-1, ::-1], {0}),
-    "dynamic": (lambda x: lax.dynamic_update_slice(x, lax.dynamic_slice(x, (1, 2, 0), (4, 2, 5)), (0, 1, 0)), {0, 2}),
+    "dynamic": (
+        lambda x: lax.dynamic_update_slice(
+            x, lax.dynamic_slice(x, (1, 2, 0), (4, 2, 5)), (0, 1, 0)
+        ),
+        {0, 2},
+    ),
     "joins": (lambda x: jnp.concatenate(jnp.split(jnp.tile(x, (1, 2, 1)), 3, 1), 2), {0}),
     "stacks": (lambda x: jnp.stack(jnp.unstack(x, axis=1), 0), {0, 2}),
-    "scans": (lambda x: lax.cumlogsumexp(lax.cummax(lax.cummin(x.cumsum(1).cumprod(1), 1), 1), 1), {0, 2}),
+    "scans": (
+        lambda x: lax.cumlogsumexp(lax.cummax(lax.cummin(x.cumsum(1).cumprod(1), 1), 1), 1),
+        {0, 2},
+    ),
     "order": (lambda x: (jnp.sort(x, 1), lax.top_k(x, 2)), {0}),
     "windows": (
         lambda x: [
@@ -114,11 +122,14 @@ CASES = {
     "mixing backward": (centers_its_cotangent, {1, 2}),
     "mixing forward": (accumulates_its_tangent, {0, 2}),
     "scan": (recurrent, set()),
-    "rows of a scan": (lambda x: lax.scan(lambda h, r: (jnp.sin(h + r), r.sum()), jnp.zeros((6, 5)), x), {1, 2}),
+    "rows of a scan": (
+        lambda x: lax.scan(lambda h, r: (jnp.sin(h + r), r.sum()), jnp.zeros((6, 5)), x),
+        {1, 2},
+    ),
     "cond": (lambda x: lax.cond(True, lambda x: x.cumsum(0), jnp.zeros_like, x), {1, 2}),
     "checkpoint": (jax.checkpoint(lambda x: jnp.sin(x).cumsum(2)), {0, 1}),
     "unknown": (lambda x: jnp.fft.rfft(x).real, set()),
-}  # fmt: skip
+}
 
 
 def traced(name):

@@ -40,7 +40,8 @@ def in_slices(fun, size, early=False, inner=lambda graph: ()):
         seed = max(whole, key=lambda seed: len(axes.thread(seed)[0]))
         length = axes.region(axes.thread(seed)[0], range(len(graph.nodes))).length
         scalar = graph.outputs[0] if early else None
-        step = Slices(0, len(graph.nodes), seed, length, size, 1, True, inner(graph), scalar)
+        step = Slices(0, len(graph.nodes), seed, length, size, ordered=True, fenced=True)
+        step = step._replace(inner=inner(graph), early=scalar)
         return rewrite.run(program, (step,), program.arrays)
 
     return sliced

@@ -41,7 +41,7 @@ def _passage(axes: "Axes", states: Sequence[State], widen: bool = False) -> Pass
     if region is None:
         return None
     results = tuple(region.states.get(value, Part.COPY) for value in axes.graph.outputs)
-    # A candidate for a maximum comes with its count of ties, which a program's type has no room for.
+    # A candidate for an extreme comes with its count of ties, for which a result has no room.
     return None if {Part.MAX, Part.MIN} & set(results) else Passage(axes, region, results)
 
 

@@ -33,13 +33,6 @@ class Cost:
     runs_once: bool = False
     closes_over_tracers: bool = False  # A custom derivative's rule does.
     bodies: tuple["Profile", ...] = ()
-    trips: int = 1
-
-    @functools.cached_property
-    def kernels(self) -> int:
-        """About how many kernels it launches."""
-        inner = sum(cost.kernels for body in self.bodies for cost in body.costs)
-        return self.trips * inner + (self.kind >= Kind.COSTLY)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -184,7 +177,6 @@ class Profiler:
             runs_once=runs_once(node.eqn)
             or any(cost.runs_once for body in bodies for cost in body.costs),
             bodies=bodies,
-            trips=node.trips,
         )
 
     def _derivative(self, graph: Graph, node: Node, varied: Sequence[bool]) -> Derivative | None:

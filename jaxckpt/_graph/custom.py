@@ -29,7 +29,7 @@ def rules(node: Node) -> list[Graph]:
     to cotangents. There are none if the rules cannot be traced by themselves."""
     operands, results = differentiable(node)
     avals = [var.aval for var in node.eqn.invars]
-    trees = []
+    trees: list[Any] = []
 
     def of_operands(args: Sequence[Any]) -> Callable[..., Any]:
         def apply(*varied: Any) -> Any:

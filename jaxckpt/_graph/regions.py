@@ -158,9 +158,12 @@ class Axes:
                 if way is None:
                     return ways, at
                 ways[at] = way
-            elif (way := self._unsliced_way(nodes[at], held)) is None:
+            else:
+                way = self._unsliced_way(nodes[at], held)
                 # Once no slice is left to read, the rest of the graph is no concern of this axis.
-                if not any(self._reads_parts(nodes[later], states) for later in due):
+                if way is None and not any(
+                    self._reads_parts(nodes[later], states) for later in due
+                ):
                     return ways, at
             outputs = way.outputs if way else [_LATE] * len(nodes[at].outputs)
             states.update(zip(nodes[at].outputs, outputs, strict=True))

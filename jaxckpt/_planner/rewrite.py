@@ -52,7 +52,7 @@ def _run_span(graph: Graph, span: Segment, values: dict[int, Any], barrier: bool
         node, step = graph.nodes[at], steps.get(at)
         if isinstance(step, Segment | Slices):
             if isinstance(step, Segment) or not run_slices(graph, step, values, _run_span):
-                segment = step if isinstance(step, Segment) else Segment(step.start, step.stop)
+                segment = step if isinstance(step, Segment) else Segment(*step[:2], (), step.inner)
                 _run_checkpoint(graph, segment, values, barrier)
             at = step.stop
             continue

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -26,7 +25,8 @@ from jaxckpt._planner.segments import (
     backward_bytes,
     measure_spans,
 )
-from jaxckpt._planner.slices import Proposal, Setting, Thread, find_threads, longest
+from jaxckpt._planner.slices import add_slices
+from jaxckpt._planner.threads import Setting
 from jaxckpt._shardings import explicit_devices
 from jaxckpt._targets.target import Target
 
@@ -166,7 +166,10 @@ class _GraphSearch:
         moves = self._with_levers(segments, self.search)
         most_flops = self.search.most_flops / self.context.trips
         if self.search.thresholds is None and self.search.slices:
-            _add_proposals(moves, self._slices(segments, most_flops))
+            # A body's own slices might lie along the axis of an outer loop, so it has none there.
+            unsliced = dataclasses.replace(self.search, slices=False)
+            inner_moves = functools.partial(self._with_levers, segments, unsliced)
+            add_slices(moves, self._setting(), inner_moves, self.nest_cuts, most_flops)
         if self.search.thresholds is None:
             # Nests that end early are moves for those that end later, which gives deeper levels.
             for end in self.nest_cuts[1:]:
@@ -244,35 +247,18 @@ class _GraphSearch:
             ends.tolist(), rows, [functools.partial(recipe, e, self.sets[s]) for e, s in pairs]
         )
 
-    def _slices(self, segments: list[Moves], most_flops: float) -> list[Proposal]:
-        context = self.context
-        setting = Setting(
-            self.profile, self.search.target, self.cuts, self.spans, self.barred,
-            context.holds_gradients, context.trips == 1, self.devices, self.ordered,
-        )  # fmt: skip
-        threads = find_threads(setting)
-        flat = [proposal for thread in threads for proposal in thread.flat()]
-        found = list(flat)
-        for thread in longest(threads):
-            # A body's own slices might lie along the same axis, so here it has none.
-            moves = self._with_levers(segments, dataclasses.replace(self.search, slices=False))
-            found += self._around(thread, moves, most_flops, thinnest=False)
-            if nested := list(thread.within(flat)):
-                _add_proposals(moves, nested)
-                found += self._around(thread, moves, most_flops, thinnest=True)
-        return found
-
-    def _around(
-        self, thread: Thread, moves: list[Moves], most_flops: float, thinnest: bool
-    ) -> Iterator[Proposal]:
-        """Long spans in slices, each of which holds a chain of `moves`."""
-        for end in thread.ends(self.nest_cuts):
-            inner = Chain(moves, end, most=32, weight=0, most_flops=most_flops)
-            for start in thread.starts(self.nest_cuts, end):
-                rows = inner.estimates(start)
-                points = frontier(rows[:, PEAK], rows[:, SECONDS], 12)
-                recipes = [functools.partial(inner.recipe, start, point) for point in points]
-                yield from thread.around(start, end, rows[points], recipes, thinnest=thinnest)
+    def _setting(self) -> Setting:
+        return Setting(
+            self.profile,
+            self.search.target.hardware,
+            self.cuts,
+            self.spans,
+            self.barred,
+            self.context.holds_gradients,
+            self.context.trips > 1,
+            self.devices,
+            self.ordered,
+        )
 
     def _with_levers(self, segments: list[Moves], search: Search) -> list[Moves]:
         moves = [choices.copy() for choices in segments]
@@ -315,16 +301,6 @@ class _GraphSearch:
             return (Segment(first, stop, (), inner.recipe(start, point), ordered=self.ordered),)
 
         moves.add([end] * len(rows), rows, [functools.partial(recipe, point) for point in points])
-
-
-def _add_proposals(moves: list[Moves], proposals: list[Proposal]) -> None:
-    spans = collections.defaultdict(list)
-    for proposal in proposals:
-        spans[proposal.start, proposal.end, proposal.early].append(proposal)
-    for (start, end, _), group in spans.items():
-        rows = np.array([proposal.estimates for proposal in group])
-        best = frontier(rows[:, PEAK], rows[:, SECONDS], 48).tolist()
-        moves[start].add([end] * len(best), rows[best], [group[at].recipe for at in best])
 
 
 def _bodies_key(node: Node) -> tuple[str, ...]:

@@ -28,7 +28,7 @@ from jaxckpt._shardings import explicit_devices
 # Runs a span of a graph, with or without barriers, and adds its results to the values.
 RunSpan = Callable[[Graph, Segment, dict[int, Any], bool], None]
 Body = Callable[[Window, list[Any]], list[Any]]
-_WIDE_RANGE = frozenset(map(np.dtype, (jnp.bfloat16, np.float32, np.float64)))
+_WIDE_RANGE = frozenset(np.dtype(kind) for kind in (jnp.bfloat16, "float32", "float64"))
 
 
 def run_slices(graph: Graph, step: Slices, values: dict[int, Any], run_span: RunSpan) -> bool:
@@ -38,9 +38,9 @@ def run_slices(graph: Graph, step: Slices, values: dict[int, Any], run_span: Run
     axes = graph.axes if isinstance(graph, Sliced) else Axes.of(graph)
     members = [at for at in range(step.start, step.stop) if graph.nodes[at].outputs]
     region = axes.region(axes.thread(Seed(*step.axis))[0], members)
-    if region is None or not _fits(graph, axes, region, step):
+    if region is None or (window := _window(graph, region, step)) is None:
         return False
-    loop = _Loop(graph, axes, region, step, run_span)
+    loop = _Loop(graph, axes, region, window, step, run_span)
     if loop.goes_early():
         graph.run_nodes(region.before, values)
         values.update(zip(loop.outputs, loop.early([values[v] for v in loop.inputs]), strict=True))
@@ -65,13 +65,16 @@ def run_slices(graph: Graph, step: Slices, values: dict[int, Any], run_span: Run
     return True
 
 
-def _fits(graph: Graph, axes: Axes, region: Region, step: Slices) -> bool:
-    if not region.length or region.length % step.length:
-        return False
-    if step.blocks % math.gcd(region.length, explicit_devices(axes.graph.avals)):
-        return False
+def _window(graph: Graph, region: Region, step: Slices) -> Window | None:
+    """The first slice, or None if the region cannot be sliced here. On an axis of another length,
+    as a smaller microbatch has, it is no larger than the one that was planned."""
     outer = graph.slicings if isinstance(graph, Sliced) else ()
-    return not any(overlap(slicing.region, region) for slicing in outer)
+    if any(overlap(slicing.region, region) for slicing in outer):
+        return None
+    length = region.length if region.length % step.length else step.length
+    blocks = math.gcd(length, math.lcm(step.blocks, explicit_devices(graph.avals)))
+    size = max(min(step.size, length) // blocks, 1)
+    return Window(0, size, length // blocks, blocks) if length else None
 
 
 def may_go_early(graph: Graph, node: Node) -> bool:
@@ -89,6 +92,7 @@ class _Loop:
     graph: Graph
     axes: Axes
     region: Region
+    window: Window
     step: Slices
     run_span: RunSpan
 
@@ -142,7 +146,7 @@ class _Loop:
             return self._body(window, pieces)
 
         def checkpointed(window: Window, pieces: list[Any]) -> list[Any]:
-            looped = window.size == self._window.size and self._window.length >= 2 * window.size
+            looped = window.size == self.window.size and self.window.length >= 2 * window.size
             return jax.checkpoint(body, prevent_cse=not looped)(window, pieces)
 
         types = self.types(self.outputs)
@@ -213,11 +217,6 @@ class _Loop:
         chosen, changes = ([side[at] for at in varied] for side in (args, tangents))
         return jax.jvp(lambda x: self.late(_replaced(args, varied, x)), [chosen], [changes])[1]
 
-    @functools.cached_property
-    def _window(self) -> Window:
-        blocks = self.step.blocks
-        return Window(0, self.step.size // blocks, self.step.length // blocks, blocks)
-
     @property
     def _states(self) -> list[State]:
         return [self.region.states[value] for value in self.outputs]
@@ -245,7 +244,7 @@ class _Loop:
         self, body: Body, args: list[Any], states: list[State], types: list[Any]
     ) -> list[Any]:
         """What `body` makes of all slices, put together as `states` say."""
-        window = self._window
+        window = self.window
         count, rest = divmod(window.length, window.size)
         sliced = [at for at, dim in enumerate(self._dims) if dim is not None]
         parts = [window.split(args[at], self._dims[at]) for at in sliced]

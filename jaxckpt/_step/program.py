@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jaxckpt._config import Config
 from jaxckpt._errors import FunctionError
 from jaxckpt._planner import estimate
-from jaxckpt._planner.recipe import Choice, slices
+from jaxckpt._planner.recipe import Choice
 from jaxckpt._shardings import spec_of
 from jaxckpt._step.combine import Combiner, Group
 from jaxckpt._step.microbatches import Split
@@ -163,8 +163,7 @@ class Program:
                     "over microbatches, so reduce each over its rows."
                 )
             # The smaller microbatches' graph may differ, as it often does for a single row.
-            differs = objective.profile.graph.structure != largest.profile.graph.structure
-            if recipe and objective is not largest and (differs or slices(recipe)):
+            if recipe and objective.profile.graph.structure != largest.profile.graph.structure:
                 recipe = estimate.by_budget(objective.profile, self.target, 0).recipe
             forward = functools.partial(objective.forward, recipe)
             groups.append(Group(trips, size, forward, objective.shapes))

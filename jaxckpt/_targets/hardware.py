@@ -41,8 +41,13 @@ class Hardware:
 
     @property
     def puts_off_gradients(self) -> bool:
-        """Whether the scheduler delays a weight's gradient, and so keeps the values that it reads."""
+        """Whether the scheduler delays a weight's gradient, and so keeps what it reads."""
         return self.platform == "gpu"
+
+    @property
+    def allocates_loops_early(self) -> bool:
+        """Whether the scheduler makes room for every loop's results when the program starts."""
+        return self.platform == "cpu"
 
     def working_set_factor(self, ordered: bool) -> float:
         """A segment's compiled working set over the modelled one: these compilers run ahead."""
