@@ -88,6 +88,9 @@ def error(tree, reference):
 def report(label, figures, checks):
     """Print one row, and return how many of its `checks`, by name, were missed."""
     missed = [name for name, holds in checks.items() if not holds]
-    cells = [f"{name}={value:.3g}" for name, value in figures.items()]
+    cells = [
+        f"{name}={value if isinstance(value, int) else format(value, '.4g')}"
+        for name, value in figures.items()
+    ]
     print(f"{label:22}", *cells, *(f"MISSED({name})" for name in missed), flush=True)
     return len(missed)

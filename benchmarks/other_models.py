@@ -32,5 +32,5 @@ if __name__ == "__main__":
     os.environ["JAXCKPT_CACHE_DIR"] = ""
     misses, cuts = zip(*map(score, sys.argv[1:] or MODELS), strict=True)
     median = statistics.median(cuts)
-    short = report("median", {"times_smaller": median}, {"memory": median >= 2.5})
+    short = report("median", {"times_smaller": median}, {"memory": median >= 4})
     sys.exit(bool(sum(misses) + short))

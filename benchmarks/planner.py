@@ -24,7 +24,8 @@ from benchmarks.measure import (
 from benchmarks.workloads import WORKLOADS
 
 MOST_WORK_AT_HALF = {"lstm": 1.25}
-MOST_OF_HAND_AT_MIN = {"unet": 0.7, "lstm": 0.13}
+MOST_OF_HAND_AT_MIN = {"lstm": 0.13}
+LEAST_CUT_AT_MIN = {"gpt": 25, "gpt_scanned": 15, "unet": 12}
 MOST_OF_PLAIN_WHEN_BALANCED = {"gpt": 0.65, "gpt_scanned": 0.65}
 
 
@@ -44,6 +45,7 @@ def score(name):
 
     half = peak(plain) - temporaries(plain) // 2
     least = MOST_OF_HAND_AT_MIN.get(name, 1) * temporaries(hand)
+    least = min(least, temporaries(plain) / LEAST_CUT_AT_MIN.get(name, 1))
     balanced = MOST_OF_PLAIN_WHEN_BALANCED.get(name, 0.85) * temporaries(plain)
     targets = {  # The budget, the most temporaries, and the most work.
         "roomy": (peak(plain), temporaries(plain), 1),

@@ -4,6 +4,7 @@
 With `--errors`, it prints the cost model's error on a smaller GPT for each target named.
 """
 
+import math
 import re
 import sys
 import time
@@ -15,13 +16,17 @@ import jaxckpt
 from benchmarks.measure import MIB, compile_gradient, peak, report, temporaries, work
 from benchmarks.workloads import gpt, gpt2_small
 
-BUDGETS = {"tpu-v5e": 3687 * MIB, "gpu-h100": 3133 * MIB}
+# The budget in MiB, the most work (None for that of checkpoints by hand), and the most M cycles.
+GOALS = {
+    "tpu-v5e": [(3687, 1.15, 210), (1400, 1.7, math.inf)],
+    "gpu-h100": [(3133, None, None), (1400, 1.7, None)],
+}
 
 
-def compile_for(target, loss, *args):
+def compile_for(target, loss, *args, **options):
     mesh = jax.sharding.Mesh(jaxckpt.target_devices(target)[:1], "device")
     shapes = jax.tree.map(lambda x: x.update(sharding=jax.NamedSharding(mesh, jax.P())), args)
-    options = {"xla_gpu_autotune_level": 0} if target.startswith("gpu") else {}
+    options |= {"xla_gpu_autotune_level": 0} if target.startswith("gpu") else {}
     return compile_gradient(loss, *shapes, options=options)
 
 
@@ -44,24 +49,29 @@ def cycles(compiled):
 
 def score(target):
     loss, *args = gpt2_small()
-    start = time.perf_counter()
-    plan = jaxckpt.plan(loss, *args, budget=BUDGETS[target], target=target)
-    seconds = time.perf_counter() - start
-    ours, plain_work = compile_for(target, plan.fn, *args), work(loss, *args)
-    figures = {
-        "plain_mib": plan.baseline_bytes / MIB,
-        "peak_mib": peak(ours) / MIB,
-        "work": work(plan.fn, *args) / plain_work,
-        "overhead": plan.overhead,
-        "plan_seconds": seconds,
-    }
-    checks = {"fits": peak(ours) == plan.peak_bytes <= BUDGETS[target]}
-    if target.startswith("tpu"):
-        figures["m_cycles"] = cycles(ours) / 1e6
-        checks |= {"cycles": figures["m_cycles"] <= 210, "work": figures["work"] <= 1.15}
-    else:
-        checks["work"] = figures["work"] <= work(gpt2_small(jax.checkpoint)[0], *args) / plain_work
-    return report(target, figures, checks)
+    plain_work, misses = work(loss, *args), 0
+    by_hand = work(gpt2_small(jax.checkpoint)[0], *args) / plain_work
+    for budget, most_work, most_cycles in GOALS[target]:
+        start = time.perf_counter()
+        plan = jaxckpt.plan(loss, *args, budget=budget * MIB, target=target)
+        seconds = time.perf_counter() - start
+        ours = compile_for(target, plan.fn, *args)
+        figures = {
+            "plain_mib": plan.baseline_bytes / MIB,
+            "peak_mib": peak(ours) / MIB,
+            "work": work(plan.fn, *args) / plain_work,
+            "overhead": plan.overhead,
+            "plan_seconds": seconds,
+        }
+        checks = {
+            "fits": peak(ours) == plan.peak_bytes <= budget * MIB,
+            "work": figures["work"] <= (most_work or by_hand),
+        }
+        if target.startswith("tpu"):
+            figures["m_cycles"] = cycles(ours) / 1e6
+            checks["cycles"] = figures["m_cycles"] <= most_cycles
+        misses += report(f"{target} {budget} MiB", figures, checks)
+    return misses
 
 
 def errors(target):
@@ -78,5 +88,5 @@ def errors(target):
 
 
 if __name__ == "__main__":
-    names = [word for word in sys.argv[1:] if word != "--errors"] or BUDGETS
+    names = [word for word in sys.argv[1:] if word != "--errors"] or GOALS
     sys.exit(bool(sum(map(errors if "--errors" in sys.argv else score, names))))

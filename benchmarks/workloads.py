@@ -66,6 +66,7 @@ def gpt(
     vocabulary=512,
     scanned=False,
     dtype=jnp.float32,
+    scan=jax.lax.scan,
 ):
     make = Arrays(abstract, dtype)
 
@@ -88,7 +89,7 @@ def gpt(
     def loss(params, tokens):
         x = params["embed"][tokens[:, :-1]]
         if scanned:
-            x, _ = jax.lax.scan(lambda x, p: (block(x, p), None), x, params["layers"])
+            x, _ = scan(lambda x, p: (block(x, p), None), x, params["layers"])
         else:
             for p in params["layers"]:
                 x = block(x, p)
@@ -102,8 +103,8 @@ def gpt(
     return loss, params, make.integers(rows, length + 1, below=vocabulary)
 
 
-def gpt_scanned(wrap=unchanged, abstract=False):
-    return gpt(wrap, abstract, scanned=True)
+def gpt_scanned(wrap=unchanged, abstract=False, *, scan=jax.lax.scan):
+    return gpt(wrap, abstract, scanned=True, scan=scan)
 
 
 def gpt2_small(wrap=unchanged, abstract=True):
@@ -120,9 +121,9 @@ def gpt2_small(wrap=unchanged, abstract=True):
     )
 
 
-def resnet(wrap=unchanged, abstract=False):
+def resnet(wrap=unchanged, abstract=False, *, depth=6):
     """Uneven stages, and batch statistics that tie the rows together."""
-    make, widths, depth = Arrays(abstract), (16, 32, 64), 6
+    make, widths = Arrays(abstract), (16, 32, 64)
 
     @wrap
     def block(x, p):
@@ -179,7 +180,7 @@ def unet(wrap=unchanged, abstract=False):
     return loss, params, make.normal(8, 64, 64, 3)
 
 
-def lstm(wrap=unchanged, abstract=False, *, length=2039):
+def lstm(wrap=unchanged, abstract=False, *, length=2039, scan=jax.lax.scan):
     """One long scan of prime length: the carries themselves fill the memory."""
     make, width, rows = Arrays(abstract), 128, 32
 
@@ -193,7 +194,7 @@ def lstm(wrap=unchanged, abstract=False, *, length=2039):
             return (h, c), (((h @ params["head"])[:, 0] - target) ** 2).mean()
 
         zeros = jnp.zeros((len(series), width))
-        return jax.lax.scan(cell, (zeros, zeros), (series.T[:-1], series.T[1:]))[1].mean()
+        return scan(cell, (zeros, zeros), (series.T[:-1], series.T[1:]))[1].mean()
 
     params = {
         "in": make.dense(1, 4 * width),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxckpt._config import to_clip_norm, to_count, to_flag
+from jaxckpt._dtypes import wide
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss_scale import LossScale
 from jaxckpt._strategies import GradientAccumulationStrategy, to_member
@@ -24,7 +25,6 @@ from jaxckpt._update import (
     mean_of,
     run_if,
     times,
-    wide,
     with_extra_args,
 )
 from jaxckpt._varying import check_bound, to_axes, vary

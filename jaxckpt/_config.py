@@ -182,9 +182,10 @@ class Config(_Checked):
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Config":
         """The settings in a TOML, YAML or JSON file. `docs/config-files.md` describes them."""
-        from jaxckpt._config_files import load  # The parsers wait until they are needed.
+        from jaxckpt._config_files import Schema, load  # The parsers wait until they are needed.
 
-        return load(path)
+        tables = {"memory": MemoryOptimizationConfig, "snapshots": CheckpointerConfig}
+        return load(path, Schema(Config, tables))
 
 
 def memory_settings(memory: object, budget: object = None) -> MemoryOptimizationConfig:

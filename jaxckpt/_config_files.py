@@ -11,23 +11,30 @@ from typing import Any
 
 import yaml
 
-from jaxckpt._config import CheckpointerConfig, Config, MemoryOptimizationConfig
 from jaxckpt._errors import ConfigError, did_you_mean
 
 _LIMIT = 10**6
-_TABLES: dict[str, Any] = {"memory": MemoryOptimizationConfig, "snapshots": CheckpointerConfig}
-_KEYS = [field.name for field in dataclasses.fields(Config)] + [
-    f"{table}.{field.name}" for table, kind in _TABLES.items() for field in dataclasses.fields(kind)
-]
-_SHORT = {"budget": "memory.max_memory_usage"} | {key.split(".")[-1]: key for key in _KEYS}
 
 
-def load(path: str | os.PathLike[str]) -> Config:
+@dataclasses.dataclass
+class Schema:
+    """A dataclass of settings, and the dataclasses of those of its fields that are tables."""
+
+    kind: Any
+    tables: dict[str, Any]
+
+    @property
+    def keys(self) -> list[str]:
+        kinds = {"": self.kind} | {f"{name}.": kind for name, kind in self.tables.items()}
+        return [at + field.name for at, kind in kinds.items() for field in dataclasses.fields(kind)]
+
+
+def load(path: str | os.PathLike[str], schema: Schema) -> Any:
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"Config.load: {path!r} is not a path.")
     try:
         table = _parse(Path(os.path.expanduser(path)))
-        return _settings(Config, {} if table is None else table, "")
+        return _settings(schema, schema.kind, {} if table is None else table, "")
     except ConfigError as error:
         raise ConfigError(f"{os.fspath(path)!r}: {error}") from error.__cause__
 
@@ -59,16 +66,18 @@ def _parse(path: Path) -> Any:
         raise ConfigError(f"it is not valid {path.suffix[1:].upper()}: {cause}.") from error
 
 
-def _settings(kind: Any, table: object, prefix: str) -> Any:
+def _settings(schema: Schema, kind: Any, table: object, prefix: str) -> Any:
     if not isinstance(table, dict):
         where = f"{prefix[:-1]}: the value" if prefix else "the file"
         raise ConfigError(f"{where} is a {type(table).__name__}. Give a table of keys and values.")
     fields = {}
     for key, value in table.items():
-        if (name := f"{prefix}{key}") not in _KEYS or "." in str(key):
-            raise ConfigError(f"there is no setting {name!r}.{_hint(str(key), prefix)}")
-        if name in _TABLES and value is not None:
-            value = _settings(_TABLES[name], value, f"{name}.")
+        if (name := f"{prefix}{key}") not in schema.keys or "." in str(key):
+            raise ConfigError(
+                f"there is no setting {name!r}.{_hint(schema.keys, str(key), prefix)}"
+            )
+        if name in schema.tables and value is not None:
+            value = _settings(schema, schema.tables[name], value, f"{name}.")
         elif name != "snapshot_directory":
             value = _unquoted(value)
         fields[key] = value
@@ -91,13 +100,14 @@ def _unquoted(value: object) -> object:
     return {"true": True, "false": False}.get(text, value)
 
 
-def _hint(key: str, prefix: str) -> str:
-    if home := _SHORT.get(last := key.split(".")[-1]):
+def _hint(keys: list[str], key: str, prefix: str) -> str:
+    homes = {"budget": "memory.max_memory_usage"} | {name.split(".")[-1]: name for name in keys}
+    if home := homes.get(last := key.split(".")[-1]):
         table, _, name = home.rpartition(".")
         return f" Put {name!r} " + (f"in the table {table!r}." if table else "above every table.")
-    here = [name.removeprefix(prefix) for name in _KEYS if name.startswith(prefix)]
+    here = [name.removeprefix(prefix) for name in keys if name.startswith(prefix)]
     here = [name for name in here if "." not in name]
-    hint = did_you_mean(last, here) or did_you_mean(last, _KEYS)
+    hint = did_you_mean(last, here) or did_you_mean(last, keys)
     return hint or f" The settings here are {', '.join(here)}."
 
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
+from jaxckpt import _compat
 from jaxckpt._config import MemoryOptimizationConfig, memory_settings
-from jaxckpt._errors import ConfigError, FunctionError
+from jaxckpt._errors import BudgetError, ConfigError, FunctionError
 from jaxckpt._graph.costs import Profile, Profiler
 from jaxckpt._graph.derivative import is_inexact
 from jaxckpt._graph.trace import Trace, is_array, split_arrays, trace
@@ -106,6 +107,16 @@ class Plan:
         return notebook_view(self._found, self._profile, self._figures)
 
 
+def fit_or_refuse(problem: Problem, memory: MemoryOptimizationConfig) -> Fit:
+    found = fit(problem, to_budget(memory.max_memory_usage or "device", "budget"))
+    budget, needed = found.budget_bytes, found.checker.measure(found.candidate.choice)
+    if needed.fits(needed.peak if budget is None else budget):
+        return found
+    from jaxckpt._report.refusal import refusal
+
+    raise BudgetError(refusal(budget, needed, problem, found.checker), needed.peak)
+
+
 def make_plan(
     fun: Callable[..., Any],
     profile: Profile,
@@ -173,6 +184,11 @@ def plan(
         )
     traced, args, numbers_vary = _trace_as_jit_would(fun, args, settings)
     _check_result(traced.result_shapes, has_aux)
+    if _compat.uses_named_axes(traced.jaxpr.effects):
+        raise FunctionError(
+            "plan: the loss uses an axis of a pmap or shard_map around it, so it cannot be "
+            "compiled alone. Use jaxckpt.remat on it, or jaxckpt.train_step with a mesh."
+        )
     graph = traced.graph
     first = graph.inputs[: len(split_arrays(args[0])[0])]
     varied = [at for at, value in enumerate(first) if is_inexact(graph.avals[value])]
@@ -217,7 +233,7 @@ def plan(
     }
     with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
         if saved is None:
-            found = fit(problem, to_budget(settings.max_memory_usage or "device", "budget"))
+            found = fit_or_refuse(problem, settings)
         else:
             document = _saved.read(saved)
             _saved.check_identity(document, identity, "plan")

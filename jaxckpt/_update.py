@@ -1,5 +1,6 @@
 """One update from one combined gradient: its norm, clipping, the optimizer, and skipping."""
 
+import reprlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -134,7 +135,7 @@ def in_dtypes_of(old: T, new: T) -> T:
 def with_extra_args(optimizer: object, field: str) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ConfigError(
-            f"{field}: {optimizer!r} is not an optax transformation. "
+            f"{field}: {reprlib.repr(optimizer)} is not an optax transformation. "
             "Give one such as optax.adamw(3e-4)."
         )
     return optax.with_extra_args_support(optimizer)

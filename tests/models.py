@@ -28,6 +28,13 @@ def deep_loss(params, x):
     return (x**2).mean()
 
 
+def tied_loss(params, x):
+    """Every layer mixes the rows, so that only recomputation can save memory."""
+    for w in params:
+        x = layer(jnp.roll(x, 1, 0), w)
+    return (x**2).mean()
+
+
 def scanned_loss(stack, x):
     return (jax.lax.scan(lambda x, w: (layer(x, w), None), x, stack)[0] ** 2).mean()
 

@@ -17,7 +17,7 @@ ASYNCHRONOUS = r"all-reduce-start\(|(async|call)-start\(|(?i:async.?collective.?
 
 def loss(stack, x):
     def layer(x, w):
-        return x + jnp.tanh(x @ w), None
+        return jnp.roll(x, 1, 0) + jnp.tanh(x @ w), None  # Rows mix, so it cannot be sliced.
 
     return (jax.lax.scan(layer, x, stack)[0].astype(jnp.float32) ** 2).mean()
 
@@ -33,6 +33,15 @@ def check_a_plan(target):
     compiled = compile_for(target, plan.fn, *args)
     assert peak(compiled) == plan.peak_bytes < plan.baseline_bytes / 8, plan
     assert compiled.memory_analysis().host_temp_size_in_bytes == plan.host_bytes > 0, plan
+
+
+def check_that_logits_are_sliced(target):
+    def head(w, x):
+        return jax.nn.logsumexp((x @ w).astype(jnp.float32), -1).mean()
+
+    args = shape(128, 2**14), shape(2**14, 128)
+    plan = jaxckpt.plan(head, *args, budget="128MiB", target=target)
+    assert peak(compile_for(target, plan.fn, *args)) == plan.peak_bytes < plan.baseline_bytes / 4
 
 
 def check_a_sharded_step(target):
@@ -65,6 +74,7 @@ def check_that_a_step_travels(target):
 
 if __name__ == "__main__":
     check_a_plan(sys.argv[1])
+    check_that_logits_are_sliced(sys.argv[1])
     check_a_sharded_step(sys.argv[1])
     check_that_a_step_travels(sys.argv[1])
     assert jnp.ones(2).sum() == 2  # The process's own devices still work.

@@ -22,6 +22,7 @@ from tests.models import (
     gradient,
     layer,
     normal,
+    tied_loss,
     weights,
 )
 
@@ -51,7 +52,7 @@ def test_the_quick_check_reports_the_memory_of_the_optimized_program():
 
 
 def test_min_nests_checkpoints_within_twice_the_work():
-    loss, *args = deep(depth=32)
+    loss, args = tied_loss, deep(depth=32)[1:]
     assert check_plan(loss, *args) < 0.15
     plan = jaxckpt.plan(loss, *args, budget="min")
     assert "levels deep" in str(plan)
@@ -194,13 +195,20 @@ def test_values_made_from_inputs_are_made_late():
 
 
 def test_the_table_shows_what_is_kept_and_recomputed_at_the_users_lines():
-    loss, *args = deep()
-    table = str(jaxckpt.plan(loss, *args, budget="min"))
+    table = str(jaxckpt.plan(tied_loss, *deep()[1:], budget="min"))
     line = layer.__code__.co_firstlineno + 1
     for fate in ("kept", "recomputed"):
         assert re.search(
             rf"{fate} +[\d.]+ [KM]iB +\d+ +f32\[512,32\] +\w+ +models.py:{line}", table
         )
+
+
+def test_a_loss_that_needs_the_devices_around_it_is_refused():
+    def on_each_device(w, x):
+        return jaxckpt.plan(lambda w: jax.lax.pmean(x @ w, "data").sum(), w).fn(w)
+
+    with pytest.raises(jaxckpt.JaxckptError, match=r"axis of a pmap.*jaxckpt\.remat"):
+        jax.pmap(on_each_device, "data")(normal(4, 2, 2), normal(4, 2, 2))
 
 
 def test_a_file_name_cannot_steer_the_terminal():

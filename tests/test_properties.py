@@ -8,9 +8,12 @@ import jax.numpy as jnp
 import pytest
 
 import jaxckpt
+from jaxckpt._graph.regions import Axes
+from jaxckpt._graph.trace import trace
+from jaxckpt._planner import rewrite
 from jaxckpt._planner.check import Memory
 from jaxckpt._planner.ladder import Candidate, Ladder
-from jaxckpt._planner.recipe import Choice
+from jaxckpt._planner.recipe import Choice, Slices
 from tests.models import EVERYTHING, assert_same_gradient, check_plan, normal, weights
 
 
@@ -73,6 +76,66 @@ def test_random_programs_keep_their_gradient(seed):
     strategy = rng.choice(["balanced", "checkpointing"])
     ours = jaxckpt.remat(loss, strategy, memory=EVERYTHING)
     assert_same_gradient(ours, loss, *args, tolerance=1e-3)
+
+
+MIXERS = [  # Each takes two arrays of one shape, a weight, and the axis that it may mix along.
+    lambda a, b, w, axis: jnp.tanh(jnp.moveaxis(jnp.moveaxis(a, axis, -1) @ w, -1, axis)),
+    lambda a, b, w, axis: a * jax.nn.sigmoid(b),
+    lambda a, b, w, axis: a - b.mean(axis, keepdims=True),
+    lambda a, b, w, axis: jax.nn.softmax(a, axis) + jax.nn.relu(b),
+    lambda a, b, w, axis: jnp.sin(a.cumsum(axis)),
+    lambda a, b, w, axis: a + b.max(axis, keepdims=True) / 2,
+    lambda a, b, w, axis: jnp.roll(a, 1, axis),
+    lambda a, b, w, axis: a + jnp.swapaxes(b, axis, axis - 1),
+    lambda a, b, w, axis: a * jax.random.bernoulli(jax.random.key(axis), 0.8, a.shape),
+    lambda a, b, w, axis: a * jnp.cos(jax.lax.broadcasted_iota(float, a.shape, axis)),
+    lambda a, b, w, axis: jnp.sin(a.reshape(-1, len(w)) @ w).reshape(a.shape),
+    lambda a, b, w, axis: jnp.moveaxis(
+        jax.lax.scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, b[0], jnp.moveaxis(a, axis, 0))[1],
+        0,
+        axis,
+    ),
+]
+
+
+def mixing_loss(rng, size):
+    """A loss of a square weight and a cube, whose steps mix along random axes."""
+    steps = [(rng.choice(MIXERS), rng.randint(0, at), rng.randrange(3)) for at in range(size)]
+
+    def loss(w, x):
+        values = [x @ w]
+        for mixer, other, axis in steps:
+            values.append(mixer(values[-1], values[other], w, axis))
+        return (values[-1] ** 2).mean()
+
+    return loss
+
+
+def random_slices(rng, axes, start, stop, depth):
+    """Any span, axis and size at all. Those that cannot be sliced must run whole."""
+    seeds = [seed for seed in axes.threads() if start <= seed.node < stop]
+    seed = max(rng.choices(seeds, k=4), key=lambda seed: len(axes.thread(seed)[0]))
+    ways, end = axes.thread(seed)
+    first = rng.randint(start, max(start, min(ways)))
+    last = min(stop, max(end + rng.choice([0, 0, 0, 1]), seed.node + 1))
+    inner = (random_slices(rng, axes, first, last, depth - 1),) if depth else ()
+    step = Slices(first, last, seed, 6, rng.choice([1, 2, 4]), rng.choice([1, 1, 2]), inner=inner)
+    return step._replace(early=rng.choice([None, *axes.graph.outputs]), fenced=rng.random() < 0.5)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_slices_of_programs_that_mix_along_random_axes_keep_their_gradient(seed):
+    rng = random.Random(seed)
+    loss, args = mixing_loss(rng, 4), (normal(6, 6) / 3, normal(6, 6, 6))
+    program = trace(loss, args, {}, EVERYTHING, "test")
+    step = random_slices(rng, Axes.of(program.graph), 0, len(program.graph.nodes), seed % 2)
+    assert_same_gradient(lambda *args: rewrite.run(program, (step,), args), loss, *args)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_plans_for_programs_that_mix_along_random_axes_keep_their_gradient(seed):
+    loss = mixing_loss(random.Random(seed), 4)
+    assert check_plan(loss, normal(48, 48) / 7, normal(48, 48, 48), tolerance=1e-3) <= 1
 
 
 @pytest.mark.parametrize("noise", [0.05, 0.3, 1.0])

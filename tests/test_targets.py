@@ -18,7 +18,7 @@ from jax.experimental import pallas
 import jaxckpt
 from benchmarks.measure import error, peak
 from jaxckpt import BudgetError, ConfigError
-from jaxckpt._planner import check
+from jaxckpt._planner import check, search
 from jaxckpt._planner.recipe import offloads
 from jaxckpt._targets import hardware
 from jaxckpt._targets.target import find_target
@@ -121,6 +121,7 @@ def test_an_offloading_step_computes_the_plain_update(scanned, monkeypatch):
         return check.Memory(size, size)
 
     monkeypatch.setattr(check.Checker, "_compile", favouring_offload)
+    monkeypatch.setattr(search, "add_slices", lambda *_: None)  # They would need less still.
     loss, params, x = deep()
     loss, params = (scanned_loss, jnp.stack(params)) if scanned else (loss, params)
     tx = optax.sgd(1.0, momentum=0.5)
@@ -171,6 +172,18 @@ def test_a_saved_plan_is_used_with_no_search(tmp_path, compilations, monkeypatch
         jaxckpt.plan(loss, *args, saved=tmp_path / "plan.json", budget="100KiB")
 
 
+def test_a_plan_of_format_1_still_opens():
+    def loss(ws, x):
+        for w in ws:
+            x = jax.lax.sin(jax.lax.dot(x, w))
+        return jax.lax.reduce_sum(x, (0, 1))
+
+    args = deep()[1:]
+    plan = jaxckpt.plan(loss, *args, saved=Path(__file__).with_name("plan_format_1.json"))
+    assert plan.peak_bytes <= 800 * 1024 < plan.baseline_bytes
+    assert_same_gradient(plan.fn, loss, *args)
+
+
 def test_a_saved_step_is_refused_for_other_shapes_or_another_program(tmp_path):
     (loss, params, x), path = deep(depth=3), tmp_path / "step.json"
     step = jaxckpt.train_step(loss, optax.adam(1.0), budget="300KiB", microbatches="auto")
@@ -191,7 +204,7 @@ def test_a_saved_step_is_refused_for_other_shapes_or_another_program(tmp_path):
 @pytest.mark.parametrize(
     ("change", "says"),
     [
-        ({"jaxckpt_plan": 2}, "format 2. Upgrade"),
+        ({"jaxckpt_plan": 3}, "format 3. Upgrade"),
         ({"checksum": ""}, "damaged"),
         ({"plan": 1}, "damaged"),
     ],

@@ -14,6 +14,7 @@ import jaxlib
 import platformdirs
 
 DIRECTORY_VARIABLE = "JAXCKPT_CACHE_DIR"
+_MAKE_NO_PROGRAMS = ("_cli", "_report", "_snapshots")
 
 
 def digest(*parts: object) -> str:
@@ -24,7 +25,8 @@ def digest(*parts: object) -> str:
 def _code_version() -> str:
     """Changes with any change to how a recipe becomes a program, released or not."""
     package = Path(__file__).parents[1]
-    return digest(*(file.read_bytes() for file in sorted(package.rglob("*.py"))))
+    files = (f for f in sorted(package.rglob("*.py")) if f.parent.name not in _MAKE_NO_PROGRAMS)
+    return digest(*(file.read_bytes() for file in files))
 
 
 class Cache:

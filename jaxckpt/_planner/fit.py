@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from jaxckpt._errors import BudgetError
 from jaxckpt._graph.costs import Profile
 from jaxckpt._planner.check import Checker, Subject
 from jaxckpt._planner.ladder import Candidate, Ladder
@@ -67,7 +66,7 @@ def frontier(problem: Problem, checker: Checker) -> list[Candidate]:
 
 
 def fit(problem: Problem, budget: Budget) -> Fit:
-    """The fastest candidate found within `budget`. Raises `BudgetError` if there is none."""
+    """The fastest candidate found within `budget`, or else the leanest."""
     from tqdm import tqdm
 
     limit = None if budget == "min" else budget
@@ -92,20 +91,17 @@ def fit(problem: Problem, budget: Budget) -> Fit:
                 best = ladders[-1].improve(best, limit) if limit is not None else None
         if best is not None:
             return Fit(best, limit, checker, problem)
-        best = ladders[0].least()
-        for other in (ladder.least() for ladder in ladders[1:]):
-            if (
-                checker.measure(other.choice).peak
-                < _WORTH_OFFLOADING * checker.measure(best.choice).peak
-            ):
-                best = other
-        best = _rescheduled(best, problem, checker)
-        least = checker.measure(best.choice)
-    if least.fits(least.peak if limit is None else limit):
-        return Fit(best, limit, checker, problem)
-    from jaxckpt._report.refusal import refusal
+        least = _rescheduled(_least(ladders, checker), problem, checker)
+        checker.measure(least.choice)
+    return Fit(least, limit, checker, problem)
 
-    raise BudgetError(refusal(limit, least, problem, checker), least.peak)
+
+def _least(ladders: list[Ladder], checker: Checker) -> Candidate:
+    best = ladders[0].least()
+    for other in (ladder.least() for ladder in ladders[1:]):
+        enough = _WORTH_OFFLOADING * checker.measure(best.choice).peak
+        best = other if checker.measure(other.choice).peak < enough else best
+    return best
 
 
 def _ladders(problem: Problem, checker: Checker) -> Iterator[tuple[float, Callable[[], Ladder]]]:

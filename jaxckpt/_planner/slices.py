@@ -204,8 +204,10 @@ def _recipe(
 def _sizes(length: int) -> list[int]:
     """Sizes of a slice, largest first. A remainder doubles the code, so divisors are preferred."""
     sizes = {1} if length <= _COUNTS[-1] else set()
+    small = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
+    divisors = sorted({*small, *(length // n for n in small)})
     for count in (count for count in _COUNTS if count <= length):
         ideal = length / count
-        near = [n for n in range(int(ideal / 1.6) + 1, int(ideal * 1.4) + 1) if length % n == 0]
+        near = [n for n in divisors if ideal / 1.6 < n <= ideal * 1.4]
         sizes.add(min(near, key=lambda n: abs(n - ideal)) if near else length // count)
     return sorted(sizes - {length}, reverse=True)

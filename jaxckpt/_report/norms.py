@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
@@ -10,17 +10,13 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from jaxckpt._report import drawing
-from jaxckpt._snapshots.manifest import GradientCheckpoint
 
 _SPIKE = 10  # Times a leaf's median. A small leaf's noise alone reaches several.
 _MOST_DOTS = 40
 
 
-def norms_figure(checkpoints: Sequence[GradientCheckpoint]) -> Figure:
-    series: dict[str, list[tuple[int, float]]] = {}
-    for checkpoint in checkpoints:
-        for path, leaf in checkpoint.leaves.items():
-            series.setdefault(path, []).append((checkpoint.step, leaf.norm))
+def norms_figure(series: Mapping[str, list[tuple[int, float]]]) -> Figure:
+    """`series` has each leaf's steps and norms, by its path."""
     paths = sorted(series, key=lambda path: _suspicion(series[path]), reverse=True)
     colors = dict(zip(paths, drawing.COLORS, strict=False))
     figure = drawing.new_figure(9, 4)

@@ -136,7 +136,11 @@ class GradientCheckpointer:
         """A matplotlib figure of each leaf's norm over time, which names the most suspect ones."""
         from jaxckpt._report.norms import norms_figure
 
-        return norms_figure(self.checkpoints)
+        series: dict[str, list[tuple[int, float]]] = {}
+        for checkpoint in self.checkpoints:
+            for path, leaf in checkpoint.leaves.items():
+                series.setdefault(path, []).append((checkpoint.step, leaf.norm))
+        return norms_figure(series)
 
     def close(self) -> None:
         """Let another writer have the directory. Snapshots stay readable. Nothing is flushed."""

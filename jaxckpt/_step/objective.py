@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt._config import Config, MemoryOptimizationConfig
+from jaxckpt._dtypes import wide
 from jaxckpt._errors import FunctionError
 from jaxckpt._graph.costs import Profiler
 from jaxckpt._graph.trace import trace
@@ -23,7 +24,7 @@ from jaxckpt._strategies import GradientAccumulationStrategy
 from jaxckpt._sync.gather import Gatherer, Shard, early_value
 from jaxckpt._targets.target import Target
 from jaxckpt._trees import by_path, difference, flatten
-from jaxckpt._update import times, wide
+from jaxckpt._update import times
 
 OWN_METRICS = ("loss", "grad_norm", "skipped", "loss_scale", "drift")
 

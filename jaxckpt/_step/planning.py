@@ -5,19 +5,19 @@ from typing import Any
 
 import jax
 
+from jaxckpt._dtypes import wide
+from jaxckpt._plan import fit_or_refuse
 from jaxckpt._planner import estimate, saved
 from jaxckpt._planner.check import Checker, Subject
-from jaxckpt._planner.fit import Fit, Problem, candidates, fit
+from jaxckpt._planner.fit import Fit, Problem, candidates
 from jaxckpt._planner.ladder import Candidate
 from jaxckpt._planner.recipe import PLAIN, Choice
 from jaxckpt._shardings import device_bytes, partitioned_devices, spans_processes
-from jaxckpt._sizes import to_budget
 from jaxckpt._step import microbatches
 from jaxckpt._step.placement import row_shards
 from jaxckpt._step.program import Program
 from jaxckpt._strategies import GradientAccumulationStrategy, GradientCheckpointingStrategy
 from jaxckpt._trees import types_by_path
-from jaxckpt._update import wide
 
 _SECONDS_PER_OPERATION = 1e-6  # What keeps ever smaller microbatches from being free.
 
@@ -68,7 +68,7 @@ def plan_step(program: Program, resident: int, document: dict[str, Any] | None) 
         return Fit(problem.candidate(option), None, Checker(subject), problem)
     if automatic:
         problem = dataclasses.replace(problem, more=lambda flops: _splits(program, problem, flops))
-    return fit(problem, to_budget(memory.max_memory_usage or "device", "budget"))
+    return fit_or_refuse(problem, memory)
 
 
 def identity(program: Program, count: int | None) -> saved.Identity:

@@ -10,6 +10,7 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt._config import Config
+from jaxckpt._dtypes import wide
 from jaxckpt._errors import ConfigError
 from jaxckpt._graph.trace import is_array
 from jaxckpt._loss_scale import LossScale
@@ -19,7 +20,6 @@ from jaxckpt._step.state import TrainState, check_arrays
 from jaxckpt._strategies import GradientAccumulationStrategy
 from jaxckpt._targets.target import find_target
 from jaxckpt._trees import by_path, flatten
-from jaxckpt._update import wide
 
 
 def first_state(

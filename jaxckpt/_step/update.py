@@ -9,12 +9,13 @@ import optax
 
 from jaxckpt._accumulate import ROWS, AccumulateState, accumulate_states
 from jaxckpt._config import Config
+from jaxckpt._dtypes import wide
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss import Loss
 from jaxckpt._step.objective import with_changes
 from jaxckpt._step.state import TrainState
 from jaxckpt._strategies import GradientAccumulationStrategy
-from jaxckpt._update import as_given, clip, either, global_norm, in_dtypes_of, times, wide
+from jaxckpt._update import as_given, clip, either, global_norm, in_dtypes_of, times
 
 Metrics = dict[str, Any]
 # Among the compiled program's metrics, for the recorder of snapshots.

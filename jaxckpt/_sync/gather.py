@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt import _compat
+from jaxckpt._dtypes import wide
 from jaxckpt._graph.ir import Graph, Node
 from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind, runs_once
 from jaxckpt._graph.rebuild import recall, rescan, scan_operands
-from jaxckpt._update import wide
 
 _PICKS = ("slice", "dynamic_slice", "squeeze", "unstack")
 _MOST_WAITING = 8  # What waits is repeated at each use.

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 from jaxckpt import _compat
+from jaxckpt._dtypes import wide
 from jaxckpt._sync.overlap import Overlap
 from jaxckpt._trees import flatten
-from jaxckpt._update import times, wide
+from jaxckpt._update import times
 from jaxckpt._varying import Axes, vary
 
 
