@@ -59,7 +59,7 @@ def candidates(
     return [problem.candidate(o) for o in options if may_recompute or not o.recipe]
 
 
-def frontier(problem: Problem, checker: Checker) -> list[Candidate]:
+def modelled_candidates(problem: Problem, checker: Checker) -> list[Candidate]:
     """The model's candidates that offload nothing. Of them all, only the plain one is compiled."""
     found = candidates(problem, checker.plain_flops, checker.measure(checker.plain).temporaries)
     return found + (problem.more(checker.plain_flops) if problem.more else [])
@@ -108,7 +108,7 @@ def _ladders(problem: Problem, checker: Checker) -> Iterator[tuple[float, Callab
     """Ever more drastic ladders, each with the least overhead that it can have: recomputation
     alone, then with activations offloaded, then with the optimizer's state offloaded too."""
     plain, hardware = checker.measure(checker.plain), problem.subject.target.hardware
-    found = frontier(problem, checker)
+    found = modelled_candidates(problem, checker)
     yield 0, lambda: Ladder(found, checker.measure)
     if not hardware.host_bytes_per_second:
         return

@@ -149,9 +149,9 @@ class _GraphSearch:
         """Correct the plain spans: the model errs most where no barrier constrains the compiler."""
         plain = self.spans.plain
         kept, modelled = plain[0, self.end, [KEPT, PEAK]]
-        if self.search.target.hardware.platform == "cpu":
+        if not self.search.target.hardware.fuses_unevenly:
             plain *= np.clip(measured / max(modelled, 1), 1, 2)
-        else:  # What these compilers keep varies, by fusion. A single operation's needs do not.
+        else:
             more = np.clip((measured - modelled) / max(kept, 1), -0.5, 1) * plain[..., KEPT]
             plain[..., KEPT] += more
             plain[..., PEAK] += more

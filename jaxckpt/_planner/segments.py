@@ -32,8 +32,7 @@ def backward_bytes(profile: Profile, target: Target, holds_gradients: bool) -> n
         if cost.kind is Kind.HEAVY:
             made = sum(graph.sizes[value] for value in node.outputs)
             total[at] = live[at] + made + cost.scratch_bytes
-            # On the CPU its gradients work on transposed copies.
-            if node.name == "conv_general_dilated" and target.hardware.platform == "cpu":
+            if node.name == "conv_general_dilated" and target.hardware.transposes_for_convolutions:
                 total[at] += made + sum(graph.sizes[value] for value in node.inputs)
         elif cost.kind is Kind.REDUCE:
             largest = max((graph.sizes[value] for value in node.inputs), default=0)

@@ -125,7 +125,8 @@ def _within(outer: Thread, offers: list[_Offer]) -> Iterator[_Offer]:
         if offer.early or offer.start < outer.first or offer.end > outer.last:
             continue
         seconds = outer.setting.totals[offer.end, 0] - outer.setting.totals[offer.start, 0]
-        if _is_quick(count * offer.loop_seconds, seconds) and crosses(offer.thread):
+        # Loops within loops are slow to compile too, so they must be twice as quick.
+        if _is_quick(2 * count * offer.loop_seconds, seconds) and crosses(offer.thread):
             a, b = offer.start - outer.first, offer.end - outer.first
             weights = outer.summed[a, b] + outer.one_gradient[a:b].max()
             more = (count - 1) * np.array([0, weights, offer.loop_seconds, 0])
@@ -190,8 +191,8 @@ def _loops(
 
 
 def _is_quick(loop_seconds: float, span_seconds: float) -> bool:
-    """Even "min" takes no loop that costs more than the gradient of the span within it."""
-    return loop_seconds <= max(3 * span_seconds, _NEGLIGIBLE_SECONDS)
+    """Even "min" takes no loop that costs more than twice the gradient of the span within it."""
+    return loop_seconds <= max(6 * span_seconds, _NEGLIGIBLE_SECONDS)
 
 
 def _recipe(

@@ -187,7 +187,7 @@ def _repeated(profile: Profile, region: Region, at: int, hardware: Hardware) -> 
         return node.trips * np.max(bodies, 0) + np.zeros(2)
     whole = (v for v, state in zip(node.inputs, way.inputs, strict=True) if state is None)
     traffic = 2 * sum(profile.graph.sizes[value] for value in whole) * (cost.kind > Kind.CHEAP)
-    launches = 3 * (cost.kind >= Kind.COSTLY) * hardware.launch_seconds
+    launches = 3 * (cost.kind >= Kind.COSTLY) * hardware.launch_seconds(node.name)
     return np.array([traffic / hardware.bytes_per_second + launches, 0])
 
 

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from jaxckpt._planner import recipe
-from jaxckpt._planner.fit import Fit, frontier
+from jaxckpt._planner.fit import Fit, modelled_candidates
 from jaxckpt._report import drawing
 from jaxckpt._sizes import format_bytes
 
@@ -13,7 +13,7 @@ from jaxckpt._sizes import format_bytes
 def frontier_figure(found: Fit, width: float = 6.5) -> Figure:
     checker, chosen, budget = found.checker, found.candidate, found.budget_bytes
     plain, ours = checker.measure(checker.plain), checker.measure(chosen.choice)
-    pool = frontier(found.problem, checker)
+    pool = modelled_candidates(found.problem, checker)
     sizes, times = np.array([each[:2] for each in pool], float).T
     best = [pool[at] for at in recipe.frontier(sizes, times, len(pool))]
     figure = drawing.new_figure(width, 4)

@@ -29,10 +29,16 @@ class Hardware:
         """To which multiple a matmul's dimensions are padded while it runs."""
         return {"tpu": 128, "gpu": 16}.get(self.platform, 1)
 
-    @property
-    def launch_seconds(self) -> float:
+    def launch_seconds(self, primitive: str) -> float:
         """What a kernel takes however little it does."""
-        return {"tpu": 1e-6, "gpu": 4e-6}.get(self.platform, 3e-6)
+        if self.platform == "cpu":
+            return 1e-4 if primitive == "conv_general_dilated" else 3e-6
+        return 1e-6 if self.platform == "tpu" else 4e-6
+
+    @property
+    def transposes_for_convolutions(self) -> bool:
+        """Whether a convolution's gradients work on transposed copies."""
+        return self.platform == "cpu"
 
     @property
     def repeats_costly_operations(self) -> bool:
@@ -52,6 +58,11 @@ class Hardware:
     def working_set_factor(self, ordered: bool) -> float:
         """A segment's compiled working set over the modelled one: these compilers run ahead."""
         return {"tpu": 1.3, "gpu": 1.3 if ordered else 1.8}.get(self.platform, 1)
+
+    @property
+    def fuses_unevenly(self) -> bool:
+        """Whether what a plain program keeps differs from the model, rather than all its needs."""
+        return self.platform != "cpu"
 
     @property
     def fuses_into_matmuls(self) -> bool:
