@@ -32,7 +32,11 @@ def compile_for(target, loss, *args, **options):
 
 def cycles(compiled):
     """The TPU compiler's own estimate, over all fused operations and every trip of each loop."""
-    bodies = dict(re.findall(r"^(ENTRY|%\S+) .*\n((?:  .*\n)+)", compiled.as_text(), re.M))
+    return _cycles(compiled.as_text())
+
+
+def _cycles(text):
+    bodies = dict(re.findall(r"^(ENTRY|%\S+) .*\n((?:  .*\n)+)", text, re.M))
 
     def total(name):
         own = sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', bodies[name])))
@@ -75,15 +79,21 @@ def score(target):
 
 
 def errors(target):
-    """Compiled over modelled, for a plan at two thirds of the plain temporaries."""
+    """Compiled over modelled, for plans at a half and a fifth of the plain temporaries."""
     size = {"layers": 3, "width": 768, "heads": 12, "length": 1024, "vocabulary": 2048}
     loss, *args = gpt(abstract=True, dtype=jnp.bfloat16, **size)
-    plain = compile_for(target, loss, *args)
-    plan = jaxckpt.plan(loss, *args, budget=peak(plain) - temporaries(plain) // 3, target=target)
-    ours = compile_for(target, plan.fn, *args)
-    figures = {"memory": temporaries(ours) / plan._figures.modelled}
-    if target.startswith("tpu"):
-        figures["time"] = cycles(ours) / cycles(plain) / (1 + plan.overhead)
+    plain, figures = jaxckpt.plan(loss, *args, budget="device", target=target), {}
+
+    def planned_cycles(plan):
+        return _cycles(plan._found.checker.listing(plan._choice, math.inf))
+
+    for part in (2, 5):
+        budget = plain.peak_bytes - plain._figures.memory.temporaries * (part - 1) // part
+        plan = jaxckpt.plan(loss, *args, budget=budget, target=target)
+        figures[f"memory_1/{part}"] = plan._figures.memory.temporaries / plan._figures.modelled
+        if target.startswith("tpu"):
+            slowdown = planned_cycles(plan) / planned_cycles(plain)
+            figures[f"time_1/{part}"] = slowdown / (1 + plan.overhead)
     return report(target, figures, {})
 
 
