@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxckpt
-from benchmarks.measure import MIB, compile_gradient, peak, report, temporaries, work
+from benchmarks.measure import MIB, compile_gradient, peak, report, work
 from benchmarks.workloads import gpt, gpt2_small
 
 # The budget in MiB, the most work (None for that of checkpoints by hand), and the most M cycles.

@@ -8,5 +8,7 @@ import jax.numpy as jnp
 
 def wide(dtype: Any) -> Any:
     """The dtype in which values of `dtype` are summed."""
+    if jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4:
+        return jnp.dtype(jnp.float32)  # JAX has no promotion for the 8-bit ones.
     with jax.numpy_dtype_promotion("standard"):
         return jnp.promote_types(dtype, jnp.float32)

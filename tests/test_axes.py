@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from jaxckpt import MemoryOptimizationConfig
-from jaxckpt._graph.axes import AXES, _elementwise
+from jaxckpt._graph.axes import AXES, is_elementwise
 from jaxckpt._graph.primitives import equations
 from jaxckpt._graph.regions import Axes
 from jaxckpt._graph.trace import trace
@@ -128,6 +128,7 @@ CASES = {
     ),
     "cond": (lambda x: lax.cond(True, lambda x: x.cumsum(0), jnp.zeros_like, x), {1, 2}),
     "checkpoint": (jax.checkpoint(lambda x: jnp.sin(x).cumsum(2)), {0, 1}),
+    "barrier": (lambda x: lax.optimization_barrier((x, x.cumsum(0), normal(3))), {1, 2}),
     "unknown": (lambda x: jnp.fft.rfft(x).real, set()),
 }
 
@@ -174,5 +175,5 @@ def test_slices_give_the_results_and_gradient_of_the_whole(name):
 def test_the_cases_cover_the_table():
     nodes = (node for name in CASES for node in traced(name).graph.nodes)
     seen = {eqn.primitive.name for node in nodes for eqn in equations(node.eqn)}
-    others = {name for name, rule in AXES.items() if rule is not _elementwise}
+    others = {name for name in AXES if not is_elementwise(name)}
     assert others - seen == {"psum", "psum_invariant"}  # These are in test_slices.py.

@@ -105,6 +105,13 @@ class _Cond(Call):
         )
 
 
+class _Barrier(Call):
+    """Each operand is a result of its own."""
+
+    def _find(self, dims: Dims) -> Way | None:
+        return Way(dims, tuple(Part.COPY if dim is None else dim for dim in dims))
+
+
 class _Scan(Call):
     def _find(self, dims: Dims) -> Way | None:
         consts, carries = _compat.scan_arity(self.node.eqn.params)
@@ -180,6 +187,7 @@ class _Custom(Call):
 
 _KINDS = {
     "cond": _Cond,
+    "optimization_barrier": _Barrier,
     "remat2": Call,
     "scan": _Scan,
     "custom_jvp_call": _Custom,
@@ -195,4 +203,4 @@ def open_call(node: Node, analyse: Analyse, in_rule: bool) -> Call | None:
     if kind is _Custom:
         # A rule that is told which tangents are zero is another program for each set of them.
         return None if node.eqn.params["symbolic_zeros"] else kind(node, analyse, in_rule)
-    return kind(node, analyse, in_rule) if node.bodies else None
+    return kind(node, analyse, in_rule) if node.bodies or kind is _Barrier else None

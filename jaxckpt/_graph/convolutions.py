@@ -18,7 +18,10 @@ from jaxckpt._graph.ir import Node
 
 def convolve(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
     params = node.eqn.params
-    if params["feature_group_count"] * params["batch_group_count"] > 1 or params["out_sharding"]:
+    # JAX infers a result's Explicit sharding by position, and so only in the layout as written.
+    types: list[Any] = [var.aval for var in (*node.eqn.invars, *node.eqn.outvars)]
+    sharded = params["out_sharding"] is not None or any(any(t.sharding.spec) for t in types)
+    if sharded or params["feature_group_count"] * params["batch_group_count"] > 1:
         return node.bind(operands)
     rank = len(params["dimension_numbers"].lhs_spec)
     middle, front = range(1, rank - 1), range(rank - 2)

@@ -161,11 +161,12 @@ class Profiler:
             )
             for body in node.bodies
         )
-        residual, scratch = node.trips * sum(body.residual_bytes for body in bodies), 0
+        residual = node.trips * sum(body.residual_bytes for body in bodies)
+        scratch = max((cost.scratch_bytes for body in bodies for cost in body.costs), default=0)
         if node.name == "remat2":
             saves = node.eqn.params["policy"] is not None and any(varied)
             derivative = self._derivative(graph, node, varied) if saves else None
-            residual, scratch = derivative.residual_bytes if derivative else 0, residual
+            residual, scratch = derivative.residual_bytes if derivative else 0, residual + scratch
         return Cost(
             Kind.HEAVY,
             node.trips * max(body.seconds for body in bodies),

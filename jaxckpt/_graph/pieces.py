@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.random import threefry2x32_p
 
+from jaxckpt._dtypes import wide
 from jaxckpt._graph.axes import Part, Way
 from jaxckpt._graph.convolutions import convolve
 from jaxckpt._graph.derivative import is_inexact
@@ -118,7 +119,7 @@ def _with_ties(node: Node, operand: jax.Array, best: jax.Array) -> jax.Array:
     """A slice's extreme, and along a last dimension how many elements share its gradient."""
     if not is_inexact(best):
         return best
-    axes, dtype = node.eqn.params["axes"], jnp.promote_types(best.dtype, jnp.float32)
+    axes, dtype = node.eqn.params["axes"], wide(best.dtype)
     ties = jnp.sum(operand == jnp.expand_dims(best, axes), axes, dtype)
     return jnp.stack([best.astype(dtype), ties], -1)
 

@@ -15,13 +15,16 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from jaxckpt import _compat
+from jaxckpt._dtypes import wide
 from jaxckpt._graph import calls
 from jaxckpt._graph.axes import AXES, LINEAR, Part, State, Way, table_ways, way_length
 from jaxckpt._graph.derivative import is_inexact
 from jaxckpt._graph.ir import Graph, Node
 from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind, equations, runs_once
 
-_WRAPPERS = frozenset({"jit", "scan", "cond", "remat2", "custom_jvp_call"})
+_WRAPPERS = frozenset({"jit", "scan", "cond", "remat2", "custom_jvp_call", "optimization_barrier"})
+OWN_GATHER = "jaxckpt_gather"  # The name of the `custom_vjp` that gathers a sharded weight.
 _LONGEST_FORMULA = 40  # Operations to make a value again from constants.
 _VISITS_PER_NODE = 40  # Keeps the hunt for threads linear in the graph's size.
 
@@ -66,8 +69,13 @@ def overlap(one: Region, other: Region) -> bool:
 def is_repeatable(eqn: JaxprEqn) -> bool:
     """Whether `eqn` may see the cotangent in parts or at another scale. JAX's own derivatives are
     linear in it, but a `custom_vjp`, which may clip it, need not be."""
-    names = (inner.primitive.name for inner in equations(eqn))
-    return all(n in RULES or n in AXES or n in _WRAPPERS for n in names) and not runs_once(eqn)
+    return all(map(_has_linear_derivative, equations(eqn))) and not runs_once(eqn)
+
+
+def _has_linear_derivative(eqn: JaxprEqn) -> bool:
+    if (name := eqn.primitive.name) == "custom_vjp_call":
+        return _compat.open_jaxpr(eqn.params["call_jaxpr"])[0].debug_info.func_name == OWN_GATHER
+    return name in RULES or name in AXES or name in _WRAPPERS
 
 
 class Axes:
@@ -111,8 +119,17 @@ class Axes:
     def ways(self, node: Node) -> list[Way]:
         if node.eqn not in self._ways:
             call = self._call(node)
-            self._ways[node.eqn] = call.ways() if call else table_ways(node.eqn)
+            found = call.ways() if call else table_ways(node.eqn)
+            self._ways[node.eqn] = [way for way in found if not self._rounds(node, way)]
         return self._ways[node.eqn]
+
+    def _rounds(self, node: Node, way: Way) -> bool:
+        """Whether it would round each term of a sum to 16 bits, where the whole rounds once. Only
+        a weight's gradient, in a rule, has to. A gather's terms are zeros but for one."""
+        results = zip(node.outputs, way.outputs, strict=True)
+        terms = (self.graph.avals[value] for value, state in results if state is Part.SUM)
+        narrow = any(is_inexact(aval) and wide(aval.dtype) != aval.dtype for aval in terms)
+        return narrow and not self.in_rule and node.name != "gather"
 
     def _call(self, node: Node) -> "calls.Call | None":
         if node.eqn not in self._calls:
@@ -128,11 +145,23 @@ class Axes:
             if self.is_formula(node) or not any(is_inexact(graph.avals[v]) for v in node.inputs):
                 continue
             for index, way in enumerate(self.ways(node)):
-                if (at, way[:2]) not in covered and visits > 0:
+                if visits > 0 and ((at, way[:2]) not in covered or self._after_merge(node, way)):
                     ways, _ = self.thread(Seed(at, index))
                     covered.update((member, passed[:2]) for member, passed in ways.items())
                     visits -= len(ways)
                     yield Seed(at, index)
+
+    def _after_merge(self, node: Node, way: Way) -> int:
+        """The length of a way that reads merged dimensions, such as rows and tokens, or else 0.
+        From there on the axis can be cut finer than before, so it begins anew."""
+        for value, state in zip(node.inputs, way.inputs, strict=True):
+            maker = self.graph.nodes[self.makers[value]] if value in self.makers else None
+            if maker and maker.name == "reshape" and isinstance(state, int):
+                merge = next((w for w in self.ways(maker) if w.outputs == (state,)), None)
+                length = way_length(node.eqn, way)
+                if merge and way_length(maker.eqn, merge) < length:
+                    return length
+        return 0
 
     def thread(self, seed: Seed) -> tuple[dict[int, Way], int]:
         """The nodes that the axis passes through, and the node at which it ends."""
@@ -141,12 +170,16 @@ class Axes:
             self._threads[seed] = {}, seed.node
             for way in self.ways(node)[seed.way : seed.way + 1]:
                 states = dict(zip(node.outputs, way.outputs, strict=True))
-                ways, stop = self._forward(states, {seed.node: way})
-                self._threads[seed] = self._backward(ways, stop), stop
+                length = self._after_merge(node, way) or 1
+                ways, stop = self._forward(states, {seed.node: way}, length)
+                self._threads[seed] = self._backward(ways, stop, length), stop
         return self._threads[seed]
 
-    def _forward(self, states: dict[int, Any], ways: dict[int, Way]) -> tuple[dict[int, Way], int]:
-        """Follow `states` into all that reads them, up to a node that mixes along the axis."""
+    def _forward(
+        self, states: dict[int, Any], ways: dict[int, Way], length: int = 1
+    ) -> tuple[dict[int, Way], int]:
+        """Follow `states` into all that reads them, up to a node that mixes along the axis, or
+        that cannot be cut into `length` slices."""
         nodes, last = self.graph.nodes, max(ways, default=-1)
         due = sorted({at for value in states for at in self.readers.get(value, ())})
         while due:
@@ -155,7 +188,7 @@ class Axes:
             last, held = at, [states.get(value) for value in nodes[at].inputs]
             if any(isinstance(state, int) for state in held):
                 way = self._way_for(nodes[at], held)
-                if way is None:
+                if way is None or way_length(nodes[at].eqn, way) % length:
                     return ways, at
                 ways[at] = way
             else:
@@ -181,7 +214,8 @@ class Axes:
             return None
         dims = tuple(state if isinstance(state, int) else None for state in held)
         if call := self._call(node):
-            return call.way(dims)
+            way = call.way(dims)
+            return None if way is None or self._rounds(node, way) else way
         return next((way for way in self.ways(node) if _reads(way, dims)), None)
 
     def _unsliced_way(self, node: Node, held: Sequence[Any]) -> Way | None:
@@ -197,9 +231,10 @@ class Axes:
         elif not is_repeatable(node.eqn):
             return None
         inputs = tuple(state if state is Part.SUM else None for state in held)
-        return Way(inputs, (part,) * len(node.outputs))
+        way = Way(inputs, (part,) * len(node.outputs))
+        return None if self._rounds(node, way) else way
 
-    def _backward(self, ways: dict[int, Way], stop: int) -> dict[int, Way]:
+    def _backward(self, ways: dict[int, Way], stop: int, length: int = 1) -> dict[int, Way]:
         """`ways`, and the nodes before them whose results are only ever read in slices."""
         nodes = self.graph.nodes
         due = sorted({-self.makers.get(v, -1) for at in ways for v in nodes[at].inputs})
@@ -209,7 +244,7 @@ class Axes:
             wanted = [self._wanted(value, ways, stop) for value in node.outputs]
             if not any(wanted) or any(None in dims or len(dims) > 1 for dims in wanted):
                 continue
-            for way in self.ways(node):
+            for way in (w for w in self.ways(node) if way_length(node.eqn, w) % length == 0):
                 if all(dims <= {made} for dims, made in zip(wanted, way.outputs, strict=True)):
                     ways[at] = way
                     for value in node.inputs:

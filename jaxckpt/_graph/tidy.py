@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from jaxckpt._graph.heads import reshape_before_heads
 from jaxckpt._graph.ir import Graph, Node
 from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind, runs_once
 
@@ -13,6 +14,7 @@ def tidy(graph: Graph, *, reuse: bool, make_late: bool) -> Graph:
     graph = drop_unused(graph)
     if reuse:
         graph = share_equal_values(graph)
+    graph = reshape_before_heads(graph)
     return delay_derived_inputs(graph) if make_late else graph
 
 

@@ -26,7 +26,7 @@ from jaxckpt._planner.segments import (
     measure_spans,
 )
 from jaxckpt._planner.slices import add_slices
-from jaxckpt._planner.threads import Setting
+from jaxckpt._planner.threads import Around, Setting
 from jaxckpt._shardings import explicit_devices
 from jaxckpt._targets.target import Target
 
@@ -45,6 +45,8 @@ class Context:
     holds_gradients: bool = True  # Its inputs' gradients are temporaries, not the program's output.
     is_body: bool = False
     carries: tuple[int, ...] = ()  # Its inputs that a loop keeps for each trip.
+    slices: bool = True  # It may have loops over slices,
+    around: Around | None = None  # which must lie along other axes than this one's.
     plain_peak: float | None = None  # What the compiler made of it with no recomputation, if known.
 
 
@@ -57,14 +59,13 @@ class Search:
     most_flops: float = math.inf  # The limit on extra work.
     offload: bool = False  # Segments may keep their values in host memory.
     devices: int = 1  # That the compiler spreads the program over.
-    slices: bool = True
     _found: dict[object, list[Option]] = dataclasses.field(default_factory=dict)
 
     def options(self, profile: Profile, context: Context) -> list[Option]:
         """The frontier for `profile`, leanest first. Equal graphs are searched once."""
         if not profile.costs:
             return [PLAIN]
-        key = (profile.graph.fingerprint, profile.active, context, self.slices)
+        key = (profile.graph.fingerprint, profile.active, context)
         if key not in self._found:
             self._found[key] = _GraphSearch(self, profile, context).options()
         return self._found[key]
@@ -163,12 +164,13 @@ class _GraphSearch:
         segments = [Moves() for _ in range(self.end)]
         for start, choices in enumerate(segments):
             self._add_segments(choices, start)
-        moves = self._with_levers(segments, self.search)
+        moves = self._with_levers(segments, self.context.around, self.context.slices)
         most_flops = self.search.most_flops / self.context.trips
-        if self.search.thresholds is None and self.search.slices:
-            # A body's own slices might lie along the axis of an outer loop, so it has none there.
-            unsliced = dataclasses.replace(self.search, slices=False)
-            inner_moves = functools.partial(self._with_levers, segments, unsliced)
+        if self.search.thresholds is None and self.context.slices:
+
+            def inner_moves(around: Around | None) -> list[Moves]:
+                return self._with_levers(segments, around, slices=around is not None)
+
             add_slices(moves, self._setting(), inner_moves, self.nest_cuts, most_flops)
         if self.search.thresholds is None:
             # Nests that end early are moves for those that end later, which gives deeper levels.
@@ -258,15 +260,18 @@ class _GraphSearch:
             self.context.trips > 1,
             self.devices,
             self.ordered,
+            self.context.around,
         )
 
-    def _with_levers(self, segments: list[Moves], search: Search) -> list[Moves]:
+    def _with_levers(
+        self, segments: list[Moves], around: Around | None, slices: bool
+    ) -> list[Moves]:
         moves = [choices.copy() for choices in segments]
         for start, choices in enumerate(moves):
-            self._add_levers(choices, start, search)
+            self._add_levers(choices, start, around, slices)
         return moves
 
-    def _add_levers(self, moves: Moves, start: int, search: Search) -> None:
+    def _add_levers(self, moves: Moves, start: int, around: Around | None, slices: bool) -> None:
         at = int(self.cuts[start])
         node, cost = self.profile.graph.nodes[at], self.profile.costs[at]
         if not (cost.bodies and cost.reads):  # With nothing read, no gradient flows through it.
@@ -274,17 +279,25 @@ class _GraphSearch:
         copies = self.context.copies * self.alike[_bodies_key(node)] * node.trips
         copies = 1 if node.name == "remat2" else copies
         carries = scan_operands(node, node.bodies[0].inputs)[1] if node.name == "scan" else []
-        context = Context(self.context.trips * node.trips, copies, True, True, tuple(carries))
+        if around is not None:
+            way = around.region.ways.get(at)
+            # Branches would each need their own, and are left unsliced.
+            slices = slices and way is not None and way.inside is not None and len(cost.bodies) == 1
+            around = (
+                around._replace(region=way.inside.passages[0].region) if way and slices else None
+            )
+        trips = self.context.trips * node.trips
+        context = Context(trips, copies, True, True, tuple(carries), slices, around)
         crossing = self.spans.crossing[start, start + 1]
-        around = self.floor[at] - cost.scratch_bytes
+        beside = self.floor[at] - cost.scratch_bytes
         for lever in LEVERS:
             if lever.handles(node):
-                found = lever.options(_Site(search, context, at, node, cost))
+                found = lever.options(_Site(self.search, context, at, node, cost))
                 best = best_options(found, lambda o: o.peak, 64)
                 best += best_options(found, lambda o: o.kept + 1e-3 * o.peak, 16)
                 moves.add_options(
                     start + 1,
-                    [o._replace(kept=o.kept + crossing, peak=o.peak + around) for o in best],
+                    [o._replace(kept=o.kept + crossing, peak=o.peak + beside) for o in best],
                 )
 
     def _add_nests(self, moves: Moves, inner: Chain, start: int) -> None:

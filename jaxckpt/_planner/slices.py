@@ -17,7 +17,7 @@ from jaxckpt._graph.regions import overlap
 from jaxckpt._planner.chain import Chain, Moves
 from jaxckpt._planner.recipe import Recipe, Slices, frontier
 from jaxckpt._planner.segments import FLOPS, KEPT, PEAK, SECONDS
-from jaxckpt._planner.threads import Setting, Thread, find_threads
+from jaxckpt._planner.threads import Around, Setting, Thread, find_threads
 
 _COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 _LONGEST_FLAT = 16  # In cuts. Longer spans are sliced around recipes of their own.
@@ -40,20 +40,25 @@ class _Offer(NamedTuple):
 def add_slices(
     moves: list[Moves],
     setting: Setting,
-    unsliced: Callable[[], list[Moves]],
+    inner_moves: Callable[[Around | None], list[Moves]],
     narrow: list[int],
     most_flops: float,
 ) -> None:
     """Add loops over slices to `moves`. Long ones lie between the `narrow` cuts, and hold a chain
-    of the `unsliced` moves, and of slices along other axes."""
+    of `inner_moves`, whose bodies have slices only if it is told of the loop around them."""
     threads = find_threads(setting)
     flat = [offer for thread in threads for offer in _flat(thread)]
+    if setting.around is not None:
+        _add(moves, (_repeated(o, setting.around.trips) for o in flat))
+        return
     offers = list(flat)
     for thread in _longest(threads):
-        inner = unsliced()
-        offers += _around_chains(thread, inner, narrow, most_flops, thinnest=False)
-        if nested := list(_within(thread, flat)):
-            _add(inner, nested)
+        offers += _around_chains(thread, inner_moves(None), narrow, most_flops, thinnest=False)
+        length = thread.region.length // math.gcd(thread.region.length, setting.devices)
+        around = Around(thread.region, length // min(_sizes(length), default=length))
+        nested = list(_within(thread, around.trips, flat))
+        if nested or any(setting.profile.costs[at].bodies for at in thread.region.ways):
+            _add(inner := inner_moves(around), nested)
             offers += _around_chains(thread, inner, narrow, most_flops, thinnest=True)
     _add(moves, offers)
 
@@ -115,11 +120,8 @@ def _ends(thread: Thread, narrow: list[int]) -> list[int]:
     return sorted({thread.last - int(tail[::-1].argmin()), *(thread.first + a for a in pauses[:1])})
 
 
-def _within(outer: Thread, offers: list[_Offer]) -> Iterator[_Offer]:
-    """Slices along other axes, within each of the thinnest slices of `outer`. What does not shrink
-    with those is counted once for each, since `_loops` divides it all."""
-    length = outer.region.length // math.gcd(outer.region.length, outer.setting.devices)
-    count = length // min(_sizes(length), default=length)
+def _within(outer: Thread, count: int, offers: list[_Offer]) -> Iterator[_Offer]:
+    """Slices along other axes, within each of the `count` thinnest slices of `outer`."""
     crosses = functools.cache(lambda other: not overlap(outer.region, other.region))
     for offer in offers:
         if offer.early or offer.start < outer.first or offer.end > outer.last:
@@ -127,10 +129,15 @@ def _within(outer: Thread, offers: list[_Offer]) -> Iterator[_Offer]:
         seconds = outer.setting.totals[offer.end, 0] - outer.setting.totals[offer.start, 0]
         # Loops within loops are slow to compile too, so they must be twice as quick.
         if _is_quick(2 * count * offer.loop_seconds, seconds) and crosses(offer.thread):
-            a, b = offer.start - outer.first, offer.end - outer.first
-            weights = outer.summed[a, b] + outer.one_gradient[a:b].max()
-            more = (count - 1) * np.array([0, weights, offer.loop_seconds, 0])
-            yield offer._replace(estimates=offer.estimates + more)
+            yield _repeated(offer, count)
+
+
+def _repeated(offer: _Offer, count: int) -> _Offer:
+    """`offer`, within `count` slices. The loop around it divides its estimates, so those that do
+    not shrink are counted once for each."""
+    a, b = offer.start - offer.thread.first, offer.end - offer.thread.first
+    more = np.array([0, offer.thread.weights[a, b], offer.loop_seconds, 0])
+    return offer._replace(estimates=offer.estimates + (count - 1) * more)
 
 
 def _loops(

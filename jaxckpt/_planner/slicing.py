@@ -187,7 +187,7 @@ class _Loop:
             return [*outputs, *gradients]
 
         states = [Part.SUM if self._dims[at] is None else self._dims[at] for at in varied]
-        types = self.types(self.outputs) + [jax.typeof(args[at]) for at in varied]
+        types = self.types(self.outputs) + [jax.typeof(args[at]).to_ct_aval() for at in varied]
         made = self._over_slices(body, args, [*self._states, *states], types)
         count = len(self.outputs)
         rounded = [g.astype(t.dtype) for g, t in zip(made[count:], types[count:], strict=True)]

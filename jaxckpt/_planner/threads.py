@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,15 +14,22 @@ from jaxckpt._graph.axes import Part
 from jaxckpt._graph.costs import Profile
 from jaxckpt._graph.ir import nbytes
 from jaxckpt._graph.primitives import Kind
-from jaxckpt._graph.regions import Axes, Region, Seed
+from jaxckpt._graph.regions import Axes, Region, Seed, overlap
 from jaxckpt._planner.segments import Spans, gradient_bytes
 from jaxckpt._planner.slicing import may_go_early
 from jaxckpt._targets.hardware import Hardware
 
 _LEAD = 6  # A span may start this many cuts before its axis does, and make its operands again.
-_TRAIL = 3  # And end this many after it, with the division of a mean, say.
+_TRAIL = 16  # And end this many nodes after it, with a weighted sum of means, say.
 _LEAST_SHARE = 1 / 64  # Of the graph's largest value. An axis through smaller ones is no help.
 _SMALL_BYTES = 1024
+
+
+class Around(NamedTuple):
+    """A loop over slices that a graph runs within."""
+
+    region: Region  # In that graph.
+    trips: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Setting:
     in_loop: bool  # An early gradient would then be kept for each trip.
     devices: int  # That the compiler spreads it over.
     ordered: bool
+    around: Around | None
 
     @functools.cached_property
     def widths(self) -> np.ndarray:
@@ -117,9 +126,10 @@ class Thread:
                 self.kept_before[self._between(at)] += size
 
     def _measure_shared(self, reads: dict[int, set[int]]) -> None:
-        """For each pair of cuts: the bytes of the sums over slices, and those that need room."""
+        """For each pair of cuts: the bytes of the sums over slices, of those that need room, and
+        of the gradients of matrices among them, which a loop around this one leaves whole too."""
         profile, count = self.setting.profile, len(self.cuts)
-        given, tables = set(profile.graph.inputs), np.zeros((2, count, count + 1))
+        given, tables = set(profile.graph.inputs), np.zeros((3, count, count + 1))
         self.one_gradient = np.zeros(count)  # A slice's own, before it is added to the sum.
         for value in profile.active.intersection(reads):
             aval, size = profile.graph.avals[value], profile.graph.sizes[value]
@@ -127,9 +137,10 @@ class Thread:
             self.one_gradient[list(reads[value])] += size
             # An input's gradient has room already, which a sum of the same dtype can use.
             room = 0 if value in given and summed == size else summed
+            sizes = np.array([[summed], [room], [1.5 * summed * (len(aval.shape) <= 2)]])
             for previous, here in itertools.pairwise([-1, *sorted(reads[value])]):
-                tables[:, previous + 1 : here + 1, here + 1] += np.array([[summed], [room]])
-        self.summed, self.sums = tables.cumsum(-1)
+                tables[:, previous + 1 : here + 1, here + 1] += sizes
+        self.summed, self.sums, self.weights = tables.cumsum(-1)
 
     def share(self, size: int, length: int) -> float:
         """Of the memory. It is more than the share of the axis if a thin slice is padded."""
@@ -145,7 +156,8 @@ class Thread:
         """A span's only differentiated result, if that is a scalar sum that can go early."""
         profile, (first, stop) = self.setting.profile, self.setting.cuts[[start, end]].tolist()
         graph = profile.graph
-        if self.setting.in_loop or not any(first <= at < stop for at in self._closing):
+        inside = self.setting.in_loop or self.setting.around is not None
+        if inside or not any(first <= at < stop for at in self._closing):
             return None
         region = self.axes.region(self.axes.thread(self.seed)[0], range(first, stop))
         if region is None or not self._never_early.isdisjoint(region.ways):
@@ -203,11 +215,12 @@ def find_threads(setting: Setting) -> list[Thread]:
     for seed in axes.threads():
         ways, stop = axes.thread(seed)
         first = max(int(cuts.searchsorted(min(ways), "right")) - 1 - _LEAD, 0)
-        last = int(min(cuts.searchsorted(stop, "right") - 1, cuts.searchsorted(max(ways)) + _TRAIL))
+        last = int(min(cuts.searchsorted(stop, "right") - 1, cuts.searchsorted(max(ways) + _TRAIL)))
         inside = [at for at in ways if at < cuts[last]]
         # What one operation makes and the next sums up, the compiler fuses by itself.
         long = len(inside) > 2 or any(profile.costs[at].residual_bytes for at in inside)
         worth = long and max(sizes[at] for at in inside) >= least
-        if worth and (region := axes.region(ways, range(cuts[first], cuts[last]))):
+        region = axes.region(ways, range(cuts[first], cuts[last])) if worth else None
+        if region and not (setting.around and overlap(setting.around.region, region)):
             threads.append(Thread(setting, seed, first, last, region))
     return threads

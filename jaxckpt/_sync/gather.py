@@ -17,6 +17,7 @@ from jaxckpt._dtypes import wide
 from jaxckpt._graph.ir import Graph, Node
 from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind, runs_once
 from jaxckpt._graph.rebuild import recall, rescan, scan_operands
+from jaxckpt._graph.regions import OWN_GATHER
 
 _PICKS = ("slice", "dynamic_slice", "squeeze", "unstack")
 _MOST_WAITING = 8  # What waits is repeated at each use.
@@ -39,13 +40,12 @@ class Shard:
         return Shard(array, self.dimension if dimension is None else dimension, self.waiting)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _gather(axis: str, dimension: int, array: jax.Array, has_weight: jax.Array) -> jax.Array:
+def _all_gather(axis: str, dimension: int, array: jax.Array, has_weight: jax.Array) -> jax.Array:
     return jax.lax.all_gather(array, axis, axis=dimension, tiled=True)
 
 
 def _gather_forward(axis: str, dimension: int, array: jax.Array, has_weight: jax.Array) -> Any:
-    return jax.lax.all_gather(array, axis, axis=dimension, tiled=True), has_weight
+    return _all_gather(axis, dimension, array, has_weight), has_weight
 
 
 def _gather_backward(axis: str, dimension: int, has_weight: jax.Array, whole: jax.Array) -> Any:
@@ -54,6 +54,9 @@ def _gather_backward(axis: str, dimension: int, has_weight: jax.Array, whole: ja
     return _compat.psum_scatter(terms, axis, dimension).astype(whole.dtype), None
 
 
+# By this name the planner knows that the rule is linear, and that each slice may run it.
+_all_gather.__name__ = _all_gather.__qualname__ = OWN_GATHER
+_gather = jax.custom_vjp(_all_gather, nondiff_argnums=(0, 1))
 _gather.defvjp(_gather_forward, _gather_backward)
 
 
