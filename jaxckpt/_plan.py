@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxckpt import _compat
 from jaxckpt._config import MemoryOptimizationConfig, memory_settings
 from jaxckpt._errors import BudgetError, ConfigError, FunctionError
+from jaxckpt._files import to_destination, write_text
 from jaxckpt._graph.costs import Profile, Profiler
 from jaxckpt._graph.derivative import is_inexact
 from jaxckpt._graph.trace import Trace, is_array, split_arrays, trace
@@ -96,10 +97,10 @@ class Plan:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the figures, both pictures and the table as one page that needs no other file."""
-        from jaxckpt._report.files import write_text
         from jaxckpt._report.page import page
 
-        write_text(path, page(self._found, self._profile, self._figures), "save_html")
+        file = to_destination(path, "save_html")  # Before drawing, which may compile.
+        write_text(file, page(self._found, self._profile, self._figures), "save_html")
 
     def _repr_html_(self) -> str:
         from jaxckpt._report.page import notebook_view

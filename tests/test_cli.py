@@ -143,6 +143,12 @@ def with_key():
 pair = lambda: build()[:2]
 broken = lambda: {}["\\x1b[2J"]
 leaves = lambda: sys.exit(0)
+triple = lambda: (lambda w, x: (loss(w, x), 1, 2), *build()[1:])
+
+def with_batch_norm():
+    from flax import nnx
+    make = lambda: nnx.Sequential(nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
+    return lambda model, x: (model(x) ** 3).mean(), nnx.eval_shape(make), shape(8, 4)
 """
 
 
@@ -212,6 +218,47 @@ def test_a_step_with_no_budget_must_still_fit_the_device(model, capfd, monkeypat
     assert "more than cpu holds" in refusal["error"]
 
 
+@pytest.mark.parametrize("budget", ["min", "1GiB", "1"])
+def test_no_budget_is_advised_if_the_device_holds_no_plan(model, capfd, monkeypatch, budget):
+    monkeypatch.setitem(HARDWARE, "cpu", dataclasses.replace(HARDWARE["cpu"], memory_bytes=100))
+    refusal = plan_json(capfd, f"{model}:with_key", "--budget", budget, "--json", status=1)
+    assert refusal["fits"] is False
+    assert refusal["error"].endswith("more or larger devices.")
+
+
+def test_a_budget_above_the_device_is_refused_with_one_that_works(model, capfd, monkeypatch):
+    room = plan_json(capfd, f"{model}:build", "--json")["peak_bytes"] - 1
+    monkeypatch.setitem(HARDWARE, "cpu", dataclasses.replace(HARDWARE["cpu"], memory_bytes=room))
+    refusal = plan_json(capfd, f"{model}:build", "--budget", "1GiB", "--json", status=1)
+    assert refusal["smallest_bytes"] <= room
+    assert '--budget "device"' in refusal["error"]
+
+
+@pytest.mark.parametrize(
+    "arguments", [[], ["--budget", "lots"], ["--json", "src", "--html", "old.html"]]
+)
+def test_a_failed_plan_leaves_no_earlier_success(model, arguments):
+    files = [Path("old.html")] if "--json" in arguments else [Path("old.html"), Path("old.json")]
+    for file in files:
+        file.write_text("fits")
+    outputs = ["--html", "old.html", "--json", "old.json"]
+    assert main(["plan", f"{model}:broken", *outputs, *arguments]) == 1
+    assert not any(file.exists() for file in files)
+
+
+def test_plan_takes_an_nnx_module_that_changes_its_state(model, capfd):
+    Path("run.toml").touch()
+    for more in ([], ["--config", "run.toml"]):
+        assert plan_json(capfd, f"{model}:with_batch_norm", *more, "--json")["fits"]
+
+
+def test_the_version_is_the_installed_one(capsys, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", {"jaxckpt": "1.2.3"}.get)
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == "jaxckpt 1.2.3\n"
+
+
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [
@@ -228,6 +275,13 @@ def test_a_step_with_no_budget_must_still_fit_the_device(model, capfd, monkeypat
         (["src/my_model.py:build", "--target", "tpu-v5"], "Did you mean"),
         (["src/my_model.py:build", "--budget", "-1GB"], "negative"),
         (["src/my_model.py:build", "--html", "missing/plan.html"], "does not exist"),
+        (["src/my_model.py:triple"], "return a pair (loss, aux)."),
+        (["src/my_model.py:broken", "--html", "~no-one/plan.html"], "does not exist"),
+        (["src/my_model.py:broken", "--html", "src"], "it is a directory"),
+        (["src/my_model.py:broken", "--json", "src"], "it is a directory"),
+        (["src/my_model.py:broken", "--html", ""], "not a path"),
+        (["src/my_model.py:broken", "--html", "-"], "cannot be printed"),
+        (["src/my_model.py:broken", "--html", "src/my_model.py"], "already uses"),
     ],
 )
 def test_a_bad_plan_command_names_the_cause_with_no_traceback(model, capfd, arguments, says):

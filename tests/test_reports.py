@@ -236,7 +236,85 @@ def test_snapshots_plot_every_leaf_and_name_the_suspects_first():
 @pytest.mark.parametrize("norm", [0, np.inf, 1])
 def test_a_layers_name_stays_text(norm):
     names = labels(store_of({"$\\frac{$\x1b漢\ud800": norm, "_hidden": norm}).plot())
-    assert set(names[:2]) == {"$\\\\frac{$\\x1b\\u6f22\\ud800", "_hidden"}
+    assert set(names[:2]) == {"$\\frac{$\\x1b\\u6f22\\ud800", "_hidden"}
+
+
+@pytest.mark.parametrize("depth", [1, 12])
+def test_long_paths_have_labels_that_name_the_layer(depth):
+    around = "MultiHeadDotProductAttention_0/" * depth
+    paths = [f"params/{around}Block_{n}/{around}query/kernel" for n in range(4)]
+    names = labels(store_of({path: 4 - n for n, path in enumerate(paths)}).plot())
+    for n, name in enumerate(names):
+        assert f"/Block_{n}/" in name.replace("\n", "") and name.endswith("kernel")
+    assert depth > 1 or [name.replace("\n", "") for name in names] == paths
+
+
+def test_paths_that_read_alike_have_distinct_labels():
+    store = jaxckpt.GradientCheckpointer()
+    store.accumulate({"a/b": np.float32(2), "a": {"b": np.float32(1)}})
+    store.flush()
+    assert labels(store.plot()) == ["a/b", "a/b (2)"]
+
+
+def plan_over_files(*files):
+    """A plan for a loss that calls line 2 of each file."""
+    scopes = [{"jnp": jnp} for _ in files]
+    for file, scope in zip(files, scopes, strict=True):
+        exec(compile("def f(w, x):\n    return jnp.tanh(x @ w)", file, "exec"), scope)
+
+    def loss(w, x):
+        for scope in scopes:
+            x = scope["f"](w, x)
+        return x.sum()
+
+    return jaxckpt.plan(loss, normal(8, 8), normal(512, 8))
+
+
+def test_files_of_one_name_are_told_apart_and_cells_are_named_as_cells():
+    files = "/m/enc/layers.py", "/m/dec/layers.py", "/m/head.py", "/t/ipykernel_7/139393.py"
+    plan = plan_over_files(*files)
+    places = {"enc/layers.py:2", "dec/layers.py:2", "head.py:2", "cell line 2"}
+    assert places <= {row.rpartition("  ")[2] for row in str(plan).splitlines()}
+    assert places <= {label.partition("  ")[0] for label in labels(plan.plot())}
+
+
+def test_several_cells_go_by_their_numbers():
+    table = str(plan_over_files("<ipython-input-3-ab12>", "<ipython-input-5-cd34>"))
+    assert "cell 3 line 2" in table and "cell 5 line 2" in table
+
+
+def test_the_page_explains_each_fate_that_it_lists(monkeypatch):
+    rows = [(fate, "1 B", "1", "u8[]", "add", "a.py:1") for fate in ("offloaded", "sliced")]
+    monkeypatch.setattr(page, "value_rows", lambda *_: rows)
+    text = Page(page._values(None, ())).text
+    assert "Offloaded values" in text and "Sliced values" in text and "Kept" not in text
+
+
+def test_files_are_written_whole_or_not_at_all(plan, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    (home := tmp_path / "plans").mkdir()
+    plan.save("~/plans/plan.json")
+    assert jaxckpt.plan(*deep(depth=5), saved="~/plans/plan.json").peak_bytes == plan.peak_bytes
+    bad = {5: "not a path", "a\0b": "not a path", home: "a directory", "~no-one/x": "not exist"}
+    for path, says in bad.items():
+        for save in (plan.save, plan.save_html):
+            with pytest.raises(jaxckpt.ConfigError, match=says):
+                save(path)
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(type(home), "replace", full)
+    with pytest.raises(jaxckpt.ConfigError, match="No space left"):
+        plan.save(home / "other.json")
+    assert [file.name for file in home.iterdir()] == ["plan.json"]
+
+
+def test_a_link_is_written_through(plan, tmp_path):
+    (link := tmp_path / "latest.json").symlink_to("plan.json")
+    plan.save(link)
+    assert link.is_symlink() and "jaxckpt_plan" in (tmp_path / "plan.json").read_text()
 
 
 def test_an_empty_store_says_so():

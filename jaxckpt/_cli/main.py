@@ -1,6 +1,7 @@
 """The `jaxckpt` command: its arguments, and errors without a traceback."""
 
 import argparse
+import importlib.metadata
 import io
 import os
 import re
@@ -15,11 +16,19 @@ from jaxckpt._report.text import printable
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxckpt", description="Train under a memory budget.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     _add_plan(commands)
     _add_demo(commands)
     _add_snapshots(commands)
     return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("jaxckpt")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
 
 
 def _add_plan(commands: Any) -> None:
@@ -49,7 +58,7 @@ def _add_plan(commands: Any) -> None:
         help="plan a whole training step with these settings, and with AdamW unless the function "
         "returns an optimizer (default: plan the gradient alone)",
     )
-    plan.add_argument("--html", type=Path, metavar="FILE", help="write a page with pictures")
+    plan.add_argument("--html", metavar="FILE", help="write a page with pictures")
     plan.add_argument(
         "--json",
         nargs="?",

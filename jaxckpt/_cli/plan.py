@@ -4,25 +4,26 @@ import dataclasses
 import functools
 import inspect
 import json
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import optax
 
+import jaxckpt
 from jaxckpt._cli.loading import find_function, user_code
 from jaxckpt._config import Config
 from jaxckpt._errors import BudgetError, ConfigError
+from jaxckpt._files import discard, to_destination, write_text
 from jaxckpt._graph.trace import is_array
-from jaxckpt._loss import Loss
-from jaxckpt._plan import Plan, plan
-from jaxckpt._report.files import write_text
+from jaxckpt._loss import Loss, check_scalar
+from jaxckpt._plan import Plan
 from jaxckpt._shardings import mesh_of, shape_of
 from jaxckpt._sizes import Budget, format_bytes, to_budget
 from jaxckpt._step.placement import DATA
-from jaxckpt._step.step import train_step
 from jaxckpt._strategies import GradSyncStrategy
 from jaxckpt._targets import absent
 from jaxckpt._targets.hardware import HARDWARE
@@ -43,24 +44,18 @@ def run(
     budget: str | None,
     target: str | None,
     file: Path | None,
-    html: Path | None,
+    html: str | None,
     json_file: str | None,
 ) -> None:
+    _clear_outputs(html, json_file, inputs=[address.rpartition(":")[0], file])
     limit = None if budget is None else to_budget(budget, "--budget")
     config = None if file is None else Config.load(file)
-    for flag, path in (("--html", html), ("--json", json_file)):  # Before minutes of planning.
-        if path is not None and not Path(path).expanduser().parent.is_dir():
-            raise ConfigError(f"{flag}: the directory of {str(path)!r} does not exist. Make it.")
     # The user's file may start JAX's back ends, or want to set them up first.
     if hardware := HARDWARE.get((target or "").strip().lower().partition(":")[0]):
         absent.prepare(hardware.platform)
     try:
         with user_code(address):
-            model = _model(address)
-            if config is None and model.optimizer is None:
-                made = _plan_gradient(model, limit, target)
-            else:
-                made = _plan_step(model, config or Config(), limit, target)
+            made = _plan_that_fits(_model(address), config, limit, target)
     except BudgetError as error:
         refusal = {"fits": False, "smallest_bytes": error.smallest_bytes, "error": str(error)}
         _write_json(refusal, json_file)
@@ -82,6 +77,30 @@ def run(
         "compiler_options": made.compiler_options,
     }
     _write_json(figures, json_file)
+
+
+def _clear_outputs(
+    html: str | None, json_file: str | None, inputs: Sequence[str | Path | None]
+) -> None:
+    """Check the files before minutes of planning, and remove those of an earlier run, which would
+    say that it fits however this one ends."""
+    taken = {os.path.realpath(os.path.expanduser(path)) for path in inputs if path}
+    errors = []  # One bad name must not keep the other file from being removed.
+    if html == STDOUT:
+        errors.append(ConfigError("--html: the page cannot be printed. Give a file's name."))
+    for flag, path in (("--json", json_file), ("--html", html)):
+        if path is None or path == STDOUT:
+            continue
+        try:
+            file = to_destination(path, flag)
+            if (real := os.path.realpath(file)) in taken:
+                raise ConfigError(f"{flag}: the command already uses {path!r}. Name another file.")
+            taken.add(real)
+            discard(file, flag)
+        except ConfigError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 def _model(address: str) -> Model:
@@ -119,6 +138,42 @@ def _key_for(model: Model) -> dict[str, jax.Array]:
     return {"key": jax.random.key(0)} if "key" in _required(model.loss)[2:] else {}
 
 
+def _plan_that_fits(
+    model: Model, config: Config | None, budget: Budget | None, target: str | None
+) -> Plan:
+    """A plan for `budget`, which the device can hold as well."""
+
+    def plan_for(budget: Budget | None) -> Plan:
+        if config is None and model.optimizer is None:
+            return _plan_gradient(model, budget, target)
+        return _plan_step(model, config or Config(), budget, target)
+
+    made = plan_for(budget)
+    if not made._figures.exceeds_device:
+        return made
+    least = made if budget == "min" else plan_for("min")
+    needed, smallest = (format_bytes(each.peak_bytes, round_up=True) for each in (made, least))
+    smallest += f" ({least.peak_bytes} bytes)"
+    advice = f'The smallest budget that works is {smallest}. Try --budget "device".'
+    if least._figures.exceeds_device:
+        advice = (
+            f"Even the leanest plan needs {smallest}. Try a smaller batch, a narrower dtype, or "
+            "more or larger devices."
+        )
+    room = f" ({format_bytes(made._figures.room)})" if made._figures.room else ""
+    raise BudgetError(
+        f"plan: this needs {needed}, which is more than {made._figures.target} holds{room}. "
+        f"{advice}",
+        least.peak_bytes,
+    )
+
+
+def _entry_points(model: Model) -> Any:
+    """The module whose `plan` and `train_step` take these parameters."""
+    nnx = sys.modules.get("flax.nnx")  # Where it is not loaded, there are no modules.
+    return jaxckpt.nnx if nnx is not None and isinstance(model.params, nnx.Module) else jaxckpt
+
+
 def _plan_gradient(model: Model, budget: Budget | None, target: str | None) -> Plan:
     """The loss may be one written for `train_step` or for `has_aux`."""
 
@@ -126,33 +181,22 @@ def _plan_gradient(model: Model, budget: Budget | None, target: str | None) -> P
     def value(params: Any, batch: Any, keywords: dict[str, Any]) -> Any:
         result = model.loss(params, batch, **keywords)
         has_more = isinstance(result, Loss) or (isinstance(result, tuple) and len(result) == 2)
-        return result[0] if has_more else result
+        loss = result[0] if has_more else result
+        check_scalar(loss, "plan", "To return more than the loss, return a pair (loss, aux).")
+        return loss
 
-    return plan(value, model.params, model.batch, _key_for(model), budget=budget, target=target)
+    arguments = model.params, model.batch, _key_for(model)
+    return _entry_points(model).plan(value, *arguments, budget=budget, target=target)
 
 
 def _plan_step(model: Model, config: Config, budget: Budget | None, target: str | None) -> Plan:
     config = dataclasses.replace(config, snapshot_directory=None)  # Planning writes nothing.
     optimizer = optax.adamw(1e-3) if model.optimizer is None else model.optimizer
     mesh = _mesh(model, config, target)
+    train_step = _entry_points(model).train_step
     step = train_step(model.loss, optimizer, config, budget=budget, mesh=mesh, target=target)
     shapes = jax.tree.map(lambda leaf: shape_of(leaf) if is_array(leaf) else leaf, model.params)
-    made = step.plan(step.init(shapes, **_key_for(model)), model.batch)
-    figures = made._figures
-    if figures.budget is None and (figures.memory.refused or 0 < figures.room < made.peak_bytes):
-        least = _plan_step(model, config, "min", target) if _no_budget(config, budget) else made
-        raise BudgetError(
-            f"plan: the step needs {format_bytes(made.peak_bytes, round_up=True)}, which is more "
-            f"than {figures.target} holds. The smallest budget that works is "
-            f"{format_bytes(least.peak_bytes, round_up=True)} ({least.peak_bytes} bytes). "
-            'Try --budget "device", or more or larger devices.',
-            least.peak_bytes,
-        )
-    return made
-
-
-def _no_budget(config: Config, budget: Budget | None) -> bool:
-    return budget is None and config.memory.max_memory_usage is None
+    return step.plan(step.init(shapes, **_key_for(model)), model.batch)
 
 
 def _mesh(model: Model, config: Config, target: str | None) -> jax.sharding.Mesh | None:

@@ -33,6 +33,10 @@ class Memory(NamedTuple):
     def fits(self, budget: int) -> bool:
         return self.peak <= budget and not self.refused
 
+    def exceeds(self, room: int) -> bool:
+        """Whether it is too much for a device that holds `room` bytes, or 0 if that is unknown."""
+        return self.refused or 0 < room < self.peak
+
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
@@ -58,7 +62,7 @@ class Checker:
         module: Any = self._lowered[self.plain].compiler_ir()
         # The values of large constants do not change memory, and would be slow to print.
         text = module.operation.get_asm(large_elements_limit=64, large_resource_limit=64)
-        self.asks_to_offload = _moves_to_host(traced.jaxpr)
+        self._asks_to_offload = _moves_to_host(traced.jaxpr)
         self._has_barriers = "optimization_barrier" in text
         compiler = target.name, target.devices[0].client.platform_version, target.final_options
         self._cache = Cache(text, subject.identity, self._uncounted, compiler)
@@ -72,6 +76,11 @@ class Checker:
             has_barriers=self._has_barriers or bool(choice.recipe),
             lean_schedule=choice.lean_schedule,
         )
+
+    @property
+    def offloads_in_vain(self) -> bool:
+        """Whether the program asks to offload on a back end where that saves nothing."""
+        return self._asks_to_offload and not self.subject.target.hardware.host_bytes_per_second
 
     def assume(self, choice: Choice, memory: Memory) -> None:
         """Take `memory` for a choice that has not been measured, rather than compile it."""

@@ -18,6 +18,11 @@ class Figures(NamedTuple):
     savings: dict[str, int]  # The bytes that each of the memory settings saved.
     offloads_in_vain: bool
 
+    @property
+    def exceeds_device(self) -> bool:
+        """A plan can fit its budget, and still be too much for the device."""
+        return self.memory.exceeds(self.room)
+
     @classmethod
     def of(cls, found: Fit, profile: Profile) -> "Figures":
         (modelled, overhead, choice), checker = found.candidate, found.checker
@@ -32,15 +37,14 @@ class Figures(NamedTuple):
             "scheduler": usual_order - memory.peak,
         }
         target = checker.target(choice)
-        in_vain = checker.asks_to_offload and not target.hardware.host_bytes_per_second
         return cls(
             target.name,
             found.budget_bytes,
             memory,
             plain,
-            target.hardware.memory_bytes,
+            target.room,
             modelled,
             overhead,
             savings,
-            in_vain,
+            checker.offloads_in_vain,
         )

@@ -2,10 +2,10 @@
 
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 from jaxckpt._errors import BudgetError, ConfigError
+from jaxckpt._files import to_path, write_text
 from jaxckpt._planner.cache import digest
 from jaxckpt._planner.check import Checker, Memory
 from jaxckpt._planner.fit import Fit, Problem
@@ -45,14 +45,7 @@ def to_document(found: Fit, identity: Identity) -> dict[str, Any]:
 
 def write(path: str | os.PathLike[str], document: dict[str, Any]) -> None:
     text = json.dumps({"jaxckpt_plan": FORMAT, "checksum": _checksum(document), "plan": document})
-    scratch = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
-    try:
-        scratch.write_text(text + "\n")
-        scratch.replace(path)
-    except OSError as error:
-        raise ConfigError(
-            f"cannot save a plan as {os.fspath(path)!r}: {error.strerror}."
-        ) from error
+    write_text(path, text + "\n", "plan.save")
 
 
 def _checksum(document: dict[str, Any]) -> str:
@@ -60,13 +53,10 @@ def _checksum(document: dict[str, Any]) -> str:
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    if not isinstance(path, str | os.PathLike):
-        raise ConfigError(
-            f"saved: a {type(path).__name__} is not a path. Give the file of plan.save."
-        )
+    file = to_path(path, "saved")
     name = repr(os.fspath(path))
     try:
-        stored = json.loads(Path(path).read_bytes())
+        stored = json.loads(file.read_bytes())
         newer, document = stored["jaxckpt_plan"] > FORMAT, stored.get("plan")
         intact = newer or stored["checksum"] == _checksum(document)
     except OSError as error:

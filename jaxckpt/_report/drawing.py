@@ -12,7 +12,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from jaxckpt._report.text import printable, shorten
+from jaxckpt._report.text import printable
 
 INK, FAINT, GRID, ALARM = "#1f2430", "#667085", "#e6e8ec", "#c2182b"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -65,14 +65,17 @@ def write(axes: Axes, text: str, at: tuple[float, float], offset: Any, **style: 
     note.update({"fontsize": 9, "color": INK, "in_layout": False, **_LITERAL, **style})
 
 
-def legend(
-    figure: Figure, entries: Sequence[tuple[Artist, str]], most: int, **placement: Any
-) -> None:
-    """A legend whose labels stay text: no mathtext, no missing glyph, none hidden for a `_`."""
+def legend(figure: Figure, entries: Sequence[tuple[Artist, str]], **placement: Any) -> None:
+    """A legend whose labels, which must be `drawable`, are no mathtext and not hidden for a `_`."""
     handles = [handle for handle, _ in entries]
     box = figure.legend(handles, ["?"] * len(entries), frameon=False, fontsize=9, **placement)
     for text, (_, label) in zip(box.get_texts(), entries, strict=True):
-        text.set(text=shorten(printable(label, _has_glyph), most), color=INK, **_LITERAL)
+        text.set(text=label, color=INK, **_LITERAL)
+
+
+def drawable(text: str) -> str:
+    """`text`, with escapes for what the fonts lack."""
+    return printable(text, _has_glyph)
 
 
 def _has_glyph(letter: str) -> bool:

@@ -53,5 +53,5 @@ def frontier_figure(found: Fit, width: float = 6.5) -> Figure:
     drawing.count_bytes(axes.xaxis, 1.06 * most)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
     entries = [(line, str(line.get_label())) for line in reversed(axes.get_lines())]
-    drawing.legend(figure, entries, 60, loc="outside lower left", ncols=3 if width > 6 else 2)
+    drawing.legend(figure, entries, loc="outside lower left", ncols=3 if width > 6 else 2)
     return figure

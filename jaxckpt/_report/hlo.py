@@ -9,19 +9,12 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from jaxckpt._graph.source import Line
+
 
 class Array(NamedTuple):
     type: str  # Such as "f32[8,128]".
     size: int  # In device memory, so 0 for one on the host or in a TPU's scratch space.
-
-
-class Line(NamedTuple):
-    file: str
-    number: int
-
-    @property
-    def place(self) -> str:
-        return f"{Path(self.file).name}:{self.number}"
 
 
 Shape: TypeAlias = Array | list["Shape"]
@@ -58,9 +51,9 @@ _FRAME = re.compile(r"^(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)", re
 
 
 class Module:
-    """A program whose instructions are traced to `places`, the loss's lines as `file.py:line`."""
+    """A program whose instructions are traced to `own`, the lines of the loss."""
 
-    def __init__(self, text: str, places: Collection[str]) -> None:
+    def __init__(self, text: str, own: Collection[Line]) -> None:
         found = _COMPUTATION.findall(text)
         self._texts = {name: body for _, name, body in found}
         self.entry = next((name for entry, name, _ in found if entry), "")
@@ -70,8 +63,9 @@ class Module:
         frames = [(int(id), lines[at], int(parent)) for id, at, parent in _FRAME.findall(text)]
         none = frames[0][2] if frames else 0  # XLA prints each parent's id plus one.
         self._lines: dict[int, Line | None] = {}
+        places = set(map(_place, own))
         for id, line, parent in frames:  # A caller comes before its callee.
-            self._lines[id] = line if line.place in places else self._lines.get(parent - none)
+            self._lines[id] = line if _place(line) in places else self._lines.get(parent - none)
         self.computation = functools.cache(self._parse)
 
     def line(self, instruction: Instruction) -> Line | None:
@@ -100,6 +94,11 @@ def arrays(shape: Shape) -> Iterator[Array]:
     else:
         for part in shape:
             yield from arrays(part)
+
+
+def _place(line: Line) -> tuple[str, int]:
+    """JAX can be set to strip directories from the names that it gives the compiler."""
+    return Path(line.file).name, line.number
 
 
 def _shape(text: str) -> Shape:

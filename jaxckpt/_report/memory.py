@@ -11,11 +11,11 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
 from jaxckpt._graph.costs import Profile
-from jaxckpt._graph.source import user_line
+from jaxckpt._graph.source import Line, Places
 from jaxckpt._planner.check import Memory
 from jaxckpt._planner.fit import Fit
 from jaxckpt._report import drawing
-from jaxckpt._report.hlo import Line, Module
+from jaxckpt._report.hlo import Module
 from jaxckpt._report.text import shorten
 from jaxckpt._report.timeline import Timeline, timeline
 from jaxckpt._sizes import format_bytes
@@ -54,7 +54,8 @@ class MemoryPicture:
         names = {checker.plain: "Plain", found.candidate.choice: "Planned"}
         if len(names) == 1:
             names[checker.plain] = "Plain, which is the plan"
-        lines = {user_line(node.source) for graph in profile.graph.walk() for node in graph.nodes}
+        self._places = Places.of(profile.graph)
+        lines = self._places.lines
         self.panels = []
         for choice, name in names.items():
             memory, listing = checker.measure(choice), checker.listing(choice, patience)
@@ -81,7 +82,7 @@ class MemoryPicture:
             most = format_bytes(max(each.held[line].max() for each in holders))
             largest = max((each.largest[line] for each in holders), key=lambda array: array.size)
             holds, code = f"up to {most}, largest {largest.type}", linecache.getline(*line).strip()
-            keys.append(Key(color, line.place, holds, code))
+            keys.append(Key(color, self._places.name(line), holds, code))
         others = "other temporaries" if keys else "temporaries"
         return [*keys, Key(drawing.LIGHT, others), Key(drawing.DARK, "arguments and results")]
 
@@ -102,7 +103,7 @@ class MemoryPicture:
             axes.label_outer()
         entries = [(Patch(color=key.color), _label(key)) for key in keys]
         title = {"title": self.caption, "title_fontsize": 8, "alignment": "left"}
-        drawing.legend(figure, entries, _LONGEST_LABEL, loc="outside lower left", **title)
+        drawing.legend(figure, entries, loc="outside lower left", **title)
         figure.legends[0].get_title().set_color(drawing.FAINT)
         return figure
 
@@ -156,5 +157,6 @@ class MemoryPicture:
 def _label(key: Key) -> str:
     if not key.holds:
         return key.name
-    label = f"{shorten(key.name, 60)}  ({key.holds})   {key.code}".rstrip()
+    name, code = drawing.drawable(key.name), drawing.drawable(key.code)
+    label = f"{shorten(name, 60)}  ({key.holds})   {code}".rstrip()
     return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 1]}…"

@@ -1,8 +1,9 @@
 """The picture of each leaf's gradient norm over time."""
 
 import math
+import re
 import statistics
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
@@ -10,15 +11,18 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from jaxckpt._report import drawing
+from jaxckpt._report.text import shorten
 
 _SPIKE = 10  # Times a leaf's median. A small leaf's noise alone reaches several.
 _MOST_DOTS = 40
+_LABEL_WIDTH, _LABEL_LINES = 44, 3
 
 
 def norms_figure(series: Mapping[str, list[tuple[int, float]]]) -> Figure:
     """`series` has each leaf's steps and norms, by its path."""
     paths = sorted(series, key=lambda path: _suspicion(series[path]), reverse=True)
     colors = dict(zip(paths, drawing.COLORS, strict=False))
+    labels = _labels(colors, series)
     figure = drawing.new_figure(9, 4)
     axes = figure.subplots()
     logarithmic = any(0 < norm < math.inf for each in series.values() for _, norm in each)
@@ -35,7 +39,7 @@ def norms_figure(series: Mapping[str, list[tuple[int, float]]]) -> Figure:
         width = 1.6 if path in colors else 0.8
         (line,) = axes.plot(steps, drawn, f"{dots}-", color=color, linewidth=width, zorder=layer)
         if path in colors:
-            entries.append((line, path or "the gradient"))
+            entries.append((line, labels[path]))
         for marker, height, marked in (("x", 1.0, _not_finite), ("v", 0.0, lambda n: n == 0)):
             at = [step for step, norm in series[path] if marked(norm)]
             if at and (logarithmic or marker == "x"):
@@ -51,8 +55,45 @@ def norms_figure(series: Mapping[str, list[tuple[int, float]]]) -> Figure:
     drawing.dress(axes, title, "step", "L2 norm")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if entries:
-        drawing.legend(figure, entries, 44, loc="outside right upper")
+        drawing.legend(figure, entries, loc="outside right upper")
     return figure
+
+
+def _labels(named: Iterable[str], paths: Collection[str]) -> dict[str, str]:
+    """A label of its own for each of `named`. It is wrapped, since any key may name the layer."""
+    everywhere = set.intersection(*(set(_keys(path)) for path in paths)) if paths else set()
+    labels: dict[str, str] = {}
+    for path in named:
+        keys = _keys(path)
+        if len(_wrap(keys)) > _LABEL_LINES and len(paths) > 1:
+            keys = ["…" if key in everywhere else key for key in keys[:-1]] + keys[-1:]
+            keys = [key for at, key in enumerate(keys) if key != "…" or keys[at - 1] != "…"]
+        lines = _wrap(keys)
+        if len(lines) > _LABEL_LINES:
+            lines[_LABEL_LINES - 1 :] = ["…" + lines[-1]]
+        label = first = "\n".join(lines) or "the gradient"
+        count = 1
+        while label in labels.values():
+            count += 1
+            label = f"{first} ({count})"
+        labels[path] = label
+    return labels
+
+
+def _keys(path: str) -> list[str]:
+    """A path's keys without their escapes, split at any slash that they hold themselves."""
+    return re.sub(r"\\([\\/])", r"\1", path).split("/")
+
+
+def _wrap(keys: list[str]) -> list[str]:
+    """The lines of a path, which end after a slash."""
+    lines = [""]
+    for at, key in enumerate(keys, 1):
+        word = shorten(drawing.drawable(key), _LABEL_WIDTH - 1) + "/" * (at < len(keys))
+        if len(lines[-1] + word) > _LABEL_WIDTH:
+            lines.append("")
+        lines[-1] += word
+    return lines
 
 
 def _not_finite(norm: float) -> bool:

@@ -1,9 +1,8 @@
 """A plan as HTML: a page of its own, or a part of a notebook."""
 
 import base64
-import collections
 import html
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from importlib import resources
 
 from matplotlib.figure import Figure
@@ -15,9 +14,9 @@ from jaxckpt._planner.recipe import Recipe
 from jaxckpt._report import drawing
 from jaxckpt._report.frontier import frontier_figure
 from jaxckpt._report.memory import MemoryPicture
-from jaxckpt._report.table import plan_table
+from jaxckpt._report.table import remarks, title
 from jaxckpt._report.text import printable
-from jaxckpt._report.values import fates
+from jaxckpt._report.values import COLUMNS, FATES, value_rows
 from jaxckpt._sizes import format_bytes
 
 _PATIENCE = 5  # The seconds that showing a plan may spend on compiling one program.
@@ -71,19 +70,15 @@ def _summary(found: Fit, profile: Profile, figures: Figures) -> str:
         (format_bytes(plain), "plain" + (", which the compiler refuses" * figures.plain.refused)),
         (f"+{figures.overhead:.1%}", "time, estimated"),
     ]
-    # The remarks are those of the printed plan, so that the two cannot disagree.
-    opening = plan_table(profile, found.candidate.choice, figures).partition("\n\n")[0]
-    title, *lines = opening.split("\n")
-    remarks = [line.strip().partition("  ")[::2] for line in lines]
     rows = [
-        f"<dt>{_text(word)}</dt><dd>{_text(rest.strip())}</dd>"
-        if rest
-        else f'<dd class="alone">{_text(word)}</dd>'
-        for word, rest in remarks
-        if word not in ("peak", "overhead")
+        f"<dt>{word}</dt><dd>{_text(text)}</dd>"
+        if word
+        else f'<dd class="alone">{_text(text)}</dd>'
+        for word, text in remarks(profile, found.candidate.choice, figures)
     ]
+    heading = _text(title(figures))
     shown = "".join(f"<div><b>{figure}</b> {meaning}</div>" for figure, meaning in cards)
-    return f'<h1>{_text(title)}</h1>\n<div class="cards">{shown}</div>\n<dl>{"".join(rows)}</dl>'
+    return f'<h1>{heading}</h1>\n<div class="cards">{shown}</div>\n<dl>{"".join(rows)}</dl>'
 
 
 def _memory(picture: MemoryPicture) -> str:
@@ -102,29 +97,15 @@ def _memory(picture: MemoryPicture) -> str:
 
 
 def _values(profile: Profile, recipe: Recipe) -> str:
-    rows = [_row("td", row) for row in _value_rows(profile, recipe)]
+    rows = value_rows(profile, recipe, _ROWS)
     if not rows:
         return "<p>It needs no value from the forward pass.</p>"
-    head = _row("th", ("fate", "bytes", "count", "value", "made by", "at"))
+    meanings = " ".join(dict.fromkeys(FATES[fate] for fate, *_ in rows))
+    head, body = _row("th", COLUMNS), "".join(_row("td", row) for row in rows)
     return (
-        "<p><small>Kept values live from the forward pass to the backward pass. Recomputed ones "
-        "are made again a segment at a time, and never all held at once.</small></p>\n"
-        f'<div class="wide"><table><thead>{head}</thead><tbody>{"".join(rows)}</tbody></table>'
-        "</div>"
+        f"<p><small>{meanings}</small></p>\n"
+        f'<div class="wide"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
     )
-
-
-def _value_rows(profile: Profile, recipe: Recipe) -> Iterator[tuple[str, ...]]:
-    counts: dict[str, collections.Counter[tuple[int, str, str, str]]] = {}
-    for value in fates(profile, recipe):
-        alike = value.size, value.type, value.operation, value.line
-        counts.setdefault(value.fate, collections.Counter())[alike] += value.copies
-    for fate in sorted(counts):
-        groups = sorted(((key[0] * n, n, key[1:]) for key, n in counts[fate].items()), reverse=True)
-        if rest := groups[_ROWS:]:
-            size, count = sum(group[0] for group in rest), sum(group[1] for group in rest)
-            groups[_ROWS:] = [(size, count, ("others", "", ""))]
-        yield from ((fate, format_bytes(size), str(n), *words) for size, n, words in groups if n)
 
 
 def _row(tag: str, cells: Iterable[str]) -> str:

@@ -1,9 +1,11 @@
 """Why a budget is too small, and what would help."""
 
+from jaxckpt._graph.source import Places, line_of
 from jaxckpt._planner.check import Checker, Memory
 from jaxckpt._planner.fit import Problem
 from jaxckpt._report.table import CANNOT_OFFLOAD
-from jaxckpt._report.values import describe, printable_line
+from jaxckpt._report.text import printable
+from jaxckpt._report.values import describe
 from jaxckpt._sizes import format_bytes
 
 
@@ -20,6 +22,7 @@ def refusal(budget: int | None, least: Memory, problem: Problem, checker: Checke
         f"Arguments and results take {format_bytes(fixed)} of it, and temporaries "
         f"{format_bytes(least.temporaries)}.",
     ]
+    places = Places.of(problem.profile.graph)
     values = [
         (graph, node, value)
         for graph in problem.profile.graph.walk()
@@ -28,12 +31,14 @@ def refusal(budget: int | None, least: Memory, problem: Problem, checker: Checke
     ]
     if values:
         largest = describe(*max(values, key=lambda found: found[0].sizes[found[2]]))
+        place = printable(places.name(largest.line))
         sentences.append(
-            f"The largest value is {largest.type} ({format_bytes(largest.size)}) at {largest.line}."
+            f"The largest value is {largest.type} ({format_bytes(largest.size)}) at {place}."
         )
     if (rule := problem.profile.closure) is not None:
+        place = printable(places.name(line_of(rule.source)))
         advice = (
-            f"Nothing can be recomputed, because the custom derivative at {printable_line(rule)} "
+            f"Nothing can be recomputed, because the custom derivative at {place} "
             "has a rule that closes over a traced value: pass that value to it as an argument"
         )
     elif not problem.may_recompute:
@@ -50,7 +55,8 @@ def refusal(budget: int | None, least: Memory, problem: Problem, checker: Checke
         advice = 'Try microbatches="auto" or a narrower dtype'
     else:
         advice = "Try a smaller batch or a narrower dtype"
-    if checker.asks_to_offload and not problem.subject.target.hardware.host_bytes_per_second:
+    if checker.offloads_in_vain:
         sentences.append(CANNOT_OFFLOAD)
-    otherwise = "use more or larger devices" if least.refused else 'take that budget with "min"'
+    too_large = least.exceeds(problem.subject.target.room)
+    otherwise = "use more or larger devices" if too_large else 'take that budget with "min"'
     return " ".join([*sentences, f"{advice}, or {otherwise}."])

@@ -1,56 +1,60 @@
 """A plan as text."""
 
-import collections
 from collections.abc import Iterator
 
 from jaxckpt._graph.costs import Profile
 from jaxckpt._graph.regions import Axes
+from jaxckpt._graph.source import Places, line_of
 from jaxckpt._planner.figures import Figures
 from jaxckpt._planner.recipe import Choice, Loop, Recipe, Segment, Slices, children
-from jaxckpt._report.values import describe, fates, printable_line, sliced_values
+from jaxckpt._report.text import printable
+from jaxckpt._report.values import COLUMNS, describe, sliced_values, value_rows
 from jaxckpt._sizes import format_bytes
 
 CANNOT_OFFLOAD = "The program asks to offload, which saves nothing on this back end."
 _ROWS = 8  # For each fate.
 
+Remark = tuple[str, str]  # A heading of one word or none, and its text.
+
 
 def plan_table(profile: Profile, choice: Choice, figures: Figures) -> str:
-    recipe, peak, plain = choice.recipe, figures.memory.peak, figures.plain.peak
+    peak, plain = figures.memory.peak, figures.plain.peak
     share = f"{peak / max(plain, 1):.0%} of the plain program's {format_bytes(plain)}"
-    budget = "" if figures.budget is None else f", in a budget of {format_bytes(figures.budget)}"
-    lines = [
-        f"Plan for {figures.target}{budget}",
-        f"  peak      {format_bytes(peak)}, {share}"
-        + (", which the compiler refuses" if figures.plain.refused else ""),
-        f"  overhead  {figures.overhead:.1%} more time, estimated",
-        *(f"  {line}" for line in _structure(profile, recipe)),
-        *_savings(figures.savings, split=choice.microbatches > 1),
+    refused = ", which the compiler refuses" if figures.plain.refused else ""
+    said = [
+        ("peak", f"{format_bytes(peak)}, {share}{refused}"),
+        ("overhead", f"{figures.overhead:.1%} more time, estimated"),
+        *remarks(profile, choice, figures),
     ]
-    if figures.memory.refused or 0 < figures.room < peak:
-        lines.append(
-            f"  warning   more than the {format_bytes(figures.room)} that JAX gets of this device"
-        )
+    lines = [
+        title(figures),
+        *(f"  {word:10}{text}" if word else f"  {text}" for word, text in said),
+    ]
+    if rows := value_rows(profile, choice.recipe, _ROWS):
+        lines += ["", *_align([("", *COLUMNS[1:]), *rows])]
+    return "\n".join(lines)
+
+
+def title(figures: Figures) -> str:
+    budget = "" if figures.budget is None else f", in a budget of {format_bytes(figures.budget)}"
+    return f"Plan for {figures.target}{budget}"
+
+
+def remarks(profile: Profile, choice: Choice, figures: Figures) -> Iterator[Remark]:
+    """What there is to say beside the peak and the overhead."""
+    yield from _structure(profile, choice.recipe)
+    yield from _savings(figures.savings, split=choice.microbatches > 1)
+    if figures.exceeds_device:
+        yield "warning", f"more than the {format_bytes(figures.room)} that JAX gets of this device"
     if figures.memory.host:
         optimizer = ", the optimizer's state included" if choice.offload_optimizer else ""
-        lines.append(f"  host      {format_bytes(figures.memory.host)} offloaded{optimizer}")
+        yield "host", f"{format_bytes(figures.memory.host)} offloaded{optimizer}"
     if figures.offloads_in_vain:
-        lines.append(f"  host      {CANNOT_OFFLOAD}")
+        yield "host", CANNOT_OFFLOAD
     if choice.microbatches > 1:
-        lines.append(f"  split     {choice.microbatches} microbatches; below are the values of one")
-    if not recipe:
-        lines.append("  jaxckpt recomputes nothing.")
-    counts: collections.Counter[tuple[str, str, str, str, int]] = collections.Counter()
-    for value in fates(profile, recipe):
-        counts[value[:5]] += value.copies
-    rows: list[tuple[str, ...]] = [("", "bytes", "count", "value", "made by", "at")]
-    for fate in ("kept", "offloaded", "recomputed", "sliced"):
-        groups = [(key[4] * n, n, *key[1:4]) for key, n in counts.items() if key[0] == fate and n]
-        groups.sort(reverse=True)
-        rows += [(fate, format_bytes(size), str(n), *rest) for size, n, *rest in groups[:_ROWS]]
-        if rest := groups[_ROWS:]:
-            size, n = sum(group[0] for group in rest), sum(group[1] for group in rest)
-            rows.append((fate, format_bytes(size), str(n), "others", "", ""))
-    return "\n".join([*lines, "", *_align(rows)] if len(rows) > 1 else lines)
+        yield "split", f"{choice.microbatches} microbatches; below are the values of one"
+    if not choice.recipe:
+        yield "", "jaxckpt recomputes nothing."
 
 
 _SAVED_BY = {
@@ -62,20 +66,20 @@ _SAVED_BY = {
 }
 
 
-def _savings(savings: dict[str, int], split: bool) -> list[str]:
+def _savings(savings: dict[str, int], split: bool) -> list[Remark]:
     how = _SAVED_BY | (
         {"checkpointing": "checkpointing, slicing, offload and any automatic split"}
         if split
         else {}
     )
-    return [f"  saved     {format_bytes(n)} by {how[name]}" for name, n in savings.items() if n > 0]
+    return [("saved", f"{format_bytes(n)} by {how[name]}") for name, n in savings.items() if n > 0]
 
 
-def _structure(profile: Profile, recipe: Recipe) -> Iterator[str]:
+def _structure(profile: Profile, recipe: Recipe) -> Iterator[Remark]:
     if segments := _count_segments(recipe):
         depth = _depth(recipe)
-        yield f"segments  {segments}" + (f", up to {depth} levels deep" if depth > 1 else "")
-    yield from dict.fromkeys(_loops(profile, recipe))
+        yield "segments", str(segments) + (f", up to {depth} levels deep" if depth > 1 else "")
+    yield from dict.fromkeys(_loops(profile, recipe, Places.of(profile.graph)))
 
 
 def _count_segments(recipe: Recipe) -> int:
@@ -89,25 +93,26 @@ def _depth(recipe: Recipe) -> int:
     return max(depths, default=0)
 
 
-def _loops(profile: Profile, recipe: Recipe) -> Iterator[str]:
+def _loops(profile: Profile, recipe: Recipe, places: Places) -> Iterator[Remark]:
     for step in recipe:
         node, bodies = profile.graph.nodes[step.start], profile.costs[step.start].bodies
         if isinstance(step, Loop):
             runs = " + ".join(" x ".join(map(str, run.shape)) for run in step.runs)
-            yield f"scan      {runs} trips, at {printable_line(node)}"
+            yield "scan", f"{runs} trips, at {printable(places.name(line_of(node.source)))}"
         if isinstance(step, Slices):
-            yield f"slices    {_slices(profile, step)}"
+            yield "slices", _slices(profile, step, places)
         for index, child in enumerate(children(step)):
             inside = profile if isinstance(step, Segment | Slices) else bodies[index % len(bodies)]
-            yield from _loops(inside, child)
+            yield from _loops(inside, child, places)
 
 
-def _slices(profile: Profile, step: Slices) -> str:
+def _slices(profile: Profile, step: Slices, places: Places) -> str:
     """A loop over slices, by the largest value that it never makes whole."""
     graph, dims = profile.graph, sliced_values(profile, step)
     value = max(dims, key=graph.sizes.__getitem__)
     largest = describe(graph, graph.nodes[Axes.of(graph).makers[value]], value)
-    return f"{step.trips} along axis {dims[value]} of {largest.type}, at {largest.line}"
+    place = printable(places.name(largest.line))
+    return f"{step.trips} along axis {dims[value]} of {largest.type}, at {place}"
 
 
 def _align(rows: list[tuple[str, ...]]) -> Iterator[str]:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxckpt._graph.source import Line
 from jaxckpt._planner.check import Memory
-from jaxckpt._report.hlo import Array, Line, Module
+from jaxckpt._report.hlo import Array, Module
 from jaxckpt._report.liveness import schedule
 
 _COLUMNS = 600

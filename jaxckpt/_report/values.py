@@ -1,5 +1,6 @@
 """Values as a user knows them: a type, an operation and a line of their code."""
 
+import collections
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,15 +10,25 @@ from jaxckpt._graph.ir import Graph, Node
 from jaxckpt._graph.primitives import Kind
 from jaxckpt._graph.rebuild import scan_operands
 from jaxckpt._graph.regions import Axes, Seed
-from jaxckpt._graph.source import user_line
+from jaxckpt._graph.source import Line, Places, line_of
 from jaxckpt._planner.recipe import Call, Loop, Recipe, Run, Segment, Slices
+from jaxckpt._report.text import printable
+from jaxckpt._sizes import format_bytes
+
+COLUMNS = ("fate", "bytes", "count", "value", "made by", "at")
+FATES = {
+    "kept": "Kept values live from the forward pass to the backward pass.",
+    "offloaded": "Offloaded values wait in host memory until the backward pass needs them.",
+    "recomputed": "Recomputed values are made again a segment at a time, and never all at once.",
+    "sliced": "Sliced values are made, and made again, a slice at a time, and never held whole.",
+}
 
 
 class Value(NamedTuple):
-    fate: str  # "kept", "offloaded", "recomputed" or "sliced"
+    fate: str  # One of `FATES`.
     type: str
     operation: str
-    line: str
+    line: Line | None
     size: int
     copies: int
 
@@ -28,14 +39,29 @@ def describe(graph: Graph, node: Node, value: int, fate: str = "", count: int = 
     for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i")):
         dtype = dtype.replace(long, short)
     shape = ",".join(map(str, getattr(aval, "shape", ())))
-    return Value(
-        fate, f"{dtype}[{shape}]", node.name, printable_line(node), graph.sizes[value], count
-    )
+    line = line_of(node.source)
+    return Value(fate, f"{dtype}[{shape}]", node.name, line, graph.sizes[value], count)
 
 
-def printable_line(node: Node) -> str:
-    """A file's name may hold control characters, which a terminal would obey."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in user_line(node.source))
+def value_rows(profile: Profile, recipe: Recipe, most: int) -> list[tuple[str, ...]]:
+    """Rows under `COLUMNS`: for each fate, the `most` largest groups of like values, and others."""
+    places = Places.of(profile.graph)
+    counts: collections.Counter[Value] = collections.Counter()
+    for value in fates(profile, recipe):
+        counts[value._replace(copies=1)] += value.copies
+    rows: list[tuple[str, ...]] = []
+    for fate in FATES:
+        groups = [
+            (value.size * n, n, value.type, value.operation, printable(places.name(value.line)))
+            for value, n in counts.items()
+            if value.fate == fate and n
+        ]
+        groups.sort(reverse=True)
+        if rest := groups[most:]:
+            size, count = sum(group[0] for group in rest), sum(group[1] for group in rest)
+            groups[most:] = [(size, count, "others", "", "")]
+        rows += [(fate, format_bytes(size), str(n), *words) for size, n, *words in groups]
+    return rows
 
 
 def sliced_values(profile: Profile, step: Slices) -> dict[int, int]:

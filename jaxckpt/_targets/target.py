@@ -66,6 +66,17 @@ class Target:
         quick = {"xla_backend_optimization_level": 0} if self.hardware.platform == "cpu" else {}
         return self.final_options | quick
 
+    @property
+    def room(self) -> int:
+        """What one device holds, or 0 if that is not known. One that is present is asked."""
+        limits = [each.get("bytes_limit", 0) for each in self._memory_stats()]
+        return min(limits, default=0) or self.hardware.memory_bytes
+
+    def _memory_stats(self) -> list[dict[str, int]]:
+        """Of this process's devices."""
+        here = self.devices if self.present else ()
+        return [d.memory_stats() or {} for d in here if d.process_index == jax.process_index()]
+
     def memory_limit(self, resident: int = 0, of_all_processes: bool = False) -> int:
         """What the budget `"device"` stands for, if `resident` bytes of the program's arguments are
         on the device already. Processes that share a plan take the least."""
@@ -77,9 +88,7 @@ class Target:
             return self.hardware.memory_bytes
         if self.hardware.platform == "cpu":
             return _host_memory()
-        stats = [
-            d.memory_stats() or {} for d in self.devices if d.process_index == jax.process_index()
-        ]
+        stats = self._memory_stats()
         if not all("bytes_limit" in each for each in stats):
             raise ConfigError(
                 'budget: this device does not report its memory. Give a size such as "8GiB".'
