@@ -1,4 +1,4 @@
-"""The dtypes in which things are summed."""
+"""The dtypes in which things are computed and summed."""
 
 from typing import Any
 
@@ -10,3 +10,13 @@ def wide(dtype: Any) -> Any:
     """The dtype in which values of `dtype` are summed."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.promote_types(dtype, jnp.float32)
+
+
+def cast_floats(tree: Any, dtype: Any) -> Any:
+    """`tree`, with its floating-point leaves in `dtype`."""
+
+    def cast(leaf: Any) -> Any:
+        floating = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+        return jnp.asarray(leaf, dtype) if floating else leaf
+
+    return jax.tree.map(cast, tree)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 
 from jaxckpt._errors import FunctionError
 
+USE_HAS_AUX = "To return more than the loss, return (loss, aux) and pass has_aux=True."
+
 
 class Loss(NamedTuple):
     """A loss, with what else a training step needs to know.

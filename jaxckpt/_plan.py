@@ -16,8 +16,8 @@ from jaxckpt._errors import BudgetError, ConfigError, FunctionError
 from jaxckpt._files import to_destination, write_text
 from jaxckpt._graph.costs import Profile, Profiler
 from jaxckpt._graph.derivative import is_inexact
-from jaxckpt._graph.trace import Trace, is_array, split_arrays, trace
-from jaxckpt._loss import check_pair, check_scalar
+from jaxckpt._graph.trace import Trace, trace
+from jaxckpt._loss import USE_HAS_AUX, check_pair, check_scalar
 from jaxckpt._planner import estimate, rewrite
 from jaxckpt._planner import saved as _saved
 from jaxckpt._planner.check import Subject
@@ -35,7 +35,7 @@ from jaxckpt._shardings import (
 )
 from jaxckpt._sizes import to_budget
 from jaxckpt._targets.target import Target, find_target
-from jaxckpt._trees import types_by_path
+from jaxckpt._trees import is_array, split_arrays, types_by_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -273,5 +273,4 @@ def _with_numbers_as_arrays(fun: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _check_result(result: Any, has_aux: bool) -> None:
-    several = "To return more than the loss, return (loss, aux) and pass has_aux=True."
-    check_scalar(check_pair(result, "plan")[0] if has_aux else result, "plan", several)
+    check_scalar(check_pair(result, "plan")[0] if has_aux else result, "plan", USE_HAS_AUX)

@@ -11,12 +11,12 @@ from jaxckpt._errors import ConfigError
 from jaxckpt._graph.costs import Profile, Profiler
 from jaxckpt._graph.trace import trace
 from jaxckpt._planner import estimate, rewrite
-from jaxckpt._planner.estimate import Strategy
 from jaxckpt._planner.recipe import Recipe
 from jaxckpt._sizes import to_budget
 from jaxckpt._strategies import (
     GradientAccumulationStrategy,
     GradientCheckpointingStrategy,
+    Strategy,
     to_member,
 )
 from jaxckpt._targets.target import Target, find_target

@@ -25,6 +25,10 @@ class GradientAccumulationStrategy(enum.Enum):
     MIXED_PRECISION = "mixed_precision"
 
 
+# What `remat` and `policy` take, since a member of either kind says what to recompute.
+Strategy = GradientCheckpointingStrategy | GradientAccumulationStrategy
+
+
 class GradSyncStrategy(enum.Enum):
     """When gradients are reduced over devices."""
 

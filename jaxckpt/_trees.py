@@ -1,9 +1,11 @@
-"""Small questions about pytrees, such as how to name their leaves in an error."""
+"""Pytrees: naming their leaves in an error, and parting their arrays from the rest."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 # JAX's own annotations for these name a type that mypy cannot find.
@@ -36,3 +38,30 @@ def types_by_path(tree: Any, root: str) -> dict[str, str]:
     """The arrays and shapes of `tree`, as text such as `float32[8, 128]`."""
     leaves = by_path(tree, root).items()
     return {path: f"{x.dtype}{list(x.shape)}" for path, x in leaves if hasattr(x, "shape")}
+
+
+def is_array(leaf: object) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Skeleton:
+    """A pytree without its arrays."""
+
+    treedef: Any
+    static: dict[int, Any]
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        rest = iter(arrays)
+        return self.treedef.unflatten(
+            self.static[at] if at in self.static else next(rest)
+            for at in range(self.treedef.num_leaves)
+        )
+
+
+def split_arrays(tree: Any) -> tuple[list[Any], Skeleton]:
+    leaves, treedef = flatten(tree)
+    static = {at: leaf for at, leaf in enumerate(leaves) if not is_array(leaf)}
+    return [leaf for at, leaf in enumerate(leaves) if at not in static], Skeleton(treedef, static)

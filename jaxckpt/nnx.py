@@ -8,20 +8,23 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax.sharding import Mesh
 
 from jaxckpt import _plan, _remat
 from jaxckpt._config import Config, MemoryOptimizationConfig
+from jaxckpt._dtypes import cast_floats
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss import Loss, check_pair
-from jaxckpt._planner.estimate import Strategy
 from jaxckpt._step.placement import DATA
 from jaxckpt._step.state import TrainState
 from jaxckpt._step.step import OTHER_MODEL, TrainStep, step_config
-from jaxckpt._strategies import GradientAccumulationStrategy, GradientCheckpointingStrategy
+from jaxckpt._strategies import (
+    GradientAccumulationStrategy,
+    GradientCheckpointingStrategy,
+    Strategy,
+)
 
 __all__ = ["plan", "remat", "train_step"]
 
@@ -70,15 +73,11 @@ class _ModelStep(TrainStep):
         self._graphdef: Any = None
         mixed = config.accumulation is GradientAccumulationStrategy.MIXED_PRECISION
 
-        def in_compute_dtype(leaf: Any) -> Any:
-            floating = jnp.issubdtype(leaf.dtype, jnp.floating)
-            return leaf.astype(config.compute_dtype) if floating else leaf
-
         @functools.wraps(loss_fn, updated=())
         def model_loss(params: Any, batch: Any, model_state: Any, **key: Any) -> Loss:
             parts: Any = nnx.split_state(model_state, nnx.Param, nnx.RngKey, ...)
             frozen, seeds, rest = parts
-            weights = jax.tree.map(in_compute_dtype, frozen) if mixed else frozen
+            weights = cast_floats(frozen, config.compute_dtype) if mixed else frozen
             own_seeds = seeds if mesh is None else jax.tree.map(_for_this_device, seeds)
             model = self._merge(params, weights, own_seeds, rest)
             result = loss_fn(model, batch, **key)

@@ -143,6 +143,7 @@ def with_key():
 pair = lambda: build()[:2]
 broken = lambda: {}["\\x1b[2J"]
 leaves = lambda: sys.exit(0)
+tiny = lambda: (lambda w, x: (w * x).sum(), shape(64), shape(64))
 triple = lambda: (lambda w, x: (loss(w, x), 1, 2), *build()[1:])
 
 def with_batch_norm():
@@ -221,7 +222,7 @@ def test_a_step_with_no_budget_must_still_fit_the_device(model, capfd, monkeypat
 @pytest.mark.parametrize("budget", ["min", "1GiB", "1"])
 def test_no_budget_is_advised_if_the_device_holds_no_plan(model, capfd, monkeypatch, budget):
     monkeypatch.setitem(HARDWARE, "cpu", dataclasses.replace(HARDWARE["cpu"], memory_bytes=100))
-    refusal = plan_json(capfd, f"{model}:with_key", "--budget", budget, "--json", status=1)
+    refusal = plan_json(capfd, f"{model}:tiny", "--budget", budget, "--json", status=1)
     assert refusal["fits"] is False
     assert refusal["error"].endswith("more or larger devices.")
 

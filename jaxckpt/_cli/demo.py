@@ -14,6 +14,7 @@ from jaxckpt._cli.gpt import GPT
 from jaxckpt._config import Config, to_count
 from jaxckpt._errors import ConfigError
 from jaxckpt._sizes import format_bytes, to_budget
+from jaxckpt._step.placement import data_mesh
 from jaxckpt._step.step import TrainStep, train_step
 from jaxckpt._strategies import GradSyncStrategy
 
@@ -42,7 +43,7 @@ def make_step(loss_fn: Any, optimizer: Any, config: Config, budget: Any = None) 
     """The step for `config`. Only a step with a mesh reads `sync`, so it gets one if need be."""
     placement: dict[str, Any] = {}
     if config.sync is not GradSyncStrategy.SYNCHRONOUS:
-        placement["mesh"] = jax.sharding.Mesh(jax.devices(), "data")
+        placement["mesh"] = data_mesh(jax.devices())
     return train_step(loss_fn, optimizer, config, budget=budget, **placement)
 
 

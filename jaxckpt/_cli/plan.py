@@ -18,16 +18,16 @@ from jaxckpt._cli.loading import find_function, user_code
 from jaxckpt._config import Config
 from jaxckpt._errors import BudgetError, ConfigError
 from jaxckpt._files import discard, to_destination, write_text
-from jaxckpt._graph.trace import is_array
 from jaxckpt._loss import Loss, check_scalar
 from jaxckpt._plan import Plan
 from jaxckpt._shardings import mesh_of, shape_of
 from jaxckpt._sizes import Budget, format_bytes, to_budget
-from jaxckpt._step.placement import DATA
+from jaxckpt._step.placement import data_mesh
 from jaxckpt._strategies import GradSyncStrategy
 from jaxckpt._targets import absent
 from jaxckpt._targets.hardware import HARDWARE
 from jaxckpt._targets.target import find_target
+from jaxckpt._trees import is_array
 
 STDOUT = "-"
 
@@ -206,7 +206,7 @@ def _mesh(model: Model, config: Config, target: str | None) -> jax.sharding.Mesh
     if own is not None:
         return own if asks else None
     if asks or ":" in (target or ""):
-        return jax.sharding.Mesh(list(find_target(target).devices), DATA)
+        return data_mesh(find_target(target).devices)
     return None
 
 

@@ -10,44 +10,45 @@ from typing import Any
 
 from tabulate import tabulate
 
+from jaxckpt._config import CheckpointerConfig
 from jaxckpt._errors import SnapshotError
 from jaxckpt._report.text import printable
 from jaxckpt._sizes import format_bytes
+from jaxckpt._snapshots.archive import Archive
 from jaxckpt._snapshots.manifest import GradientCheckpoint, describe, json_number
-from jaxckpt._snapshots.store import GradientCheckpointer
 
 
 def run(action: str, directory: str, ids: Sequence[int], as_json: bool) -> None:
     if not os.path.isdir(os.path.expanduser(directory)):
         raise SnapshotError(f"{directory!r} is not a directory. Give the one that a run wrote to.")
-    store = GradientCheckpointer(directory=directory)
+    archive = Archive(CheckpointerConfig(), directory)
     if action == "list":
-        return _list(store, as_json)
+        return _list(archive, as_json)
     wanted = 1 if action == "show" else 2
     if not ids:
-        ids = store._archive.shelf.ids()[-wanted:]
+        ids = archive.shelf.ids()[-wanted:]
         if len(ids) < wanted:
             raise SnapshotError(
                 f"{directory!r} holds {len(ids)} snapshots. {action} needs {wanted}."
             )
     if len(ids) != wanted:
         raise SnapshotError("diff: give two ids, or none for the newest two.")
-    return _show(store, ids[0], as_json) if action == "show" else _diff(store, ids, as_json)
+    return _show(archive, ids[0], as_json) if action == "show" else _diff(archive, ids, as_json)
 
 
-def _list(store: GradientCheckpointer, as_json: bool) -> None:
-    kept = store.checkpoints
+def _list(archive: Archive, as_json: bool) -> None:
+    kept = archive.checkpoints()
     if as_json:
         _print_json([_figures(checkpoint) for checkpoint in kept])
     else:
         print(_overview(kept) if kept else "No snapshots.")
-    for id in sorted(set(store._archive.shelf.ids()) - {checkpoint.id for checkpoint in kept}):
-        store._archive.manifest(id)  # This names the damage, after the others have been listed.
+    for id in archive.damaged(kept):
+        archive.manifest(id)  # This names the damage, after the others have been listed.
 
 
-def _show(store: GradientCheckpointer, id: int, as_json: bool) -> None:
-    checkpoint = describe(store._archive.manifest(id))
-    store._archive.leaves(id)  # Its figures are only shown if its values are whole.
+def _show(archive: Archive, id: int, as_json: bool) -> None:
+    checkpoint = describe(archive.manifest(id))
+    archive.leaves(id)  # Its figures are only shown if its values are whole.
     leaves = {path: dataclasses.asdict(leaf) for path, leaf in checkpoint.leaves.items()}
     if as_json:
         return _print_json(_figures(checkpoint) | {"leaves": leaves})
@@ -57,8 +58,8 @@ def _show(store: GradientCheckpointer, id: int, as_json: bool) -> None:
     print(_table(headers, [[path, *leaves[path].values()] for path in paths]))
 
 
-def _diff(store: GradientCheckpointer, ids: Sequence[int], as_json: bool) -> None:
-    distances = sorted(store.diff(*ids).items(), key=lambda pair: _worst_first(pair[1]))
+def _diff(archive: Archive, ids: Sequence[int], as_json: bool) -> None:
+    distances = sorted(archive.diff(*ids).items(), key=lambda pair: _worst_first(pair[1]))
     if as_json:
         return _print_json(dict(distances))
     print(_table(["path", f"distance from {ids[0]} to {ids[1]}"], distances))

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jaxckpt._config import MemoryOptimizationConfig
@@ -16,6 +14,7 @@ from jaxckpt._errors import FunctionError
 from jaxckpt._graph.build import build_graph
 from jaxckpt._graph.ir import Graph
 from jaxckpt._graph.tidy import tidy
+from jaxckpt._trees import Skeleton, split_arrays
 
 _NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -23,33 +22,6 @@ _NEEDS_A_VALUE = (
     jax.errors.TracerIntegerConversionError,
     jax.errors.NonConcreteBooleanIndexError,
 )
-
-
-def is_array(leaf: object) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool
-    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Skeleton:
-    """A pytree without its arrays."""
-
-    treedef: Any
-    static: dict[int, Any]
-
-    def fill(self, arrays: Sequence[Any]) -> Any:
-        rest = iter(arrays)
-        return self.treedef.unflatten(
-            self.static[at] if at in self.static else next(rest)
-            for at in range(self.treedef.num_leaves)
-        )
-
-
-def split_arrays(tree: Any) -> tuple[list[Any], Skeleton]:
-    leaves, treedef = jax.tree.flatten(tree)
-    static = {at: leaf for at, leaf in enumerate(leaves) if not is_array(leaf)}
-    return [leaf for at, leaf in enumerate(leaves) if at not in static], Skeleton(treedef, static)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,10 +7,12 @@ from jaxckpt._graph.costs import Profile
 from jaxckpt._planner.recipe import PLAIN, Option
 from jaxckpt._planner.saves import Thresholds
 from jaxckpt._planner.search import Context, Search
-from jaxckpt._strategies import GradientAccumulationStrategy, GradientCheckpointingStrategy
+from jaxckpt._strategies import (
+    GradientAccumulationStrategy,
+    GradientCheckpointingStrategy,
+    Strategy,
+)
 from jaxckpt._targets.target import Target
-
-Strategy = GradientCheckpointingStrategy | GradientAccumulationStrategy
 
 _NEARLY_LEAST = 1.05  # Less memory than this saves is not worth more time.
 

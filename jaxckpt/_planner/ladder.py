@@ -30,6 +30,11 @@ class Candidate(NamedTuple):
     choice: Choice
 
 
+def model_scale(compiled: Memory, plain: Candidate) -> float:
+    """Where the compiler needs less than the model (sharded values, say), it does throughout."""
+    return min(compiled.temporaries / max(plain.peak, 1), 1)
+
+
 class Ladder:
     def __init__(
         self, pool: Sequence[Candidate], measure: Callable[[Choice], Memory], optional: bool = False
@@ -42,8 +47,7 @@ class Ladder:
         self._measure, self._leanest = measure, options[0]
         plain = measure(options[-1].choice)
         self._fixed = plain.peak - plain.temporaries
-        # Where the compiler needs less than the model (sharded values, say), it does throughout.
-        self._scale = min(plain.temporaries / max(options[-1].peak, 1), 1)
+        self._scale = model_scale(plain, options[-1])
         span = math.log(max(options[-1].peak, 1) / max(options[0].peak, 1))
         stride = min(math.log(_STATION_RATIO), span / _FEWEST_STATIONS)
 

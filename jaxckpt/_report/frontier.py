@@ -6,6 +6,7 @@ from matplotlib.ticker import FuncFormatter
 
 from jaxckpt._planner import recipe
 from jaxckpt._planner.fit import Fit, modelled_candidates
+from jaxckpt._planner.ladder import model_scale
 from jaxckpt._report import drawing
 from jaxckpt._sizes import format_bytes
 
@@ -19,8 +20,7 @@ def frontier_figure(found: Fit, width: float = 6.5) -> Figure:
     figure = drawing.new_figure(width, 4)
     axes, (blue, orange, *_) = figure.subplots(), drawing.COLORS
 
-    # As in the search: where the compiler needs less than the model, it does throughout.
-    scale = min(plain.temporaries / max(best[-1].peak, 1), 1)
+    scale = model_scale(plain, best[-1])
     peaks = [plain.peak - plain.temporaries + scale * each.peak for each in best]
     overheads = [each.overhead for each in best]
     axes.plot(peaks, overheads, ".-", color=drawing.DARK, lw=1, ms=4, label="the model's estimate")

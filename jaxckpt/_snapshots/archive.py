@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from jaxckpt._config import CheckpointerConfig
 from jaxckpt._errors import SnapshotError
 from jaxckpt._snapshots import manifest as manifests
@@ -15,6 +17,7 @@ from jaxckpt._snapshots.peers import Peers
 from jaxckpt._snapshots.pending import Pending
 from jaxckpt._snapshots.reading import Leaf, read
 from jaxckpt._snapshots.shelves import MANIFEST, DirectoryShelf, MemoryShelf, Shelf
+from jaxckpt._snapshots.values import distance
 from jaxckpt._snapshots.writing import Writer
 
 
@@ -39,6 +42,13 @@ class Archive:
             if (manifest := self._if_readable(id)) is not None:
                 yield manifest
 
+    def checkpoints(self) -> list[GradientCheckpoint]:
+        return [manifests.describe(manifest) for manifest in self.readable()]
+
+    def damaged(self, intact: list[GradientCheckpoint]) -> list[int]:
+        """The ids on the shelf that `intact`, a result of `checkpoints`, lacks."""
+        return sorted(set(self.shelf.ids()) - {each.id for each in intact})
+
     def total_steps(self) -> int:
         return next((manifest["total_steps"] for manifest in self.readable(newest_first=True)), 0)
 
@@ -46,6 +56,20 @@ class Archive:
         manifest = self.manifest(id)
         with self._reading(id):
             return read(manifest, functools.partial(self.shelf.read, id))
+
+    def diff(self, a: int, b: int) -> dict[str, float]:
+        ours, theirs = ({x.path: x.whole for x in self.leaves(id)} for id in (a, b))
+        distances = {}
+        for path, either in (ours | theirs).items():
+            zeros = np.broadcast_to(np.float32(0), either.shape)
+            x, y = ours.get(path, zeros), theirs.get(path, zeros)
+            if x.shape != y.shape:
+                raise SnapshotError(
+                    f"diff: {path!r} has shape {x.shape} in snapshot {a}, but {y.shape} in "
+                    f"snapshot {b}. Compare two snapshots of one model."
+                )
+            distances[path] = distance(x, y)
+        return distances
 
     def claim(self) -> None:
         """Become the one writer, ahead of the first snapshot."""

@@ -6,7 +6,6 @@ import math
 import numbers
 import os
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -23,7 +22,6 @@ from jaxckpt._snapshots.manifest import GradientCheckpoint, describe
 from jaxckpt._snapshots.pending import Pending
 from jaxckpt._snapshots.pool import Pool
 from jaxckpt._snapshots.reading import as_tree
-from jaxckpt._snapshots.values import distance
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,7 +56,6 @@ class GradientCheckpointer:
         self._archive = Archive(self.config, directory)
         self._pool = Pool(memory_settings(memory))
         self._pending = self._new_pending()
-        self._settle: Callable[[], None] = lambda: None  # A recorder waits here for its queue.
 
     def accumulate(self, grads: Any, weight: float = 1.0) -> None:
         """Add a copy of a pytree, whole or in part. Only `WEIGHTED_MEAN` reads `weight`."""
@@ -86,24 +83,13 @@ class GradientCheckpointer:
     def diff(self, a: int, b: int) -> dict[str, float]:
         """The L2 distance between two snapshots, by path. A leaf in only one gives its norm."""
         self._settle()
-        ours, theirs = ({x.path: x.whole for x in self._archive.leaves(id)} for id in (a, b))
-        distances = {}
-        for path, either in (ours | theirs).items():
-            zeros = np.broadcast_to(np.float32(0), either.shape)
-            x, y = ours.get(path, zeros), theirs.get(path, zeros)
-            if x.shape != y.shape:
-                raise SnapshotError(
-                    f"diff: {path!r} has shape {x.shape} in snapshot {a}, but {y.shape} in "
-                    f"snapshot {b}. Compare two snapshots of one model."
-                )
-            distances[path] = distance(x, y)
-        return distances
+        return self._archive.diff(a, b)
 
     @property
     def checkpoints(self) -> list[GradientCheckpoint]:
         """What is kept, oldest first."""
         self._settle()
-        return [describe(manifest) for manifest in self._archive.readable()]
+        return self._archive.checkpoints()
 
     def latest(self) -> GradientCheckpoint | None:
         """The newest snapshot, if there is one."""
@@ -126,7 +112,7 @@ class GradientCheckpointer:
             avg_checkpoint_norm=math.fsum(norm / len(norms) for norm in norms),
             max_checkpoint_norm=max(norms, default=0.0),
             nonfinite={each.id: each.nonfinite for each in kept if each.nonfinite},
-            damaged=sorted(set(self._archive.shelf.ids()) - {each.id for each in kept}),
+            damaged=self._archive.damaged(kept),
             pool_hits=self._pool.hits,
             pool_misses=self._pool.misses,
             pool_bytes=self._pool.nbytes,
@@ -155,6 +141,9 @@ class GradientCheckpointer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _settle(self) -> None:
+        """Wait for snapshots that are on their way. Only a step's recordings can be."""
 
     def _new_pending(self) -> Pending:
         return Pending(self.config.accumulation_mode, self._pool, not self._archive.shared)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxckpt._errors import ConfigError
-from jaxckpt._step.placement import Placement, row_shards
+from jaxckpt._step.placement import Placement, batch_rows, row_shards
 from jaxckpt._trees import by_path
 
 _MOST_COUNTS = 8  # How many counts "auto" weighs. Each costs a trace and a search.
@@ -27,11 +27,10 @@ class Split:
 
     @classmethod
     def of(cls, batch: Any, count: int, placement: Placement) -> "Split":
+        if count == 1:  # With nothing to split, the arrays need not agree.
+            _, rows = batch_rows(batch)
+            return cls(1, max(rows // placement.devices, 1))
         arrays = {path: x for path, x in by_path(batch, "batch").items() if x.shape}
-        if count == 1:
-            # With nothing to split, the arrays need not agree. The largest is surely per row.
-            largest = max(arrays.values(), key=lambda x: x.size, default=None)
-            return cls(1, 1 if largest is None else max(largest.shape[0] // placement.devices, 1))
         rows = count_rows(batch) // placement.devices
         if count > rows:
             where = " on each device" if placement.devices > 1 else ""

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt._config import Config, MemoryOptimizationConfig
-from jaxckpt._dtypes import wide
+from jaxckpt._dtypes import cast_floats, wide
 from jaxckpt._errors import FunctionError
 from jaxckpt._graph.costs import Profiler
 from jaxckpt._graph.trace import trace
@@ -34,12 +34,8 @@ def in_compute_dtype(loss_fn: Callable[..., Any], config: Config) -> Callable[..
     if config.accumulation is not GradientAccumulationStrategy.MIXED_PRECISION:
         return loss_fn
 
-    def cast(leaf: Any) -> Any:
-        floating = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-        return jnp.asarray(leaf, config.compute_dtype) if floating else leaf
-
     def mixed_precision_loss(params: Any, batch: Any, **given: Any) -> Any:
-        return loss_fn(*jax.tree.map(cast, (params, batch)), **given)
+        return loss_fn(*cast_floats((params, batch), config.compute_dtype), **given)
 
     return mixed_precision_loss
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Sequence
 from itertools import starmap
 from typing import Any
 
@@ -15,6 +16,11 @@ from jaxckpt._shardings import mesh_of, named_sharding, shape_of, spec_of
 from jaxckpt._trees import by_path, structure_of
 
 DATA = "data"
+
+
+def data_mesh(devices: Sequence[Any]) -> Mesh:
+    """The mesh of a step that is data parallel over all of `devices`."""
+    return Mesh(list(devices), DATA)
 
 
 def check_mesh(mesh: object) -> None:
@@ -40,6 +46,13 @@ def data_spec(leaf: Any) -> P:
     """The part of a leaf's sharding that `shard_map` over `"data"` is told."""
     at = data_dimension(leaf)
     return P() if at is None else P(*[None] * at, DATA)
+
+
+def batch_rows(batch: Any) -> tuple[str, int]:
+    """The path and the rows of the largest array, which is surely per row. Scalars have none."""
+    arrays = {path: x for path, x in by_path(batch, "batch").items() if getattr(x, "shape", ())}
+    largest = max(arrays, key=lambda path: arrays[path].size, default="")
+    return largest, arrays[largest].shape[0] if arrays else 0
 
 
 def row_shards(leaf: Any) -> int:
@@ -96,14 +109,13 @@ class Placement:
 
     def batch_shapes(self, batch: Any) -> Any:
         """The shapes of `batch`, whose rows a data parallel step splits over `"data"`."""
-        arrays = {path: x for path, x in by_path(batch, "batch").items() if getattr(x, "shape", ())}
-        main = max(arrays, key=lambda path: arrays[path].size, default="")
+        main, expected = batch_rows(batch)
 
         def placed(path: str, leaf: Any) -> jax.ShapeDtypeStruct:
             shape, spec = shape_of(leaf), spec_of(leaf)
             if not (self.data_parallel and shape.shape) or data_dimension(leaf) == 0:
                 return self._on_mesh(shape, spec)
-            rows, expected = shape.shape[0], arrays[main].shape[0]
+            rows = shape.shape[0]
             if rows != expected and self.devices > 1:
                 if named_sharding(leaf) is not None and data_dimension(leaf) is None:
                     return self._on_mesh(shape, spec)  # The user put it whole on every device.

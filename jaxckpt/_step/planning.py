@@ -16,7 +16,11 @@ from jaxckpt._shardings import device_bytes, partitioned_devices, spans_processe
 from jaxckpt._step import microbatches
 from jaxckpt._step.placement import row_shards
 from jaxckpt._step.program import Program
-from jaxckpt._strategies import GradientAccumulationStrategy, GradientCheckpointingStrategy
+from jaxckpt._strategies import (
+    GradientAccumulationStrategy,
+    GradientCheckpointingStrategy,
+    Strategy,
+)
 from jaxckpt._trees import types_by_path
 
 _SECONDS_PER_OPERATION = 1e-6  # What keeps ever smaller microbatches from being free.
@@ -27,7 +31,7 @@ def plan_step(program: Program, resident: int, document: dict[str, Any] | None) 
     config, memory = program.config, program.config.memory
     automatic = config.microbatches == "auto"
     count = 1 if automatic else int(config.microbatches)
-    strategy: estimate.Strategy = GradientCheckpointingStrategy.BALANCED
+    strategy: Strategy = GradientCheckpointingStrategy.BALANCED
     if config.checkpointing is GradientCheckpointingStrategy.DISABLED:
         strategy = GradientCheckpointingStrategy.DISABLED
     elif config.accumulation is GradientAccumulationStrategy.CHECKPOINTING:

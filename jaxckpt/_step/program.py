@@ -137,7 +137,7 @@ class Program:
     @property
     def _placed_optimizer(self) -> Any:
         """The shapes of the optimizer's state, each with a sharding even on a single device."""
-        alone = jax.NamedSharding(jax.sharding.Mesh(self.target.devices[:1], "device"), P())
+        alone = jax.NamedSharding(self.target.one_device_mesh, P())
         return jax.tree.map(lambda x: x.update(sharding=x.sharding or alone), self.state.opt_state)
 
     def _like_params(self, grads: Any) -> Any:

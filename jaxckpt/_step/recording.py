@@ -7,8 +7,6 @@ executors, which finish their queues before the interpreter exits.
 import collections
 import itertools
 import logging
-import math
-import statistics
 import threading
 import time
 import traceback
@@ -26,11 +24,9 @@ from jaxckpt._snapshots.peers import Peers, processes_of
 from jaxckpt._snapshots.pending import Pending
 from jaxckpt._snapshots.pool import Pool
 from jaxckpt._snapshots.store import GradientCheckpointer
+from jaxckpt._step.triggers import Triggers
 from jaxckpt._strategies import AccumulationMode
 
-# A spike is a norm above 3 times the median of the last 20 applied updates', once there are 5.
-_SPIKE_FACTOR, _SPIKE_WINDOW, _SPIKE_WARMUP = 3.0, 20, 5
-_SKIPS_IN_A_ROW = 3  # More would evict the snapshots that explain them.
 _HOST_COPIES = 2  # One being written, and one waiting.
 _numbers = itertools.count()
 
@@ -39,15 +35,8 @@ class Recorder:
     """Records the gradients that it is offered into `store`."""
 
     def __init__(self, config: Config) -> None:
-        store = GradientCheckpointer(
-            config.snapshots, config.snapshot_directory, memory=config.memory
-        )
-        if config.snapshot_directory is None:
-            store._archive.channel = f"recorder {next(_numbers)}"
-        # The queue does not refer to the store, so that dropping a step frees its directory.
-        self._queue = _Queue(store._archive, store._pool, config.snapshot_every)
-        store._settle = self._queue.settle
-        self._store = store
+        self._store = _RecordedStore(config)
+        self._queue = self._store._queue
         self._claimed = jax.process_count() > 1  # Then only a recording tells which one writes.
 
     @property
@@ -58,13 +47,27 @@ class Recorder:
     def make_room(self) -> None:
         """Wait until at most one step's gradient is held on the device. Raise what went wrong."""
         if not self._claimed:  # A bad directory should end a run now, not at its first recording.
-            self._store._archive.claim()
+            self._queue.claim()
             self._claimed = True
         self._queue.make_room()
 
     def offer(self, grads: Any, norm: Any, skipped: Any, step: Any) -> None:
         """Queue one step's results, ready or not. `step` counts the updates applied so far."""
         self._queue.offer([grads, norm, skipped, step])
+
+
+class _RecordedStore(GradientCheckpointer):
+    """The snapshots of a training step, whose reads wait for the recordings that are queued."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config.snapshots, config.snapshot_directory, memory=config.memory)
+        if config.snapshot_directory is None:
+            self._archive.channel = f"recorder {next(_numbers)}"
+        # The queue does not refer to the store, so that dropping a step frees its directory.
+        self._queue = _Queue(self._archive, self._pool, Triggers(config.snapshot_every))
+
+    def _settle(self) -> None:
+        self._queue.settle()
 
 
 class _Staged(NamedTuple):
@@ -75,17 +78,18 @@ class _Staged(NamedTuple):
 
 
 class _Queue:
-    def __init__(self, archive: Archive, pool: Pool, every: int) -> None:
-        self._archive, self._pool, self._every = archive, pool, every
+    def __init__(self, archive: Archive, pool: Pool, triggers: Triggers) -> None:
+        self._archive, self._pool, self._triggers = archive, pool, triggers
         self._copier = futures.ThreadPoolExecutor(1, "jaxckpt-copier")
         self._writer = futures.ThreadPoolExecutor(1, "jaxckpt-writer")
         self._held: collections.deque[futures.Future[Any]] = collections.deque()
         self._last: futures.Future[None] | None = None
         self._host_room = threading.Semaphore(_HOST_COPIES)
-        self._norms: collections.deque[float] = collections.deque(maxlen=_SPIKE_WINDOW)
-        self._skips = 0
         self._errors: list[Exception] = []
         weakref.finalize(self, _log_unseen, self._errors)
+
+    def claim(self) -> None:
+        self._archive.claim()
 
     def offer(self, results: list[Any]) -> None:
         copied = self._copier.submit(self._copy, results)
@@ -127,7 +131,7 @@ class _Queue:
 
     def _stage(self, grads: Any, norm: Any, skipped: Any, step: Any) -> _Staged | None:
         norm, skipped, step = map(self._largest, (norm, skipped, step))
-        if (reason := self._reason(norm, bool(skipped), int(step))) is None:
+        if (reason := self._triggers.reason(norm, bool(skipped), int(step))) is None:
             return None
         created_at = time.time()
         pending = Pending(AccumulationMode.SUM, self._pool, not self._archive.shared)
@@ -146,18 +150,6 @@ class _Queue:
         peers = Peers(f"{self._archive.channel} decides", processes_of(array))
         mine = np.max([np.asarray(shard.data).max() for shard in array.addressable_shards])
         return float(np.max(peers.each(lambda: float(mine))))
-
-    def _reason(self, norm: float, skipped: bool, step: int) -> str | None:
-        self._skips = self._skips + 1 if skipped else 0
-        if skipped:
-            return "skipped" if self._skips <= _SKIPS_IN_A_ROW else None
-        warm = len(self._norms) >= _SPIKE_WARMUP
-        spike = warm and norm > _SPIKE_FACTOR * statistics.median(self._norms)
-        if math.isfinite(norm):
-            self._norms.append(norm)
-        if spike:
-            return "spike"
-        return "interval" if step % self._every == 0 else None
 
     def _write(self, copied: futures.Future[_Staged | None]) -> None:
         if (staged := copied.result()) is None:

@@ -12,14 +12,13 @@ from jax.sharding import PartitionSpec as P
 from jaxckpt._config import Config
 from jaxckpt._dtypes import wide
 from jaxckpt._errors import ConfigError
-from jaxckpt._graph.trace import is_array
 from jaxckpt._loss_scale import LossScale
 from jaxckpt._shardings import spec_of
 from jaxckpt._step.placement import DATA, Placement, data_dimension
 from jaxckpt._step.state import TrainState, check_arrays
 from jaxckpt._strategies import GradientAccumulationStrategy
 from jaxckpt._targets.target import find_target
-from jaxckpt._trees import by_path, flatten
+from jaxckpt._trees import by_path, flatten, is_array
 
 
 def first_state(

@@ -7,9 +7,8 @@ import jax
 import optax
 
 from jaxckpt._errors import ConfigError
-from jaxckpt._graph.trace import is_array
 from jaxckpt._loss_scale import LossScale
-from jaxckpt._trees import by_path
+from jaxckpt._trees import by_path, is_array
 
 
 @jax.tree_util.register_dataclass

@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 
 from jaxckpt._config import Config, memory_settings, replace, to_settings
 from jaxckpt._errors import ConfigError, JaxckptError
-from jaxckpt._graph.trace import Skeleton, is_array, split_arrays
 from jaxckpt._plan import Plan, make_plan
 from jaxckpt._planner.saved import read
 from jaxckpt._shardings import device_bytes
@@ -28,7 +27,7 @@ from jaxckpt._step.state import TrainState, check_arrays
 from jaxckpt._step.update import GRADIENT, UPDATES, Metrics
 from jaxckpt._strategies import GradSyncStrategy
 from jaxckpt._targets.target import Target, find_target
-from jaxckpt._trees import by_path, flatten
+from jaxckpt._trees import Skeleton, by_path, flatten, is_array, split_arrays
 from jaxckpt._update import with_extra_args
 
 OTHER_MODEL = (

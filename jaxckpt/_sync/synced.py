@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxckpt._config import to_positive_size
 from jaxckpt._errors import FunctionError
-from jaxckpt._loss import Loss, check_pair, check_scalar, check_weight
+from jaxckpt._loss import USE_HAS_AUX, Loss, check_pair, check_scalar, check_weight
 from jaxckpt._strategies import GradSyncStrategy, to_member
 from jaxckpt._sync.gradient import Sync
 from jaxckpt._update import add_weighted, empty_sums, in_dtypes_of, mean_of
@@ -70,9 +70,8 @@ def synced_value_and_grad(
 
 
 def _checked(loss: Loss) -> Loss:
-    several = "To return more than the loss, return (loss, aux) and pass has_aux=True."
-    check_scalar(loss.value, _CALLER, several)
+    check_scalar(loss.value, _CALLER, USE_HAS_AUX)
     check_weight(loss.weight, _CALLER)
     if loss.model_state is not None:
-        raise FunctionError(f"{_CALLER}: Loss.model_state would be lost. {several}")
+        raise FunctionError(f"{_CALLER}: Loss.model_state would be lost. {USE_HAS_AUX}")
     return loss

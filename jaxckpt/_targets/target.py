@@ -95,10 +95,14 @@ class Target:
             )
         return min(s["bytes_limit"] - max(s.get("bytes_in_use", 0) - resident, 0) for s in stats)
 
+    @property
+    def one_device_mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices[:1]), "device")
+
     def mesh_like(self, mesh: Mesh | None) -> Mesh | None:
         """`mesh` on this target's devices. With none, one device, unless it is the default."""
         if mesh is None:
-            return None if self.is_default else Mesh(np.array(self.devices[:1]), "device")
+            return None if self.is_default else self.one_device_mesh
         if mesh.devices.flat[0].device_kind == self.devices[0].device_kind:
             return mesh
         if mesh.size > len(self.devices):
