@@ -13,10 +13,11 @@ import jax.numpy as jnp
 from jaxckpt import _compat
 from jaxckpt._config import MemoryOptimizationConfig, memory_settings
 from jaxckpt._errors import BudgetError, ConfigError, FunctionError
+from jaxckpt._files import to_destination, write_text
 from jaxckpt._graph.costs import Profile, Profiler
 from jaxckpt._graph.derivative import is_inexact
-from jaxckpt._graph.trace import Trace, is_array, split_arrays, trace
-from jaxckpt._loss import check_pair, check_scalar
+from jaxckpt._graph.trace import Trace, trace
+from jaxckpt._loss import USE_HAS_AUX, check_pair, check_scalar
 from jaxckpt._planner import estimate, rewrite
 from jaxckpt._planner import saved as _saved
 from jaxckpt._planner.check import Subject
@@ -34,7 +35,7 @@ from jaxckpt._shardings import (
 )
 from jaxckpt._sizes import to_budget
 from jaxckpt._targets.target import Target, find_target
-from jaxckpt._trees import types_by_path
+from jaxckpt._trees import is_array, split_arrays, types_by_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -96,10 +97,10 @@ class Plan:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the figures, both pictures and the table as one page that needs no other file."""
-        from jaxckpt._report.files import write_text
         from jaxckpt._report.page import page
 
-        write_text(path, page(self._found, self._profile, self._figures), "save_html")
+        file = to_destination(path, "save_html")  # Before drawing, which may compile.
+        write_text(file, page(self._found, self._profile, self._figures), "save_html")
 
     def _repr_html_(self) -> str:
         from jaxckpt._report.page import notebook_view
@@ -272,5 +273,4 @@ def _with_numbers_as_arrays(fun: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _check_result(result: Any, has_aux: bool) -> None:
-    several = "To return more than the loss, return (loss, aux) and pass has_aux=True."
-    check_scalar(check_pair(result, "plan")[0] if has_aux else result, "plan", several)
+    check_scalar(check_pair(result, "plan")[0] if has_aux else result, "plan", USE_HAS_AUX)

@@ -66,6 +66,17 @@ class Target:
         quick = {"xla_backend_optimization_level": 0} if self.hardware.platform == "cpu" else {}
         return self.final_options | quick
 
+    @property
+    def room(self) -> int:
+        """What one device holds, or 0 if that is not known. One that is present is asked."""
+        limits = [each.get("bytes_limit", 0) for each in self._memory_stats()]
+        return min(limits, default=0) or self.hardware.memory_bytes
+
+    def _memory_stats(self) -> list[dict[str, int]]:
+        """Of this process's devices."""
+        here = self.devices if self.present else ()
+        return [d.memory_stats() or {} for d in here if d.process_index == jax.process_index()]
+
     def memory_limit(self, resident: int = 0, of_all_processes: bool = False) -> int:
         """What the budget `"device"` stands for, if `resident` bytes of the program's arguments are
         on the device already. Processes that share a plan take the least."""
@@ -77,19 +88,21 @@ class Target:
             return self.hardware.memory_bytes
         if self.hardware.platform == "cpu":
             return _host_memory()
-        stats = [
-            d.memory_stats() or {} for d in self.devices if d.process_index == jax.process_index()
-        ]
+        stats = self._memory_stats()
         if not all("bytes_limit" in each for each in stats):
             raise ConfigError(
                 'budget: this device does not report its memory. Give a size such as "8GiB".'
             )
         return min(s["bytes_limit"] - max(s.get("bytes_in_use", 0) - resident, 0) for s in stats)
 
+    @property
+    def one_device_mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices[:1]), "device")
+
     def mesh_like(self, mesh: Mesh | None) -> Mesh | None:
         """`mesh` on this target's devices. With none, one device, unless it is the default."""
         if mesh is None:
-            return None if self.is_default else Mesh(np.array(self.devices[:1]), "device")
+            return None if self.is_default else self.one_device_mesh
         if mesh.devices.flat[0].device_kind == self.devices[0].device_kind:
             return mesh
         if mesh.size > len(self.devices):
