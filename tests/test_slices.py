@@ -57,6 +57,55 @@ def test_logits_are_sliced_at_no_extra_work_and_the_plan_says_so():
     assert re.search(r"sliced +.* f32\[512,1024\]", str(plan))
 
 
+def test_logits_that_are_shifted_and_flattened_are_sliced_by_token():
+    def loss(params, x):
+        logits = jnp.tanh(x @ params["w"] + params["bias"])[:, :-1].reshape(-1, 1024)
+        labels = LABELS.reshape(2, 256)[:, 1:].ravel()
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    w, x = head_arguments()
+    assert check_plan(loss, {"w": w, "bias": normal(1024)}, x.reshape(2, 256, 16)) < 0.1
+
+
+def test_scanned_layers_with_checkpoints_of_their_own_are_sliced_within():
+    def layer(h, w):
+        return h + jax.nn.softmax(h @ w @ h.swapaxes(1, 2)) @ h / 2, None
+
+    def loss(stack, x):
+        return (jax.lax.scan(jax.checkpoint(layer), x, stack)[0] ** 2).mean()
+
+    assert check_plan(loss, normal(2, 8, 8) / 8, normal(2, 512, 8)) < 0.15
+
+
+def test_a_float16_mean_is_rounded_once():
+    def loss(w, x):
+        return jnp.log(jnp.mean((jnp.tanh(x @ w) * 3e-3).astype(jnp.float16) ** 2).astype(float))
+
+    args = head_arguments()
+    plan = jaxckpt.plan(loss, *args, budget="min")
+    assert "slices" in str(plan)
+    np.testing.assert_allclose(jax.jit(plan.fn)(*args), jax.jit(loss)(*args), rtol=1e-3)
+
+
+def test_a_sharded_weight_is_gathered_for_each_slice():
+    mesh, (w, x) = jax.make_mesh((2,), ("data",)), head_arguments(1024)
+    batch = x, jnp.tile(LABELS, 2)
+    step = jaxckpt.train_step(lambda w, b: head(w, *b), optax.sgd(1.0), budget="min", mesh=mesh)
+    state = step.init(jax.device_put(w, jax.NamedSharding(mesh, jax.P("data"))))
+    plan = step.plan(state, batch)
+    assert plan.peak_bytes < plan.baseline_bytes / 3
+    assert error(w - np.asarray(step(state, batch)[0].params), jax.grad(head)(w, *batch)) < 1e-3
+
+
+def test_a_convolution_on_rows_with_explicit_sharding_is_sliced():
+    def loss(w, x):
+        return jnp.tanh(convolve(x, w)).sum()
+
+    w, x = normal(3, 3, 2, 4), normal(8, 3, 3, 2)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        assert_same_gradient(in_slices(loss, 4), loss, w, jax.device_put(x, jax.P("data")))
+
+
 def test_a_prime_number_of_rows_leaves_a_remainder():
     assert check_plan(head, *head_arguments(rows=509)) < 0.1
 

@@ -48,19 +48,19 @@ def add_slices(
     of `inner_moves`, whose bodies have slices only if it is told of the loop around them."""
     threads = find_threads(setting)
     flat = [offer for thread in threads for offer in _flat(thread)]
-    if setting.around is not None:
-        _add(moves, (_repeated(o, setting.around.trips) for o in flat))
-        return
     offers = list(flat)
     for thread in _longest(threads):
         offers += _around_chains(thread, inner_moves(None), narrow, most_flops, thinnest=False)
+        if setting.around is not None:  # Two levels are enough.
+            continue
         length = thread.region.length // math.gcd(thread.region.length, setting.devices)
         around = Around(thread.region, length // min(_sizes(length), default=length))
         nested = list(_within(thread, around.trips, flat))
         if nested or any(setting.profile.costs[at].bodies for at in thread.region.ways):
             _add(inner := inner_moves(around), nested)
             offers += _around_chains(thread, inner, narrow, most_flops, thinnest=True)
-    _add(moves, offers)
+    trips = 1 if setting.around is None else setting.around.trips
+    _add(moves, (_repeated(offer, trips) for offer in offers) if trips > 1 else offers)
 
 
 def _add(moves: list[Moves], offers: Iterable[_Offer]) -> None:
