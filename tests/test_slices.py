@@ -103,7 +103,8 @@ def test_a_convolution_on_rows_with_explicit_sharding_is_sliced():
 
     w, x = normal(3, 3, 2, 4), normal(8, 3, 3, 2)
     with jax.set_mesh(jax.make_mesh((4,), ("data",))):
-        assert_same_gradient(in_slices(loss, 4), loss, w, jax.device_put(x, jax.P("data")))
+        args = jax.device_put(w, jax.P()), jax.device_put(x, jax.P("data"))
+        assert_same_gradient(in_slices(loss, 4), loss, *args)
 
 
 def test_a_prime_number_of_rows_leaves_a_remainder():
