@@ -9,6 +9,7 @@ to the plot of `gpt`.
 
 import argparse
 import functools
+import itertools
 import json
 import subprocess
 import sys
@@ -16,10 +17,11 @@ from pathlib import Path
 
 import equinox.internal
 import jax
+import numpy as np
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 import jaxckpt
-from benchmarks.measure import MIB, compile_gradient, peak, report, temporaries, time_ratio
+from benchmarks.measure import MIB, compile_gradient, in_rounds, peak, report, temporaries
 from benchmarks.targets import GOALS, compile_for, cycles
 from benchmarks.workloads import WORKLOADS, gpt2_small
 from jaxckpt._report.drawing import COLORS, INK, dress, new_figure
@@ -60,6 +62,8 @@ def on_the_cpu(name):
 
     fixed, least = peak(plain) - temporaries(plain), min(map(temporaries, hands.values()))
     budgets = {*map(peak, hands.values()), fixed + least // 2, fixed + least // 4}
+    others = programs.get("equinox's checkpointed scan", ())
+    budgets |= {peak(other) for other in others if temporaries(other) < least // 4}
     floor = jaxckpt.plan(loss, *args, budget="min")
     plans = [jaxckpt.plan(loss, *args, budget=b) for b in sorted(budgets) if b >= floor.peak_bytes]
     programs["jaxckpt"] = [
@@ -67,17 +71,17 @@ def on_the_cpu(name):
         for plan in {plan.peak_bytes: plan for plan in (floor, *plans)}.values()
     ]
 
-    def point(compiled):
-        return temporaries(compiled) / temporaries(plain), time_ratio(compiled, plain, *args)
+    seconds = in_rounds([plain, *itertools.chain(*programs.values())], args)
 
-    points = {method: sorted(map(point, compiled)) for method, compiled in programs.items()}
-    # The verdict is by runs of the two against each other, which noise sways less.
-    ratios = [
-        time_ratio(ours, hand, *args)
-        for ours in programs["jaxckpt"]
-        for hand in hands.values()
-        if peak(hand) < peak(ours)
-    ]
+    def ratio(ours, theirs):
+        return float(np.median(seconds[ours] / seconds[theirs]))
+
+    points = {
+        method: sorted((temporaries(c) / temporaries(plain), ratio(c, plain)) for c in compiled)
+        for method, compiled in programs.items()
+    }
+    pairs = itertools.product(programs["jaxckpt"], hands.values())
+    ratios = [ratio(ours, hand) for ours, hand in pairs if peak(hand) < peak(ours)]
     return points, temporaries(plain), max(ratios, default=0)
 
 

@@ -9,13 +9,20 @@ import functools
 import itertools
 import statistics
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
 
 import jaxckpt
-from benchmarks.measure import MIB, compile_gradient, peak, report, temporaries, time_ratio
+from benchmarks.measure import (
+    MIB,
+    compile_gradient,
+    in_rounds,
+    peak,
+    report,
+    temporaries,
+    time_ratio,
+)
 from benchmarks.workloads import gpt, resnet, unchanged
 
 BLOCKS = 3
@@ -48,22 +55,13 @@ def in_parts(loss, count):
     return gradient if count > 1 else jax.value_and_grad(loss)
 
 
-def fastest_run(compiled, args):
-    def seconds():
-        start = time.perf_counter()
-        jax.block_until_ready(compiled(*args))
-        return time.perf_counter() - start
-
-    return min(seconds() for _ in range(4))
-
-
 def score(name):
     build, counts = MODELS[name]
     (loss, *args), tried = build(), []
     for count, *wraps in itertools.product(counts, *[WRAPS] * BLOCKS):
         gradient = in_parts(build(in_turn(wraps), abstract=True)[0], count)
         compiled = jax.jit(gradient).lower(*args).compile(jaxckpt.compiler_options())
-        tried.append((peak(compiled), fastest_run(compiled, args), compiled))
+        tried.append((peak(compiled), in_rounds([compiled], args, 3)[compiled].min(), compiled))
     ratios, record = [], float("inf")
     for budget, seconds, best in sorted(tried, key=lambda found: found[:2]):
         if seconds < record:

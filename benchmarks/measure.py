@@ -68,6 +68,17 @@ def time_ratio(ours, theirs, *args, rounds=7):
     return statistics.median(seconds(ours) / seconds(theirs) for _ in range(rounds))
 
 
+def in_rounds(programs, args, rounds=7):
+    """For each program, its seconds in each of some rounds in which all of them run in turn."""
+    seconds = {program: [] for program in programs}
+    for _ in range(1 + rounds):
+        for program, times in seconds.items():
+            start = time.perf_counter()
+            jax.block_until_ready(program(*args))
+            times.append(time.perf_counter() - start)
+    return {program: np.array(times[1:]) for program, times in seconds.items()}
+
+
 def error(tree, reference):
     """The worst leaf's relative L2 distance. A leaf near zero is judged by the whole tree."""
     got, expected = (

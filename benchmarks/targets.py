@@ -79,21 +79,19 @@ def score(target):
 
 
 def errors(target):
-    """Compiled over modelled, for plans at a half and a fifth of the plain temporaries."""
-    size = {"layers": 3, "width": 768, "heads": 12, "length": 1024, "vocabulary": 2048}
+    """Compiled over modelled, for a plan at a third of the plain temporaries."""
+    size = {"layers": 2, "width": 768, "heads": 12, "length": 1024, "vocabulary": 2048}
     loss, *args = gpt(abstract=True, dtype=jnp.bfloat16, **size)
     plain, figures = jaxckpt.plan(loss, *args, budget="device", target=target), {}
 
     def planned_cycles(plan):
         return _cycles(plan._found.checker.listing(plan._choice, math.inf))
 
-    for part in (2, 5):
-        budget = plain.peak_bytes - plain._figures.memory.temporaries * (part - 1) // part
-        plan = jaxckpt.plan(loss, *args, budget=budget, target=target)
-        figures[f"memory_1/{part}"] = plan._figures.memory.temporaries / plan._figures.modelled
-        if target.startswith("tpu"):
-            slowdown = planned_cycles(plan) / planned_cycles(plain)
-            figures[f"time_1/{part}"] = slowdown / (1 + plan.overhead)
+    budget = plain.peak_bytes - plain._figures.memory.temporaries * 2 // 3
+    plan = jaxckpt.plan(loss, *args, budget=budget, target=target)
+    figures["memory"] = plan._figures.memory.temporaries / plan._figures.modelled
+    if target.startswith("tpu"):
+        figures["time"] = planned_cycles(plan) / planned_cycles(plain) / (1 + plan.overhead)
     return report(target, figures, {})
 
 

@@ -225,7 +225,7 @@ def plan(
         may_recompute=settings.enable_gradient_checkpointing,
         may_reschedule=settings.enable_lifetime_optimization,
         spans_processes=spans_processes(traced.arrays),
-        devices=partitioned_devices(mesh_of(shapes)),
+        devices=partitioned_devices(mesh_of(shapes) or jax.sharding.get_abstract_mesh()),
         resident=device_bytes([x for x in traced.arrays if isinstance(x, jax.Array)]),
     )
     identity = types_by_path(args, "args") | {

@@ -2,11 +2,14 @@
 
 import math
 
+import jax
+
 from jaxckpt._config import MemoryOptimizationConfig
 from jaxckpt._graph.costs import Profile
 from jaxckpt._planner.recipe import PLAIN, Option
 from jaxckpt._planner.saves import Thresholds
 from jaxckpt._planner.search import Context, Search
+from jaxckpt._shardings import partitioned_devices
 from jaxckpt._strategies import (
     GradientAccumulationStrategy,
     GradientCheckpointingStrategy,
@@ -54,7 +57,8 @@ def by_overhead(profile: Profile, target: Target, overhead: float) -> Option:
 
 
 def _frontier(profile: Profile, target: Target) -> list[Option]:
-    search = Search(target, most_flops=2 * profile.flops)
+    devices = partitioned_devices(jax.sharding.get_abstract_mesh())
+    search = Search(target, most_flops=2 * profile.flops, devices=devices)
     return search.options(profile, Context(holds_gradients=False))
 
 
