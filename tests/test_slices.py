@@ -18,12 +18,15 @@ from jaxckpt._planner import rewrite
 from jaxckpt._planner.recipe import Segment, Slices
 from tests.models import assert_same_gradient, check_plan, gradient, normal
 
-LABELS = jnp.arange(512) * 7 % 1024
+
+def some_labels(rows):
+    return jnp.arange(rows) * 7 % 1024
 
 
-def head(w, x, labels=LABELS):
+def head(w, x, labels=None):
     """Its logits are 64 times the size of its input."""
-    return optax.softmax_cross_entropy_with_integer_labels(x @ w, labels[: len(x)]).mean()
+    labels = some_labels(len(x)) if labels is None else labels
+    return optax.softmax_cross_entropy_with_integer_labels(x @ w, labels).mean()
 
 
 def head_arguments(rows=512):
@@ -60,7 +63,7 @@ def test_logits_are_sliced_at_no_extra_work_and_the_plan_says_so():
 def test_logits_that_are_shifted_and_flattened_are_sliced_by_token():
     def loss(params, x):
         logits = jnp.tanh(x @ params["w"] + params["bias"])[:, :-1].reshape(-1, 1024)
-        labels = LABELS.reshape(2, 256)[:, 1:].ravel()
+        labels = some_labels(512).reshape(2, 256)[:, 1:].ravel()
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
     w, x = head_arguments()
@@ -89,7 +92,7 @@ def test_a_float16_mean_is_rounded_once():
 
 def test_a_sharded_weight_is_gathered_for_each_slice():
     mesh, (w, x) = jax.make_mesh((2,), ("data",)), head_arguments(1024)
-    batch = x, jnp.tile(LABELS, 2)
+    batch = x, some_labels(1024)
     step = jaxckpt.train_step(lambda w, b: head(w, *b), optax.sgd(1.0), budget="min", mesh=mesh)
     state = step.init(jax.device_put(w, jax.NamedSharding(mesh, jax.P("data"))))
     plan = step.plan(state, batch)
@@ -221,7 +224,7 @@ def test_sharded_rows_are_sliced_where_they_are(kind):
     mesh = jax.make_mesh((4,), ("data",), (kind,))
     w, x = head_arguments()
     with jax.set_mesh(mesh):
-        args = jax.device_put(w, jax.P()), *jax.device_put((x, LABELS), jax.P("data"))
+        args = jax.device_put(w, jax.P()), *jax.device_put((x, some_labels(512)), jax.P("data"))
         plan = jaxckpt.plan(head, *args, budget="min")
         ours = compile_gradient(plan.fn, *args, options=plan.compiler_options)
         assert temporaries(ours) < temporaries(compile_gradient(head, *args)) / 3
@@ -251,7 +254,7 @@ def test_a_step_slices_each_of_two_sizes_of_microbatch(tmp_path):
         return jaxckpt.Loss(head(w, *batch), metrics={"largest": (batch[0] @ w).max()})
 
     w, x = head_arguments(511)
-    batch, results = (x, LABELS[:511]), []
+    batch, results = (x, some_labels(511)), []
     for settings in ({}, {"budget": "min"}, {"saved": tmp_path / "plan.json"}):
         step = jaxckpt.train_step(loss, optax.sgd(1.0), microbatches=2, **settings)
         state = step.init(w)
