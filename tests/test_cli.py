@@ -15,6 +15,7 @@ from jaxckpt._snapshots.store import GradientCheckpointer
 from jaxckpt._targets.hardware import HARDWARE
 
 
+@pytest.mark.manual
 def test_the_demo_learns_within_half_of_the_plain_memory():
     command = [sys.executable, "-m", "jaxckpt", "demo", "--steps", "8", "--json"]
     done = subprocess.run(

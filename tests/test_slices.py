@@ -168,7 +168,7 @@ def test_a_cotangent_that_is_clipped_or_scaled_arrives_as_it_would():
         return (clip(x @ clip(w)) ** 2).sum()
 
     def tiny(w, x):
-        return ((x @ w).astype(jnp.float16) * 1e-4 * 1e-4).astype(jnp.float32).sum()
+        return (jnp.sin((x @ w).astype(jnp.float16) * 1e-4) * 1e-4).astype(jnp.float32).sum()
 
     args = normal(4, 3), normal(12, 4)
     for loss, scale in ((clipping, 0.1), (tiny, 2.0**14)):

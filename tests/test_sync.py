@@ -129,7 +129,7 @@ def test_buckets_fill_in_the_order_of_the_backward_pass():
 
 
 @pytest.mark.parametrize("recompute", ["plain", "remat", "plan"])
-def test_scanned_layers_are_reduced_once_and_inside_the_loop(recompute):
+def test_scanned_layers_are_reduced_once_and_inside_the_loop(recompute, no_slices):
     params, x = jnp.stack(weights(37)) / 4, normal(512, 32)
     loss = {
         "plain": lambda: scanned_loss,
