@@ -62,8 +62,6 @@ def on_the_cpu(name):
 
     fixed, least = peak(plain) - temporaries(plain), min(map(temporaries, hands.values()))
     budgets = {*map(peak, hands.values()), fixed + least // 2, fixed + least // 4}
-    others = programs.get("equinox's checkpointed scan", ())
-    budgets |= {peak(other) for other in others if temporaries(other) < least // 4}
     floor = jaxckpt.plan(loss, *args, budget="min")
     plans = [jaxckpt.plan(loss, *args, budget=b) for b in sorted(budgets) if b >= floor.peak_bytes]
     programs["jaxckpt"] = [
@@ -117,7 +115,9 @@ def draw(name, points, plain_bytes):
         if method in points:
             size = 11 if style == "*" else 6
             axes.plot(*zip(*points[method], strict=True), style, color=color, ms=size, label=method)
-    axes.set(xscale="log", ylim=(0, None))
+    axes.set(
+        xscale="log", ylim=(0, 1.1 * max(time for found in points.values() for _, time in found))
+    )
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())

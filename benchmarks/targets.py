@@ -13,8 +13,13 @@ import jax
 import jax.numpy as jnp
 
 import jaxckpt
-from benchmarks.measure import MIB, compile_gradient, peak, report, work
+from benchmarks.measure import MIB, compile_gradient, peak, report, temporaries, work
 from benchmarks.workloads import gpt, gpt2_small
+from jaxckpt._graph.costs import Profiler
+from jaxckpt._graph.trace import trace
+from jaxckpt._planner import rewrite
+from jaxckpt._planner.search import Context, Search
+from jaxckpt._targets.target import find_target
 
 # The budget in MiB, the most work (None for that of checkpoints by hand), and the most M cycles.
 GOALS = {
@@ -32,11 +37,7 @@ def compile_for(target, loss, *args, **options):
 
 def cycles(compiled):
     """The TPU compiler's own estimate, over all fused operations and every trip of each loop."""
-    return _cycles(compiled.as_text())
-
-
-def _cycles(text):
-    bodies = dict(re.findall(r"^(ENTRY|%\S+) .*\n((?:  .*\n)+)", text, re.M))
+    bodies = dict(re.findall(r"^(ENTRY|%\S+) .*\n((?:  .*\n)+)", compiled.as_text(), re.M))
 
     def total(name):
         own = sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', bodies[name])))
@@ -79,19 +80,23 @@ def score(target):
 
 
 def errors(target):
-    """Compiled over modelled, for a plan at a third of the plain temporaries."""
+    """Compiled over modelled, for the recipe that the model puts at a third of the temporaries."""
     size = {"layers": 2, "width": 768, "heads": 12, "length": 1024, "vocabulary": 2048}
     loss, *args = gpt(abstract=True, dtype=jnp.bfloat16, **size)
-    plain, figures = jaxckpt.plan(loss, *args, budget="device", target=target), {}
-
-    def planned_cycles(plan):
-        return _cycles(plan._found.checker.listing(plan._choice, math.inf))
-
-    budget = plain.peak_bytes - plain._figures.memory.temporaries * 2 // 3
-    plan = jaxckpt.plan(loss, *args, budget=budget, target=target)
-    figures["memory"] = plan._figures.memory.temporaries / plan._figures.modelled
+    plain, hardware = compile_for(target, loss, *args), find_target(target)
+    traced = trace(loss, args, {}, jaxckpt.MemoryOptimizationConfig(), "errors")
+    graph = traced.graph
+    profile = Profiler(hardware).profile(graph, set(graph.inputs), set(graph.outputs))
+    context = Context(holds_gradients=False, plain_peak=temporaries(plain))
+    options = Search(hardware, most_flops=work(loss, *args)).options(profile, context)
+    option = min(options, key=lambda option: abs(option.peak - temporaries(plain) / 3))
+    ours = compile_for(
+        target, lambda *args: rewrite.run(traced, option.recipe, jax.tree.leaves(args)), *args
+    )
+    figures = {"memory": temporaries(ours) / option.peak}
     if target.startswith("tpu"):
-        figures["time"] = planned_cycles(plan) / planned_cycles(plain) / (1 + plan.overhead)
+        modelled = 1 + option.seconds / profile.gradient_seconds
+        figures["time"] = cycles(ours) / cycles(plain) / modelled
     return report(target, figures, {})
 
 
