@@ -4,21 +4,32 @@ import contextlib
 import functools
 import numbers
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxckpt._config import CheckpointerConfig
 from jaxckpt._errors import SnapshotError
 from jaxckpt._snapshots import manifest as manifests
-from jaxckpt._snapshots.manifest import GradientCheckpoint, Manifest, NewerFormatError
+from jaxckpt._snapshots.manifest import GradientCheckpoint, Manifest
 from jaxckpt._snapshots.peers import Peers
 from jaxckpt._snapshots.pending import Pending
 from jaxckpt._snapshots.reading import Leaf, read
 from jaxckpt._snapshots.shelves import MANIFEST, DirectoryShelf, MemoryShelf, Shelf
 from jaxckpt._snapshots.values import distance
 from jaxckpt._snapshots.writing import Writer
+
+_T = TypeVar("_T")
+_LISTINGS = 20  # The most for one read, so that no writer can keep a reader busy for ever.
+
+
+class MissingError(SnapshotError):
+    """A snapshot is not on the shelf. It never was, or it has been evicted."""
+
+
+class DamagedError(SnapshotError):
+    """A snapshot is on the shelf, but cannot be read."""
 
 
 class Archive:
@@ -30,32 +41,34 @@ class Archive:
         self._writing = threading.Lock()
 
     def manifest(self, id: int) -> Manifest:
-        with self._reading(id):
-            manifest = manifests.parse(self.shelf.read(id, MANIFEST), self._name(id))
-            if manifest["id"] != id:
-                raise ValueError(f"its manifest is that of snapshot {manifest['id']}")
-            return manifest
-
-    def readable(self, newest_first: bool = False) -> Iterator[Manifest]:
-        """Every manifest but the damaged ones."""
-        for id in sorted(self.shelf.ids(), reverse=newest_first):
-            if (manifest := self._if_readable(id)) is not None:
-                yield manifest
-
-    def checkpoints(self) -> list[GradientCheckpoint]:
-        return [manifests.describe(manifest) for manifest in self.readable()]
-
-    def damaged(self, intact: list[GradientCheckpoint]) -> list[int]:
-        """The ids on the shelf that `intact`, a result of `checkpoints`, lacks."""
-        return sorted(set(self.shelf.ids()) - {each.id for each in intact})
-
-    def total_steps(self) -> int:
-        return next((manifest["total_steps"] for manifest in self.readable(newest_first=True)), 0)
+        self._require(id)
+        return self._read(id, self._parse)
 
     def leaves(self, id: int) -> list[Leaf]:
-        manifest = self.manifest(id)
-        with self._reading(id):
-            return read(manifest, functools.partial(self.shelf.read, id))
+        self._require(id)
+        return self._read(id, self._decode)
+
+    def checkpoints(self) -> list[GradientCheckpoint]:
+        """All but the damaged ones, oldest first."""
+        return [manifests.describe(manifest) for manifest in reversed(self._newest())]
+
+    def latest(self) -> GradientCheckpoint | None:
+        return next(map(manifests.describe, self._newest(limit=1)), None)
+
+    def damaged(self, intact: list[GradientCheckpoint]) -> list[int]:
+        """The ids whose manifest cannot be read. Those in `intact` are not read again."""
+        damaged = []
+        for id in sorted(set(self.shelf.ids()) - {each.id for each in intact}):
+            try:
+                self._read(id, self._parse)  # A writer may have added it since `intact` was read.
+            except DamagedError:
+                damaged.append(id)
+            except MissingError:
+                continue
+        return damaged
+
+    def total_steps(self) -> int:
+        return next((manifest["total_steps"] for manifest in self._newest(limit=1)), 0)
 
     def diff(self, a: int, b: int) -> dict[str, float]:
         ours, theirs = ({x.path: x.whole for x in self.leaves(id)} for id in (a, b))
@@ -107,7 +120,8 @@ class Archive:
                 return head
             shelf.lock()
             for old in shelf.ids()[: max(len(shelf.ids()) + 1 - self._config.max_checkpoints, 0)]:
-                self._if_readable(old)  # A newer format is neither evicted nor continued.
+                with contextlib.suppress(MissingError, DamagedError):
+                    self.manifest(old)  # A newer format raises, and so is never evicted.
             total = self.total_steps() + pending.calls
             shelf.begin(id := max(shelf.ids(), default=-1) + 1)
             when = {"step": total if step is None else step, "created_at": created_at}
@@ -137,13 +151,51 @@ class Archive:
             raise
         return manifest
 
-    def _if_readable(self, id: int) -> Manifest | None:
+    def _newest(self, limit: int | None = None) -> list[Manifest]:
+        """The manifests that are not damaged, newest first."""
+        known: dict[int, Manifest] = {}
+        for _ in range(_LISTINGS):
+            found: list[Manifest] = []
+            overtaken = False
+            for id in reversed(self.shelf.ids()):
+                try:
+                    if id not in known:
+                        known[id] = self._read(id, self._parse)
+                    found.append(known[id])
+                except DamagedError:
+                    continue
+                except MissingError:
+                    overtaken = True  # A writer evicted it for a newer one, which is not listed.
+                if len(found) == limit:
+                    break
+            if not overtaken:
+                break
+        return found
+
+    def _parse(self, id: int) -> Manifest:
+        manifest = manifests.parse(self.shelf.read(id, MANIFEST), self._name(id))
+        if manifest["id"] != id:
+            raise ValueError(f"its manifest is that of snapshot {manifest['id']}")
+        return manifest
+
+    def _decode(self, id: int) -> list[Leaf]:
+        return read(self._parse(id), functools.partial(self.shelf.read, id))
+
+    def _read(self, id: int, reader: Callable[[int], _T], retry: bool = True) -> _T:
+        """`reader(id)`, with an error that tells damage from the work of a live writer."""
         try:
-            return self.manifest(id)
-        except NewerFormatError:
-            raise
-        except SnapshotError:
-            return None
+            return reader(id)
+        except (OSError, ValueError, RecursionError) as error:
+            if id not in (ids := self.shelf.ids()):
+                raise MissingError(
+                    f"{self._name(id)} was evicted or deleted while it was read. {_kept(ids)}"
+                ) from None
+            if not retry:
+                raise DamagedError(
+                    f"{self._name(id)} is damaged or unreadable: {error}. No other depends on it."
+                ) from error
+        # A writer whose last sync fails takes its snapshot back, and may have published it again.
+        return self._read(id, reader, retry=False)
 
     def _name(self, id: int) -> str:
         return f"Snapshot {id} in {self.shelf.name}"
@@ -151,16 +203,8 @@ class Archive:
     def _require(self, id: Any) -> None:
         ids = self.shelf.ids()
         if isinstance(id, bool) or not isinstance(id, numbers.Integral) or int(id) not in ids:
-            kept = f"The ids kept are {', '.join(map(str, ids))}." if ids else "None is kept."
-            raise SnapshotError(f"There is no snapshot {id!r} in {self.shelf.name}. {kept}")
+            raise MissingError(f"There is no snapshot {id!r} in {self.shelf.name}. {_kept(ids)}")
 
-    @contextlib.contextmanager
-    def _reading(self, id: int) -> Iterator[None]:
-        self._require(id)
-        try:
-            yield
-        except (OSError, ValueError, RecursionError) as error:
-            self._require(id)  # A writer may have evicted it meanwhile.
-            raise SnapshotError(
-                f"{self._name(id)} is damaged or unreadable: {error}. The others are not affected."
-            ) from error
+
+def _kept(ids: list[int]) -> str:
+    return f"The ids kept are {', '.join(map(str, ids))}." if ids else "None is kept."

@@ -18,7 +18,7 @@ from jaxckpt._config import (
 )
 from jaxckpt._errors import ConfigError, SnapshotError
 from jaxckpt._snapshots.archive import Archive
-from jaxckpt._snapshots.manifest import GradientCheckpoint, describe
+from jaxckpt._snapshots.manifest import GradientCheckpoint
 from jaxckpt._snapshots.pending import Pending
 from jaxckpt._snapshots.pool import Pool
 from jaxckpt._snapshots.reading import as_tree
@@ -94,7 +94,7 @@ class GradientCheckpointer:
     def latest(self) -> GradientCheckpoint | None:
         """The newest snapshot, if there is one."""
         self._settle()
-        return next(map(describe, self._archive.readable(newest_first=True)), None)
+        return self._archive.latest()
 
     @property
     def pending(self) -> list[str]:
