@@ -16,7 +16,7 @@ from tests.test_snapshot_files import python
 
 
 def recorder_of(every, **fields):
-    return Recorder(Config(snapshots={}, snapshot_every=every, **fields))
+    return Recorder(Config(**{"snapshots": {}, "snapshot_every": every} | fields))
 
 
 def offer(recorder, step, norm=1.0, skipped=False):

@@ -87,17 +87,23 @@ class Archive:
     def claim(self) -> None:
         """Become the one writer, ahead of the first snapshot."""
         try:
-            self.shelf.lock()
+            with self._writing:
+                self.shelf.lock()
         except OSError as error:
             raise SnapshotError(
                 f"Cannot keep snapshots in {self.shelf.name}: {error.strerror or error}. "
                 "Give a directory that can be written."
             ) from error
 
+    def close(self) -> None:
+        """Stop being the writer, once any snapshot that is being written is whole."""
+        with self._writing:
+            self.shelf.unlock()
+
     def add(
         self, pending: Pending, created_at: float, reason: str, step: int | None = None
     ) -> GradientCheckpoint:
-        """Store `pending`, and release it. After an error it is as it was."""
+        """Move `pending` into a snapshot. Even after an error, it is in just one of the two."""
         with self._writing:
             try:
                 manifest = self._add(pending, created_at, reason, step)
@@ -106,7 +112,6 @@ class Archive:
                     f"Cannot write a snapshot in {self.shelf.name}: {error.strerror or error}. "
                     "Earlier snapshots are intact. Free some space or fix the path, and try again."
                 ) from error
-        pending.release()
         return manifests.describe(manifest)
 
     def _add(self, pending: Pending, created_at: float, reason: str, step: int | None) -> Manifest:
@@ -146,9 +151,12 @@ class Archive:
             manifest = heads[0] | writer.write(functools.partial(shelf.write, id), self.shared)
             peers.each(publish)
         except BaseException:
-            if keeper:
+            if keeper and id in shelf.ids():  # The error came after it was published.
+                pending.clear()
+            elif keeper:
                 shelf.abandon(id)
             raise
+        pending.clear()
         return manifest
 
     def _newest(self, limit: int | None = None) -> list[Manifest]:

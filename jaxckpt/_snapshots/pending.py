@@ -1,7 +1,7 @@
 """Gradients that wait for a flush: running sums, in host buffers of our own."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,17 @@ def region_of(index: Any, shape: tuple[int, ...]) -> Region:
     return tuple(part.indices(length)[:2] for part, length in zip(index, shape, strict=True))
 
 
+class Term(NamedTuple):
+    """One leaf of one gradient, on the host. Its `pieces` may be the caller's own memory."""
+
+    keys: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    processes: set[int]
+    owned: dict[Region, bool]
+    pieces: dict[Region, np.ndarray]
+
+
 @dataclasses.dataclass
 class Sum:
     """One leaf. Its value is `pieces * factor`, so that a single term is kept bit for bit."""
@@ -36,6 +47,8 @@ class Sum:
 
 
 class Pending:
+    """Only `fetch` is safe beside another thread or an interrupt. The owner guards the rest."""
+
     def __init__(self, mode: object, pool: Pool, keep_replicas: bool) -> None:
         self.mode, self._pool, self._keep_replicas = mode, pool, keep_replicas
         self.sums: dict[str, Sum] = {}
@@ -44,23 +57,31 @@ class Pending:
         self._paths: set[str] = set()
         self._subtrees: set[str] = set()
 
-    def add(self, grads: Any, weight: float) -> None:
+    def fetch(self, grads: Any) -> list[Term]:
+        """Wait for `grads`, and bring them to the host for `add`. This changes nothing."""
         leaves = [(keys, _array(keys, x)) for keys, x in keyed_leaves(grads, "accumulate")[0]]
         if len(dict(leaves)) < len(leaves):
             raise ConfigError("accumulate: two keys of one dict print alike. Use text or numbers.")
-        regions = [self._regions(leaf) for _, leaf in leaves]
-        for (keys, leaf), owned in zip(leaves, regions, strict=True):
-            self._check(keys, leaf, owned)  # All before any is added: an error changes nothing.
+        terms = []
+        for keys, leaf in leaves:
+            dtype, owned = np.dtype(leaf.dtype), self._regions(leaf)
+            pieces = {region: _on_host(leaf, region) for region in owned}
+            terms.append(Term(keys, leaf.shape, dtype, processes_of(leaf), owned, pieces))
+        return terms
+
+    def add(self, terms: list[Term], weight: float) -> None:
+        for term in terms:
+            self._check(term)  # All before any is added: an error changes nothing.
         weight = weight if self.mode is AccumulationMode.WEIGHTED_MEAN else 1.0
-        for (keys, leaf), owned in zip(leaves, regions, strict=True):
-            if keys not in self.sums:
-                path, dtype = path_of(keys, self._paths), np.dtype(leaf.dtype)
-                self.sums[keys] = Sum(keys, path, leaf.shape, dtype, owned)
+        for term in terms:
+            if term.keys not in self.sums:
+                path = path_of(term.keys, self._paths)
+                self.sums[term.keys] = Sum(term.keys, path, term.shape, term.dtype, term.owned)
                 self._paths.add(path)
-                self._subtrees.update(ancestors(keys))
-            self.processes |= processes_of(leaf)
+                self._subtrees.update(ancestors(term.keys))
+            self.processes |= term.processes
             with np.errstate(all="ignore"):
-                self._add_leaf(self.sums[keys], leaf, weight)
+                self._add_term(self.sums[term.keys], term, weight)
         self.calls += 1
 
     def scale(self, total: Sum) -> float:
@@ -69,9 +90,12 @@ class Pending:
             return total.factor
         return total.factor / total.weight
 
-    def release(self) -> None:
-        self._pool.give_back([x for total in self.sums.values() for x in total.pieces.values()])
-        self.sums = {}
+    def clear(self) -> None:
+        """Start again from nothing, and give the buffers back to the pool."""
+        buffers = [piece for total in self.sums.values() for piece in total.pieces.values()]
+        self.sums, self.calls = {}, 0
+        self.processes, self._paths, self._subtrees = set(), set(), set()
+        self._pool.give_back(buffers)
 
     def _regions(self, leaf: Any) -> dict[Region, bool]:
         if leaf.size == 0 or leaf.dtype == jax.dtypes.float0:
@@ -84,45 +108,46 @@ class Pending:
             owned[region] = owned.get(region, False) or shard.replica_id == 0
         return {region: own for region, own in owned.items() if own or self._keep_replicas}
 
-    def _check(self, keys: str, leaf: Any, owned: dict[Region, bool]) -> None:
+    def _check(self, term: Term) -> None:
+        keys = term.keys
         if (total := self.sums.get(keys)) is None:
             clashes = [keys] if keys in self._subtrees else self.sums.keys() & ancestors(keys)
             if not clashes:
                 return
             cause = f"{path_of(min(clashes))!r} is an array in one call and a subtree in another"
-        elif leaf.shape != total.shape:
-            cause = f"{total.path!r} has shape {leaf.shape}, but is pending with {total.shape}"
-        elif owned != total.owned:
+        elif term.shape != total.shape:
+            cause = f"{total.path!r} has shape {term.shape}, but is pending with {total.shape}"
+        elif term.owned != total.owned:
             cause = f"{total.path!r} is not spread over the processes as its pending sum is"
         else:
             return
         raise _MismatchError(f"accumulate: {cause}. Nothing was added. Flush between the two.")
 
-    def _add_leaf(self, total: Sum, leaf: Any, weight: float) -> None:
+    def _add_term(self, total: Sum, term: Term, weight: float) -> None:
         if total.weight == 0:
-            total.dtype = np.dtype(leaf.dtype)
+            total.dtype = term.dtype
             self._pool.give_back(list(total.pieces.values()))
             for region in total.owned:
                 piece = self._pool.take(tuple(b - a for a, b in region), total.dtype)
-                piece[...] = _on_host(leaf, region) if weight else 0
+                piece[...] = term.pieces[region] if weight else 0
                 total.pieces[region] = piece
             total.factor = weight or 1.0
         elif weight:
-            if leaf.dtype != total.dtype:
-                total.dtype = np.result_type(wide(total.dtype), wide(leaf.dtype))
+            if term.dtype != total.dtype:
+                total.dtype = np.result_type(wide(total.dtype), wide(term.dtype))
             for region, piece in total.pieces.items():
                 if piece.dtype != wide(total.dtype):
                     wider = total.pieces[region] = self._pool.take(piece.shape, wide(total.dtype))
                     wider[...] = piece
                     self._pool.give_back([piece])
-                sums, terms = total.pieces[region].reshape(-1), _on_host(leaf, region).reshape(-1)
+                sums, values = total.pieces[region].reshape(-1), term.pieces[region].reshape(-1)
                 # Weights count against the largest so far, so that none overflows a sum.
                 old, new = (w / max(total.factor, weight) for w in (total.factor, weight))
                 for start in range(0, sums.size, BLOCK):
                     block = sums[start : start + BLOCK]
                     if old != 1:
                         block *= old
-                    block += terms[start : start + BLOCK].astype(sums.dtype, copy=False) * new
+                    block += values[start : start + BLOCK].astype(sums.dtype, copy=False) * new
             total.factor = max(total.factor, weight)
         total.weight += weight
 

@@ -5,8 +5,10 @@ import datetime
 import math
 import numbers
 import os
+import threading
 import time
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -22,9 +24,12 @@ from jaxckpt._snapshots.manifest import GradientCheckpoint
 from jaxckpt._snapshots.pending import Pending
 from jaxckpt._snapshots.pool import Pool
 from jaxckpt._snapshots.reading import as_tree
+from jaxckpt._snapshots.threads import uninterrupted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_T = TypeVar("_T")
 
 
 class Stats(dict[str, Any]):
@@ -38,6 +43,8 @@ class Stats(dict[str, Any]):
 
 class GradientCheckpointer:
     """Keeps gradients for inspection and replay. `docs/snapshots.md` describes it in full.
+
+    Any thread may call any method. After Ctrl-C, a call has taken effect wholly or not at all.
 
     Args:
         config: How snapshots are combined and kept.
@@ -55,25 +62,20 @@ class GradientCheckpointer:
         self.config = to_settings(config, "config", CheckpointerConfig)
         self._archive = Archive(self.config, directory)
         self._pool = Pool(memory_settings(memory))
-        self._pending = self._new_pending()
+        keep_replicas = not self._archive.shared
+        self._pending = Pending(self.config.accumulation_mode, self._pool, keep_replicas)
+        self._lock = threading.Lock()
 
     def accumulate(self, grads: Any, weight: float = 1.0) -> None:
         """Add a copy of a pytree, whole or in part. Only `WEIGHTED_MEAN` reads `weight`."""
-        self._pending.add(grads, _weight(weight))
+        weight = _weight(weight)
+        terms = self._pending.fetch(grads)  # Other threads need not wait for this one's device.
+        self._atomically(lambda: self._pending.add(terms, weight))
 
     def flush(self, created_at: float | datetime.datetime | None = None) -> GradientCheckpoint:
         """Combine, clip and store what is pending, and evict the oldest snapshots."""
         self._settle()
-        if not self._pending.sums:
-            raise SnapshotError("flush: nothing is pending. Call accumulate first.")
-        if not any(total.weight for total in self._pending.sums.values()):
-            raise SnapshotError(
-                "flush: every pending weight is 0, so there is no mean. Accumulate a gradient "
-                "with a positive weight first."
-            )
-        checkpoint = self._archive.add(self._pending, _timestamp(created_at), "flush")
-        self._pending = self._new_pending()
-        return checkpoint
+        return self._atomically(lambda: self._flush(created_at))
 
     def replay(self, id: int, like: Any = None) -> Any:
         """The gradients, verified: nested dicts, or in the structure and sharding of `like`."""
@@ -99,24 +101,12 @@ class GradientCheckpointer:
     @property
     def pending(self) -> list[str]:
         """The paths that are not yet flushed."""
-        return [total.path for total in self._pending.sums.values()]
+        return self._atomically(lambda: [total.path for total in self._pending.sums.values()])
 
     def stats(self) -> Stats:
         """Counts and norms of what is kept, the leaves that are not finite, and the pool's use."""
-        kept = self.checkpoints
-        norms = [checkpoint.norm for checkpoint in kept if math.isfinite(checkpoint.norm)]
-        return Stats(
-            total_checkpoints=len(kept),
-            total_steps=self._archive.total_steps() + self._pending.calls,
-            pending_tensors=len(self._pending.sums),
-            avg_checkpoint_norm=math.fsum(norm / len(norms) for norm in norms),
-            max_checkpoint_norm=max(norms, default=0.0),
-            nonfinite={each.id: each.nonfinite for each in kept if each.nonfinite},
-            damaged=self._archive.damaged(kept),
-            pool_hits=self._pool.hits,
-            pool_misses=self._pool.misses,
-            pool_bytes=self._pool.nbytes,
-        )
+        self._settle()
+        return self._atomically(self._stats)
 
     def plot(self) -> "Figure":
         """A matplotlib figure of each leaf's norm over time, which names the most suspect ones."""
@@ -133,8 +123,7 @@ class GradientCheckpointer:
         try:
             self._settle()
         finally:
-            self._archive.shelf.unlock()
-            self._pool.clear()
+            self._atomically(self._close)
 
     def __enter__(self) -> Self:
         return self
@@ -145,8 +134,44 @@ class GradientCheckpointer:
     def _settle(self) -> None:
         """Wait for snapshots that are on their way. Only a step's recordings can be."""
 
-    def _new_pending(self) -> Pending:
-        return Pending(self.config.accumulation_mode, self._pool, not self._archive.shared)
+    def _atomically(self, work: Callable[[], _T]) -> _T:
+        """Call `work` while no other thread uses what is pending, and out of reach of Ctrl-C."""
+
+        def locked() -> _T:
+            with self._lock:
+                return work()
+
+        return uninterrupted(locked)
+
+    def _flush(self, created_at: object) -> GradientCheckpoint:
+        if not self._pending.sums:
+            raise SnapshotError("flush: nothing is pending. Call accumulate first.")
+        if not any(total.weight for total in self._pending.sums.values()):
+            raise SnapshotError(
+                "flush: every pending weight is 0, so there is no mean. Accumulate a gradient "
+                "with a positive weight first."
+            )
+        return self._archive.add(self._pending, _timestamp(created_at), "flush")
+
+    def _stats(self) -> Stats:
+        kept = self._archive.checkpoints()
+        norms = [checkpoint.norm for checkpoint in kept if math.isfinite(checkpoint.norm)]
+        return Stats(
+            total_checkpoints=len(kept),
+            total_steps=self._archive.total_steps() + self._pending.calls,
+            pending_tensors=len(self._pending.sums),
+            avg_checkpoint_norm=math.fsum(norm / len(norms) for norm in norms),
+            max_checkpoint_norm=max(norms, default=0.0),
+            nonfinite={each.id: each.nonfinite for each in kept if each.nonfinite},
+            damaged=self._archive.damaged(kept),
+            pool_hits=self._pool.hits,
+            pool_misses=self._pool.misses,
+            pool_bytes=self._pool.nbytes,
+        )
+
+    def _close(self) -> None:
+        self._archive.close()
+        self._pool.clear()
 
 
 def _weight(value: Any) -> float:

@@ -1,13 +1,52 @@
-"""A parallel map that also works while the interpreter exits, when executors refuse work."""
+"""Work on other threads. Unlike an executor, these also work while the interpreter exits."""
 
 import collections
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+_T = TypeVar("_T")
 _MOST = 4  # Each holds a part of a snapshot in memory.
+
+
+def uninterrupted(work: Callable[[], _T]) -> _T:
+    """Call `work` so that Ctrl-C cannot stop it halfway: it runs to its end, or never starts.
+
+    Python runs signal handlers on the main thread alone. So that thread hands the work to another
+    and only waits. An interrupt is raised once the work has ended, or at a second Ctrl-C.
+    """
+    if threading.current_thread() is not threading.main_thread() or sys.is_finalizing():
+        return work()
+    todo = [work]
+    results: list[_T] = []
+    errors: list[BaseException] = []
+    running = threading.Lock()
+
+    def run() -> None:
+        with running:
+            try:
+                if todo:
+                    results.append(todo.pop()())
+            except BaseException as error:
+                errors.append(error)
+
+    thread = threading.Thread(target=run, name="jaxckpt-uninterrupted", daemon=True)
+    try:
+        try:
+            thread.start()
+        except RuntimeError:  # No thread starts at exit.
+            run()
+        else:
+            thread.join()
+    finally:
+        with running:  # After an interrupt, wait for work that has begun, and cancel any other.
+            todo.clear()
+    if errors:
+        raise errors.pop()  # Left in the list, it would keep its frames alive in a cycle.
+    return results[0]
 
 
 def parallel_map(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

@@ -4,7 +4,7 @@ One thread waits for each step, decides, and copies to the host. A second one wr
 executors, which finish their queues before the interpreter exits.
 """
 
-import collections
+import contextlib
 import itertools
 import logging
 import threading
@@ -24,6 +24,7 @@ from jaxckpt._snapshots.peers import Peers, processes_of
 from jaxckpt._snapshots.pending import Pending
 from jaxckpt._snapshots.pool import Pool
 from jaxckpt._snapshots.store import GradientCheckpointer
+from jaxckpt._snapshots.threads import uninterrupted
 from jaxckpt._step.triggers import Triggers
 from jaxckpt._strategies import AccumulationMode
 
@@ -82,24 +83,28 @@ class _Queue:
         self._archive, self._pool, self._triggers = archive, pool, triggers
         self._copier = futures.ThreadPoolExecutor(1, "jaxckpt-copier")
         self._writer = futures.ThreadPoolExecutor(1, "jaxckpt-writer")
-        self._held: collections.deque[futures.Future[Any]] = collections.deque()
+        self._offering = threading.Lock()  # Both executors must get the steps in one order.
+        self._copies: list[futures.Future[Any]] = []  # The newest two.
         self._last: futures.Future[None] | None = None
         self._host_room = threading.Semaphore(_HOST_COPIES)
         self._errors: list[Exception] = []
         weakref.finalize(self, _log_unseen, self._errors)
 
     def claim(self) -> None:
-        self._archive.claim()
+        uninterrupted(self._archive.claim)
 
     def offer(self, results: list[Any]) -> None:
-        copied = self._copier.submit(self._copy, results)
-        self._held.append(copied)
-        self._last = self._writer.submit(self._write, copied)
+        def submit() -> None:
+            with self._offering:
+                copied = self._copier.submit(self._copy, results)
+                self._copies = [*self._copies[-1:], copied]
+                self._last = self._writer.submit(self._write, copied)
+
+        uninterrupted(submit)  # A copy that is never written would hold its room for ever.
 
     def make_room(self) -> None:
-        while len(self._held) > 1:
-            futures.wait([self._held[0]])
-            self._held.popleft()
+        if all_but_newest := self._copies[:-1]:
+            futures.wait(all_but_newest)
         self._raise()
 
     def settle(self) -> None:
@@ -108,8 +113,12 @@ class _Queue:
         self._raise()
 
     def _raise(self) -> None:
-        if self._errors:
-            first, *later = (self._errors.pop(0) for _ in range(len(self._errors)))
+        errors = []
+        with contextlib.suppress(IndexError):  # Another thread may take some: each is raised once.
+            while self._errors:
+                errors.append(self._errors.pop(0))
+        if errors:
+            first, *later = errors
             also = f" {len(later)} later recordings failed too." if later else ""
             raise SnapshotError(f"A gradient was not recorded. {first}{also}") from first
 
@@ -137,7 +146,7 @@ class _Queue:
         pending = Pending(AccumulationMode.SUM, self._pool, not self._archive.shared)
         self._host_room.acquire()
         try:
-            pending.add(grads, 1.0)
+            pending.add(pending.fetch(grads), 1.0)
         except BaseException:
             self._host_room.release()
             raise
@@ -159,7 +168,7 @@ class _Queue:
                 self._archive.add(*staged)
         except Exception as error:
             self._fail(error)
-            staged.pending.release()
+            staged.pending.clear()
         finally:
             self._host_room.release()
 
