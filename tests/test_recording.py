@@ -111,7 +111,6 @@ def test_a_failed_write_is_raised_once_and_recording_goes_on(tmp_path):
     with pytest.raises(SnapshotError, match=r"not recorded.*grads"):
         recorder.make_room()
     path.unlink()
-    path.mkdir()
     offer(recorder, 2)
     assert [each.step for each in recorder.store.checkpoints] == [2]
 

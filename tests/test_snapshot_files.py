@@ -113,6 +113,23 @@ def test_a_full_disk_loses_nothing(folder, monkeypatch, room):
     np.testing.assert_allclose(store.replay(3), [0.6, 0.8])
 
 
+def test_a_snapshot_that_cannot_be_taken_back_is_not_also_pending(folder, monkeypatch):
+    store = GradientCheckpointer(None, folder)
+
+    def failing_once_published(call):
+        def fail(*args):
+            if (folder / "jaxckpt-00000003").exists():
+                raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+            return call(*args)
+
+        return fail
+
+    monkeypatch.setattr(os, "fsync", failing_once_published(os.fsync))
+    monkeypatch.setattr(Path, "rename", failing_once_published(Path.rename))
+    assert store.replay(save(store, f32(1)).id) == 1
+    assert store.pending == []
+
+
 def test_a_flush_makes_no_second_copy(tmp_path):
     grads = np.random.default_rng(0).random(2**25, np.float32)
     tracemalloc.start()

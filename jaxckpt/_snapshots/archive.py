@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import numbers
 import threading
 from collections.abc import Callable
@@ -39,6 +40,9 @@ class Archive:
         self.shelf: Shelf = DirectoryShelf(directory) if self.shared else MemoryShelf()
         self.channel = self.shelf.name
         self._writing = threading.Lock()
+        # What a writer remembers, in case its directory is deleted.
+        self._expected: list[int] = []  # The ids that should be on the shelf.
+        self._next_id = self._total_steps = 0
 
     def manifest(self, id: int) -> Manifest:
         self._require(id)
@@ -68,7 +72,8 @@ class Archive:
         return damaged
 
     def total_steps(self) -> int:
-        return next((manifest["total_steps"] for manifest in self._newest(limit=1)), 0)
+        stored = [manifest["total_steps"] for manifest in self._newest(limit=1)]
+        return max([self._total_steps, *stored])
 
     def diff(self, a: int, b: int) -> dict[str, float]:
         ours, theirs = ({x.path: x.whole for x in self.leaves(id)} for id in (a, b))
@@ -88,7 +93,7 @@ class Archive:
         """Become the one writer, ahead of the first snapshot."""
         try:
             with self._writing:
-                self.shelf.lock()
+                self._lock_shelf()
         except OSError as error:
             raise SnapshotError(
                 f"Cannot keep snapshots in {self.shelf.name}: {error.strerror or error}. "
@@ -99,22 +104,32 @@ class Archive:
         """Stop being the writer, once any snapshot that is being written is whole."""
         with self._writing:
             self.shelf.unlock()
+            self._expected = []  # The next writer may evict them.
 
     def add(
         self, pending: Pending, created_at: float, reason: str, step: int | None = None
     ) -> GradientCheckpoint:
         """Move `pending` into a snapshot. Even after an error, it is in just one of the two."""
+        write = functools.partial(self._add, pending, created_at, reason, step)
         with self._writing:
             try:
-                manifest = self._add(pending, created_at, reason, step)
+                # If the directory is deleted during the write, a second try makes it again.
+                # One of several processes cannot decide that alone, so they all raise.
+                if not pending.processes:
+                    with contextlib.suppress(FileNotFoundError):
+                        return write()
+                return write()
             except OSError as error:
+                # A step's recording is dropped after an error, so only a flush can be repeated.
+                again = " The gradients are still pending." if reason == "flush" else ""
                 raise SnapshotError(
-                    f"Cannot write a snapshot in {self.shelf.name}: {error.strerror or error}. "
-                    "Earlier snapshots are intact. Free some space or fix the path, and try again."
+                    f"Cannot write a snapshot in {self.shelf.name}: {error.strerror or error}."
+                    f"{again} Free some space or fix the path."
                 ) from error
-        return manifests.describe(manifest)
 
-    def _add(self, pending: Pending, created_at: float, reason: str, step: int | None) -> Manifest:
+    def _add(
+        self, pending: Pending, created_at: float, reason: str, step: int | None
+    ) -> GradientCheckpoint:
         shelf, peers = self.shelf, Peers(self.channel, pending.processes)
         keeper = peers.rank == 0 or not self.shared  # In memory, each has a shelf of its own.
         layout = [[total.keys, total.shape, str(total.dtype)] for total in pending.sums.values()]
@@ -123,12 +138,12 @@ class Archive:
             head = {"layout": manifests.digest(manifests.canonical(layout))}
             if not keeper:
                 return head
-            shelf.lock()
-            for old in shelf.ids()[: max(len(shelf.ids()) + 1 - self._config.max_checkpoints, 0)]:
+            self._lock_shelf()
+            for old in self._to_evict():
                 with contextlib.suppress(MissingError, DamagedError):
                     self.manifest(old)  # A newer format raises, and so is never evicted.
-            total = self.total_steps() + pending.calls
-            shelf.begin(id := max(shelf.ids(), default=-1) + 1)
+            total = self._total_steps + pending.calls
+            shelf.begin(id := self._next_id)
             when = {"step": total if step is None else step, "created_at": created_at}
             return head | when | {"id": id, "total_steps": total, "reason": reason}
 
@@ -136,7 +151,9 @@ class Archive:
             if keeper:
                 shelf.write(id, MANIFEST, manifests.dump(manifest))
                 shelf.publish(id)
-                for old in shelf.ids()[: -self._config.max_checkpoints]:
+                evicted = self._to_evict()
+                self._expected = [*self._expected[len(evicted) :], id]
+                for old in evicted:
                     shelf.remove(old)
 
         heads = peers.each(begin)
@@ -151,13 +168,38 @@ class Archive:
             manifest = heads[0] | writer.write(functools.partial(shelf.write, id), self.shared)
             peers.each(publish)
         except BaseException:
-            if keeper and id in shelf.ids():  # The error came after it was published.
-                pending.clear()
-            elif keeper:
+            if keeper and shelf.locked():  # With no lock, `id` may be another writer's.
                 shelf.abandon(id)
+                if id in shelf.ids():  # The error came after it was published.
+                    pending.clear()
             raise
         pending.clear()
-        return manifest
+        self._next_id, self._total_steps = id + 1, manifest["total_steps"]
+        return manifests.describe(manifest)
+
+    def _lock_shelf(self) -> None:
+        """Become or stay the one writer, and warn of snapshots that have disappeared."""
+        try:
+            self.shelf.lock()
+        finally:
+            with contextlib.suppress(SnapshotError):  # A path that cannot be listed tells nothing.
+                self._warn_of_losses()
+        self._expected = self.shelf.ids()
+        self._next_id = max([self._next_id, *(id + 1 for id in self._expected)])
+        self._total_steps = self.total_steps()
+
+    def _warn_of_losses(self) -> None:
+        if lost := sorted(set(self._expected) - set(self.shelf.ids())):
+            self._expected = [id for id in self._expected if id not in lost]
+            logging.getLogger("jaxckpt").warning(
+                "Something other than this store removed snapshots from %s. The ids lost are %s.",
+                self.shelf.name,
+                ", ".join(map(str, lost)),
+            )
+
+    def _to_evict(self) -> list[int]:
+        """The oldest ids, which must go to make room for one more."""
+        return self._expected[: max(len(self._expected) + 1 - self._config.max_checkpoints, 0)]
 
     def _newest(self, limit: int | None = None) -> list[Manifest]:
         """The manifests that are not damaged, newest first."""

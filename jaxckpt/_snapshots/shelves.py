@@ -31,6 +31,9 @@ class MemoryShelf:
             raise FileNotFoundError(file)
         return files[file]
 
+    def locked(self) -> bool:
+        return True
+
     def lock(self) -> None:
         """No one else can reach this shelf."""
 
@@ -61,7 +64,9 @@ class DirectoryShelf:
             raise ConfigError(f"directory: {directory!r} is a URL. Give a mounted directory.")
         self._root = Path(os.path.abspath(os.path.expanduser(directory)))
         self.name = repr(str(self._root))
+        self._lock_path = self._root / ".jaxckpt.lock"
         self._lock: filelock.BaseFileLock | None = None
+        self._locked_file: os.stat_result | None = None
 
     def ids(self) -> list[int]:
         try:
@@ -77,15 +82,25 @@ class DirectoryShelf:
     def read(self, id: int, file: str) -> bytes:
         return (self._final(id) / Path(file).name).read_bytes()
 
+    def locked(self) -> bool:
+        """Whether this is the one writer. A lock on a file that was deleted keeps no one out."""
+        if self._locked_file is None:
+            return False
+        try:
+            return os.path.samestat(self._locked_file, self._lock_path.stat())
+        except OSError:
+            return False
+
     def lock(self) -> None:
         """Become the one writer. The system lets go of the lock when its process dies."""
-        if self._lock is not None:
+        if self.locked():
             return
+        self.unlock()
         made = [path for path in (self._root, *self._root.parents) if not path.exists()]
         self._root.mkdir(parents=True, exist_ok=True)
         for path in made:
             _sync_directory(path.parent)
-        lock = filelock.FileLock(self._root / ".jaxckpt.lock", thread_local=False)
+        lock = filelock.FileLock(self._lock_path, thread_local=False)
         try:
             try:
                 lock.acquire(timeout=0)
@@ -96,12 +111,12 @@ class DirectoryShelf:
             raise SnapshotError(
                 f"Another writer is using {self.name}. Close it, or use another directory."
             ) from None
-        self._lock = lock
+        self._lock, self._locked_file = lock, self._lock_path.stat()
 
     def unlock(self) -> None:
         if self._lock is not None:
             self._lock.release()
-            self._lock = None
+            self._lock = self._locked_file = None
 
     def begin(self, id: int) -> None:
         for name in filter(_UNFINISHED.fullmatch, os.listdir(self._root)):
@@ -115,13 +130,17 @@ class DirectoryShelf:
             os.fsync(stream.fileno())
 
     def publish(self, id: int) -> None:
+        if not self.locked():  # The hidden folder may now be another writer's.
+            raise FileNotFoundError("the directory or its lock file was deleted during the write")
         _sync_directory(self._hidden(id))
         self._hidden(id).rename(self._final(id))
         try:
             _sync_directory(self._root)
         except OSError:
-            self._final(id).rename(self._hidden(id))
-            raise
+            with contextlib.suppress(OSError):
+                self._final(id).rename(self._hidden(id))
+            if not self._final(id).exists():  # One that cannot be taken back counts as published.
+                raise
 
     def abandon(self, id: int) -> None:
         shutil.rmtree(self._hidden(id), ignore_errors=True)
