@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+from jax.extend.core import jaxprs_in_params
 from jax.extend.random import threefry_prng_impl
 
 _BEFORE_0_11 = jax.__version_info__ < (0, 11)
@@ -17,6 +18,45 @@ CPU_PASSES_THAT_UNDO_CHECKPOINTS = (
 
 # Effects that only mark a use of a named axis. Their class is not public in any release.
 _MARKER_EFFECTS = frozenset({"NamedAxisEffect"})
+
+
+# Under `jax_remat3`, `jax_custom_jvp3` and `jax_custom_vjp3`, these operations are all one
+# primitive, which holds an object of a class that no release makes public.
+_NAMES_BY_CLASS = {
+    "RematTraced": "remat2",
+    "CheckpointName": "name",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+}
+
+
+def name_of(eqn: Any) -> str:
+    """The name of an equation's primitive, as it is with none of those flags on."""
+    name = eqn.primitive.name
+    if name != "call_hi_primitive":
+        return name
+    return _NAMES_BY_CLASS.get(type(eqn.params["_prim"]).__name__, name)
+
+
+def params_of(eqn: Any) -> Mapping[str, Any]:
+    """Its parameters, likewise. They are for reading, and cannot be bound."""
+    name = name_of(eqn)
+    if name == eqn.primitive.name:
+        return eqn.params
+    operation = eqn.params["_prim"]
+    if name in ("remat2", "name"):
+        return {**operation.params, "differentiated": False}
+    closed_over = operation.in_avals[: 2 if name == "custom_vjp_call" else 1]
+    return {
+        "call_jaxpr": operation.traced.jaxpr,
+        "num_consts": len(jax.tree.leaves(closed_over)),
+        "symbolic_zeros": operation.symbolic_zeros,
+    }
+
+
+def inner_jaxprs(eqn: Any) -> list[Any]:
+    """The programs that an equation holds."""
+    return list(jaxprs_in_params(params_of(eqn)))
 
 
 def has_effects(effects: Iterable[object]) -> bool:
@@ -58,6 +98,17 @@ def bits_follow_positions(eqn: Any) -> bool:
         partitionable = jax.config.jax_threefry_partitionable
     one_word = eqn.params["bit_width"] <= 32 and len(eqn.outvars) == 1
     return partitionable and one_word and eqn.outvars[0].aval.size < 2**32
+
+
+def is_under_vmap() -> bool:
+    """Whether a `vmap` is tracing the caller. No release has a public way to ask."""
+    from jax._src.core import trace_ctx
+    from jax._src.interpreters.batching import BatchTrace
+
+    trace = trace_ctx.trace
+    while trace is not None and not isinstance(trace, BatchTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
 
 
 def has_tpu_chips() -> bool:

@@ -14,6 +14,11 @@ def wide(dtype: Any) -> Any:
         return jnp.promote_types(dtype, jnp.float32)
 
 
+def is_coarse(dtype: Any) -> bool:
+    """Whether `dtype` is a float of 8 bits or fewer."""
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 2
+
+
 def cast_floats(tree: Any, dtype: Any) -> Any:
     """`tree`, with its floating-point leaves in `dtype`."""
 

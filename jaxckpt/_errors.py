@@ -14,7 +14,8 @@ class ConfigError(JaxckptError, ValueError):
 
 
 class BudgetError(JaxckptError):
-    """No plan fits the budget. `smallest_bytes` is a budget that does work."""
+    """No plan fits the budget. `smallest_bytes` is what the leanest plan needs. As a budget it
+    works, unless it is more than the device holds, and the message then says that none does."""
 
     def __init__(self, message: str, smallest_bytes: int) -> None:
         super().__init__(message)

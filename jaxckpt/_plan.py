@@ -4,11 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection
+import warnings
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import checkify
 
 from jaxckpt import _compat
 from jaxckpt._config import MemoryOptimizationConfig, memory_settings
@@ -16,6 +18,8 @@ from jaxckpt._errors import BudgetError, ConfigError, FunctionError
 from jaxckpt._files import to_destination, write_text
 from jaxckpt._graph.costs import Profile, Profiler
 from jaxckpt._graph.derivative import is_inexact
+from jaxckpt._graph.heads import HeadMoves
+from jaxckpt._graph.primitives import makes_checks
 from jaxckpt._graph.trace import Trace, trace
 from jaxckpt._loss import USE_HAS_AUX, check_pair, check_scalar
 from jaxckpt._planner import estimate, rewrite
@@ -36,6 +40,7 @@ from jaxckpt._shardings import (
 from jaxckpt._sizes import to_budget
 from jaxckpt._targets.target import Target, find_target
 from jaxckpt._trees import is_array, split_arrays, types_by_path
+from jaxckpt._verify import Comparison, Verification, comparison_of, verify
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -66,6 +71,8 @@ class Plan:
     _choice: Choice = dataclasses.field(repr=False)
     _document: dict[str, Any] = dataclasses.field(repr=False)
     _found: Fit = dataclasses.field(repr=False)
+    # What `verify` compares, given `fn` and its arguments and keywords.
+    _compare: Callable[[Callable[..., Any], Any, Any], Comparison] = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
         from jaxckpt._report.table import plan_table
@@ -75,6 +82,43 @@ class Plan:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as a file. `plan` and `train_step` take it as `saved=`, on any machine."""
         _saved.write(path, self._document)
+
+    def verify(self, *args: Any, **kwargs: Any) -> Verification:
+        """Check the plan against plain JAX on real arguments, even where the plain gradient does
+        not fit: the results directly, and the gradient along random directions by forward mode.
+
+        Args:
+            *args: Those of `fn`. For a step's plan, the state and the batch. None is changed.
+            **kwargs: Further arguments of `fn`.
+
+        Returns:
+            The relative `value_error` and `gradient_error`, and in `unchecked`, a sentence for
+            each thing that could not be checked.
+
+        Raises:
+            JaxckptError: The plan differs from plain JAX by more than rounding.
+
+        Example:
+            >>> def loss(w, x):
+            ...     return jnp.tanh(x @ w).mean()
+            >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
+            >>> report = plan(loss, w, x, budget="min").verify(w, x)
+            >>> report.gradient_error < 1e-3, report.unchecked
+            (True, ())
+        """
+        if not args:
+            raise ConfigError("plan.verify: give the arguments, as in plan.verify(params, batch).")
+        comparison, here = self._compare(self.fn, args, kwargs), find_target(mesh=mesh_of(args))
+        options, unchecked = self.compiler_options, []
+        if not self._found.problem.subject.target.present:
+            options = here.compiler_options
+            unchecked.append(f"The compiler for {self._figures.target}: it ran on {here.name}.")
+        made_for = self._document["made_for"]
+        if any(made_for.get(path, given) != given for path, given in comparison.types.items()):
+            unchecked.append("The planned shapes: for these arguments, it chose another recipe.")
+        room = here.memory_limit() if here.hardware.platform == "cpu" else here.room
+        found = verify(comparison, options, room)
+        return dataclasses.replace(found, unchecked=(*found.unchecked, *unchecked))
 
     def plot(self) -> "Figure":
         """A matplotlib figure of memory over the step, plain beside planned, by source line.
@@ -124,15 +168,20 @@ def make_plan(
     found: Fit,
     memory: MemoryOptimizationConfig,
     identity: _saved.Identity,
+    heads: HeadMoves,
 ) -> Plan:
     figures, choice = Figures.of(found, profile), found.candidate.choice
+
+    def trace_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
+        traced = trace(fun, args, kwargs, memory, "plan")
+        return dataclasses.replace(traced, faults=profile.graph.faults, heads=heads)
 
     def for_other_shapes(profile: Profile, target: Target) -> Recipe:
         return estimate.by_overhead(profile, target, figures.overhead).recipe
 
-    known = {profile.graph.fingerprint: choice.recipe}
+    known: dict[str, Recipe | None] = {profile.graph.fingerprint: choice.recipe}
     return Plan(
-        fn=rewritten(fun, for_other_shapes, known, memory, "plan") if choice.recipe else fun,
+        fn=rewritten(fun, trace_call, for_other_shapes, known) if choice.recipe else fun,
         compiler_options=found.checker.target(choice).compiler_options,
         peak_bytes=figures.memory.peak,
         baseline_bytes=figures.plain.peak,
@@ -143,6 +192,7 @@ def make_plan(
         _choice=choice,
         _document=_saved.to_document(found, identity),
         _found=_for_pictures(found),
+        _compare=lambda planned, args, kwargs: comparison_of(planned, fun, args, kwargs),
     )
 
 
@@ -176,7 +226,7 @@ def plan(
         saved: A file from `Plan.save`, to use in place of a search.
 
     Raises:
-        BudgetError: No plan fits. Its `smallest_bytes` is a budget that does.
+        BudgetError: No plan fits. Its `smallest_bytes` is what the leanest one needs.
     """
     settings, hardware = memory_settings(memory, budget), find_target(target, mesh=mesh_of(args))
     if not callable(fun) or not args:
@@ -190,6 +240,16 @@ def plan(
             "plan: the loss uses an axis of a pmap or shard_map around it, so it cannot be "
             "compiled alone. Use jaxckpt.remat on it, or jaxckpt.train_step with a mesh."
         )
+    if settings.max_memory_usage != "min" and _compat.is_under_vmap():
+        warnings.warn(
+            "plan: it is called under jax.vmap, where it sees one example, so the budget does not "
+            "count the batch. Divide the budget by the size of the batch, or put the vmap inside "
+            "the loss and plan that.",
+            stacklevel=2,
+        )
+    document = None if saved is None else _saved.read(saved)
+    if document is not None:
+        traced, document = _as_saved_for(traced, document)
     graph = traced.graph
     first = graph.inputs[: len(split_arrays(args[0])[0])]
     varied = [at for at, value in enumerate(first) if is_inexact(graph.avals[value])]
@@ -205,6 +265,8 @@ def plan(
     if mesh is not None:
         shapes = [shape_of(x).update(sharding=jax.NamedSharding(mesh, spec_of(x))) for x in shapes]
 
+    has_checks = makes_checks(traced.jaxpr)
+
     def program(choice: Choice) -> jax.stages.Traced:
         def loss(params: dict[int, Any], rest: dict[int, Any]) -> Any:
             arrays = [array for _, array in sorted((params | rest).items())]
@@ -213,7 +275,8 @@ def plan(
 
         rest = dict(enumerate(shapes))
         params = {at: rest.pop(at) for at in varied}
-        return jax.jit(jax.value_and_grad(loss, has_aux=has_aux)).trace(params, rest)
+        gradient = jax.value_and_grad(loss, has_aux=has_aux)
+        return jax.jit(checkify.checkify(gradient) if has_checks else gradient).trace(params, rest)
 
     profile = Profiler(hardware).profile(graph, set(first), set(graph.outputs[:1]))
     traced = dataclasses.replace(traced, replays=profile.closure is None)
@@ -233,16 +296,22 @@ def plan(
         "program": graph.fingerprint,
     }
     with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
-        if saved is None:
+        if document is None:
             found = fit_or_refuse(problem, settings)
         else:
-            document = _saved.read(saved)
             _saved.check_identity(document, identity, "plan")
             found = _saved.confirm(document, problem, settings.max_memory_usage)
-        made = make_plan(fun, profile, found, settings, identity)
+        made = make_plan(fun, profile, found, settings, identity, traced.heads)
     if numbers_vary and found.candidate.choice.recipe:
         return dataclasses.replace(made, fn=_with_numbers_as_arrays(made.fn))
     return made
+
+
+def _as_saved_for(traced: Trace, document: dict[str, Any]) -> tuple[Trace, dict[str, Any]]:
+    """The trace whose graph a saved plan indexes, and the plan, migrated to it."""
+    with_heads = functools.cache(lambda heads: dataclasses.replace(traced, heads=heads))
+    document, heads = _saved.migrated(document, lambda heads: with_heads(heads).graph.fingerprint)
+    return with_heads(heads), document
 
 
 def _trace_as_jit_would(

@@ -1,7 +1,8 @@
 """Recomputation with no compilation: `policy` and `remat`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -9,9 +10,12 @@ import jax
 from jaxckpt._config import MemoryOptimizationConfig, memory_settings
 from jaxckpt._errors import ConfigError
 from jaxckpt._graph.costs import Profile, Profiler
-from jaxckpt._graph.trace import trace
+from jaxckpt._graph.derivative import is_inexact
+from jaxckpt._graph.faults import Faults
+from jaxckpt._graph.trace import Trace, trace
 from jaxckpt._planner import estimate, rewrite
-from jaxckpt._planner.recipe import Recipe
+from jaxckpt._planner.blame import BrokenChoice, built, despite_faults
+from jaxckpt._planner.recipe import Choice, Recipe
 from jaxckpt._sizes import to_budget
 from jaxckpt._strategies import (
     GradientAccumulationStrategy,
@@ -75,28 +79,61 @@ def remat(
         limit = target.memory_limit() if budget == "device" else 0 if budget == "min" else budget
         return estimate.by_budget(profile, target, limit).recipe
 
-    return rewritten(fun, choose, {}, settings, "remat")
+    faults = Faults("remat")
+
+    def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
+        # It may be any part of a loss, so nothing is known of its cotangents.
+        return replace(trace(fun, args, kwargs, settings, "remat"), faults=faults, is_loss=False)
+
+    return rewritten(fun, traced, choose, {})
 
 
 def rewritten(
     fun: Callable[P, R],
+    trace_call: Callable[[Sequence[Any], dict[str, Any]], Trace],
     choose: Callable[[Profile, Target], Recipe],
-    known: dict[str, Recipe],
-    memory: MemoryOptimizationConfig,
-    caller: str,
+    known: dict[str, Recipe | None],
 ) -> Callable[P, R]:
     """`fun`, run by the recipe `known` for its graph's fingerprint, or else by `choose`'s."""
 
     # The function is traced on every call, so that it sees what it closes over as it is now.
     @functools.wraps(fun, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
-        traced = trace(fun, args, kwargs, memory, caller)
-        graph = traced.graph
-        if graph.fingerprint not in known:
-            target = find_target()
-            tracers = (v for v, x in graph.constants.items() if isinstance(x, jax.core.Tracer))
-            profile = Profiler(target).profile(graph, {*graph.inputs, *tracers}, set(graph.outputs))
-            known[graph.fingerprint] = choose(profile, target)
-        return rewrite.run(traced, known[graph.fingerprint], traced.arrays)
+        traced = trace_call(args, kwargs)
+        if (fingerprint := traced.graph.fingerprint) not in known:
+            known[fingerprint] = _new_recipe(traced, choose)
+        if (recipe := known[fingerprint]) is None:
+            return fun(*args, **kwargs)
+        return rewrite.run(traced, recipe, traced.arrays, forgiving=True)
 
     return wrapped
+
+
+def _new_recipe(traced: Trace, choose: Callable[[Profile, Target], Recipe]) -> Recipe | None:
+    """One whose gradient JAX can trace, or None if the graph cannot be run again at all."""
+    graph, target = traced.graph, find_target()
+    tracers = (v for v, x in graph.constants.items() if isinstance(x, jax.core.Tracer))
+    profile = Profiler(target).profile(graph, {*graph.inputs, *tracers}, set(graph.outputs))
+    if profile.closure is not None:
+        return None
+
+    def trace_gradient(choice: Choice) -> None:
+        def both_passes(*arrays: Any) -> Any:
+            run = functools.partial(rewrite.interpret, graph, choice.recipe)
+            outputs, pull_back = jax.vjp(lambda *xs: list(filter(is_inexact, run(xs))), *arrays)
+            return pull_back(outputs)
+
+        jax.eval_shape(both_passes, *traced.arrays)
+
+    def attempt() -> Recipe:
+        choice = Choice(recipe=choose(profile, target))
+        try:
+            if choice.recipe:
+                built(choice, trace_gradient)
+        except BrokenChoice as broken:
+            # JAX may be unable to take this gradient at all, and nobody has asked for it yet.
+            if not broken.fails(Choice()):
+                raise
+        return choice.recipe
+
+    return despite_faults(attempt, lambda _: graph)

@@ -25,6 +25,7 @@ from jaxckpt._strategies import (
     GradientCheckpointingStrategy,
     Strategy,
 )
+from jaxckpt._verify import Comparison, comparison_of
 
 __all__ = ["plan", "remat", "train_step"]
 
@@ -167,16 +168,24 @@ def plan(
             "nnx.plan: give a function and its arguments, as in plan(loss_fn, model, batch)."
         )
 
-    def pure(params: Any, rest: Any, graphdef: Any, *args: Any, **kwargs: Any) -> Any:
-        model = nnx.merge(graphdef, params, rest, copy=True)
-        result, changed = _with_changes(model, lambda: fun(model, *args, **kwargs))
-        loss, aux = check_pair(result, "nnx.plan") if has_aux else (result, None)
-        return loss, (aux, changed)
+    def as_pure(fun: Callable[..., Any]) -> Callable[..., Any]:
+        def pure(params: Any, rest: Any, graphdef: Any, *args: Any, **kwargs: Any) -> Any:
+            model = nnx.merge(graphdef, params, rest, copy=True)
+            result, changed = _with_changes(model, lambda: fun(model, *args, **kwargs))
+            loss, aux = check_pair(result, "nnx.plan") if has_aux else (result, None)
+            return loss, (aux, changed)
 
-    pure.__name__ = getattr(fun, "__name__", "the loss")
+        pure.__name__ = getattr(fun, "__name__", "the loss")
+        return pure
+
+    def compare(planned: Callable[..., Any], args: Any, kwargs: Any) -> Comparison:
+        graphdef, params, rest = _split(args[0], wrt, "plan.verify")
+        pure_args = (params, rest, graphdef, *args[1:])
+        return comparison_of(as_pure(planned), as_pure(fun), pure_args, kwargs)
+
     graphdef, params, rest = _split(model, wrt, "nnx.plan")
     options: Any = {"budget": budget, "target": target, "memory": memory, "saved": saved}
-    found = _plan.plan(pure, params, rest, graphdef, *args, has_aux=True, **options)
+    found = _plan.plan(as_pure(fun), params, rest, graphdef, *args, has_aux=True, **options)
 
     @functools.wraps(fun, updated=())
     def planned(model: nnx.Module, *args: Any, **kwargs: Any) -> Any:
@@ -185,7 +194,7 @@ def plan(
         nnx.update(model, changed)
         return (loss, aux) if has_aux else loss
 
-    return dataclasses.replace(found, fn=planned)
+    return dataclasses.replace(found, fn=planned, _compare=compare)
 
 
 def remat(

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
+from jaxckpt._dtypes import is_coarse
 
 
 class Part(enum.Enum):
@@ -276,23 +277,23 @@ def is_elementwise(name: str) -> bool:
 
 def table_ways(eqn: JaxprEqn) -> list[Way]:
     """The ways through `eqn` that can be cut into at least two slices."""
-    if eqn.primitive.name not in AXES or _compat.has_effects(eqn.effects):
+    name = _compat.name_of(eqn)
+    if name not in AXES or _compat.has_effects(eqn.effects):
         return []
     variables: list[Any] = [*eqn.invars, *eqn.outvars]
     if not all(_may_be_sliced(var.aval) for var in variables):
         return []
     shapes = [var.aval.shape for var in variables]
     inputs, outputs = shapes[: len(eqn.invars)], shapes[len(eqn.invars) :]
-    ways = AXES[eqn.primitive.name](Operation(eqn, eqn.params, inputs, outputs))
+    ways = AXES[name](Operation(eqn, eqn.params, inputs, outputs))
     return [way for way in ways if way_length(eqn, way) > 1]
 
 
 def _may_be_sliced(aval: Any) -> bool:
     """An 8-bit gradient is too coarse to sum from parts, and one that awaits a reduction over
     devices has a type that no sum can start from."""
-    coarse = jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize < 2
     spec = aval.sharding.spec
-    return aval.size > 0 and not (coarse or spec.reduced or spec.unreduced)
+    return aval.size > 0 and not (is_coarse(aval.dtype) or spec.reduced or spec.unreduced)
 
 
 def way_length(eqn: JaxprEqn, way: Way) -> int:

@@ -36,7 +36,7 @@ def _has_layouts(eqn: JaxprEqn) -> bool:
 
 def _bodies(eqn: JaxprEqn) -> Sequence[Any]:
     """The sub-programs of an equation that can be built again around other bodies."""
-    name, params = eqn.primitive.name, eqn.params
+    name, params = _compat.name_of(eqn), _compat.params_of(eqn)
     if name == "cond" and params.get("branches_platforms") is None:
         return params["branches"]
     if (

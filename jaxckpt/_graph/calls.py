@@ -35,10 +35,13 @@ class Inside(NamedTuple):
         return math.gcd(*(passage.region.length for passage in self.passages))
 
 
-def _passage(axes: "Axes", states: Sequence[State], widen: bool = False) -> Passage | None:
+def _passage(
+    axes: "Axes", states: Sequence[State], widen: bool = False, is_derivative: bool = False
+) -> Passage | None:
     given = {v: s for v, s in zip(axes.graph.inputs, states, strict=True) if isinstance(s, int)}
     region = axes.through(given, widen)
-    if region is None:
+    # Within an operation, no factor can wait for the total. A derivative's never can, in slices.
+    if region is None or (axes.scales_by_data(region) and not is_derivative):
         return None
     results = tuple(region.states.get(value, Part.COPY) for value in axes.graph.outputs)
     # A candidate for an extreme comes with its count of ties, for which a result has no room.
@@ -170,7 +173,8 @@ class _Custom(Call):
         if not self.rules:
             return None
         operands, results = custom.differentiable(self.node)
-        passage = _passage(self.rules[0], [*way.inputs, *(way.inputs[at] for at in operands)])
+        states = [*way.inputs, *(way.inputs[at] for at in operands)]
+        passage = _passage(self.rules[0], states, is_derivative=True)
         return _giving(passage, [*way.outputs, *(way.outputs[at] for at in results)])
 
     def _both_passes(self, way: Way) -> list[Passage | None]:
@@ -179,7 +183,8 @@ class _Custom(Call):
         if forward is None or Part.SUM in residuals:
             return [None]
         operands, results = custom.differentiable(self.node)
-        backward = _passage(self.rules[1], [*residuals, *(way.outputs[at] for at in results)])
+        states = [*residuals, *(way.outputs[at] for at in results)]
+        backward = _passage(self.rules[1], states, is_derivative=True)
         # The cotangent of a whole operand is summed over the slices.
         wanted = [Part.SUM if way.inputs[at] is None else way.inputs[at] for at in operands]
         return [_giving(forward, [*way.outputs, *residuals]), _giving(backward, wanted)]
@@ -202,5 +207,5 @@ def open_call(node: Node, analyse: Analyse, in_rule: bool) -> Call | None:
         return None
     if kind is _Custom:
         # A rule that is told which tangents are zero is another program for each set of them.
-        return None if node.eqn.params["symbolic_zeros"] else kind(node, analyse, in_rule)
+        return None if node.params["symbolic_zeros"] else kind(node, analyse, in_rule)
     return kind(node, analyse, in_rule) if node.bodies or kind is _Barrier else None

@@ -4,8 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from jax.extend.core import jaxprs_in_params
-
 from jaxckpt import _compat
 from jaxckpt._graph.derivative import Derivative, is_inexact, trace_derivative
 from jaxckpt._graph.ir import Graph, Node, nbytes
@@ -97,11 +95,16 @@ class Profiler:
         return Profile(graph, [self._cost(graph, node, active) for node in graph.nodes], active)
 
     def _cost(self, graph: Graph, node: Node, active: frozenset[int]) -> Cost:
+        with graph.faults.tolerated("estimating costs", [node]):
+            return self._known_cost(graph, node, active)
+        return Cost(Kind.HEAVY, 0, 0, reads=node.inputs, runs_once=True)  # It is left as it is.
+
+    def _known_cost(self, graph: Graph, node: Node, active: frozenset[int]) -> Cost:
         differentiated = not active.isdisjoint(node.outputs)
         varied = [differentiated and value in active for value in node.inputs]
         if node.bodies:
             return self._call_cost(graph, node, varied)
-        if node.name not in RULES and any(jaxprs_in_params(node.eqn.params)):
+        if node.name not in RULES and _compat.inner_jaxprs(node.eqn):
             return self._opaque_cost(graph, node, varied)
         rule = RULES.get(node.name, UNKNOWN)
         return Cost(
@@ -115,8 +118,8 @@ class Profiler:
         )
 
     def _opaque_cost(self, graph: Graph, node: Node, varied: list[bool]) -> Cost:
-        inner = [eqn for eqn in equations(node.eqn) if eqn.primitive.name not in _WRAPPERS]
-        kinds = [RULES.get(eqn.primitive.name, UNKNOWN).kind for eqn in inner]
+        inner = [eqn for eqn in equations(node.eqn) if _compat.name_of(eqn) not in _WRAPPERS]
+        kinds = [RULES.get(_compat.name_of(eqn), UNKNOWN).kind for eqn in inner]
         cost = Cost(
             max([Kind.CHEAP, *kinds]),
             seconds(node.eqn, self.target.hardware),
@@ -151,7 +154,7 @@ class Profiler:
     def _call_cost(self, graph: Graph, node: Node, varied: list[bool]) -> Cost:
         operands = varied[1:] if node.name == "cond" else list(varied)
         if node.name == "scan" and any(varied):
-            consts, carries = _compat.scan_arity(node.eqn.params)
+            consts, carries = _compat.scan_arity(node.params)
             operands[consts : consts + carries] = [True] * carries
         bodies = tuple(
             self.profile(
@@ -164,7 +167,7 @@ class Profiler:
         residual = node.trips * sum(body.residual_bytes for body in bodies)
         scratch = max((cost.scratch_bytes for body in bodies for cost in body.costs), default=0)
         if node.name == "remat2":
-            saves = node.eqn.params["policy"] is not None and any(varied)
+            saves = node.params["policy"] is not None and any(varied)
             derivative = self._derivative(graph, node, varied) if saves else None
             residual, scratch = derivative.residual_bytes if derivative else 0, residual + scratch
         return Cost(
@@ -184,11 +187,11 @@ class Profiler:
         """`trace_derivative`, once for all calls of one function at the same types."""
         origins = tuple(
             getattr(getattr(param, "debug_info", None), "func_src_info", None)
-            for param in node.eqn.params.values()
+            for param in node.params.values()
         )
         types = tuple(graph.avals[value] for value in (*node.inputs, *node.outputs))
-        inner = tuple(eqn.primitive for eqn in equations(node.eqn))
-        key = (origins, inner, types, tuple(varied), id(node.eqn.params.get("policy")))
+        inner = tuple(map(_compat.name_of, equations(node.eqn)))
+        key = (origins, inner, types, tuple(varied), id(node.params.get("policy")))
         if key not in self._derivatives:
             self._derivatives[key] = trace_derivative(graph, node, varied)
         return self._derivatives[key]

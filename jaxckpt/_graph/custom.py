@@ -16,11 +16,11 @@ def differentiable(node: Node) -> tuple[list[int], list[int]]:
     eqn = node.eqn
     operands = [at for at, var in enumerate(eqn.invars) if is_inexact(var.aval)]
     results = [at for at, var in enumerate(eqn.outvars) if is_inexact(var.aval)]
-    return [at for at in operands if at >= eqn.params["num_consts"]], results
+    return [at for at in operands if at >= node.params["num_consts"]], results
 
 
 def primal(node: Node) -> Graph:
-    return build_graph(node.eqn.params["call_jaxpr"], drop_unused)
+    return build_graph(node.params["call_jaxpr"], drop_unused)
 
 
 def rules(node: Node) -> list[Graph]:

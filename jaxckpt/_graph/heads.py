@@ -6,8 +6,9 @@ rows. Done to the matmul's narrow operand instead, neither stands in the way of 
 
 import collections
 import dataclasses
+import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,88 +20,133 @@ from jaxckpt._graph.ir import Graph, Node
 _WIDENING = 8  # A head's results are so many times as wide as its operand, or more.
 
 
-def reshape_before_heads(graph: Graph) -> Graph:
-    if not any(node.name == "dot_general" and _is_head(graph, node) for node in graph.nodes):
+class HeadMoves(enum.Enum):
+    """A plan file indexes a graph's nodes, so the graphs of earlier releases can still be made."""
+
+    CURRENT = enum.auto()
+    NONE = enum.auto()  # As for plan files of format 1.
+    # For `z @ z.T`, the first files of format 2 have the fingerprint of a wrong graph, in which
+    # both operands were cut. It has the same nodes, and is only ever made to recognize them.
+    BOTH_OPERANDS = enum.auto()
+
+
+def reshape_before_heads(graph: Graph, moves: HeadMoves) -> Graph:
+    if moves is HeadMoves.NONE or not any(_is_head(graph, node) for node in graph.nodes):
         return graph
-    graph = dataclasses.replace(graph, avals=list(graph.avals), nodes=list(graph.nodes))
-    for node in [node for node in graph.nodes if _keeps_features(graph, node)]:
-        if chain := _chain_from_head(graph, node.inputs[0]):
-            _move(graph, node, chain)
-    return graph
+    mover = _Mover(graph, moves)
+    for node in graph.nodes:
+        if _keeps_features(graph, node) and (chain := mover.chain_from_head(node.inputs[0])):
+            mover.move(node, chain)
+    return dataclasses.replace(mover.graph, nodes=list(mover.in_place_of(graph.nodes)))
 
 
 def _is_head(graph: Graph, node: Node) -> bool:
+    if node.name != "dot_general":
+        return False
     left, right = (graph.avals[value] for value in node.inputs)
-    (contracted, _), (batch, _) = node.eqn.params["dimension_numbers"]
+    (contracted, _), (batch, _) = node.params["dimension_numbers"]
     dense = right.ndim == 2 and tuple(contracted) == (left.ndim - 1,) and not batch
     return dense and graph.avals[node.outputs[0]].shape[-1] >= _WIDENING * left.shape[-1]
 
 
 def _keeps_features(graph: Graph, node: Node) -> bool:
     """Whether `node` slices or reshapes all dimensions but the last."""
-    if node.name not in ("slice", "reshape") or node.eqn.params.get("dimensions") is not None:
+    if node.name not in ("slice", "reshape") or node.params.get("dimensions") is not None:
         return False
     before, after = graph.avals[node.inputs[0]], graph.avals[node.outputs[0]]
     return after.ndim > 1 and after.size > 0 and before.shape[-1:] == after.shape[-1:]
 
 
-def _chain_from_head(graph: Graph, value: int) -> list[Node]:
-    """The nodes from a head to `value`, if nothing else reads them and each treats rows alike."""
-    makers = {made: node for node in graph.nodes for made in node.outputs}
-    reads = collections.Counter([*graph.outputs, *(v for n in graph.nodes for v in n.inputs)])
-    chain: list[Node] = []
-    while reads[value] == 1 and value in makers:
-        chain.insert(0, node := makers[value])
-        avals = [graph.avals[v] for v in (*node.inputs, *node.outputs)]
-        if node.name != "dot_general" and not is_elementwise(node.name):
-            break
-        if any(any(aval.sharding.spec) for aval in avals) or "shard" in node.name:
-            break
-        if node.name == "dot_general":
-            return chain if _is_head(graph, node) else []
-        rows = [v for v in node.inputs if any(size > 1 for size in graph.avals[v].shape[:-1])]
-        if len(rows) != 1 or graph.avals[rows[0]].shape != avals[-1].shape:
-            break
-        value = rows[0]
-    return []
+class _Mover:
+    """Makes the moves in one graph. Its tables follow them, since one move may enable the next."""
 
+    def __init__(self, graph: Graph, moves: HeadMoves) -> None:
+        self.graph, self.moves = dataclasses.replace(graph, avals=list(graph.avals)), moves
+        self.makers = {value: node for node in graph.nodes for value in node.outputs}
+        self.reads = collections.Counter(graph.outputs)
+        self.reads.update(value for node in graph.nodes for value in node.inputs)
+        self.replacements: dict[Node, list[Node]] = {}
 
-def _move(graph: Graph, node: Node, chain: list[Node]) -> None:
-    """Put `node` before `chain` rather than after it, in place."""
-    rows = graph.avals[node.outputs[0]].shape[:-1]
-    made: list[Node] = []
+    def in_place_of(self, nodes: Sequence[Node]) -> Iterator[Node]:
+        for node in nodes:
+            if node in self.replacements:
+                yield from self.in_place_of(self.replacements[node])
+            else:
+                yield node
 
-    def add(like: Node, fun: Callable[..., Any], inputs: Sequence[int], output: int = -1) -> int:
-        jaxpr, _ = trace_beside(like, fun, *(graph.avals[value] for value in inputs))
-        if not jaxpr.eqns:  # The shape was right already.
+    def chain_from_head(self, value: int) -> list[Node]:
+        """The nodes from a head to `value`, if each treats rows alike and has no other reader."""
+        graph, chain = self.graph, list[Node]()
+        while self.reads[value] == 1 and value in self.makers:
+            chain.insert(0, node := self.makers[value])
+            avals = [graph.avals[v] for v in (*node.inputs, *node.outputs)]
+            if node.name != "dot_general" and not is_elementwise(node.name):
+                break
+            if any(any(aval.sharding.spec) for aval in avals) or "shard" in node.name:
+                break
+            if node.name == "dot_general":
+                return chain if _is_head(graph, node) else []
+            rows = [v for v in node.inputs if any(size > 1 for size in graph.avals[v].shape[:-1])]
+            if len(rows) != 1 or graph.avals[rows[0]].shape != avals[-1].shape:
+                break
+            value = rows[0]
+        return []
+
+    def move(self, node: Node, chain: list[Node]) -> None:
+        """Put `node` before `chain` rather than after it."""
+        avals, head = self.graph.avals, chain[0]
+        rows, made = avals[node.outputs[0]].shape[:-1], list[Node]()
+        left, right = head.inputs
+        width = avals[left].shape[-1]
+        if node.name == "slice":
+            narrow = node.with_params(limit_indices=(*node.params["limit_indices"][:-1], width))
+        else:
+            narrow = node.with_params(new_sizes=(*rows, width))
+        current = self._add(made, node, lambda x: narrow.bind([x]), [left])
+        if self.moves is HeadMoves.BOTH_OPERANDS and right == left:
+            right = current
+
+        (_, contracted), batch = head.params["dimension_numbers"]
+        matmul = head.with_params(dimension_numbers=(((len(rows),), contracted), batch))
+        for at, link in enumerate([matmul, *chain[1:]]):
+            inputs = [current, right]
+            if at:
+                inputs = [
+                    current
+                    if value in chain[at - 1].outputs
+                    else self._row(made, link, value, rows)
+                    for value in link.inputs
+                ]
+            output = node.outputs[0] if at == len(chain) - 1 else None
+            current = self._add(made, link, lambda *xs, link=link: link.bind(xs), inputs, output)
+
+        self.replacements |= {link: [] for link in chain} | {node: made}
+        self.reads.subtract(value for old in (node, *chain) for value in old.inputs)
+        self.reads.update(value for new in made for value in new.inputs)
+        self.makers.update((new.outputs[0], new) for new in made)
+
+    def _row(self, made: list[Node], link: Node, value: int, rows: tuple[int, ...]) -> int:
+        """An operand that all rows share, such as a bias, with the rank that they now have."""
+        if not (size := self.graph.avals[value].shape[-1:]):
+            return value
+        reshape = functools.partial(jax.lax.reshape, new_sizes=(1,) * len(rows) + size)
+        return self._add(made, link, reshape, [value])
+
+    def _add(
+        self,
+        made: list[Node],
+        like: Node,
+        fun: Callable[..., Any],
+        inputs: Sequence[int],
+        output: int | None = None,
+    ) -> int:
+        """Add the one operation of `fun` to `made`, and return its result."""
+        avals = self.graph.avals
+        jaxpr, _ = trace_beside(like, fun, *(avals[value] for value in inputs))
+        if not jaxpr.eqns and output is None:  # The shape was right already.
             return inputs[0]
-        if output < 0:
-            output = len(graph.avals)
-            graph.avals.append(jaxpr.out_avals[0])
+        if output is None:
+            output = len(avals)
+            avals.append(jaxpr.out_avals[0])
         made.append(Node(jaxpr.eqns[-1], tuple(inputs), (output,), like.source))
         return output
-
-    head, params = chain[0], node.eqn.params
-    shape = (*rows, graph.avals[head.inputs[0]].shape[-1])
-    if node.name == "slice":
-        narrow = node.with_params(limit_indices=(*params["limit_indices"][:-1], shape[-1]))
-    else:
-        narrow = node.with_params(new_sizes=shape)
-    current, old = add(node, lambda x: narrow.bind([x]), head.inputs[:1]), head.inputs[0]
-    (_, contracted), batch = head.eqn.params["dimension_numbers"]
-    chain = [head.with_params(dimension_numbers=(((len(rows),), contracted), batch)), *chain[1:]]
-    for link in chain:
-        inputs = [current if value == old else value for value in link.inputs]
-        for at, value in enumerate(link.inputs if link is not chain[0] else ()):
-            if value != old and (size := graph.avals[value].shape[-1:]):  # A bias, say.
-                reshape = functools.partial(jax.lax.reshape, new_sizes=(1,) * len(rows) + size)
-                inputs[at] = add(link, reshape, [value])
-        output = node.outputs[0] if link is chain[-1] else -1
-        current = add(link, lambda *xs, link=link: link.bind(xs), inputs, output)
-        old = link.outputs[0]
-    gone = {link.outputs for link in chain}
-    graph.nodes[:] = [
-        new
-        for other in graph.nodes
-        for new in (made if other is node else [] if other.outputs in gone else [other])
-    ]

@@ -9,10 +9,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
+from jaxckpt._graph.faults import Faults
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,9 +27,13 @@ class Node:
     source: source_info_util.SourceInfo
     bodies: tuple["Graph", ...] = ()
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
-        return self.eqn.primitive.name
+        return _compat.name_of(self.eqn)
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return _compat.params_of(self.eqn)
 
     @property
     def trips(self) -> int:
@@ -48,6 +54,8 @@ class Node:
         """Apply the equation, as it was traced, to `args`."""
         primitive = self.eqn.primitive
         with self.context(), self.eqn.ctx.manager:
+            if self.name == "name":  # Under `jax_remat3` its equation fits one shape only.
+                return [checkpoint_name(args[0], self.params["name"])]
             result = primitive.bind(*args, **primitive.get_bind_params(self.eqn.params))
         return result if primitive.multiple_results else [result]
 
@@ -64,6 +72,9 @@ class Graph:
     shared_bytes: int = 0  # Of the values that were dropped for being equal to earlier ones.
     delayed_bytes: int = 0  # By how much making values late narrowed the widest point.
     tile: tuple[int, int] = (1, 1)  # How the target pads arrays.
+    # The size of each value's cotangent, where that is known: see `cotangents.py`.
+    cotangents: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    faults: Faults = dataclasses.field(default_factory=Faults)
 
     @functools.cached_property
     def analyses(self) -> dict[type, Any]:

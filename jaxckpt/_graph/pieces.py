@@ -40,7 +40,7 @@ def bind_piece(node: Node, operands: Sequence[Any], cuts: Sequence[Cut]) -> Sequ
             return [
                 _positions(node, cuts, node.eqn.params["dimension"]).astype(_result(node).dtype)
             ]
-        if node.name == "random_bits" and any(way.inputs[0] is None for way, _ in cuts):
+        if node.name == "random_bits" and any(_cuts_one_draw(way) for way, _ in cuts):
             return [_random_bits(node, operands[0], cuts)]
     if node.name == "gather":
         return [_gather(node, operands, cuts)]
@@ -78,6 +78,11 @@ def _positions(node: Node, cuts: Sequence[Cut], dim: int, dtype: Any = jnp.int32
     sharding = whole.sharding if any(whole.sharding.spec) else None
     index = jax.lax.broadcasted_iota(dtype, shape, dim, out_sharding=sharding)
     return windows[dim].to_whole(index, whole.shape[dim]) if dim in windows else index
+
+
+def _cuts_one_draw(way: Way) -> bool:
+    """Whether a slice takes a part of one key's numbers, rather than some keys or a whole copy."""
+    return way.inputs[0] is None and isinstance(way.outputs[0], int)
 
 
 def _random_bits(node: Node, keys: jax.Array, cuts: Sequence[Cut]) -> jax.Array:

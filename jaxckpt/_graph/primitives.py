@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxckpt import _compat
@@ -98,7 +98,7 @@ _UNREPEATABLE = frozenset({"rng_uniform", "new_ref", "freeze"})
 def equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """`eqn`, and every equation within it."""
     yield eqn
-    for jaxpr in () if eqn.primitive.name == KERNEL else jaxprs_in_params(eqn.params):
+    for jaxpr in () if eqn.primitive.name == KERNEL else _compat.inner_jaxprs(eqn):
         for inner in jaxpr.eqns:
             yield from equations(inner)
 
@@ -117,6 +117,12 @@ def communicates(eqn: JaxprEqn) -> bool:
     return not names.isdisjoint([*_COLLECTIVES.split(), "pvary"])
 
 
+def makes_checks(closed: Any) -> bool:
+    """Whether a jaxpr has a `checkify.check`, and so compiles only under `checkify.checkify`."""
+    eqns = (eqn for outer in _compat.open_jaxpr(closed)[0].eqns for eqn in equations(outer))
+    return any(eqn.primitive.name == "check" and not eqn.params["debug"] for eqn in eqns)
+
+
 def flops(eqn: JaxprEqn) -> int:
     """The FLOPs of the matmuls and convolutions in `eqn`, with every trip of a scan counted."""
     name, params = eqn.primitive.name, eqn.params
@@ -129,7 +135,7 @@ def flops(eqn: JaxprEqn) -> int:
         features = operands[1].shape[params["dimension_numbers"].rhs_spec[0]]
         depth = operands[1].size // max(features, 1)
         return 2 * results[0].size * depth // math.prod(params["lhs_dilation"])
-    inner = [sum(map(flops, jaxpr.eqns)) for jaxpr in jaxprs_in_params(params)]
+    inner = [sum(map(flops, jaxpr.eqns)) for jaxpr in _compat.inner_jaxprs(eqn)]
     return max(inner) if name == "cond" else params.get("length", 1) * sum(inner) if inner else 0
 
 

@@ -1,6 +1,6 @@
 """Building a node with bodies again, around other bodies, through JAX's public functions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -37,20 +37,20 @@ def rescan(
     return jax.lax.scan(body, carry, xs, length, params["reverse"], params["unroll"] or True)
 
 
-def _cond(params: dict[str, Any], bodies: list[Body]) -> Body:
+def _cond(params: Mapping[str, Any], bodies: list[Body]) -> Body:
     return lambda index, *operands: jax.lax.switch(index, bodies, *operands)
 
 
-def _checkpoint(params: dict[str, Any], bodies: list[Body]) -> Body:
+def _checkpoint(params: Mapping[str, Any], bodies: list[Body]) -> Body:
     return jax.checkpoint(bodies[0], policy=params["policy"], prevent_cse=params["prevent_cse"])
 
 
-def _jit(params: dict[str, Any], bodies: list[Body]) -> Body:
+def _jit(params: Mapping[str, Any], bodies: list[Body]) -> Body:
     ins, outs = placements(params["in_shardings"]), placements(params["out_shardings"])
     return jax.jit(bodies[0], in_shardings=ins, out_shardings=outs)
 
 
-def _shard_map(params: dict[str, Any], bodies: list[Body]) -> Body:
+def _shard_map(params: Mapping[str, Any], bodies: list[Body]) -> Body:
     return jax.shard_map(
         bodies[0],
         mesh=params["mesh"],
@@ -66,7 +66,7 @@ CALLS = {"cond": _cond, "remat2": _checkpoint, "jit": _jit, "shard_map": _shard_
 
 def recall(node: Node, bodies: list[Body], operands: Sequence[Any]) -> Sequence[Any]:
     """One of `CALLS` like `node`, around `bodies`, which return tuples."""
-    return CALLS[node.name](node.eqn.params, bodies)(*operands)
+    return CALLS[node.name](node.params, bodies)(*operands)
 
 
 def rebind(node: Node, bodies: list[Body], operands: Sequence[Any]) -> Sequence[Any]:

@@ -4,6 +4,7 @@
 reads what the others make, so a poor guess costs memory and never a result.
 """
 
+import contextlib
 import dataclasses
 import functools
 import heapq
@@ -15,16 +16,18 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jaxckpt import _compat
-from jaxckpt._dtypes import wide
+from jaxckpt._dtypes import is_coarse, wide
 from jaxckpt._graph import calls
 from jaxckpt._graph.axes import AXES, LINEAR, Part, State, Way, table_ways, way_length
+from jaxckpt._graph.cotangents import scalar_constants
 from jaxckpt._graph.derivative import is_inexact
 from jaxckpt._graph.ir import Graph, Node
-from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind, equations, runs_once
+from jaxckpt._graph.linearity import Linearity, linearity
+from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind
 
-_WRAPPERS = frozenset({"jit", "scan", "cond", "remat2", "custom_jvp_call", "optimization_barrier"})
-OWN_GATHER = "jaxckpt_gather"  # The name of the `custom_vjp` that gathers a sharded weight.
+# A sum of products may be NaN or infinite where the product of the sum is not, as in `sum / 0`.
+_SCALES = frozenset({"mul", "div", "dot_general", "convert_element_type"})
+_REARRANGES = frozenset({"reshape", "squeeze", "transpose", "broadcast_in_dim"})
 _LONGEST_FORMULA = 40  # Operations to make a value again from constants.
 _VISITS_PER_NODE = 40  # Keeps the hunt for threads linear in the graph's size.
 
@@ -66,18 +69,6 @@ def overlap(one: Region, other: Region) -> bool:
     return False
 
 
-def is_repeatable(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` may see the cotangent in parts or at another scale. JAX's own derivatives are
-    linear in it, but a `custom_vjp`, which may clip it, need not be."""
-    return all(map(_has_linear_derivative, equations(eqn))) and not runs_once(eqn)
-
-
-def _has_linear_derivative(eqn: JaxprEqn) -> bool:
-    if (name := eqn.primitive.name) == "custom_vjp_call":
-        return _compat.open_jaxpr(eqn.params["call_jaxpr"])[0].debug_info.func_name == OWN_GATHER
-    return name in RULES or name in AXES or name in _WRAPPERS
-
-
 class Axes:
     """The axes of one graph. `in_rule` marks a custom derivative's rule, which may call itself."""
 
@@ -90,6 +81,7 @@ class Axes:
                 self.readers.setdefault(value, []).append(at)
         self._ways: dict[JaxprEqn, list[Way]] = {}
         self._calls: dict[JaxprEqn, calls.Call | None] = {}
+        self._linearity: dict[JaxprEqn, Linearity] = {}
         self._threads: dict[Seed, tuple[dict[int, Way], int]] = {}
 
     @staticmethod
@@ -116,20 +108,46 @@ class Axes:
     def is_formula(self, node: Node) -> bool:
         return bool(node.outputs) and node.outputs[0] in self.formulas
 
+    def linearity(self, node: Node) -> Linearity:
+        if node.eqn not in self._linearity:
+            self._linearity[node.eqn] = linearity(node.eqn)
+        return self._linearity[node.eqn]
+
     def ways(self, node: Node) -> list[Way]:
         if node.eqn not in self._ways:
-            call = self._call(node)
-            found = call.ways() if call else table_ways(node.eqn)
+            found: list[Way] = []
+            with self._tolerating(node):
+                call = self._call(node)
+                found = call.ways() if call else table_ways(node.eqn)
             self._ways[node.eqn] = [way for way in found if not self._rounds(node, way)]
         return self._ways[node.eqn]
 
+    def _tolerating(self, node: Node) -> contextlib.AbstractContextManager[None]:
+        """A fault ends the axes at `node`. One in a rule ends them at the rule's own node."""
+        if self.in_rule:
+            return contextlib.nullcontext()
+        return self.graph.faults.tolerated("following an axis", [node])
+
     def _rounds(self, node: Node, way: Way) -> bool:
-        """Whether it would round each term of a sum to 16 bits, where the whole rounds once. Only
-        a weight's gradient, in a rule, has to. A gather's terms are zeros but for one."""
-        results = zip(node.outputs, way.outputs, strict=True)
-        terms = (self.graph.avals[value] for value, state in results if state is Part.SUM)
-        narrow = any(is_inexact(aval) and wide(aval.dtype) != aval.dtype for aval in terms)
-        return narrow and not self.in_rule and node.name != "gather"
+        """Whether it would round each term of a sum to 16 bits or fewer, where the whole rounds
+        once. Only a 16-bit weight's gradient, in a rule, has to. A gather's terms are zeros but
+        for one."""
+        for value, state in zip(node.outputs, way.outputs, strict=True):
+            aval = self.graph.avals[value]
+            if state is not Part.SUM or not is_inexact(aval) or wide(aval.dtype) == aval.dtype:
+                continue
+            if is_coarse(aval.dtype):
+                return True
+            if self.in_rule and node.name == "convert_element_type":
+                return not self._is_final(value)
+            if not self.in_rule and node.name != "gather":
+                return True
+        return False
+
+    def _is_final(self, value: int) -> bool:
+        """Whether a value is returned with no more arithmetic."""
+        readers = (self.graph.nodes[at] for at in self.readers.get(value, ()))
+        return all(node.name in _REARRANGES and self._is_final(node.outputs[0]) for node in readers)
 
     def _call(self, node: Node) -> "calls.Call | None":
         if node.eqn not in self._calls:
@@ -214,8 +232,10 @@ class Axes:
             return None
         dims = tuple(state if isinstance(state, int) else None for state in held)
         if call := self._call(node):
-            way = call.way(dims)
-            return None if way is None or self._rounds(node, way) else way
+            with self._tolerating(node):
+                way = call.way(dims)
+                return None if way is None or self._rounds(node, way) else way
+            return None
         return next((way for way in self.ways(node) if _reads(way, dims)), None)
 
     def _unsliced_way(self, node: Node, held: Sequence[Any]) -> Way | None:
@@ -228,7 +248,7 @@ class Axes:
             if terms not in LINEAR.get(node.name, ()) or not all(map(_is_floating, avals)):
                 return None
             part = Part.SUM
-        elif not is_repeatable(node.eqn):
+        elif not self.linearity(node).in_parts:
             return None
         inputs = tuple(state if state is Part.SUM else None for state in held)
         way = Way(inputs, (part,) * len(node.outputs))
@@ -295,6 +315,30 @@ class Axes:
         states = {value: state for value, state in states.items() if state not in (None, _LATE)}
         return Region(inside, states, before, after, lengths)
 
+    def scaling(self, region: Region) -> list[int]:
+        """The nodes that scale the terms of a sum, and those that go on from them. A loop leaves
+        them until it has the total."""
+        found, scaled = [], set[int]()
+        for at, way in region.ways.items():
+            node = self.graph.nodes[at]
+            scales = node.name in _SCALES and Part.SUM in way.inputs
+            if scales or not scaled.isdisjoint(node.inputs):
+                found.append(at)
+                scaled.update(node.outputs)
+        return found
+
+    def scales_by_data(self, region: Region) -> bool:
+        """Whether the terms of a sum meet a factor that could be 0 or infinite."""
+        factors = [
+            value
+            for at in self.scaling(region)
+            for value, state in zip(
+                self.graph.nodes[at].inputs, region.ways[at].inputs, strict=True
+            )
+            if state is not Part.SUM
+        ]
+        return bool(factors) and not scalar_constants(self.graph).keys() >= set(factors)
+
     def through(self, given: Mapping[int, State], widen: bool) -> Region | None:
         """All of the graph in each slice, when its `given` inputs are sliced. With `widen`, so
         are the inputs that it reads only in slices."""
@@ -305,7 +349,7 @@ class Axes:
         region = self.region(self._backward(ways, stop), range(stop), given)
         if region is None or region.after:
             return None
-        if not all(is_repeatable(graph.nodes[at].eqn) for at in region.before):
+        if not all(self.linearity(graph.nodes[at]).in_parts for at in region.before):
             return None
         # With no loop here to slice them, what else was read in slices is whole.
         whole = {v for at in region.before for v in graph.nodes[at].inputs}.union(graph.outputs)

@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
+from jaxckpt import _compat
 from jaxckpt._graph.ir import nbytes, padding
 from jaxckpt._graph.primitives import KERNEL, RULES, UNKNOWN, Kind, Rule, equations, flops
 from jaxckpt._targets.hardware import Hardware
@@ -16,9 +17,9 @@ def seconds(eqn: JaxprEqn, hardware: Hardware) -> float:
     """The time of `eqn`. Loops within it count as one trip."""
     total = 0.0
     for inner in equations(eqn):
-        name = inner.primitive.name
+        name = _compat.name_of(inner)
         fused = _kernel_flops(inner)
-        if name in RULES or fused is not None or not any(jaxprs_in_params(inner.params)):
+        if name in RULES or fused is not None or not _compat.inner_jaxprs(inner):
             rule = RULES.get(name, UNKNOWN if fused is None else _ONE_PASS)
             touched = inner.outvars + (inner.invars if rule.kind >= Kind.REDUCE else [])
             traffic = rule.passes * sum(nbytes(var.aval, hardware.tile) for var in touched)

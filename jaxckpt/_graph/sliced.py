@@ -67,7 +67,7 @@ class Sliced(Graph):
             if state not in (None, Part.COPY) and slicing.region.states.get(value) != state
         ]
         if value in self.axes.formulas:
-            return _formula(self.axes, value, missing)
+            return formula(self.axes, value, missing)
         return _taken(values[value], missing)
 
 
@@ -80,7 +80,7 @@ def _taken(x: Any, windows: Sequence[tuple[State, Window]]) -> Any:
     return x
 
 
-def _formula(axes: Axes, value: int, windows: Sequence[tuple[State, Window]]) -> Any:
+def formula(axes: Axes, value: int, windows: Sequence[tuple[State, Window]]) -> Any:
     """A slice of a value that follows from constants, made without making the whole."""
     if value in axes.graph.constants:
         return _taken(axes.graph.constants[value], windows)
@@ -92,7 +92,7 @@ def _formula(axes: Axes, value: int, windows: Sequence[tuple[State, Window]]) ->
         else:
             rest.append((state, window))
     operands = [
-        _formula(axes, operand, [(w.inputs[at], to) for w, to in cuts if w.inputs[at] is not None])
+        formula(axes, operand, [(w.inputs[at], to) for w, to in cuts if w.inputs[at] is not None])
         for at, operand in enumerate(node.inputs)
     ]
     return _taken(bind_piece(node, operands, cuts)[0] if cuts else node.bind(operands)[0], rest)
@@ -112,7 +112,14 @@ def narrowed(graph: Graph, axes: Axes, slicing: Slicing, skipped: Sequence[int] 
     constants = dict.fromkeys(axes.formulas) | whole.constants
     slicings = (*(graph.slicings if isinstance(graph, Sliced) else ()), slicing)
     return Sliced(
-        whole.avals, graph.inputs, constants, nodes, graph.outputs, axes=axes, slicings=slicings
+        whole.avals,
+        graph.inputs,
+        constants,
+        nodes,
+        graph.outputs,
+        cotangents=whole.cotangents,
+        axes=axes,
+        slicings=slicings,
     )
 
 

@@ -7,11 +7,12 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jax.extend.source_info_util import SourceInfo
 
-from jaxckpt._graph.ir import Graph
+if TYPE_CHECKING:
+    from jaxckpt._graph.ir import Graph
 
 _PACKAGE = Path(__file__).parents[1]
 _FRAMEWORKS = re.compile(
@@ -59,7 +60,7 @@ class Places:
         self._files = {Path(line.file) for line in self.lines}
 
     @classmethod
-    def of(cls, graph: Graph) -> "Places":
+    def of(cls, graph: "Graph") -> "Places":
         if cls not in graph.analyses:
             nodes = (node for each in graph.walk() for node in each.nodes)
             graph.analyses[cls] = cls(line_of(node.source) for node in nodes)

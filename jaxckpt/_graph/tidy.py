@@ -1,8 +1,12 @@
 """Rewrites of a graph that keep its results and leave fewer bytes alive between operations."""
 
+import contextlib
 import dataclasses
+import functools
+from collections.abc import Callable
 
-from jaxckpt._graph.heads import reshape_before_heads
+from jaxckpt._graph.faults import Faults
+from jaxckpt._graph.heads import HeadMoves, reshape_before_heads
 from jaxckpt._graph.ir import Graph, Node
 from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind, runs_once
 
@@ -10,12 +14,20 @@ from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind, runs_once
 _NEVER_SHARED = frozenset({"broadcast_in_dim", "iota"})
 
 
-def tidy(graph: Graph, *, reuse: bool, make_late: bool) -> Graph:
-    graph = drop_unused(graph)
-    if reuse:
-        graph = share_equal_values(graph)
-    graph = reshape_before_heads(graph)
-    return delay_derived_inputs(graph) if make_late else graph
+def tidy(graph: Graph, *, reuse: bool, make_late: bool, heads: HeadMoves, faults: Faults) -> Graph:
+    passes: list[Callable[[Graph], Graph]] = [
+        drop_unused,
+        *([share_equal_values] if reuse else []),
+        functools.partial(reshape_before_heads, moves=heads),
+        *([delay_derived_inputs] if make_late else []),
+    ]
+    graph = dataclasses.replace(graph, faults=faults)
+    for rewrite in passes:
+        guard = faults.tolerated("tidying the program", graph.nodes)
+        # That graph is wrong on purpose, so a failure to make it is no fault.
+        with contextlib.nullcontext() if heads is HeadMoves.BOTH_OPERANDS else guard:
+            graph = rewrite(graph)
+    return graph
 
 
 def drop_unused(graph: Graph) -> Graph:

@@ -12,6 +12,9 @@ from jax.extend.core import jaxpr_as_fun
 from jaxckpt._config import MemoryOptimizationConfig
 from jaxckpt._errors import FunctionError
 from jaxckpt._graph.build import build_graph
+from jaxckpt._graph.cotangents import UNKNOWN, with_cotangents
+from jaxckpt._graph.faults import Faults
+from jaxckpt._graph.heads import HeadMoves
 from jaxckpt._graph.ir import Graph
 from jaxckpt._graph.tidy import tidy
 from jaxckpt._trees import Skeleton, split_arrays
@@ -33,12 +36,25 @@ class Trace:
     result: Skeleton
     memory: MemoryOptimizationConfig
     function: Callable[..., list[Any]]  # What was traced, from arrays to arrays.
+    faults: Faults
     replays: bool = True  # Or else, to run unchanged, the function is called again.
+    is_loss: bool = True  # Its first result is what is differentiated, and the others are metrics.
+    heads: HeadMoves = HeadMoves.CURRENT
 
     @functools.cached_property
     def graph(self) -> Graph:
-        reuse, make_late = self.memory.enable_tensor_reuse, self.memory.enable_lifetime_optimization
-        return build_graph(self.jaxpr, functools.partial(tidy, reuse=reuse, make_late=make_late))
+        tidied = functools.partial(
+            tidy,
+            reuse=self.memory.enable_tensor_reuse,
+            make_late=self.memory.enable_lifetime_optimization,
+            heads=self.heads,
+            faults=self.faults,
+        )
+        graph = build_graph(self.jaxpr, tidied)
+        given = [float(at == 0) if self.is_loss else UNKNOWN for at in range(len(graph.outputs))]
+        with self.faults.tolerated("following the gradient", graph.nodes):
+            graph = with_cotangents(graph, given)
+        return graph
 
     @property
     def result_shapes(self) -> Any:
@@ -83,7 +99,7 @@ def trace(
         if type(error).__name__ == "TraceContextError":  # Flax refuses to change a closed-over one.
             raise _stateful_module(caller) from error
         raise
-    return Trace(jaxpr, arrays, results[0], memory, flat)
+    return Trace(jaxpr, arrays, results[0], memory, flat, Faults(caller))
 
 
 def _module_state(tree: Any) -> list[tuple[Any, list[Any]]]:

@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxckpt import _compat
 from jaxckpt._graph.ir import nbytes
 from jaxckpt._graph.primitives import equations, live_flops
+from jaxckpt._planner.blame import built
 from jaxckpt._planner.cache import Cache, digest
 from jaxckpt._planner.recipe import Choice
 from jaxckpt._targets.target import Target
@@ -91,7 +92,8 @@ class Checker:
             if choice in self._assumed:
                 return self._assumed[choice]
             self._on_compile()
-            self._cache.put(key, list(self._compile(choice)))
+            memory = self._compile(choice) if choice == self.plain else built(choice, self._compile)
+            self._cache.put(key, list(memory))
         return Memory._make(self._cache.entries[key])
 
     def recall(self, choice: Choice) -> Memory | None:
@@ -115,14 +117,14 @@ class Checker:
         """A checker for `choice` and the plain program alone. It keeps no executable alive, nor
         the arrays that the subject was traced with."""
         kept, choices = copy.copy(self), (self.plain, choice)
-        kept._lowered = {c._replace(lean_schedule=False): self._lower(c) for c in choices}
+        kept._lowered = {c._replace(lean_schedule=False): self.lower(c) for c in choices}
         kept._listings = {c: text for c, text in self._listings.items() if c in choices}
         kept.subject = dataclasses.replace(self.subject, program=_no_program)
         kept._compiled, kept._on_compile = {}, lambda: None
         return kept
 
     def _compile(self, choice: Choice) -> Memory:
-        target, lowered = self.target(choice), self._lower(choice)
+        target, lowered = self.target(choice), self.lower(choice)
         started = time.perf_counter()
         try:
             compiled = lowered.compile(target.probe_options)
@@ -148,9 +150,9 @@ class Checker:
     def executable(self, choice: Choice) -> jax.stages.Compiled:
         """The program of `choice`, compiled to be run."""
         options = self.target(choice).final_options
-        return self._compiled.get(choice) or self._lower(choice).compile(options)
+        return self._compiled.get(choice) or self.lower(choice).compile(options)
 
-    def _lower(self, choice: Choice) -> jax.stages.Lowered:
+    def lower(self, choice: Choice) -> jax.stages.Lowered:
         choice = choice._replace(lean_schedule=False)
         if choice not in self._lowered:
             self._lowered[choice] = self.subject.program(choice).lower()
@@ -186,5 +188,5 @@ def _constants(closed: Any) -> Iterator[Any]:
     yield from consts
     for outer in jaxpr.eqns:
         for eqn in equations(outer):
-            for param in eqn.params.values():
+            for param in _compat.params_of(eqn).values():
                 yield from param.consts if isinstance(param, ClosedJaxpr) else ()

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from jaxckpt._graph.costs import Profile
+from jaxckpt._graph.ir import Graph
+from jaxckpt._planner.blame import OFFLOADING, despite_faults
 from jaxckpt._planner.check import Checker, Subject
 from jaxckpt._planner.ladder import Candidate, Ladder
 from jaxckpt._planner.recipe import PLAIN, Option, offloads, slices
@@ -32,6 +34,10 @@ class Problem:
     optimizer_bytes: int = 0  # On one device. They could wait in host memory between updates.
     # Candidates with other counts of microbatches, given the limit on extra FLOPs.
     more: Callable[[int], list[Candidate]] | None = None
+    profile_for: Callable[[int], Profile] | None = None  # For each of those counts.
+
+    def graph_for(self, microbatches: int) -> Graph:
+        return (self.profile_for(microbatches) if self.profile_for else self.profile).graph
 
     def candidate(self, option: Option) -> Candidate:
         overhead = option.seconds / self.profile.gradient_seconds if option.recipe else 0.0
@@ -82,18 +88,23 @@ def fit(problem: Problem, budget: Budget) -> Fit:
         leave=False,
     ) as progress:
         checker = Checker(problem.subject, progress.update)
-        if limit is not None and checker.measure(checker.plain).fits(limit):
-            return Fit(problem.candidate(PLAIN), limit, checker, problem)
-        best, ladders = None, []
-        for floor, make in _ladders(problem, checker):
-            if best is None or floor < best.overhead:
-                ladders.append(make())
-                best = ladders[-1].improve(best, limit) if limit is not None else None
-        if best is not None:
-            return Fit(best, limit, checker, problem)
-        least = _rescheduled(_least(ladders, checker), problem, checker)
-        checker.measure(least.choice)
-    return Fit(least, limit, checker, problem)
+        best = despite_faults(lambda: _search(problem, checker, limit), problem.graph_for)
+    return Fit(best, limit, checker, problem)
+
+
+def _search(problem: Problem, checker: Checker, limit: int | None) -> Candidate:
+    if limit is not None and checker.measure(checker.plain).fits(limit):
+        return problem.candidate(PLAIN)
+    best, ladders = None, []
+    for floor, make in _ladders(problem, checker):
+        if best is None or floor < best.overhead:
+            ladders.append(make())
+            best = ladders[-1].improve(best, limit) if limit is not None else None
+    if best is not None:
+        return best
+    least = _least(ladders, checker)
+    checker.measure(least.choice)
+    return _rescheduled(least, problem, checker)
 
 
 def _least(ladders: list[Ladder], checker: Checker) -> Candidate:
@@ -110,7 +121,7 @@ def _ladders(problem: Problem, checker: Checker) -> Iterator[tuple[float, Callab
     plain, hardware = checker.measure(checker.plain), problem.subject.target.hardware
     found = modelled_candidates(problem, checker)
     yield 0, lambda: Ladder(found, checker.measure)
-    if not hardware.host_bytes_per_second:
+    if not hardware.host_bytes_per_second or problem.profile.graph.faults.bans(OFFLOADING):
         return
     mixed = candidates(problem, checker.plain_flops, plain.temporaries, offload=True)
     if offloading := [candidate for candidate in mixed if offloads(candidate.choice.recipe)]:
@@ -135,5 +146,8 @@ def _rescheduled(least: Candidate, problem: Problem, checker: Checker) -> Candid
     short = len(problem.profile.costs) <= _MOST_NODES_TO_RESCHEDULE and not slices(lean.recipe)
     if not (problem.may_reschedule and least.choice.recipe and differs and short):
         return least
-    better = checker.measure(lean).peak < checker.measure(least.choice).peak
-    return least._replace(choice=lean) if better else least
+    graph = problem.profile.graph
+    with graph.faults.tolerated("rescheduling", graph.nodes):
+        if checker.measure(lean).peak < checker.measure(least.choice).peak:
+            return least._replace(choice=lean)
+    return least

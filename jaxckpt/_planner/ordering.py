@@ -1,17 +1,27 @@
 """Holding the compiler to the order that the memory model assumes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.ad import zeros_like_aval
 
+from jaxckpt._graph.ir import Graph
+from jaxckpt._varying import vary, varying
+
+
+def gradients_together(graph: Graph, inputs: list[int], values: Mapping[int, Any]) -> list[Any]:
+    """The values of `inputs`, none of whose cotangents is passed on before all are made. A
+    scheduler otherwise puts off the gradients of weights, and keeps what they read."""
+    # The barrier would give zeros to one that has none, and an infinite derivative makes them NaN.
+    tied = [value for value in inputs if graph.cotangents.get(value) != 0]
+    held = dict(zip(tied, _tied([values[value] for value in tied]), strict=True))
+    return [held.get(value, values[value]) for value in inputs]
+
 
 @jax.custom_jvp
-def gradients_together(values: list[Any]) -> list[Any]:
-    """`values`, none of whose cotangents is passed on before all are made. A scheduler otherwise
-    puts off the gradients of weights, and keeps what they read."""
+def _tied(values: list[Any]) -> list[Any]:
     return values
 
 
@@ -23,11 +33,19 @@ def _together(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], 
     return values, [t if isinstance(t, SymbolicZero) else next(varied) for t in changes]
 
 
-gradients_together.defjvp(_together, symbolic_zeros=True)
+_tied.defjvp(_together, symbolic_zeros=True)
 
 
 def fenced(run: Callable[[], list[Any]], types: list[Any]) -> list[Any]:
     """`run()`, in a branch that is always taken. The CPU's scheduler allocates the results of every
     loop when the program starts, but those within a branch only when it runs."""
     always = jax.lax.optimization_barrier(True)
-    return jax.lax.cond(always, run, lambda: list(map(zeros_like_aval, types)))
+    return jax.lax.cond(always, run, lambda: list(map(_zeros, types)))
+
+
+def _zeros(aval: Any) -> Any:
+    if not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        return zeros_like_aval(aval)
+    # For a key, that would make a zero tangent rather than a key.
+    sharding = aval.sharding if any(aval.sharding.spec) else None
+    return vary(jax.lax.full(aval.shape, 0, aval.dtype, sharding=sharding), varying(aval))

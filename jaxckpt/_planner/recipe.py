@@ -1,7 +1,7 @@
 """A recipe says what to recompute. It is plain data, and `rewrite` is its only interpreter."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -82,6 +82,16 @@ def children(step: Step) -> list[Recipe]:
     if isinstance(step, Segment | Slices):
         return [step.inner]
     return [run.body for run in step.runs] if isinstance(step, Loop) else list(step.bodies)
+
+
+def with_children(step: Step, recipes: Sequence[Recipe]) -> Step:
+    """`step`, with these in place of its `children`."""
+    if isinstance(step, Segment | Slices):
+        return step._replace(inner=recipes[0])
+    if isinstance(step, Call):
+        return step._replace(bodies=tuple(recipes))
+    runs = (run._replace(body=body) for run, body in zip(step.runs, recipes, strict=True))
+    return step._replace(runs=tuple(runs))
 
 
 def slices(recipe: Recipe) -> bool:

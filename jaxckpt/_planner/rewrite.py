@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxckpt._dtypes import is_coarse
 from jaxckpt._graph.ir import Graph
 from jaxckpt._graph.trace import Trace
+from jaxckpt._planner.blame import ACTIVITIES
 from jaxckpt._planner.levers import LEVERS
 from jaxckpt._planner.ordering import gradients_together
 from jaxckpt._planner.recipe import Recipe, Segment, Slices
@@ -26,10 +28,28 @@ _SAVE_AND_OFFLOAD = jax.checkpoint_policies.save_and_offload_only_these_names(
 _APPLY = {lever.step: lever.apply for lever in LEVERS}
 
 
-def run(trace: Trace, recipe: Recipe, arrays: Sequence[Any]) -> Any:
-    """The traced function's result for `arrays`, computed by `recipe`."""
-    outputs = interpret(trace.graph, recipe, arrays) if recipe else trace.run_unchanged(arrays)
+def run(trace: Trace, recipe: Recipe, arrays: Sequence[Any], forgiving: bool = False) -> Any:
+    """The traced function's result for `arrays`, computed by `recipe`. If `forgiving`, a step that
+    raises is left out, with a warning."""
+    if not recipe:
+        outputs = trace.run_unchanged(arrays)
+    else:
+        outputs = (_interpret_forgiving if forgiving else interpret)(trace.graph, recipe, arrays)
     return trace.result.fill([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
+
+
+def _interpret_forgiving(graph: Graph, recipe: Recipe, args: Sequence[Any]) -> list[Any]:
+    values, done = graph.constants | dict(zip(graph.inputs, args, strict=True)), 0
+    for step in recipe:
+        graph.run_nodes(range(done, step.start), values)
+        done = step.stop if isinstance(step, Segment | Slices) else step.start + 1
+        try:
+            _run_span(graph, Segment(step.start, done, (), (step,)), values)
+        except Exception as error:
+            graph.run_nodes(range(step.start, done), values)  # If this raises, it is the user's.
+            graph.faults.report(ACTIVITIES[type(step)], graph.nodes[step.start : done], error)
+    graph.run_nodes(range(done, len(graph.nodes)), values)
+    return graph.results(values)
 
 
 def interpret(
@@ -46,7 +66,7 @@ def _run_span(graph: Graph, span: Segment, values: dict[int, Any], barrier: bool
     """Run the nodes of `span`, and add their results to `values`."""
     steps = {step.start: step for step in span.inner}
     names = dict.fromkeys(span.saved, _SAVED) | dict.fromkeys(span.offloaded, _OFFLOADED)
-    values.update({v: checkpoint_name(values[v], names[v]) for v in span.offloaded if v in values})
+    values.update({v: _named(values[v], names[v]) for v in span.offloaded if v in values})
     at = span.start
     while at < span.stop:
         node, step = graph.nodes[at], steps.get(at)
@@ -63,8 +83,17 @@ def _run_span(graph: Graph, span: Segment, values: dict[int, Any], barrier: bool
             with node.context(), node.eqn.ctx.manager:
                 results = _APPLY[type(step)](node, step, operands, interpret)
         for value, result in zip(node.outputs, results, strict=True):
-            values[value] = checkpoint_name(result, names[value]) if value in names else result
+            values[value] = _named(result, names[value]) if value in names else result
         at += 1
+
+
+def _named(x: Any, name: str) -> Any:
+    """`x`, for a checkpoint's policy to save. JAX passes what it saves through `reduce_precision`,
+    which refuses a complex value and changes an 8-bit one. The latter is recomputed instead."""
+    dtype = jax.typeof(x).dtype
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return jax.lax.complex(_named(jax.lax.real(x), name), _named(jax.lax.imag(x), name))
+    return x if is_coarse(dtype) else checkpoint_name(x, name)
 
 
 def _run_checkpoint(graph: Graph, segment: Segment, values: dict[int, Any], barrier: bool) -> None:
@@ -83,6 +112,6 @@ def _run_checkpoint(graph: Graph, segment: Segment, values: dict[int, Any], barr
 
     policy = _SAVE_AND_OFFLOAD if segment.offloaded else _SAVE_NAMED if segment.saved else None
     checkpoint = jax.checkpoint(recomputed, policy=policy, prevent_cse=barrier)
-    args = [values[value] for value in inputs]
-    args = gradients_together(args) if segment.ordered and barrier else args
+    ordered = segment.ordered and barrier
+    args = gradients_together(graph, inputs, values) if ordered else map(values.get, inputs)
     values.update(zip(outputs, checkpoint(*args), strict=True))

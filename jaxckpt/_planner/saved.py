@@ -1,14 +1,18 @@
 """A plan as a file, so that it can be made on one machine and used on another."""
 
+import contextlib
 import json
 import os
+from collections.abc import Callable
 from typing import Any
 
 from jaxckpt._errors import BudgetError, ConfigError
 from jaxckpt._files import to_path, write_text
+from jaxckpt._graph.heads import HeadMoves
+from jaxckpt._planner.blame import BrokenChoice, blame
 from jaxckpt._planner.cache import digest
 from jaxckpt._planner.check import Checker, Memory
-from jaxckpt._planner.fit import Fit, Problem
+from jaxckpt._planner.fit import Fit, Problem, fit
 from jaxckpt._planner.ladder import Candidate
 from jaxckpt._planner.recipe import Call, Choice, Loop, Run, Segment, Slices
 from jaxckpt._sizes import format_bytes
@@ -88,6 +92,21 @@ def check_identity(document: dict[str, Any], identity: Identity, caller: str) ->
             )
 
 
+def migrated(
+    document: dict[str, Any], fingerprint: Callable[[HeadMoves], str]
+) -> tuple[dict[str, Any], HeadMoves]:
+    """The plan for today's graphs, and the way to make the graph whose nodes it indexes.
+    `fingerprint` is that of the caller's program, for each such way."""
+    made_for = document["made_for"]
+    for heads in (HeadMoves.CURRENT, HeadMoves.NONE):
+        if fingerprint(heads) == made_for.get("program"):
+            return document, heads
+    with contextlib.suppress(Exception):  # That graph is wrong, and may be beyond making.
+        if fingerprint(HeadMoves.BOTH_OPERANDS) == made_for.get("program"):
+            made_for = made_for | {"program": fingerprint(HeadMoves.CURRENT)}
+    return document | {"made_for": made_for}, HeadMoves.CURRENT
+
+
 def confirm(document: dict[str, Any], problem: Problem, budget: Any) -> Fit:
     """The saved plan, compiled once here to see that it still fits: `budget` if that is a size or
     `"device"`, and otherwise the one that it was made for."""
@@ -95,16 +114,37 @@ def confirm(document: dict[str, Any], problem: Problem, budget: Any) -> Fit:
     if budget == "device":
         budget = problem.subject.target.memory_limit(problem.resident, problem.spans_processes)
     budget = budget if isinstance(budget, int) else document["budget_bytes"]
-    choice = saved_choice(document)
-    memory = checker.measure(choice)
-    # The plain program is only reported, so the figure from when the plan was made will do.
-    checker.assume(checker.plain, Memory(*document["plain"]))
+    found = _as_saved(document, problem, checker, budget) or fit(problem, budget or "min")
+    memory = found.checker.measure(found.candidate.choice)
     if not memory.fits(memory.peak if budget is None else budget):
+        target, verdict = (
+            problem.subject.target,
+            "over its budget. Give a larger budget, or plan again",
+        )
+        if memory.exceeds(target.room):
+            verdict = "more than the device holds, so no budget works for it there. Plan again"
+        needed = format_bytes(memory.peak, round_up=True)
         raise BudgetError(
             f"{problem.caller}: the plan {document['name']} was made for {document['target']}, and "
-            f"needs {format_bytes(memory.peak, round_up=True)} on {problem.subject.target.name}, "
-            "which is over its budget or the device's memory. Give a larger budget, or plan again.",
+            f"needs {needed} on {target.name}, which is {verdict}.",
             memory.peak,
         )
-    candidate = Candidate(memory.temporaries, document["overhead"], choice)
-    return Fit(candidate, budget, checker, problem)
+    return found
+
+
+def _as_saved(
+    document: dict[str, Any], problem: Problem, checker: Checker, budget: int | None
+) -> Fit | None:
+    """None, after a warning, if the plan cannot be built here."""
+    choice = saved_choice(document)
+    try:
+        memory = checker.measure(choice)
+    except BrokenChoice as raised:
+        broken = raised
+    else:
+        # The plain program is only reported, so the figure from when the plan was made will do.
+        checker.assume(checker.plain, Memory(*document["plain"]))
+        candidate = Candidate(memory.temporaries, document["overhead"], choice)
+        return Fit(candidate, budget, checker, problem)
+    blame(broken, problem.graph_for(choice.microbatches))
+    return None

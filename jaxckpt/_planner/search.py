@@ -65,14 +65,19 @@ class Search:
         """The frontier for `profile`, leanest first. Equal graphs are searched once."""
         if not profile.costs:
             return [PLAIN]
-        key = (profile.graph.fingerprint, profile.active, context)
+        graph = profile.graph
+        key = (graph.fingerprint, profile.active, frozenset(graph.cotangents), context)
         if key not in self._found:
-            self._found[key] = _GraphSearch(self, profile, context).options()
+            kept = profile.residual_bytes
+            self._found[key] = [PLAIN._replace(kept=kept, peak=kept)]
+            if not graph.faults.bans(Segment):  # Every other lever is built on checkpoints.
+                with graph.faults.tolerated("searching", graph.nodes):
+                    self._found[key] = _GraphSearch(self, profile, context).options()
         return self._found[key]
 
     def allowed(self, profile: Profile, trips: int) -> list[bool]:
         """For each node, whether it may run again."""
-        allowed = [not cost.runs_once for cost in profile.costs]
+        allowed = [not pinned for pinned in _pinned(profile)]
         if self.thresholds is None:
             return allowed
         cheap = self.thresholds.allowed(profile, self.target, trips)
@@ -113,9 +118,8 @@ class _GraphSearch:
             self.sets = [least_saves(profile, search.target, allowed)]
         # Saving its result would not keep such a node from running again in a checkpoint.
         barred = [
-            cost.runs_once
-            or (not may and cost.kind is Kind.HEAVY and (cost.reruns or bool(cost.bodies)))
-            for may, cost in zip(allowed, profile.costs, strict=True)
+            pinned or (not may and cost.kind is Kind.HEAVY and (cost.reruns or bool(cost.bodies)))
+            for may, pinned, cost in zip(allowed, _pinned(profile), profile.costs, strict=True)
         ]
         alone = [bars or bool(c.bodies) for bars, c in zip(barred, profile.costs, strict=True)]
         self.cuts = choose_cuts(profile, self.sets[min(2, len(self.sets) - 1)], alone)
@@ -171,7 +175,8 @@ class _GraphSearch:
             def inner_moves(around: Around | None) -> list[Moves]:
                 return self._with_levers(segments, around, slices=around is not None)
 
-            add_slices(moves, self._setting(), inner_moves, self.nest_cuts, most_flops)
+            with self.profile.graph.faults.tolerated("estimating slices", self.profile.graph.nodes):
+                add_slices(moves, self._setting(), inner_moves, self.nest_cuts, most_flops)
         if self.search.thresholds is None:
             # Nests that end early are moves for those that end later, which gives deeper levels.
             for end in self.nest_cuts[1:]:
@@ -208,7 +213,9 @@ class _GraphSearch:
             ],
         )
         if self.search.offload:
-            self._add_offloads(moves, start, closed[spans], sets, rows[spans, sets])
+            graph = self.profile.graph
+            with graph.faults.tolerated("estimating offloads", [graph.nodes[self.cuts[start]]]):
+                self._add_offloads(moves, start, closed[spans], sets, rows[spans, sets])
         if self.search.thresholds is not None:
             # What the thresholds allow is recomputed, so only the rest stays plain. A whole body
             # may too, for when the loop around it is nested.
@@ -290,8 +297,11 @@ class _GraphSearch:
         context = Context(trips, copies, True, True, tuple(carries), slices, around)
         crossing = self.spans.crossing[start, start + 1]
         beside = self.floor[at] - cost.scratch_bytes
+        faults = self.profile.graph.faults
         for lever in LEVERS:
-            if lever.handles(node):
+            if not lever.handles(node) or faults.bans(lever.step, node):
+                continue
+            with faults.tolerated("estimating a loop or a call", [node]):
                 found = lever.options(_Site(self.search, context, at, node, cost))
                 best = best_options(found, lambda o: o.peak, 64)
                 best += best_options(found, lambda o: o.kept + 1e-3 * o.peak, 16)
@@ -314,6 +324,12 @@ class _GraphSearch:
             return (Segment(first, stop, (), inner.recipe(start, point), ordered=self.ordered),)
 
         moves.add([end] * len(rows), rows, [functools.partial(recipe, point) for point in points])
+
+
+def _pinned(profile: Profile) -> list[bool]:
+    """For each node, whether it must stay out of every checkpoint."""
+    bans, nodes = profile.graph.faults.bans, profile.graph.nodes
+    return [c.runs_once or bans(Segment, n) for n, c in zip(nodes, profile.costs, strict=True)]
 
 
 def _bodies_key(node: Node) -> tuple[str, ...]:

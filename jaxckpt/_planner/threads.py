@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxckpt._dtypes import wide
+from jaxckpt._dtypes import is_coarse, wide
 from jaxckpt._graph.axes import Part
 from jaxckpt._graph.costs import Profile
 from jaxckpt._graph.ir import nbytes
 from jaxckpt._graph.primitives import Kind
 from jaxckpt._graph.regions import Axes, Region, Seed, overlap
+from jaxckpt._planner.recipe import Slices
 from jaxckpt._planner.segments import Spans, gradient_bytes
-from jaxckpt._planner.slicing import may_go_early
 from jaxckpt._targets.hardware import Hardware
 
 _LEAD = 6  # A span may start this many cuts before its axis does, and make its operands again.
@@ -79,6 +79,10 @@ class Thread:
         reads = self._measure_loop()
         self._measure_around(reads)
         self._measure_shared(reads)
+        graph = setting.profile.graph
+        for at in range(self.cuts[0], self.cuts[-1]):
+            if graph.faults.bans(Slices, graph.nodes[at]):
+                self.lengths[self._between(at)] = 1
 
     def _between(self, at: int) -> int:
         return int(self.cuts.searchsorted(at, "right")) - 1
@@ -100,6 +104,9 @@ class Thread:
                     size = graph.sizes[value] + profile.costs[at].residual_bytes
                     self.largest[here] = max(self.largest[here], size)
             for value in whole:
+                # An 8-bit gradient is too coarse to sum from parts.
+                if value in profile.active and is_coarse(graph.avals[value].dtype):
+                    self.lengths[here] = 1
                 if value not in self.axes.formulas and graph.sizes[value] > _SMALL_BYTES:
                     reads.setdefault(value, set()).add(here)
         return reads
@@ -174,15 +181,16 @@ class Thread:
 
     @functools.cached_property
     def _never_early(self) -> set[int]:
-        graph = self.setting.profile.graph
-        return {at for at in self.region.ways if not may_go_early(graph, graph.nodes[at])}
+        nodes = self.setting.profile.graph.nodes
+        return {at for at in self.region.ways if not self.axes.linearity(nodes[at]).at_any_scale}
 
     @functools.cached_property
     def _closing(self) -> list[int]:
-        """The nodes that make a differentiated scalar sum."""
+        """The nodes that make a differentiated scalar sum whose cotangent is known."""
         profile, states = self.setting.profile, self.region.states
         scalars = (v for v in states if states[v] is Part.SUM and not profile.graph.avals[v].shape)
-        return [self.axes.makers[value] for value in profile.active.intersection(scalars)]
+        known = filter(profile.graph.cotangents.get, scalars)
+        return [self.axes.makers[value] for value in profile.active.intersection(known)]
 
 
 def _repeated(profile: Profile, region: Region, at: int, hardware: Hardware) -> np.ndarray:
@@ -192,11 +200,12 @@ def _repeated(profile: Profile, region: Region, at: int, hardware: Hardware) -> 
         passes = 1 if profile.active.isdisjoint(node.outputs) else 3
         return passes * np.array([cost.seconds, float(cost.flops)])
     if cost.bodies and way.inside:
+        none = np.zeros(2)  # A branch may have no node at all.
         bodies = [
-            sum(_repeated(body, inner.region, i, hardware) for i in range(len(body.costs)))
+            sum((_repeated(body, inner.region, i, hardware) for i in range(len(body.costs))), none)
             for body, inner in zip(cost.bodies, way.inside.passages, strict=True)
         ]
-        return node.trips * np.max(bodies, 0) + np.zeros(2)
+        return node.trips * np.max(bodies, 0)
     whole = (v for v, state in zip(node.inputs, way.inputs, strict=True) if state is None)
     traffic = 2 * sum(profile.graph.sizes[value] for value in whole) * (cost.kind > Kind.CHEAP)
     launches = 3 * (cost.kind >= Kind.COSTLY) * hardware.launch_seconds(node.name)
@@ -222,5 +231,6 @@ def find_threads(setting: Setting) -> list[Thread]:
         worth = long and max(sizes[at] for at in inside) >= least
         region = axes.region(ways, range(cuts[first], cuts[last])) if worth else None
         if region and not (setting.around and overlap(setting.around.region, region)):
-            threads.append(Thread(setting, seed, first, last, region))
+            with graph.faults.tolerated("estimating slices", [graph.nodes[seed.node]]):
+                threads.append(Thread(setting, seed, first, last, region))
     return threads

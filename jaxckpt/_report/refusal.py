@@ -11,8 +11,16 @@ from jaxckpt._sizes import format_bytes
 
 def refusal(budget: int | None, least: Memory, problem: Problem, checker: Checker) -> str:
     fixed, needed = least.peak - least.temporaries, format_bytes(least.peak, round_up=True)
-    verdict = f"even the leanest plan needs {needed}, and the compiler refuses it for this device."
-    if budget is not None and not least.refused:
+    target = problem.subject.target
+    too_large = least.exceeds(target.room)
+    if too_large or budget is None:
+        why = (
+            "the compiler refuses" if least.refused else f"exceeds its {format_bytes(target.room)}"
+        )
+        verdict = (
+            f"no budget works on {target.name}: even the leanest plan needs {needed}, which {why}."
+        )
+    else:
         verdict = (
             f"{format_bytes(budget)} is too small; the smallest budget that works is "
             f"{needed} ({least.peak} bytes)."
@@ -57,6 +65,5 @@ def refusal(budget: int | None, least: Memory, problem: Problem, checker: Checke
         advice = "Try a smaller batch or a narrower dtype"
     if checker.offloads_in_vain:
         sentences.append(CANNOT_OFFLOAD)
-    too_large = least.exceeds(problem.subject.target.room)
     otherwise = "use more or larger devices" if too_large else 'take that budget with "min"'
     return " ".join([*sentences, f"{advice}, or {otherwise}."])

@@ -10,11 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._config import Config, MemoryOptimizationConfig
+from jaxckpt._config import Config
 from jaxckpt._dtypes import cast_floats, wide
 from jaxckpt._errors import FunctionError
 from jaxckpt._graph.costs import Profiler
-from jaxckpt._graph.trace import trace
+from jaxckpt._graph.faults import Faults
+from jaxckpt._graph.heads import HeadMoves
+from jaxckpt._graph.primitives import makes_checks
+from jaxckpt._graph.trace import Trace, trace
 from jaxckpt._loss import Loss, check_scalar, check_weight
 from jaxckpt._planner import rewrite
 from jaxckpt._planner.recipe import Recipe
@@ -61,7 +64,13 @@ class Objective:
         shards: TrainState | None,
         config: Config,
         target: Target,
+        faults: Faults,
+        heads: HeadMoves,
     ) -> None:
+        def trace_call(fun: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
+            traced = trace(fun, args, kwargs, config.memory, "train_step")
+            return dataclasses.replace(traced, faults=faults, heads=heads)
+
         def normalized(params: Any, batch: Any, **given: Any) -> Loss:
             before = jax.tree.leaves(given.get("model_state"))
             with _explaining_manual_axis():
@@ -77,19 +86,24 @@ class Objective:
             return Loss(value, weight, metrics, changed)
 
         normalized.__name__ = getattr(loss_fn, "__name__", "the loss")
-        memory, args = config.memory, (state.params, batch)
+        args = (state.params, batch)
         given = _keywords(state.key, state.model_state)
         fun: Callable[..., Loss] = normalized
         if shards is not None:
-            fun = _on_shards(normalized, shards, memory)
+            fun = _on_shards(normalized, shards, trace_call)
         _check_keywords(loss_fn, given)
-        traced = trace(fun, args, given, memory, "train_step")
+        traced = trace_call(fun, args, given)
         graph = traced.graph
         varied = set(graph.inputs[: len(jax.tree.leaves(state.params))])
         self.profile = Profiler(target).profile(graph, varied, set(graph.outputs[:1]))
         # What it was traced on is of no further use, and holds tracers.
         self._trace = dataclasses.replace(traced, arrays=[], replays=self.profile.closure is None)
         self.shapes: Loss = self._trace.result_shapes
+        self.has_checks = makes_checks(traced.jaxpr)
+
+    def loss(self, recipe: Recipe, state: TrainState, batch: Any, key: jax.Array | None) -> Loss:
+        arrays = jax.tree.leaves(((state.params, batch), _keywords(key, state.model_state)))
+        return rewrite.run(self._trace, recipe, arrays)
 
     def forward(
         self, recipe: Recipe, state: TrainState, batch: Any, key: jax.Array | None
@@ -97,8 +111,7 @@ class Objective:
         """`jax.vjp` of the loss's value, times the loss scale if `state` has one."""
 
         def scaled(params: Any) -> tuple[jax.Array, Loss]:
-            arrays = jax.tree.leaves(((params, batch), _keywords(key, state.model_state)))
-            loss = rewrite.run(self._trace, recipe, arrays)
+            loss = self.loss(recipe, state.replace(params=params), batch, key)
             scale = state.loss_scale
             return loss.value if scale is None else times(loss.value, scale.scale), loss
 
@@ -106,7 +119,7 @@ class Objective:
 
 
 def _on_shards(
-    loss_fn: Callable[..., Loss], shards: TrainState, memory: MemoryOptimizationConfig
+    loss_fn: Callable[..., Loss], shards: TrainState, trace_call: Callable[..., Trace]
 ) -> Callable[..., Loss]:
     """`loss_fn`, for one device's parts of the leaves that `shards` has sharded over `"data"`."""
     if all(data_dimension(x) is None for x in jax.tree.leaves((shards.params, shards.model_state))):
@@ -127,7 +140,7 @@ def _on_shards(
             given["model_state"] = jax.tree.map(as_shard, given["model_state"], shards.model_state)
         call = (jax.tree.map(as_shard, params, shards.params), batch), given
         args, kwargs = jax.eval_shape(lambda: jax.tree.map(whole, call))
-        traced, leaves = trace(loss_fn, args, kwargs, memory, "train_step"), jax.tree.leaves(call)
+        traced, leaves = trace_call(loss_fn, args, kwargs), jax.tree.leaves(call)
         graph, shapes = traced.graph, traced.result_shapes
         for at, (path, leaf) in enumerate(by_path(given.get("model_state"), "model_state").items()):
             if at in shapes.model_state and isinstance(leaf, Shard):

@@ -1,6 +1,7 @@
 """Choosing a step's microbatches and recipe: by the budget if it has one, else by its strategy."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax
 from jaxckpt._dtypes import wide
 from jaxckpt._plan import fit_or_refuse
 from jaxckpt._planner import estimate, saved
+from jaxckpt._planner.blame import built, despite_faults
 from jaxckpt._planner.check import Checker, Subject
 from jaxckpt._planner.fit import Fit, Problem, candidates
 from jaxckpt._planner.ladder import Candidate
@@ -36,10 +38,6 @@ def plan_step(program: Program, resident: int, document: dict[str, Any] | None) 
         strategy = GradientCheckpointingStrategy.DISABLED
     elif config.accumulation is GradientAccumulationStrategy.CHECKPOINTING:
         strategy = GradientAccumulationStrategy.CHECKPOINTING
-    if document is not None:
-        saved.check_identity(document, identity(program, None), "train_step")
-        split = saved.saved_choice(document).microbatches
-        saved.check_identity(document, identity(program, split), "train_step")
     profile, states = program.objective(count).profile, 2 - memory.enable_in_place_operations
     subject = Subject(
         program.trace,
@@ -62,17 +60,37 @@ def plan_step(program: Program, resident: int, document: dict[str, Any] | None) 
         optimizer_bytes=device_bytes(
             [x for x in jax.tree.leaves(program.state.opt_state) if x.shape]
         ),
+        profile_for=lambda count: program.objective(count).profile,
     )
+    if automatic:
+        problem = dataclasses.replace(problem, more=lambda flops: _splits(program, problem, flops))
     if document is not None:
         return saved.confirm(document, problem, memory.max_memory_usage)
-    if memory.max_memory_usage is None and not automatic:
+    if memory.max_memory_usage is not None or automatic:
+        return fit_or_refuse(problem, memory)
+    checker = Checker(subject)
+
+    def by_strategy() -> Fit:
         option = PLAIN
         if profile.closure is None:
             option = estimate.by_strategy(profile, program.target, strategy, memory)
-        return Fit(problem.candidate(option), None, Checker(subject), problem)
-    if automatic:
-        problem = dataclasses.replace(problem, more=lambda flops: _splits(program, problem, flops))
-    return fit_or_refuse(problem, memory)
+        candidate = problem.candidate(option)
+        built(candidate.choice, checker.lower)
+        return Fit(candidate, None, checker, problem)
+
+    return despite_faults(by_strategy, problem.graph_for)
+
+
+def as_saved_for(program: Program, document: dict[str, Any]) -> tuple[Program, dict[str, Any]]:
+    """The program whose graph a saved plan indexes, and the plan, migrated to it."""
+    saved.check_identity(document, identity(program, None), "train_step")
+    count = saved.saved_choice(document).microbatches
+    with_heads = functools.cache(lambda heads: dataclasses.replace(program, heads=heads))
+    document, heads = saved.migrated(
+        document, lambda heads: identity(with_heads(heads), count)["program"]
+    )
+    saved.check_identity(document, identity(with_heads(heads), count), "train_step")
+    return with_heads(heads), document
 
 
 def identity(program: Program, count: int | None) -> saved.Identity:

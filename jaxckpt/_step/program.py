@@ -7,12 +7,15 @@ from typing import Any
 
 import jax
 import optax
+from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt._config import Config
-from jaxckpt._errors import FunctionError
+from jaxckpt._errors import ConfigError, FunctionError
+from jaxckpt._graph.faults import Faults
+from jaxckpt._graph.heads import HeadMoves
 from jaxckpt._planner import estimate
-from jaxckpt._planner.recipe import Choice
+from jaxckpt._planner.recipe import Choice, Recipe
 from jaxckpt._shardings import spec_of
 from jaxckpt._step.combine import Combiner, Group
 from jaxckpt._step.microbatches import Split
@@ -24,7 +27,10 @@ from jaxckpt._step.update import GRADIENT, Metrics, update
 from jaxckpt._strategies import GradientAccumulationStrategy, GradSyncStrategy
 from jaxckpt._sync.gradient import Sync
 from jaxckpt._targets.target import Target
-from jaxckpt._trees import difference
+from jaxckpt._trees import difference, flatten
+from jaxckpt._verify import Comparison, loss_and_others
+
+CHECKS = "jaxckpt.checks"  # Among the metrics, for a loss that calls `checkify.check`.
 
 
 @dataclasses.dataclass
@@ -38,7 +44,9 @@ class Program:
     placement: Placement
     state: TrainState
     batch: Any
-    _objectives: dict[int, Objective] = dataclasses.field(default_factory=dict)
+    faults: Faults
+    heads: HeadMoves = HeadMoves.CURRENT
+    _objectives: dict[int, Objective] = dataclasses.field(default_factory=dict, init=False)
 
     def split(self, count: int) -> Split:
         return Split.of(self.batch, count, self.placement)
@@ -52,7 +60,9 @@ class Program:
         def capture(state: TrainState, batch: Any) -> None:
             rows = split.take(batch, 0, size)
             shards = self.state if self._sync is not None else None
-            objective = Objective(self.loss_fn, state, rows, shards, self.config, self.target)
+            objective = Objective(
+                self.loss_fn, state, rows, shards, self.config, self.target, self.faults, self.heads
+            )
             self._objectives[size * split.blocks] = objective
 
         if size * split.blocks not in self._objectives:
@@ -117,11 +127,50 @@ class Program:
                 metrics[GRADIENT] = self._like_params(metrics[GRADIENT])
             return state, metrics
 
-        donated = (0,) if self.config.memory.enable_in_place_operations else ()
+        def checked_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+            error, (state, metrics) = checkify.checkify(train_step)(state, batch)
+            return state, metrics | {CHECKS: error}
+
+        # A check that fails is an exception, after which the caller has only the old state.
+        checks = self.objective(choice.microbatches).has_checks
+        donated = (0,) if self.config.memory.enable_in_place_operations and not checks else ()
         state = self.state_for(choice)
         shardings = jax.tree.map(lambda shape: shape.sharding, state), None
-        step = jax.jit(train_step, donate_argnums=donated, out_shardings=shardings)
+        fun = checked_step if checks else train_step
+        step = jax.jit(fun, donate_argnums=donated, out_shardings=shardings)
         return step.trace(state, self.batch)
+
+    def comparison(self, choice: Choice, state: TrainState, batch: Any) -> Comparison:
+        """The loss on the first microbatch as the step runs it, with its recipe and without."""
+        split, objective = self.split(choice.microbatches), self.objective(choice.microbatches)
+        if not self.target.present:
+            raise ConfigError(
+                f"plan.verify: the step is planned for {self.target.name}, which is not here. "
+                "Verify it there, or give the parameters and a batch to check the loss alone."
+            )
+        if problem := difference((state, batch), "arguments", (self.state, self.batch), "planned"):
+            raise ConfigError(
+                f"plan.verify: {problem}. Give a state and a batch like those of step.plan."
+            )
+        leaves, treedef = flatten(state.params)
+        bare = dataclasses.replace(self, state=self.state.replace(opt_state=None))
+
+        def on_device(recipe: Recipe, state: TrainState, batch: Any) -> Any:
+            loss = objective.loss(recipe, state, split.take(batch, 0, split.sizes[0][1]), state.key)
+            results = loss_and_others(loss)
+            stacked = self.placement.data_parallel and not self.placement.replicas
+            return jax.tree.map(lambda x: x[None], results) if stacked else results
+
+        def loss(recipe: Recipe, params: list[Any], rest: Any) -> Any:
+            run = bare._on_each_device(functools.partial(on_device, recipe), P(DATA))
+            values, others = run(rest[0].replace(params=treedef.unflatten(params)), rest[1])
+            return values.mean(), others
+
+        if self.placement.data_parallel:
+            batch = jax.device_put(batch, jax.tree.map(lambda x: x.sharding, self.batch))
+        planned, plain = (functools.partial(loss, recipe) for recipe in (choice.recipe, ()))
+        rest = state.replace(params=None, opt_state=None), batch
+        return Comparison(planned, plain, leaves, rest, types={}, context=self.placement.context)
 
     def state_for(self, choice: Choice) -> TrainState:
         """The shapes of the state, as the program of `choice` takes and returns it."""

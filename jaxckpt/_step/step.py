@@ -12,14 +12,15 @@ from jax.sharding import Mesh
 
 from jaxckpt._config import Config, memory_settings, replace, to_settings
 from jaxckpt._errors import ConfigError, JaxckptError
+from jaxckpt._graph.faults import Faults
 from jaxckpt._plan import Plan, make_plan
 from jaxckpt._planner.saved import read
 from jaxckpt._shardings import device_bytes
 from jaxckpt._snapshots.store import GradientCheckpointer
 from jaxckpt._step.objective import in_compute_dtype
 from jaxckpt._step.placement import Placement, check_mesh
-from jaxckpt._step.planning import identity, plan_step
-from jaxckpt._step.program import Program
+from jaxckpt._step.planning import as_saved_for, identity, plan_step
+from jaxckpt._step.program import CHECKS, Program
 from jaxckpt._step.recording import Recorder
 from jaxckpt._step.replicas import drift
 from jaxckpt._step.start import first_state
@@ -29,6 +30,7 @@ from jaxckpt._strategies import GradSyncStrategy
 from jaxckpt._targets.target import Target, find_target
 from jaxckpt._trees import Skeleton, by_path, flatten, is_array, split_arrays
 from jaxckpt._update import with_extra_args
+from jaxckpt._verify import Comparison
 
 OTHER_MODEL = (
     "train_step: this step was started with a model of another structure or mode. "
@@ -40,9 +42,11 @@ class _Planned:
     """The step for one shape of state and batch. Each part is made when it is first asked for."""
 
     def __init__(self, program: Program, resident: int, document: dict[str, Any] | None) -> None:
-        self.program = program
         with program.placement.context():
+            if document is not None:
+                program, document = as_saved_for(program, document)
             self.found = plan_step(program, resident, document)
+        self.program = program
         self.choice = self.found.candidate.choice
 
     @functools.cached_property
@@ -50,7 +54,17 @@ class _Planned:
         program, count = self.program, self.choice.microbatches
         profile, made_for = program.objective(count).profile, identity(program, count)
         with program.placement.context():
-            return make_plan(program.loss_fn, profile, self.found, program.config.memory, made_for)
+            memory = program.config.memory
+            plan = make_plan(program.loss_fn, profile, self.found, memory, made_for, program.heads)
+        choice = self.choice
+
+        def compare(planned: Callable[..., Any], args: Any, kwargs: Any) -> Comparison:
+            if len(args) == 2 and isinstance(args[0], TrainState) and not kwargs:
+                _check_usable(args[0])
+                return program.comparison(choice, *args)
+            return plan._compare(planned, args, kwargs)
+
+        return dataclasses.replace(plan, _compare=compare)
 
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
@@ -96,6 +110,7 @@ class TrainStep:
             find_target(target)
         self._planned: dict[object, _Planned] = {}
         self._recent: dict[object, _Planned] = {}
+        self._faults = Faults("train_step")
         self._recorder = None if config.snapshots is None else Recorder(config)
 
     @property
@@ -141,6 +156,8 @@ class TrainStep:
         if self._recorder is not None:
             self._recorder.make_room()
         state, metrics = self._run(state, batch)
+        if CHECKS in metrics:
+            metrics.pop(CHECKS).throw()
         if self._recorder is not None:
             grads, updates = metrics.pop(GRADIENT), metrics.pop(UPDATES)
             self._recorder.offer(grads, metrics["grad_norm"], metrics["skipped"], updates)
@@ -203,7 +220,7 @@ class TrainStep:
         if key not in self._planned:
             parts = self._loss_fn, self._optimizer, self.config, target, placement
             arrays = [x for x in jax.tree.leaves((state, batch)) if isinstance(x, jax.Array)]
-            program = Program(*parts, *shapes)
+            program = Program(*parts, *shapes, self._faults)
             self._planned[key] = _Planned(program, device_bytes(arrays), self._saved)
         return self._planned[key]
 

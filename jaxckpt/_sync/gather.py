@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jaxckpt import _compat
 from jaxckpt._dtypes import wide
 from jaxckpt._graph.ir import Graph, Node
+from jaxckpt._graph.linearity import OWN_GATHER
 from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind, runs_once
 from jaxckpt._graph.rebuild import recall, rescan, scan_operands
-from jaxckpt._graph.regions import OWN_GATHER
 
 _PICKS = ("slice", "dynamic_slice", "squeeze", "unstack")
 _MOST_WAITING = 8  # What waits is repeated at each use.

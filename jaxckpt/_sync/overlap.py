@@ -116,10 +116,10 @@ class _Pass:
             return operands
         self._flush()  # What is ready need not wait for a whole loop.
         if node.name == "remat2":
-            barred = np.broadcast_to(node.eqn.params["prevent_cse"], len(operands))
+            barred = np.broadcast_to(node.params["prevent_cse"], len(operands))
             held = iter(jax.lax.optimization_barrier([*itertools.compress(operands, barred)]))
             operands = [next(held) if bar else x for x, bar in zip(operands, barred, strict=True)]
-            return self.overlap.run(node.eqn.params["jaxpr"], operands, sums)
+            return self.overlap.run(node.params["jaxpr"], operands, sums)
         consts, carry, xs = scan_operands(node, operands)
 
         def trip(carry: list[Any], rows: tuple[list[Any], Sums]) -> list[Any]:
