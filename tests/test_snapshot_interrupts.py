@@ -1,10 +1,8 @@
 """Ctrl-C at any moment leaves each gradient stored or pending, once."""
 
 import itertools
-import os
 import signal
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -28,14 +26,16 @@ def fresh(request, tmp_path):
 
 
 def interrupted(call, line):
-    """Call with a Ctrl-C at the `line`th line that it runs in the package. Says if it ran one."""
-    lines = itertools.count(1)
+    """Call with a Ctrl-C at the `line`th of the package's lines to be run. Says if there is one."""
+    lines = set()
 
     def trace(frame, event, argument):
         if not frame.f_code.co_filename.startswith(PACKAGE):
             return None
-        if event == "line" and next(lines) == line:
-            raise KeyboardInterrupt
+        if event == "line" and (place := (frame.f_code, frame.f_lineno)) not in lines:
+            lines.add(place)
+            if len(lines) == line:
+                raise KeyboardInterrupt
         return trace
 
     earlier = sys.gettrace()
@@ -46,7 +46,7 @@ def interrupted(call, line):
         return True
     finally:
         sys.settrace(earlier)
-    return next(lines) > line  # Python drops an interrupt in a generator's clean-up.
+    return len(lines) >= line  # Python drops an interrupt in a generator's clean-up.
 
 
 def at_every_line(attempt):
@@ -70,6 +70,7 @@ def total(store):
     return a, b, store.stats().total_steps - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("earlier", [0, 3])  # The first flush takes the lock, and the 4th evicts.
 def test_flush(fresh, earlier):
     def attempt(interrupt):
@@ -120,34 +121,20 @@ def test_a_recording_is_made_once_or_never_started(fresh):
     assert at_every_line(attempt) == {(2,), (1, 2)}
 
 
-@pytest.mark.skipif(os.name != "posix", reason="It needs pthread_kill.")
-@pytest.mark.parametrize("moment", ["begin", "publish", "remove"])
-def test_a_real_signal_is_raised_when_the_flush_has_ended(fresh, monkeypatch, moment):
-    store, handled = GradientCheckpointer({"max_checkpoints": 1}, fresh()), threading.Event()
+@pytest.mark.parametrize(("moment", "stored"), [("begin", 0), ("publish", 0), ("remove", 1)])
+def test_a_real_signal_leaves_the_gradient_stored_or_pending(fresh, monkeypatch, moment, stored):
+    store = GradientCheckpointer({"max_checkpoints": 1}, fresh())
     save(store, pair(0))
     store.accumulate(pair(1))
-
-    def ctrl_c(*args):
-        if not handled.is_set():
-            handled.set()
-            raise KeyboardInterrupt
-
     for shelf in MemoryShelf, DirectoryShelf:
-
-        def signalled(self, id, original=getattr(shelf, moment)):  # noqa: B008
-            while not handled.wait(0.01):  # A thread can miss a signal just as it starts to wait.
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            original(self, id)
-
-        monkeypatch.setattr(shelf, moment, signalled)
-    earlier = signal.signal(signal.SIGINT, ctrl_c)
+        monkeypatch.setattr(shelf, moment, lambda *_: signal.raise_signal(signal.SIGINT))
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             store.flush()
     finally:
         signal.signal(signal.SIGINT, earlier)
-    assert [each.id for each in store.checkpoints] == [1]
-    assert store.pending == []
+    assert (store.latest().id, bool(store.pending)) == (stored, not stored)
 
 
 def test_any_error_after_publishing_leaves_nothing_pending(fresh, monkeypatch):

@@ -18,6 +18,7 @@ from jaxckpt._snapshots.peers import Peers
 from jaxckpt._snapshots.pending import Pending
 from jaxckpt._snapshots.reading import Leaf, read
 from jaxckpt._snapshots.shelves import MANIFEST, DirectoryShelf, MemoryShelf, Shelf
+from jaxckpt._snapshots.threads import uninterrupted
 from jaxckpt._snapshots.values import distance
 from jaxckpt._snapshots.writing import Writer
 
@@ -39,7 +40,7 @@ class Archive:
         self.shared = directory is not None
         self.shelf: Shelf = DirectoryShelf(directory) if self.shared else MemoryShelf()
         self.channel = self.shelf.name
-        self._writing = threading.Lock()
+        self._writing = threading.RLock()  # Ctrl-C can land just before its release.
         # What a writer remembers, in case its directory is deleted.
         self._expected: list[int] = []  # The ids that should be on the shelf.
         self._next_id = self._total_steps = 0
@@ -167,13 +168,13 @@ class Archive:
             writer = Writer(pending, self._config, peers)
             manifest = heads[0] | writer.write(functools.partial(shelf.write, id), self.shared)
             peers.each(publish)
+            uninterrupted(pending.clear)
         except BaseException:
             if keeper and shelf.locked():  # With no lock, `id` may be another writer's.
                 shelf.abandon(id)
                 if id in shelf.ids():  # The error came after it was published.
-                    pending.clear()
+                    uninterrupted(pending.clear)
             raise
-        pending.clear()
         self._next_id, self._total_steps = id + 1, manifest["total_steps"]
         return manifests.describe(manifest)
 

@@ -100,7 +100,8 @@ class DirectoryShelf:
         self._root.mkdir(parents=True, exist_ok=True)
         for path in made:
             _sync_directory(path.parent)
-        lock = filelock.FileLock(self._lock_path, thread_local=False)
+        # It is kept before it is taken, so that after Ctrl-C the next call can let go of it.
+        lock = self._lock = filelock.FileLock(self._lock_path, thread_local=False)
         try:
             try:
                 lock.acquire(timeout=0)
@@ -111,12 +112,13 @@ class DirectoryShelf:
             raise SnapshotError(
                 f"Another writer is using {self.name}. Close it, or use another directory."
             ) from None
-        self._lock, self._locked_file = lock, self._lock_path.stat()
+        self._locked_file = self._lock_path.stat()
 
     def unlock(self) -> None:
+        self._locked_file = None
         if self._lock is not None:
             self._lock.release()
-            self._lock = self._locked_file = None
+            self._lock = None
 
     def begin(self, id: int) -> None:
         for name in filter(_UNFINISHED.fullmatch, os.listdir(self._root)):

@@ -7,8 +7,7 @@ import numbers
 import os
 import threading
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -28,8 +27,6 @@ from jaxckpt._snapshots.threads import uninterrupted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_T = TypeVar("_T")
 
 
 class Stats(dict[str, Any]):
@@ -64,18 +61,20 @@ class GradientCheckpointer:
         self._pool = Pool(memory_settings(memory))
         keep_replicas = not self._archive.shared
         self._pending = Pending(self.config.accumulation_mode, self._pool, keep_replicas)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # Ctrl-C can land just before its release.
 
     def accumulate(self, grads: Any, weight: float = 1.0) -> None:
         """Add a copy of a pytree, whole or in part. Only `WEIGHTED_MEAN` reads `weight`."""
         weight = _weight(weight)
         terms = self._pending.fetch(grads)  # Other threads need not wait for this one's device.
-        self._atomically(lambda: self._pending.add(terms, weight))
+        with self._lock:
+            uninterrupted(lambda: self._pending.add(terms, weight))  # Sums change in place.
 
     def flush(self, created_at: float | datetime.datetime | None = None) -> GradientCheckpoint:
         """Combine, clip and store what is pending, and evict the oldest snapshots."""
         self._settle()
-        return self._atomically(lambda: self._flush(created_at))
+        with self._lock:
+            return self._flush(created_at)
 
     def replay(self, id: int, like: Any = None) -> Any:
         """The gradients, verified: nested dicts, or in the structure and sharding of `like`."""
@@ -101,12 +100,14 @@ class GradientCheckpointer:
     @property
     def pending(self) -> list[str]:
         """The paths that are not yet flushed."""
-        return self._atomically(lambda: [total.path for total in self._pending.sums.values()])
+        with self._lock:
+            return [total.path for total in self._pending.sums.values()]
 
     def stats(self) -> Stats:
         """Counts and norms of what is kept, the leaves that are not finite, and the pool's use."""
         self._settle()
-        return self._atomically(self._stats)
+        with self._lock:
+            return uninterrupted(self._stats)
 
     def plot(self) -> "Figure":
         """A matplotlib figure of each leaf's norm over time, which names the most suspect ones."""
@@ -123,7 +124,9 @@ class GradientCheckpointer:
         try:
             self._settle()
         finally:
-            self._atomically(self._close)
+            with self._lock:
+                self._archive.close()
+                uninterrupted(self._pool.clear)
 
     def __enter__(self) -> Self:
         return self
@@ -133,15 +136,6 @@ class GradientCheckpointer:
 
     def _settle(self) -> None:
         """Wait for snapshots that are on their way. Only a step's recordings can be."""
-
-    def _atomically(self, work: Callable[[], _T]) -> _T:
-        """Call `work` while no other thread uses what is pending, and out of reach of Ctrl-C."""
-
-        def locked() -> _T:
-            with self._lock:
-                return work()
-
-        return uninterrupted(locked)
 
     def _flush(self, created_at: object) -> GradientCheckpoint:
         if not self._pending.sums:
@@ -168,10 +162,6 @@ class GradientCheckpointer:
             pool_misses=self._pool.misses,
             pool_bytes=self._pool.nbytes,
         )
-
-    def _close(self) -> None:
-        self._archive.close()
-        self._pool.clear()
 
 
 def _weight(value: Any) -> float:

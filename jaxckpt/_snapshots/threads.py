@@ -65,15 +65,23 @@ def parallel_map(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
             except BaseException as error:
                 errors.append(error)
 
-    helpers = []
-    with contextlib.suppress(RuntimeError):  # No thread starts at exit: the caller does it all.
-        for _ in range(min(_MOST, os.cpu_count() or 1, len(items)) - 1):
-            helper = threading.Thread(target=drain, name="jaxckpt-parts")
-            helper.start()
-            helpers.append(helper)
-    drain()
-    for helper in helpers:
-        helper.join()
+    count = min(_MOST, os.cpu_count() or 1, len(items)) - 1
+    helpers = [threading.Thread(target=drain, name="jaxckpt-parts") for _ in range(count)]
+    try:
+        with contextlib.suppress(RuntimeError):  # No thread starts at exit: the caller does it all.
+            for helper in helpers:
+                helper.start()
+        drain()
+        _join(helpers)
+    except BaseException as interrupt:  # No helper may go on writing after its flush has ended.
+        errors.append(interrupt)
+        _join(helpers)
     if errors:
         raise errors[0]
     return results
+
+
+def _join(threads: list[threading.Thread]) -> None:
+    for thread in threads:
+        if thread.is_alive():
+            thread.join()
