@@ -18,12 +18,6 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def no_slices(monkeypatch):
-    """For tests of the other levers, on models that slices would serve better."""
-    monkeypatch.setattr("jaxckpt._planner.search.add_slices", lambda *_: None)
-
-
-@pytest.fixture
 def compilations(monkeypatch):
     """The programs compiled ahead of time so far."""
     seen, original = [], jax.stages.Lowered.compile

@@ -6,6 +6,10 @@ import numpy as np
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak, temporaries
+from jaxckpt._graph.regions import Axes
+from jaxckpt._graph.trace import trace
+from jaxckpt._planner import rewrite
+from jaxckpt._planner.recipe import Slices
 
 EVERYTHING = jaxckpt.MemoryOptimizationConfig(checkpoint_memory_threshold=0)
 
@@ -49,6 +53,23 @@ def gradient(fun, *args):
 
 def assert_same_gradient(ours, plain, *args, tolerance=1e-4):
     assert error(gradient(ours, *args)(*args), gradient(plain, *args)(*args)) < tolerance
+
+
+def in_slices(fun, size, early=False, inner=lambda graph: (), start=0):
+    """`fun`, in slices of its longest axis that passes through all of it from node `start`."""
+
+    def sliced(*args):
+        program = trace(fun, args, {}, jaxckpt.MemoryOptimizationConfig(), "test")
+        graph, axes = program.graph, Axes.of(program.graph)
+        whole = [s for s in axes.threads() if axes.thread(s)[1] == len(graph.nodes)]
+        seed = max(whole, key=lambda seed: len(axes.thread(seed)[0]))
+        length = axes.region(axes.thread(seed)[0], range(start, len(graph.nodes))).length
+        scalar = graph.outputs[0] if early else None
+        step = Slices(start, len(graph.nodes), seed, length, size, ordered=True, fenced=True)
+        step = step._replace(inner=inner(graph), early=scalar)
+        return rewrite.run(program, (step,), program.arrays)
+
+    return sliced
 
 
 def check_plan(loss, *args, budget="min", tolerance=1e-4):

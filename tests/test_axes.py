@@ -1,5 +1,7 @@
 """Every way that the table and the analysis find is run in slices, against the whole."""
 
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,11 +10,12 @@ from jax import lax
 
 from jaxckpt import MemoryOptimizationConfig
 from jaxckpt._graph.axes import AXES, is_elementwise
-from jaxckpt._graph.primitives import equations
 from jaxckpt._graph.regions import Axes
 from jaxckpt._graph.trace import trace
 from jaxckpt._planner import rewrite
 from jaxckpt._planner.recipe import Slices
+from tests.fuzz.operations import Scope, operations, primitives_in
+from tests.fuzz.written import MESH_NEEDED
 from tests.models import normal
 
 KEY = jax.random.key(1)
@@ -90,6 +93,10 @@ CASES = {
     ),
     "scatter": (lambda x: x.at[:, 1].set(x[:, 0]).at[:, :, 2].add(1), {0}),
     "scatter by row": (lambda x: jax.vmap(lambda x, i: x.at[i].add(x))(x, INDICES), {0, 2}),
+    "NumPy's integers": (
+        lambda x: lax.transpose(x, np.array([2, 0, 1])).sum(np.int64(0)),
+        {0, 1, 2},
+    ),
     "edges": (lambda x: jnp.pad(x, ((0, 0), (1, 0), (0, 0)))[:, :-1, ::-1], {0}),
     "dynamic": (
         lambda x: lax.dynamic_update_slice(
@@ -150,7 +157,11 @@ def results_and_gradient(program, recipe, x):
 
 @pytest.mark.parametrize("name", CASES)
 def test_slices_give_the_results_and_gradient_of_the_whole(name):
-    program = traced(name)
+    assert check_every_way(traced(name)) == CASES[name][1]
+
+
+def check_every_way(program):
+    """Returns the dimensions of the argument that pass through all of the program."""
     axes, recipes, passing = Axes.of(program.graph), [], set()
     (first,) = axes.readers[program.graph.inputs[0]]
     for seed in axes.threads():
@@ -161,7 +172,6 @@ def test_slices_give_the_results_and_gradient_of_the_whole(name):
         # Slices of 2 with a remainder, or single ones, or in two blocks as on two devices.
         size, blocks = {5: (2, 1), 6: (2, 2)}.get(length, (1, 1))
         recipes += [(Slices(0, stop, seed, length, size, blocks),)] if length > 1 else []
-    assert passing == CASES[name][1]
 
     def every_way(x):
         return [results_and_gradient(program, recipe, x) for recipe in [(), *recipes]]
@@ -170,10 +180,27 @@ def test_slices_give_the_results_and_gradient_of_the_whole(name):
     for ours in sliced:
         for got, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(whole), strict=True):
             np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
+    return passing
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in AXES if is_elementwise(name) and name not in MESH_NEEDED]
+)
+def test_every_axis_passes_an_elementwise_operation(name):
+    operation = operations(name)[0]
+
+    def fun(x):
+        x = x * 1.5
+        # Among other things, this seed picks a float that has 16 bits rather than 8.
+        result = operation(Scope(random.Random(1), None, KEY, True, None), x, jnp.cos(x))
+        return [jnp.abs(result + 2).astype(jnp.float32)]
+
+    program = trace(fun, [normal(4, 6, 5)], {}, MemoryOptimizationConfig(), "test")
+    assert name in primitives_in(program.jaxpr.eqns)
+    assert check_every_way(program) == {0, 1, 2}
 
 
 def test_the_cases_cover_the_table():
-    nodes = (node for name in CASES for node in traced(name).graph.nodes)
-    seen = {eqn.primitive.name for node in nodes for eqn in equations(node.eqn)}
+    seen = primitives_in(eqn for name in CASES for eqn in traced(name).jaxpr.eqns)
     others = {name for name in AXES if not is_elementwise(name)}
-    assert others - seen == {"psum", "psum_invariant"}  # These are in test_slices.py.
+    assert others - seen == {"psum", "psum_invariant"}  # The fuzzer runs those that need a mesh.

@@ -14,6 +14,7 @@ from jaxckpt._planner import rewrite
 from jaxckpt._planner.check import Memory
 from jaxckpt._planner.ladder import Candidate, Ladder
 from jaxckpt._planner.recipe import Choice, Slices
+from tests.fuzz.recipes import watching
 from tests.models import EVERYTHING, assert_same_gradient, check_plan, normal, weights
 
 
@@ -62,7 +63,7 @@ def operation(kind, body, n, ws, a, b):
     return (jax.jit if kind == "jit" else jax.checkpoint)(body)(ws, a)
 
 
-@pytest.mark.parametrize("seed", [2, 4, 5])
+@pytest.mark.parametrize("seed", [*(pytest.param(n, marks=pytest.mark.slow) for n in range(5)), 5])
 def test_random_programs_keep_their_gradient(seed):
     rng = random.Random(seed)
     program, args = random_program(rng, 5), (weights(3), normal(64, 32))
@@ -128,8 +129,13 @@ def test_random_slices_of_programs_that_mix_along_random_axes_keep_their_gradien
     rng = random.Random(seed)
     loss, args = mixing_loss(rng, 4), (normal(6, 6) / 3, normal(6, 6, 6))
     program = trace(loss, args, {}, EVERYTHING, "test")
-    step = random_slices(rng, Axes.of(program.graph), 0, len(program.graph.nodes), seed % 2)
-    assert_same_gradient(lambda *args: rewrite.run(program, (step,), args), loss, *args)
+    for _ in range(20):  # Until one is really sliced. Those before it must run whole.
+        step = random_slices(rng, Axes.of(program.graph), 0, len(program.graph.nodes), seed % 2)
+        with watching() as (fired, _):
+            assert_same_gradient(lambda *xs, s=step: rewrite.run(program, (s,), xs), loss, *args)
+        if "slices" in fired:
+            return
+    pytest.fail("Nothing was sliced.")
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -12,11 +12,8 @@ from jax.sharding import AxisType
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, temporaries, work
 from benchmarks.workloads import convolve, gpt, normalize
-from jaxckpt._graph.regions import Axes
-from jaxckpt._graph.trace import trace
-from jaxckpt._planner import rewrite
-from jaxckpt._planner.recipe import Segment, Slices
-from tests.models import assert_same_gradient, check_plan, gradient, normal
+from jaxckpt._planner.recipe import Segment
+from tests.models import assert_same_gradient, check_plan, gradient, in_slices, normal
 
 
 def some_labels(rows):
@@ -31,23 +28,6 @@ def head(w, x, labels=None):
 
 def head_arguments(rows=512):
     return normal(16, 1024) / 4, normal(rows, 16)
-
-
-def in_slices(fun, size, early=False, inner=lambda graph: ()):
-    """`fun`, in slices of its longest axis that passes through all of it."""
-
-    def sliced(*args):
-        program = trace(fun, args, {}, jaxckpt.MemoryOptimizationConfig(), "test")
-        graph, axes = program.graph, Axes.of(program.graph)
-        whole = [s for s in axes.threads() if axes.thread(s)[1] == len(graph.nodes)]
-        seed = max(whole, key=lambda seed: len(axes.thread(seed)[0]))
-        length = axes.region(axes.thread(seed)[0], range(len(graph.nodes))).length
-        scalar = graph.outputs[0] if early else None
-        step = Slices(0, len(graph.nodes), seed, length, size, ordered=True, fenced=True)
-        step = step._replace(inner=inner(graph), early=scalar)
-        return rewrite.run(program, (step,), program.arrays)
-
-    return sliced
 
 
 def test_logits_are_sliced_at_no_extra_work_and_the_plan_says_so():

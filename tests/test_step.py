@@ -222,8 +222,14 @@ def test_checkpointing_lowers_the_memory_of_microbatches():
     assert peak_bytes("checkpointing") < 0.5 * peak_bytes("average")
 
 
-def test_auto_splits_only_when_it_pays_and_goes_below_recomputation(no_slices):
-    loss, params, x = deep(depth=4, rows=2048)
+def test_auto_splits_only_when_it_pays_and_goes_below_recomputation():
+    # No axis passes this loss, and yet its gradient is the same in microbatches.
+    def loss(params, x):
+        for w in params:
+            x = layer(jnp.fft.irfft(jnp.fft.rfft(x)), w)
+        return (x**2).mean()
+
+    _, params, x = deep(depth=4, rows=2048)
     start = jaxckpt.train_step(loss, SGD, budget="min")
     state = start.init(params)
     budget = start.plan(state, x).peak_bytes // 2

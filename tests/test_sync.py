@@ -1,5 +1,6 @@
 """`synced_value_and_grad` and `accumulate(axis_name=...)`, inside `pmap` and `shard_map`."""
 
+import functools
 import re
 
 import chex
@@ -128,18 +129,22 @@ def test_buckets_fill_in_the_order_of_the_backward_pass():
     assert c == a < d == b
 
 
-@pytest.mark.parametrize("recompute", ["plain", "remat", "plan"])
-def test_scanned_layers_are_reduced_once_and_inside_the_loop(recompute, no_slices):
+@pytest.mark.parametrize("recompute", ["plain", "remat", "plan", "least"])
+def test_scanned_layers_are_reduced_once_and_inside_the_loop(recompute):
     params, x = jnp.stack(weights(37)) / 4, normal(512, 32)
+    plan = functools.partial(jaxckpt.plan, scanned_loss, params, x[:256])
     loss = {
         "plain": lambda: scanned_loss,
         "remat": lambda: jaxckpt.remat(jax.checkpoint(scanned_loss), "checkpointing"),
-        "plan": lambda: jaxckpt.plan(scanned_loss, params, x[:256], budget="min").fn,
+        "plan": lambda: plan(budget="2MiB").fn,
+        "least": lambda: plan(budget="min").fn,
     }[recompute]()
     program, grads = compiled(loss, "overlapped", params, x)
     assert error(grads, jax.grad(scanned_loss)(params, x)) < 1e-4
     assert params.size <= reduced_values(program) <= params.size + 2
-    assert all(found.in_loop for found in collectives(program) if found.values > 2)
+    # At "min" the scan runs in slices, and a layer's gradient is whole only after the last one.
+    in_loop = {found.in_loop for found in collectives(program) if found.values > 2}
+    assert in_loop == {recompute != "least"}
 
 
 def test_stacked_weights_that_are_also_used_elsewhere_are_reduced_whole():

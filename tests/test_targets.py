@@ -18,7 +18,7 @@ from jax.experimental import pallas
 import jaxckpt
 from benchmarks.measure import error, peak
 from jaxckpt import BudgetError, ConfigError
-from jaxckpt._planner import check
+from jaxckpt._planner import check, search
 from jaxckpt._planner.recipe import offloads
 from jaxckpt._targets import hardware
 from jaxckpt._targets.target import find_target
@@ -111,7 +111,7 @@ def test_offloading_on_the_cpu_is_said_to_save_nothing():
 
 
 @pytest.mark.parametrize("scanned", [False, True])
-def test_an_offloading_step_computes_the_plain_update(scanned, monkeypatch, no_slices):
+def test_an_offloading_step_computes_the_plain_update(scanned, monkeypatch):
     """The CPU runs such programs though it gains nothing, so here the checker is told it does."""
     cpu = dataclasses.replace(hardware.HARDWARE["cpu"], host_bytes_per_second=1e12)
     monkeypatch.setitem(hardware.HARDWARE, "cpu", cpu)
@@ -121,6 +121,7 @@ def test_an_offloading_step_computes_the_plain_update(scanned, monkeypatch, no_s
         return check.Memory(size, size)
 
     monkeypatch.setattr(check.Checker, "_compile", favouring_offload)
+    monkeypatch.setattr(search, "add_slices", lambda *_: None)  # They leave nothing to offload.
     loss, params, x = deep()
     loss, params = (scanned_loss, jnp.stack(params)) if scanned else (loss, params)
     tx = optax.sgd(1.0, momentum=0.5)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
@@ -71,7 +72,7 @@ def _elementwise(op: Operation) -> Iterator[Way]:
 
 
 def _collective(op: Operation) -> Iterator[Way]:
-    named = not any(isinstance(axis, int) for axis in op.params.get("axes", ()))
+    named = not any(isinstance(axis, int | np.integer) for axis in op.params.get("axes", ()))
     if len(op.inputs) == 1 and named:
         yield from op.alike()
 
@@ -286,7 +287,13 @@ def table_ways(eqn: JaxprEqn) -> list[Way]:
     shapes = [var.aval.shape for var in variables]
     inputs, outputs = shapes[: len(eqn.invars)], shapes[len(eqn.invars) :]
     ways = AXES[name](Operation(eqn, eqn.params, inputs, outputs))
+    ways = (Way(_plain(way.inputs), _plain(way.outputs)) for way in ways)
     return [way for way in ways if way_length(eqn, way) > 1]
+
+
+def _plain(states: Sequence[Any]) -> tuple[State, ...]:
+    """A parameter may name a dimension by a NumPy integer, as it does after `vmap`."""
+    return tuple(int(state) if isinstance(state, np.integer) else state for state in states)
 
 
 def _may_be_sliced(aval: Any) -> bool:

@@ -53,7 +53,8 @@ class Node:
     def bind(self, args: Sequence[Any]) -> Sequence[Any]:
         """Apply the equation, as it was traced, to `args`."""
         primitive = self.eqn.primitive
-        with self.context(), self.eqn.ctx.manager:
+        # JAX folds a cast of a literal at once, and NumPy would warn of -1e30 in float16.
+        with self.context(), self.eqn.ctx.manager, np.errstate(all="ignore"):
             if self.name == "name":  # Under `jax_remat3` its equation fits one shape only.
                 return [checkpoint_name(args[0], self.params["name"])]
             result = primitive.bind(*args, **primitive.get_bind_params(self.eqn.params))

@@ -143,4 +143,5 @@ def merge_extremes(candidates: jax.Array, part: Part) -> jax.Array:
     values, ties = candidates[..., 0], jax.lax.stop_gradient(candidates[..., 1])
     ties = jnp.where(values == best(values, 0, keepdims=True), ties, 0)
     total = ties.sum(0, keepdims=True)
-    return jnp.stack([extreme(values, ties / total), total[0]], -1)
+    shares = ties / jnp.maximum(total, 1)  # A NaN ties with nothing.
+    return jnp.stack([extreme(values, shares), total[0]], -1)

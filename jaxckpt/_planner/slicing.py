@@ -23,7 +23,9 @@ def run_slices(graph: Graph, step: Slices, values: dict[int, Any], run_span: Run
     sliced. A recipe may have been made for a graph that only looks like this one, so the axis is
     always found and checked anew."""
     axes = graph.axes if isinstance(graph, Sliced) else Axes.of(graph)
-    members = [at for at in range(step.start, step.stop) if graph.nodes[at].outputs]
+    # Within a slice, the nodes that run elsewhere are blank.
+    nodes = enumerate(graph.nodes[step.start : step.stop], step.start)
+    members = [at for at, node in nodes if node.inputs or node.outputs]
     region = axes.region(axes.thread(Seed(*step.axis))[0], members)
     if region is None or (window := _window(graph, region, step)) is None:
         return False

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
@@ -104,15 +105,22 @@ class Program:
             update, self.optimizer, self.config, weighted, choice.offload_optimizer
         )
 
-        def gradient(state: TrainState, batch: Any) -> Any:
+        has_checks = self.objective(choice.microbatches).has_checks
+
+        def gradient(state: TrainState, batch: Any) -> tuple[Any, Any, Metrics]:
+            """What `finish` takes, and any checks' errors along a leading axis of devices."""
             key = None if state.key is None else jax.random.split(state.key)[1]
             if key is not None and self.placement.data_parallel:
                 key = jax.random.fold_in(key, jax.lax.axis_index(DATA))
-            return combine(state, batch, key)
+            if not has_checks:
+                return *combine(state, batch, key), {}
+            error, combined = checkify.checkify(combine)(state, batch, key)
+            return *combined, {CHECKS: jax.tree.map(lambda x: jnp.asarray(x)[None], error)}
 
         def replica_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-            state, metrics = finish(state, *gradient(state, batch))
-            return state, metrics | {"drift": sketch(state.params)}
+            *combined, checks = gradient(state, batch)
+            state, metrics = finish(state, *combined)
+            return state, metrics | checks | {"drift": sketch(state.params)}
 
         def train_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
             if choice.offload_optimizer:
@@ -121,23 +129,18 @@ class Program:
             if self.placement.replicas:
                 return self._on_each_device(replica_step, P(DATA))(state, batch)
             # The optimizer sees whole arrays, and the compiler partitions it.
-            specs = jax.tree.map(data_spec, self.state.params), P()
-            state, metrics = finish(state, *self._on_each_device(gradient, specs)(state, batch))
+            specs = jax.tree.map(data_spec, self.state.params), P(), P(DATA)
+            *combined, checks = self._on_each_device(gradient, specs)(state, batch)
+            state, metrics = finish(state, *combined)
             if GRADIENT in metrics:
                 metrics[GRADIENT] = self._like_params(metrics[GRADIENT])
-            return state, metrics
-
-        def checked_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-            error, (state, metrics) = checkify.checkify(train_step)(state, batch)
-            return state, metrics | {CHECKS: error}
+            return state, metrics | checks
 
         # A check that fails is an exception, after which the caller has only the old state.
-        checks = self.objective(choice.microbatches).has_checks
-        donated = (0,) if self.config.memory.enable_in_place_operations and not checks else ()
+        donated = (0,) if self.config.memory.enable_in_place_operations and not has_checks else ()
         state = self.state_for(choice)
         shardings = jax.tree.map(lambda shape: shape.sharding, state), None
-        fun = checked_step if checks else train_step
-        step = jax.jit(fun, donate_argnums=donated, out_shardings=shardings)
+        step = jax.jit(train_step, donate_argnums=donated, out_shardings=shardings)
         return step.trace(state, self.batch)
 
     def comparison(self, choice: Choice, state: TrainState, batch: Any) -> Comparison:

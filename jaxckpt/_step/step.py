@@ -157,7 +157,7 @@ class TrainStep:
             self._recorder.make_room()
         state, metrics = self._run(state, batch)
         if CHECKS in metrics:
-            metrics.pop(CHECKS).throw()
+            jax.device_get(metrics.pop(CHECKS)).throw()
         if self._recorder is not None:
             grads, updates = metrics.pop(GRADIENT), metrics.pop(UPDATES)
             self._recorder.offer(grads, metrics["grad_norm"], metrics["skipped"], updates)

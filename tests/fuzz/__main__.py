@@ -1,0 +1,43 @@
+"""`python -m tests.fuzz FIRST STOP`: run these seeds, and say what they covered and found."""
+
+import collections
+import os
+import sys
+import traceback
+import warnings
+
+import jax
+
+import tests.conftest  # noqa: F401 (It sets JAX up as the tests have it.)
+from jaxckpt._graph.axes import AXES
+from jaxckpt._graph.faults import PlannerWarning
+from tests.fuzz.trial import run_trial
+
+
+def main(first, stop):
+    os.environ["JAXCKPT_CACHE_DIR"] = ""
+    warnings.simplefilter("error", PlannerWarning)
+    trials, failed = [], []
+    for seed in range(first, stop):
+        try:
+            trials.append(run_trial(seed))
+        except Exception as error:
+            failed.append(seed)
+            print(
+                f"Seed {seed} failed.",
+                *traceback.format_exception(error, limit=-4, chain=False),
+                flush=True,
+            )
+        if seed % 20 == 0:  # JAX keeps every program that it has compiled.
+            jax.clear_caches()
+    for field in ("lever", "transformation", "is_sharp"):
+        print(field, dict(collections.Counter(getattr(trial, field) for trial in trials)))
+    for field in ("dtype", "key", "mesh", "extreme"):
+        print(field, dict(collections.Counter(getattr(trial.program, field) for trial in trials)))
+    print("never sliced:", *sorted(set(AXES).difference(*(trial.sliced for trial in trials))))
+    print(f"{len(trials)} programs agreed with plain JAX, and {len(failed)} did not:", *failed)
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,0 +1,121 @@
+"""For each primitive in the planner's tables, ways to use it.
+
+An operation takes a `Scope` and two real arrays of one shape with three axes, which may be the same
+array. It returns any arrays. Most are derived from the primitive's function in `jax.lax`, so a new
+rule is fuzzed as soon as it is in a table. `tests/test_fuzz.py` fails if that cannot be done.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import itertools
+import random
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxckpt import _compat
+from jaxckpt._graph import calls, rebuild
+from jaxckpt._graph.axes import AXES, LINEAR
+from jaxckpt._graph.primitives import RULES, equations
+from tests.fuzz.written import WRITTEN
+
+# `lax.expand_dims` is a broadcast in every supported release, so no program has that primitive.
+PRIMITIVES = sorted({*RULES, *AXES, *LINEAR, *calls._KINDS, *rebuild.CALLS} - {"expand_dims"})
+
+
+@dataclasses.dataclass
+class Scope:
+    """What an operation may use besides its operands."""
+
+    rng: random.Random
+    w: Any  # A square matrix, as wide as the last axis.
+    key: Any
+    flag: Any  # A boolean that is not known while tracing.
+    body: Callable  # More operations, from an array and a `w` to an array like the first.
+
+    def axis(self):
+        return self.rng.randrange(3)
+
+    def pick(self, *choices):
+        return self.rng.choice(choices)
+
+    def indices(self, shape, low, high):
+        return np.random.default_rng(self.rng.randrange(99)).integers(low, high, shape, np.int32)
+
+
+def primitives_in(eqns):
+    return {_compat.name_of(inner) for eqn in eqns for inner in equations(eqn)}
+
+
+def _integers(x):
+    return (jnp.tanh(x) * 3.7 + 4).astype(jnp.int32)
+
+
+# How a real array becomes an operand. The narrower domains are for functions such as `acosh`.
+OPERANDS = {
+    "real": lambda x: x,
+    "fraction": lambda x: jnp.tanh(x) * 0.4 + 0.5,
+    "above one": lambda x: jnp.tanh(x) * 0.4 + 1.6,
+    "complex": lambda x: lax.complex(*(y.astype(float) for y in (jnp.cos(x) / 2, jnp.sin(x)))),
+    "integer": _integers,
+    "boolean": lambda x: x > 0.1,
+}
+_REAL = ("real", "fraction", "above one")
+
+# Arguments other than operands, by the names that `jax.lax` has for them.
+ARGUMENTS = {
+    **dict.fromkeys(["axis", "dimension"], Scope.axis),
+    **dict.fromkeys(["axes", "dimensions"], lambda s: tuple(s.rng.sample(range(3), s.pick(1, 2)))),
+    "permutation": lambda s: s.rng.sample(range(3), 3),
+    "index_dtype": lambda s: jnp.int32,
+    "reverse": lambda s: s.pick(False, True),
+    "k": lambda s: 1,
+}
+
+
+def _call(function, kind, scope, a, b):
+    operands, keywords = [], {}
+    arrays = itertools.cycle([a, b, a * b])
+    for name, parameter in inspect.signature(function).parameters.items():
+        if name in ARGUMENTS and parameter.kind is not parameter.POSITIONAL_ONLY:
+            keywords[name] = ARGUMENTS[name](scope)
+        elif parameter.default is parameter.empty:
+            operands.append(OPERANDS[kind](next(arrays)))
+    return function(*operands, **keywords)
+
+
+def _is_usable(name, operation):
+    """Whether it traces to the primitive, and has finite results on ordinary numbers."""
+    x = np.linspace(-3, 3, 8, dtype=np.float32).reshape(2, 2, 2)
+
+    def run(x):
+        return jax.tree.leaves(operation(Scope(random.Random(0), *[None] * 4), x, x[::-1] / 2))
+
+    with contextlib.suppress(Exception):  # JAX refuses a dtype in many ways.
+        traced = jax.jit(run).trace(x)
+        if name in primitives_in(traced.jaxpr.eqns):
+            return all(np.isfinite(y).all() for y in traced.lower().compile()(x))
+    return False
+
+
+@functools.cache
+def operations(name):
+    """Those that use the primitive of that name."""
+    if name in WRITTEN:
+        return WRITTEN[name]
+    spellings = (name, f"bitwise_{name}")
+    modules = itertools.product((lax, lax.linalg), spellings)
+    function = next(filter(None, (getattr(module, each, None) for module, each in modules)), None)
+    found = {}
+    with jax.enable_x64(False):
+        for kind in OPERANDS if function else ():
+            operation = functools.partial(_call, function, kind)
+            if not (kind in _REAL and found) and _is_usable(name, operation):
+                found[kind] = operation
+    return list(found.values())

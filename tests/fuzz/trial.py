@@ -1,0 +1,207 @@
+"""One seed's trial: a program, a lever, a transformation, and the comparison with plain JAX."""
+
+import contextlib
+import dataclasses
+import random
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxckpt
+from jaxckpt._graph.primitives import equations
+from jaxckpt._graph.trace import trace
+from jaxckpt._planner import rewrite
+from tests.fuzz.operations import PRIMITIVES, primitives_in
+from tests.fuzz.programs import Program
+from tests.fuzz.recipes import random_recipe, watching
+
+_FORCED = ["slices"] * 4 + ["early", "early", "nested", "checkpoint", "checkpoint", "scan", "call"]
+_SEARCHED = ["plan", "remat"]  # These are slower, so they are drawn less often.
+LEVERS = _FORCED * 2 + _SEARCHED
+_MOST_DRAWS = 60
+_EVERYTHING = jaxckpt.MemoryOptimizationConfig(checkpoint_memory_threshold=0)
+
+
+def _gradient(loss):
+    return jax.value_and_grad(loss, has_aux=True)
+
+
+def _forward(loss):
+    def run(params, batch):
+        results, (tangent, _) = jax.jvp(lambda p: loss(p, batch), [params], [_direction(params)])
+        return results, tangent
+
+    return run
+
+
+def _mapped(loss):
+    def run(params, batch):
+        both = jax.tree.map(lambda x: jnp.stack([x, -x / 2]), params)
+        return jax.vmap(_gradient(loss), (0, None))(both, batch)
+
+    return run
+
+
+def _forward_over_reverse(loss):
+    def run(params, batch):
+        first, (_, second) = jax.jvp(
+            lambda p: _gradient(loss)(p, batch), [params], [_direction(params)]
+        )
+        return first[0], second
+
+    return run
+
+
+def _reverse_over_reverse(loss):
+    def slope(params, batch):
+        results, gradient = _gradient(loss)(params, batch)
+        return jnp.sum(jnp.sin(gradient["w"]).astype(float)), results
+
+    def run(params, batch):
+        second, results = jax.grad(slope, has_aux=True)(params, batch)
+        return results, second
+
+    return run
+
+
+def _direction(params):
+    return jax.tree.map(lambda x: jnp.cos(jnp.nan_to_num(x)), params)
+
+
+# Each makes a function that returns the results and a derivative.
+TRANSFORMATIONS = {
+    "grad": _gradient,
+    "jvp": _forward,
+    "vmap": _mapped,
+    "jvp of grad": _forward_over_reverse,
+    "grad of grad": _reverse_over_reverse,
+}
+
+
+@dataclasses.dataclass
+class Trial:
+    primitive: str
+    lever: str
+    transformation: str
+    program: Program
+    recipe: tuple = ()
+    sliced: frozenset = frozenset()  # The primitives that ran in slices.
+    is_sharp: bool = False  # The derivative was finite, and compared to within a tenth or better.
+
+
+def run_trial(seed):
+    """Raises if jaxckpt differs from plain JAX. Seeds go through the primitives in turn."""
+    rng = random.Random(seed)
+    primitive = PRIMITIVES[seed % len(PRIMITIVES)]
+    for draw in range(_MOST_DRAWS):
+        if draw % 10 == 0:  # Some do not go together, as an early gradient and a `custom_vjp`.
+            lever = rng.choice(LEVERS)
+            transformation = rng.choice([*TRANSFORMATIONS, *["grad"] * 5])
+        also = {"scan": ["scan"], "call": [rng.choice(["cond", "remat2"])]}.get(lever, [])
+        program = Program.around(primitive, rng, also, scale=64 if lever == "plan" else 1)
+        trial = Trial(primitive, lever, transformation, program)
+        try:
+            with program.settings():
+                if _compare(trial, rng):
+                    return trial
+        except Exception as error:
+            error.add_note(f"Seed {seed}: {trial}")
+            raise
+    raise AssertionError(f"Seed {seed} found no program with {primitive} that a lever applies to.")
+
+
+def _compare(trial, rng):
+    """False if plain JAX cannot run the program, or if the lever has no place in it."""
+    program, transform = trial.program, TRANSFORMATIONS[trial.transformation]
+    args = program.arguments()
+    traced = _unless_refused(lambda: trace(program.loss, args, {}, _EVERYTHING, "fuzz"))
+    if traced is None or trial.primitive not in primitives_in(traced.jaxpr.eqns):
+        return False
+    if trial.lever not in _SEARCHED:
+        trial.recipe = random_recipe(rng, traced.graph, trial.primitive, trial.lever)
+        if not trial.recipe:
+            return False
+    if (plain := _unless_refused(lambda: jax.jit(transform(program.loss)).trace(*args))) is None:
+        return False
+    if (lowered := _unless_refused(plain.lower)) is None:
+        return False
+    rounding = _rounding(trial, plain.jaxpr)
+    if (ours := _rewritten(trial, rng, args)) is None:
+        return False
+    with watching() as (fired, sliced):
+        ours = jax.jit(transform(ours)).lower(*args)
+    trial.sliced = frozenset(sliced)
+    if trial.lever == "remat" and not fired:
+        return False
+    assert fired if trial.lever in _SEARCHED else trial.lever in fired, "It did not fire."
+
+    # Otherwise the compiler rounds a narrow float or not, depending on what it fuses.
+    options = jaxckpt.compiler_options() | {"xla_allow_excess_precision": False}
+    plain, got = lowered.compile(options), ours.compile(options)(*args)
+    jitter = float(jnp.finfo(program.dtype).eps) * 4
+    nearby = [plain(*program.arguments(jitter, draw)) for draw in range(4)]
+    trial.is_sharp = _assert_close(got, plain(*args), nearby, rounding)
+    return True
+
+
+def _unless_refused(plain_jax):
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="error"):
+        return plain_jax()
+    return None
+
+
+def _rewritten(trial, rng, args):
+    loss = trial.program.loss
+    if trial.lever == "remat":
+        return jaxckpt.remat(loss, rng.choice(["balanced", "checkpointing"]), memory=_EVERYTHING)
+    if trial.lever == "plan":
+        if _unless_refused(lambda: jax.jit(_gradient(loss)).lower(*args)) is None:
+            return None
+        plan = jaxckpt.plan(loss, *args, budget="min", has_aux=True)
+        trial.recipe = plan._choice.recipe
+        return plan.fn if trial.recipe else None
+
+    def rewritten(*args):
+        traced = trace(loss, args, {}, _EVERYTHING, "fuzz")
+        return rewrite.run(traced, trial.recipe, traced.arrays)
+
+    return rewritten
+
+
+def _rounding(trial, jaxpr):
+    """The relative error that a change in the order of sums explains. Rounding to 8 bits explains
+    none, since it must happen to the same numbers as in plain JAX. The exception is a second
+    reverse pass, where any checkpoint rounds a value's cotangent and its copy's apart."""
+    eqns = [inner for eqn in jaxpr.eqns for inner in equations(eqn)]
+    dtypes = {str(var.aval.dtype) for eqn in eqns for var in eqn.outvars} | {trial.program.dtype}
+    if trial.transformation == "grad of grad" and (
+        any("float8" in dtype for dtype in dtypes) or "reduce_precision" in primitives_in(eqns)
+    ):
+        return 0.5
+    errors = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 5e-5, "float64": 1e-11}
+    return max(errors.get(dtype, 0) for dtype in dtypes)
+
+
+def _assert_close(got, expected, nearby, rounding):
+    """Results must be finite, infinite and NaN in the same places. A derivative must be finite
+    wherever plain JAX's is. Where `nearby` arguments move a result far, so may rounding."""
+    is_sharp = True
+    paths = [path for path, _ in jax.tree.leaves_with_path(expected)]
+    sides = (
+        [np.asarray(x, np.float64) for x in jax.tree.leaves(t)] for t in (got, expected, *nearby)
+    )
+    for path, ours, plain, *others in zip(paths, *sides, strict=True):
+        name, is_derivative = jax.tree_util.keystr(path), path[0].idx == 1
+        finite = np.isfinite([plain, *others]).all(0)
+        if not is_derivative:
+            alike = np.array([(x == plain) | np.isnan(x) & np.isnan(plain) for x in others]).all(0)
+            np.testing.assert_array_equal(ours[~finite & alike], plain[~finite & alike], name)
+        size = np.abs(plain[finite]).max(initial=0)
+        moved = max(np.abs(x[finite] - plain[finite]).max(initial=0) for x in others)
+        tolerance = rounding * size + 4 * moved + 1e-37
+        np.testing.assert_allclose(ours[finite], plain[finite], 0, tolerance, err_msg=name)
+        if is_derivative:
+            is_sharp &= bool(finite.any()) and tolerance <= size / 10 + 1e-37
+    return bool(is_sharp)

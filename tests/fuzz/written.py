@@ -1,0 +1,322 @@
+"""The operations that cannot be derived from a signature, by the primitive that each is for."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.random import threefry2x32_p
+
+DEVICES = "devices"  # The mesh's axis.
+WRITTEN = {}
+MESH_NEEDED = {}  # The kind of mesh that a primitive appears under.
+
+
+def uses(*names, mesh=None):
+    def register(operation):
+        for name in names:
+            WRITTEN.setdefault(name, []).append(operation)
+            if mesh:
+                MESH_NEEDED[name] = mesh
+        return operation
+
+    return register
+
+
+def _narrow_float(s):
+    return s.pick(jnp.float16, jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2)
+
+
+def _rounded(x, dtype):
+    return x.astype(dtype).astype(x.dtype)
+
+
+# Elementwise.
+
+
+@uses("convert_element_type")
+def _round_trip(s, a, b):
+    return _rounded(jnp.tanh(a) * s.pick(1, 1e-2, 300), _narrow_float(s)) * jnp.tanh(b) / 4
+
+
+@uses("convert_element_type")
+def _quantized_weight(s, a, b):
+    return a @ _rounded(s.w, _narrow_float(s))
+
+
+@uses("convert_element_type")
+def _narrow_product(s, a, b):
+    dtype = _narrow_float(s)
+    left, right = (jnp.tanh(a) * s.pick(1, 0.02)).astype(dtype), s.w.astype(dtype)
+    return jnp.matmul(left, right, preferred_element_type=a.dtype)
+
+
+uses("reduce_precision")(lambda s, a, b: lax.reduce_precision(a, 8, s.pick(3, 7)))
+uses("reduce_precision")(lambda s, a, b: a @ lax.reduce_precision(s.w, 8, 2))
+uses("integer_pow")(lambda s, a, b: lax.integer_pow(jnp.tanh(a) + 2, s.pick(-2, 0, 3)))
+uses("select_n")(lambda s, a, b: jnp.where(s.pick(a > b, s.flag), a, b))
+uses("add_any")(lambda s, a, b: jax.jvp(lambda x: x * jnp.sin(x), (a,), (b,))[1])
+uses("name")(lambda s, a, b: checkpoint_name(a, "mine"))
+uses("copy")(lambda s, a, b: jnp.copy(a))
+uses("stop_gradient")(lambda s, a, b: a * lax.stop_gradient(b))
+uses("nextafter")(lambda s, a, b: lax.nextafter(lax.stop_gradient(a), lax.stop_gradient(b)))
+uses("optimization_barrier")(lambda s, a, b: lax.optimization_barrier((a, b @ s.w, s.w))[:2])
+
+
+@uses("stop_gradient")
+def _behind_an_infinite_derivative(s, a, b):
+    return a + lax.stop_gradient(jnp.sqrt(b - lax.stop_gradient(b)))
+
+
+@uses("bitcast_convert_type")
+def _bits(s, a, b):
+    whole = jnp.floor(lax.stop_gradient(a)).astype(jnp.float32)
+    return lax.bitcast_convert_type(whole, s.pick(jnp.uint8, jnp.int32)) % 7
+
+
+# Shapes.
+
+uses("broadcast_in_dim")(
+    lambda s, a, b: jnp.broadcast_to(a[:, None, :1], (len(a), 2, *a.shape[1:]))
+)
+uses("broadcast_in_dim")(lambda s, a, b: a * jnp.broadcast_to(s.w[0], a.shape))
+uses("iota")(lambda s, a, b: a * jnp.cos(lax.broadcasted_iota(a.dtype, a.shape, s.axis())))
+uses("reshape")(lambda s, a, b: jnp.sin(a.reshape(-1, len(s.w)) @ s.w).reshape(a.shape))
+uses("reshape")(lambda s, a, b: a.reshape(s.pick((len(a), -1), (-1, 1), a.shape[::-1])))
+uses("squeeze")(lambda s, a, b: lax.squeeze(a.sum(axis := s.axis(), keepdims=True), [axis]))
+uses("slice")(lambda s, a, b: lax.slice_in_dim(a, s.pick(0, 1), None, 2, s.axis()))
+uses("split")(lambda s, a, b: lax.split(a, (1, a.shape[axis := s.axis()] - 1), axis))
+uses("concatenate")(lambda s, a, b: jnp.concatenate([a, b], s.axis()))
+uses("concatenate")(lambda s, a, b: lax.concatenate([a[:, :0], b], 1) + a[:0].sum(0, keepdims=True))
+uses("stack")(lambda s, a, b: jnp.stack([a, b], s.axis()))
+uses("tile")(lambda s, a, b: jnp.tile(a, s.rng.sample([1, 1, 2], 3)))
+
+
+@uses("pad")
+def _pad(s, a, b):
+    edges = s.rng.sample([(0, 0, 0), (0, 0, 0), s.pick((1, -1, 0), (0, 1, 1))], 3)
+    return lax.pad(a, s.w[0, 0], edges)
+
+
+@uses("dynamic_slice", "dynamic_update_slice")
+def _dynamic(s, a, b):
+    axis, start = s.axis(), s.flag.astype(int)
+    part = lax.dynamic_slice_in_dim(b, start, max(a.shape[axis] - 2, 1), axis)
+    return lax.dynamic_update_slice_in_dim(a, part, 2 * start, axis)
+
+
+def _window(first, combine):
+    def operation(s, a, b):
+        return lax.reduce_window(a, first, combine, s.rng.sample([1, 1, 2], 3), (1, 1, 1), "SAME")
+
+    return operation
+
+
+uses("reduce_window_sum")(_window(0.0, lax.add))
+uses("reduce_window_max")(_window(-np.inf, lax.max))
+uses("reduce_window_min")(_window(np.inf, lax.min))
+
+
+@uses("gather")
+def _take(s, a, b):
+    axis = s.axis()
+    return jnp.take_along_axis(a, s.indices(a.shape, 0, a.shape[axis]), axis)
+
+
+@uses("gather")
+def _look_up(s, a, b):
+    rows, columns = s.indices((2, 4), -2, 8)  # Some are out of bounds.
+    return a.at[rows, columns].get(**s.pick({"mode": "clip"}, {"mode": "fill", "fill_value": 2}))
+
+
+uses("gather")(lambda s, a, b: a * s.w[s.indices(a.shape[:2], 0, len(s.w))])
+uses("scatter")(lambda s, a, b: a.at[:, np.array([0])].set(b[:, -1:]))
+
+
+@uses("scatter-add")
+def _scatter(s, a, b):
+    return jax.vmap(lambda x, y, i: x.at[i].add(y))(a, b, s.indices(a.shape[:2], 0, a.shape[1]))
+
+
+# Products.
+
+uses("dot_general")(lambda s, a, b: a @ s.w)
+uses("dot_general")(lambda s, a, b: jnp.sum(jnp.sin(a), (0, 1)) @ s.w)
+
+
+@uses("dot_general")
+def _einsum(s, a, b):
+    return jnp.einsum(s.pick("abc,abd->cd", "abc,adc->abd", "abc,dbc->ad", "abc,abc->b"), a, b) / 8
+
+
+@uses("dot_general", "slice")
+def _head(s, a, b):
+    logits = a @ jnp.tile(s.w, (1, 8))
+    logits = s.pick(jnp.tanh, lambda z: z + jnp.tile(s.w[0], 8)[None, None], lambda z: z * z)(
+        logits
+    )
+    return logits[1:].reshape(-1, logits.shape[-1]) if s.pick(False, True) else logits[1:]
+
+
+@uses("dot_general", "slice")
+def _one_array_on_both_sides(s, a, b):
+    z = a.reshape(-1, 1)
+    return jnp.einsum("id,jd->ij", z, z)[1:3]
+
+
+@uses("conv_general_dilated")
+def _convolution(s, a, b):
+    if s.pick(False, True):
+        return lax.conv(a, b, (1,), "SAME") / 8
+    layout = ("NWC", "WIO", "NWC")
+    return lax.conv_general_dilated(a, jnp.stack([s.w, -s.w.T]), (1,), "SAME", None, None, layout)
+
+
+# Random numbers.
+
+
+@uses("random_bits")
+def _noise(s, a, b):
+    shape = s.pick(a.shape, (1, 1, a.shape[2]))
+    if s.pick(False, True):
+        return a * jax.random.bernoulli(s.key, 0.7, shape)
+    return jax.random.bits(s.key, shape, s.pick(jnp.uint8, jnp.uint16, jnp.uint32, "uint")) % 5
+
+
+@uses("random_split", "random_fold_in")
+def _key_for_each_row(s, a, b):
+    def drop(key, row):
+        key = jax.random.fold_in(jax.random.split(key)[1], 3)
+        return row * jax.random.bernoulli(key, 0.7, row.shape)
+
+    return jax.vmap(drop)(jax.random.split(s.key, len(a)), a)
+
+
+@uses("random_seed", "random_wrap", "random_unwrap")
+def _keys_from_data(s, a, b):
+    generator = s.pick("threefry2x32", "rbg")
+    keys = jax.vmap(lambda n: jax.random.key(n, impl=generator))((a[:, 0, 0] > 0).astype(int))
+    keys = jax.random.wrap_key_data(jax.random.key_data(keys), impl=generator)
+    return a * jax.vmap(lambda key: jax.random.bernoulli(key, 0.7, a.shape[1:]))(keys)
+
+
+@uses("threefry2x32")
+def _hash(s, a, b):
+    return threefry2x32_p.bind(*[(a > 0).astype(jnp.uint32)] * 4)[0] % 5
+
+
+# Control flow.
+
+
+@uses("scan")
+def _layers(s, a, b):
+    def layer(carry, w):
+        h, key, untouched = carry
+        h = jnp.sin(s.body(h, w))
+        return (h, jax.random.split(key)[0], untouched), (h**2).sum() / s.pick(7, w[0, 0])
+
+    stack = s.w * jnp.cos(jnp.arange(s.pick(0, 1, 4, 7), dtype=a.dtype))[:, None, None]
+    options = {"reverse": s.pick(False, True), "unroll": s.pick(1, 1, 2)}
+    (h, key, b), sums = lax.scan(layer, (a, s.key, b), stack, **options)
+    return h * jax.random.bernoulli(key, 0.7, s.pick(h.shape, (1, *h.shape[1:]))) + b, sums
+
+
+@uses("scan")
+def _recurrence(s, a, b):
+    def cell(h, row):
+        h = jnp.tanh(h @ s.w + row[0]) * jax.random.bernoulli(row[1], 0.9, h.shape)
+        return h, (h, row[1])
+
+    keys = jax.random.split(s.key, len(a))
+    rows, keys = lax.scan(cell, s.pick(b[0], 0 * lax.stop_gradient(b[0])), (a, keys))[1]
+    return rows * jax.random.uniform(keys[0], (), a.dtype)
+
+
+@uses("cond")
+def _branches(s, a, b):
+    branches = [lambda a, b: s.body(a, s.w), lambda a, b: a, lambda a, b: b, lambda a, b: 0 * a]
+    return lax.cond(s.flag, *s.rng.sample(branches, 2), a, b)
+
+
+@uses("remat2")
+def _checkpoint(s, a, b):
+    policy = s.pick(None, jax.checkpoint_policies.dots_saveable)
+    return jax.checkpoint(lambda a, b, w: (s.body(a, w), b), policy=policy)(a, b, s.w)
+
+
+uses("jit")(lambda s, a, b: jax.jit(lambda a, w: s.body(a, w))(a, s.w))
+
+
+# Custom derivatives. Each is the derivative of nothing, so that it shows if it is lost.
+
+
+def _distortion(s):
+    """Something to do to a cotangent."""
+    narrow, axis = _narrow_float(s), s.pick(0, -1)
+    return s.pick(
+        lambda g: 2 * g,
+        lambda g: jnp.clip(g, -0.01, 0.01),
+        lambda g: g - g.mean(axis, keepdims=True),
+        lambda g: _rounded(g, narrow),
+        lambda g: lax.reduce_precision(g, 8, 2),
+    )
+
+
+def _with_cotangent(distort):
+    function = jax.custom_vjp(lambda x: x)
+    function.defvjp(lambda x: (x, None), lambda _, g: (distort(g),))
+    return function
+
+
+@uses("custom_vjp_call")
+def _dense(s, a, b):
+    of_input, of_weight = _distortion(s), _distortion(s)
+
+    def backward(kept, g):
+        return of_input(g @ kept[1].T), of_weight(jnp.einsum("abi,abj->ij", kept[0], g))
+
+    dense = jax.custom_vjp(lambda x, w: x @ w)
+    dense.defvjp(lambda x, w: (x @ w, (x, w)), backward)
+    return dense(a, s.w)
+
+
+uses("custom_vjp_call")(lambda s, a, b: a @ _with_cotangent(_distortion(s))(s.w))
+uses("custom_vjp_call")(lambda s, a, b: _with_cotangent(_distortion(s))(a))
+uses("custom_jvp_call")(lambda s, a, b: jax.nn.relu(a) + jnp.logaddexp(a, b))
+
+
+@uses("custom_jvp_call")
+def _own_tangent(s, a, b):
+    narrow, axis, zeros = _narrow_float(s), s.pick(0, -1), s.pick(False, False, True)
+    change = s.pick(
+        lambda t: 2 * t,
+        lambda t: t.cumsum(axis % t.ndim),
+        lambda t: _rounded(t, narrow),
+    )
+    inner = _with_cotangent(_distortion(s)) if s.pick(False, False, True) else jnp.sin
+
+    def rule(xs, ts):
+        return function(*xs), change(jax.jvp(inner, xs, ts)[1])
+
+    function = jax.custom_jvp(lambda x: jnp.sin(x))
+    function.defjvp(rule, symbolic_zeros=zeros)
+    return a @ function(s.w) if s.pick(False, True) else function(a)
+
+
+# Devices.
+
+uses("shard_map", "psum", mesh="unchecked")(lambda s, a, b: lax.psum(a, DEVICES) / 2 - b)
+uses("psum_invariant", "pvary", mesh="checked")(lambda s, a, b: lax.psum(a, DEVICES) / 2 - b)
+uses("all_gather", mesh="unchecked")(lambda s, a, b: lax.all_gather(a, DEVICES)[1])
+uses("ppermute", mesh="checked")(lambda s, a, b: lax.ppermute(a, DEVICES, [(0, 1), (1, 0)]))
+uses("all_to_all", mesh="checked")(lambda s, a, b: lax.all_to_all(jnp.stack([a, b]), DEVICES, 0, 0))
+uses("reduce_scatter", mesh="unchecked")(
+    lambda s, a, b: lax.psum_scatter(jnp.stack([a, b]), DEVICES)
+)
+uses("sharding_constraint", mesh="auto")(
+    lambda s, a, b: lax.with_sharding_constraint(a, s.pick(jax.P(DEVICES), jax.P()))
+)
+uses("reshard", mesh="explicit")(lambda s, a, b: jax.reshard(a, jax.P()) * jnp.sin(b))
+uses("jit", mesh="auto")(
+    lambda s, a, b: jax.jit(lambda a, w: s.body(a, w), out_shardings=jax.P(DEVICES))(a, s.w)
+)

@@ -1,0 +1,22 @@
+"""Seeds of the fuzzer in `tests/fuzz`. Consecutive ones go through the primitives in turn."""
+
+import pytest
+
+from tests.fuzz.operations import PRIMITIVES, operations
+from tests.fuzz.trial import run_trial
+
+
+def test_every_primitive_in_the_tables_can_be_fuzzed():
+    missing = [name for name in PRIMITIVES if not operations(name)]
+    assert not missing, "Add an operation for each to tests/fuzz/written.py."
+
+
+@pytest.mark.parametrize("seed", range(0, len(PRIMITIVES), 3))
+def test_a_random_program_agrees_with_plain_jax(seed):
+    run_trial(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(len(PRIMITIVES), 4 * len(PRIMITIVES)))
+def test_many_more_do(seed):
+    run_trial(seed)
