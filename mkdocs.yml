@@ -54,6 +54,7 @@ nav:
       - training.md
       - recomputation.md
       - slicing.md
+      - verifying.md
       - reports.md
       - accumulation.md
       - synchronization.md

@@ -52,6 +52,9 @@ def _flops(jaxpr):
         else:
             trips = params["length"] if name == "scan" else 1
             combine = max if name == "cond" else sum
+            if name == "call_hi_primitive":  # A checkpoint under `jax_remat3`, or a custom rule.
+                params = params["_prim"].params
+                params = {"jaxpr": params["traced"].jaxpr} if "traced" in params else params
             total += trips * combine(map(_flops, jaxprs_in_params(params)))
     return total
 

@@ -40,7 +40,8 @@ from jaxckpt._shardings import (
 from jaxckpt._sizes import to_budget
 from jaxckpt._targets.target import Target, find_target
 from jaxckpt._trees import is_array, split_arrays, types_by_path
-from jaxckpt._verify import Comparison, Verification, comparison_of, verify
+from jaxckpt._verify.comparison import Comparison, comparison_of
+from jaxckpt._verify.verifier import Verification, verify
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

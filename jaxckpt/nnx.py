@@ -25,7 +25,7 @@ from jaxckpt._strategies import (
     GradientCheckpointingStrategy,
     Strategy,
 )
-from jaxckpt._verify import Comparison, comparison_of
+from jaxckpt._verify.comparison import Comparison, comparison_of
 
 __all__ = ["plan", "remat", "train_step"]
 

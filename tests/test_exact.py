@@ -240,6 +240,27 @@ def test_what_gets_no_gradient_is_not_given_zeros():
     assert_same(gradient_in_x(in_slices(loss, 2, early=True, start=start)), expected)
 
 
+def test_remat_leaves_alone_a_rule_that_closes_over_a_value():
+    def loss(w, x):
+        h = jnp.tanh(x @ w)
+        slope = jax.lax.stop_gradient(h.mean())
+        scaled = jax.custom_jvp(lambda y: y)
+        scaled.defjvp(lambda ys, ts: (ys[0], ts[0] * slope))
+        return jnp.sin(scaled(h)).mean()
+
+    assert_same(jax.grad(jaxckpt.remat(loss, "checkpointing"))(W, X), jax.grad(loss)(W, X))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_plan_under_vmap_says_that_its_budget_leaves_the_batch_out(wrap):
+    def one_gradient(x):
+        return jax.grad(jaxckpt.plan(sum_of_exponentials, W, x, budget="1MiB").fn)(W, x)
+
+    with pytest.warns(UserWarning, match=r"under jax.vmap.*does not count the batch"):
+        grads = jax.vmap(wrap(one_gradient))(jnp.stack([X, -X]))
+    assert_same(grads[1], jax.grad(sum_of_exponentials)(W, -X))
+
+
 def checked_loss(params, x):
     checkify.check(x.max() < 100, "an input is too large")
     return deep()[0](params, x)
@@ -265,6 +286,7 @@ def test_a_step_raises_a_failed_check_and_keeps_the_state(devices):
     state = step.init(params)
     with pytest.raises(checkify.JaxRuntimeError, match="too large"):
         step(state, x.at[-1].set(100))
+    assert step.plan(state, x).verify(state, x).gradient_error < 1e-4
     state, metrics = step(state, x)
     assert set(metrics) == {"loss", "grad_norm", "skipped"}
     moved = jax.tree.map(np.subtract, params, jax.device_get(state.params))

@@ -37,6 +37,7 @@ def planned_and_plain_temporaries(loss, *args):
     [haiku_blocks if build is haiku_resnet else build for build in MODELS.values()],
     ids=lambda build: build.__name__,
 )
+@pytest.mark.slow
 def test_another_librarys_model_works_unedited(build):
     ours, plain = planned_and_plain_temporaries(*build(depth=1, rows=4))
     assert ours < plain

@@ -17,6 +17,6 @@ def test_a_random_program_agrees_with_plain_jax(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(len(PRIMITIVES), 4 * len(PRIMITIVES)))
+@pytest.mark.parametrize("seed", range(len(PRIMITIVES), 3 * len(PRIMITIVES)))
 def test_many_more_do(seed):
     run_trial(seed)

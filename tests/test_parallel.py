@@ -162,6 +162,7 @@ def test_splitting_a_sharded_batch_moves_no_data(kind, count):
 
 
 @pytest.mark.parametrize("sync", [*SYNCED, "no_sync"])
+@pytest.mark.slow
 def test_a_budget_is_for_each_device(sync):
     loss, params, x = deep(rows=2048)
     step = jaxckpt.train_step(loss, SGD, budget="800KiB", mesh=make_mesh(), sync=sync)

@@ -34,6 +34,7 @@ def test_the_plain_program_is_the_plan_when_it_fits(compilations):
     assert jaxckpt.plan(loss, *args, budget=peak(gradient(loss, *args))).fn is loss
 
 
+@pytest.mark.slow
 def test_a_transformer_fits_half_its_temporaries_in_few_compilations(compilations):
     loss, *args = gpt(layers=4, width=64, length=64)
     plain = gradient(loss, *args)
@@ -51,6 +52,7 @@ def test_the_quick_check_reports_the_memory_of_the_optimized_program():
     assert peak(compile_gradient(plan.fn, *args, options=options)) == plan.peak_bytes
 
 
+@pytest.mark.slow
 def test_min_nests_checkpoints_within_twice_the_work():
     loss, args = tied_loss, deep(depth=32)[1:]
     assert check_plan(loss, *args) < 0.15
@@ -59,6 +61,7 @@ def test_min_nests_checkpoints_within_twice_the_work():
     assert work(plan.fn, *args) <= 2 * work(loss, *args)
 
 
+@pytest.mark.slow
 def test_min_beats_hand_placement_where_the_model_is_far_off():
     def diffuse(x, w):
         return x + 0.1 * (jnp.roll(x, 1, 0) + jnp.roll(x, -1, 0) - 2 * x) + w[0] * jnp.sin(x) * x
@@ -71,6 +74,7 @@ def test_min_beats_hand_placement_where_the_model_is_far_off():
     assert jaxckpt.plan(loss(diffuse), *args, budget="min").peak_bytes <= peak(by_hand)
 
 
+@pytest.mark.slow
 def test_a_larger_budget_never_has_a_larger_overhead():
     loss, *args = deep(depth=6)
     least = jaxckpt.plan(loss, *args, budget="min")

@@ -11,6 +11,7 @@ import numpy as np
 from tests.worker import train
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one_and_end_when_a_peer_dies(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

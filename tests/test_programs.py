@@ -37,6 +37,7 @@ def rnn(length, **options):
 @pytest.mark.parametrize(
     ("length", "options"), [(1024, {}), (1021, {}), (1021, {"reverse": True}), (301, {"unroll": 4})]
 )
+@pytest.mark.slow
 def test_a_long_scan_needs_far_less_memory(length, options):
     loss, *args = rnn(length, **options)
     assert check_plan(loss, *args) < 0.15
@@ -95,6 +96,7 @@ def test_a_model_is_planned_inside_a_call(wrap):
 
 
 @pytest.mark.parametrize("axis", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.slow
 def test_a_model_is_planned_inside_shard_map(axis):
     _, params, x = deep(rows=2048)
     with jax.set_mesh(mesh := jax.make_mesh((4,), ("data",), (axis,))):

@@ -97,6 +97,23 @@ def test_a_program_that_the_compiler_refuses_is_a_step_of_the_search(monkeypatch
     assert "which the compiler refuses" in str(plan)
 
 
+@pytest.mark.parametrize("budget", ["min", "1KiB", "1GiB"])
+def test_a_device_that_refuses_every_plan_is_said_to_take_no_budget(budget, monkeypatch):
+    def refuse(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: for HLO temporaries (2.00M)")
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", refuse)
+    with pytest.raises(BudgetError, match=r"no budget works on cpu.*more or larger devices"):
+        jaxckpt.plan(*deep(depth=2), budget=budget)
+
+
+def test_a_device_that_is_too_small_for_every_plan_is_said_to_take_no_budget(monkeypatch):
+    cpu = dataclasses.replace(hardware.HARDWARE["cpu"], memory_bytes=2**16)
+    monkeypatch.setitem(hardware.HARDWARE, "cpu", cpu)
+    with pytest.raises(BudgetError, match=r"no budget works on cpu.*exceeds its 64"):
+        jaxckpt.plan(*deep(depth=2), budget="1KiB")
+
+
 def test_offloading_on_the_cpu_is_said_to_save_nothing():
     policy = jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host")
 

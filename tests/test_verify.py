@@ -1,6 +1,7 @@
 """`plan.verify` passes a right plan, and catches a wrong one."""
 
 import dataclasses
+import doctest
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxckpt import ConfigError, JaxckptError
 from jaxckpt._graph.window import Window
 from jaxckpt._planner import early
 from jaxckpt._targets.target import Target
+from jaxckpt._verify import verifier
 from tests.models import deep, deep_loss, normal, weights
 
 
@@ -57,13 +59,13 @@ def test_it_catches_a_rewrite_with_a_wrong_gradient(plain_fits, monkeypatch):
     break_gradients(monkeypatch)
     plan = jaxckpt.plan(head, *ARGS, budget="min")
     if not plain_fits:
-        monkeypatch.setattr("jaxckpt._verify._Verifier._reverse_slopes", does_not_fit)
+        monkeypatch.setattr("jaxckpt._verify.verifier._Verifier._reverse_slopes", does_not_fit)
     with pytest.raises(JaxckptError, match=r"the gradient differs from plain JAX's by 0\.0"):
         plan.verify(*ARGS)
 
 
-def does_not_fit(*_):
-    raise jaxckpt._verify._CannotRun("does not fit the device")
+def does_not_fit(*_, **__):
+    raise verifier._UncheckedError("does not fit the device")
 
 
 def test_it_catches_a_rewrite_with_a_wrong_value(monkeypatch):
@@ -106,7 +108,7 @@ def test_rounding_is_no_alarm(dtype, monkeypatch):
     def loss(params, x):
         return head(params, jnp.where(x > -2, x, -1e30).clip(-2))  # In float16 that is infinite.
 
-    monkeypatch.setattr("jaxckpt._verify._Verifier._reverse_slopes", does_not_fit)
+    monkeypatch.setattr("jaxckpt._verify.verifier._Verifier._reverse_slopes", does_not_fit)
     with jax.enable_x64(dtype == "float64"):
         args = jax.tree.map(lambda x: jnp.asarray(x, dtype), ARGS)
         found = jaxckpt.plan(loss, *args, budget="min").verify(*args)
@@ -114,15 +116,72 @@ def test_rounding_is_no_alarm(dtype, monkeypatch):
     assert found.gradient_error < 100 * jnp.finfo(dtype).eps
 
 
-def test_a_loss_of_zero_and_complex_weights_are_no_alarm():
-    def loss(w, x):
-        h = jnp.abs(jnp.tanh(x @ w / 8))
-        return (h - jax.lax.stop_gradient(h.mean())).mean()
-
+def test_complex_weights_are_no_alarm():
     args = jax.lax.complex(normal(8, 64), normal(8, 64, seed=1)), ARGS[1]
-    assert jaxckpt.plan(loss, *args, budget="min").verify(*args).gradient_error < 1e-4
+    plan = jaxckpt.plan(lambda w, x: jnp.abs(jnp.sin(x @ w / 8)).mean(), *args, budget="min")
+    assert plan.verify(*args).gradient_error < 1e-4
 
 
+def test_what_is_zero_but_for_rounding_is_no_alarm():
+    def loss(w, x, target):
+        h = jnp.tanh(x @ w)
+        return ((h - target) ** 2).mean(), (h - target.mean()).sum()
+
+    w, x = ARGS[0]["w"], ARGS[1]
+    args = w, x, jnp.asarray(np.tanh(np.float64(x) @ np.float64(w)), jnp.float32)
+    plan = jaxckpt.plan(loss, *args, budget="min", has_aux=True)
+    # It is as right, and rounds otherwise.
+    plan = dataclasses.replace(plan, fn=lambda w, x, target, fn=plan.fn: fn(w * 3, x / 3, target))
+    found = plan.verify(*args)
+    assert any("the gradient" in each and "last bits" in each for each in found.unchecked)
+
+
+def test_the_users_own_nan_is_not_called_a_bug(monkeypatch):
+    def loss(params, x):
+        h = x @ params["w"]
+        return jnp.where(h > 0, jnp.sqrt(h), 0).mean()
+
+    plan = jaxckpt.plan(loss, *ARGS, budget="min")
+    assert "in plain JAX it is not finite" in plan.verify(*ARGS).unchecked[0]
+    monkeypatch.setattr(verifier._Verifier, "_reverse_slopes", does_not_fit)
+    with pytest.raises(JaxckptError, match="plain gradient may not be finite either"):
+        plan.verify(*ARGS)
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("bfloat16", 2), ("float32", 1.05)])
+@pytest.mark.slow
+def test_one_wrong_leaf_among_many_is_caught_whatever_the_metrics_dtype(dtype, factor):
+    def loss(params, x):
+        value = sum(jnp.tanh(x @ w).astype(float).mean() for w in params)
+        return value, value.astype(jnp.bfloat16)
+
+    def wrong(params, x):
+        return loss(
+            [
+                params[0] + (factor - 1) * (params[0] - jax.lax.stop_gradient(params[0])),
+                *params[1:],
+            ],
+            x,
+        )
+
+    args = jax.tree.map(lambda x: x.astype(dtype), (weights(24, 8), ARGS[1][:32]))
+    plan = jaxckpt.plan(loss, *args, has_aux=True)
+    with pytest.raises(JaxckptError, match="the gradient differs"):
+        dataclasses.replace(plan, fn=wrong).verify(*args)
+
+
+def test_a_float16_step_is_checked_at_its_loss_scale(monkeypatch):
+    def loss(params, x):
+        return head(params, x).astype(float) * 1e-3
+
+    monkeypatch.setattr(verifier._Verifier, "_reverse_slopes", does_not_fit)
+    settings = {"accumulation": "mixed_precision", "compute_dtype": "float16"}
+    step = jaxckpt.train_step(loss, optax.sgd(1.0), **settings)
+    state = step.init(ARGS[0])
+    assert step.plan(state, ARGS[1]).verify(state, ARGS[1]).gradient_error < 0.05
+
+
+@pytest.mark.slow
 def test_it_says_what_it_could_not_check(monkeypatch):
     clip = jax.custom_vjp(lambda x: x)
     clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1e-3, 1e-3),))
@@ -145,6 +204,10 @@ def test_it_says_what_it_could_not_check(monkeypatch):
     assert dataclasses.astuple(plan.verify(*args))[:2] == (None, None)
 
 
+def test_the_docstrings_example_runs():
+    assert doctest.testmod(jaxckpt._plan) == (0, 4)
+
+
 def test_it_needs_real_arguments():
     plan = jaxckpt.plan(head, *ARGS)
     with pytest.raises(ConfigError, match="real arrays"):
@@ -158,6 +221,7 @@ def test_it_needs_real_arguments():
     [{"microbatches": 2}, {"mesh": 2}, {"mesh": 2, "sync": "no_sync"}, {"mesh": 2, "shard": True}],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_steps_plan_is_checked_as_the_step_runs_it(settings, monkeypatch):
     def loss(params, x, key):
         return jaxckpt.Loss(head(params, x * jax.random.bernoulli(key, 0.9, x.shape)), len(x))
@@ -171,7 +235,10 @@ def test_a_steps_plan_is_checked_as_the_step_runs_it(settings, monkeypatch):
     state = step.init(params, key=jax.random.key(0))
     plan = step.plan(state, x)
     found = plan.verify(state, x)
-    assert (found.gradient_error < 1e-4, found.unchecked) == (True, ())
+    assert found.gradient_error < 1e-4
+    assert ["first" in each for each in found.unchecked] == [True] * ("microbatches" in settings)
+    with pytest.raises(ConfigError, match="the state from step"):
+        plan.verify(params, x)
     with pytest.raises(ConfigError, match="like those of"):
         plan.verify(state, x[:256])
     monkeypatch.setattr(

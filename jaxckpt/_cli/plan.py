@@ -157,8 +157,8 @@ def _plan_that_fits(
     advice = f'The smallest budget that works is {smallest}. Try --budget "device".'
     if least._figures.exceeds_device:
         advice = (
-            f"Even the leanest plan needs {smallest}. Try a smaller batch, a narrower dtype, or "
-            "more or larger devices."
+            f"Even the leanest plan needs {smallest}, so no budget works there. Try a smaller "
+            "batch, a narrower dtype, or more or larger devices."
         )
     room = f" ({format_bytes(made._figures.room)})" if made._figures.room else ""
     raise BudgetError(

@@ -1,4 +1,4 @@
-"""What is known about each primitive. It shapes estimates only, so a gap costs no correctness."""
+"""What is known about each primitive. A gap costs no correctness, but an entry must be pure."""
 
 import enum
 import math

@@ -81,7 +81,7 @@ class EarlyGradient:
         return [values[value] for value in self.outputs]
 
     def _jvp(self, args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        varied = [at for at, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
+        varied = _varied(tangents)
         # A gradient of zeros is not the same as none: times an infinite derivative it is NaN.
         reached = flow_back(self.graph, [(self.scalar, UNKNOWN)], self.region.ways)
         needed = [at for at in varied if reached[self.inputs[at]]]
@@ -132,12 +132,29 @@ class EarlyGradient:
                 jnp.zeros_like(x) if is_inexact(x) else np.zeros(x.shape, jax.dtypes.float0)
                 for x in outputs
             ]
-        chosen, changes = ([side[at] for at in varied] for side in (args, tangents))
-        return jax.jvp(lambda x: self._late(replaced(args, varied, x)), [chosen], [changes])[1]
+        return _jvp_in(self._late, args, tangents, varied)[1]
 
 
 def _sealed(fun: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """`fun`, hidden from JAX's partial evaluation, which would inline the checkpoints within it."""
+
+    # Under `jax_remat3`, JAX cannot transpose a barrier that is given a tangent of zeros.
+    def jvp(primals: Sequence[Any], changes: Sequence[Any]) -> tuple[Any, Any]:
+        (args,), (tangents,) = primals, changes
+        return _jvp_in(fun, args, tangents, _varied(tangents))
+
     sealed = jax.custom_jvp(fun)
-    sealed.defjvp(functools.partial(jax.jvp, fun))
+    sealed.defjvp(jvp, symbolic_zeros=True)
     return sealed
+
+
+def _varied(tangents: Sequence[Any]) -> list[int]:
+    return [at for at, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+
+
+def _jvp_in(
+    fun: Callable[[list[Any]], Any], args: list[Any], tangents: Sequence[Any], varied: list[int]
+) -> tuple[Any, Any]:
+    """`jax.jvp` in the `varied` arguments alone."""
+    chosen, changes = ([side[at] for at in varied] for side in (args, tangents))
+    return jax.jvp(lambda xs: fun(replaced(args, varied, xs)), [chosen], [changes])

@@ -21,6 +21,7 @@ from jaxckpt._planner.recipe import Segment, Slices
 # Runs a span of a graph, with or without barriers, and adds its results to the values.
 RunSpan = Callable[[Graph, Segment, dict[int, Any], bool], None]
 Body = Callable[[Window, list[Any]], list[Any]]
+_LARGEST_STACKED_METRIC = 256
 
 
 @dataclasses.dataclass
@@ -118,7 +119,8 @@ class SliceLoop:
             }
             return sums, made
 
-        sums = {at: _zero(types[at]) for at, state in enumerate(states) if state is Part.SUM}
+        carried = (at for at, state in enumerate(states) if state is Part.SUM)
+        sums = {at: _zero(types[at]) for at in carried if not self._is_small_metric(at)}
         starts = dataclasses.replace(window, start=jnp.arange(count, dtype=jnp.int32) * window.size)
         xs = starts, [stack for stack, _ in parts]
         made, stacks = jax.lax.scan(lambda sums, x: trip(sums, *x), sums, xs)
@@ -129,12 +131,24 @@ class SliceLoop:
         for at, stack in stacks.items():
             if isinstance(state := states[at], int):
                 made[at] = window.join(stack, last.get(at), state)
-            elif state in (Part.MAX, Part.MIN):
-                stack = jnp.concatenate([stack, last[at][None]]) if rest else stack
-                made[at] = merge_extremes(stack, state)
-            else:
+            elif state is Part.COPY:
                 made[at] = stack[0]
+            else:
+                stack = jnp.concatenate([stack, last[at][None]]) if rest else stack
+                made[at] = (
+                    widen(stack).sum(0) if state is Part.SUM else merge_extremes(stack, state)
+                )
         return [made[at] for at in range(len(states))]
+
+    def _is_small_metric(self, position: int) -> bool:
+        """Its terms are stacked rather than carried. Under `jax_remat3` a carry that has no
+        cotangent is given zeros, and times an infinite derivative those are NaN."""
+        if position >= len(self.outputs):
+            return False
+        value = self.outputs[position]
+        aval = self.graph.avals[value]
+        unreached = self.graph.cotangents.get(value) == 0
+        return unreached and is_inexact(aval) and aval.size <= _LARGEST_STACKED_METRIC
 
     def finished(self, outputs: list[Any]) -> list[Any]:
         """Sums in their own dtype, and extremes without their counts of ties."""

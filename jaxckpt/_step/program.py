@@ -29,7 +29,8 @@ from jaxckpt._strategies import GradientAccumulationStrategy, GradSyncStrategy
 from jaxckpt._sync.gradient import Sync
 from jaxckpt._targets.target import Target
 from jaxckpt._trees import difference, flatten
-from jaxckpt._verify import Comparison, loss_and_others
+from jaxckpt._update import times
+from jaxckpt._verify.comparison import Comparison, loss_and_others
 
 CHECKS = "jaxckpt.checks"  # Among the metrics, for a loss that calls `checkify.check`.
 
@@ -149,7 +150,7 @@ class Program:
         if not self.target.present:
             raise ConfigError(
                 f"plan.verify: the step is planned for {self.target.name}, which is not here. "
-                "Verify it there, or give the parameters and a batch to check the loss alone."
+                "Verify it there, or verify a step that has no `target`."
             )
         if problem := difference((state, batch), "arguments", (self.state, self.batch), "planned"):
             raise ConfigError(
@@ -159,7 +160,12 @@ class Program:
         bare = dataclasses.replace(self, state=self.state.replace(opt_state=None))
 
         def on_device(recipe: Recipe, state: TrainState, batch: Any) -> Any:
-            loss = objective.loss(recipe, state, split.take(batch, 0, split.sizes[0][1]), state.key)
+            rows = split.take(batch, 0, split.sizes[0][1])
+            run = functools.partial(objective.loss, recipe, state, rows, state.key)
+            # The step raises a check that fails. Here the two sides are compared all the same.
+            loss = checkify.checkify(run)()[1] if objective.has_checks else run()
+            if state.loss_scale is not None:
+                loss = loss._replace(value=times(loss.value, state.loss_scale.scale))
             results = loss_and_others(loss)
             stacked = self.placement.data_parallel and not self.placement.replicas
             return jax.tree.map(lambda x: x[None], results) if stacked else results
@@ -173,7 +179,17 @@ class Program:
             batch = jax.device_put(batch, jax.tree.map(lambda x: x.sharding, self.batch))
         planned, plain = (functools.partial(loss, recipe) for recipe in (choice.recipe, ()))
         rest = state.replace(params=None, opt_state=None), batch
-        return Comparison(planned, plain, leaves, rest, types={}, context=self.placement.context)
+        others = f"Microbatches 2 to {choice.microbatches}, and their sum: only the first was run."
+        left_out = (others,) if choice.microbatches > 1 else ()
+        return Comparison(
+            planned,
+            plain,
+            leaves,
+            rest,
+            types={},
+            context=self.placement.context,
+            left_out=left_out,
+        )
 
     def state_for(self, choice: Choice) -> TrainState:
         """The shapes of the state, as the program of `choice` takes and returns it."""

@@ -30,7 +30,7 @@ from jaxckpt._strategies import GradSyncStrategy
 from jaxckpt._targets.target import Target, find_target
 from jaxckpt._trees import Skeleton, by_path, flatten, is_array, split_arrays
 from jaxckpt._update import with_extra_args
-from jaxckpt._verify import Comparison
+from jaxckpt._verify.comparison import Comparison
 
 OTHER_MODEL = (
     "train_step: this step was started with a model of another structure or mode. "
@@ -62,6 +62,11 @@ class _Planned:
             if len(args) == 2 and isinstance(args[0], TrainState) and not kwargs:
                 _check_usable(args[0])
                 return program.comparison(choice, *args)
+            if not kwargs and not (program.state.key is None and program.state.model_state is None):
+                raise ConfigError(
+                    "plan.verify: this is a step's plan, so give it the state from step.init and a "
+                    "batch, as in plan.verify(state, batch)."
+                )
             return plan._compare(planned, args, kwargs)
 
         return dataclasses.replace(plan, _compare=compare)

@@ -1,0 +1,1 @@
+"""Checking a plan against plain JAX, on the user's own arguments."""

@@ -1,0 +1,55 @@
+"""What is compared: a planned function and the plain one, in one form for every kind of plan."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxckpt._graph.derivative import is_inexact
+from jaxckpt._loss import Loss
+from jaxckpt._trees import by_path, is_array, split_arrays, types_by_path
+
+# From the arrays that are differentiated and all the others, to the loss and the other results.
+Function = Callable[[list[Any], Any], tuple[jax.Array, dict[str, Any]]]
+
+
+class Comparison(NamedTuple):
+    """A planned function and the plain one, with the arrays to call them on."""
+
+    planned: Function
+    plain: Function
+    params: list[Any]
+    rest: Any
+    types: dict[str, str]  # Of the arguments, as a saved plan names them.
+    context: Callable[[], Any] = contextlib.nullcontext  # What they are traced in, such as a mesh.
+    left_out: tuple[str, ...] = ()  # A sentence for each part of the plan that they do not run.
+
+
+def comparison_of(
+    planned: Callable[..., Any], plain: Callable[..., Any], args: Sequence[Any], kwargs: Any
+) -> Comparison:
+    """For two functions that are differentiated in their first argument."""
+    arrays, skeleton = split_arrays((args, kwargs))
+    first = split_arrays(args[0])[0]
+    varied = [at for at, array in enumerate(first) if is_inexact(array)]
+
+    def call(fun: Callable[..., Any], params: list[Any], rest: dict[int, Any]) -> Any:
+        merged = rest | dict(zip(varied, params, strict=True))
+        args, kwargs = skeleton.fill([merged[at] for at in sorted(merged)])
+        return loss_and_others(fun(*args, **kwargs))
+
+    rest = dict(enumerate(arrays))
+    params = [rest.pop(at) for at in varied]
+    functions = (functools.partial(call, fun) for fun in (planned, plain))
+    return Comparison(next(functions), next(functions), params, rest, types_by_path(args, "args"))
+
+
+def loss_and_others(result: Any) -> tuple[jax.Array, dict[str, Any]]:
+    loss, others = result, None
+    if isinstance(result, Loss):
+        loss, others = result.value, result._replace(value=None)
+    elif isinstance(result, tuple | list):
+        loss, others = result
+    return loss, {path: x for path, x in by_path(others, "aux").items() if is_array(x)}

@@ -1,0 +1,69 @@
+"""The arithmetic of a check: random directions, sizes and distances."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt._dtypes import wide
+
+
+def direction(like: list[Any], seed: Any, steps: Any) -> list[jax.Array]:
+    """Normal numbers for each leaf, with its entry of `steps` as their standard deviation."""
+    keys = jax.random.split(jax.random.key(seed), len(like))
+    leaves = []
+    for at, (leaf, key) in enumerate(zip(like, keys, strict=True)):
+        numbers = jax.random.normal(key, leaf.shape, wide(leaf.dtype))
+        scaled = (numbers * steps[at].astype(numbers.dtype)).astype(leaf.dtype)
+        leaves.append(jnp.zeros_like(leaf) + scaled)  # The zeros give it the leaf's sharding.
+    return leaves
+
+
+@jax.jit
+def slopes_by_leaf(gradient: list[Any], seed: int, steps: Any) -> jax.Array:
+    """Each leaf's share of `gradient . direction`."""
+    pairs = zip(gradient, direction(gradient, seed, steps), strict=True)
+    return jnp.stack([jnp.sum(_widen(g) * _widen(v)).real.astype(float) for g, v in pairs])
+
+
+@jax.jit
+def finite_norms(leaves: list[Any]) -> jax.Array:
+    def norm(leaf: jax.Array) -> jax.Array:
+        sizes = jnp.nan_to_num(jnp.abs(_widen(leaf)), posinf=0)
+        largest = sizes.max(initial=0)  # Its square could leave the dtype's range.
+        return largest * jnp.sqrt(jnp.sum((sizes / jnp.where(largest > 0, largest, 1)) ** 2))
+
+    return jnp.stack([norm(leaf).astype(float) for leaf in leaves])
+
+
+def nudged(tree: Any, seed: Any, eps: float) -> Any:
+    """`tree`, with each float off by about a share `eps`, or by its last bit if that is more.
+    Whole numbers stay, since they may be labels or masks."""
+    leaves, treedef = jax.tree.flatten(tree)
+    for at, leaf in enumerate(leaves):
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+            key = jax.random.fold_in(jax.random.key(seed), at)
+            share = max(eps, float(jnp.finfo(leaf.dtype).eps))
+            noise = share * jax.random.normal(key, leaf.shape, wide(leaf.dtype))
+            moved = (_widen(leaf) * (1 + noise)).astype(leaf.dtype)
+            leaves[at] = jnp.where(_widen(leaf) == jnp.round(_widen(leaf)), leaf, moved)
+    return jax.tree.unflatten(treedef, leaves)
+
+
+def distance(got: Any, expected: Any) -> float:
+    """Relative to the norm of `expected`. Infinities and NaNs must match."""
+    if jax.dtypes.issubdtype(got.dtype, jax.dtypes.prng_key):
+        got, expected = jax.random.key_data(got), jax.random.key_data(expected)
+    ours, theirs = (np.asarray(x).astype(complex).ravel() for x in (got, expected))
+    finite = np.isfinite(theirs)
+    same = np.array_equal(ours[~finite], theirs[~finite], equal_nan=True)
+    if not (same and np.isfinite(ours[finite]).all()):
+        return math.inf
+    difference, size = (np.linalg.norm(x) for x in (ours[finite] - theirs[finite], theirs[finite]))
+    return float(difference and difference / (size or difference))
+
+
+def _widen(x: jax.Array) -> jax.Array:
+    return x.astype(wide(x.dtype))
