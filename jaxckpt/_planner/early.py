@@ -21,6 +21,7 @@ from jaxckpt._graph.derivative import is_inexact
 from jaxckpt._graph.regions import Axes, Region
 from jaxckpt._graph.sliced import formula
 from jaxckpt._graph.window import Window
+from jaxckpt._planner.ordering import barrier
 from jaxckpt._planner.recipe import Slices
 from jaxckpt._planner.slice_loop import SliceLoop, replaced, widen
 
@@ -118,7 +119,7 @@ class EarlyGradient:
         rounded = [total.astype(t.dtype) for total, t in zip(made[count:], types, strict=True)]
         # The wider sums are freed here, rather than whenever their readers come to run.
         if any(g.dtype != total.dtype for g, total in zip(rounded, made[count:], strict=True)):
-            rounded = jax.lax.optimization_barrier(rounded)
+            rounded = barrier(rounded)
         return self._scaled(loop.finished(made[:count]), args), rounded
 
     def _other_tangents(

@@ -1,5 +1,6 @@
 """Holding the compiler to the order that the memory model assumes."""
 
+import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,13 +28,23 @@ def _tied(values: list[Any]) -> list[Any]:
 
 def _together(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     (values,), (changes,) = args, tangents
-    varied = iter(
-        jax.lax.optimization_barrier([t for t in changes if not isinstance(t, SymbolicZero)])
-    )
+    varied = iter(barrier([t for t in changes if not isinstance(t, SymbolicZero)]))
     return values, [t if isinstance(t, SymbolicZero) else next(varied) for t in changes]
 
 
 _tied.defjvp(_together, symbolic_zeros=True)
+
+
+def barrier(values: list[Any]) -> list[Any]:
+    """An `optimization_barrier` that keeps each value's type. In jax 0.10, one over values that
+    vary over different axes of a `shard_map` makes each of them vary over all."""
+    alike = collections.defaultdict[object, dict[int, Any]](dict)
+    for at, value in enumerate(values):
+        alike[varying(jax.typeof(value))][at] = value
+    held: dict[int, Any] = {}
+    for group in alike.values():
+        held |= jax.lax.optimization_barrier(group)
+    return [held[at] for at in range(len(values))]
 
 
 def fenced(run: Callable[[], list[Any]], types: list[Any]) -> list[Any]:

@@ -28,8 +28,9 @@ def main(first, stop):
                 *traceback.format_exception(error, limit=-4, chain=False),
                 flush=True,
             )
-        if seed % 20 == 0:  # JAX keeps every program that it has compiled.
+        if seed % 50 == 0:  # JAX keeps every program that it has compiled.
             jax.clear_caches()
+            print(f"At seed {seed}.", flush=True)
     for field in ("lever", "transformation", "is_sharp"):
         print(field, dict(collections.Counter(getattr(trial, field) for trial in trials)))
     for field in ("dtype", "key", "mesh", "extreme"):

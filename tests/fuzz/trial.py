@@ -125,9 +125,11 @@ def _compare(trial, rng):
             return False
     if (plain := _unless_refused(lambda: jax.jit(transform(program.loss)).trace(*args))) is None:
         return False
-    if (lowered := _unless_refused(plain.lower)) is None:
-        return False
     rounding = _rounding(trial, plain.jaxpr)
+    # Otherwise the compiler rounds a narrow float or not, depending on what it fuses.
+    options = jaxckpt.compiler_options() | {"xla_allow_excess_precision": False}
+    if (plain := _unless_refused(lambda: plain.lower().compile(options))) is None:
+        return False
     if (ours := _rewritten(trial, rng, args)) is None:
         return False
     with watching() as (fired, sliced):
@@ -137,9 +139,7 @@ def _compare(trial, rng):
         return False
     assert fired if trial.lever in _SEARCHED else trial.lever in fired, "It did not fire."
 
-    # Otherwise the compiler rounds a narrow float or not, depending on what it fuses.
-    options = jaxckpt.compiler_options() | {"xla_allow_excess_precision": False}
-    plain, got = lowered.compile(options), ours.compile(options)(*args)
+    got = ours.compile(options)(*args)
     jitter = float(jnp.finfo(program.dtype).eps) * 4
     nearby = [plain(*program.arguments(jitter, draw)) for draw in range(4)]
     trial.is_sharp = _assert_close(got, plain(*args), nearby, rounding)
