@@ -13,10 +13,10 @@ def test_every_primitive_in_the_tables_can_be_fuzzed():
 
 @pytest.mark.parametrize("seed", range(0, len(PRIMITIVES), 3))
 def test_a_random_program_agrees_with_plain_jax(seed):
-    run_trial(seed)
+    assert not run_trial(seed).needed_no_jit
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(PRIMITIVES), 3 * len(PRIMITIVES)))
 def test_many_more_do(seed):
-    run_trial(seed)
+    assert not run_trial(seed).needed_no_jit

@@ -17,10 +17,10 @@ from tests.fuzz.trial import run_trial
 def main(first, stop):
     os.environ["JAXCKPT_CACHE_DIR"] = ""
     warnings.simplefilter("error", PlannerWarning)
-    trials, failed = [], []
+    trials, failed = {}, []
     for seed in range(first, stop):
         try:
-            trials.append(run_trial(seed))
+            trials[seed] = run_trial(seed)
         except Exception as error:
             failed.append(seed)
             print(
@@ -32,10 +32,16 @@ def main(first, stop):
             jax.clear_caches()
             print(f"At seed {seed}.", flush=True)
     for field in ("lever", "transformation", "is_sharp"):
-        print(field, dict(collections.Counter(getattr(trial, field) for trial in trials)))
+        print(field, dict(collections.Counter(getattr(trial, field) for trial in trials.values())))
     for field in ("dtype", "key", "mesh", "extreme"):
-        print(field, dict(collections.Counter(getattr(trial.program, field) for trial in trials)))
-    print("never sliced:", *sorted(set(AXES).difference(*(trial.sliced for trial in trials))))
+        print(
+            field,
+            dict(collections.Counter(getattr(trial.program, field) for trial in trials.values())),
+        )
+    print("agreed only without jit:", *(seed for seed, t in trials.items() if t.needed_no_jit))
+    print(
+        "never sliced:", *sorted(set(AXES).difference(*(trial.sliced for trial in trials.values())))
+    )
     print(f"{len(trials)} programs agreed with plain JAX, and {len(failed)} did not:", *failed)
     return bool(failed)
 

@@ -27,7 +27,8 @@ ENDINGS = {  # From the last array, the other terms, the mask and a count to the
     "masked mean": lambda h, rest, mask, n: jnp.sum(jnp.sin(h) * mask) / mask.sum() + rest,
     "over a count": lambda h, rest, mask, n: jnp.sum(jnp.tanh(h)) / n + rest,
     "log of a sum": lambda h, rest, mask, n: jnp.log(jnp.sum(jnp.exp(h))) + rest,
-    "maximum": lambda h, rest, mask, n: h.max() * 3 + rest,
+    # A maximum over devices drops a NaN, on the CPU.
+    "maximum": lambda h, rest, mask, n: jnp.where(jnp.isnan(h), 0, h).max() * 3 + rest,
 }
 
 
