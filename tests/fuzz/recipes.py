@@ -5,6 +5,7 @@ import itertools
 from unittest import mock
 
 from jaxckpt._graph.axes import Part
+from jaxckpt._graph.cotangents import UNKNOWN, flow_back
 from jaxckpt._graph.regions import Axes, overlap
 from jaxckpt._planner import early, rewrite, slice_loop
 from jaxckpt._planner.recipe import Call, Loop, Run, Segment, Slices
@@ -51,8 +52,13 @@ def _slices(rng, graph, primitive, lever):
 
 def _early_results(graph, seed, stop, region):
     sums = (value for value, state in region.states.items() if state is Part.SUM)
-    steps = (Slices(0, stop, seed, 0, 0, early=value) for value in sums)
+    steps = (Slices(0, stop, seed, 0, 0, early=v) for v in sums if _has_gradient(graph, v))
     return [step.early for step in steps if early.may_go_early(Axes.of(graph), region, step)]
+
+
+def _has_gradient(graph, value):
+    reached = flow_back(graph, [(value, UNKNOWN)])
+    return any(reached[given] for given in graph.inputs)
 
 
 def _sized(rng, start, stop, seed, length):
