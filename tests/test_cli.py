@@ -26,6 +26,7 @@ def test_the_demo_learns_within_half_of_the_plain_memory():
     assert figures["last_loss"] < 0.8 * figures["first_loss"]
 
 
+@pytest.mark.slow
 def test_the_demo_reads_any_encoding_and_shows_its_plan(tmp_path, capsys):
     (text := tmp_path / "déjà vu.txt").write_text("Ça va très bien.\r\n" * 20, "utf-16")
     assert main(["demo", "--text", str(text), "--steps", "1", "--budget", "1GB"]) == 0

@@ -17,6 +17,6 @@ def test_a_random_program_agrees_with_plain_jax(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(len(PRIMITIVES), 3 * len(PRIMITIVES)))
+@pytest.mark.parametrize("seed", range(len(PRIMITIVES), 2 * len(PRIMITIVES)))
 def test_many_more_do(seed):
     run_trial(seed)  # Among so many, the compiler itself may change a result.

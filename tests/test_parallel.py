@@ -87,6 +87,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("sync", [None, "overlapped"])
+@pytest.mark.slow
 def test_sharded_parameters_and_their_moments_keep_their_sharding(layout, sync):
     mesh, (params, batch) = make_mesh(2, 2), masked_problem()
     params = jax.device_put(params, {k: NamedSharding(mesh, s) for k, s in LAYOUTS[layout].items()})
@@ -124,6 +125,7 @@ def test_explicit_axes_may_shard_parameters(with_mesh):
 @pytest.mark.parametrize(
     "form", ["list", "scanned", "iterated", "indexed", "by layer", "fori", "normalized"]
 )
+@pytest.mark.slow
 def test_under_fsdp_no_device_holds_the_model_or_its_gradient(form):
     def figures(devices):
         mesh = make_mesh(devices)

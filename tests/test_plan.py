@@ -45,6 +45,7 @@ def test_a_transformer_fits_half_its_temporaries_in_few_compilations(compilation
     check_plan(loss, *args, budget=budget)
 
 
+@pytest.mark.slow
 def test_the_quick_check_reports_the_memory_of_the_optimized_program():
     loss, *args = gpt(abstract=True, layers=2, scanned=True)
     plan = jaxckpt.plan(loss, *args, budget="min")

@@ -54,6 +54,7 @@ def test_a_short_scan_keeps_its_gradient(length):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.slow
 def test_a_scans_trips_are_split_between_recipes(reverse):
     loss, *args = rnn(500, reverse=reverse)
     budget = jaxckpt.plan(loss, *args).baseline_bytes // 3
@@ -90,6 +91,7 @@ def in_shard_map(mesh):
     ],
     ids=["jit", "checkpoint", "cond", "jit with shardings"],
 )
+@pytest.mark.slow
 def test_a_model_is_planned_inside_a_call(wrap):
     loss, *args = deep()
     assert check_plan(wrap(loss), *args) < 0.55
@@ -162,6 +164,7 @@ def counted(x, _):
     ],
     ids=["custom_vjp", "custom_jvp", "mask", "rbg", "integers", "constant", "complex", "while"],
 )
+@pytest.mark.slow
 def test_the_gradient_is_the_plain_one(extra):
     assert check_plan(with_each_layer(extra), weights(4), normal(512, 32), tolerance=1e-3) < 0.7
 

@@ -94,6 +94,7 @@ def test_a_prime_number_of_rows_leaves_a_remainder():
     assert check_plan(head, *head_arguments(rows=509)) < 0.1
 
 
+@pytest.mark.slow
 def test_one_row_is_sliced_along_its_sequence():
     loss, *args = gpt(layers=1, width=16, heads=2, length=512, rows=1, vocabulary=64)
     scores = 2 * 512 * 512 * 4
