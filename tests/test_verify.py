@@ -57,7 +57,8 @@ def test_it_runs_where_the_plain_gradient_does_not_fit(monkeypatch, compilations
 @pytest.mark.parametrize("plain_fits", [True, False])
 def test_it_catches_a_rewrite_with_a_wrong_gradient(plain_fits, monkeypatch):
     break_gradients(monkeypatch)
-    plan = jaxckpt.plan(head, *ARGS, budget="min")
+    plan = jaxckpt.plan(head, *ARGS, budget="256KiB")
+    assert any(getattr(step, "early", None) for step in plan._choice.recipe)
     if not plain_fits:
         monkeypatch.setattr("jaxckpt._verify.verifier._Verifier._reverse_slopes", does_not_fit)
     with pytest.raises(JaxckptError, match=r"the gradient differs from plain JAX's by 0\.0"):
