@@ -138,13 +138,10 @@ def _compare(trial, rng):
     trial.sliced = frozenset(sliced)
     if trial.lever == "remat" and not fired:
         return False
-    # Outside a checked `shard_map`, no axis is seen to pass a custom rule within it. So the region
-    # that runs may be longer than the recipe expects, and rule the lever out.
-    if (
-        program.mesh == "checked"
-        and trial.lever in ("early", "nested")
-        and trial.lever not in fired
-    ):
+    # A `shard_map` hides from the recipe which of its inputs are constants, and if it is checked,
+    # that an axis passes a custom rule. Either can rule these levers out when the region runs.
+    hidden = program.mesh in ("checked", "unchecked") and trial.lever in ("early", "nested")
+    if hidden and trial.lever not in fired:
         return False
     assert fired if trial.lever in _SEARCHED else trial.lever in fired, "It did not fire."
 
