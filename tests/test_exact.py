@@ -58,6 +58,29 @@ def test_one_array_on_both_sides_of_a_matmul(cut):
     assert_same((metrics["loss"], args[0] - state.params), jax.value_and_grad(loss)(*args))
 
 
+SHIFTS = {
+    "set": lambda h, at: h.at[:, 2:].set(h[:, :4]),
+    "add": lambda h, at: h.at[:, 2:].add(h[:, :4]),
+    "dynamic": lambda h, at: jax.lax.dynamic_update_slice_in_dim(
+        h, jax.lax.dynamic_slice_in_dim(h, at, 4, 1), 2 * at, 1
+    ),
+    "in the gradient": lambda h, at: (
+        h + jnp.pad(jax.lax.dynamic_slice_in_dim(h, 2 * at, 4, 1), ((0, 0), (0, 2), (0, 0)))
+    ),
+}
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+@pytest.mark.parametrize("shift", SHIFTS)
+def test_an_array_that_is_shifted_onto_itself_is_not_overwritten_midway(shift, size):
+    def loss(h, at):
+        return jnp.sin(SHIFTS[shift](h, at) @ W[:6]).mean()
+
+    args = normal(5, 6, 6), jnp.int32(1)
+    got = gradient(in_slices(loss, size), *args)(*args)
+    assert_same(got, jax.value_and_grad(loss)(*args))
+
+
 @pytest.mark.parametrize(
     ("generator", "partitionable", "x64"),
     [("rbg", True, False), ("threefry2x32", False, False), ("threefry2x32", True, True)],

@@ -19,7 +19,7 @@ from jaxckpt._graph.ir import Graph, Node
 
 UNKNOWN = math.nan  # Sums and products with it are unknown too.
 
-_NO_DERIVATIVE = frozenset({"stop_gradient", "sign", "floor", "ceil", "round"})
+_NO_DERIVATIVE = frozenset({"stop_gradient", "floor", "ceil", "round"})
 _KEEP_VALUES = frozenset({"broadcast_in_dim", "convert_element_type", "pvary", "reshape"})
 _PASS_COTANGENTS = _KEEP_VALUES | {
     *("add", "add_any", "sub", "neg", "reduce_sum", "psum", "psum_invariant"),
@@ -49,11 +49,17 @@ def flow_back(
         sizes[value] += size
     constants = scalar_constants(graph)
     for node in reversed(graph.nodes if members is None else [graph.nodes[at] for at in members]):
-        if node.name not in _NO_DERIVATIVE and any(sizes[value] for value in node.outputs):
+        if _has_derivative(graph, node) and any(sizes[value] for value in node.outputs):
             passed = _of_operands(graph, node, sizes, constants)
             for value, size in zip(node.inputs, passed, strict=True):
                 sizes[value] += size if is_inexact(graph.avals[value]) else 0
     return sizes
+
+
+def _has_derivative(graph: Graph, node: Node) -> bool:
+    if node.name == "sign":  # That of a complex number turns with it.
+        return jnp.issubdtype(graph.avals[node.inputs[0]].dtype, jnp.complexfloating)
+    return node.name not in _NO_DERIVATIVE
 
 
 def scalar_constants(graph: Graph) -> dict[int, float]:

@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
 from jaxckpt._graph.faults import Faults
+from jaxckpt._graph.in_place import without_overlap
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -127,7 +128,7 @@ class Graph:
         return [values[value] for value in self.nodes[at].inputs]
 
     def apply(self, at: int, operands: Sequence[Any]) -> Sequence[Any]:
-        return self.nodes[at].bind(operands)
+        return without_overlap(self.nodes[at].name, self.nodes[at].bind, operands)
 
     def results(self, values: Mapping[int, Any]) -> list[Any]:
         return [values[value] for value in self.outputs]

@@ -13,6 +13,7 @@ from jaxckpt._errors import FunctionError
 from jaxckpt._graph import custom
 from jaxckpt._graph.axes import Part, State, way_length
 from jaxckpt._graph.calls import Passage
+from jaxckpt._graph.in_place import without_overlap
 from jaxckpt._graph.ir import Graph, Node
 from jaxckpt._graph.pieces import Cut, bind_piece
 from jaxckpt._graph.rebuild import rebind
@@ -53,7 +54,7 @@ class Sliced(Graph):
         if node is not self.axes.graph.nodes[at] and not node.outputs:  # It runs elsewhere.
             return []
         if not any(way.inside for way, _ in cuts):
-            return bind_piece(node, operands, cuts)
+            return without_overlap(node.name, lambda xs: bind_piece(node, xs, cuts), operands)
         with node.context(), node.eqn.ctx.manager:
             if node.bodies:
                 return rebind(node, [body.run for body in node.bodies], operands)

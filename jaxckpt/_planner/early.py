@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
+from jaxckpt._barriers import barrier
 from jaxckpt._graph.axes import Part
 from jaxckpt._graph.cotangents import UNKNOWN, flow_back
 from jaxckpt._graph.derivative import is_inexact
 from jaxckpt._graph.regions import Axes, Region
 from jaxckpt._graph.sliced import formula
 from jaxckpt._graph.window import Window
-from jaxckpt._planner.ordering import barrier
 from jaxckpt._planner.recipe import Slices
 from jaxckpt._planner.slice_loop import SliceLoop, replaced, widen
 

@@ -89,7 +89,7 @@ class Trial:
     recipe: tuple = ()
     sliced: frozenset = frozenset()  # The primitives that ran in slices.
     is_sharp: bool = False  # The derivative was finite, and compared to within a tenth or better.
-    needed_no_jit: bool = False  # The two agreed only when they ran an operation at a time.
+    needed_no_jit: bool = False  # Compiling changes plain JAX's result, so neither was compiled.
 
 
 def run_trial(seed):
@@ -126,7 +126,11 @@ def _compare(trial, rng):
             return False
     if (plain := _unless_refused(lambda: jax.jit(transform(program.loss)).trace(*args))) is None:
         return False
-    rounding = _rounding(trial, plain.jaxpr)
+    eqns = [inner for eqn in plain.jaxpr.eqns for inner in equations(eqn)]
+    # Any checkpoint clips a value's cotangent and its copy's apart. `docs/verifying.md` says so.
+    if trial.transformation == "grad of grad" and any(e.params.get("name") == "clip" for e in eqns):
+        return False
+    rounding = _rounding(trial, eqns)
     # Otherwise the compiler rounds a narrow float or not, depending on what it fuses.
     options = jaxckpt.compiler_options() | {"xla_allow_excess_precision": False}
     if (plain := _unless_refused(lambda: plain.lower().compile(options))) is None:
@@ -151,12 +155,23 @@ def _compare(trial, rng):
     try:
         trial.is_sharp = _assert_close(got, plain(*args), nearby, rounding)
     except AssertionError:
-        # The compiler takes liberties of its own, with NaNs and with casts that undo each other.
+        with jax.disable_jit():
+            uncompiled = transform(program.loss)(*args)
+        if _is_finite_and_close(plain(*args), uncompiled, rounding):
+            raise
+        # The compiler takes liberties with this program in plain JAX too: with NaNs, or with casts
+        # that undo each other.
         trial.needed_no_jit = True
         with jax.disable_jit():
-            got, expected = (transform(fun)(*args) for fun in (ours, program.loss))
-        _assert_close(got, expected, [expected], rounding)
+            _assert_close(transform(ours)(*args), uncompiled, [uncompiled], rounding)
     return True
+
+
+def _is_finite_and_close(got, expected, rounding):
+    with contextlib.suppress(AssertionError):
+        _assert_close(got, expected, [expected], rounding)
+        return all(np.isfinite(np.asarray(x, np.float64)).all() for x in jax.tree.leaves(got))
+    return False
 
 
 def _unless_refused(plain_jax):
@@ -183,11 +198,10 @@ def _rewritten(trial, rng, args):
     return rewritten
 
 
-def _rounding(trial, jaxpr):
+def _rounding(trial, eqns):
     """The relative error that a change in the order of sums explains. Rounding to 8 bits explains
     none, since it must happen to the same numbers as in plain JAX. The exception is a second
     reverse pass, where any checkpoint rounds a value's cotangent and its copy's apart."""
-    eqns = [inner for eqn in jaxpr.eqns for inner in equations(eqn)]
     dtypes = {str(var.aval.dtype) for eqn in eqns for var in eqn.outvars} | {trial.program.dtype}
     if trial.transformation == "grad of grad" and (
         any("float8" in dtype for dtype in dtypes) or "reduce_precision" in primitives_in(eqns)
