@@ -66,4 +66,5 @@ nav:
       - api.md
       - limits.md
       - planner.md
+      - glossary.md
       - benchmarks.md

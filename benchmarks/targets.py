@@ -15,10 +15,12 @@ import jax.numpy as jnp
 import jaxckpt
 from benchmarks.measure import MIB, compile_gradient, peak, report, temporaries, work
 from benchmarks.workloads import gpt, gpt2_small
-from jaxckpt._graph.costs import Profiler
-from jaxckpt._graph.trace import trace
-from jaxckpt._planner import rewrite
-from jaxckpt._planner.search import Context, Search
+from jaxckpt._ir.trace import trace
+from jaxckpt._levers import LEVERS
+from jaxckpt._model.costs import Profiler
+from jaxckpt._model.graph_model import Context, Limits
+from jaxckpt._search.graph_search import Search
+from jaxckpt._search.rewrite import run_traced
 from jaxckpt._targets.target import find_target
 
 # The budget in MiB, the most work (None for that of checkpoints by hand), and the most M cycles.
@@ -88,14 +90,15 @@ def errors(target):
     graph = traced.graph
     profile = Profiler(hardware).profile(graph, set(graph.inputs), set(graph.outputs))
     context = Context(holds_gradients=False, plain_peak=temporaries(plain))
-    options = Search(hardware, most_flops=work(loss, *args)).options(profile, context)
-    option = min(options, key=lambda option: abs(option.peak - temporaries(plain) / 3))
+    levers = [lever for lever in LEVERS if not lever.is_fallback]
+    options = Search(levers, Limits(hardware.hardware, work(loss, *args))).options(profile, context)
+    option = min(options, key=lambda option: abs(option.estimate.peak - temporaries(plain) / 3))
     ours = compile_for(
-        target, lambda *args: rewrite.run(traced, option.recipe, jax.tree.leaves(args)), *args
+        target, lambda *args: run_traced(traced, option.recipe, jax.tree.leaves(args)), *args
     )
-    figures = {"memory": temporaries(ours) / option.peak}
+    figures = {"memory": temporaries(ours) / option.estimate.peak}
     if target.startswith("tpu"):
-        modelled = 1 + option.seconds / profile.gradient_seconds
+        modelled = 1 + option.estimate.seconds / profile.gradient_seconds
         figures["time"] = cycles(ours) / cycles(plain) / modelled
     return report(target, figures, {})
 

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from jaxckpt._remat import policy, remat
     from jaxckpt._snapshots.store import GradientCheckpoint, GradientCheckpointer
     from jaxckpt._step.state import TrainState
-    from jaxckpt._step.step import train_step
     from jaxckpt._strategies import (
         AccumulationMode,
         GradientAccumulationStrategy,
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     )
     from jaxckpt._sync.synced import synced_value_and_grad
     from jaxckpt._targets.target import compiler_options, target_devices
+    from jaxckpt._train.step import train_step
 
 __all__ = [
     "AccumulationMode",
@@ -62,7 +62,7 @@ _NAMES_BY_MODULE = {
     "_remat": ["policy", "remat"],
     "_snapshots.store": ["GradientCheckpoint", "GradientCheckpointer"],
     "_step.state": ["TrainState"],
-    "_step.step": ["train_step"],
+    "_train.step": ["train_step"],
     "_strategies": [
         "AccumulationMode",
         "GradientAccumulationStrategy",

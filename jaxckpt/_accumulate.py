@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._common.trees import difference
+from jaxckpt._common.varying import check_bound, to_axes, vary
 from jaxckpt._config import to_clip_norm, to_count, to_flag
-from jaxckpt._dtypes import wide
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss_scale import LossScale
 from jaxckpt._strategies import GradientAccumulationStrategy, to_member
-from jaxckpt._trees import difference
 from jaxckpt._update import (
     add_weighted,
     as_given,
@@ -27,7 +28,6 @@ from jaxckpt._update import (
     times,
     with_extra_args,
 )
-from jaxckpt._varying import check_bound, to_axes, vary
 
 # How `train_step` passes the row count of a loss with no weight, which counts in a mean only.
 ROWS = "jaxckpt_rows"
@@ -88,6 +88,21 @@ def accumulate(
         axis_name: Inside `pmap` or `shard_map`, the axes over which the sums also run. Pass each
             device's own gradient: they are reduced once, when the window closes. The open window is
             each device's own, and `flush` must agree across them.
+
+    Returns:
+        An optax transformation, whose state is an `AccumulateState`.
+
+    Raises:
+        ConfigError: An argument cannot be used, here or in `update`.
+
+    Example:
+        >>> tx, w = jaxckpt.accumulate(optax.sgd(1.0), steps=2), jnp.zeros(())
+        >>> update, state = tx.update(jnp.array(1.0), tx.init(w), w, weight=3)
+        >>> float(update)  # The window is still open.
+        0.0
+        >>> update, state = tx.update(jnp.array(5.0), state, w, weight=1)
+        >>> float(update)  # -(3 * 1 + 1 * 5) / 4
+        -2.0
     """
     optimizer = with_extra_args(inner, "inner")
     member = to_member(strategy, "strategy", GradientAccumulationStrategy)
@@ -211,8 +226,21 @@ def accumulate(
 def scale_loss(loss: chex.Numeric, state: Any) -> jax.Array:
     """`loss` times the current loss scale, in float32 or wider.
 
-    `state` is `accumulate`'s state, or anything that holds it: an `optax.chain`'s state, a linen
-    `TrainState` or an `nnx.Optimizer`.
+    Args:
+        loss: A scalar.
+        state: `accumulate`'s state, or anything that holds it: an `optax.chain`'s state, a linen
+            `TrainState` or an `nnx.Optimizer`.
+
+    Returns:
+        What to differentiate. `accumulate` divides the gradients by the scale again.
+
+    Raises:
+        ConfigError: `state` holds no state of `accumulate`, or several.
+
+    Example:
+        >>> state = jaxckpt.accumulate(optax.sgd(1.0), 2, "mixed_precision").init(jnp.zeros(3))
+        >>> float(jaxckpt.scale_loss(0.5, state))
+        32768.0
     """
     found = accumulate_states(state)
     if len(found) != 1:
@@ -221,7 +249,7 @@ def scale_loss(loss: chex.Numeric, state: Any) -> jax.Array:
             'Wrap the whole optimizer once: accumulate(optimizer, steps, "mixed_precision").'
         )
     (scale,) = jax.tree.leaves(found[0].loss_scale)  # NNX wraps it in a variable.
-    return times(jnp.asarray(loss, wide(jnp.result_type(loss))), scale)
+    return times(jnp.asarray(loss, sum_dtype(jnp.result_type(loss))), scale)
 
 
 def accumulate_states(tree: Any) -> list[AccumulateState]:

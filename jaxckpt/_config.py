@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
+from jaxckpt._common.sizes import to_budget, to_bytes
 from jaxckpt._errors import ConfigError, did_you_mean
-from jaxckpt._sizes import to_budget, to_bytes
 from jaxckpt._strategies import (
     AccumulationMode,
     GradientAccumulationStrategy,
@@ -130,7 +130,15 @@ def to_settings(value: object, field: str, kind: type[Settings]) -> Settings:
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointerConfig(_Checked):
-    """How gradient snapshots are combined and kept."""
+    """How gradient snapshots are combined and kept. `docs/snapshots.md` describes each field.
+
+    Raises:
+        ConfigError: A value cannot be used. The message names its field.
+
+    Example:
+        >>> jaxckpt.CheckpointerConfig(accumulation_mode="mean").accumulation_mode
+        <AccumulationMode.MEAN: 'mean'>
+    """
 
     max_checkpoints: int = _field(10, to_count)
     compression_threshold: int = _field(1000, partial(to_count, least=0))
@@ -142,7 +150,15 @@ class CheckpointerConfig(_Checked):
 
 @dataclasses.dataclass(frozen=True)
 class MemoryOptimizationConfig(_Checked):
-    """The budget, and what may be done to save memory. `docs/settings.md` describes each field."""
+    """The budget, and what may be done to save memory. `docs/settings.md` describes each field.
+
+    Raises:
+        ConfigError: A value cannot be used. The message names its field.
+
+    Example:
+        >>> jaxckpt.MemoryOptimizationConfig(max_memory_usage="2KiB").max_memory_usage
+        2048
+    """
 
     max_memory_usage: int | str | None = _field(None, _optional(to_budget))
     enable_gradient_checkpointing: bool = _field(True, to_flag)
@@ -157,7 +173,16 @@ class MemoryOptimizationConfig(_Checked):
 
 @dataclasses.dataclass(frozen=True)
 class Config(_Checked):
-    """The settings of a whole training step. `docs/settings.md` describes each field."""
+    """The settings of a whole training step. `docs/settings.md` describes each field.
+
+    Raises:
+        ConfigError: A value cannot be used. The message names its field.
+
+    Example:
+        >>> config = jaxckpt.Config(microbatches=4, memory={"max_memory_usage": "min"})
+        >>> config.memory.max_memory_usage
+        'min'
+    """
 
     checkpointing: GradientCheckpointingStrategy | str = _field(
         GradientCheckpointingStrategy.BALANCED, _member(GradientCheckpointingStrategy)
@@ -181,7 +206,23 @@ class Config(_Checked):
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Config":
-        """The settings in a TOML, YAML or JSON file. `docs/config-files.md` describes them."""
+        """The settings in a TOML, YAML or JSON file. `docs/config-files.md` describes them.
+
+        Args:
+            path: A file whose name ends in `.toml`, `.yaml`, `.yml` or `.json`.
+
+        Returns:
+            Its settings, with the defaults for the rest.
+
+        Raises:
+            ConfigError: The file cannot be read, or has an unknown key or a bad value.
+
+        Example:
+            >>> with open("run.toml", "w") as file:
+            ...     print("microbatches = 4", file=file)
+            >>> jaxckpt.Config.load("run.toml").microbatches
+            4
+        """
         from jaxckpt._config_files import Schema, load  # The parsers wait until they are needed.
 
         tables = {"memory": MemoryOptimizationConfig, "snapshots": CheckpointerConfig}

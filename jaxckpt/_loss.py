@@ -20,6 +20,16 @@ class Loss(NamedTuple):
         weight: What `value` is a mean over, such as a count of tokens.
         metrics: Values to report, by name.
         model_state: The new model state, such as batch statistics.
+
+    Example:
+        >>> def loss(w, batch):
+        ...     count = batch["mask"].sum()
+        ...     mean = ((w - batch["x"]) ** 2 * batch["mask"]).sum() / count
+        ...     return jaxckpt.Loss(mean, weight=count, metrics={"w": w})
+        >>> step = jaxckpt.train_step(loss, optax.sgd(0.1), microbatches=2)
+        >>> batch = {"x": jnp.array([1.0, 1.0, 4.0, 9.0]), "mask": jnp.array([1, 1, 1, 0])}
+        >>> float(step(step.init(jnp.zeros(())), batch)[1]["loss"])  # (1 + 1 + 16) / 3
+        6.0
     """
 
     value: chex.Numeric

@@ -10,26 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import checkify
 
 from jaxckpt import _compat
-from jaxckpt._config import MemoryOptimizationConfig, memory_settings
-from jaxckpt._errors import BudgetError, ConfigError, FunctionError
-from jaxckpt._files import to_destination, write_text
-from jaxckpt._graph.costs import Profile, Profiler
-from jaxckpt._graph.derivative import is_inexact
-from jaxckpt._graph.heads import HeadMoves
-from jaxckpt._graph.primitives import makes_checks
-from jaxckpt._graph.trace import Trace, trace
-from jaxckpt._loss import USE_HAS_AUX, check_pair, check_scalar
-from jaxckpt._planner import estimate, rewrite
-from jaxckpt._planner import saved as _saved
-from jaxckpt._planner.check import Subject
-from jaxckpt._planner.figures import Figures
-from jaxckpt._planner.fit import Fit, Problem, fit
-from jaxckpt._planner.recipe import Choice, Recipe
-from jaxckpt._remat import rewritten
-from jaxckpt._shardings import (
+from jaxckpt._common.dtypes import is_inexact
+from jaxckpt._common.files import to_destination, write_text
+from jaxckpt._common.shardings import (
     device_bytes,
     mesh_of,
     partitioned_devices,
@@ -37,14 +22,33 @@ from jaxckpt._shardings import (
     spans_processes,
     spec_of,
 )
-from jaxckpt._sizes import to_budget
+from jaxckpt._common.sizes import to_budget
+from jaxckpt._common.trees import is_array, split_arrays, types_by_path
+from jaxckpt._config import MemoryOptimizationConfig, memory_settings
+from jaxckpt._errors import BudgetError, ConfigError, FunctionError
+from jaxckpt._ir.trace import Trace, trace
+from jaxckpt._ir.versions import GraphVersion
+from jaxckpt._levers import LEVERS
+from jaxckpt._loss import USE_HAS_AUX, check_pair, check_scalar
+from jaxckpt._model.costs import Profiler
+from jaxckpt._remat import rewritten
+from jaxckpt._search.fit import Decision, fit
+from jaxckpt._search.gradient import GradientProgram
+from jaxckpt._search.lever import Recipe
+from jaxckpt._search.outcome import Outcome
+from jaxckpt._search.plan_files import Identity, PlanFile, read_plan, write_plan
+from jaxckpt._search.problem import Problem
+from jaxckpt._search.unchecked import UncheckedSearch
+from jaxckpt._search.variant import Variant
 from jaxckpt._targets.target import Target, find_target
-from jaxckpt._trees import is_array, split_arrays, types_by_path
+from jaxckpt._variants.scheduler import LeanSchedule
 from jaxckpt._verify.comparison import Comparison, comparison_of
 from jaxckpt._verify.verifier import Verification, verify
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+VARIANTS: list[type[Variant[Any]]] = [LeanSchedule]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,6 +63,16 @@ class Plan:
         baseline_bytes: The same for the plain program.
         overhead: The estimated extra time, as a fraction of the plain gradient's.
         host_bytes: What is offloaded to host memory.
+
+    Example:
+        >>> def loss(w, x):
+        ...     return jnp.tanh(x @ w).mean()
+        >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
+        >>> print(jaxckpt.plan(loss, w, x, budget="1GiB"))
+        Plan for cpu, in a budget of 1.0 GiB
+        ...
+          jaxckpt recomputes nothing.
+        ...
     """
 
     fn: Callable[..., Any] = dataclasses.field(repr=False)
@@ -67,22 +81,34 @@ class Plan:
     baseline_bytes: int
     overhead: float
     host_bytes: int
-    _figures: Figures = dataclasses.field(repr=False)
-    _profile: Profile = dataclasses.field(repr=False)
-    _choice: Choice = dataclasses.field(repr=False)
-    _document: dict[str, Any] = dataclasses.field(repr=False)
-    _found: Fit = dataclasses.field(repr=False)
+    _outcome: Outcome = dataclasses.field(repr=False)
+    _made_for: Identity = dataclasses.field(repr=False)
     # What `verify` compares, given `fn` and its arguments and keywords.
     _compare: Callable[[Callable[..., Any], Any, Any], Comparison] = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
         from jaxckpt._report.table import plan_table
 
-        return plan_table(self._profile, self._choice, self._figures)
+        return plan_table(self._outcome)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan as a file. `plan` and `train_step` take it as `saved=`, on any machine."""
-        _saved.write(path, self._document)
+        """Write the plan as a file. `plan` and `train_step` take it as `saved=`, on any machine.
+
+        Args:
+            path: The file. One that exists is replaced whole.
+
+        Raises:
+            ConfigError: The file cannot be written.
+
+        Example:
+            >>> def loss(w, x):
+            ...     return jnp.tanh(x @ w).mean()
+            >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
+            >>> jaxckpt.plan(loss, w, x, budget="512KiB").save("plan.json")
+            >>> jaxckpt.plan(loss, w, x, saved="plan.json").peak_bytes <= 512 * 1024
+            True
+        """
+        write_plan(path, self._outcome, self._made_for)
 
     def verify(self, *args: Any, **kwargs: Any) -> Verification:
         """Check the plan against plain JAX on real arguments, even where the plain gradient does
@@ -103,7 +129,7 @@ class Plan:
             >>> def loss(w, x):
             ...     return jnp.tanh(x @ w).mean()
             >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
-            >>> report = plan(loss, w, x, budget="min").verify(w, x)
+            >>> report = jaxckpt.plan(loss, w, x, budget="min").verify(w, x)
             >>> report.gradient_error < 1e-3, report.unchecked
             (True, ())
         """
@@ -111,10 +137,10 @@ class Plan:
             raise ConfigError("plan.verify: give the arguments, as in plan.verify(params, batch).")
         comparison, here = self._compare(self.fn, args, kwargs), find_target(mesh=mesh_of(args))
         options, unchecked = self.compiler_options, []
-        if not self._found.problem.subject.target.present:
+        if not (target := self._outcome.program.target).present:
             options = here.compiler_options
-            unchecked.append(f"The compiler for {self._figures.target}: it ran on {here.name}.")
-        made_for = self._document["made_for"]
+            unchecked.append(f"The compiler for {target.name}: it ran on {here.name}.")
+        made_for = self._made_for
         if any(made_for.get(path, given) != given for path, given in comparison.types.items()):
             unchecked.append("The planned shapes: for these arguments, it chose another recipe.")
         room = here.memory_limit() if here.hardware.platform == "cpu" else here.room
@@ -126,82 +152,108 @@ class Plan:
 
         It is read from the two compiled programs. Those that planning did not compile, because
         the plan was cached or saved, are compiled now.
+
+        Returns:
+            The figure. It is made without pyplot, and opens no window.
+
+        Example:
+            >>> def loss(w, x):
+            ...     return jnp.tanh(x @ w).mean()
+            >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
+            >>> jaxckpt.plan(loss, w, x).plot().savefig("memory.png")
         """
         from jaxckpt._report.memory import MemoryPicture
 
-        return MemoryPicture(self._found, self._profile).figure()
+        return MemoryPicture(self._outcome).figure()
 
     def plot_frontier(self) -> "Figure":
         """A matplotlib figure of what other budgets would cost: memory against extra time.
 
         It repeats the search, and compiles nothing.
+
+        Returns:
+            The figure. It is made without pyplot, and opens no window.
+
+        Example:
+            >>> def loss(w, x):
+            ...     return jnp.tanh(x @ w).mean()
+            >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
+            >>> jaxckpt.plan(loss, w, x).plot_frontier().savefig("frontier.png")
         """
         from jaxckpt._report.frontier import frontier_figure
 
-        return frontier_figure(self._found)
+        return frontier_figure(self._outcome)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Write the figures, both pictures and the table as one page that needs no other file."""
+        """Write the figures, both pictures and the table as one page that needs no other file.
+
+        Args:
+            path: The file. One that exists is replaced whole.
+
+        Raises:
+            ConfigError: The file cannot be written.
+
+        Example:
+            >>> def loss(w, x):
+            ...     return jnp.tanh(x @ w).mean()
+            >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
+            >>> jaxckpt.plan(loss, w, x).save_html("plan.html")
+        """
         from jaxckpt._report.page import page
 
         file = to_destination(path, "save_html")  # Before drawing, which may compile.
-        write_text(file, page(self._found, self._profile, self._figures), "save_html")
+        write_text(file, page(self._outcome), "save_html")
 
     def _repr_html_(self) -> str:
         from jaxckpt._report.page import notebook_view
 
-        return notebook_view(self._found, self._profile, self._figures)
+        return notebook_view(self._outcome)
 
 
-def fit_or_refuse(problem: Problem, memory: MemoryOptimizationConfig) -> Fit:
-    found = fit(problem, to_budget(memory.max_memory_usage or "device", "budget"))
-    budget, needed = found.budget_bytes, found.checker.measure(found.candidate.choice)
-    if needed.fits(needed.peak if budget is None else budget):
-        return found
+def outcome_of(plan: Plan) -> Outcome:
+    """For the rest of the package: all that is known of a plan."""
+    return plan._outcome
+
+
+def fit_or_refuse(problem: Problem) -> Decision:
+    decision = fit(
+        problem, to_budget(problem.program.memory.max_memory_usage or "device", "budget")
+    )
+    needed = decision.compiler.measure(decision.choice)
+    if needed.fits(decision.budget):
+        return decision
     from jaxckpt._report.refusal import refusal
 
-    raise BudgetError(refusal(budget, needed, problem, found.checker), needed.peak)
+    raise BudgetError(refusal(decision), needed.peak)
 
 
 def make_plan(
-    fun: Callable[..., Any],
-    profile: Profile,
-    found: Fit,
-    memory: MemoryOptimizationConfig,
-    identity: _saved.Identity,
-    heads: HeadMoves,
+    fun: Callable[..., Any], decision: Decision, identity: Identity, version: GraphVersion
 ) -> Plan:
-    figures, choice = Figures.of(found, profile), found.candidate.choice
+    """`identity` is what it was made for besides its graph, which is of that `version`."""
+    outcome = Outcome.of(decision)
+    graph, recipe, memory = outcome.profile.graph, outcome.choice.recipe, outcome.program.memory
 
     def trace_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
         traced = trace(fun, args, kwargs, memory, "plan")
-        return dataclasses.replace(traced, faults=profile.graph.faults, heads=heads)
+        return dataclasses.replace(traced, faults=graph.faults, version=version)
 
-    def for_other_shapes(profile: Profile, target: Target) -> Recipe:
-        return estimate.by_overhead(profile, target, figures.overhead).recipe
+    def for_other_shapes(search: UncheckedSearch) -> Recipe:
+        return search.by_overhead(overhead).recipe
 
-    known: dict[str, Recipe | None] = {profile.graph.fingerprint: choice.recipe}
+    overhead = outcome.overhead
+    known: dict[str, Recipe | None] = {graph.fingerprint: recipe}
     return Plan(
-        fn=rewritten(fun, trace_call, for_other_shapes, known) if choice.recipe else fun,
-        compiler_options=found.checker.target(choice).compiler_options,
-        peak_bytes=figures.memory.peak,
-        baseline_bytes=figures.plain.peak,
-        overhead=figures.overhead,
-        host_bytes=figures.memory.host,
-        _figures=figures,
-        _profile=profile,
-        _choice=choice,
-        _document=_saved.to_document(found, identity),
-        _found=_for_pictures(found),
+        fn=rewritten(fun, trace_call, for_other_shapes, known) if recipe else fun,
+        compiler_options=outcome.compiler_options,
+        peak_bytes=outcome.memory.peak,
+        baseline_bytes=outcome.plain_memory.peak,
+        overhead=overhead,
+        host_bytes=outcome.memory.host,
+        _outcome=outcome,
+        _made_for=identity | {"program": graph.fingerprint},
         _compare=lambda planned, args, kwargs: comparison_of(planned, fun, args, kwargs),
     )
-
-
-def _for_pictures(found: Fit) -> Fit:
-    """`found`, without the caller's arrays, which a plan must not keep alive."""
-    checker = found.checker.keep_only(found.candidate.choice)
-    problem = dataclasses.replace(found.problem, subject=checker.subject)
-    return found._replace(checker=checker, problem=problem)
 
 
 def plan(
@@ -226,8 +278,24 @@ def plan(
         memory: What may be done to save memory.
         saved: A file from `Plan.save`, to use in place of a search.
 
+    Returns:
+        A `Plan`. Differentiate its `fn` in place of `fun`.
+
     Raises:
         BudgetError: No plan fits. Its `smallest_bytes` is what the leanest one needs.
+        ConfigError: An argument cannot be used, or `saved` was made for another program.
+        JaxckptError: The function does not work under `jax.jit`, or does not return a scalar loss.
+
+    Example:
+        >>> def loss(w, x):
+        ...     return jnp.tanh(x @ w).mean()
+        >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
+        >>> plan = jaxckpt.plan(loss, w, x, budget="512KiB")
+        >>> plan.peak_bytes <= 512 * 1024 < plan.baseline_bytes
+        True
+        >>> grad_fn = jax.jit(jax.grad(plan.fn), compiler_options=plan.compiler_options)
+        >>> bool(jnp.allclose(grad_fn(w, x), jax.grad(loss)(w, x), rtol=1e-4))
+        True
     """
     settings, hardware = memory_settings(memory, budget), find_target(target, mesh=mesh_of(args))
     if not callable(fun) or not args:
@@ -248,71 +316,66 @@ def plan(
             "the loss and plan that.",
             stacklevel=2,
         )
-    document = None if saved is None else _saved.read(saved)
-    if document is not None:
-        traced, document = _as_saved_for(traced, document)
-    graph = traced.graph
-    first = graph.inputs[: len(split_arrays(args[0])[0])]
-    varied = [at for at, value in enumerate(first) if is_inexact(graph.avals[value])]
+    file = None if saved is None else read_plan(saved)
+    if file is not None:
+        traced, file = _as_saved_for(traced, file)
+    mesh = None if hardware.is_default else hardware.mesh_like(mesh_of(traced.arrays))
+    problem = Problem(
+        caller="plan",
+        program=_gradient_program(traced, args[0], hardware, mesh, has_aux),
+        levers=LEVERS,
+        variants=VARIANTS,
+        may_recompute=settings.enable_gradient_checkpointing,
+        spans_processes=spans_processes(traced.arrays),
+        resident_bytes=device_bytes([x for x in traced.arrays if isinstance(x, jax.Array)]),
+    )
+    identity = types_by_path(args, "args") | {"the hardware": hardware.kind}
+    with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
+        if file is None:
+            decision = fit_or_refuse(problem)
+        else:
+            file.check_made_for(identity | {"program": traced.graph.fingerprint}, "plan")
+            decision = file.confirm(problem, settings.max_memory_usage)
+        made = make_plan(fun, decision, identity, traced.version)
+    if numbers_vary and decision.choice.recipe:
+        return dataclasses.replace(made, fn=_with_numbers_as_arrays(made.fn))
+    return made
+
+
+def _gradient_program(
+    traced: Trace, params: Any, target: Target, mesh: jax.sharding.Mesh | None, has_aux: bool
+) -> GradientProgram:
+    """`mesh` is where to place the arguments, if they are not on the target's devices."""
+    graph, arguments = traced.graph, traced.arrays
+    first = graph.inputs[: len(split_arrays(params)[0])]
+    varied = tuple(at for at, value in enumerate(first) if is_inexact(graph.avals[value]))
     if not varied:
         raise FunctionError(
             "plan: the first argument holds no floating-point array, so there is no gradient to "
             "plan. Put the parameters first."
         )
-
-    shapes, mesh = traced.arrays, None
-    if not hardware.is_default:
-        mesh = hardware.mesh_like(mesh_of(shapes))
     if mesh is not None:
-        shapes = [shape_of(x).update(sharding=jax.NamedSharding(mesh, spec_of(x))) for x in shapes]
-
-    has_checks = makes_checks(traced.jaxpr)
-
-    def program(choice: Choice) -> jax.stages.Traced:
-        def loss(params: dict[int, Any], rest: dict[int, Any]) -> Any:
-            arrays = [array for _, array in sorted((params | rest).items())]
-            result = rewrite.run(traced, choice.recipe, arrays)
-            return (result[0], split_arrays(result[1])[0]) if has_aux else result
-
-        rest = dict(enumerate(shapes))
-        params = {at: rest.pop(at) for at in varied}
-        gradient = jax.value_and_grad(loss, has_aux=has_aux)
-        return jax.jit(checkify.checkify(gradient) if has_checks else gradient).trace(params, rest)
-
-    profile = Profiler(hardware).profile(graph, set(first), set(graph.outputs[:1]))
-    traced = dataclasses.replace(traced, replays=profile.closure is None)
-    fixed = device_bytes([shapes, [shapes[at] for at in varied]])
-    problem = Problem(
-        caller="plan",
-        profile=profile,
-        subject=Subject(program, hardware, graph.fingerprint, fixed),
-        may_recompute=settings.enable_gradient_checkpointing,
-        may_reschedule=settings.enable_lifetime_optimization,
-        spans_processes=spans_processes(traced.arrays),
-        devices=partitioned_devices(mesh_of(shapes) or jax.sharding.get_abstract_mesh()),
-        resident=device_bytes([x for x in traced.arrays if isinstance(x, jax.Array)]),
+        arguments = [
+            shape_of(x).update(sharding=jax.NamedSharding(mesh, spec_of(x))) for x in arguments
+        ]
+    profile = Profiler(target).profile(graph, set(first), set(graph.outputs[:1]))
+    return GradientProgram(
+        target=target,
+        memory=traced.memory,
+        devices=partitioned_devices(mesh_of(arguments) or jax.sharding.get_abstract_mesh()),
+        loss=dataclasses.replace(traced, arrays=[], replays=profile.closure is None),
+        arguments=arguments,
+        loss_profile=profile,
+        varied=varied,
+        has_aux=has_aux,
     )
-    identity = types_by_path(args, "args") | {
-        "the hardware": hardware.kind,
-        "program": graph.fingerprint,
-    }
-    with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
-        if document is None:
-            found = fit_or_refuse(problem, settings)
-        else:
-            _saved.check_identity(document, identity, "plan")
-            found = _saved.confirm(document, problem, settings.max_memory_usage)
-        made = make_plan(fun, profile, found, settings, identity, traced.heads)
-    if numbers_vary and found.candidate.choice.recipe:
-        return dataclasses.replace(made, fn=_with_numbers_as_arrays(made.fn))
-    return made
 
 
-def _as_saved_for(traced: Trace, document: dict[str, Any]) -> tuple[Trace, dict[str, Any]]:
+def _as_saved_for(traced: Trace, file: PlanFile) -> tuple[Trace, PlanFile]:
     """The trace whose graph a saved plan indexes, and the plan, migrated to it."""
-    with_heads = functools.cache(lambda heads: dataclasses.replace(traced, heads=heads))
-    document, heads = _saved.migrated(document, lambda heads: with_heads(heads).graph.fingerprint)
-    return with_heads(heads), document
+    in_version = functools.cache(lambda version: dataclasses.replace(traced, version=version))
+    file, version = file.migrated(lambda version: in_version(version).graph.fingerprint)
+    return in_version(version), file
 
 
 def _trace_as_jit_would(

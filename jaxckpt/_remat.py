@@ -7,23 +7,27 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from jaxckpt._common.dtypes import is_inexact
+from jaxckpt._common.sizes import to_budget
 from jaxckpt._config import MemoryOptimizationConfig, memory_settings
 from jaxckpt._errors import ConfigError
-from jaxckpt._graph.costs import Profile, Profiler
-from jaxckpt._graph.derivative import is_inexact
-from jaxckpt._graph.faults import Faults
-from jaxckpt._graph.trace import Trace, trace
-from jaxckpt._planner import estimate, rewrite
-from jaxckpt._planner.blame import BrokenChoice, built, despite_faults
-from jaxckpt._planner.recipe import Choice, Recipe
-from jaxckpt._sizes import to_budget
+from jaxckpt._ir.faults import Faults
+from jaxckpt._ir.trace import Trace, trace
+from jaxckpt._levers import LEVERS
+from jaxckpt._model.costs import Profiler
+from jaxckpt._search.blame import BrokenChoice, built, despite_faults
+from jaxckpt._search.lever import Recipe
+from jaxckpt._search.rewrite import run_recipe, run_traced
+from jaxckpt._search.unchecked import UncheckedSearch
+from jaxckpt._search.variant import Choice
+from jaxckpt._settings import thresholds_of
 from jaxckpt._strategies import (
     GradientAccumulationStrategy,
     GradientCheckpointingStrategy,
     Strategy,
     to_member,
 )
-from jaxckpt._targets.target import Target, find_target
+from jaxckpt._targets.target import find_target
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,6 +43,20 @@ def policy(strategy: Strategy | str) -> Callable[..., bool]:
 
     `BALANCED` saves the results of matmuls and convolutions, `CHECKPOINTING` saves nothing, and the
     others save everything. One checkpoint around a whole loss saves no memory: see `remat`.
+
+    Args:
+        strategy: A member of either strategy enum, or its name.
+
+    Returns:
+        A function to give `jax.checkpoint` as its `policy`.
+
+    Raises:
+        ConfigError: There is no such strategy.
+
+    Example:
+        >>> block = jax.checkpoint(lambda w, x: jnp.tanh(x @ w), policy=jaxckpt.policy("balanced"))
+        >>> block(jnp.eye(2), jnp.zeros(2))
+        Array([0., 0.], dtype=float32)
     """
     member = _to_strategy(strategy)
     if member is GradientCheckpointingStrategy.BALANCED:
@@ -62,6 +80,22 @@ def remat(
             between the cuts, and the other strategies nothing.
         memory: The thresholds of `"balanced"`, or a budget in their place. Nothing is compiled, so
             a budget is met by estimate only: `plan` confirms one.
+
+    Returns:
+        A function with the same arguments, results and gradients.
+
+    Raises:
+        ConfigError: `fun` is not a function, or a setting cannot be used.
+        JaxckptError: When the result is called, if `fun` does not work under `jax.jit`.
+
+    Example:
+        >>> def loss(w, x):
+        ...     return jnp.tanh(x @ w).mean()
+        >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
+        >>> lean = jaxckpt.remat(loss, "checkpointing")
+        >>> grad_fn = jax.jit(jax.grad(lean), compiler_options=jaxckpt.compiler_options())
+        >>> bool(jnp.allclose(grad_fn(w, x), jax.grad(loss)(w, x), rtol=1e-4))
+        True
     """
     if not callable(fun):
         raise ConfigError(
@@ -69,15 +103,16 @@ def remat(
             "strategy, write @functools.partial(jaxckpt.remat, strategy=...)."
         )
     member, settings = _to_strategy(strategy), memory_settings(memory)
-    if not estimate.recomputes(member, settings):
+    if (thresholds := thresholds_of(member, settings)) is None:
         return fun
 
-    def choose(profile: Profile, target: Target) -> Recipe:
+    def choose(search: UncheckedSearch) -> Recipe:
         if settings.max_memory_usage is None:
-            return estimate.by_strategy(profile, target, member, settings).recipe
+            return search.by_thresholds(thresholds).recipe
         budget = to_budget(settings.max_memory_usage, "max_memory_usage")
-        limit = target.memory_limit() if budget == "device" else 0 if budget == "min" else budget
-        return estimate.by_budget(profile, target, limit).recipe
+        if budget == "device":
+            budget = find_target().memory_limit()
+        return search.by_budget(0 if budget == "min" else budget).recipe
 
     faults = Faults("remat")
 
@@ -91,7 +126,7 @@ def remat(
 def rewritten(
     fun: Callable[P, R],
     trace_call: Callable[[Sequence[Any], dict[str, Any]], Trace],
-    choose: Callable[[Profile, Target], Recipe],
+    choose: Callable[[UncheckedSearch], Recipe],
     known: dict[str, Recipe | None],
 ) -> Callable[P, R]:
     """`fun`, run by the recipe `known` for its graph's fingerprint, or else by `choose`'s."""
@@ -104,12 +139,12 @@ def rewritten(
             known[fingerprint] = _new_recipe(traced, choose)
         if (recipe := known[fingerprint]) is None:
             return fun(*args, **kwargs)
-        return rewrite.run(traced, recipe, traced.arrays, forgiving=True)
+        return run_traced(traced, recipe, traced.arrays, forgiving=True)
 
     return wrapped
 
 
-def _new_recipe(traced: Trace, choose: Callable[[Profile, Target], Recipe]) -> Recipe | None:
+def _new_recipe(traced: Trace, choose: Callable[[UncheckedSearch], Recipe]) -> Recipe | None:
     """One whose gradient JAX can trace, or None if the graph cannot be run again at all."""
     graph, target = traced.graph, find_target()
     tracers = (v for v, x in graph.constants.items() if isinstance(x, jax.core.Tracer))
@@ -119,14 +154,14 @@ def _new_recipe(traced: Trace, choose: Callable[[Profile, Target], Recipe]) -> R
 
     def trace_gradient(choice: Choice) -> None:
         def both_passes(*arrays: Any) -> Any:
-            run = functools.partial(rewrite.interpret, graph, choice.recipe)
+            run = functools.partial(run_recipe, graph, choice.recipe)
             outputs, pull_back = jax.vjp(lambda *xs: list(filter(is_inexact, run(xs))), *arrays)
             return pull_back(outputs)
 
         jax.eval_shape(both_passes, *traced.arrays)
 
     def attempt() -> Recipe:
-        choice = Choice(recipe=choose(profile, target))
+        choice = Choice(recipe=choose(UncheckedSearch(profile, target, LEVERS)))
         try:
             if choice.recipe:
                 built(choice, trace_gradient)
@@ -136,4 +171,4 @@ def _new_recipe(traced: Trace, choose: Callable[[Profile, Target], Recipe]) -> R
                 raise
         return choice.recipe
 
-    return despite_faults(attempt, lambda _: graph)
+    return despite_faults(attempt, Choice(), lambda _: graph)

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxckpt._dtypes import wide
+from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._common.varying import types_vary, vary_like, varying
 from jaxckpt._errors import ConfigError
-from jaxckpt._varying import types_vary, vary_like, varying
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ def times(leaf: jax.Array, factor: chex.Numeric) -> jax.Array:
 
 
 def empty_sums(like: chex.ArrayTree) -> chex.ArrayTree:
-    return jax.tree.map(lambda x: jnp.zeros_like(x, wide(jnp.result_type(x))), like)
+    return jax.tree.map(lambda x: jnp.zeros_like(x, sum_dtype(jnp.result_type(x))), like)
 
 
 def add_weighted(sums: chex.ArrayTree, terms: chex.ArrayTree, weight: jax.Array) -> chex.ArrayTree:
@@ -58,7 +58,9 @@ class Norm(NamedTuple):
 
 def global_norm(grads: chex.ArrayTree) -> Norm:
     leaves = jax.tree.leaves(grads)
-    dtype = jnp.finfo(jnp.result_type(jnp.float32, *(wide(x.real.dtype) for x in leaves))).dtype
+    dtype = jnp.finfo(
+        jnp.result_type(jnp.float32, *(sum_dtype(x.real.dtype) for x in leaves))
+    ).dtype
 
     def norm(scale: chex.Numeric) -> Norm:
         magnitudes = (jnp.abs(x) if jnp.iscomplexobj(x) else x for x in leaves)
@@ -77,7 +79,7 @@ def clip(grads: chex.ArrayTree, norm: Norm, limit: chex.Numeric | None) -> chex.
         return grads
     over = norm.value > limit
     scale, factor = jnp.where(over, norm.scale, 1), jnp.where(over, limit / norm.scaled, 1)
-    return jax.tree.map(lambda g: times(times(g.astype(wide(g.dtype)), scale), factor), grads)
+    return jax.tree.map(lambda g: times(times(g.astype(sum_dtype(g.dtype)), scale), factor), grads)
 
 
 def as_given(combined: chex.ArrayTree, given: chex.ArrayTree) -> chex.ArrayTree:
@@ -86,7 +88,7 @@ def as_given(combined: chex.ArrayTree, given: chex.ArrayTree) -> chex.ArrayTree:
     Float16 stays wide: an unscaled gradient and Adam's epsilon are both zero in it.
     """
     return jax.tree.map(
-        lambda g, like: g.astype(wide(g.dtype) if like.dtype == jnp.float16 else like.dtype),
+        lambda g, like: g.astype(sum_dtype(g.dtype) if like.dtype == jnp.float16 else like.dtype),
         combined,
         given,
     )

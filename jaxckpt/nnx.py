@@ -14,17 +14,15 @@ from jax.sharding import Mesh
 
 from jaxckpt import _plan, _remat
 from jaxckpt._config import Config, MemoryOptimizationConfig
-from jaxckpt._dtypes import cast_floats
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss import Loss, check_pair
 from jaxckpt._step.placement import DATA
 from jaxckpt._step.state import TrainState
-from jaxckpt._step.step import OTHER_MODEL, TrainStep, step_config
 from jaxckpt._strategies import (
-    GradientAccumulationStrategy,
     GradientCheckpointingStrategy,
     Strategy,
 )
+from jaxckpt._train.step import OTHER_MODEL, TrainStep, step_config
 from jaxckpt._verify.comparison import Comparison, comparison_of
 
 __all__ = ["plan", "remat", "train_step"]
@@ -72,13 +70,12 @@ class _ModelStep(TrainStep):
     ) -> None:
         self._wrt = wrt
         self._graphdef: Any = None
-        mixed = config.accumulation is GradientAccumulationStrategy.MIXED_PRECISION
 
         @functools.wraps(loss_fn, updated=())
         def model_loss(params: Any, batch: Any, model_state: Any, **key: Any) -> Loss:
             parts: Any = nnx.split_state(model_state, nnx.Param, nnx.RngKey, ...)
             frozen, seeds, rest = parts
-            weights = cast_floats(frozen, config.compute_dtype) if mixed else frozen
+            weights = self._settings.cast(frozen)
             own_seeds = seeds if mesh is None else jax.tree.map(_for_this_device, seeds)
             model = self._merge(params, weights, own_seeds, rest)
             result = loss_fn(model, batch, **key)
@@ -136,6 +133,33 @@ def train_step(
     Start with `state = step.init(model)`, and get the trained model with `step.model(state)`.
     Only the variables that match `wrt` are trained. The others (frozen weights, batch statistics
     and random streams) are carried, and get no gradient, accumulator or optimizer state.
+
+    Args:
+        loss_fn: A function of `(model, batch)` that returns a scalar or a `Loss`.
+        optimizer: Any optax transformation, and not an `nnx.Optimizer`.
+        config: The step's settings.
+        wrt: A filter for the variables to train.
+        budget: Bytes per device, for the whole step.
+        mesh: Makes the step data parallel over the mesh's axis `"data"`.
+        target: Hardware to plan for, present or not.
+        saved: A file from `step.plan(...).save`, to use in place of a search.
+        **fields: Settings that override those of `config`.
+
+    Returns:
+        A `TrainStep` whose `init` takes the model.
+
+    Raises:
+        ConfigError: An argument or a setting cannot be used.
+
+    Example:
+        >>> from flax import nnx
+        >>> model, x = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), jnp.ones((8, 4))
+        >>> def loss(model, x):
+        ...     return (model(x) ** 2).mean()
+        >>> step = jaxckpt.nnx.train_step(loss, optax.sgd(0.1))
+        >>> state, metrics = step(step.init(model), x)
+        >>> bool(loss(step.model(state), x) < metrics["loss"])
+        True
     """
     if isinstance(optimizer, nnx.Optimizer):
         raise ConfigError(
@@ -162,6 +186,34 @@ def plan(
 
     Give the plan's `fn` to `nnx.value_and_grad`. What it changes in the model stays changed.
     Planning itself changes nothing.
+
+    Args:
+        fun: A loss function whose first argument is the model.
+        model: An `nnx.Module`.
+        *args: The other arguments of `fun`, or shapes for them.
+        wrt: A filter for the variables that you will differentiate in.
+        budget: Bytes per device, for the gradient.
+        target: Hardware to plan for, present or not.
+        has_aux: Whether `fun` returns a pair of the loss and something else.
+        memory: What may be done to save memory.
+        saved: A file from `Plan.save`, to use in place of a search.
+
+    Returns:
+        A `Plan` whose `fn` takes the model, as `fun` does.
+
+    Raises:
+        BudgetError: No plan fits.
+        ConfigError: `model` is not a module, or `wrt` matches none of its variables.
+
+    Example:
+        >>> from flax import nnx
+        >>> model, x = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), jnp.ones((8, 4))
+        >>> def loss(model, x):
+        ...     return (model(x) ** 2).mean()
+        >>> plan = jaxckpt.nnx.plan(loss, model, x, budget="1MiB")
+        >>> value, grads = nnx.value_and_grad(plan.fn)(model, x)
+        >>> sorted(grads)
+        ['bias', 'kernel']
     """
     if not callable(fun):
         raise ConfigError(
@@ -203,7 +255,25 @@ def remat(
     *,
     memory: MemoryOptimizationConfig | None = None,
 ) -> Callable[..., Any]:
-    """`jaxckpt.remat` for an NNX module, or a function of some. Its changes to them are kept."""
+    """`jaxckpt.remat` for an NNX module, or a function of some. Its changes to them are kept.
+
+    Args:
+        fun: A module, a module's method, or a function whose arguments hold modules.
+        strategy: What to recompute, as in `jaxckpt.remat`.
+        memory: The thresholds of `"balanced"`, or a budget in their place.
+
+    Returns:
+        A function with the same arguments, results and gradients.
+
+    Raises:
+        ConfigError: `fun` cannot be called, or a setting cannot be used.
+
+    Example:
+        >>> from flax import nnx
+        >>> model, x = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), jnp.ones((8, 4))
+        >>> bool(jnp.allclose(jaxckpt.nnx.remat(model, "checkpointing")(x), model(x)))
+        True
+    """
     if _remat.remat(fun, strategy, memory=memory) is fun:  # Also checks the arguments.
         return fun
 

@@ -6,10 +6,14 @@ import numpy as np
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak, temporaries
-from jaxckpt._graph.regions import Axes
-from jaxckpt._graph.trace import trace
-from jaxckpt._planner import rewrite
-from jaxckpt._planner.recipe import Slices
+from jaxckpt._ir.trace import trace
+from jaxckpt._levers.slices import Slices
+from jaxckpt._plan import outcome_of
+from jaxckpt._search.lever import uses
+from jaxckpt._search.rewrite import run_traced
+from jaxckpt._slicing.bodies import axes_of
+from jaxckpt._slicing.paths import axis_ids, path_of
+from jaxckpt._slicing.regions import checked_region
 
 EVERYTHING = jaxckpt.MemoryOptimizationConfig(checkpoint_memory_threshold=0)
 
@@ -60,16 +64,26 @@ def in_slices(fun, size, early=False, inner=lambda graph: (), start=0):
 
     def sliced(*args):
         program = trace(fun, args, {}, jaxckpt.MemoryOptimizationConfig(), "test")
-        graph, axes = program.graph, Axes.of(program.graph)
-        whole = [s for s in axes.threads() if axes.thread(s)[1] == len(graph.nodes)]
-        seed = max(whole, key=lambda seed: len(axes.thread(seed)[0]))
-        length = axes.region(axes.thread(seed)[0], range(start, len(graph.nodes))).length
-        scalar = graph.outputs[0] if early else None
-        step = Slices(start, len(graph.nodes), seed, length, size, ordered=True, fenced=True)
-        step = step._replace(inner=inner(graph), early=scalar)
-        return rewrite.run(program, (step,), program.arrays)
+        graph, axes = program.graph, axes_of(program.graph)
+        paths = {axis: path_of(axes, axis) for axis in axis_ids(axes)}
+        whole = [axis for axis in paths if paths[axis].stop == len(graph.nodes)]
+        axis = max(whole, key=lambda axis: len(paths[axis].mappings))
+        length = checked_region(axes, paths[axis].mappings, range(start, len(graph.nodes))).length
+        more = {"inner": inner(graph), "early": graph.outputs[0] if early else None}
+        lever = Slices(
+            start, len(graph.nodes), axis, length, size, ordered=True, fenced=True, **more
+        )
+        return run_traced(program, (lever,), program.arrays)
 
     return sliced
+
+
+def recipe_of(plan):
+    return outcome_of(plan).choice.recipe
+
+
+def is_sliced(plan):
+    return uses(recipe_of(plan), Slices)
 
 
 def check_plan(loss, *args, budget="min", tolerance=1e-4):

@@ -67,7 +67,7 @@ def check_that_a_step_travels(target):
     def document(**where):
         step = jaxckpt.train_step(noisy, optax.adam(1.0), **where)
         state = step.init(jnp.ones((8, 8)), key=jax.random.key(0))
-        return step.plan(state, jnp.ones((8, 8)))._document["made_for"]
+        return step.plan(state, jnp.ones((8, 8)))._made_for
 
     assert document(target=target) == document() | {"the hardware": target}
 

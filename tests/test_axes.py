@@ -1,4 +1,4 @@
-"""Every way that the table and the analysis find is run in slices, against the whole."""
+"""Every axis that the registry and the analysis find is run in slices, against the whole."""
 
 import random
 
@@ -9,11 +9,13 @@ import pytest
 from jax import lax
 
 from jaxckpt import MemoryOptimizationConfig
-from jaxckpt._graph.axes import AXES, is_elementwise
-from jaxckpt._graph.regions import Axes
-from jaxckpt._graph.trace import trace
-from jaxckpt._planner import rewrite
-from jaxckpt._planner.recipe import Slices
+from jaxckpt._ir.primitives import PRIMITIVES
+from jaxckpt._ir.trace import trace
+from jaxckpt._levers.slices import Slices
+from jaxckpt._search.rewrite import run_traced
+from jaxckpt._slicing.bodies import axes_of
+from jaxckpt._slicing.paths import axis_ids, path_of
+from jaxckpt._slicing.regions import checked_region
 from tests.fuzz.operations import Scope, operations, primitives_in
 from tests.fuzz.written import MESH_NEEDED
 from tests.models import normal
@@ -149,7 +151,7 @@ def traced(name):
 
 def results_and_gradient(program, recipe, x):
     def scalar(x):
-        results = rewrite.run(program, recipe, [x])
+        results = run_traced(program, recipe, [x])
         return sum(jnp.sin(y).sum() for y in results if y.dtype == jnp.float32) + 0.0, results
 
     return jax.grad(scalar, has_aux=True)(x)
@@ -157,26 +159,26 @@ def results_and_gradient(program, recipe, x):
 
 @pytest.mark.parametrize("name", CASES)
 def test_slices_give_the_results_and_gradient_of_the_whole(name):
-    assert check_every_way(traced(name)) == CASES[name][1]
+    assert check_every_axis(traced(name)) == CASES[name][1]
 
 
-def check_every_way(program):
+def check_every_axis(program):
     """Returns the dimensions of the argument that pass through all of the program."""
-    axes, recipes, passing = Axes.of(program.graph), [], set()
-    (first,) = axes.readers[program.graph.inputs[0]]
-    for seed in axes.threads():
-        ways, stop = axes.thread(seed)
-        length = axes.region(ways, range(stop)).length
-        if first in ways and stop == len(program.graph.nodes):
-            passing.add(ways[first].inputs[0])
+    axes, recipes, passing = axes_of(program.graph), [], set()
+    (first,) = program.graph.readers[program.graph.inputs[0]]
+    for axis in axis_ids(axes):
+        mappings, stop = path_of(axes, axis)
+        length = checked_region(axes, mappings, range(stop)).length
+        if first in mappings and stop == len(program.graph.nodes):
+            passing.add(mappings[first].inputs[0])
         # Slices of 2 with a remainder, or single ones, or in two blocks as on two devices.
         size, blocks = {5: (2, 1), 6: (2, 2)}.get(length, (1, 1))
-        recipes += [(Slices(0, stop, seed, length, size, blocks),)] if length > 1 else []
+        recipes += [(Slices(0, stop, axis, length, size, blocks),)] if length > 1 else []
 
-    def every_way(x):
+    def every_axis(x):
         return [results_and_gradient(program, recipe, x) for recipe in [(), *recipes]]
 
-    whole, *sliced = jax.jit(every_way)(*program.arrays)
+    whole, *sliced = jax.jit(every_axis)(*program.arrays)
     for ours in sliced:
         for got, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(whole), strict=True):
             np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
@@ -184,7 +186,7 @@ def check_every_way(program):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in AXES if is_elementwise(name) and name not in MESH_NEEDED]
+    "name", [n for n, each in PRIMITIVES.items() if each.is_elementwise and n not in MESH_NEEDED]
 )
 def test_every_axis_passes_an_elementwise_operation(name):
     operation = operations(name)[0]
@@ -197,10 +199,10 @@ def test_every_axis_passes_an_elementwise_operation(name):
 
     program = trace(fun, [normal(4, 6, 5)], {}, MemoryOptimizationConfig(), "test")
     assert name in primitives_in(program.jaxpr.eqns)
-    assert check_every_way(program) == {0, 1, 2}
+    assert check_every_axis(program) == {0, 1, 2}
 
 
-def test_the_cases_cover_the_table():
+def test_the_cases_cover_the_registry():
     seen = primitives_in(eqn for name in CASES for eqn in traced(name).jaxpr.eqns)
-    others = {name for name in AXES if not is_elementwise(name)}
+    others = {n for n, each in PRIMITIVES.items() if each.axis_rule and not each.is_elementwise}
     assert others - seen == {"psum", "psum_invariant"}  # The fuzzer runs those that need a mesh.

@@ -1,5 +1,7 @@
 """Losses at the edge of what the planner assumes. Each gives plain JAX's results."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +11,10 @@ from jax.experimental import checkify
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, work
-from jaxckpt._graph.trace import trace
-from jaxckpt._planner import rewrite
-from jaxckpt._planner.recipe import Segment, slices
-from tests.models import EVERYTHING, deep, gradient, in_slices, normal
+from jaxckpt._ir.trace import trace
+from jaxckpt._levers.segment import Segment
+from jaxckpt._search.rewrite import run_traced
+from tests.models import EVERYTHING, deep, gradient, in_slices, is_sliced, normal, recipe_of
 
 W, X = normal(8, 256) * 0.3, normal(1024, 8, seed=1)
 
@@ -27,7 +29,7 @@ def assert_same(got, expected):
 def least(loss, *args, sliced=True):
     """The plan for "min", which has been compared with plain JAX."""
     plan = jaxckpt.plan(loss, *args, budget="min")
-    assert slices(plan._choice.recipe) if sliced else plan._choice.recipe
+    assert is_sliced(plan) if sliced else recipe_of(plan)
     ours = compile_gradient(plan.fn, *args, options=plan.compiler_options)
     assert_same(ours(*args), compile_gradient(loss, *args)(*args))
     return plan
@@ -39,8 +41,8 @@ def in_one_checkpoint(fun, **fields):
     def run(*args):
         program = trace(fun, args, {}, EVERYTHING, "test")
         made = tuple(value for node in program.graph.nodes for value in node.outputs)
-        segment = Segment(0, len(program.graph.nodes), made)._replace(**fields)
-        return rewrite.run(program, (segment,), args)
+        segment = dataclasses.replace(Segment(0, len(program.graph.nodes), made), **fields)
+        return run_traced(program, (segment,), args)
 
     return run
 
@@ -145,7 +147,7 @@ def test_a_mean_loss_still_takes_each_slices_gradient_at_once(finish):
 
     args = W, X, (X[:, 0] > 0).astype(float)
     plan = jaxckpt.plan(loss, *args, budget="256KiB")
-    assert slices(plan._choice.recipe)
+    assert is_sliced(plan)
     assert work(plan.fn, *args) == work(loss, *args)
     assert_same(gradient(plan.fn, *args)(*args), gradient(loss, *args)(*args))
 
@@ -156,7 +158,7 @@ def test_a_sum_over_zero_is_infinite(scale, wrap):
     loss = wrap(lambda w, x, n: scale(jnp.sum(jnp.tanh(x @ w)), n))
     args = W, X, jnp.float32(0)
     plan = jaxckpt.plan(loss, *args, budget="min")
-    assert slices(plan._choice.recipe)
+    assert is_sliced(plan)
     expected = loss(*args)
     assert jnp.isinf(expected)
     assert gradient(plan.fn, *args)(*args)[0] == jax.jit(plan.fn)(*args) == expected

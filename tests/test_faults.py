@@ -10,11 +10,25 @@ import pytest
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak
-from jaxckpt._graph import axes, costs, tidy
-from jaxckpt._graph.faults import PlannerWarning
-from jaxckpt._planner import loops, rewrite, search, slice_loop
-from jaxckpt._planner.recipe import Loop, slices
-from tests.models import EVERYTHING, deep, gradient, layer, normal, scanned_loss, weights
+from jaxckpt._ir import tidy
+from jaxckpt._ir.faults import PlannerWarning
+from jaxckpt._ir.primitives import PRIMITIVES
+from jaxckpt._levers import ScanRuns, Segment, Slices, scan
+from jaxckpt._model import costs, memory
+from jaxckpt._slicing.loop import SliceLoop
+from jaxckpt._variants.microbatches import Microbatches
+from jaxckpt._variants.scheduler import LeanSchedule
+from tests.models import (
+    EVERYTHING,
+    deep,
+    gradient,
+    is_sliced,
+    layer,
+    normal,
+    scanned_loss,
+    tied_loss,
+    weights,
+)
 
 
 def broken(*args, **kwargs):
@@ -51,26 +65,30 @@ def planned_despite_a_fault(loss, *args):
     return plan, message
 
 
+def break_axes_of_erf(monkeypatch):
+    monkeypatch.setitem(PRIMITIVES, "erf", PRIMITIVES["erf"]._replace(axis_rule=broken))
+
+
 def break_slices_of_erf(monkeypatch):
-    body = slice_loop.SliceLoop.body
+    body = SliceLoop.one_slice
 
     def fails_on_erf(loop, *args):
-        if any(loop.graph.nodes[at].name == "erf" for at in loop.region.ways):
+        if any(loop.graph.nodes[at].name == "erf" for at in loop.region.mappings):
             broken()
         return body(loop, *args)
 
-    monkeypatch.setattr(slice_loop.SliceLoop, "body", fails_on_erf)
+    monkeypatch.setattr(SliceLoop, "one_slice", fails_on_erf)
 
 
 @pytest.mark.parametrize("stage", ["estimate", "rewrite"])
 def test_a_lever_that_fails_at_one_place_is_still_used_at_others(stage, monkeypatch):
     if stage == "estimate":
-        monkeypatch.setitem(axes.AXES, "erf", broken)
+        break_axes_of_erf(monkeypatch)
     else:
         break_slices_of_erf(monkeypatch)
     plan, message = planned_despite_a_fault(two_towers, *TOWERS)
     assert f"{ERF_LINE} (erf)" in message
-    assert slices(plan._choice.recipe)
+    assert is_sliced(plan)
     assert plan.peak_bytes < plan.baseline_bytes / 3
 
 
@@ -78,10 +96,10 @@ def test_a_lever_that_fails_at_one_place_is_still_used_at_others(stage, monkeypa
     ("owner", "name", "saves"),
     [
         (tidy, "share_equal_values", True),
-        (search, "add_slices", True),
-        (rewrite, "run_slices", True),
+        (Slices, "enclosing_moves", True),
+        (Slices, "run", True),
         (costs, "seconds", False),
-        (search, "measure_spans", False),
+        (memory, "estimate_spans", False),
         (jax, "checkpoint", False),
     ],
 )
@@ -94,9 +112,9 @@ def test_a_part_that_fails_everywhere_is_done_without(owner, name, saves, monkey
 @pytest.mark.parametrize("stage", ["estimate", "rewrite"])
 def test_a_scan_that_cannot_be_rewritten_is_left_alone(stage, monkeypatch):
     if stage == "estimate":
-        monkeypatch.setattr(loops, "_splits", broken)
+        monkeypatch.setattr(scan, "_splits", broken)
     else:
-        monkeypatch.setitem(rewrite._APPLY, Loop, broken)
+        monkeypatch.setattr(ScanRuns, "rebuild", broken)
     _, message = planned_despite_a_fault(scanned_loss, jnp.stack(weights(4)), normal(512, 32))
     assert "(scan)" in message
 
@@ -118,13 +136,34 @@ def test_a_fault_that_only_the_backward_pass_meets_is_found(monkeypatch):
 
 @pytest.mark.parametrize("settings", [{}, {"budget": "min", "microbatches": "auto"}])
 def test_a_step_trains_despite_a_fault(settings, monkeypatch):
-    monkeypatch.setattr(rewrite, "_run_checkpoint", broken)
-    monkeypatch.setattr(rewrite, "run_slices", broken)
+    monkeypatch.setattr(Segment, "run", broken)
+    monkeypatch.setattr(Slices, "run", broken)
     loss, params, x = deep(depth=2, rows=64)
     step = jaxckpt.train_step(loss, optax.sgd(1.0), memory=EVERYTHING, **settings)
     (state, _), message = warned_once(lambda: step(step.init(params), x))
     assert message.startswith("train_step: ")
     assert error(jax.tree.map(jnp.subtract, params, state.params), jax.grad(loss)(params, x)) < 1e-4
+
+
+@pytest.mark.parametrize("part", ["alternatives", "estimate", "build"])
+def test_a_variant_that_cannot_be_weighed_is_done_without(part, monkeypatch):
+    monkeypatch.setattr(Microbatches, part, broken)
+    loss, params, x = deep(depth=2, rows=64)
+    step = jaxckpt.train_step(loss, optax.sgd(1.0), budget="min", microbatches="auto")
+    plan, message = warned_once(lambda: step.plan(step.init(params), x))
+    assert "splitting the batch" in message
+    assert plan.peak_bytes < plan.baseline_bytes
+
+
+def test_a_variant_that_fails_to_compile_costs_no_lever(monkeypatch):
+    args = tied_loss, weights(4), normal(512, 32)
+    monkeypatch.setattr(LeanSchedule, "suits", lambda *_: False)
+    without = jaxckpt.plan(*args, budget="min")
+    monkeypatch.setattr(LeanSchedule, "suits", lambda *_: True)
+    monkeypatch.setattr(LeanSchedule, "compiler_options", {"a bug": True})
+    plan, message = planned_despite_a_fault(*args)
+    assert "rescheduling" in message
+    assert plan.peak_bytes == without.peak_bytes
 
 
 def test_a_fault_after_planning_costs_only_that_step_of_the_plan(monkeypatch, tmp_path):
@@ -139,7 +178,7 @@ def test_a_fault_after_planning_costs_only_that_step_of_the_plan(monkeypatch, tm
 
 
 def test_in_these_tests_a_fault_is_an_error(monkeypatch):
-    monkeypatch.setitem(axes.AXES, "erf", broken)
+    break_axes_of_erf(monkeypatch)
     with pytest.raises(PlannerWarning, match="following an axis"):
         jaxckpt.plan(two_towers, *TOWERS, budget="min")
 

@@ -6,7 +6,7 @@ from tests.fuzz.operations import PRIMITIVES, operations
 from tests.fuzz.trial import run_trial
 
 
-def test_every_primitive_in_the_tables_can_be_fuzzed():
+def test_every_primitive_in_the_registry_can_be_fuzzed():
     missing = [name for name in PRIMITIVES if not operations(name)]
     assert not missing, "Add an operation for each to tests/fuzz/written.py."
 

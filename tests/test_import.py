@@ -14,7 +14,7 @@ import jaxckpt
 
 assert [name for name in sys.modules if name.startswith("jaxckpt.")] == []
 jaxckpt.accumulate
-assert "jaxckpt._planner" not in sys.modules
+assert "jaxckpt._search" not in sys.modules
 from jaxckpt import *
 
 slow = {"flax", "matplotlib", "scipy.sparse", "jaxckpt._cli", "jaxckpt._report"}

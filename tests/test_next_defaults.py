@@ -13,10 +13,12 @@ FLAGS = ["jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"]
 # JAX's own functions, such as `relu`, read the flags when they are imported.
 MEASURE = """
 import json, jax, jaxckpt
+from jaxckpt._plan import outcome_of
 from benchmarks.workloads import gpt, unchanged, unet
 small = dict(layers=2, width=32, heads=2, length=256, rows=4, vocabulary=512)
 models = [gpt(wrap, True, **small) for wrap in (unchanged, jax.checkpoint)] + [unet(abstract=True)]
-print(json.dumps([jaxckpt.plan(*m, budget="min")._figures.memory.temporaries for m in models]))
+plans = [jaxckpt.plan(*model, budget="min") for model in models]
+print(json.dumps([outcome_of(plan).memory.temporaries for plan in plans]))
 """
 
 

@@ -10,6 +10,14 @@ from jax import lax
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak
+from jaxckpt._ir.primitives import PRIMITIVES
+from jaxckpt._levers import LEVERS, OffloadedSegment, ScanRuns, Segment
+from jaxckpt._levers.scan import Run
+from jaxckpt._search.measurements import digest
+from jaxckpt._search.plan_files import PlanFile
+from jaxckpt._train.planning import VARIANTS
+from jaxckpt._variants.microbatches import Microbatches
+from jaxckpt._variants.offloaded_optimizer import OffloadedOptimizer
 from tests.models import normal, weights
 
 FILES = Path(__file__).with_name("plan_files")
@@ -59,3 +67,22 @@ def test_a_steps_plan_opens(format, loss):
 def test_the_plan_of_another_program_is_still_refused():
     with pytest.raises(jaxckpt.ConfigError, match="other operations"):
         jaxckpt.plan(pairs_of_rows, *ARGS, saved=FILES / "format_1_shifted_logits.json")
+
+
+def test_what_decides_a_graphs_nodes_has_not_changed():
+    """If it must, add a version to `jaxckpt/_ir/versions.py`, so that plan files keep opening."""
+    tidied = [(name, each) for name, each in sorted(PRIMITIVES.items()) if each.tidied]
+    facts = [(name, each.cost.fusion.name, each.is_elementwise) for name, each in tidied]
+    assert digest(facts)[:16] == "315e10b3af3e13ec"
+
+
+def test_a_file_with_an_offload_a_scan_and_variants_is_read_as_it_was_written():
+    segment = {"kind": "Segment", "start": 0, "stop": 4, "saved": [7], "inner": []}
+    body = [segment | {"offloaded": []}, segment | {"start": 4, "stop": 9, "offloaded": [2]}]
+    scan = {"kind": "Loop", "start": 3, "runs": [{"kind": "Run", "shape": [2, 3], "body": body}]}
+    settings = {"microbatches": 4, "lean_schedule": False, "offload_optimizer": True}
+    file = PlanFile("plan.json", {"choice": {"kind": "Choice", "recipe": [scan], **settings}})
+    segments = Segment(0, 4, (7,)), OffloadedSegment(4, 9, (7,), offloaded=(2,))
+    recipe, variants = file.choice(LEVERS, VARIANTS)
+    assert recipe == (ScanRuns(3, (Run((2, 3), segments),)),)
+    assert variants == (Microbatches(4), OffloadedOptimizer())

@@ -1,5 +1,6 @@
 """Seeded properties, over random programs and over a compiler that behaves at random."""
 
+import dataclasses
 import functools
 import random
 
@@ -8,12 +9,15 @@ import jax.numpy as jnp
 import pytest
 
 import jaxckpt
-from jaxckpt._graph.regions import Axes
-from jaxckpt._graph.trace import trace
-from jaxckpt._planner import rewrite
-from jaxckpt._planner.check import Memory
-from jaxckpt._planner.ladder import Candidate, Ladder
-from jaxckpt._planner.recipe import Choice, Slices
+from jaxckpt._ir.trace import trace
+from jaxckpt._levers.slices import Slices
+from jaxckpt._model.estimate import Estimate
+from jaxckpt._search.ladder import Ladder
+from jaxckpt._search.measurements import Memory
+from jaxckpt._search.problem import Candidate
+from jaxckpt._search.rewrite import run_traced
+from jaxckpt._slicing.bodies import axes_of
+from jaxckpt._slicing.paths import axis_ids, path_of
 from tests.fuzz.recipes import watching
 from tests.models import EVERYTHING, assert_same_gradient, check_plan, normal, weights
 
@@ -114,14 +118,16 @@ def mixing_loss(rng, size):
 
 def random_slices(rng, axes, start, stop, depth):
     """Any span, axis and size at all. Those that cannot be sliced must run whole."""
-    seeds = [seed for seed in axes.threads() if start <= seed.node < stop]
-    seed = max(rng.choices(seeds, k=4), key=lambda seed: len(axes.thread(seed)[0]))
-    ways, end = axes.thread(seed)
-    first = rng.randint(start, max(start, min(ways)))
-    last = min(stop, max(end + rng.choice([0, 0, 0, 1]), seed.node + 1))
+    within = [axis for axis in axis_ids(axes) if start <= axis.node < stop]
+    axis = max(rng.choices(within, k=4), key=lambda axis: len(path_of(axes, axis).mappings))
+    mappings, end = path_of(axes, axis)
+    first = rng.randint(start, max(start, min(mappings)))
+    last = min(stop, max(end + rng.choice([0, 0, 0, 1]), axis.node + 1))
     inner = (random_slices(rng, axes, first, last, depth - 1),) if depth else ()
-    step = Slices(first, last, seed, 6, rng.choice([1, 2, 4]), rng.choice([1, 1, 2]), inner=inner)
-    return step._replace(early=rng.choice([None, *axes.graph.outputs]), fenced=rng.random() < 0.5)
+    step = Slices(first, last, axis, 6, rng.choice([1, 2, 4]), rng.choice([1, 1, 2]), inner=inner)
+    return dataclasses.replace(
+        step, early=rng.choice([None, *axes.graph.outputs]), fenced=rng.random() < 0.5
+    )
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -130,9 +136,9 @@ def test_random_slices_of_programs_that_mix_along_random_axes_keep_their_gradien
     loss, args = mixing_loss(rng, 4), (normal(6, 6) / 3, normal(6, 6, 6))
     program = trace(loss, args, {}, EVERYTHING, "test")
     for _ in range(20):  # Until one is really sliced. Those before it must run whole.
-        step = random_slices(rng, Axes.of(program.graph), 0, len(program.graph.nodes), seed % 2)
+        step = random_slices(rng, axes_of(program.graph), 0, len(program.graph.nodes), seed % 2)
         with watching() as (fired, _):
-            assert_same_gradient(lambda *xs, s=step: rewrite.run(program, (s,), xs), loss, *args)
+            assert_same_gradient(lambda *xs, s=step: run_traced(program, (s,), xs), loss, *args)
         if "slices" in fired:
             return
     pytest.fail("Nothing was sliced.")
@@ -149,19 +155,21 @@ def test_the_promises_hold_however_unevenly_the_compiler_behaves(noise):
     for seed in range(60):
         rng = random.Random(seed)
         peaks = sorted((rng.uniform(100, 1000) for _ in range(rng.randint(1, 40))), reverse=True)
-        pool = [Candidate(peak, at, Choice(at)) for at, peak in enumerate(peaks)]
+        pool = [
+            Candidate(Estimate(peak=peak, seconds=at), choice=at) for at, peak in enumerate(peaks)
+        ]
 
         @functools.cache
         def measure(choice, rng=rng, peaks=peaks):
-            temporaries = int(peaks[choice.microbatches] * rng.lognormvariate(0, noise))
+            temporaries = int(peaks[choice] * rng.lognormvariate(0, noise))
             return Memory(50 + temporaries, temporaries)
 
-        ladder, plain = Ladder(pool, measure), measure(Choice(0)).peak
+        ladder, plain = Ladder(pool, measure), measure(0).peak
         least = ladder.least()
         assert measure(least.choice).peak <= plain
-        overhead = least.overhead
+        seconds = least.estimate.seconds
         for budget in range(measure(least.choice).peak, plain, 7):
             found = ladder.fit(budget) or least
             assert measure(found.choice).peak <= budget
-            assert found.overhead <= overhead
-            overhead = found.overhead
+            assert found.estimate.seconds <= seconds
+            seconds = found.estimate.seconds

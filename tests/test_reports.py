@@ -15,6 +15,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import jaxckpt
+from jaxckpt._plan import outcome_of
 from jaxckpt._report import page
 from jaxckpt._report.hlo import Module
 from jaxckpt._report.liveness import schedule
@@ -283,10 +284,10 @@ def test_several_cells_go_by_their_numbers():
     assert "cell 3 line 2" in table and "cell 5 line 2" in table
 
 
-def test_the_page_explains_each_fate_that_it_lists(monkeypatch):
+def test_the_page_explains_each_fate_that_it_lists(plan, monkeypatch):
     rows = [(fate, "1 B", "1", "u8[]", "add", "a.py:1") for fate in ("offloaded", "sliced")]
     monkeypatch.setattr(page, "value_rows", lambda *_: rows)
-    text = Page(page._values(None, ())).text
+    text = Page(page._values(outcome_of(plan))).text
     assert "Offloaded values" in text and "Sliced values" in text and "Kept" not in text
 
 

@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, temporaries, work
 from benchmarks.workloads import convolve, gpt, normalize
-from jaxckpt._planner.recipe import Segment
+from jaxckpt._levers.segment import Segment
 from tests.models import assert_same_gradient, check_plan, gradient, in_slices, normal
 
 

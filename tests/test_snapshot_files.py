@@ -190,7 +190,7 @@ jax.distributed.initialize(
 )
 from jaxckpt import Config, SnapshotError
 from jaxckpt._snapshots.store import GradientCheckpointer
-from jaxckpt._step.recording import Recorder
+from jaxckpt._train.recording import Recorder
 
 def spread(x, *spec):
     sharding = NamedSharding(Mesh(jax.devices(), "data"), P(*spec))

@@ -18,10 +18,16 @@ from jax.experimental import pallas
 import jaxckpt
 from benchmarks.measure import error, peak
 from jaxckpt import BudgetError, ConfigError
-from jaxckpt._planner import check, search
-from jaxckpt._planner.recipe import offloads
+from jaxckpt._levers.offload import OffloadedSegment
+from jaxckpt._levers.slices import Slices
+from jaxckpt._plan import outcome_of
+from jaxckpt._search.compiler import Compiler
+from jaxckpt._search.lever import uses
+from jaxckpt._search.measurements import Memory
 from jaxckpt._targets import hardware
 from jaxckpt._targets.target import find_target
+from jaxckpt._variants.microbatches import Microbatches
+from jaxckpt._variants.offloaded_optimizer import OffloadedOptimizer
 from tests.models import (
     assert_same_gradient,
     check_plan,
@@ -127,24 +133,35 @@ def test_offloading_on_the_cpu_is_said_to_save_nothing():
     assert (plan.host_bytes, plan.peak_bytes) == (0, peak(gradient(loss, *deep()[1:])))
 
 
-@pytest.mark.parametrize("scanned", [False, True])
-def test_an_offloading_step_computes_the_plain_update(scanned, monkeypatch):
-    """The CPU runs such programs though it gains nothing, so here the checker is told it does."""
+@pytest.mark.parametrize(("scanned", "microbatches"), [(False, 1), (True, 1), (False, "auto")])
+def test_an_offloading_step_computes_the_plain_update(scanned, microbatches, monkeypatch, tmp_path):
+    """The CPU runs such programs though it gains nothing, so here the planner is told it does."""
     cpu = dataclasses.replace(hardware.HARDWARE["cpu"], host_bytes_per_second=1e12)
     monkeypatch.setitem(hardware.HARDWARE, "cpu", cpu)
 
-    def favouring_offload(self, choice):
-        size = 10**6 // (1 + choice.offload_optimizer + offloads(choice.recipe))
-        return check.Memory(size, size)
+    def favouring_every_means(self, choice):
+        size = 10**6 // (1 + len(choice.variants) + uses(choice.recipe, OffloadedSegment))
+        return Memory(size, size), 0
 
-    monkeypatch.setattr(check.Checker, "_compile", favouring_offload)
-    monkeypatch.setattr(search, "add_slices", lambda *_: None)  # They leave nothing to offload.
-    loss, params, x = deep()
+    monkeypatch.setattr(Compiler, "_compile", favouring_every_means)
+    monkeypatch.setattr(Slices, "suits", lambda _: False)  # They leave nothing to offload.
+    monkeypatch.setattr(
+        Microbatches, "alternatives", lambda _: [Microbatches(2)] * (microbatches == "auto")
+    )
+    loss, params, x = deep(rows=1024)
     loss, params = (scanned_loss, jnp.stack(params)) if scanned else (loss, params)
     tx = optax.sgd(1.0, momentum=0.5)
-    step = jaxckpt.train_step(loss, tx, budget="min")
+    step = jaxckpt.train_step(loss, tx, budget="min", microbatches=microbatches)
     state, opt_state, gradient = step.init(params), tx.init(params), jax.jit(jax.grad(loss))
-    assert "offloaded" in str(step.plan(state, x))
+    plan = step.plan(state, x)
+    recipe, variants = outcome_of(plan).choice
+    assert "offloaded" in str(plan)
+    assert uses(recipe, OffloadedSegment)
+    assert OffloadedOptimizer() in variants
+    assert (Microbatches(2) in variants) == (microbatches == "auto")
+    plan.save(tmp_path / "plan.json")
+    step = jaxckpt.train_step(loss, tx, saved=tmp_path / "plan.json", microbatches=microbatches)
+    assert outcome_of(step.plan(state, x)).choice == (recipe, variants)
     for _ in range(2):
         state, _ = step(state, x / 9)
         updates, opt_state = tx.update(gradient(params, x / 9), opt_state)

@@ -1,7 +1,6 @@
 """`plan.verify` passes a right plan, and catches a wrong one."""
 
 import dataclasses
-import doctest
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,11 @@ from flax import nnx
 import jaxckpt
 from benchmarks.measure import peak
 from jaxckpt import ConfigError, JaxckptError
-from jaxckpt._graph.window import Window
-from jaxckpt._planner import early
+from jaxckpt._slicing import early
+from jaxckpt._slicing.window import Window
 from jaxckpt._targets.target import Target
 from jaxckpt._verify import verifier
-from tests.models import deep, deep_loss, normal, weights
+from tests.models import deep, deep_loss, normal, recipe_of, weights
 
 
 def head(params, x):
@@ -58,7 +57,7 @@ def test_it_runs_where_the_plain_gradient_does_not_fit(monkeypatch, compilations
 def test_it_catches_a_rewrite_with_a_wrong_gradient(plain_fits, monkeypatch):
     break_gradients(monkeypatch)
     plan = jaxckpt.plan(head, *ARGS, budget="256KiB")
-    assert any(getattr(step, "early", None) for step in plan._choice.recipe)
+    assert any(getattr(lever, "early", None) for lever in recipe_of(plan))
     if not plain_fits:
         monkeypatch.setattr("jaxckpt._verify.verifier._Verifier._reverse_slopes", does_not_fit)
     with pytest.raises(JaxckptError, match=r"the gradient differs from plain JAX's by 0\.0"):
@@ -203,10 +202,6 @@ def test_it_says_what_it_could_not_check(monkeypatch):
     assert "the plain gradient does not fit" in sentence
     with_room(monkeypatch, 1)
     assert dataclasses.astuple(plan.verify(*args))[:2] == (None, None)
-
-
-def test_the_docstrings_example_runs():
-    assert doctest.testmod(jaxckpt._plan) == (0, 4)
 
 
 def test_it_needs_real_arguments():

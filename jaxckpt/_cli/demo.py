@@ -11,12 +11,13 @@ import optax
 from tqdm import tqdm
 
 from jaxckpt._cli.gpt import GPT
+from jaxckpt._common.sizes import format_bytes, to_budget
 from jaxckpt._config import Config, to_count
 from jaxckpt._errors import ConfigError
-from jaxckpt._sizes import format_bytes, to_budget
+from jaxckpt._plan import outcome_of
 from jaxckpt._step.placement import data_mesh
-from jaxckpt._step.step import TrainStep, train_step
 from jaxckpt._strategies import GradSyncStrategy
+from jaxckpt._train.step import TrainStep, train_step
 
 _ROWS, _LENGTH = 16, 128
 
@@ -99,7 +100,7 @@ def run(
         say(f"Gradient snapshots in {'memory' if place is None else repr(place)}: {len(kept)}.")
     if as_json:
         figures = {
-            "budget_bytes": plan._figures.budget or plan.peak_bytes,
+            "budget_bytes": outcome_of(plan).budget or plan.peak_bytes,
             "peak_bytes": plan.peak_bytes,
             "baseline_bytes": plan.baseline_bytes,
             "first_loss": losses[0],

@@ -15,19 +15,19 @@ import optax
 
 import jaxckpt
 from jaxckpt._cli.loading import find_function, user_code
+from jaxckpt._common.files import discard, to_destination, write_text
+from jaxckpt._common.shardings import mesh_of, shape_of
+from jaxckpt._common.sizes import Budget, format_bytes, to_budget
+from jaxckpt._common.trees import is_array
 from jaxckpt._config import Config
 from jaxckpt._errors import BudgetError, ConfigError
-from jaxckpt._files import discard, to_destination, write_text
 from jaxckpt._loss import Loss, check_scalar
-from jaxckpt._plan import Plan
-from jaxckpt._shardings import mesh_of, shape_of
-from jaxckpt._sizes import Budget, format_bytes, to_budget
+from jaxckpt._plan import Plan, outcome_of
 from jaxckpt._step.placement import data_mesh
 from jaxckpt._strategies import GradSyncStrategy
 from jaxckpt._targets import absent
 from jaxckpt._targets.hardware import HARDWARE
 from jaxckpt._targets.target import find_target
-from jaxckpt._trees import is_array
 
 STDOUT = "-"
 
@@ -65,15 +65,16 @@ def run(
     if html is not None:
         with user_code(address):  # The frontier may trace the loss again.
             made.save_html(html)
+    outcome = outcome_of(made)
     figures = {
         "fits": True,
-        "target": made._figures.target,
-        "budget_bytes": made._figures.budget,
+        "target": outcome.program.target.name,
+        "budget_bytes": outcome.budget,
         "peak_bytes": made.peak_bytes,
         "baseline_bytes": made.baseline_bytes,
         "host_bytes": made.host_bytes,
         "overhead": made.overhead,
-        "microbatches": made._choice.microbatches,
+        "microbatches": outcome.program.microbatches,
         "compiler_options": made.compiler_options,
     }
     _write_json(figures, json_file)
@@ -149,20 +150,21 @@ def _plan_that_fits(
         return _plan_step(model, config or Config(), budget, target)
 
     made = plan_for(budget)
-    if not made._figures.exceeds_device:
+    outcome = outcome_of(made)
+    if not outcome.exceeds_device:
         return made
     least = made if budget == "min" else plan_for("min")
     needed, smallest = (format_bytes(each.peak_bytes, round_up=True) for each in (made, least))
     smallest += f" ({least.peak_bytes} bytes)"
     advice = f'The smallest budget that works is {smallest}. Try --budget "device".'
-    if least._figures.exceeds_device:
+    if outcome_of(least).exceeds_device:
         advice = (
             f"Even the leanest plan needs {smallest}, so no budget works there. Try a smaller "
             "batch, a narrower dtype, or more or larger devices."
         )
-    room = f" ({format_bytes(made._figures.room)})" if made._figures.room else ""
+    room = f" ({format_bytes(outcome.room)})" if outcome.room else ""
     raise BudgetError(
-        f"plan: this needs {needed}, which is more than {made._figures.target} holds{room}. "
+        f"plan: this needs {needed}, which is more than {outcome.program.target.name} holds{room}. "
         f"{advice}",
         least.peak_bytes,
     )

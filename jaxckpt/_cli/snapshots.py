@@ -10,10 +10,10 @@ from typing import Any
 
 from tabulate import tabulate
 
+from jaxckpt._common.sizes import format_bytes
 from jaxckpt._config import CheckpointerConfig
 from jaxckpt._errors import SnapshotError
 from jaxckpt._report.text import printable
-from jaxckpt._sizes import format_bytes
 from jaxckpt._snapshots.archive import Archive
 from jaxckpt._snapshots.manifest import GradientCheckpoint, describe, json_number
 

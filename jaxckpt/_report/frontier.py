@@ -1,42 +1,38 @@
 """The picture of memory against time."""
 
-import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from jaxckpt._planner import recipe
-from jaxckpt._planner.fit import Fit, modelled_candidates
-from jaxckpt._planner.ladder import model_scale
+from jaxckpt._common.sizes import format_bytes
 from jaxckpt._report import drawing
-from jaxckpt._sizes import format_bytes
+from jaxckpt._search.ladder import model_scale, pareto_candidates
+from jaxckpt._search.outcome import Outcome
 
 
-def frontier_figure(found: Fit, width: float = 6.5) -> Figure:
-    checker, chosen, budget = found.checker, found.candidate, found.budget_bytes
-    plain, ours = checker.measure(checker.plain), checker.measure(chosen.choice)
-    pool = modelled_candidates(found.problem, checker)
-    sizes, times = np.array([each[:2] for each in pool], float).T
-    best = [pool[at] for at in recipe.frontier(sizes, times, len(pool))]
+def frontier_figure(outcome: Outcome, width: float = 6.5) -> Figure:
+    problem, budget = outcome.problem, outcome.budget
+    plain, ours, pool = outcome.plain_memory, outcome.memory, outcome.usual_candidates()
+    best = pareto_candidates(pool)
     figure = drawing.new_figure(width, 4)
     axes, (blue, orange, *_) = figure.subplots(), drawing.COLORS
 
     scale = model_scale(plain, best[-1])
-    peaks = [plain.peak - plain.temporaries + scale * each.peak for each in best]
-    overheads = [each.overhead for each in best]
+    peaks = [plain.peak - plain.temporaries + scale * each.estimate.peak for each in best]
+    overheads = [problem.overhead(each) for each in best]
     axes.plot(peaks, overheads, ".-", color=drawing.DARK, lw=1, ms=4, label="the model's estimate")
     tried = [
-        (memory.peak, each.overhead)
+        (memory.peak, problem.overhead(each))
         for each in pool
-        if each.choice not in (checker.plain, chosen.choice)
-        and (memory := checker.recall(each.choice))
+        if each.choice not in (problem.plain, outcome.choice)
+        and (memory := outcome.measurements.get(each.choice))
     ]
     if tried:
         axes.plot(*zip(*tried, strict=True), "o", color=blue, mfc="white", label="also compiled")
     refused = ", refused" if plain.refused else ""
     label = f"plain: {format_bytes(plain.peak)}{refused}"
     axes.plot(plain.peak, 0, "s", color=drawing.INK, ms=7, label=label)
-    label = f"this plan: {format_bytes(ours.peak)}, +{chosen.overhead:.1%}"
-    axes.plot(ours.peak, chosen.overhead, "*", color=orange, mec=drawing.INK, ms=15, label=label)
+    label = f"this plan: {format_bytes(ours.peak)}, +{outcome.overhead:.1%}"
+    axes.plot(ours.peak, outcome.overhead, "*", color=orange, mec=drawing.INK, ms=15, label=label)
 
     most = max(1, plain.peak, ours.peak, *peaks, *(peak for peak, _ in tried))
     if budget is not None:
@@ -44,9 +40,9 @@ def frontier_figure(found: Fit, width: float = 6.5) -> Figure:
         label = f"budget: {format_bytes(budget)}" + ("" if near else ", off the scale")
         axes.axvline(budget, color=drawing.ALARM, linestyle="--", label=label, zorder=1)
         most = max(most, budget) if near else most
-    slowest = max(0.01, chosen.overhead, *overheads, *(overhead for _, overhead in tried))
+    slowest = max(0.01, outcome.overhead, *overheads, *(overhead for _, overhead in tried))
     # Ever smaller microbatches cost without limit, and would flatten the rest.
-    slowest = min(slowest, max(2, 2 * chosen.overhead))
+    slowest = min(slowest, max(2, 2 * outcome.overhead))
     labels = "peak memory on each device", "extra time, estimated"
     drawing.dress(axes, "Memory against time", *labels)
     axes.set(xlim=(0, 1.06 * most), ylim=(-0.05 * slowest, 1.08 * slowest))

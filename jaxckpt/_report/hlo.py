@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from jaxckpt._graph.source import Line
+from jaxckpt._ir.source import Line
 
 
 class Array(NamedTuple):

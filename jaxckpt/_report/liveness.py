@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxckpt._graph.source import Line
+from jaxckpt._ir.source import Line
 from jaxckpt._report.hlo import Array, Instruction, Module, Shape, arrays
 
 _MOST_TRIPS = 8  # Drawn for each loop, and fewer for a loop within a loop.

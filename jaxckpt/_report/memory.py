@@ -10,15 +10,14 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
-from jaxckpt._graph.costs import Profile
-from jaxckpt._graph.source import Line, Places
-from jaxckpt._planner.check import Memory
-from jaxckpt._planner.fit import Fit
+from jaxckpt._common.sizes import format_bytes
+from jaxckpt._ir.source import Line
 from jaxckpt._report import drawing
 from jaxckpt._report.hlo import Module
 from jaxckpt._report.text import shorten
 from jaxckpt._report.timeline import Timeline, timeline
-from jaxckpt._sizes import format_bytes
+from jaxckpt._search.measurements import Memory
+from jaxckpt._search.outcome import Outcome
 
 _LEAST_SHARE = 0.01  # Of a program's peak, for a line to be named.
 _LONGEST_LABEL = 120
@@ -49,17 +48,17 @@ class MemoryPicture:
     A program that would take over `patience` seconds to compile shows its peak only.
     """
 
-    def __init__(self, found: Fit, profile: Profile, patience: float = math.inf) -> None:
-        checker, self._budget = found.checker, found.budget_bytes
-        names = {checker.plain: "Plain", found.candidate.choice: "Planned"}
-        if len(names) == 1:
-            names[checker.plain] = "Plain, which is the plan"
-        self._places = Places.of(profile.graph)
-        lines = self._places.lines
+    def __init__(self, outcome: Outcome, patience: float = math.inf) -> None:
+        self._budget, self._places = outcome.budget, outcome.profile.graph.places
+        programs = [("Plain", outcome.problem.plain, outcome.plain_memory)]
+        programs += [("Planned", outcome.choice, outcome.memory)]
+        if outcome.choice == outcome.problem.plain:
+            programs = [("Plain, which is the plan", outcome.choice, outcome.memory)]
+        may_compile = outcome.measurements.seconds_to_compile <= patience
         self.panels = []
-        for choice, name in names.items():
-            memory, listing = checker.measure(choice), checker.listing(choice, patience)
-            over_time = None if listing is None else timeline(Module(listing, lines), memory)
+        for name, choice, memory in programs:
+            text = outcome.listings[choice].text(may_compile and not memory.refused)
+            over_time = None if text is None else timeline(Module(text, self._places.lines), memory)
             self.panels.append(Panel(name, memory, over_time))
         self._timelines = [panel.timeline for panel in self.panels if panel.timeline]
         self._colors = dict(zip(self._largest_lines(), drawing.COLORS, strict=False))

@@ -7,51 +7,48 @@ from importlib import resources
 
 from matplotlib.figure import Figure
 
-from jaxckpt._graph.costs import Profile
-from jaxckpt._planner.figures import Figures
-from jaxckpt._planner.fit import Fit
-from jaxckpt._planner.recipe import Recipe
+from jaxckpt._common.sizes import format_bytes
 from jaxckpt._report import drawing
 from jaxckpt._report.frontier import frontier_figure
 from jaxckpt._report.memory import MemoryPicture
 from jaxckpt._report.table import remarks, title
 from jaxckpt._report.text import printable
 from jaxckpt._report.values import COLUMNS, FATES, value_rows
-from jaxckpt._sizes import format_bytes
+from jaxckpt._search.outcome import Outcome
 
 _PATIENCE = 5  # The seconds that showing a plan may spend on compiling one program.
 _ROWS = 15  # For each fate.
 
 
-def page(found: Fit, profile: Profile, figures: Figures) -> str:
-    frontier = _image(frontier_figure(found, 5.4), "The frontier of memory against time")
+def page(outcome: Outcome) -> str:
+    frontier = _image(frontier_figure(outcome, 5.4), "The frontier of memory against time")
     body = _report(
-        _summary(found, profile, figures),
+        _summary(outcome),
         "<h2>Memory over the step</h2>",
-        _memory(MemoryPicture(found, profile)),
+        _memory(MemoryPicture(outcome)),
         f'<h2>What other budgets would cost</h2><div class="pictures">{frontier}</div>',
         "<h2>What the backward pass needs</h2>",
-        _values(profile, found.candidate.choice.recipe),
+        _values(outcome),
     )
     return (
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>jaxckpt: plan for {_text(figures.target)}</title>\n</head>\n"
+        f"<title>jaxckpt: plan for {_text(outcome.program.target.name)}</title>\n</head>\n"
         f'<body style="margin:0;background:#fff">\n<main style="max-width:62rem;margin:auto">\n'
         f"{body}\n</main>\n</body>\n</html>\n"
     )
 
 
-def notebook_view(found: Fit, profile: Profile, figures: Figures) -> str:
+def notebook_view(outcome: Outcome) -> str:
     """It leaves out the frontier, which takes a search, and waits for no slow compilation."""
-    picture = MemoryPicture(found, profile, _PATIENCE)
+    picture = MemoryPicture(outcome, _PATIENCE)
     waits = any(not (panel.timeline or panel.memory.refused) for panel in picture.panels)
     return _report(
-        _summary(found, profile, figures),
+        _summary(outcome),
         _memory(picture),
         "<p><code>plot()</code> compiles what is missing, and draws it.</p>" if waits else "",
         "<details><summary>What the backward pass needs</summary>",
-        _values(profile, found.candidate.choice.recipe),
+        _values(outcome),
         "</details>",
     )
 
@@ -63,20 +60,23 @@ def _report(*parts: str) -> str:
     return "\n".join([opening, f"<style>\n{style}</style>", *parts, "</div>"])
 
 
-def _summary(found: Fit, profile: Profile, figures: Figures) -> str:
-    peak, plain = figures.memory.peak, figures.plain.peak
+def _summary(outcome: Outcome) -> str:
+    peak, plain = outcome.memory.peak, outcome.plain_memory.peak
     cards = [
         (format_bytes(peak), f"peak, {peak / max(plain, 1):.0%} of plain"),
-        (format_bytes(plain), "plain" + (", which the compiler refuses" * figures.plain.refused)),
-        (f"+{figures.overhead:.1%}", "time, estimated"),
+        (
+            format_bytes(plain),
+            "plain" + (", which the compiler refuses" * outcome.plain_memory.refused),
+        ),
+        (f"+{outcome.overhead:.1%}", "time, estimated"),
     ]
     rows = [
         f"<dt>{word}</dt><dd>{_text(text)}</dd>"
         if word
         else f'<dd class="alone">{_text(text)}</dd>'
-        for word, text in remarks(profile, found.candidate.choice, figures)
+        for word, text in remarks(outcome)
     ]
-    heading = _text(title(figures))
+    heading = _text(title(outcome))
     shown = "".join(f"<div><b>{figure}</b> {meaning}</div>" for figure, meaning in cards)
     return f'<h1>{heading}</h1>\n<div class="cards">{shown}</div>\n<dl>{"".join(rows)}</dl>'
 
@@ -96,8 +96,8 @@ def _memory(picture: MemoryPicture) -> str:
     )
 
 
-def _values(profile: Profile, recipe: Recipe) -> str:
-    rows = value_rows(profile, recipe, _ROWS)
+def _values(outcome: Outcome) -> str:
+    rows = value_rows(outcome.profile, outcome.choice.recipe, _ROWS)
     if not rows:
         return "<p>It needs no value from the forward pass.</p>"
     meanings = " ".join(dict.fromkeys(FATES[fate] for fate, *_ in rows))

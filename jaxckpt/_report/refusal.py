@@ -1,17 +1,19 @@
 """Why a budget is too small, and what would help."""
 
-from jaxckpt._graph.source import Places, line_of
-from jaxckpt._planner.check import Checker, Memory
-from jaxckpt._planner.fit import Problem
+from jaxckpt._common.sizes import format_bytes
+from jaxckpt._ir.source import line_of
 from jaxckpt._report.table import CANNOT_OFFLOAD
 from jaxckpt._report.text import printable
 from jaxckpt._report.values import describe
-from jaxckpt._sizes import format_bytes
+from jaxckpt._search.fit import Decision
 
 
-def refusal(budget: int | None, least: Memory, problem: Problem, checker: Checker) -> str:
+def refusal(decision: Decision) -> str:
+    """`decision` is for the leanest plan."""
+    problem, budget = decision.problem, decision.budget
+    least = decision.compiler.measure(decision.choice)
     fixed, needed = least.peak - least.temporaries, format_bytes(least.peak, round_up=True)
-    target = problem.subject.target
+    target = problem.program.target
     too_large = least.exceeds(target.room)
     if too_large or budget is None:
         why = (
@@ -30,7 +32,7 @@ def refusal(budget: int | None, least: Memory, problem: Problem, checker: Checke
         f"Arguments and results take {format_bytes(fixed)} of it, and temporaries "
         f"{format_bytes(least.temporaries)}.",
     ]
-    places = Places.of(problem.profile.graph)
+    places = problem.profile.graph.places
     values = [
         (graph, node, value)
         for graph in problem.profile.graph.walk()
@@ -59,11 +61,9 @@ def refusal(budget: int | None, least: Memory, problem: Problem, checker: Checke
             "Recomputation cannot shrink arguments and results: try sharding them, a narrower "
             "dtype or a smaller model"
         )
-    elif problem.is_step and problem.more is None:
-        advice = 'Try microbatches="auto" or a narrower dtype'
     else:
-        advice = "Try a smaller batch or a narrower dtype"
-    if checker.offloads_in_vain:
+        advice = problem.program.advice
+    if decision.compiler.offloads_in_vain:
         sentences.append(CANNOT_OFFLOAD)
     otherwise = "use more or larger devices" if too_large else 'take that budget with "min"'
     return " ".join([*sentences, f"{advice}, or {otherwise}."])

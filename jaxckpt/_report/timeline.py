@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxckpt._graph.source import Line
-from jaxckpt._planner.check import Memory
+from jaxckpt._ir.source import Line
 from jaxckpt._report.hlo import Array, Module
 from jaxckpt._report.liveness import schedule
+from jaxckpt._search.measurements import Memory
 
 _COLUMNS = 600
 

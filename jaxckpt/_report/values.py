@@ -5,15 +5,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxckpt._graph.costs import Profile
-from jaxckpt._graph.ir import Graph, Node
-from jaxckpt._graph.primitives import Kind
-from jaxckpt._graph.rebuild import scan_operands
-from jaxckpt._graph.regions import Axes, Seed
-from jaxckpt._graph.source import Line, Places, line_of
-from jaxckpt._planner.recipe import Call, Loop, Recipe, Run, Segment, Slices
+from jaxckpt._common.sizes import format_bytes
+from jaxckpt._ir.control_flow import Checkpoint
+from jaxckpt._ir.graph import Graph, Node, type_text
+from jaxckpt._ir.primitives import Fusion
+from jaxckpt._ir.source import Line, line_of
+from jaxckpt._model.costs import Profile
 from jaxckpt._report.text import printable
-from jaxckpt._sizes import format_bytes
+from jaxckpt._search.lever import Fate, InnerRecipe, Lever, Recipe, SpanLever
 
 COLUMNS = ("fate", "bytes", "count", "value", "made by", "at")
 FATES = {
@@ -34,18 +33,13 @@ class Value(NamedTuple):
 
 
 def describe(graph: Graph, node: Node, value: int, fate: str = "", count: int = 1) -> Value:
-    aval = graph.avals[value]
-    dtype = str(getattr(aval, "dtype", "token"))
-    for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i")):
-        dtype = dtype.replace(long, short)
-    shape = ",".join(map(str, getattr(aval, "shape", ())))
-    line = line_of(node.source)
-    return Value(fate, f"{dtype}[{shape}]", node.name, line, graph.sizes[value], count)
+    kind, line = type_text(graph.avals[value]), line_of(node.source)
+    return Value(fate, kind, node.name, line, graph.sizes[value], count)
 
 
 def value_rows(profile: Profile, recipe: Recipe, most: int) -> list[tuple[str, ...]]:
     """Rows under `COLUMNS`: for each fate, the `most` largest groups of like values, and others."""
-    places = Places.of(profile.graph)
+    places = profile.graph.places
     counts: collections.Counter[Value] = collections.Counter()
     for value in fates(profile, recipe):
         counts[value._replace(copies=1)] += value.copies
@@ -64,81 +58,61 @@ def value_rows(profile: Profile, recipe: Recipe, most: int) -> list[tuple[str, .
     return rows
 
 
-def sliced_values(profile: Profile, step: Slices) -> dict[int, int]:
-    """The values that a loop makes a slice at a time, with the dimension that it slices."""
-    ways, _ = Axes.of(profile.graph).thread(Seed(*step.axis))
-    return {
-        value: dim
-        for at, way in ways.items()
-        if step.start <= at < step.stop
-        for value, dim in zip(profile.graph.nodes[at].outputs, way.outputs, strict=True)
-        if isinstance(dim, int)
-    }
-
-
 def fates(profile: Profile, recipe: Recipe, count: int = 1) -> Iterator[Value]:
     """What becomes of each value that the backward pass needs, in `count` runs of the graph."""
-    graph = profile.graph
-    steps = {step.start: step for step in recipe}
-    segment_at = {
-        at: step if isinstance(step, Segment) else Segment(step.start, step.stop)
-        for step in recipe
-        if isinstance(step, Segment | Slices)
-        for at in range(step.start, step.stop)
-    }
-    sliced = {value for step in _all_slices(recipe) for value in sliced_values(profile, step)}
-    offloaded = {value for step in segment_at.values() for value in step.offloaded}
-    needed: dict[int, set[Segment | None]] = {}  # By whom: a segment, or the plain nodes.
+    graph, marked = profile.graph, _marked(profile, recipe)
+    levers = {at: lever for lever in recipe for at in lever.span}
+    # For each value, who needs it: the first node of a span that runs again, or None for the rest.
+    needed: dict[int, set[int | None]] = {}
     for at in reversed(range(len(graph.nodes))):
-        node, cost, segment = graph.nodes[at], profile.costs[at], segment_at.get(at)
-        owner = segment and Segment(segment.start, segment.stop)
-        runs = cost.reruns and segment is not None
+        node, cost, lever = graph.nodes[at], profile.costs[at], levers.get(at)
+        owner = lever.start if isinstance(lever, SpanLever) else None
+        runs_again = cost.reruns and owner is not None
         for value in node.outputs:
             readers = needed.pop(value, set())
             if cost.reruns and not cost.bodies:
                 readers.add(owner)
-            if readers and value in offloaded:
-                yield describe(graph, node, value, "offloaded", count)
-            elif readers - {owner} or (readers and (segment is None or value in segment.saved)):
-                yield describe(graph, node, value, "kept", count)
-            elif readers:
-                runs = True
-                if cost.kind is not Kind.VIEW:
-                    fate = "sliced" if value in sliced else "recomputed"
-                    yield describe(graph, node, value, fate, count)
-        for value in node.inputs if runs else cost.reads:
+            if not readers:
+                continue
+            fate = marked.get(value, Fate.RECOMPUTED)
+            if fate is not Fate.OFFLOADED and (owner is None or readers != {owner}):
+                fate = Fate.KEPT
+            is_remade = fate in (Fate.RECOMPUTED, Fate.SLICED)
+            runs_again |= is_remade
+            if not (is_remade and cost.fusion is Fusion.VIEW):
+                yield describe(graph, node, value, fate, count)
+        for value in node.inputs if runs_again else cost.reads:
             needed.setdefault(value, set()).add(owner)
         if cost.bodies and cost.reads:
-            step = steps.get(at) if segment is None else None
-            inner = _body_fates(profile, at, step, count)
-            again = segment is not None or node.name == "remat2"
-            fate = "recomputed" if sliced.isdisjoint(node.outputs) else "sliced"
-            for found in inner:
-                yield found._replace(fate=fate) if again and found.fate != "sliced" else found
+            all_remade = owner is not None or isinstance(node.flow, Checkpoint)
+            is_sliced = any(marked.get(value) is Fate.SLICED for value in node.outputs)
+            for found in _body_fates(profile, at, lever if owner is None else None, count):
+                if all_remade and found.fate != Fate.SLICED:
+                    found = found._replace(fate=Fate.SLICED if is_sliced else Fate.RECOMPUTED)
+                yield found
 
 
-def _all_slices(recipe: Recipe) -> Iterator[Slices]:
-    """Those of this graph, and not of its bodies."""
-    for step in recipe:
-        yield from [step] if isinstance(step, Slices) else []
-        yield from _all_slices(step.inner) if isinstance(step, Segment | Slices) else []
+def _marked(profile: Profile, recipe: Recipe) -> dict[int, Fate]:
+    """What the levers on this graph say of its values. Within a span that runs again, nothing is
+    kept for long, so only what is sliced stands out."""
+    marked: dict[int, Fate] = {}
+    for lever in recipe:
+        for inner in lever.inner_recipes():
+            within = _marked(profile, inner.recipe) if inner.body is None else {}
+            marked |= {value: fate for value, fate in within.items() if fate is Fate.SLICED}
+        marked |= lever.fates(profile)
+    return marked
 
 
-def _body_fates(profile: Profile, at: int, step: object, count: int) -> Iterator[Value]:
+def _body_fates(profile: Profile, at: int, lever: Lever | None, count: int) -> Iterator[Value]:
     node, bodies = profile.graph.nodes[at], profile.costs[at].bodies
-    if node.name != "scan":
-        recipes = step.bodies if isinstance(step, Call) else [()] * len(bodies)
-        for body, recipe in zip(bodies, recipes, strict=True):
-            yield from fates(body, recipe, count)
-        return
-    (body,) = bodies
-    _, carries, _ = scan_operands(node, body.graph.inputs)
-    for shape, recipe in step.runs if isinstance(step, Loop) else (Run((node.trips,), ()),):
-        trips = math.prod(shape)
-        away = {v for step in recipe if isinstance(step, Segment) for v in step.offloaded}
-        for value, carried in zip(node.outputs, carries, strict=False):
-            fate = "offloaded" if carried in away and len(shape) == 1 else "kept"
-            carry = describe(profile.graph, node, value, fate, count * shape[0])
+    untouched = [InnerRecipe((), body, (node.flow.trips,)) for body in range(len(bodies))]
+    for recipe, index, trips in lever.inner_recipes() if lever else untouched:
+        body, is_nested = bodies[index or 0], len(trips) > 1
+        marked = {} if is_nested else _marked(body, recipe)
+        for value, position in zip(node.outputs, node.flow.carries, strict=False):
+            fate = marked.get(body.graph.inputs[position], Fate.KEPT)
+            carry = describe(profile.graph, node, value, fate, count * trips[0])
             yield carry._replace(operation="scan carry")
-        for inner in fates(body, recipe, count * trips):
-            yield inner._replace(fate="recomputed") if len(shape) > 1 else inner
+        for found in fates(body, recipe, count * math.prod(trips)):
+            yield found._replace(fate=Fate.RECOMPUTED) if is_nested else found

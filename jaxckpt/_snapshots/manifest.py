@@ -36,7 +36,26 @@ class LeafStats:
 
 @dataclasses.dataclass(frozen=True)
 class GradientCheckpoint:
-    """One snapshot. `norm` is as stored, `raw_norm` before clipping, and `leaves` is by path."""
+    """What is known of one snapshot. `GradientCheckpointer.replay` gives its values.
+
+    Attributes:
+        id: Counts from 0.
+        step: The calls of `accumulate` so far, or in a training step, the applied updates.
+        created_at: Seconds since 1970.
+        norm: The global norm, as stored.
+        raw_norm: The same before clipping.
+        nbytes: The size of the values.
+        stored_bytes: The same after compression.
+        checksum: Of the keys, shapes, dtypes and values.
+        reason: `"flush"`, or why a step recorded it: `"interval"`, `"spike"` or `"skipped"`.
+        leaves: Each leaf's shape, dtype and statistics, by path.
+
+    Example:
+        >>> store = jaxckpt.GradientCheckpointer()
+        >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
+        >>> store.flush().leaves["w"].maximum
+        4.0
+    """
 
     id: int
     step: int

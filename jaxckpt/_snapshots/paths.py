@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
+from jaxckpt._common.trees import structure_of
 from jaxckpt._errors import ConfigError
-from jaxckpt._trees import structure_of
 
 
 def keyed_leaves(tree: Any, name: str) -> tuple[list[tuple[str, Any]], Any]:

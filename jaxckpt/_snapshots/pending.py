@@ -11,7 +11,7 @@ from jaxckpt._errors import ConfigError, SnapshotError
 from jaxckpt._snapshots.paths import ancestors, keyed_leaves, path_of
 from jaxckpt._snapshots.peers import processes_of
 from jaxckpt._snapshots.pool import Pool
-from jaxckpt._snapshots.values import BLOCK, wide
+from jaxckpt._snapshots.values import BLOCK, host_sum_dtype
 from jaxckpt._strategies import AccumulationMode
 
 Region = tuple[tuple[int, int], ...]  # A start and a stop on each axis.
@@ -134,10 +134,14 @@ class Pending:
             total.factor = weight or 1.0
         elif weight:
             if term.dtype != total.dtype:
-                total.dtype = np.result_type(wide(total.dtype), wide(term.dtype))
+                total.dtype = np.result_type(
+                    host_sum_dtype(total.dtype), host_sum_dtype(term.dtype)
+                )
             for region, piece in total.pieces.items():
-                if piece.dtype != wide(total.dtype):
-                    wider = total.pieces[region] = self._pool.take(piece.shape, wide(total.dtype))
+                if piece.dtype != host_sum_dtype(total.dtype):
+                    wider = total.pieces[region] = self._pool.take(
+                        piece.shape, host_sum_dtype(total.dtype)
+                    )
                     wider[...] = piece
                     self._pool.give_back([piece])
                 sums, values = total.pieces[region].reshape(-1), term.pieces[region].reshape(-1)

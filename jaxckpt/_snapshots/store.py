@@ -47,6 +47,16 @@ class GradientCheckpointer:
         config: How snapshots are combined and kept.
         directory: Where a later process finds them. With none, they stay in host memory.
         memory: Its two pooling fields say whether host buffers are used again.
+
+    Raises:
+        ConfigError: A setting cannot be used.
+
+    Example:
+        >>> with jaxckpt.GradientCheckpointer(directory="grads") as store:
+        ...     store.accumulate({"w": jnp.array([3.0, 4.0])})
+        ...     snapshot = store.flush()
+        >>> jaxckpt.GradientCheckpointer(directory="grads").replay(snapshot.id)
+        {'w': array([3., 4.], dtype=float32)}
     """
 
     def __init__(
@@ -64,25 +74,92 @@ class GradientCheckpointer:
         self._lock = threading.RLock()  # Ctrl-C can land just before its release.
 
     def accumulate(self, grads: Any, weight: float = 1.0) -> None:
-        """Add a copy of a pytree, whole or in part. Only `WEIGHTED_MEAN` reads `weight`."""
+        """Add a copy of a pytree, whole or in part, to what is pending.
+
+        Args:
+            grads: A pytree of arrays. Leaves are matched with earlier calls' by their paths.
+            weight: What they count for. Only `WEIGHTED_MEAN` reads it.
+
+        Raises:
+            ConfigError: The weight is negative or not finite, or a leaf is not an array of numbers.
+            SnapshotError: A leaf has another shape than the one that is pending.
+
+        Example:
+            >>> store = jaxckpt.GradientCheckpointer()
+            >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
+            >>> store.pending
+            ['w']
+        """
         weight = _weight(weight)
         terms = self._pending.fetch(grads)  # Other threads need not wait for this one's device.
         with self._lock:
             uninterrupted(lambda: self._pending.add(terms, weight))  # Sums change in place.
 
     def flush(self, created_at: float | datetime.datetime | None = None) -> GradientCheckpoint:
-        """Combine, clip and store what is pending, and evict the oldest snapshots."""
+        """Combine, clip and store what is pending, and evict the oldest snapshots.
+
+        Args:
+            created_at: The time to record, as seconds since 1970 or a datetime. The default is now.
+
+        Returns:
+            The new snapshot.
+
+        Raises:
+            SnapshotError: Nothing is pending, or it cannot be written. It is then still pending.
+
+        Example:
+            >>> store = jaxckpt.GradientCheckpointer()
+            >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
+            >>> store.flush().norm
+            5.0
+        """
         self._settle()
         with self._lock:
             return self._flush(created_at)
 
     def replay(self, id: int, like: Any = None) -> Any:
-        """The gradients, verified: nested dicts, or in the structure and sharding of `like`."""
+        """A snapshot's gradients, checked against their digests.
+
+        Args:
+            id: The snapshot's.
+            like: A pytree of arrays or shapes, whose structure and sharding the result gets.
+
+        Returns:
+            Nested dicts of NumPy arrays, or a pytree like `like`.
+
+        Raises:
+            SnapshotError: There is no such snapshot, or it is damaged.
+
+        Example:
+            >>> store = jaxckpt.GradientCheckpointer()
+            >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
+            >>> store.replay(store.flush().id)
+            {'w': array([3., 4.], dtype=float32)}
+        """
         self._settle()
         return as_tree(self._archive.leaves(id), like, id)
 
     def diff(self, a: int, b: int) -> dict[str, float]:
-        """The L2 distance between two snapshots, by path. A leaf in only one gives its norm."""
+        """How far each leaf moved between two snapshots.
+
+        Args:
+            a: One snapshot's id.
+            b: The other's.
+
+        Returns:
+            The L2 distance, by path. A leaf in only one of them gives its norm.
+
+        Raises:
+            SnapshotError: There is no such snapshot, or it is damaged.
+
+        Example:
+            >>> store = jaxckpt.GradientCheckpointer()
+            >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
+            >>> first = store.flush()
+            >>> store.accumulate({"w": jnp.array([3.0, 6.0])})
+            >>> store.diff(first.id, store.flush().id)
+            {'w': 2.0}
+        """
         self._settle()
         return self._archive.diff(a, b)
 
@@ -93,7 +170,15 @@ class GradientCheckpointer:
         return self._archive.checkpoints()
 
     def latest(self) -> GradientCheckpoint | None:
-        """The newest snapshot, if there is one."""
+        """The newest snapshot.
+
+        Returns:
+            It, or None if none is kept.
+
+        Example:
+            >>> jaxckpt.GradientCheckpointer().latest() is None
+            True
+        """
         self._settle()
         return self._archive.latest()
 
@@ -104,13 +189,33 @@ class GradientCheckpointer:
             return [total.path for total in self._pending.sums.values()]
 
     def stats(self) -> Stats:
-        """Counts and norms of what is kept, the leaves that are not finite, and the pool's use."""
+        """Counts and norms of what is kept, the leaves that are not finite, and the pool's use.
+
+        Returns:
+            A dict, whose keys are attributes too. `docs/snapshots.md` lists them.
+
+        Example:
+            >>> store = jaxckpt.GradientCheckpointer()
+            >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
+            >>> store.stats().pending_tensors
+            1
+        """
         self._settle()
         with self._lock:
             return uninterrupted(self._stats)
 
     def plot(self) -> "Figure":
-        """A matplotlib figure of each leaf's norm over time, which names the most suspect ones."""
+        """A matplotlib figure of each leaf's norm over time, which names the most suspect ones.
+
+        Returns:
+            The figure. It is made without pyplot, and opens no window.
+
+        Example:
+            >>> store = jaxckpt.GradientCheckpointer()
+            >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
+            >>> snapshot = store.flush()
+            >>> store.plot().savefig("norms.png")
+        """
         from jaxckpt._report.norms import norms_figure
 
         series: dict[str, list[tuple[int, float]]] = {}
@@ -120,7 +225,16 @@ class GradientCheckpointer:
         return norms_figure(series)
 
     def close(self) -> None:
-        """Let another writer have the directory. Snapshots stay readable. Nothing is flushed."""
+        """Let another writer have the directory. Snapshots stay readable. Nothing is flushed.
+
+        Example:
+            >>> store = jaxckpt.GradientCheckpointer()
+            >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
+            >>> snapshot = store.flush()
+            >>> store.close()
+            >>> store.latest() == snapshot
+            True
+        """
         try:
             self._settle()
         finally:

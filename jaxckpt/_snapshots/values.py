@@ -19,7 +19,7 @@ def named_dtype(name: str) -> np.dtype:
     return np.dtype(jax.dtypes.float0 if name == "float0" else name)
 
 
-def wide(dtype: np.dtype) -> np.dtype:
+def host_sum_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype in which values of `dtype` are summed and scaled."""
     if not jnp.issubdtype(dtype, jnp.inexact):
         return np.dtype(np.float64)
@@ -54,7 +54,7 @@ def summarize(block: np.ndarray) -> Summary:
     """The statistics of a flat array that is not empty. Complex values count by magnitude."""
     with np.errstate(all="ignore"):
         x = np.abs(block) if block.dtype.kind == "c" else block
-        x = x.astype(wide(x.dtype), copy=False)
+        x = x.astype(host_sum_dtype(x.dtype), copy=False)
         low, high = float(x.min()), float(x.max())
         if math.isfinite(low) and math.isfinite(high):
             scale = 1.0
@@ -87,7 +87,7 @@ def merge(summaries: Iterable[Summary]) -> Summary:
 def distance(a: np.ndarray, b: np.ndarray) -> float:
     if a.nbytes == 0 or b.nbytes == 0:
         return 0.0
-    dtype = np.result_type(wide(a.dtype), wide(b.dtype), np.float64)
+    dtype = np.result_type(host_sum_dtype(a.dtype), host_sum_dtype(b.dtype), np.float64)
     a, b = a.reshape(-1), b.reshape(-1)
     blocks = (slice(start, start + BLOCK) for start in range(0, a.size, BLOCK))
     with np.errstate(all="ignore"):

@@ -18,11 +18,11 @@ from jaxckpt._snapshots.values import (
     BLOCK,
     Summary,
     dtype_name,
+    host_sum_dtype,
     merge,
     narrow,
     summarize,
     total_norm,
-    wide,
 )
 
 _PART_BYTES = 4 * 2**20
@@ -95,7 +95,7 @@ class Writer:
     def _scaled(self, block: _Block) -> np.ndarray:
         if (scale := self._scales[block.leaf]) == 1:
             return block.values
-        dtype = wide(block.values.dtype)
+        dtype = host_sum_dtype(block.values.dtype)
         with np.errstate(all="ignore"):  # The scale itself may be too small for float32.
             return (block.values.astype(np.result_type(dtype, np.float64)) * scale).astype(dtype)
 
@@ -118,7 +118,7 @@ class Writer:
         for leaf, summary in enumerate(summaries):
             self._scales[leaf] *= factor
             if not summary.fits(self._dtypes[leaf], factor):
-                self._dtypes[leaf] = wide(self._dtypes[leaf])
+                self._dtypes[leaf] = host_sum_dtype(self._dtypes[leaf])
         return None if factor == 1 else norm
 
     def _by_leaf(self, summaries: list[tuple[int, Any]]) -> list[Summary]:

@@ -1,1 +1,1 @@
-"""The training step: a loss and an optimizer, planned and compiled as one program."""
+"""One training step as a program: a loss, its microbatches and an optimizer."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._graph.derivative import is_inexact
+from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._loss import Loss
 from jaxckpt._step.microbatches import Split
 from jaxckpt._step.objective import with_changes

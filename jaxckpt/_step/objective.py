@@ -10,37 +10,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._config import Config
-from jaxckpt._dtypes import cast_floats, wide
+from jaxckpt._common import error_text
+from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._common.trees import by_path, difference, flatten
 from jaxckpt._errors import FunctionError
-from jaxckpt._graph.costs import Profiler
-from jaxckpt._graph.faults import Faults
-from jaxckpt._graph.heads import HeadMoves
-from jaxckpt._graph.primitives import makes_checks
-from jaxckpt._graph.trace import Trace, trace
+from jaxckpt._ir.equations import makes_checks
+from jaxckpt._ir.trace import Trace
 from jaxckpt._loss import Loss, check_scalar, check_weight
-from jaxckpt._planner import rewrite
-from jaxckpt._planner.recipe import Recipe
+from jaxckpt._model.costs import Profiler
+from jaxckpt._search.lever import Recipe
+from jaxckpt._search.rewrite import run_traced
 from jaxckpt._step.placement import DATA, data_dimension
 from jaxckpt._step.state import TrainState
-from jaxckpt._strategies import GradientAccumulationStrategy
 from jaxckpt._sync.gather import Gatherer, Shard, early_value
 from jaxckpt._targets.target import Target
-from jaxckpt._trees import by_path, difference, flatten
 from jaxckpt._update import times
 
 OWN_METRICS = ("loss", "grad_norm", "skipped", "loss_scale", "drift")
-
-
-def in_compute_dtype(loss_fn: Callable[..., Any], config: Config) -> Callable[..., Any]:
-    """`loss_fn`, with parameters and batch cast under `MIXED_PRECISION`."""
-    if config.accumulation is not GradientAccumulationStrategy.MIXED_PRECISION:
-        return loss_fn
-
-    def mixed_precision_loss(params: Any, batch: Any, **given: Any) -> Any:
-        return loss_fn(*cast_floats((params, batch), config.compute_dtype), **given)
-
-    return mixed_precision_loss
 
 
 def _keywords(key: Any, model_state: Any) -> dict[str, Any]:
@@ -61,16 +47,11 @@ class Objective:
         loss_fn: Callable[..., Any],
         state: TrainState,
         batch: Any,
+        *,
         shards: TrainState | None,
-        config: Config,
         target: Target,
-        faults: Faults,
-        heads: HeadMoves,
+        trace_call: Callable[[Callable[..., Any], Any, Any], Trace],
     ) -> None:
-        def trace_call(fun: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
-            traced = trace(fun, args, kwargs, config.memory, "train_step")
-            return dataclasses.replace(traced, faults=faults, heads=heads)
-
         def normalized(params: Any, batch: Any, **given: Any) -> Loss:
             before = jax.tree.leaves(given.get("model_state"))
             with _explaining_manual_axis():
@@ -78,10 +59,10 @@ class Objective:
             loss = _checked(result if isinstance(result, Loss) else Loss(result), state.model_state)
             pairs = enumerate(zip(before, jax.tree.leaves(loss.model_state), strict=False))
             changed = {at: _like(new, old) for at, (old, new) in pairs if new is not old}
-            value = jnp.asarray(loss.value, wide(jnp.result_type(loss.value)))
+            value = jnp.asarray(loss.value, sum_dtype(jnp.result_type(loss.value)))
             weight = None if loss.weight is None else jnp.asarray(loss.weight, float)
             metrics = jax.tree.map(
-                lambda x: jnp.asarray(x, wide(jnp.result_type(x))), dict(loss.metrics or {})
+                lambda x: jnp.asarray(x, sum_dtype(jnp.result_type(x))), dict(loss.metrics or {})
             )
             return Loss(value, weight, metrics, changed)
 
@@ -103,7 +84,7 @@ class Objective:
 
     def loss(self, recipe: Recipe, state: TrainState, batch: Any, key: jax.Array | None) -> Loss:
         arrays = jax.tree.leaves(((state.params, batch), _keywords(key, state.model_state)))
-        return rewrite.run(self._trace, recipe, arrays)
+        return run_traced(self._trace, recipe, arrays)
 
     def forward(
         self, recipe: Recipe, state: TrainState, batch: Any, key: jax.Array | None
@@ -164,8 +145,9 @@ def with_changes(model_state: Any, changed: Mapping[int, jax.Array]) -> Any:
 def _explaining_manual_axis() -> Iterator[None]:
     try:
         yield
-    except (ValueError, AssertionError) as error:
-        if "Manual" in str(error) and DATA in jax.sharding.get_abstract_mesh().manual_axes:
+    except Exception as error:
+        is_data_parallel = DATA in jax.sharding.get_abstract_mesh().manual_axes
+        if is_data_parallel and error_text.names_a_manual_axis(error):
             raise FunctionError(
                 "train_step: with `mesh`, the loss sees one device's rows, so its shardings cannot "
                 'name "data". Leave that axis out of them, or leave `mesh` out.'

@@ -11,9 +11,10 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxckpt._common.shardings import mesh_of, named_sharding, shape_of, spec_of
+from jaxckpt._common.trees import by_path, structure_of
 from jaxckpt._errors import ConfigError
-from jaxckpt._shardings import mesh_of, named_sharding, shape_of, spec_of
-from jaxckpt._trees import by_path, structure_of
+from jaxckpt._step.rows import BatchRows
 
 DATA = "data"
 
@@ -48,13 +49,6 @@ def data_spec(leaf: Any) -> P:
     return P() if at is None else P(*[None] * at, DATA)
 
 
-def batch_rows(batch: Any) -> tuple[str, int]:
-    """The path and the rows of the largest array, which is surely per row. Scalars have none."""
-    arrays = {path: x for path, x in by_path(batch, "batch").items() if getattr(x, "shape", ())}
-    largest = max(arrays, key=lambda path: arrays[path].size, default="")
-    return largest, arrays[largest].shape[0] if arrays else 0
-
-
 def row_shards(leaf: Any) -> int:
     """Over how many devices the rows of `leaf` are split."""
     sharding = named_sharding(leaf)
@@ -79,7 +73,11 @@ class Placement:
                 "sync: without `mesh` the compiler synchronizes sharded arguments, so NO_SYNC "
                 "would do nothing. Give train_step the mesh."
             )
-        return cls(found if mesh is None else mesh, mesh is not None, mesh is not None and no_sync)
+        return (
+            cls(found, data_parallel=False, replicas=False)
+            if mesh is None
+            else cls(mesh, data_parallel=True, replicas=no_sync)
+        )
 
     @property
     def devices(self) -> int:
@@ -109,20 +107,20 @@ class Placement:
 
     def batch_shapes(self, batch: Any) -> Any:
         """The shapes of `batch`, whose rows a data parallel step splits over `"data"`."""
-        main, expected = batch_rows(batch)
+        main = BatchRows.of(batch)
 
         def placed(path: str, leaf: Any) -> jax.ShapeDtypeStruct:
             shape, spec = shape_of(leaf), spec_of(leaf)
             if not (self.data_parallel and shape.shape) or data_dimension(leaf) == 0:
                 return self._on_mesh(shape, spec)
             rows = shape.shape[0]
-            if rows != expected and self.devices > 1:
+            if path in main.differing and self.devices > 1:
                 if named_sharding(leaf) is not None and data_dimension(leaf) is None:
                     return self._on_mesh(shape, spec)  # The user put it whole on every device.
                 raise ConfigError(
-                    f"train_step: {path} has {rows} rows, but {main} has {expected}, so it is not "
-                    "clear whether to split it over the devices. Place it with jax.device_put: "
-                    'as P("data") to split it, or as P() to give it whole to each.'
+                    f"train_step: {path} has {rows} rows, but {main.path} has {main.count}, so it "
+                    "is not clear whether to split it over the devices. Place it with "
+                    'jax.device_put: as P("data") to split it, or as P() to give it whole to each.'
                 )
             if rows % self.devices:
                 raise ConfigError(

@@ -9,39 +9,37 @@ import numpy as np
 import optax
 from jax.sharding import PartitionSpec as P
 
-from jaxckpt._config import Config
-from jaxckpt._dtypes import wide
+from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._common.shardings import spec_of
+from jaxckpt._common.trees import by_path, flatten, is_array
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss_scale import LossScale
-from jaxckpt._shardings import spec_of
+from jaxckpt._settings import StepSettings
 from jaxckpt._step.placement import DATA, Placement, data_dimension
 from jaxckpt._step.state import TrainState, check_arrays
-from jaxckpt._strategies import GradientAccumulationStrategy
 from jaxckpt._targets.target import find_target
-from jaxckpt._trees import by_path, flatten, is_array
 
 
 def first_state(
     given: tuple[Any, Any, Any],
     optimizer: optax.GradientTransformation,
-    config: Config,
+    settings: StepSettings,
     placement: Placement,
 ) -> TrainState:
     """The state for the `given` parameters, key and model state. Shapes give a state of shapes."""
     _check(*given, placement)
-    mixed = config.accumulation is GradientAccumulationStrategy.MIXED_PRECISION
 
     def make(params: Any, key: Any, model_state: Any) -> TrainState:
         params = jax.tree.map(_own, params)
-        if mixed:
-            params = jax.tree.map(lambda leaf: leaf.astype(wide(leaf.dtype)), params)
+        if settings.compute_dtype is not None:  # These are the master weights.
+            params = jax.tree.map(lambda leaf: leaf.astype(sum_dtype(leaf.dtype)), params)
         return TrainState(
             params=params,
             opt_state=_own_all(lambda: optimizer.init(params)),
             model_state=jax.tree.map(_own, model_state),
             key=jax.tree.map(_own, key),
             step=jnp.zeros((), jnp.int32),
-            loss_scale=LossScale.start() if mixed and config.compute_dtype == "float16" else None,
+            loss_scale=LossScale.start() if settings.compute_dtype == "float16" else None,
         )
 
     def make_replicas(*given: Any) -> TrainState:
@@ -55,7 +53,7 @@ def first_state(
     build = make_replicas if placement.replicas else make
     if traced:
         return build(*given)
-    shapes = Placement(placement.mesh, False, False).state_shapes(given)
+    shapes = Placement(placement.mesh, data_parallel=False, replicas=False).state_shapes(given)
     with placement.context():
         shardings = _shardings(jax.eval_shape(make, *shapes), shapes, placement)
         # Under `jit`, each device makes its own part only.

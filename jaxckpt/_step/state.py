@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import optax
 
+from jaxckpt._common.trees import by_path, is_array
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss_scale import LossScale
-from jaxckpt._trees import by_path, is_array
 
 
 @jax.tree_util.register_dataclass
@@ -23,6 +23,12 @@ class TrainState:
         key: The random key, or None.
         step: How many updates were applied. Skipped ones do not count.
         loss_scale: The dynamic loss scale when computing in float16, and otherwise None.
+
+    Example:
+        >>> step = jaxckpt.train_step(lambda w, x: ((w - x) ** 2).mean(), optax.sgd(0.25))
+        >>> state, batch = step.init(jnp.zeros(())), jnp.ones(4)
+        >>> int(state.step), state.key
+        (0, None)
     """
 
     params: Any
@@ -33,7 +39,20 @@ class TrainState:
     loss_scale: LossScale | None = None
 
     def replace(self, **changes: Any) -> "TrainState":
-        """A copy with some fields changed."""
+        """A copy with some fields changed.
+
+        Args:
+            **changes: The new values, by the fields' names.
+
+        Returns:
+            The copy. It shares the other fields' arrays.
+
+        Example:
+            >>> step = jaxckpt.train_step(lambda w, x: ((w - x) ** 2).mean(), optax.sgd(0.25))
+            >>> state, batch = step.init(jnp.zeros(())), jnp.ones(4)
+            >>> float(state.replace(params=jnp.ones(())).params)
+            1.0
+        """
         return dataclasses.replace(self, **changes)
 
 

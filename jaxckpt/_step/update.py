@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import optax
 
 from jaxckpt._accumulate import ROWS, AccumulateState, accumulate_states
-from jaxckpt._config import Config
-from jaxckpt._dtypes import wide
+from jaxckpt._common import error_text
+from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss import Loss
+from jaxckpt._settings import StepSettings
 from jaxckpt._step.objective import with_changes
 from jaxckpt._step.state import TrainState
-from jaxckpt._strategies import GradientAccumulationStrategy
 from jaxckpt._update import as_given, clip, either, global_norm, in_dtypes_of, times
 
 Metrics = dict[str, Any]
@@ -24,12 +24,13 @@ GRADIENT, UPDATES = "_gradient", "_updates"
 
 def update(
     optimizer: optax.GradientTransformationExtraArgs,
-    config: Config,
-    weighted: bool,
-    streamed: bool,
+    settings: StepSettings,
     state: TrainState,
     grads: Any,
     loss: Loss,
+    *,
+    weighted: bool,
+    streamed: bool,
 ) -> tuple[TrainState, Metrics]:
     """`weighted` says whether the loss gave its weight, which is otherwise its row count.
     `streamed` says that the optimizer's state comes from the host, and goes back leaf by leaf."""
@@ -43,7 +44,7 @@ def update(
 
     def apply(grads: Any, **extra: Any) -> Any:
         given = (
-            as_given(clip(grads, norm, config.clip_norm), state.params),
+            as_given(clip(grads, norm, settings.clip_norm), state.params),
             state.opt_state,
             state.params,
         )
@@ -58,7 +59,7 @@ def update(
         params = optax.apply_updates(state.params, updates)
         return in_dtypes_of(old, (params, opt_state, loss.model_state))
 
-    window = _window(state, config)
+    window = _window(state, settings)
     if window is None and streamed:  # A conditional would need all of it on the device at once.
         pick = functools.partial(jnp.where, usable)
         params, opt_state, changed = jax.tree.map(pick, apply(grads), old)
@@ -68,7 +69,9 @@ def update(
         params, opt_state, changed = either(usable, lambda: apply(grads), lambda: old)
         applied, skipped = usable, ~usable
     else:  # It decides itself when to update and what to skip, and expects its own loss scale.
-        scaled = jax.tree.map(lambda g: times(g.astype(wide(g.dtype)), window.loss_scale), grads)
+        scaled = jax.tree.map(
+            lambda g: times(g.astype(sum_dtype(g.dtype)), window.loss_scale), grads
+        )
         params, opt_state, _ = apply(scaled, **{"weight" if weighted else ROWS: loss.weight})
         changed = either(usable, lambda: loss.model_state, lambda: old[2])
         (after,) = accumulate_states(opt_state)
@@ -84,20 +87,20 @@ def update(
     if scale is not None:
         new = new.replace(loss_scale=scale.after(applied, norm.finite))
         metrics["loss_scale"] = jnp.copy(scale.scale)
-    if config.snapshots is not None:
+    if settings.returns_gradient:
         metrics |= {GRADIENT: grads, UPDATES: jnp.copy(new.step)}
     return new, metrics | dict(loss.metrics or {})
 
 
-def _window(state: TrainState, config: Config) -> AccumulateState | None:
+def _window(state: TrainState, settings: StepSettings) -> AccumulateState | None:
     """The state of the `accumulate` in the optimizer, if there is one."""
     found = accumulate_states(state.opt_state)
     clashes = {
         "a second accumulate": len(found) > 1,
-        "clip_norm": config.clip_norm is not None,
-        'accumulation="standard"': config.accumulation is GradientAccumulationStrategy.STANDARD,
+        "clip_norm": settings.clip_norm is not None,
+        'accumulation="standard"': not settings.takes_mean,
         "float16 loss scaling": state.loss_scale is not None,
-        "snapshots": config.snapshots is not None,
+        "snapshots": settings.returns_gradient,
     }
     if found and (clash := next((name for name, on in clashes.items() if on), None)):
         raise ConfigError(
@@ -112,11 +115,9 @@ def _run_optimizer(optimizer: Any, given: tuple[Any, ...], extra: dict[str, Any]
     try:
         return optimizer.update(*given, **extra)
     except TypeError as error:
-        if "unexpected keyword argument 'value'" in str(
-            error
-        ):  # Some claim to take any, and don't.
+        if error_text.refuses_keyword(error, "value"):  # Some claim to take any, and don't.
             return optimizer.update(*given, **{k: v for k, v in extra.items() if k != "value"})
-        if "required keyword-only argument" in str(error):
+        if error_text.lacks_a_keyword(error):
             raise ConfigError(
                 f"train_step: the optimizer needs more than the gradient and the loss ({error}). "
                 "Use jaxckpt.plan in a step of your own."

@@ -13,11 +13,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt import _compat
-from jaxckpt._dtypes import wide
-from jaxckpt._graph.ir import Graph, Node
-from jaxckpt._graph.linearity import OWN_GATHER
-from jaxckpt._graph.primitives import RULES, UNKNOWN, Kind, runs_once
-from jaxckpt._graph.rebuild import recall, rescan, scan_operands
+from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._ir.control_flow import Checkpoint, Scan
+from jaxckpt._ir.equations import runs_once
+from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._ir.interpreter import first_values, run_graph, run_nodes
+from jaxckpt._ir.primitives import Fusion
+from jaxckpt._slicing.linearity import has_linear_vjp
 
 _PICKS = ("slice", "dynamic_slice", "squeeze", "unstack")
 _MOST_WAITING = 8  # What waits is repeated at each use.
@@ -40,6 +42,7 @@ class Shard:
         return Shard(array, self.dimension if dimension is None else dimension, self.waiting)
 
 
+@has_linear_vjp
 def _all_gather(axis: str, dimension: int, array: jax.Array, has_weight: jax.Array) -> jax.Array:
     return jax.lax.all_gather(array, axis, axis=dimension, tiled=True)
 
@@ -50,31 +53,30 @@ def _gather_forward(axis: str, dimension: int, array: jax.Array, has_weight: jax
 
 def _gather_backward(axis: str, dimension: int, has_weight: jax.Array, whole: jax.Array) -> Any:
     # A mean over no rows is NaN, and must not reach the other devices' shards.
-    terms = jnp.where(has_weight | jnp.isfinite(whole), whole, 0).astype(wide(whole.dtype))
+    terms = jnp.where(has_weight | jnp.isfinite(whole), whole, 0).astype(sum_dtype(whole.dtype))
     return _compat.psum_scatter(terms, axis, dimension).astype(whole.dtype), None
 
 
-# By this name the planner knows that the rule is linear, and that each slice may run it.
-_all_gather.__name__ = _all_gather.__qualname__ = OWN_GATHER
 _gather = jax.custom_vjp(_all_gather, nondiff_argnums=(0, 1))
 _gather.defvjp(_gather_forward, _gather_backward)
 
 
-@dataclasses.dataclass(frozen=True)
 class Gatherer:
-    axis: str
-    has_weight: jax.Array  # Whether this device's loss counts at all.
-    _trades: dict[int, tuple[Shard, Shard]] = dataclasses.field(default_factory=dict)
-    _previous: list[jax.Array] = dataclasses.field(default_factory=list)
+    """For one run of a graph. `has_weight` says whether this device's loss counts at all."""
+
+    def __init__(self, axis: str, has_weight: jax.Array) -> None:
+        self.axis, self.has_weight = axis, has_weight
+        self._trades: dict[int, tuple[Shard, Shard]] = {}
+        self._previous: Sequence[jax.Array] = []  # A result of the latest node that gathered.
 
     def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
         """The outputs of `graph`, traced on whole arrays, for `args` that may be shards."""
-        values = graph.constants | dict(zip(graph.inputs, args, strict=True))
-        for node in graph.nodes:
-            operands = [values[value] for value in node.inputs]
-            with node.context(scoped=False):
-                values.update(zip(node.outputs, self._bind(graph, node, operands), strict=True))
-        return [self._whole(values[value]) for value in graph.outputs]
+
+        def apply(at: int, operands: list[Any]) -> Sequence[Any]:
+            with graph.nodes[at].context(scoped=False):
+                return self._bind(graph, graph.nodes[at], operands)
+
+        return [self._whole(result) for result in run_graph(graph, args, apply)]
 
     def _whole(self, value: Any) -> Any:
         if not isinstance(value, Shard):
@@ -90,12 +92,12 @@ class Gatherer:
         shards = [x for x in operands if isinstance(x, Shard)]
         if not shards:
             return node.bind(operands)
-        if node.name == "scan":
-            return self._scan(node, operands)
+        if isinstance(node.flow, Scan):
+            return self._scan(node.flow, node.bodies[0], operands)
         # Devices may take different branches of a `cond`, so no gather moves into one.
-        if node.bodies and node.name == "remat2":
+        if node.bodies and isinstance(node.flow, Checkpoint):
             body = functools.partial(self._call, node.bodies[0], operands)
-            return recall(node, [body], _arrays(operands))
+            return node.flow.rebuild([body], _arrays(operands))
         if runs_once(node.eqn):
             return node.bind([self._whole(x) for x in operands])
         first = shards[0]
@@ -115,19 +117,19 @@ class Gatherer:
 
         # The barrier keeps the compiler from gathering every weight before the first layer runs.
         # An operation on weights alone, such as a norm, waits for the previous one that gathered.
-        after = jax.lax.stop_gradient(self._previous) if len(shards) == len(operands) else []
+        after = jax.lax.stop_gradient(list(self._previous)) if len(shards) == len(operands) else []
         arrays, _ = jax.lax.optimization_barrier((_arrays(operands), after))
         results = jax.checkpoint(use)(*arrays)
-        self._previous[:] = results[:1]
+        self._previous = results[:1]
         return results
 
     def _call(self, body: Graph, operands: list[Any], *arrays: Any) -> tuple[Any, ...]:
         return tuple(Gatherer(self.axis, self.has_weight).run(body, _with_arrays(operands, arrays)))
 
-    def _scan(self, node: Node, operands: list[Any]) -> list[Any]:
+    def _scan(self, flow: Scan, body: Graph, operands: list[Any]) -> list[Any]:
         """Stacked weights are gathered a trip at a time. What every trip reads whole, once."""
-        consts, carry, xs = scan_operands(node, operands)
-        body, carry = node.bodies[0], [self._whole(x) for x in carry]
+        consts, carry, xs = flow.split(operands)
+        carry = [self._whole(x) for x in carry]
         read_whole = {v for n in body.nodes if n.name != "dynamic_slice" for v in n.inputs}
         consts = [
             self._whole(x) if value in read_whole else self._by_trip(x)
@@ -140,7 +142,7 @@ class Gatherer:
             inner = Gatherer(self.axis, self.has_weight)
             return inner.run(body, [*consts, *carry, *_with_arrays(rows, arrays)])
 
-        carry, ys = rescan(node, trip, carry, _arrays(xs), node.trips)
+        carry, ys = flow.scan(trip, carry, _arrays(xs), flow.trips)
         return [*carry, *ys]
 
     def _pick(self, graph: Graph, node: Node, operands: list[Any]) -> list[Shard] | None:
@@ -189,7 +191,7 @@ class Gatherer:
 
 def _can_wait(graph: Graph, node: Node, operands: list[Any], shard: Shard) -> bool:
     """Whether `node` cheaply makes a weight from `shard`, as a cast or a normalization does."""
-    if len(node.outputs) != 1 or RULES.get(node.name, UNKNOWN).kind > Kind.CHEAP:
+    if len(node.outputs) != 1 or not node.primitive.is_movable(Fusion.CHEAP):
         return False
     weight = next(v for v, x in zip(node.inputs, operands, strict=True) if x is shard)
     same_size = graph.avals[node.outputs[0]].size == graph.avals[weight].size
@@ -211,15 +213,13 @@ def _with_arrays(values: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
 def early_value(graph: Graph, value: int, args: Sequence[Any]) -> Any:
     """`value` by itself, or None if it depends on a shard or on something that runs once."""
     needed, nodes = {value}, []
-    for node in reversed(graph.nodes):
+    for at, node in reversed(list(enumerate(graph.nodes))):
         if needed.intersection(node.outputs):
             needed.update(node.inputs)
-            nodes.append(node)
-    values = graph.constants | dict(zip(graph.inputs, args, strict=True))
-    if any(runs_once(n.eqn) for n in nodes) or any(
-        isinstance(values.get(v), Shard) for v in needed
-    ):
+            nodes.append(at)
+    values = first_values(graph, args)
+    reads_shard = any(isinstance(values.get(each), Shard) for each in needed)
+    if reads_shard or any(runs_once(graph.nodes[at].eqn) for at in nodes):
         return None
-    for node in reversed(nodes):
-        values.update(zip(node.outputs, node.bind([values[v] for v in node.inputs]), strict=True))
+    run_nodes(graph, reversed(nodes), values, lambda at, operands: graph.nodes[at].bind(operands))
     return values[value]

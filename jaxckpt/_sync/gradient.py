@@ -9,18 +9,18 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 from jaxckpt import _compat
-from jaxckpt._dtypes import wide
+from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._common.trees import flatten
+from jaxckpt._common.varying import AxisNames, vary
 from jaxckpt._sync.overlap import Overlap
-from jaxckpt._trees import flatten
 from jaxckpt._update import times
-from jaxckpt._varying import Axes, vary
 
 
 @dataclasses.dataclass(frozen=True)
 class Sync:
     """How gradients are summed over `axes`."""
 
-    axes: Axes
+    axes: AxisNames
     bucket_bytes: int | None  # None to reduce after the backward pass.
     # The leaves whose backward pass reduces and scatters them itself, by position.
     scattered: frozenset[int] = frozenset()
@@ -48,7 +48,7 @@ class Sync:
         seed = vary(seed, self.axes)
 
         def add(total: Any, gradient: Any, own: jax.Array | float = weight) -> jax.Array:
-            term = times(jnp.asarray(gradient, wide(jnp.result_type(gradient))), factor)
+            term = times(jnp.asarray(gradient, sum_dtype(jnp.result_type(gradient))), factor)
             if isinstance(own, jax.Array):  # A mean over no rows is NaN, and must add nothing.
                 term = jnp.where((own == 0) & ~jnp.isfinite(term), 0, term)
             return vary(term if total is None else total + term, self.axes)

@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt import _compat
-from jaxckpt._graph.build import build_graph
-from jaxckpt._graph.ir import Graph, Node
-from jaxckpt._graph.primitives import equations
-from jaxckpt._graph.rebuild import rescan, scan_operands
-from jaxckpt._varying import Axes
+from jaxckpt._common.varying import AxisNames
+from jaxckpt._ir.build import build_graph
+from jaxckpt._ir.control_flow import Checkpoint, Scan, control_flow
+from jaxckpt._ir.equations import equations
+from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._ir.interpreter import run_graph
 
 # By the position of a gradient among some outputs: the earlier sum to reduce with it, or None.
 Sums = Mapping[int, Any]
@@ -28,7 +28,7 @@ Sums = Mapping[int, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Overlap:
-    axes: Axes
+    axes: AxisNames
     bucket_bytes: int
     add: Callable[[Any, Any], jax.Array]  # From an earlier sum and a gradient to what is reduced.
 
@@ -70,10 +70,10 @@ class _Pass:
         node = self.maker.get(value)
         if node is None or self.uses[value] > 1:
             return False
-        if node.name == "scan":
-            return node.outputs.index(value) >= _compat.scan_arity(node.eqn.params)[1]
-        if node.name == "remat2":
-            return any(eqn.primitive.name == "scan" for eqn in equations(node.eqn))
+        if isinstance(node.flow, Scan):
+            return node.outputs.index(value) >= len(node.flow.carries)
+        if isinstance(node.flow, Checkpoint):
+            return any(isinstance(control_flow(eqn), Scan) for eqn in equations(node.eqn))
         rearranges = node.name in ("concatenate", "convert_element_type") or (
             node.name == "reshape" and node.eqn.params["dimensions"] is None
         )
@@ -83,7 +83,7 @@ class _Pass:
     def _move_inside(self, value: int, total: Any) -> None:
         node = self.maker[value]
         self.inside[node][node.outputs.index(value)] = total
-        if node.name in ("scan", "remat2"):
+        if isinstance(node.flow, Scan | Checkpoint):
             return
         shapes = [self.graph.avals[operand].shape for operand in node.inputs]
         if total is None:
@@ -97,16 +97,18 @@ class _Pass:
             self._move_inside(operand, part)
 
     def run(self, args: Sequence[Any]) -> list[Any]:
-        graph = self.graph
-        values = graph.constants | dict(zip(graph.inputs, args, strict=True))
-        for node in (*graph.nodes, None):  # What no node makes, such as a zero, comes last.
-            if node is not None:
-                results = self._bind(node, [values[value] for value in node.inputs])
-                values.update(zip(node.outputs, results, strict=True))
-            for position in self.due.get(node, ()):
-                self._fill(position, values[graph.outputs[position]])
+        outputs = run_graph(self.graph, args, self._apply)
+        for position in self.due.get(None, ()):  # What no node makes, such as a zero, comes last.
+            self._fill(position, outputs[position])
         self._flush()
-        return [self.reduced.get(at, values[value]) for at, value in enumerate(graph.outputs)]
+        return [self.reduced.get(position, x) for position, x in enumerate(outputs)]
+
+    def _apply(self, at: int, operands: list[Any]) -> Sequence[Any]:
+        node = self.graph.nodes[at]
+        results = self._bind(node, operands)
+        for position in self.due.get(node, ()):
+            self._fill(position, results[node.outputs.index(self.graph.outputs[position])])
+        return results
 
     def _bind(self, node: Node, operands: list[Any]) -> Sequence[Any]:
         sums = self.inside.get(node)
@@ -115,17 +117,18 @@ class _Pass:
         if node.name == "convert_element_type":  # What is reduced is wide, and stays so.
             return operands
         self._flush()  # What is ready need not wait for a whole loop.
-        if node.name == "remat2":
+        if isinstance(node.flow, Checkpoint):
             barred = np.broadcast_to(node.params["prevent_cse"], len(operands))
             held = iter(jax.lax.optimization_barrier([*itertools.compress(operands, barred)]))
             operands = [next(held) if bar else x for x, bar in zip(operands, barred, strict=True)]
             return self.overlap.run(node.params["jaxpr"], operands, sums)
-        consts, carry, xs = scan_operands(node, operands)
+        flow = Scan(node.params)
+        consts, carry, xs = flow.split(operands)
 
         def trip(carry: list[Any], rows: tuple[list[Any], Sums]) -> list[Any]:
             return _Pass(self.overlap, node.bodies[0], rows[1]).run([*consts, *carry, *rows[0]])
 
-        carry, ys = rescan(node, trip, carry, (xs, sums), node.trips)
+        carry, ys = flow.scan(trip, carry, (xs, sums), flow.trips)
         return [*carry, *ys]
 
     def _fill(self, position: int, gradient: Any) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxckpt._common.varying import check_bound, to_axes, vary
 from jaxckpt._config import to_positive_size
 from jaxckpt._errors import FunctionError
 from jaxckpt._loss import USE_HAS_AUX, Loss, check_pair, check_scalar, check_weight
 from jaxckpt._strategies import GradSyncStrategy, to_member
 from jaxckpt._sync.gradient import Sync
 from jaxckpt._update import add_weighted, empty_sums, in_dtypes_of, mean_of
-from jaxckpt._varying import check_bound, to_axes, vary
 
 _CALLER = "synced_value_and_grad"
 
@@ -37,6 +37,20 @@ def synced_value_and_grad(
             `"overlapped"` with `compiler_options(sync="overlapped")`.
         has_aux: Whether `fun` returns a pair of the loss and something else, which stays local.
         bucket_size: The most bytes in one overlapped reduction. A larger leaf goes alone.
+
+    Returns:
+        A function with the arguments of `fun`. It returns the value, or `(value, aux)`, and the
+        gradient in the first argument.
+
+    Raises:
+        ConfigError: An argument cannot be used, or the result is called where the axis is unbound.
+
+    Example:
+        >>> grad_fn = jaxckpt.synced_value_and_grad(lambda w, x: (w * x).mean(), "data")
+        >>> x = jnp.full((jax.device_count(), 2), 3.0)
+        >>> values, grads = jax.pmap(grad_fn, "data", in_axes=(None, 0))(2.0, x)
+        >>> values.tolist()[0], grads.tolist()[0]
+        (6.0, 3.0)
     """
     axes, member = to_axes(axis_name), to_member(strategy, "strategy", GradSyncStrategy)
     size = to_positive_size(bucket_size, "bucket_size")

@@ -26,7 +26,6 @@ class Target:
     present: bool
     overlapped: bool = False  # Reductions are to stay apart, and run beside the backward pass.
     has_barriers: bool = True  # The program may hold checkpoints, which must survive.
-    lean_schedule: bool = False  # Operations are to be ordered for memory, where that can be asked.
 
     @property
     def kind(self) -> str:
@@ -48,10 +47,7 @@ class Target:
             return dict(self.hardware.overlap_options) if self.overlapped else {}
         passes = list(_compat.CPU_PASSES_THAT_UNDO_CHECKPOINTS if self.has_barriers else ())
         passes += ["cpu-all-reduce-combiner"] if self.overlapped else []
-        options = {"xla_disable_hlo_passes": ",".join(passes)} if passes else {}
-        if self.lean_schedule:
-            options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-        return options
+        return {"xla_disable_hlo_passes": ",".join(passes)} if passes else {}
 
     @property
     def final_options(self) -> dict[str, Any]:
@@ -115,10 +111,9 @@ class Target:
 
 
 def find_target(
-    name: str | None = None, sync: object = GradSyncStrategy.SYNCHRONOUS, mesh: Mesh | None = None
+    name: str | None = None, mesh: Mesh | None = None, *, overlapped: bool = False
 ) -> Target:
     """The target of that name, or else the devices of `mesh`, or else JAX's own."""
-    overlapped = to_member(sync, "sync", GradSyncStrategy) is GradSyncStrategy.OVERLAPPED
     if name is None:
         devices = tuple(jax.devices() if mesh is None else mesh.devices.flat)
         kind = _kind_of(devices[0])
@@ -130,10 +125,10 @@ def find_target(
     absent.prepare(hardware.platform)
     here = jax.devices("cpu" if kind == "cpu" else None)
     if _kind_of(here[0]) == kind and math.prod(shape) <= len(here):
-        return Target(
-            label, hardware, tuple(here[: math.prod(shape)] if shape else here), True, overlapped
-        )
-    return Target(label, hardware, tuple(absent.absent_devices(kind, shape)), False, overlapped)
+        devices = tuple(here[: math.prod(shape)] if shape else here)
+        return Target(label, hardware, devices, present=True, overlapped=overlapped)
+    devices = tuple(absent.absent_devices(kind, shape))
+    return Target(label, hardware, devices, present=False, overlapped=overlapped)
 
 
 def _parse(name: object) -> tuple[str, tuple[int, ...]]:
@@ -159,6 +154,19 @@ def target_devices(target: str) -> list[Any]:
     """The devices of a target such as `"tpu-v5e:2x4"` or `"gpu-h100:8"`, to build a mesh on.
 
     If the hardware is absent they can be compiled for, and hold no arrays.
+
+    Args:
+        target: A kind of hardware, and after a colon its shape or count.
+
+    Returns:
+        JAX devices.
+
+    Raises:
+        ConfigError: The target is unknown, or its compiler is not installed.
+
+    Example:
+        >>> jaxckpt.target_devices("cpu")[0].platform
+        'cpu'
     """
     return list(find_target(target).devices)
 
@@ -168,10 +176,22 @@ def compiler_options(
 ) -> dict[str, Any]:
     """The options that the current back end needs for recomputation to survive compilation.
 
-    Pass them to the outermost `jit`: `jax.jit(step, compiler_options=jaxckpt.compiler_options())`.
-    With `sync="overlapped"`, they also keep the compiler from merging the buckets again.
+    Args:
+        sync: With `"overlapped"`, they also keep the compiler from merging the buckets again.
+
+    Returns:
+        A dict for the outermost `jit`. It is empty where the back end needs nothing.
+
+    Raises:
+        ConfigError: There is no such strategy.
+
+    Example:
+        >>> loss = jaxckpt.remat(lambda x: jnp.sin(x).sum(), "checkpointing")
+        >>> jax.jit(jax.grad(loss), compiler_options=jaxckpt.compiler_options())(jnp.zeros(2))
+        Array([1., 1.], dtype=float32)
     """
-    return find_target(sync=sync).compiler_options
+    overlapped = to_member(sync, "sync", GradSyncStrategy) is GradSyncStrategy.OVERLAPPED
+    return find_target(overlapped=overlapped).compiler_options
 
 
 def _host_memory() -> int:

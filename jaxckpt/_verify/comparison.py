@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxckpt._graph.derivative import is_inexact
+from jaxckpt._common.dtypes import is_inexact
+from jaxckpt._common.trees import by_path, is_array, split_arrays, types_by_path
 from jaxckpt._loss import Loss
-from jaxckpt._trees import by_path, is_array, split_arrays, types_by_path
 
 # From the arrays that are differentiated and all the others, to the loss and the other results.
 Function = Callable[[list[Any], Any], tuple[jax.Array, dict[str, Any]]]

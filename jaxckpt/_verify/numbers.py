@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt._dtypes import wide
+from jaxckpt._common.dtypes import in_sum_dtype, sum_dtype
 
 
 def direction(like: list[Any], seed: Any, steps: Any) -> list[jax.Array]:
@@ -15,7 +15,7 @@ def direction(like: list[Any], seed: Any, steps: Any) -> list[jax.Array]:
     keys = jax.random.split(jax.random.key(seed), len(like))
     leaves = []
     for at, (leaf, key) in enumerate(zip(like, keys, strict=True)):
-        numbers = jax.random.normal(key, leaf.shape, wide(leaf.dtype))
+        numbers = jax.random.normal(key, leaf.shape, sum_dtype(leaf.dtype))
         scaled = (numbers * steps[at].astype(numbers.dtype)).astype(leaf.dtype)
         leaves.append(jnp.zeros_like(leaf) + scaled)  # The zeros give it the leaf's sharding.
     return leaves
@@ -25,13 +25,15 @@ def direction(like: list[Any], seed: Any, steps: Any) -> list[jax.Array]:
 def slopes_by_leaf(gradient: list[Any], seed: int, steps: Any) -> jax.Array:
     """Each leaf's share of `gradient . direction`."""
     pairs = zip(gradient, direction(gradient, seed, steps), strict=True)
-    return jnp.stack([jnp.sum(_widen(g) * _widen(v)).real.astype(float) for g, v in pairs])
+    return jnp.stack(
+        [jnp.sum(in_sum_dtype(g) * in_sum_dtype(v)).real.astype(float) for g, v in pairs]
+    )
 
 
 @jax.jit
 def finite_norms(leaves: list[Any]) -> jax.Array:
     def norm(leaf: jax.Array) -> jax.Array:
-        sizes = jnp.nan_to_num(jnp.abs(_widen(leaf)), posinf=0)
+        sizes = jnp.nan_to_num(jnp.abs(in_sum_dtype(leaf)), posinf=0)
         largest = sizes.max(initial=0)  # Its square could leave the dtype's range.
         return largest * jnp.sqrt(jnp.sum((sizes / jnp.where(largest > 0, largest, 1)) ** 2))
 
@@ -46,9 +48,9 @@ def nudged(tree: Any, seed: Any, eps: float) -> Any:
         if jnp.issubdtype(leaf.dtype, jnp.inexact):
             key = jax.random.fold_in(jax.random.key(seed), at)
             share = max(eps, float(jnp.finfo(leaf.dtype).eps))
-            noise = share * jax.random.normal(key, leaf.shape, wide(leaf.dtype))
-            moved = (_widen(leaf) * (1 + noise)).astype(leaf.dtype)
-            leaves[at] = jnp.where(_widen(leaf) == jnp.round(_widen(leaf)), leaf, moved)
+            noise = share * jax.random.normal(key, leaf.shape, sum_dtype(leaf.dtype))
+            moved = (in_sum_dtype(leaf) * (1 + noise)).astype(leaf.dtype)
+            leaves[at] = jnp.where(in_sum_dtype(leaf) == jnp.round(in_sum_dtype(leaf)), leaf, moved)
     return jax.tree.unflatten(treedef, leaves)
 
 
@@ -63,7 +65,3 @@ def distance(got: Any, expected: Any) -> float:
         return math.inf
     difference, size = (np.linalg.norm(x) for x in (ours[finite] - theirs[finite], theirs[finite]))
     return float(difference and difference / (size or difference))
-
-
-def _widen(x: jax.Array) -> jax.Array:
-    return x.astype(wide(x.dtype))

@@ -18,9 +18,10 @@ from jax.experimental import checkify
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxckpt import _compat
+from jaxckpt._common import error_text
+from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._errors import ConfigError, JaxckptError
-from jaxckpt._graph.derivative import is_inexact
-from jaxckpt._graph.primitives import equations, makes_checks
+from jaxckpt._ir.equations import equations_of, makes_checks
 from jaxckpt._verify.comparison import Comparison
 from jaxckpt._verify.numbers import direction, distance, finite_norms, nudged, slopes_by_leaf
 
@@ -127,7 +128,7 @@ class _Verifier:
             run = self._compile(fun, *calls[0], room=self.room)
             return [run(*more) for more in calls]
         except jax.errors.JaxRuntimeError as error:
-            if not str(error).startswith("RESOURCE_EXHAUSTED"):
+            if not error_text.is_out_of_memory(error):
                 raise
             raise _UncheckedError("does not fit the device") from error
 
@@ -215,7 +216,7 @@ class _Verifier:
             else:
                 found = self._run_plain(slope, calls)
         except (TypeError, NotImplementedError) as error:  # The loss itself has been traced.
-            cause = str(error).strip().split("\n")[0].rstrip(".")
+            cause = error_text.first_line(error).rstrip(".")
             raise _UncheckedError(f"is not defined for this loss ({cause})") from error
         return np.array(found, float).reshape(len(_SEEDS), -1)
 
@@ -257,7 +258,7 @@ def _precision(closed: Any, results: int) -> _Precision:
     """That of the narrowest float that a program's first `results` are computed with."""
     jaxpr, _ = _compat.open_jaxpr(closed)
     jaxpr, _ = dce_jaxpr(jaxpr, [at < results for at in range(len(jaxpr.outvars))])
-    eqns = [inner for eqn in jaxpr.eqns for inner in equations(eqn)]
+    eqns = equations_of(jaxpr)
     avals: list[Any] = [var.aval for eqn in eqns for var in (*eqn.invars, *eqn.outvars)]
     least = min((jnp.finfo(a.dtype).bits // 8 for a in avals if is_inexact(a)), default=4)
     # By default, an accelerator multiplies float32 matrices with fewer bits.

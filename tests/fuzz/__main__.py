@@ -9,8 +9,8 @@ import warnings
 import jax
 
 import tests.conftest  # noqa: F401 (It sets JAX up as the tests have it.)
-from jaxckpt._graph.axes import AXES
-from jaxckpt._graph.faults import PlannerWarning
+from jaxckpt._ir.faults import PlannerWarning
+from jaxckpt._ir.primitives import PRIMITIVES
 from tests.fuzz.trial import run_trial
 
 
@@ -39,9 +39,9 @@ def main(first, stop):
             dict(collections.Counter(getattr(trial.program, field) for trial in trials.values())),
         )
     print("agreed only without jit:", *(seed for seed, t in trials.items() if t.needed_no_jit))
-    print(
-        "never sliced:", *sorted(set(AXES).difference(*(trial.sliced for trial in trials.values())))
-    )
+    print("settled in float64:", *(seed for seed, t in trials.items() if t.needed_float64))
+    with_rules = {name for name, primitive in PRIMITIVES.items() if primitive.axis_rule}
+    print("never sliced:", *sorted(with_rules.difference(*(t.sliced for t in trials.values()))))
     print(f"{len(trials)} programs agreed with plain JAX, and {len(failed)} did not:", *failed)
     return bool(failed)
 

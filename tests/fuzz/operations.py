@@ -1,8 +1,8 @@
-"""For each primitive in the planner's tables, ways to use it.
+"""For each primitive in the planner's registry, ways to use it.
 
 An operation takes a `Scope` and two real arrays of one shape with three axes, which may be the same
 array. It returns any arrays. Most are derived from the primitive's function in `jax.lax`, so a new
-rule is fuzzed as soon as it is in a table. `tests/test_fuzz.py` fails if that cannot be done.
+rule is fuzzed as soon as it is in the registry. `tests/test_fuzz.py` fails if that cannot be done.
 """
 
 import contextlib
@@ -20,13 +20,16 @@ import numpy as np
 from jax import lax
 
 from jaxckpt import _compat
-from jaxckpt._graph import calls, rebuild
-from jaxckpt._graph.axes import AXES, LINEAR
-from jaxckpt._graph.primitives import RULES, equations
+from jaxckpt._ir import primitives
+from jaxckpt._ir.control_flow import ADAPTERS
+from jaxckpt._ir.custom import CUSTOM_DERIVATIVES
+from jaxckpt._ir.equations import equations
 from tests.fuzz.written import WRITTEN
 
+_PURE = {n for n, each in primitives.PRIMITIVES.items() if primitives.Trait.PURE in each.traits}
+_WITH_BODIES = {*ADAPTERS, *CUSTOM_DERIVATIVES, "optimization_barrier"}
 # `lax.expand_dims` is a broadcast in every supported release, so no program has that primitive.
-PRIMITIVES = sorted({*RULES, *AXES, *LINEAR, *calls._KINDS, *rebuild.CALLS} - {"expand_dims"})
+PRIMITIVES = sorted((_PURE | _WITH_BODIES) - {"expand_dims"})
 
 
 @dataclasses.dataclass

@@ -2,13 +2,20 @@
 
 import contextlib
 import itertools
+from dataclasses import replace
 from unittest import mock
 
-from jaxckpt._graph.axes import Part
-from jaxckpt._graph.cotangents import UNKNOWN, flow_back
-from jaxckpt._graph.regions import Axes, overlap
-from jaxckpt._planner import early, rewrite, slice_loop
-from jaxckpt._planner.recipe import Call, Loop, Run, Segment, Slices
+from jaxckpt._ir.axes import Partial
+from jaxckpt._ir.control_flow import Scan, ShardMap
+from jaxckpt._ir.cotangents import UNKNOWN, flow_back
+from jaxckpt._levers import Call, ScanRuns, Segment, Slices
+from jaxckpt._levers.scan import Run
+from jaxckpt._slicing.bodies import axes_of
+from jaxckpt._slicing.early import EarlyGradient, may_go_early
+from jaxckpt._slicing.loop import SliceLoop
+from jaxckpt._slicing.paths import axis_ids, path_of
+from jaxckpt._slicing.regions import checked_region, scaling_nodes
+from jaxckpt._slicing.sliced_graph import SlicedGraph
 from tests.fuzz.operations import primitives_in
 
 
@@ -18,42 +25,49 @@ def _holds(node, primitive):
 
 def _regions(graph, start, stop):
     """Each axis with a span that it can be sliced over, and its region there."""
-    axes = Axes.of(graph)
-    for seed in axes.threads():
-        ways, end = axes.thread(seed)
+    axes = axes_of(graph)
+    for axis in axis_ids(axes):
+        mappings, end = path_of(axes, axis)
         end = min(end, stop)
-        region = axes.region(ways, range(start, end)) if start <= seed.node < end else None
+        region = (
+            checked_region(axes, mappings, range(start, end)) if start <= axis.node < end else None
+        )
         if region and region.length > 1:
-            yield seed, end, region
+            yield axis, end, region
 
 
 def _slices(rng, graph, primitive, lever):
     nodes, found = graph.nodes, list(_regions(graph, 0, len(graph.nodes)))
     if lever == "early":
-        found = [each for each in found if _early_results(graph, *each)]
-    through = [each for each in found if any(_holds(nodes[at], primitive) for at in each[2].ways)]
+        found = [each for each in found if _early_results(graph, *each[1:])]
+    through = [
+        each for each in found if any(_holds(nodes[at], primitive) for at in each[2].mappings)
+    ]
     if not found:
         return ()
-    seed, stop, region = rng.choice(through or found)
-    start = rng.randint(0, min(region.ways))
+    axis, stop, region = rng.choice(through or found)
+    start = rng.randint(0, min(region.mappings))
     if lever != "early" and rng.random() < 0.3:  # It ends before its axis does.
-        stop = rng.randint(max(seed.node + 1, stop - 6), stop)
-    step = _sized(rng, start, stop, seed, region.length)
+        stop = rng.randint(max(axis.node + 1, stop - 6), stop)
+    use = _sized(rng, start, stop, axis, region.length)
     if lever == "early":
-        step = step._replace(early=rng.choice(_early_results(graph, seed, stop, region)))
+        use = replace(use, early=rng.choice(_early_results(graph, stop, region)))
     if lever == "nested":
-        others = [each for each in _regions(graph, start, stop) if not overlap(region, each[2])]
+        others = [each for each in _regions(graph, start, stop) if not region.overlaps(each[2])]
+        # What runs before or after the outer loop would leave the inner one empty.
+        in_loop = region.mappings.keys() - set(scaling_nodes(graph, region))
+        others = [each for each in others if in_loop & each[2].lengths.keys()]
         if not others:
             return ()
-        seed, end, inner = rng.choice(others)
-        return (step._replace(inner=(_sized(rng, start, end, seed, inner.length),)),)
-    return (step._replace(inner=rng.choice([(), _segments(rng, graph, start, stop)])),)
+        axis, end, inner = rng.choice(others)
+        return (replace(use, inner=(_sized(rng, start, end, axis, inner.length),)),)
+    return (replace(use, inner=rng.choice([(), _segments(rng, graph, start, stop)])),)
 
 
-def _early_results(graph, seed, stop, region):
-    sums = (value for value, state in region.states.items() if state is Part.SUM)
-    steps = (Slices(0, stop, seed, 0, 0, early=v) for v in sums if _has_gradient(graph, v))
-    return [step.early for step in steps if early.may_go_early(Axes.of(graph), region, step)]
+def _early_results(graph, stop, region):
+    sums = (value for value, state in region.states.items() if state is Partial.SUM)
+    differentiated = (value for value in sums if _has_gradient(graph, value))
+    return [v for v in differentiated if may_go_early(axes_of(graph), region, range(stop), v)]
 
 
 def _has_gradient(graph, value):
@@ -61,10 +75,10 @@ def _has_gradient(graph, value):
     return any(reached[given] for given in graph.inputs)
 
 
-def _sized(rng, start, stop, seed, length):
+def _sized(rng, start, stop, axis, length):
     size, blocks = rng.randint(1, max(length // 2, 1)), rng.choice([1, 1, 2])
     ordered, fenced = rng.random() < 0.5, rng.random() < 0.5
-    return Slices(start, stop, seed, length, size, blocks, ordered, fenced)
+    return Slices(start, stop, axis, length, size, blocks, ordered, fenced)
 
 
 def _segments(rng, graph, start, stop, depth=0):
@@ -73,10 +87,10 @@ def _segments(rng, graph, start, stop, depth=0):
     for first, last in itertools.pairwise(cuts):
         made = [value for node in graph.nodes[first:last] for value in node.outputs]
         saved = tuple(value for value in made if rng.random() < 0.5)
-        step = Segment(first, last, saved, ordered=rng.random() < 0.5)
+        use = Segment(first, last, saved, ordered=rng.random() < 0.5)
         if depth < 1 and rng.random() < 0.3:
-            step = step._replace(saved=(), inner=_segments(rng, graph, first, last, depth + 1))
-        recipe.append(step)
+            use = replace(use, saved=(), inner=_segments(rng, graph, first, last, depth + 1))
+        recipe.append(use)
     return tuple(recipe)
 
 
@@ -97,8 +111,8 @@ def _runs(rng, trips, body):
 
 def _within(rng, graph, at, recipe_for):
     node = graph.nodes[at]
-    if node.name == "scan":
-        return (Loop(at, _runs(rng, node.trips, lambda: recipe_for(node.bodies[0]))),)
+    if isinstance(node.flow, Scan):
+        return (ScanRuns(at, _runs(rng, node.flow.trips, lambda: recipe_for(node.bodies[0]))),)
     return (Call(at, tuple(map(recipe_for, node.bodies))),)
 
 
@@ -106,14 +120,16 @@ def random_recipe(rng, graph, primitive, lever):
     """One that uses `lever`, on `primitive` if it can, or an empty one if there is no place."""
     nodes = graph.nodes
     for at, node in enumerate(nodes):
-        if node.name == "shard_map":  # No axis passes it, and the whole program is within it.
+        if isinstance(
+            node.flow, ShardMap
+        ):  # No axis passes it, and the whole program is within it.
             inner = random_recipe(rng, node.bodies[0], primitive, lever)
             return (Call(at, (inner,)),) if inner else ()
     if lever == "checkpoint":
         return _segments(rng, graph, 0, len(nodes))
     if lever in ("scan", "call"):
-        places = [at for at, node in enumerate(nodes) if node.bodies and node.trips]
-        places = [at for at in places if (nodes[at].name == "scan") == (lever == "scan")]
+        places = [at for at, node in enumerate(nodes) if node.bodies and node.flow.trips]
+        places = [at for at in places if isinstance(nodes[at].flow, Scan) == (lever == "scan")]
         if not places:
             return ()
         return _within(rng, graph, rng.choice(places), lambda g: _any_recipe(rng, g, primitive))
@@ -133,22 +149,21 @@ def watching():
         return noting
 
     def on_loop(loop, *_):
-        fired.add("nested" if hasattr(loop.graph, "slicings") else "slices")
-        eqns = [loop.graph.nodes[at].eqn for at in loop.region.ways]
+        fired.add("nested" if isinstance(loop.graph, SlicedGraph) else "slices")
+        eqns = [loop.graph.nodes[at].eqn for at in loop.region.mappings]
         sliced.update(primitives_in(eqns))
 
     def noting(lever):
         return lambda *_: fired.add(lever)
 
     spies = [
-        (slice_loop.SliceLoop, "over_slices", on_loop),
-        (early.EarlyGradient, "_with_gradients", noting("early")),
-        (rewrite, "_run_checkpoint", noting("checkpoint")),
+        (SliceLoop, "over_slices", on_loop),
+        (EarlyGradient, "_with_gradients", noting("early")),
+        (Segment, "run", noting("checkpoint")),
+        (ScanRuns, "rebuild", noting("scan")),
+        (Call, "rebuild", noting("call")),
     ]
-    levers = {Loop: "scan", Call: "call"}
-    applying = {step: spy(rewrite._APPLY[step], noting(name)) for step, name in levers.items()}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(rewrite._APPLY, applying))
         for owner, name, note in spies:
             stack.enter_context(mock.patch.object(owner, name, spy(getattr(owner, name), note)))
         yield fired, sliced

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxckpt
-from jaxckpt._graph.primitives import equations
-from jaxckpt._graph.trace import trace
-from jaxckpt._planner import rewrite
+from jaxckpt._ir.equations import equations
+from jaxckpt._ir.trace import trace
+from jaxckpt._plan import outcome_of
+from jaxckpt._search.rewrite import run_traced
 from tests.fuzz.operations import PRIMITIVES, primitives_in
 from tests.fuzz.programs import Program
 from tests.fuzz.recipes import random_recipe, watching
@@ -90,6 +91,7 @@ class Trial:
     sliced: frozenset = frozenset()  # The primitives that ran in slices.
     is_sharp: bool = False  # The derivative was finite, and compared to within a tenth or better.
     needed_no_jit: bool = False  # Compiling changes plain JAX's result, so neither was compiled.
+    needed_float64: bool = False  # Only that showed how far rounding moves plain JAX's result.
 
 
 def run_trial(seed):
@@ -158,6 +160,9 @@ def _compare(trial, rng):
         with jax.disable_jit():
             uncompiled = transform(program.loss)(*args)
         if _is_finite_and_close(plain(*args), uncompiled, rounding):
+            trial.needed_float64 = _rounding_explains(trial, args, got, plain(*args), rounding)
+            if trial.needed_float64:
+                return True
             raise
         # The compiler takes liberties with this program in plain JAX too: with NaNs, or with casts
         # that undo each other.
@@ -165,6 +170,26 @@ def _compare(trial, rng):
         with jax.disable_jit():
             _assert_close(transform(ours)(*args), uncompiled, [uncompiled], rounding)
     return True
+
+
+def _rounding_explains(trial, args, got, expected, rounding):
+    """Where terms cancel and the result hardly depends on the arguments, nudging those does not
+    show the rounding. Then ours may be 16 times as far from plain JAX as that is from float64."""
+    if trial.program.dtype != "float32":
+        return False
+    program = dataclasses.replace(trial.program, dtype="float64")
+    with program.settings():
+        wide = jax.tree.map(lambda x: x.astype(float) if x.dtype == "float32" else x, args)
+        exact = jax.device_get(jax.jit(TRANSFORMATIONS[trial.transformation](program.loss))(*wide))
+    pairs = zip(jax.tree.leaves(expected), jax.tree.leaves(exact), strict=True)
+    # It is another function if it draws random numbers, which differ in float64.
+    if not all(np.allclose(x, y, rtol=1e-3, atol=1e-6) for x, y in pairs):
+        return False
+    further = jax.tree.map(lambda x, y: y + 3 * (y - np.asarray(x)), expected, exact)
+    with contextlib.suppress(AssertionError):
+        _assert_close(got, expected, [further], rounding)
+        return True
+    return False
 
 
 def _is_finite_and_close(got, expected, rounding):
@@ -188,12 +213,12 @@ def _rewritten(trial, rng, args):
         if _unless_refused(lambda: jax.jit(_gradient(loss)).lower(*args)) is None:
             return None
         plan = jaxckpt.plan(loss, *args, budget="min", has_aux=True)
-        trial.recipe = plan._choice.recipe
+        trial.recipe = outcome_of(plan).choice.recipe
         return plan.fn if trial.recipe else None
 
     def rewritten(*args):
         traced = trace(loss, args, {}, _EVERYTHING, "fuzz")
-        return rewrite.run(traced, trial.recipe, traced.arrays)
+        return run_traced(traced, trial.recipe, traced.arrays)
 
     return rewritten
 

@@ -1,0 +1,37 @@
+"""Optimization barriers, on values or on their cotangents alone."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxckpt._common.varying import varying
+
+
+@jax.custom_jvp
+def cotangent_barrier(values: list[Any]) -> list[Any]:
+    """`values` as they are. In the backward pass, their cotangents go through one barrier."""
+    return values
+
+
+def _together(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    (values,), (changes,) = args, tangents
+    varied = iter(barrier([t for t in changes if not isinstance(t, SymbolicZero)]))
+    return values, [t if isinstance(t, SymbolicZero) else next(varied) for t in changes]
+
+
+cotangent_barrier.defjvp(_together, symbolic_zeros=True)
+
+
+def barrier(values: list[Any]) -> list[Any]:
+    """An `optimization_barrier` that keeps each value's type. In jax 0.10, one over values that
+    vary over different axes of a `shard_map` makes each of them vary over all."""
+    alike = collections.defaultdict[object, dict[int, Any]](dict)
+    for at, value in enumerate(values):
+        alike[varying(jax.typeof(value))][at] = value
+    held: dict[int, Any] = {}
+    for group in alike.values():
+        held |= jax.lax.optimization_barrier(group)
+    return [held[at] for at in range(len(values))]

@@ -1,0 +1,38 @@
+"""The dtypes in which things are computed and summed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def sum_dtype(dtype: Any) -> Any:
+    """The dtype in which values of `dtype` are summed."""
+    if jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4:
+        return jnp.dtype(jnp.float32)  # JAX has no promotion for the 8-bit ones.
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(dtype, jnp.float32)
+
+
+def in_sum_dtype(x: Any) -> jax.Array:
+    return jnp.asarray(x, sum_dtype(jnp.result_type(x)))
+
+
+def is_inexact(aval: Any) -> bool:
+    """Whether an array or a type is floating point or complex, and so can have a gradient."""
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def is_coarse(dtype: Any) -> bool:
+    """Whether `dtype` is a float of 8 bits or fewer."""
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 2
+
+
+def cast_floats(tree: Any, dtype: Any) -> Any:
+    """`tree`, with its floating-point leaves in `dtype`."""
+
+    def cast(leaf: Any) -> Any:
+        floating = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+        return jnp.asarray(leaf, dtype) if floating else leaf
+
+    return jax.tree.map(cast, tree)

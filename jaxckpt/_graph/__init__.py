@@ -1,1 +1,0 @@
-"""From a Python function to a flat graph with bytes and costs. Nothing here plans."""

@@ -1,0 +1,236 @@
+"""The registry of primitives. One that is not in it is safe: it is left as it is, and taken to be
+costly.
+
+An entry has three parts, and a mistake in each has a different price.
+
+- `traits`, `axis_rule`, `sums` and `shape_param` decide results. A mistake is a wrong gradient, so
+  the fuzzer and `tests/test_axes.py` run every entry against plain JAX.
+- `tidied`, with the `fusion` of a tidied primitive, decides which nodes a graph has. Plan files
+  index those, so a change needs a migration: see `versions.py`.
+- The rest of `cost` only shapes estimates.
+"""
+
+import enum
+import functools
+from typing import NamedTuple
+
+from jaxckpt._ir import axes
+from jaxckpt._ir.axes import AxisRule
+
+
+class Trait(enum.Flag):
+    """Facts about a primitive that results depend on."""
+
+    # It may run twice, and its derivative is JAX's own, which is linear in the cotangent.
+    PURE = enum.auto()
+    RUNS_ONCE = enum.auto()  # It declares no effect, but a second run could give another result.
+    COMMUNICATES = enum.auto()  # It or its derivative exchanges values over a named axis.
+    NO_DERIVATIVE = enum.auto()  # No cotangent comes back through it to a real operand.
+    PASSES_COTANGENT = enum.auto()  # Its operands' cotangents are as large as its result's.
+    KEEPS_CONSTANTS = enum.auto()  # Given one number throughout, it gives that number throughout.
+    REARRANGES = enum.auto()  # It moves or repeats elements, and does no arithmetic.
+    # Applied to each term of a sum, it may give NaN or infinity where the sum would not.
+    SCALES = enum.auto()
+
+
+class Fusion(enum.IntEnum):
+    """How the compiler treats an operation, from the cheapest to the dearest."""
+
+    VIEW = 0  # The same bytes under another shape.
+    CHEAP = 1  # Fused into each of its consumers, and so never stored.
+    COSTLY = 2  # Fused, but stored rather than computed twice.
+    REDUCE = 3  # Its operands are fused into it, and its result is stored.
+    HEAVY = 4  # Both its operands and its result are stored.
+
+
+class Reads(enum.Enum):
+    """What an operation's derivative reads."""
+
+    FIXED = enum.auto()  # Operands with no derivative, such as indices: the operation is linear.
+    NOTHING = enum.auto()
+    OTHER = enum.auto()  # For each differentiated operand, the other one.
+    OPERANDS = enum.auto()
+    RESULT = enum.auto()
+    BOTH = enum.auto()  # The operands and the result.
+
+
+class CostRule(NamedTuple):
+    fusion: Fusion
+    reads: Reads
+    # Its time, in passes over its result, and over its operands unless it fuses. These are rough
+    # ratios on a CPU, where a pass is a copy through memory.
+    passes: float = 0.15
+    factors: int = 0  # How many more arrays of the result's size its derivative prepares.
+
+
+UNKNOWN_COST = CostRule(Fusion.HEAVY, Reads.BOTH, passes=10)
+
+
+class Primitive(NamedTuple):
+    traits: Trait = Trait(0)
+    axis_rule: AxisRule | None = None  # Which axes pass through it. With None, none does.
+    # If it is linear: each set of operands that may be terms of a sum, making the result one too.
+    sums: tuple[tuple[int, ...], ...] = ()
+    # The parameter that holds a shape, and whether that is of its first "operand" or "result".
+    shape_param: tuple[str, str] | None = None
+    tidied: bool = False  # Rewrites of the graph may drop, merge and move it.
+    cost: CostRule = UNKNOWN_COST
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.axis_rule is axes.elementwise
+
+    def is_movable(self, up_to: Fusion) -> bool:
+        """Whether a rewrite that moves what is no dearer than `up_to` may move it."""
+        return self.tidied and self.cost.fusion <= up_to
+
+
+PRIMITIVES: dict[str, Primitive] = {}
+_UNKNOWN = Primitive()
+
+
+def primitive_named(name: str) -> Primitive:
+    return PRIMITIVES.get(name, _UNKNOWN)
+
+
+_NO_TRAIT = Trait(0)
+
+
+def _pure(
+    names: str,
+    cost: CostRule,
+    rule: AxisRule | None,
+    traits: Trait = _NO_TRAIT,
+    *,
+    sums: tuple[tuple[int, ...], ...] = (),
+    shape_param: tuple[str, str] | None = None,
+    tidied: bool = False,
+) -> None:
+    entry = Primitive(Trait.PURE | traits, rule, sums, shape_param, tidied, cost)
+    PRIMITIVES.update(dict.fromkeys(names.split(), entry))
+
+
+_tidied = functools.partial(_pure, tidied=True)
+
+_VIEW = CostRule(Fusion.VIEW, Reads.NOTHING, passes=0.01)
+_GENERATED = CostRule(Fusion.CHEAP, Reads.NOTHING, passes=0.01)
+_CHEAP = CostRule(Fusion.CHEAP, Reads.NOTHING)
+_INDEXED = CostRule(Fusion.CHEAP, Reads.FIXED)
+_REDUCTION = CostRule(Fusion.REDUCE, Reads.NOTHING, passes=0.5)
+_SELECTION = CostRule(Fusion.REDUCE, Reads.BOTH, passes=0.5)
+_RANDOM = CostRule(Fusion.REDUCE, Reads.NOTHING, passes=8)
+_PRODUCT = CostRule(Fusion.HEAVY, Reads.OTHER, passes=1)
+_TRANSFER = CostRule(Fusion.HEAVY, Reads.NOTHING, passes=10)
+
+_PASSES = Trait.PASSES_COTANGENT
+_RESHAPES = _PASSES | Trait.REARRANGES | Trait.KEEPS_CONSTANTS
+_FIRST, _EITHER, _BOTH = ((0,),), ((0,), (1,)), ((0, 1),)
+
+# Elementwise operations.
+_each = axes.elementwise
+_tidied("copy sharding_constraint", _VIEW, _each, _PASSES)
+_tidied("name", _VIEW, _each, _PASSES, sums=_FIRST)
+_tidied("stop_gradient", _VIEW, _each, Trait.NO_DERIVATIVE)
+_tidied("add add_any sub", _CHEAP, _each, _PASSES, sums=_BOTH)
+_tidied("neg", _CHEAP, _each, _PASSES, sums=_FIRST)
+_tidied(
+    "convert_element_type",
+    _CHEAP,
+    _each,
+    _PASSES | Trait.KEEPS_CONSTANTS | Trait.SCALES,
+    sums=_FIRST,
+)
+_tidied("sign floor ceil round", _CHEAP, _each, Trait.NO_DERIVATIVE)
+_tidied("reduce_precision real imag complex conj is_finite eq ne lt le gt ge", _CHEAP, _each)
+_tidied("and or not xor shift_left shift_right_logical shift_right_arithmetic", _CHEAP, _each)
+_tidied("select_n", _INDEXED, _each)
+_tidied("mul", CostRule(Fusion.CHEAP, Reads.OTHER), _each, Trait.SCALES, sums=_EITHER)
+_tidied("div", CostRule(Fusion.CHEAP, Reads.OPERANDS), _each, Trait.SCALES, sums=_FIRST)
+_tidied("rem integer_pow square abs clamp", CostRule(Fusion.CHEAP, Reads.OPERANDS), _each)
+_tidied("max min", CostRule(Fusion.CHEAP, Reads.BOTH), _each)
+_tidied("exp exp2 expm1 tan cbrt sqrt", CostRule(Fusion.COSTLY, Reads.RESULT, 0.6), _each)
+_tidied("logistic tanh", CostRule(Fusion.COSTLY, Reads.RESULT, 0.6, factors=1), _each)
+_tidied("rsqrt pow erf_inv", CostRule(Fusion.COSTLY, Reads.BOTH, 0.6), _each)
+_tidied(
+    "log log1p sin cos sinh cosh asin acos atan atan2 asinh acosh atanh erf erfc lgamma digamma "
+    "nextafter",
+    CostRule(Fusion.COSTLY, Reads.OPERANDS, 0.6),
+    _each,
+)
+
+# Shapes.
+_tidied("reshape", _VIEW, axes.reshape, _RESHAPES, sums=_FIRST, shape_param=("new_sizes", "result"))
+_tidied("squeeze", _VIEW, axes.dropping("dimensions"), _PASSES | Trait.REARRANGES, sums=_FIRST)
+_tidied("expand_dims", _VIEW, None)
+_tidied(
+    "broadcast_in_dim",
+    _GENERATED,
+    axes.broadcast,
+    _RESHAPES,
+    sums=_FIRST,
+    shape_param=("shape", "result"),
+)
+_tidied("iota", _GENERATED, axes.iota, shape_param=("shape", "result"))
+_tidied(
+    "transpose",
+    CostRule(Fusion.CHEAP, Reads.NOTHING, passes=1),
+    axes.transpose,
+    _PASSES | Trait.REARRANGES,
+    sums=_FIRST,
+)
+_tidied("bitcast_convert_type", _CHEAP, axes.leading)
+_tidied("concatenate", _CHEAP, axes.along("dimension"), _PASSES)
+_tidied("stack", _CHEAP, axes.stack, _PASSES)
+_tidied("unstack", _CHEAP, axes.dropping("axis"))
+_tidied("split", _CHEAP, axes.along("axis"))
+_tidied("rev", _CHEAP, axes.along("dimensions"))
+_tidied("pad", _CHEAP, axes.pad)
+_tidied("tile", _CHEAP, axes.resize)
+
+# Indexing.
+_tidied("slice", _CHEAP, axes.resize, sums=_FIRST, shape_param=("limit_indices", "operand"))
+_tidied("dynamic_slice", _INDEXED, axes.resize, shape_param=("slice_sizes", "operand"))
+_tidied("dynamic_update_slice", _INDEXED, axes.update)
+_tidied(
+    "gather",
+    CostRule(Fusion.COSTLY, Reads.FIXED, passes=1),
+    axes.gather,
+    shape_param=("slice_sizes", "operand"),
+)
+_tidied("scatter scatter-add", CostRule(Fusion.HEAVY, Reads.FIXED, passes=3), axes.scatter)
+
+# Reductions, and other operations along an axis.
+_tidied("reduce_sum", _REDUCTION, axes.reduce_sum, _PASSES, sums=_FIRST)
+_tidied("reduce_max", _SELECTION, axes.reduce_max)
+_tidied("reduce_min", _SELECTION, axes.reduce_min)
+_tidied("reduce_or", _REDUCTION, axes.reduce_or)
+_tidied("reduce_and", _REDUCTION, axes.reduce_and)
+_tidied("reduce_prod", _SELECTION, axes.dropping("axes"))
+_tidied("argmax argmin", _REDUCTION, axes.dropping("axes"))
+_tidied("cumsum", _REDUCTION, axes.along("axis"))
+_pure("cumlogsumexp cummax cummin cumprod top_k", UNKNOWN_COST, axes.along("axis"))
+_pure("sort", UNKNOWN_COST, axes.along("dimension"))
+_tidied("reduce_window_sum", _REDUCTION, axes.window)
+_tidied(
+    "reduce_window_max reduce_window_min",
+    CostRule(Fusion.REDUCE, Reads.OPERANDS, passes=2),
+    axes.window,
+)
+
+# Products.
+_tidied("dot_general", _PRODUCT, axes.dot, Trait.SCALES, sums=_EITHER)
+_tidied("conv_general_dilated", _PRODUCT, axes.convolution)
+
+# Random numbers.
+_tidied("random_wrap random_unwrap", _VIEW, axes.leading)
+_tidied("random_bits random_split random_fold_in", _RANDOM, axes.from_keys)
+_tidied("random_seed threefry2x32", _RANDOM, None)
+
+# Devices.
+_tidied("pvary", _VIEW, _each, _PASSES | Trait.KEEPS_CONSTANTS | Trait.COMMUNICATES)
+_tidied("reshard", _TRANSFER, _each, _PASSES)
+_tidied("psum psum_invariant", _TRANSFER, axes.collective, _PASSES | Trait.COMMUNICATES)
+_tidied("all_gather all_to_all ppermute reduce_scatter", _TRANSFER, None, Trait.COMMUNICATES)
+
+# What is not pure.
+PRIMITIVES.update(dict.fromkeys(["rng_uniform", "new_ref", "freeze"], Primitive(Trait.RUNS_ONCE)))

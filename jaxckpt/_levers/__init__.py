@@ -1,0 +1,11 @@
+"""The levers, one to a file. `_search/lever.py` has their interface."""
+
+from jaxckpt._levers.call import Call
+from jaxckpt._levers.offload import OffloadedSegment
+from jaxckpt._levers.scan import ScanRuns
+from jaxckpt._levers.segment import Segment
+from jaxckpt._levers.slices import Slices
+from jaxckpt._search.lever import Lever
+
+# Of moves with equal estimates, the search takes that of the earlier lever.
+LEVERS: list[type[Lever]] = [Segment, OffloadedSegment, ScanRuns, Call, Slices]

@@ -1,0 +1,35 @@
+"""Holding the compiler to the order that the memory model assumes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.interpreters.ad import zeros_like_aval
+
+from jaxckpt._common.barriers import cotangent_barrier
+from jaxckpt._common.trees import replaced
+from jaxckpt._common.varying import vary, varying
+from jaxckpt._ir.graph import Graph
+
+
+def gradients_together(graph: Graph, inputs: list[int], args: list[Any]) -> list[Any]:
+    """`args`, the arrays for `inputs`, none of whose cotangents is passed on before all are made.
+    A scheduler otherwise puts off the gradients of weights, and keeps what they read."""
+    # The barrier would give zeros to one that has none, and an infinite derivative makes them NaN.
+    tied = [at for at, value in enumerate(inputs) if graph.cotangents.get(value) != 0]
+    return replaced(args, tied, cotangent_barrier([args[at] for at in tied]))
+
+
+def fenced(run: Callable[[], list[Any]], types: list[Any]) -> list[Any]:
+    """`run()`, in a branch that is always taken. The CPU's scheduler allocates the results of every
+    loop when the program starts, but those within a branch only when it runs."""
+    always = jax.lax.optimization_barrier(True)
+    return jax.lax.cond(always, run, lambda: list(map(_zeros, types)))
+
+
+def _zeros(aval: Any) -> Any:
+    if not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        return zeros_like_aval(aval)
+    # For a key, that would make a zero tangent rather than a key.
+    sharding = aval.sharding if any(aval.sharding.spec) else None
+    return vary(jax.lax.full(aval.shape, 0, aval.dtype, sharding=sharding), varying(aval))

@@ -1,0 +1,204 @@
+"""The lever for scans: recipes for the body, trips split between two of them, and nesting.
+
+Nesting is the square-root scheme of Chen et al., "Training deep nets with sublinear memory cost"
+(2016). A scan of `a * b` trips becomes `a` checkpointed scans of `b`, and keeps `a + b` carries.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+
+from jaxckpt._ir.control_flow import Scan
+from jaxckpt._ir.graph import Node
+from jaxckpt._model.costs import Profile
+from jaxckpt._model.estimate import Estimate
+from jaxckpt._search.lever import (
+    InnerRecipe,
+    NodeLever,
+    Option,
+    Recipe,
+    Remark,
+    Site,
+    best_options,
+)
+from jaxckpt._search.rewrite import run_recipe
+
+_SPLITS = 24  # How many places to try for the split between two runs.
+_MOST_BODIES = 10  # How many of the body's recipes to try in splits and nests.
+_SECONDS_PER_TRIP = 1e-7  # So that even an empty body is not free to run again.
+_SECOND_LOOP = 0.002  # What starting and compiling one costs, as a share of the forward pass.
+
+
+class Run(NamedTuple):
+    """Consecutive trips of a scan. With several numbers, each outer level is a checkpoint."""
+
+    shape: tuple[int, ...]
+    body: Recipe
+
+    @property
+    def trips(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScanRuns(NodeLever):
+    runs: tuple[Run, ...]  # In the order in which they run.
+
+    activity = "rewriting a scan"
+    stored_as = "Loop"
+    stored_parts = (Run,)
+    follows_thresholds = True
+
+    @classmethod
+    def node_options(cls, site: Site) -> list[Option]:
+        flow = site.node.flow
+        if not isinstance(flow, Scan) or not flow.trips:
+            return []
+        (profile,) = site.cost.bodies
+        sizes, bodies = _ScanSizes.of(flow, profile), site.body_options(profile)
+        found = [sizes.estimate((flow.trips,), body) for body in bodies]
+        if not site.cost.runs_once:  # Its operands may be references, which cannot be split.
+            few = best_options(bodies, lambda e: e.peak + flow.trips * e.kept, _MOST_BODIES)
+            found.extend(_splits(sizes, few, may_nest=site.may_repeat(profile)))
+        untouched = (Run((flow.trips,), ()),)
+        return [
+            Option(estimate, () if runs == untouched else (cls(site.at, runs),))
+            for estimate, runs in found
+        ]
+
+    def rebuild(self, node: Node, operands: list[Any]) -> list[Any]:
+        flow = Scan(node.params)
+        consts, carry, xs = flow.split(operands)
+        reverse, unroll = node.params["reverse"], node.params["unroll"]
+
+        def scan(run: Run, level: int, carry: list[Any], xs: list[Any]) -> Any:
+            length = run.shape[level]
+            if level + 1 < len(run.shape):
+                chunk = jax.checkpoint(
+                    lambda carry, xs: scan(run, level + 1, carry, xs), prevent_cse=length == 1
+                )
+                return jax.lax.scan(chunk, carry, xs, length, reverse)
+
+            def trip(carry: list[Any], x: list[Any]) -> list[Any]:
+                in_loop = unroll == 1 and length > 1
+                return run_recipe(node.bodies[0], run.body, [*consts, *carry, *x], in_loop)
+
+            return flow.scan(trip, carry, xs, length)
+
+        order = -1 if reverse else 1  # A reversed scan's first run takes the last rows.
+        counts = [run.trips for run in self.runs][::order]
+        split = [jax.lax.split(x, counts)[::order] if len(counts) > 1 else [x] for x in xs]
+        results = []
+        for index, run in enumerate(self.runs):
+            chunks = [parts[index].reshape(*run.shape, *parts[index].shape[1:]) for parts in split]
+            carry, ys = scan(run, 0, carry, chunks)
+            results.append([y.reshape(run.trips, *y.shape[len(run.shape) :]) for y in ys])
+        joined = zip(*results[::order], strict=True)
+        return [*carry, *(jax.lax.concatenate(parts, 0) for parts in joined)]
+
+    def inner_recipes(self) -> list[InnerRecipe]:
+        return [InnerRecipe(run.body, body=0, trips=run.shape) for run in self.runs]
+
+    def with_inner_recipes(self, recipes: Sequence[Recipe]) -> Self:
+        runs = (Run(run.shape, body) for run, body in zip(self.runs, recipes, strict=True))
+        return dataclasses.replace(self, runs=tuple(runs))
+
+    def remarks(self, profile: Profile, place: Callable[[Node], str]) -> Iterator[Remark]:
+        runs = " + ".join(" x ".join(map(str, run.shape)) for run in self.runs)
+        yield "scan", f"{runs} trips, at {place(profile.graph.nodes[self.start])}"
+
+
+_EstimatedRuns = tuple[Estimate, tuple[Run, ...]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _ScanSizes:
+    """The sizes of a scan, in bytes for one trip, and the time and FLOPs of that trip."""
+
+    length: int
+    carry: float
+    xs: float
+    ys: float
+    gradients: float  # Of the constants. Each level of a nest sums its own.
+    seconds: float
+    flops: float
+
+    @classmethod
+    def of(cls, flow: Scan, body: Profile) -> Self:
+        graph = body.graph
+        consts, carry, xs = flow.split(graph.inputs)
+        return cls(
+            length=flow.trips,
+            carry=graph.total_size(carry),
+            xs=graph.total_size(xs),
+            ys=graph.total_size(graph.outputs[len(carry) :]),
+            gradients=graph.total_size(body.active.intersection(consts)),
+            seconds=body.seconds + _SECONDS_PER_TRIP,
+            flops=body.flops,
+        )
+
+    def estimate(self, shape: tuple[int, ...], body: Option) -> _EstimatedRuns:
+        """One run. Each outer level of a nest runs all its trips once more."""
+        (*outer, innermost), trips, one = shape, math.prod(shape), body.estimate
+        kept_per_trip = self.carry + one.kept
+        # Each level also holds the running carry and its cotangent.
+        peak = innermost * kept_per_trip + one.peak - one.kept + 2 * self.carry
+        for level, count in enumerate(outer):
+            # One chunk's rows, their cotangents, and the cotangents of its results.
+            chunk = math.prod(shape[level + 1 :]) * (2 * self.xs + self.ys)
+            peak += (count + 2) * self.carry + self.gradients + chunk
+        estimate = Estimate(
+            kept=outer[0] * self.carry if outer else trips * kept_per_trip,
+            peak=peak,
+            seconds=trips * (one.seconds + len(outer) * self.seconds),
+            flops=trips * (one.flops + len(outer) * self.flops),
+        )
+        return estimate, (Run(shape, body.recipe),)
+
+    def in_turn(self, head: _EstimatedRuns, tail: _EstimatedRuns) -> _EstimatedRuns:
+        """Two runs. Each works on a copy of its rows, and the results are joined."""
+        copies = self.length * self.xs
+        joining = self.length * (self.xs + self.ys) + self.gradients
+        second_loop = _SECOND_LOOP * self.length * self.seconds
+        both = head[0].then(tail[0]).plus(kept=copies, peak=copies)
+        return both.plus(peak=joining, seconds=second_loop), head[1] + tail[1]
+
+    def nests(self, trips: int, body: Option, depth: int) -> Iterator[tuple[int, ...]]:
+        """Shapes of `depth` levels near the best one, which cover `trips` or a few less."""
+        # The peak is least if all levels hold equally much. An innermost trip holds more than an
+        # outer one, which holds a carry alone.
+        innermost_bytes = self.carry + body.estimate.kept + 2 * self.xs + self.ys
+        outer_over_innermost = (self.carry + 1) / (innermost_bytes + 1)
+        ideal = (trips * outer_over_innermost ** (depth - 1)) ** (1 / depth)
+        for innermost in range(max(int(ideal / 2), 2), int(ideal * 2) + 3):
+            chunks = trips // innermost
+            middle = math.isqrt(chunks)
+            if depth == 2 and chunks:
+                yield chunks, innermost
+            elif depth == 3 and middle > 1:
+                yield chunks // middle, middle, innermost
+
+
+def _splits(sizes: _ScanSizes, bodies: list[Option], may_nest: bool) -> Iterator[_EstimatedRuns]:
+    """The early trips keep their values longest, so they get the leaner recipe."""
+    head_lengths = sorted({sizes.length * part // _SPLITS for part in range(1, _SPLITS)} - {0})
+    for rank, body in enumerate(bodies):
+        heads = [sizes.estimate((trips,), body) for trips in head_lengths]
+        if may_nest:
+            for trips in head_lengths:
+                nested = [sizes.estimate(shape, body) for shape in sizes.nests(trips, body, 2)]
+                heads.extend(sorted(nested, key=lambda each: each[0].peak)[:1])
+            for depth in (2, 3):
+                shapes = sizes.nests(sizes.length, body, depth)
+                heads.extend(sizes.estimate(shape, body) for shape in shapes)
+        for head in heads:
+            _, (run,) = head
+            if (rest := sizes.length - run.trips) == 0:
+                yield head
+                continue
+            # A flat run before the same recipe would be no split at all.
+            tails = bodies if len(run.shape) > 1 else bodies[rank + 1 :]
+            yield from (sizes.in_turn(head, sizes.estimate((rest,), tail)) for tail in tails)

@@ -1,0 +1,181 @@
+"""The lever of checkpoints: a span whose backward pass makes its values again."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxckpt._common.dtypes import is_coarse
+from jaxckpt._ir.graph import Graph
+from jaxckpt._ir.interpreter import Values
+from jaxckpt._levers.ordering import gradients_together
+from jaxckpt._model.costs import Profile
+from jaxckpt._model.estimate import Estimate, frontier
+from jaxckpt._model.graph_model import RECOMPUTING, Enclosure, GraphModel
+from jaxckpt._model.memory import SECONDS_PER_SEGMENT
+from jaxckpt._search.chain import Chain, Moves, MoveTable
+from jaxckpt._search.lever import Fate, InnerRecipe, Recipe, Remark, SpanLever, all_levers
+from jaxckpt._search.rewrite import run_span
+
+SAVED = "jaxckpt.saved"
+_SAVE_NAMED = jax.checkpoint_policies.save_only_these_names(SAVED)
+_POINTS_WITHIN, _NESTS_PER_SPAN = 24, 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment(SpanLever):
+    """One `jax.checkpoint`. It keeps its inputs and `saved`, or else holds a recipe of its own."""
+
+    saved: tuple[int, ...] = ()
+    inner: Recipe = ()
+    # Its backward pass is over, the gradients of weights too, before the next begins.
+    ordered: bool = False
+
+    activity = RECOMPUTING
+    stored_as = "Segment"
+    follows_thresholds = True
+
+    @classmethod
+    def span_moves(cls, model: GraphModel, start: int) -> Iterable[Moves]:
+        ends, save_sets, estimates = best_checkpoints(model, start)
+        recipes = [
+            functools.partial(_recipe, model, start, end, saved)
+            for end, saved in zip(ends, save_sets, strict=True)
+        ]
+        return [Moves(start, ends, estimates, recipes)]
+
+    @classmethod
+    def enclosing_moves(
+        cls, model: GraphModel, table: MoveTable, table_within: Callable[[Enclosure], MoveTable]
+    ) -> Iterable[Moves]:
+        """Checkpoints around chains. Those that end early are moves for those that end later, which
+        gives ever deeper levels."""
+        for end in model.narrow_cuts[1:] if model.limits.thresholds is None else ():
+            chain = Chain(table, end, most_points=_POINTS_WITHIN, most_flops=model.most_flops)
+            for start in model.narrow_cuts:
+                if start < end and model.may_checkpoint(start, end):
+                    yield _nests(model, chain, start)
+
+    def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
+        nodes = graph.nodes[self.start : self.stop]
+        made = dict.fromkeys(value for node in nodes for value in node.outputs)
+        read = dict.fromkeys(value for node in nodes for value in node.inputs if value not in made)
+        constants = {value: values[value] for value in read if value in graph.constants}
+        inputs = [value for value in read if value not in constants]
+        outputs = [value for value in made if graph.is_read_after(value, self.span)]
+        names = self.names()
+        # A checkpoint keeps its inputs in any case, so they are named only to be kept elsewhere.
+        input_names = {value: name for value, name in names.items() if name != SAVED}
+
+        def apply(at: int, operands: list[Any]) -> list[Any]:
+            return _with_names(graph.nodes[at].outputs, graph.apply(at, operands), names)
+
+        def recomputed(*args: Any) -> list[Any]:
+            local = constants | dict(
+                zip(inputs, _with_names(inputs, args, input_names), strict=True)
+            )
+            run_span(graph, self.span, self.inner, local, apply=apply)
+            return [local[value] for value in outputs]
+
+        checkpoint = jax.checkpoint(recomputed, policy=self.policy(), prevent_cse=needs_barrier)
+        args = [values[value] for value in inputs]
+        if self.ordered and needs_barrier:
+            args = gradients_together(graph, inputs, args)
+        values.update(zip(outputs, checkpoint(*args), strict=True))
+
+    def names(self) -> dict[int, str]:
+        """The values that its `policy` keeps, each with the name that it knows them by."""
+        return dict.fromkeys(self.saved, SAVED)
+
+    def policy(self) -> Callable[..., Any] | None:
+        return _SAVE_NAMED if self.saved else None
+
+    def inner_recipes(self) -> list[InnerRecipe]:
+        return [InnerRecipe(self.inner)]
+
+    def with_inner_recipes(self, recipes: Sequence[Recipe]) -> Self:
+        return dataclasses.replace(self, inner=recipes[0])
+
+    @classmethod
+    def summary(cls, recipe: Recipe) -> Iterator[Remark]:
+        if count := sum(isinstance(lever, Segment) for lever in all_levers(recipe)):
+            depth = _depth(recipe)
+            yield "segments", str(count) + (f", up to {depth} levels deep" if depth > 1 else "")
+
+    def fates(self, profile: Profile) -> Mapping[int, Fate]:
+        return dict.fromkeys(self.saved, Fate.KEPT)
+
+
+def best_checkpoints(
+    model: GraphModel, start: int
+) -> tuple[np.ndarray, list[frozenset[int]], Estimate]:
+    """The end, the save set and the estimate of each checkpoint from `start` that is worth having:
+    no other set for the same span is as good in every respect."""
+    ends = model.ends_from(start)
+    ends = ends[model.has_repeatable(start, ends) & model.may_checkpoint(start, ends)]
+    estimates = model.spans.checkpointed.at(start, ends)
+    fields = np.array(estimates)  # By field, span and set.
+    # Indexed by span, and then by two sets: whether the first is as good as the second.
+    as_good = (fields[..., :, None] <= fields[..., None, :]).all(0)
+    is_earlier = np.triu(np.ones(as_good.shape[1:], bool), 1)  # Of equal sets, the first stays.
+    is_beaten = (as_good & (~as_good.swapaxes(1, 2) | is_earlier)).any(1)
+    spans, sets = np.nonzero(~is_beaten)
+    return ends[spans], [model.save_sets[index] for index in sets], estimates.at(spans, sets)
+
+
+def segment_for(model: GraphModel, start: int, end: int, save_set: frozenset[int]) -> Segment:
+    span, graph = model.nodes(start, end), model.graph
+    made = (value for at in span for value in graph.nodes[at].outputs)
+    # What later nodes read is kept in any case, so this segment need not make it again.
+    saved = (v for v in made if v in save_set or graph.last_use.get(v, -1) >= span.stop)
+    return Segment(span.start, span.stop, tuple(saved), ordered=model.ordered)
+
+
+def _recipe(model: GraphModel, start: int, end: int, save_set: frozenset[int]) -> Recipe:
+    return (segment_for(model, start, end, save_set),)
+
+
+def _nests(model: GraphModel, chain: Chain, start: int) -> Moves:
+    """Checkpoints from `start` to the end of `chain`, each around one point of its frontier."""
+    end, within = chain.end, chain.estimates(start)
+    points = frontier(within.peak, within.seconds, _NESTS_PER_SPAN)
+    again = model.forward_pass(start, end)
+    # A little dearer than its parts, so that of equal recipes the flatter one wins.
+    seconds = 1.001 * again.seconds + 2 * SECONDS_PER_SEGMENT
+    estimates = within.at(points).plus(seconds=seconds, flops=again.flops)
+
+    def recipe(point: int) -> Recipe:
+        span, inner = model.nodes(start, end), chain.recipe(start, point)
+        return (Segment(span.start, span.stop, inner=inner, ordered=model.ordered),)
+
+    recipes = [functools.partial(recipe, point) for point in points]
+    estimates = estimates._replace(kept=model.spans.crossing[start, end])
+    return Moves.between(start, end, estimates, recipes)
+
+
+def _with_names(values: Sequence[int], arrays: Sequence[Any], names: dict[int, str]) -> list[Any]:
+    pairs = zip(values, arrays, strict=True)
+    return [_named(x, names[value]) if value in names else x for value, x in pairs]
+
+
+def _named(x: Any, name: str) -> Any:
+    """`x`, for a checkpoint's policy to save. JAX passes what it saves through `reduce_precision`,
+    which refuses a complex value and changes an 8-bit one. The latter is recomputed instead."""
+    dtype = jax.typeof(x).dtype
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return jax.lax.complex(_named(jax.lax.real(x), name), _named(jax.lax.imag(x), name))
+    return x if is_coarse(dtype) else checkpoint_name(x, name)
+
+
+def _depth(recipe: Recipe) -> int:
+    """How many segments lie within each other, at most."""
+    depths = [0]
+    for lever in recipe:
+        within = (_depth(inner.recipe) for inner in lever.inner_recipes())
+        depths.append(isinstance(lever, Segment) + max(within, default=0))
+    return max(depths)

@@ -1,0 +1,270 @@
+"""Which loops over slices to offer the search, and at what estimates.
+
+A slice needs its share of what the whole span needs, so the estimates of whole spans are scaled.
+What does not shrink is added: the values at both ends, and the sums over all slices.
+"""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxckpt._model.estimate import Estimate, frontier
+from jaxckpt._model.graph_model import Enclosure, GraphModel
+from jaxckpt._model.slice_costs import AxisCosts, EnclosingLoop, NoSlices, SpanCosts, useful_axes
+from jaxckpt._search.chain import Chain, MakeRecipe, Moves, MoveTable
+from jaxckpt._search.graph_search import without_bans
+from jaxckpt._search.lever import Recipe
+
+_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)  # Of slices, roughly.
+_LONGEST_FLAT = 16  # In cuts. Longer spans are sliced around recipes of their own.
+_LONG = 0.25  # Of the graph's time. An axis through so much of it is worth those recipes.
+_MOST_LONG = 2
+_WORTH_IT = 0.9  # More slices must leave at most this share of the memory.
+_NEGLIGIBLE_SECONDS = 2e-3
+_PASSES = 3  # A gradient takes about three times its forward pass.
+# How many points to keep: of a chain within a loop, of those for one span, and of a span's loops.
+_POINTS_WITHIN, _RECIPES_PER_SPAN, _LOOPS_PER_SPAN = 32, 12, 48
+
+
+class _Loop(NamedTuple):
+    """One way to run the span from `start` to `end` in slices."""
+
+    start: int
+    end: int
+    axis: AxisCosts
+    costs: SpanCosts
+    own_seconds: float  # The part of its time that is the loop's own.
+    estimate: Estimate
+    recipe: MakeRecipe
+    is_early: bool
+
+    def within(self, count: int) -> "_Loop":
+        """This, within `count` slices of another loop. That one divides its estimate by `count`,
+        so what does not shrink is counted once for each."""
+        more = count - 1
+        estimate = self.estimate.plus(
+            peak=more * self.costs.summed_matrices, seconds=more * self.own_seconds
+        )
+        return self._replace(estimate=estimate)
+
+
+def slice_moves(
+    lever: Any, model: GraphModel, table_within: Callable[[Enclosure], MoveTable]
+) -> Iterator[Moves]:
+    """`lever` is the class `Slices`."""
+    enclosure = model.context.enclosure
+    if isinstance(enclosure, NoSlices):
+        return
+    axes, maker = useful_axes(model), _LoopMaker(lever, model)
+    flat = [loop for axis in axes for loop in maker.flat(axis)]
+    loops = list(flat)
+    long_axes = (axis for axis in axes if axis.share_of_time > _LONG)
+    for axis in sorted(long_axes, key=lambda axis: axis.share_of_time, reverse=True)[:_MOST_LONG]:
+        loops += maker.around_chains(axis, table_within(NoSlices()), only_thinnest=False)
+        if not isinstance(enclosure, EnclosingLoop):  # Two levels are enough.
+            loops += maker.around_other_loops(axis, flat, table_within)
+    if isinstance(enclosure, EnclosingLoop):
+        loops = [loop.within(enclosure.trips) for loop in loops]
+    yield from _as_moves(loops)
+
+
+def _as_moves(loops: Iterable[_Loop]) -> Iterator[Moves]:
+    """The best of `loops` for each span."""
+    groups = collections.defaultdict(list)
+    for loop in loops:
+        groups[loop.start, loop.end, loop.is_early].append(loop)
+    for (start, end, _), group in groups.items():
+        estimates = Estimate.stack([loop.estimate for loop in group])
+        best = frontier(estimates.peak, estimates.seconds, _LOOPS_PER_SPAN)
+        yield Moves.between(start, end, estimates.at(best), [group[at].recipe for at in best])
+
+
+class _LoopMaker:
+    def __init__(self, lever: Any, model: GraphModel) -> None:
+        self.lever, self.model = lever, model
+
+    def flat(self, axis: AxisCosts) -> Iterator[_Loop]:
+        """Short spans, each slice of which keeps all that its backward pass needs."""
+        spans, widths = self.model.spans, self.model.widths
+        padded = np.pad(widths[axis.first : axis.last + 1], 1, constant_values=np.inf)
+        is_local_minimum = padded[1:-1] <= np.minimum(padded[:-2], padded[2:])
+        narrow = np.flatnonzero(is_local_minimum) + axis.first
+        cuts = sorted({axis.opening, *narrow.tolist(), axis.last})
+        for index, start in enumerate(cuts):
+            for end in cuts[index + 1 :]:
+                if end - start > _LONGEST_FLAT:
+                    break
+                # Slicing cannot help a span that is no wider within than at its ends.
+                if 4 * axis.largest_between(start, end) > widths[start] + widths[end]:
+                    nothing_saved = spans.checkpointed.at(start, end, -1)
+                    whole = Estimate(peak=max(nothing_saved.peak, spans.plain.peak[start, end]))
+                    yield from self._loops(
+                        axis, start, end, [whole], [tuple], nothing_saved.seconds
+                    )
+
+    def around_chains(
+        self, axis: AxisCosts, table: MoveTable, only_thinnest: bool
+    ) -> Iterator[_Loop]:
+        """Long spans, each slice of which runs a chain of the moves in `table`."""
+        model = self.model
+        for end in self._long_ends(axis):
+            chain = Chain(table, end, most_points=_POINTS_WITHIN, most_flops=model.most_flops)
+            for start in sorted({axis.opening, *model.narrow_cuts}):
+                if not axis.first <= start < end:
+                    continue
+                within = chain.estimates(start)
+                points = frontier(within.peak, within.seconds, _RECIPES_PER_SPAN)
+                recipes = [functools.partial(chain.recipe, start, point) for point in points]
+                wholes, again = within.at(points).unstack(), model.forward_pass(start, end).seconds
+                yield from self._loops(axis, start, end, wholes, recipes, again, only_thinnest)
+
+    def around_other_loops(
+        self, axis: AxisCosts, flat: list[_Loop], table_within: Callable[[Enclosure], MoveTable]
+    ) -> Iterable[_Loop]:
+        """The thinnest slices of `axis`, around chains with `flat` loops along other axes."""
+        model, region = self.model, axis.region
+        length = region.length // math.gcd(region.length, model.devices)
+        count = length // min(_slice_sizes(length), default=length)
+        crosses = functools.cache(lambda other: not region.overlaps(other.region))
+        nested = [
+            loop.within(count)
+            for loop in flat
+            if not loop.is_early
+            and axis.first <= loop.start
+            and loop.end <= axis.last
+            # Loops within loops are slow to compile too, so they must be twice as quick.
+            and _is_quick(2 * count * loop.own_seconds, model.forward_pass(loop.start, loop.end))
+            and crosses(loop.axis)
+        ]
+        if not (nested or any(model.profile.costs[at].bodies for at in region.mappings)):
+            return ()
+        table = table_within(EnclosingLoop(region, count))
+        for moves in _as_moves(nested):
+            table.add(without_bans(model, self.lever.activity, moves))
+        return self.around_chains(axis, table, only_thinnest=True)
+
+    def _long_ends(self, axis: AxisCosts) -> list[int]:
+        """With the axis, or where it first pauses, as it does after one of two towers."""
+        cuts = [cut for cut in self.model.narrow_cuts if axis.first < cut < axis.last]
+        pauses = [
+            cut
+            for cut, following in itertools.pairwise(cuts)
+            if axis.largest_between(axis.first, cut) and not axis.largest_between(cut, following)
+        ]
+        # Its very last cut may be wide, as it is halfway through a normalization.
+        last_few = range(axis.last, axis.first, -1)[:4]
+        return sorted({min(last_few, key=lambda cut: self.model.widths[cut]), *pauses[:1]})
+
+    def _loops(
+        self,
+        axis: AxisCosts,
+        start: int,
+        end: int,
+        wholes: Sequence[Estimate],
+        recipes: Sequence[MakeRecipe],
+        seconds_again: float,
+        only_thinnest: bool = False,
+    ) -> Iterator[_Loop]:
+        """A span in slices of several sizes, around each of `recipes`. `wholes` are their estimates
+        for the whole span, and to run that again takes `seconds_again`."""
+        model, costs = self.model, axis.between(start, end)
+        if costs.length < 2 or not model.may_checkpoint(start, end):
+            return
+        forward, early = model.forward_pass(start, end), axis.early_scalar(start, end)
+        at_ends, kept = model.widths[start] + model.widths[end], model.spans.crossing[start, end]
+
+        # For each recipe: what shrinks with a slice, and what is held whatever its size.
+        least_peaks = np.array([whole.peak for whole in wholes])
+        shrinking = np.maximum(least_peaks - model.gradient_bytes[end], 0)
+        share_of_nodes_before = shrinking * costs.written_before / max(costs.written, 1)
+        held = np.maximum(costs.kept_before, share_of_nodes_before) + costs.new_sums
+        fixed = held + at_ends + model.gradient_bytes[start] + costs.slice_gradient
+
+        blocks = math.gcd(costs.length, model.devices)
+        sizes = [blocks * size for size in _slice_sizes(costs.length // blocks)]
+        for size in sizes[-1:] if only_thinnest else sizes:
+            further_slices, has_remainder = (costs.length - 1) // size, costs.length % size > 0
+            copied = at_ends if has_remainder or blocks > 1 else costs.transposed
+            # A remainder is a second copy of the code, which is counted as two more slices.
+            own_seconds = (further_slices + 2 * has_remainder) * self._seconds_per_slice(costs)
+            own_seconds += _PASSES * (at_ends + 2 * copied) / model.hardware.bytes_per_second
+            if not _is_quick(own_seconds, forward):
+                break
+            share = axis.share_of_memory(size, costs.length)
+            padding = share * costs.length / size - 1
+            own_seconds += _PASSES * forward.seconds * padding
+            # What every slice repeats, it repeats in each of its own recomputations too.
+            own_flops = 2 * further_slices * costs.per_slice.flops
+            loop = functools.partial(_Loop, start, end, axis, costs, own_seconds)
+            peaks = share * shrinking + fixed + copied
+            for index in np.flatnonzero(peaks < _WORTH_IT * least_peaks).tolist():
+                least_peaks[index], whole = peaks[index], wholes[index]
+                once = Estimate(
+                    kept, peaks[index], whole.seconds + own_seconds, whole.flops + own_flops
+                )
+                recipe = functools.partial(self._recipe, axis, start, end, size, recipes[index])
+                twice = once.plus(seconds=seconds_again, flops=forward.flops)
+                yield loop(estimate=twice, recipe=recipe, is_early=False)
+                if early is not None:  # It keeps the gradients of its inputs instead.
+                    once = once.plus(kept=held[index] + model.widths[start])
+                    recipe = functools.partial(recipe, early)
+                    yield loop(estimate=once, recipe=recipe, is_early=True)
+
+    def _seconds_per_slice(self, costs: SpanCosts) -> float:
+        # Adding to a sum reads two arrays and writes one. Over several devices, each slice's terms
+        # are reduced first, which is taken to be four times as slow in all.
+        passes = 3 if self.model.devices == 1 else 12
+        return (
+            costs.per_slice.seconds + passes * costs.summed / self.model.hardware.bytes_per_second
+        )
+
+    def _recipe(
+        self,
+        axis: AxisCosts,
+        start: int,
+        end: int,
+        size: int,
+        inner: MakeRecipe,
+        early: int | None = None,
+    ) -> Recipe:
+        model, span, length = (
+            self.model,
+            self.model.nodes(start, end),
+            axis.between(start, end).length,
+        )
+        lever = self.lever(
+            start=span.start,
+            stop=span.stop,
+            axis=tuple(axis.axis),
+            length=length,
+            size=size,
+            blocks=math.gcd(length, model.devices),
+            ordered=model.ordered,
+            fenced=model.hardware.allocates_loops_early,
+            inner=inner(),
+            early=early,
+        )
+        return (lever,)
+
+
+def _is_quick(loop_seconds: float, forward: Estimate) -> bool:
+    """Even "min" takes no loop that costs more than twice the gradient of the span within it."""
+    return loop_seconds <= max(2 * _PASSES * forward.seconds, _NEGLIGIBLE_SECONDS)
+
+
+@functools.cache
+def _slice_sizes(length: int) -> list[int]:
+    """Largest first. A remainder doubles the code, so a divisor near the ideal is preferred."""
+    sizes = {1} if length <= _COUNTS[-1] else set()
+    small = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
+    divisors = sorted({*small, *(length // n for n in small)})
+    for count in (count for count in _COUNTS if count <= length):
+        ideal = length / count
+        near = [n for n in divisors if ideal / 1.6 < n <= ideal * 1.4]
+        sizes.add(min(near, key=lambda n: abs(n - ideal)) if near else length // count)
+    return sorted(sizes - {length}, reverse=True)

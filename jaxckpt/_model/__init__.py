@@ -1,0 +1,1 @@
+"""Estimates of time and memory. Every plan is compiled, so none of them decides a result."""

@@ -1,0 +1,226 @@
+"""The cost model: each operation's time, and what its derivative keeps alive."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from jaxckpt import _compat
+from jaxckpt._common.dtypes import is_inexact
+from jaxckpt._ir.control_flow import Checkpoint
+from jaxckpt._ir.custom import CUSTOM_DERIVATIVES
+from jaxckpt._ir.derivative import Derivative, trace_derivative
+from jaxckpt._ir.equations import equations, flops, runs_once
+from jaxckpt._ir.graph import Graph, Node, nbytes
+from jaxckpt._ir.primitives import Fusion, Reads, Trait, primitive_named
+from jaxckpt._model.roofline import seconds
+from jaxckpt._targets.target import Target
+
+_WRAPPERS = {"jit", *CUSTOM_DERIVATIVES}  # These cost nothing but what is within them.
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """What one node costs."""
+
+    fusion: Fusion
+    seconds: float  # To run it once.
+    flops: int
+    reads: tuple[int, ...] = ()  # The operands that its derivative reads.
+    # Its derivative reads what only the node itself can make, so that in a checkpoint it runs
+    # again even if its result is saved.
+    reruns: bool = False
+    residual_bytes: int = 0  # What its derivative keeps, besides operands and results.
+    factor_bytes: int = 0  # More of that, which the compiler fuses away except in a loop.
+    scratch_bytes: int = 0  # What its derivative needs while it runs.
+    runs_once: bool = False
+    closes_over_tracers: bool = False  # A custom derivative's rule does.
+    bodies: tuple["Profile", ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Profile:
+    """A graph, with its costs when it is differentiated in some of its inputs."""
+
+    graph: Graph
+    costs: list[Cost]
+    active: frozenset[int]  # The values that a gradient flows through.
+
+    @functools.cached_property
+    def closure(self) -> Node | None:
+        """A custom derivative whose rule closes over a traced value. If that value is the graph's
+        own, the rule is tied to the trace that made the graph, which then cannot be run again."""
+        for node, cost in zip(self.graph.nodes, self.costs, strict=True):
+            found = [node] if cost.closes_over_tracers else [body.closure for body in cost.bodies]
+            if any(found):
+                return next(filter(None, found))
+        return None
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        return sum(cost.seconds for cost in self.costs)
+
+    @functools.cached_property
+    def flops(self) -> int:
+        return sum(cost.flops for cost in self.costs)
+
+    @functools.cached_property
+    def gradient_seconds(self) -> float:
+        """Both passes of the plain program. A backward pass takes about twice its forward pass."""
+        return sum(
+            cost.seconds * (3 if self.active.intersection(node.outputs) else 1)
+            for node, cost in zip(self.graph.nodes, self.costs, strict=True)
+        )
+
+    @functools.cached_property
+    def residuals(self) -> frozenset[int]:
+        """The values made here that JAX keeps for the backward pass if nothing is recomputed."""
+        kept: set[int] = set()
+        for node, cost in zip(self.graph.nodes, self.costs, strict=True):
+            kept.update(cost.reads, node.outputs if cost.reruns else ())
+        return frozenset(kept.difference(self.graph.inputs, self.graph.constants))
+
+    @functools.cached_property
+    def residual_bytes(self) -> int:
+        inner = sum(cost.residual_bytes + cost.factor_bytes for cost in self.costs)
+        return inner + self.graph.total_size(self.residuals)
+
+
+class Profiler:
+    """Makes profiles for one target."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._derivatives: dict[object, Derivative | None] = {}
+
+    def profile(self, graph: Graph, varied: set[int], differentiated: set[int]) -> Profile:
+        """The costs of `graph` when its `differentiated` outputs are, in the `varied` values."""
+        graph = dataclasses.replace(graph, tile=self.target.hardware.tile)
+        active = _active(graph, varied, differentiated)
+        return Profile(graph, [self._cost(graph, node, active) for node in graph.nodes], active)
+
+    def _cost(self, graph: Graph, node: Node, active: frozenset[int]) -> Cost:
+        with graph.faults.tolerated("estimating costs", [node]):
+            return self._known_cost(graph, node, active)
+        # After a fault, the node is left as it is.
+        return Cost(Fusion.HEAVY, seconds=0, flops=0, reads=node.inputs, runs_once=True)
+
+    def _known_cost(self, graph: Graph, node: Node, active: frozenset[int]) -> Cost:
+        differentiated = not active.isdisjoint(node.outputs)
+        varied = [differentiated and value in active for value in node.inputs]
+        if node.bodies:
+            return self._call_cost(graph, node, varied)
+        if Trait.PURE not in node.primitive.traits and _compat.inner_jaxprs(node.eqn):
+            return self._opaque_cost(graph, node, varied)
+        rule = node.primitive.cost
+        return Cost(
+            rule.fusion,
+            seconds(node.eqn, self.target.hardware),
+            flops(node.eqn),
+            reads=_reads(graph, node, rule.reads, varied) if differentiated else (),
+            factor_bytes=differentiated * rule.factors * graph.total_size(node.outputs),
+            reruns=differentiated and rule.reads in (Reads.RESULT, Reads.BOTH),
+            runs_once=runs_once(node.eqn),
+        )
+
+    def _opaque_cost(self, graph: Graph, node: Node, varied: list[bool]) -> Cost:
+        """Of an operation whose programs no plan reaches into, such as a custom derivative."""
+        inner = [eqn for eqn in equations(node.eqn) if _compat.name_of(eqn) not in _WRAPPERS]
+        fusions = [primitive_named(_compat.name_of(eqn)).cost.fusion for eqn in inner]
+        cost = Cost(
+            max([Fusion.CHEAP, *fusions]),
+            seconds(node.eqn, self.target.hardware),
+            flops(node.eqn),
+            runs_once=runs_once(node.eqn),
+        )
+        # A rule runs whenever an operand varies, even if no gradient comes back through it.
+        operands = varied if any(varied) else [is_inexact(graph.avals[v]) for v in node.inputs]
+        derivative = self._derivative(graph, node, operands) if any(operands) else None
+        if derivative is not None:
+            cost = dataclasses.replace(
+                cost,
+                runs_once=cost.runs_once or derivative.runs_once,
+                closes_over_tracers=derivative.closes_over_tracers and any(varied),
+            )
+        if not any(varied):
+            return cost
+        if derivative is None or (cost.fusion <= Fusion.COSTLY and not derivative.forward_flops):
+            return dataclasses.replace(cost, reads=node.inputs)
+        return dataclasses.replace(
+            cost,
+            fusion=Fusion.HEAVY,
+            flops=max(cost.flops, derivative.forward_flops),
+            reads=tuple(node.inputs[at] for at in derivative.reads),
+            reruns=derivative.reads_more,
+            residual_bytes=derivative.residual_bytes,
+            scratch_bytes=max(
+                nbytes(var.aval) for eqn in [node.eqn, *inner] for var in eqn.outvars
+            ),
+        )
+
+    def _call_cost(self, graph: Graph, node: Node, varied: list[bool]) -> Cost:
+        # A carry is taken to vary if anything does, since a later trip may make it so.
+        flow = node.flow
+        operands = [on or (at in flow.carries and any(varied)) for at, on in enumerate(varied)]
+        operands = operands[flow.own_operands :]
+        bodies = tuple(
+            self.profile(
+                body,
+                {value for value, on in zip(body.inputs, operands, strict=True) if on},
+                set(body.outputs),
+            )
+            for body in node.bodies
+        )
+        residual = flow.trips * sum(body.residual_bytes for body in bodies)
+        scratch = max((cost.scratch_bytes for body in bodies for cost in body.costs), default=0)
+        if isinstance(flow, Checkpoint):  # What its body keeps lives only while it runs again.
+            saves = node.params["policy"] is not None and any(varied)
+            derivative = self._derivative(graph, node, varied) if saves else None
+            residual, scratch = derivative.residual_bytes if derivative else 0, residual + scratch
+        return Cost(
+            Fusion.HEAVY,
+            flow.trips * max(body.seconds for body in bodies),
+            flow.trips * max(body.flops for body in bodies),
+            reads=node.inputs if any(varied) else (),
+            reruns=residual > 0,
+            residual_bytes=residual,
+            scratch_bytes=scratch,
+            runs_once=runs_once(node.eqn)
+            or any(cost.runs_once for body in bodies for cost in body.costs),
+            bodies=bodies,
+        )
+
+    def _derivative(self, graph: Graph, node: Node, varied: Sequence[bool]) -> Derivative | None:
+        """`trace_derivative`, once for all calls of one function at the same types."""
+        origins = tuple(
+            getattr(getattr(param, "debug_info", None), "func_src_info", None)
+            for param in node.params.values()
+        )
+        types = tuple(graph.avals[value] for value in (*node.inputs, *node.outputs))
+        inner = tuple(map(_compat.name_of, equations(node.eqn)))
+        key = (origins, inner, types, tuple(varied), id(node.params.get("policy")))
+        if key not in self._derivatives:
+            self._derivatives[key] = trace_derivative(graph, node, varied)
+        return self._derivatives[key]
+
+
+def _active(graph: Graph, varied: set[int], differentiated: set[int]) -> frozenset[int]:
+    """The values that both depend on a varied one and reach a differentiated one."""
+    reached = {value for value in varied if is_inexact(graph.avals[value])}
+    for node in graph.nodes:
+        if node.name != "stop_gradient" and not reached.isdisjoint(node.inputs):
+            reached.update(value for value in node.outputs if is_inexact(graph.avals[value]))
+    active = reached & differentiated
+    for node in reversed(graph.nodes):
+        if not active.isdisjoint(node.outputs):
+            active.update(reached.intersection(node.inputs))
+    return frozenset(active)
+
+
+def _reads(graph: Graph, node: Node, reads: Reads, varied: list[bool]) -> tuple[int, ...]:
+    if reads in (Reads.OPERANDS, Reads.BOTH):
+        return node.inputs
+    if reads is Reads.OTHER:
+        return tuple(value for value, on in zip(node.inputs, varied[::-1], strict=True) if on)
+    if reads is Reads.FIXED:
+        return tuple(value for value in node.inputs if not is_inexact(graph.avals[value]))
+    return ()

@@ -1,0 +1,57 @@
+"""What the model expects of a recipe, and which of several estimates are worth keeping."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Estimate(NamedTuple):
+    """Each field is a number, or for many estimates at once, an array of them."""
+
+    kept: Any = 0.0  # Bytes held from its forward pass until its backward pass.
+    peak: Any = 0.0  # The most bytes held at once, `kept` included.
+    seconds: Any = 0.0  # Time beyond the plain program's.
+    flops: Any = 0.0  # Matmul and convolution FLOPs beyond the plain program's.
+
+    def then(self, later: "Estimate") -> "Estimate":
+        """This, followed by `later`. Both passes of `later` run while this one's `kept` waits."""
+        return Estimate(
+            kept=self.kept + later.kept,
+            peak=np.maximum(self.peak, self.kept + later.peak),
+            seconds=self.seconds + later.seconds,
+            flops=self.flops + later.flops,
+        )
+
+    def plus(self, *, kept: Any = 0, peak: Any = 0, seconds: Any = 0, flops: Any = 0) -> "Estimate":
+        return Estimate(
+            self.kept + kept, self.peak + peak, self.seconds + seconds, self.flops + flops
+        )
+
+    def at(self, *index: Any) -> "Estimate":
+        """Some of many estimates."""
+        return Estimate(self.kept[index], self.peak[index], self.seconds[index], self.flops[index])
+
+    @staticmethod
+    def stack(estimates: "list[Estimate]") -> "Estimate":
+        """Single estimates, as one of arrays."""
+        return Estimate(*np.array(estimates, float).reshape(-1, len(Estimate._fields)).T)
+
+    def unstack(self) -> "list[Estimate]":
+        return [Estimate(*numbers) for numbers in np.array(self).T.tolist()]
+
+
+def frontier(size: np.ndarray, seconds: np.ndarray, most: int) -> np.ndarray:
+    """The Pareto frontier: the indices of the points that none beats in both size and time,
+    leanest first. If there are more than `most`, they are thinned evenly in the log of size."""
+    size = size - min(size.min(), 0)  # Offloading its input, a span keeps less than nothing.
+    tie_break = 1 + 1e-9 * seconds / (seconds.max() + 1e-30)  # Of equal sizes, the faster is first.
+    order = np.argsort(size * tie_break)
+    times = seconds[order]
+    is_faster_than_all_leaner = np.append(True, times[1:] < np.minimum.accumulate(times)[:-1])
+    best = order[is_faster_than_all_leaner]
+    if len(best) <= most:
+        return best
+    logs = np.log1p(size[best])
+    marks = np.linspace(logs[0], logs[-1], most)
+    last_within_mark = np.maximum(np.searchsorted(logs, marks, side="right") - 1, 0)
+    return best[np.unique(last_within_mark)]

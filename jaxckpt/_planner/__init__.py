@@ -1,1 +1,0 @@
-"""From a graph to a recipe for recomputation, and from a recipe to a function again."""

@@ -1,0 +1,128 @@
+"""When a choice fails to become a program: finding the part at fault, and searching without it."""
+
+import bisect
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from jaxckpt._errors import JaxckptError
+from jaxckpt._ir.faults import PlannerWarning
+from jaxckpt._ir.graph import Graph
+from jaxckpt._search.lever import Lever, Recipe, SpanLever
+from jaxckpt._search.variant import Choice, Variant
+
+T = TypeVar("T")
+Fails = Callable[[Recipe], bool]
+
+
+class BrokenChoice(Exception):
+    """Building the program of `choice` raised `error`. `build` tries that for any other."""
+
+    def __init__(self, choice: Choice, error: Exception, build: Callable[[Choice], object]) -> None:
+        super().__init__(error)
+        self.choice, self.error, self.build = choice, error, build
+
+    def fails(self, choice: Choice) -> bool:
+        try:
+            self.build(choice)
+        except PlannerWarning:
+            raise
+        except Exception:
+            return True
+        return False
+
+
+def built(choice: Choice, build: Callable[[Choice], T]) -> T:
+    """`build(choice)`, with a failure marked for `despite_faults`."""
+    try:
+        return build(choice)
+    except PlannerWarning:
+        raise
+    except Exception as error:
+        raise BrokenChoice(choice, error, build) from error
+
+
+def despite_faults(
+    attempt: Callable[[], T], plain: Choice, graph_for: Callable[[Choice], Graph]
+) -> T:
+    """`attempt()`, again and again with ever more banned, until no choice that it makes is broken.
+    `graph_for` gives the graph that a choice's recipe refers to."""
+    while True:
+        try:
+            return attempt()
+        except BrokenChoice as raised:
+            broken = raised  # Blamed outside this block, so that the user's error has no context.
+        _blame(broken, plain, graph_for)
+
+
+def _blame(broken: BrokenChoice, plain: Choice, graph_for: Callable[[Choice], Graph]) -> None:
+    """Ban the cause and warn. If the plain program fails too, the error is the user's."""
+    choice = broken.choice
+    if choice == plain or broken.fails(plain):
+        raise broken.error
+    if (variant := _variant_at_fault(broken, plain, graph_for)) is not None:
+        if isinstance(broken.error, JaxckptError):  # It tells the user what to change.
+            raise broken.error
+        graph = graph_for(plain)
+        graph.faults.ban(variant.activity)
+        graph.faults.report(variant.activity, graph.nodes, broken.error)
+    else:
+        _blame_lever(
+            broken,
+            graph_for(choice),
+            choice.recipe,
+            lambda recipe: broken.fails(choice._replace(recipe=recipe)),
+        )
+
+
+def _variant_at_fault(
+    broken: BrokenChoice, plain: Choice, graph_for: Callable[[Choice], Graph]
+) -> Variant[Any] | None:
+    """One without which the choice can be built, or any if they fail with no recipe at all."""
+    choice = broken.choice
+    chosen = [variant for variant in choice.variants if variant not in plain.variants]
+    if not chosen:
+        return None
+    fail_alone = not choice.recipe or broken.fails(choice._replace(recipe=()))
+    for variant in chosen:
+        others = tuple(each for each in choice.variants if each != variant)
+        without = Choice(() if fail_alone else choice.recipe, others)
+        recipe_applies = fail_alone or graph_for(without) is graph_for(choice)
+        if recipe_applies and not broken.fails(without):
+            return variant
+    return chosen[-1] if fail_alone else None
+
+
+def _blame_lever(broken: BrokenChoice, graph: Graph, recipe: Recipe, fails: Fails) -> None:
+    """Bisect `recipe` down to one lever, and then look within that one."""
+    while len(recipe) > 1:
+        first, second = recipe[: len(recipe) // 2], recipe[len(recipe) // 2 :]
+        recipe = first if fails(first) else second
+    (lever,) = recipe
+    inner = lever.inner_recipes()
+    bare = lever.with_inner_recipes([()] * len(inner))
+    if bare != lever and not fails((bare,)):
+        for index, held in enumerate(inner):
+
+            def fails_within(recipe: Recipe, index: int = index) -> bool:
+                alone = [recipe if at == index else () for at in range(len(inner))]
+                return fails((lever.with_inner_recipes(alone),))
+
+            if held.recipe and fails_within(held.recipe):
+                within = graph if held.body is None else graph.nodes[lever.start].bodies[held.body]
+                return _blame_lever(broken, within, held.recipe, fails_within)
+
+    node = graph.nodes[_last_needed(bare, fails)]
+    graph.faults.ban(lever.activity, node)
+    return graph.faults.report(lever.activity, [node], broken.error)
+
+
+def _last_needed(lever: Lever, fails: Fails) -> int:
+    """The node that a lever must reach in order to fail."""
+    if not isinstance(lever, SpanLever):
+        return lever.start
+
+    def fails_up_to(last: int) -> bool:
+        return fails((dataclasses.replace(lever, stop=last + 1),))
+
+    return lever.start + bisect.bisect_left(lever.span[:-1], True, key=fails_up_to)

@@ -1,0 +1,86 @@
+"""The model's candidates for a whole program: each variant's frontier of recipes."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from jaxckpt._errors import JaxckptError
+from jaxckpt._ir.faults import PlannerWarning
+from jaxckpt._model.costs import Profile
+from jaxckpt._model.graph_model import Context, Limits
+from jaxckpt._search.graph_search import Search
+from jaxckpt._search.lever import Option, uses
+from jaxckpt._search.problem import Candidate, Problem, Variants
+from jaxckpt._search.variant import Stage, Variant
+
+
+class Candidates:
+    """The plain program's FLOPs limit the extra work, and its temporaries correct the model."""
+
+    def __init__(self, problem: Problem, plain_flops: int, plain_temporaries: int) -> None:
+        self._problem = problem
+        self._plain_flops, self._plain_temporaries = plain_flops, plain_temporaries
+        self._faults = problem.profile.graph.faults
+        hardware = problem.program.target.hardware
+        self._levers = [each for each in problem.levers if each.suits(hardware)]
+        self._fallbacks = tuple(
+            each
+            for each in self._levers
+            if each.is_fallback and not self._faults.bans(each.activity)
+        )
+        self._options: dict[tuple[Profile, int, bool], list[Option]] = {}
+
+    def usual(self, more: Variants = ()) -> list[Candidate]:
+        """Those with no fallback, but for the variants in `more`."""
+        return list(self._find(more, with_fallback_levers=False))
+
+    def with_fallback_levers(self, more: Variants = ()) -> list[Candidate]:
+        """Those that use one of the fallback levers, beside any others."""
+        found = self._find(more, with_fallback_levers=True) if self._fallbacks else ()
+        return [each for each in found if uses(each.choice.recipe, self._fallbacks)]
+
+    def combinations(self, stage: Stage) -> list[Variants]:
+        """Each way to use some of the variants of `stage`. The first uses none."""
+        kinds = (kind for kind in self._problem.variants if kind.stage is stage)
+        ways = itertools.product(*([None, *self._alternatives(kind)] for kind in kinds))
+        return [tuple(variant for variant in way if variant is not None) for way in ways]
+
+    def _alternatives(self, kind: type[Variant[Any]]) -> list[Variant[Any]]:
+        problem = self._problem
+        if self._faults.bans(kind.activity) or any(type(each) is kind for each in problem.given):
+            return []
+        try:
+            found = list(kind.alternatives(problem.program_for(problem.given)))
+            for variant in found:
+                variant.estimate(problem.program_for(problem.in_order([*problem.given, variant])))
+        except (JaxckptError, PlannerWarning):  # These tell the user what to change.
+            raise
+        except Exception as error:
+            self._faults.report(kind.activity, problem.profile.graph.nodes, error)
+            return []
+        return found
+
+    def _find(self, more: Variants, with_fallback_levers: bool) -> Iterator[Candidate]:
+        problem = self._problem
+        for usual in self.combinations(Stage.USUAL):
+            variants = problem.in_order([*problem.given, *usual, *more])
+            for option in self._frontier(variants, with_fallback_levers):
+                if all(variant.suits(option.recipe) for variant in (*usual, *more)):
+                    yield problem.candidate(option, variants)
+
+    def _frontier(self, variants: Variants, with_fallback_levers: bool) -> list[Option]:
+        program = self._problem.program_for(variants)
+        profile = program.profile  # This traces the loss, so an error here is the user's.
+        key = (profile, program.microbatches, with_fallback_levers)
+        if key not in self._options:
+            levers = [each for each in self._levers if with_fallback_levers or not each.is_fallback]
+            most_flops = self._plain_flops / program.microbatches
+            limits = Limits(program.target.hardware, most_flops, program.devices)
+            context = Context(
+                holds_gradients=not program.returns_gradients,
+                plain_peak=self._plain_temporaries if profile is self._problem.profile else None,
+            )
+            options = Search(levers, limits).options(profile, context)
+            may_recompute = self._problem.may_recompute and profile.closure is None
+            self._options[key] = [each for each in options if may_recompute or not each.recipe]
+        return self._options[key]

@@ -1,0 +1,164 @@
+"""Compiling a choice's program, and reading its memory from the compiler."""
+
+import contextlib
+import dataclasses
+import time
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr
+
+from jaxckpt import _compat
+from jaxckpt._common import error_text
+from jaxckpt._ir.equations import equations_of, live_flops
+from jaxckpt._ir.graph import nbytes
+from jaxckpt._search.blame import built
+from jaxckpt._search.lever import Recipe
+from jaxckpt._search.measurements import Measurements, Memory
+from jaxckpt._search.problem import Problem
+from jaxckpt._search.variant import Choice, Program
+from jaxckpt._targets.target import Target
+
+_SMALL_CONSTANT = 1024  # No JAX release counts closed-over arrays as small as this.
+
+
+class Listing:
+    """A compiled program as scheduled HLO, for pictures. It is not cached on disk, because an edit
+    that only moves the user's lines would leave it stale."""
+
+    def __init__(self, lowered: jax.stages.Lowered, options: dict[str, Any]) -> None:
+        self._lowered, self._options = lowered, options
+        self._packed: bytes | None = None
+
+    def compile(self) -> jax.stages.Compiled:
+        compiled = self._lowered.compile(self._options)
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not every back end gives one.
+            if text := compiled.as_text():
+                self._packed = zlib.compress(text.encode(), 1)
+        return compiled
+
+    def text(self, may_compile: bool) -> str | None:
+        """None if it is not at hand, or if the compiler refuses the program."""
+        if self._packed is None and may_compile:
+            try:
+                self.compile()
+            except jax.errors.JaxRuntimeError as error:
+                if not error_text.is_out_of_memory(error):
+                    raise
+        return None if self._packed is None else zlib.decompress(self._packed).decode()
+
+
+class Compiler:
+    """Measures the choices for a problem, and puts what it finds into `measurements`."""
+
+    def __init__(self, problem: Problem, on_compile: Callable[[], object] = lambda: None) -> None:
+        self._problem, self._on_compile = problem, on_compile
+        plain = problem.program_for(problem.given)
+        traced, target = plain.trace(()), plain.target
+        self.plain_flops = live_flops(traced.jaxpr)
+        # The program asks to offload on a back end where that saves nothing.
+        self.offloads_in_vain = (
+            _moves_to_host(traced.jaxpr) and not target.hardware.host_bytes_per_second
+        )
+        self._uncounted = plain.held_bytes + _uncounted_bytes(traced.jaxpr)
+        # By program, since a variant that only sets options for the compiler leaves that as it is.
+        self._lowered: dict[tuple[Program, Recipe], jax.stages.Lowered] = {
+            (plain, ()): traced.lower()
+        }
+        module: Any = self._lowered[plain, ()].compiler_ir()
+        # The values of large constants do not change memory, and would be slow to print.
+        text = module.operation.get_asm(large_elements_limit=64, large_resource_limit=64)
+        self._has_barriers = "optimization_barrier" in text
+        compiler = target.name, target.devices[0].client.platform_version, target.final_options
+        fingerprint = plain.profile.graph.fingerprint
+        self.measurements = Measurements(text, fingerprint, self._uncounted, compiler)
+        self._listings: dict[Choice, Listing] = {}
+        self._executables: dict[Choice, jax.stages.Compiled] = {}
+
+    def measure(self, choice: Choice) -> Memory:
+        """It compiles only what has not been measured before."""
+        memory = self.measurements.get(choice)
+        if memory is None:
+            self._on_compile()
+            is_plain = choice == self._problem.plain  # Its errors are the user's own.
+            memory, seconds = self._compile(choice) if is_plain else built(choice, self._compile)
+            self.measurements.put(choice, memory, seconds)
+        return memory
+
+    def lower(self, choice: Choice) -> jax.stages.Lowered:
+        program = self._problem.program_for(choice.variants)
+        if (program, choice.recipe) not in self._lowered:
+            self._lowered[program, choice.recipe] = program.trace(choice.recipe).lower()
+        return self._lowered[program, choice.recipe]
+
+    def listing(self, choice: Choice) -> Listing:
+        if choice not in self._listings:
+            options = self._target(choice).probe_options | _variant_options(choice)
+            self._listings[choice] = Listing(self.lower(choice), options)
+        return self._listings[choice]
+
+    def executable(self, choice: Choice) -> jax.stages.Compiled:
+        """The program of `choice`, compiled to be run."""
+        options = self._target(choice).final_options | _variant_options(choice)
+        return self._executables.get(choice) or self.lower(choice).compile(options)
+
+    def options_for_user(self, choice: Choice) -> dict[str, Any]:
+        """What the user's outermost `jit` must be given."""
+        return self._target(choice).compiler_options | _variant_options(choice)
+
+    def _target(self, choice: Choice) -> Target:
+        has_barriers = self._has_barriers or bool(choice.recipe)
+        return dataclasses.replace(self._problem.program.target, has_barriers=has_barriers)
+
+    def _compile(self, choice: Choice) -> tuple[Memory, float]:
+        """Its memory, and the seconds that compiling took."""
+        listing, target = self.listing(choice), self._target(choice)
+        started = time.perf_counter()
+        try:
+            compiled = listing.compile()
+        except jax.errors.JaxRuntimeError as error:
+            if not error_text.is_out_of_memory(error):
+                raise
+            return self._refused(error), 0
+        if target.probe_options == target.final_options:
+            self._executables[choice] = compiled
+        return self._memory(compiled), time.perf_counter() - started
+
+    def _memory(self, compiled: jax.stages.Compiled) -> Memory:
+        sizes: Any = compiled.memory_analysis()
+        temporaries, aliased = sizes.temp_size_in_bytes, sizes.alias_size_in_bytes
+        fixed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + self._uncounted
+        host = sizes.host_argument_size_in_bytes + sizes.host_output_size_in_bytes
+        host += sizes.host_temp_size_in_bytes - sizes.host_alias_size_in_bytes
+        return Memory(fixed + temporaries - aliased, temporaries, aliased, host)
+
+    def _refused(self, refusal: Exception) -> Memory:
+        """The compiler's own account, or at least more than the device holds."""
+        program = self._problem.program
+        fixed = program.fixed_bytes + self._uncounted
+        too_much = program.target.hardware.memory_bytes + 1 - fixed
+        temporaries = max(error_text.bytes_asked_for(refusal), too_much, 1)
+        return Memory(fixed + temporaries, temporaries, refused=True)
+
+
+def _variant_options(choice: Choice) -> dict[str, Any]:
+    return {k: v for variant in choice.variants for k, v in variant.compiler_options.items()}
+
+
+def _moves_to_host(closed: Any) -> bool:
+    transfers = (eqn for eqn in equations_of(closed) if eqn.primitive.name == "device_put")
+    return any("host" in str(eqn.params["devices"]).lower() for eqn in transfers)
+
+
+def _uncounted_bytes(closed: Any) -> int:
+    """The closed-over arrays that `memory_analysis()` leaves out."""
+    if _compat.counts_closed_over_arrays():
+        return 0
+    _, arrays = _compat.open_jaxpr(closed)
+    for eqn in equations_of(closed):
+        for param in _compat.params_of(eqn).values():
+            arrays += param.consts if isinstance(param, ClosedJaxpr) else ()
+    sizes = {id(array): nbytes(array) for array in arrays}
+    return sum(size for size in sizes.values() if size > _SMALL_CONSTANT)

@@ -1,0 +1,101 @@
+"""From a budget to a choice that the compiler has confirmed."""
+
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxckpt._common.sizes import Budget
+from jaxckpt._model.estimate import Estimate
+from jaxckpt._search.blame import despite_faults
+from jaxckpt._search.candidates import Candidates
+from jaxckpt._search.compiler import Compiler
+from jaxckpt._search.ladder import Ladder
+from jaxckpt._search.problem import Candidate, Problem
+from jaxckpt._search.variant import Choice, Stage
+
+_WORTH_A_FALLBACK = 0.95  # For the least memory, a fallback must buy more than a few bytes.
+
+
+class Decision(NamedTuple):
+    """A choice, with the compiler that can still measure it or make it ready to run."""
+
+    choice: Choice
+    overhead: float
+    budget: int | None  # In bytes. None for "min", and where there is no budget.
+    problem: Problem
+    compiler: Compiler
+
+
+def fit(problem: Problem, budget: Budget) -> Decision:
+    """The fastest choice found within `budget`, or else the leanest."""
+    from tqdm import tqdm
+
+    limit = None if budget == "min" else problem.device_budget() if budget == "device" else budget
+    with tqdm(
+        desc="jaxckpt: planning",
+        bar_format="{desc}, compilation {n} [{elapsed}]",
+        disable=not (sys.stderr and sys.stderr.isatty()),
+        delay=1e-6,  # Nothing shows unless something is compiled.
+        mininterval=0,
+        miniters=1,
+        leave=False,
+    ) as progress:
+        compiler = Compiler(problem, on_compile=progress.update)
+        best = despite_faults(
+            lambda: _best(problem, compiler, limit), problem.plain, problem.graph_for
+        )
+    return Decision(best.choice, problem.overhead(best), limit, problem, compiler)
+
+
+def _best(problem: Problem, compiler: Compiler, limit: int | None) -> Candidate:
+    plain = compiler.measure(problem.plain)
+    if limit is not None and plain.fits(limit):
+        return Candidate(Estimate(), problem.plain)
+    candidates = Candidates(problem, compiler.plain_flops, plain.temporaries)
+    best, ladders = None, list[Ladder]()
+    for least_seconds, pool in _pools(candidates):
+        if best is None or least_seconds < best.estimate.seconds:
+            ladders.append(Ladder(pool, compiler.measure, optional=bool(ladders)))
+            best = None if limit is None else ladders[-1].improve(best, limit)
+    if best is not None:
+        return best
+    return _with_last_resorts(_least(ladders, compiler), candidates, problem, compiler)
+
+
+def _pools(candidates: Candidates) -> Iterator[tuple[float, list[Candidate]]]:
+    """Ever more drastic sets of candidates, each with the least time that its new ones add: the
+    usual ones, then those with a fallback lever, then all again in each fallback variant."""
+    usual = candidates.usual()
+    yield 0, usual
+    if fallbacks := candidates.with_fallback_levers():
+        plain = [candidate for candidate in usual if not candidate.estimate.seconds]
+        yield _least_seconds(fallbacks), plain + fallbacks
+    for variants in candidates.combinations(Stage.FALLBACK)[1:]:
+        if pool := candidates.usual(variants) + candidates.with_fallback_levers(variants):
+            yield _least_seconds(pool), pool
+
+
+def _least_seconds(pool: list[Candidate]) -> float:
+    return min(candidate.estimate.seconds for candidate in pool)
+
+
+def _least(ladders: list[Ladder], compiler: Compiler) -> Candidate:
+    best = ladders[0].least()
+    for other in (ladder.least() for ladder in ladders[1:]):
+        enough = _WORTH_A_FALLBACK * compiler.measure(best.choice).peak
+        best = other if compiler.measure(other.choice).peak < enough else best
+    return best
+
+
+def _with_last_resorts(
+    least: Candidate, candidates: Candidates, problem: Problem, compiler: Compiler
+) -> Candidate:
+    """`least`, with whichever of them the compiler finds to need less still."""
+    best, recipe = least.choice, least.choice.recipe
+    for more in candidates.combinations(Stage.LAST_RESORT)[1:]:
+        if all(variant.suits(recipe) for variant in more):
+            choice = Choice(recipe, problem.in_order([*least.choice.variants, *more]))
+            if compiler.measure(choice).peak < compiler.measure(best).peak:
+                best = choice
+    compiler.measure(best)  # So that a fault in it is met while the search can still go on.
+    return least._replace(choice=best)

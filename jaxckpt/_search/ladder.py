@@ -1,0 +1,125 @@
+"""Finding the fastest recipe that really fits, in few compilations.
+
+The model's frontier is thinned to a ladder that does not depend on the budget: rungs from the plain
+program down to the leanest, of which every few are stations. A budget walks from station to station
+until one fits and the next faster does not, then tries the rungs between those two, corrected by
+the model's error at the station. Every test on the way is one that a larger budget passes too, so a
+larger budget never ends on a slower rung, however unevenly the compiler behaves.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from jaxckpt._model.estimate import Estimate, frontier
+from jaxckpt._search.measurements import Memory
+from jaxckpt._search.problem import Candidate
+from jaxckpt._search.variant import Choice
+
+_STATION_RATIO = 1.2  # In memory, from one station to the next. So rungs are about 5% apart.
+_FEWEST_STATIONS = 6
+_RUNGS_PER_STATION = 4
+_MOST_TRIES_FOR_LEAST = 5
+# An error is the compiled temporaries over the modelled ones. These are typical of the benchmarks.
+_LEAST_ERROR, _USUAL_ERROR, _LARGE_ERROR = 0.9, 1.08, 1.1
+
+
+def pareto_candidates(pool: Sequence[Candidate]) -> list[Candidate]:
+    """Those that none beats in both memory and time, leanest first."""
+    estimates = Estimate.stack([candidate.estimate for candidate in pool])
+    return [pool[at] for at in frontier(estimates.peak, estimates.seconds, len(pool))]
+
+
+def model_scale(compiled: Memory, plain: Candidate) -> float:
+    """Where the compiler needs less than the model (sharded values, say), it does throughout."""
+    return min(compiled.temporaries / max(plain.estimate.peak, 1), 1)
+
+
+class Ladder:
+    def __init__(
+        self, pool: Sequence[Candidate], measure: Callable[[Choice], Memory], optional: bool = False
+    ) -> None:
+        """The fastest of `pool` recomputes nothing. An `optional` ladder is tried after another,
+        and only its rungs that the model gives a chance are compiled."""
+        self._least_error = _LEAST_ERROR if optional else 0.0
+        *others, fastest = candidates = pareto_candidates(pool)
+        self._measure, self._leanest = measure, candidates[0]
+        plain = measure(fastest.choice)
+        self._fixed = plain.peak - plain.temporaries
+        self._scale = model_scale(plain, fastest)
+
+        def height(candidate: Candidate) -> float:
+            return math.log(max(candidate.estimate.peak, 1) / max(self._leanest.estimate.peak, 1))
+
+        station_height = min(math.log(_STATION_RATIO), height(fastest) / _FEWEST_STATIONS) or 1
+        # Of the candidates that round to one level, the fastest comes last and makes the rung.
+        by_level = {
+            int(_RUNGS_PER_STATION * height(candidate) / station_height + 0.5): candidate
+            for candidate in others
+        }
+        levels = sorted(by_level, reverse=True)
+        self._rungs = [fastest, *(by_level[level] for level in levels)]
+        # A station is the leanest rung of its group of levels, named by its index among the rungs.
+        stations = {level // _RUNGS_PER_STATION: rung for rung, level in enumerate(levels, 1)}
+        self._stations = [0, *stations.values()]
+
+    def least(self) -> Candidate:
+        """The candidate that needs the least memory."""
+        rung = self._stations[self._least_station()]
+        peak = self._memory(rung).peak
+        # The last rung is the fastest of several. Where the model is off, try the leanest of them.
+        is_off = peak > self._expect(len(self._rungs) - 1, _LARGE_ERROR)
+        if is_off and self._measure(self._leanest.choice).peak < peak:
+            return self._leanest
+        return self._rungs[rung]
+
+    def improve(self, best: Candidate | None, budget: int) -> Candidate | None:
+        """The faster of `best` and what is found within `budget`."""
+        if best is None:
+            return self.fit(budget)
+        seconds = best.estimate.seconds
+        faster = (at for at, rung in enumerate(self._rungs) if rung.estimate.seconds < seconds)
+        if all(self._expect(at, self._least_error) > budget for at in faster):
+            return best
+        return min(best, self.fit(budget) or best, key=lambda candidate: candidate.estimate.seconds)
+
+    def fit(self, budget: int) -> Candidate | None:
+        """The fastest candidate found within `budget`, or None."""
+        stations, last = self._stations, len(self._stations) - 1
+        likely = (s for s in range(1, last) if self._expect(stations[s], _USUAL_ERROR) <= budget)
+        station = next(likely, last)
+        while station < last and not self._memory(stations[station]).fits(budget):
+            station += 1
+        if station == last:
+            station = self._least_station()
+            if not self._memory(stations[station]).fits(budget):
+                return None
+        while station and self._fits(stations[station - 1], budget, stations[station]):
+            station -= 1
+        known = stations[station]
+        between = range(stations[station - 1] + 1 if station else 0, known)
+        return self._rungs[next((at for at in between if self._fits(at, budget, known)), known)]
+
+    def _least_station(self) -> int:
+        """The leanest station, unless the model is so wrong there that a faster one may beat it."""
+        peaks = {0: self._memory(0).peak}
+        for station in range(len(self._stations) - 1, 0, -1)[:_MOST_TRIES_FOR_LEAST]:
+            rung, best = self._stations[station], min(peaks, key=peaks.__getitem__)
+            if len(peaks) > 1 and (
+                self._expect(rung, _LARGE_ERROR) >= peaks[best] or best > station + 2
+            ):
+                break
+            peaks[station] = self._memory(rung).peak
+        return min(sorted(peaks), key=peaks.__getitem__)
+
+    def _fits(self, rung: int, budget: int, known: int) -> bool:
+        """Whether `rung` fits. It is compiled only if the error at the `known` rung gives hope."""
+        modelled = self._scale * self._rungs[known].estimate.peak
+        error = max(self._memory(known).temporaries / max(modelled, 1), self._least_error)
+        return self._expect(rung, error) <= budget and self._memory(rung).fits(budget)
+
+    def _memory(self, rung: int) -> Memory:
+        return self._measure(self._rungs[rung].choice)
+
+    def _expect(self, rung: int, error: float) -> float:
+        """The peak that `rung` would compile to, if the model had this `error` there."""
+        return self._fixed + error * self._scale * self._rungs[rung].estimate.peak

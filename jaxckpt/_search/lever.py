@@ -1,0 +1,185 @@
+"""The interface of a lever: a way to trade time for memory on some nodes of a graph.
+
+A lever is a frozen dataclass of plain data. The class offers moves to the search, and an instance
+is one use of it, at one place, which can run, report and be stored. A recipe lists such uses.
+To add one, subclass `SpanLever` or `NodeLever`, and name it in `_levers/__init__.py`.
+"""
+
+import abc
+import dataclasses
+import enum
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._ir.interpreter import Values, run_nodes
+from jaxckpt._model.costs import Cost, Profile
+from jaxckpt._model.estimate import Estimate, frontier
+from jaxckpt._model.graph_model import Enclosure, GraphModel
+from jaxckpt._search.chain import Moves, MoveTable
+from jaxckpt._targets.hardware import Hardware
+
+Recipe: TypeAlias = tuple["Lever", ...]  # In order. Nodes that none of them covers run as they are.
+Remark: TypeAlias = tuple[str, str]  # A line of a report: a heading of one word or none, and text.
+
+
+class Option(NamedTuple):
+    estimate: Estimate
+    recipe: Recipe
+
+
+class Site(NamedTuple):
+    """A node with bodies, as the search shows it to a lever."""
+
+    at: int
+    node: Node
+    cost: Cost
+    body_options: Callable[[Profile], list[Option]]  # The frontier of a body, leanest first.
+    may_repeat: Callable[[Profile], bool]  # Whether all of a body may run again.
+
+
+class InnerRecipe(NamedTuple):
+    """A recipe that a lever holds."""
+
+    recipe: Recipe
+    body: int | None = None  # Which of the node's bodies it is for, or None for the lever's span.
+    # How often it runs. With several numbers, it is in nested loops that each run it again.
+    trips: tuple[int, ...] = (1,)
+
+
+class Fate(enum.StrEnum):
+    """What becomes of a value that the backward pass needs."""
+
+    KEPT = enum.auto()
+    OFFLOADED = enum.auto()
+    RECOMPUTED = enum.auto()
+    SLICED = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Lever(abc.ABC):
+    start: int  # Its first node.
+
+    activity: ClassVar[str]  # For warnings and bans: "jaxckpt failed while ...".
+    # Its name in plan files. Its fields are stored by theirs, so a new one needs a default.
+    stored_as: ClassVar[str]
+    stored_parts: ClassVar[tuple[type, ...]] = ()  # The named tuples that its fields hold.
+    is_fallback: ClassVar[bool] = (
+        False  # It joins only a second search, for when the first is slow.
+    )
+    follows_thresholds: ClassVar[bool] = False  # It is also used when there is no budget.
+
+    @property
+    @abc.abstractmethod
+    def span(self) -> range:
+        """The nodes that it covers."""
+
+    # Its moves in the search. A lever has any of these three kinds.
+
+    @classmethod
+    def span_moves(cls, model: GraphModel, start: int) -> Iterable[Moves]:
+        """Moves from the cut `start` that hold no other lever."""
+        return ()
+
+    @classmethod
+    def node_options(cls, site: Site) -> list[Option]:
+        """Ways to run one node that has bodies. The estimates are for that node alone."""
+        return []
+
+    @classmethod
+    def enclosing_moves(
+        cls, model: GraphModel, table: MoveTable, table_within: Callable[[Enclosure], MoveTable]
+    ) -> Iterable[Moves]:
+        """Moves that hold a chain of other moves. Each joins `table` as it is yielded, after those
+        of the levers listed later. `table_within` makes a table of the first two kinds alone."""
+        return ()
+
+    @classmethod
+    def suits(cls, hardware: Hardware) -> bool:
+        """Whether it can save memory on this hardware at all."""
+        return True
+
+    # Running it.
+
+    @abc.abstractmethod
+    def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
+        """Run its span, and add to `values` whatever is read after it. Without `needs_barrier`, a
+        loop's trips already keep the span apart from its recomputation."""
+
+    def inner_recipes(self) -> list[InnerRecipe]:
+        return []
+
+    def with_inner_recipes(self, recipes: Sequence[Recipe]) -> Self:
+        """A copy, with these in place of its `inner_recipes`."""
+        return self
+
+    # Reporting it.
+
+    @classmethod
+    def summary(cls, recipe: Recipe) -> Iterable[Remark]:
+        """What to say of all its uses in `recipe` together."""
+        return ()
+
+    def remarks(self, profile: Profile, place: Callable[[Node], str]) -> Iterable[Remark]:
+        """What to say of this use. `place` names the user's line for a node."""
+        return ()
+
+    def fates(self, profile: Profile) -> Mapping[int, Fate]:
+        """For the values of its span that are not simply recomputed."""
+        return {}
+
+
+@dataclasses.dataclass(frozen=True)
+class SpanLever(Lever):
+    """A lever whose backward pass runs the nodes from `start` to `stop` again, or some of them."""
+
+    stop: int
+
+    @property
+    def span(self) -> range:
+        return range(self.start, self.stop)
+
+
+@dataclasses.dataclass(frozen=True)
+class NodeLever(Lever):
+    """A lever that builds the node at `start` again, around bodies with recipes of their own."""
+
+    @property
+    def span(self) -> range:
+        return range(self.start, self.start + 1)
+
+    @abc.abstractmethod
+    def rebuild(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+        """The node's results."""
+
+    def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
+        def apply(at: int, operands: list[Any]) -> Sequence[Any]:
+            node = graph.nodes[at]
+            if not node.bodies:  # Within a slice, the node may have run before the loop.
+                return graph.apply(at, operands)
+            with node.context(), node.eqn.ctx.manager:
+                return self.rebuild(node, operands)
+
+        run_nodes(graph, self.span, values, apply)
+
+
+def all_levers(recipe: Recipe) -> Iterator[Lever]:
+    """Those of `recipe`, and all that they hold."""
+    for lever in recipe:
+        yield lever
+        for inner in lever.inner_recipes():
+            yield from all_levers(inner.recipe)
+
+
+def uses(recipe: Recipe, kind: type[Lever] | tuple[type[Lever], ...]) -> bool:
+    return any(isinstance(lever, kind) for lever in all_levers(recipe))
+
+
+def best_options(
+    options: Sequence[Option], size: Callable[[Estimate], Any], most: int
+) -> list[Option]:
+    """The `frontier` of `options`, by the `size` of their estimates."""
+    estimates = Estimate.stack([option.estimate for option in options])
+    return [options[at] for at in frontier(np.asarray(size(estimates)), estimates.seconds, most)]

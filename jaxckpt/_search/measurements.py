@@ -1,0 +1,117 @@
+"""The compiler's verdicts on choices. The search is quick and repeatable, and compiling is slow, so
+these are what is cached on disk."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jaxlib
+import platformdirs
+
+from jaxckpt._search.variant import Choice
+
+DIRECTORY_VARIABLE = "JAXCKPT_CACHE_DIR"
+_MILLISECONDS = "milliseconds"  # The entry for how long the latest compilation took.
+
+# The code that decides what program a choice becomes, and how its memory is read. The plain
+# program's own text is part of the key, and the model and the search only decide what is tried.
+_CODE_OF_PROGRAMS = [
+    *(f"{folder}/*.py" for folder in ("_ir", "_slicing", "_levers", "_variants", "_step", "_sync")),
+    *(f"_common/{name}.py" for name in ("barriers", "dtypes", "trees", "varying")),
+    *(f"_search/{name}.py" for name in ("compiler", "gradient", "lever", "rewrite")),
+    "_compat.py",
+    "_update.py",
+]
+
+
+class Memory(NamedTuple):
+    """One compiled program's, in bytes."""
+
+    peak: int  # What a budget is compared with.
+    temporaries: int
+    aliased: int = 0  # Results that take the place of donated arguments.
+    host: int = 0
+    refused: bool = False  # The compiler ran out of device memory, and `peak` is its own account.
+
+    def fits(self, budget: int | None) -> bool:
+        return (budget is None or self.peak <= budget) and not self.refused
+
+    def exceeds(self, room: int) -> bool:
+        """Whether it is too much for a device that holds `room` bytes, or 0 if that is unknown."""
+        return self.refused or 0 < room < self.peak
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def files_of_programs() -> list[Path]:
+    package = Path(__file__).parents[1]
+    return sorted(file for pattern in _CODE_OF_PROGRAMS for file in package.glob(pattern))
+
+
+@functools.cache
+def _code_version() -> str:
+    """Changes with any change to that code, released or not."""
+    return digest(*(file.read_bytes() for file in files_of_programs()))
+
+
+class Measurements:
+    """Those of one program, named by `identity`. A file that is damaged or out of reach counts as
+    empty."""
+
+    def __init__(self, *identity: object) -> None:
+        flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+        versions = (_code_version(), jax.__version__, jaxlib.__version__)
+        self._name = digest(identity, os.cpu_count(), flags, versions)
+        directory = os.environ.get(DIRECTORY_VARIABLE, platformdirs.user_cache_dir("jaxckpt"))
+        if jax.process_count() > 1:  # Compilers may confer, so all must compile the same programs.
+            directory = ""
+        self._path = Path(directory).expanduser() / f"{self._name}.json" if directory else None
+        self._entries = self._read()
+        self._assumed: dict[Choice, Memory] = {}
+
+    def get(self, choice: Choice) -> Memory | None:
+        """The memory of `choice`, if it has been measured in this process or an earlier one."""
+        numbers = self._entries.get(digest(choice))
+        return self._assumed.get(choice) if numbers is None else Memory._make(numbers)
+
+    def put(self, choice: Choice, memory: Memory, seconds: float) -> None:
+        """Compiling `choice` took `seconds`."""
+        self._entries[digest(choice)] = list(memory)
+        if not memory.refused:
+            self._entries[_MILLISECONDS] = [round(1000 * seconds)]
+        self._write()
+
+    def assume(self, choice: Choice, memory: Memory) -> None:
+        """Take `memory` for a choice that has not been measured. It is not stored."""
+        self._assumed[choice] = memory
+
+    @property
+    def seconds_to_compile(self) -> float:
+        """How long the latest compilation took, or 0 if there has been none."""
+        return self._entries.get(_MILLISECONDS, [0])[0] / 1000
+
+    def _read(self) -> dict[str, list[int]]:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            stored = json.loads(self._path.read_bytes() if self._path else "{}")
+            if stored["checksum"] == digest(self._name, stored["entries"]):
+                return stored["entries"]
+        return {}
+
+    def _write(self) -> None:
+        if self._path is None:
+            return
+        text = json.dumps({"checksum": digest(self._name, self._entries), "entries": self._entries})
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._path.parent) as scratch:
+                whole = Path(scratch, "entry")
+                whole.write_text(text)
+                whole.replace(self._path)

@@ -1,0 +1,68 @@
+"""The results of planning, which are all that a plan keeps and that reports read."""
+
+import dataclasses
+from typing import Any
+
+from jaxckpt._model.costs import Profile
+from jaxckpt._search.candidates import Candidates
+from jaxckpt._search.compiler import Listing
+from jaxckpt._search.fit import Decision
+from jaxckpt._search.measurements import Measurements, Memory
+from jaxckpt._search.problem import Candidate, Problem
+from jaxckpt._search.variant import Choice, Program, Stage
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Outcome:
+    """It holds no executable, and none of the arrays that the program was traced with."""
+
+    problem: Problem
+    choice: Choice
+    overhead: float
+    budget: int | None
+    compiler_options: dict[str, Any]
+    memory: Memory
+    plain_memory: Memory
+    memory_before_last_resort: Memory
+    room: int  # What the device holds, or 0 if that is not known.
+    offloads_in_vain: bool
+    plain_flops: int
+    measurements: Measurements  # Of the other choices that were tried too.
+    listings: dict[Choice, Listing]  # Of this choice and the plain one.
+
+    @classmethod
+    def of(cls, decision: Decision) -> "Outcome":
+        choice, problem, compiler = decision.choice, decision.problem, decision.compiler
+        usual = tuple(each for each in choice.variants if each.stage is not Stage.LAST_RESORT)
+        return cls(
+            problem=dataclasses.replace(problem, program=problem.program.without_arrays()),
+            choice=choice,
+            overhead=decision.overhead,
+            budget=decision.budget,
+            compiler_options=compiler.options_for_user(choice),
+            memory=compiler.measure(choice),
+            plain_memory=compiler.measure(problem.plain),
+            memory_before_last_resort=compiler.measure(choice._replace(variants=usual)),
+            room=problem.program.target.room,
+            offloads_in_vain=compiler.offloads_in_vain,
+            plain_flops=compiler.plain_flops,
+            measurements=compiler.measurements,
+            listings={each: compiler.listing(each) for each in (problem.plain, choice)},
+        )
+
+    @property
+    def program(self) -> Program:
+        return self.problem.program_for(self.choice.variants)
+
+    @property
+    def profile(self) -> Profile:
+        return self.program.profile
+
+    @property
+    def exceeds_device(self) -> bool:
+        """A plan can fit its budget, and still be too much for the device."""
+        return self.memory.exceeds(self.room)
+
+    def usual_candidates(self) -> list[Candidate]:
+        """What else the model offers. This repeats the search, and compiles nothing."""
+        return Candidates(self.problem, self.plain_flops, self.plain_memory.temporaries).usual()

@@ -1,0 +1,178 @@
+"""A plan as a file, so that it can be made on one machine and used on another.
+
+A lever is stored as its fields under the `kind` that it names, and a variant under its own key. So
+a new one needs no code here. A release that adds one raises `FORMAT`, for earlier ones to refuse.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxckpt._common.files import to_path, write_text
+from jaxckpt._common.sizes import format_bytes
+from jaxckpt._errors import BudgetError, ConfigError
+from jaxckpt._ir.versions import GraphVersion
+from jaxckpt._search.blame import despite_faults
+from jaxckpt._search.compiler import Compiler
+from jaxckpt._search.fit import Decision, fit
+from jaxckpt._search.lever import Lever
+from jaxckpt._search.measurements import Memory, digest
+from jaxckpt._search.outcome import Outcome
+from jaxckpt._search.problem import Problem
+from jaxckpt._search.variant import Choice, Variant
+
+FORMAT = 2  # It added slices and ordered segments. A field that a file lacks takes its default.
+
+Identity = dict[str, Any]  # What a plan was made for, by the names that a refusal uses.
+
+
+def write_plan(path: str | os.PathLike[str], outcome: Outcome, made_for: Identity) -> None:
+    choice = {"kind": "Choice", "recipe": _encode(outcome.choice.recipe)}
+    choice |= {variant.stored_as: variant.to_stored() for variant in outcome.choice.variants}
+    document = {
+        "target": outcome.program.target.name,
+        "made_for": made_for,
+        "budget_bytes": outcome.budget,
+        "overhead": outcome.overhead,
+        "plain": list(outcome.plain_memory),
+        "choice": choice,
+    }
+    text = json.dumps({"jaxckpt_plan": FORMAT, "checksum": _checksum(document), "plan": document})
+    write_text(path, text + "\n", "plan.save")
+
+
+def _encode(item: Any) -> Any:
+    if isinstance(item, Lever):
+        fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+        return {"kind": item.stored_as} | {k: _encode(v) for k, v in fields.items()}
+    if hasattr(item, "_asdict"):
+        return {"kind": type(item).__name__} | {k: _encode(v) for k, v in item._asdict().items()}
+    return [_encode(part) for part in item] if isinstance(item, tuple) else item
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    return digest(json.dumps(document, sort_keys=True))
+
+
+def read_plan(path: str | os.PathLike[str]) -> "PlanFile":
+    file = to_path(path, "saved")
+    name = repr(os.fspath(path))
+    try:
+        stored = json.loads(file.read_bytes())
+        newer, document = stored["jaxckpt_plan"] > FORMAT, stored.get("plan")
+        intact = newer or stored["checksum"] == _checksum(document)
+    except OSError as error:
+        raise ConfigError(f"cannot read the plan {name}: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError, RecursionError):
+        newer = intact = False
+    if newer:
+        raise ConfigError(f"the plan {name} has format {stored['jaxckpt_plan']}. Upgrade jaxckpt.")
+    if not intact:
+        raise ConfigError(f"{name} is damaged, or is not a plan. Make it again with plan.save.")
+    return PlanFile(name, document)
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanFile:
+    name: str  # Quoted, for errors.
+    document: dict[str, Any]
+
+    def choice(
+        self, levers: Sequence[type[Lever]], variants: Sequence[type[Variant[Any]]]
+    ) -> Choice:
+        stored = dict(self.document["choice"])
+        del stored["kind"]
+        recipe = self._decode(stored.pop("recipe", []), levers)
+        found = [kind.from_stored(stored.pop(kind.stored_as, None)) for kind in variants]
+        # Files from before variants had classes name those that they do without, too.
+        for key, value in stored.items():
+            if value and (key, value) != ("microbatches", 1):
+                raise self._unknown(key)
+        return Choice(recipe, tuple(variant for variant in found if variant is not None))
+
+    def _decode(self, item: Any, levers: Sequence[type[Lever]]) -> Any:
+        if isinstance(item, list):
+            return tuple(self._decode(part, levers) for part in item)
+        if not isinstance(item, dict):
+            return item
+        fields = {key: self._decode(value, levers) for key, value in item.items() if key != "kind"}
+        for lever in levers:
+            for part in lever.stored_parts:
+                if part.__name__ == item["kind"]:
+                    return part(**fields)
+            # Two levers may share a name. It is the first that has every field that is in use.
+            own = {field.name for field in dataclasses.fields(lever)}
+            in_use = {key for key, value in fields.items() if value != ()}
+            if lever.stored_as == item["kind"] and in_use <= own:
+                return lever(**{key: value for key, value in fields.items() if key in own})
+        raise self._unknown(item["kind"])
+
+    def _unknown(self, what: str) -> ConfigError:
+        return ConfigError(
+            f"the plan {self.name} uses {what!r}, which is not available here. Upgrade jaxckpt, or "
+            "plan again."
+        )
+
+    def check_made_for(self, identity: Identity, caller: str) -> None:
+        """Raise unless the plan was made for the same value of each thing in `identity`."""
+        made_for = self.document["made_for"]
+        for name in (*identity, *(name for name in made_for if name != "program")):
+            if (then := made_for.get(name, "absent")) != (value := identity.get(name, "absent")):
+                what = f"{name} was {then}, and is {value} here"
+                if name == "program":
+                    what = "the loss has other operations here, or JAX traces it differently"
+                raise ConfigError(
+                    f"{caller}: the plan {self.name} was made for another program or other "
+                    f"shapes: {what}. Plan again for this one."
+                )
+
+    def migrated(
+        self, fingerprint: Callable[[GraphVersion], str]
+    ) -> tuple["PlanFile", GraphVersion]:
+        """The plan for today's graphs, and the version of the graph whose nodes it indexes.
+        `fingerprint` is that of the caller's program, in each version."""
+        made_for = self.document["made_for"]
+        for version in GraphVersion:
+            is_replayed = version is not GraphVersion.MISCUT_HEADS
+            if is_replayed and fingerprint(version) == made_for.get("program"):
+                return self, version
+        with contextlib.suppress(Exception):  # That graph is wrong, and may be beyond making.
+            if fingerprint(GraphVersion.MISCUT_HEADS) == made_for.get("program"):
+                made_for = made_for | {"program": fingerprint(GraphVersion.CURRENT)}
+        return PlanFile(self.name, self.document | {"made_for": made_for}), GraphVersion.CURRENT
+
+    def confirm(self, problem: Problem, budget: object) -> Decision:
+        """The saved plan, compiled once here to see that it still fits: `budget` if that is a size
+        or `"device"`, and otherwise the one that it was made for."""
+        budget = problem.device_budget() if budget == "device" else budget
+        limit = budget if isinstance(budget, int) else self.document["budget_bytes"]
+        decision = self._replayed(problem, limit) or fit(problem, limit or "min")
+        memory, target = decision.compiler.measure(decision.choice), problem.program.target
+        if memory.fits(limit):
+            return decision
+        verdict = "over its budget. Give a larger budget, or plan again"
+        if memory.exceeds(target.room):
+            verdict = "more than the device holds, so no budget works for it there. Plan again"
+        needed = format_bytes(memory.peak, round_up=True)
+        raise BudgetError(
+            f"{problem.caller}: the plan {self.name} was made for {self.document['target']}, and "
+            f"needs {needed} on {target.name}, which is {verdict}.",
+            memory.peak,
+        )
+
+    def _replayed(self, problem: Problem, limit: int | None) -> Decision | None:
+        """None, after a warning, if the plan cannot be built here."""
+        choice, compiler = self.choice(problem.levers, problem.variants), Compiler(problem)
+        untried = [choice]
+
+        def attempt() -> Memory | None:
+            return compiler.measure(untried.pop()) if untried else None
+
+        if despite_faults(attempt, problem.plain, problem.graph_for) is None:
+            return None
+        # The plain program is only reported, so the figure from when the plan was made will do.
+        compiler.measurements.assume(problem.plain, Memory(*self.document["plain"]))
+        return Decision(choice, self.document["overhead"], limit, problem, compiler)

@@ -1,0 +1,88 @@
+"""What is to be planned: a program, and the levers and variants that may be used on it."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jaxckpt._ir.graph import Graph
+from jaxckpt._model.costs import Profile
+from jaxckpt._model.estimate import Estimate
+from jaxckpt._search.lever import Lever, Option
+from jaxckpt._search.variant import Choice, Program, Variant
+
+Variants = tuple[Variant[Any], ...]
+
+# For each node and pass. It keeps ever smaller microbatches from being free.
+_SECONDS_PER_OPERATION = 1e-6
+
+
+class Candidate(NamedTuple):
+    estimate: Estimate  # For the whole program, against the plain one.
+    choice: Choice
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Problem:
+    caller: str  # The public name that errors begin with.
+    program: Program  # With no variant built.
+    levers: Sequence[type[Lever]]
+    variants: Sequence[type[Variant[Any]]]  # In the order in which they are built.
+    given: Variants = ()  # Those that the user has asked for, which every choice has.
+    may_recompute: bool
+    spans_processes: bool
+    resident_bytes: int  # Of its arguments, what is on the device already.
+    _programs: dict[Variants, Program] = dataclasses.field(default_factory=dict, init=False)
+
+    @property
+    def plain(self) -> Choice:
+        return Choice(variants=self.given)
+
+    @property
+    def profile(self) -> Profile:
+        """That of the plain program."""
+        return self.program_for(self.given).profile
+
+    def program_for(self, variants: Variants) -> Program:
+        if not variants:
+            return self.program
+        if variants not in self._programs:
+            self._programs[variants] = variants[-1].build(self.program_for(variants[:-1]))
+        return self._programs[variants]
+
+    def graph_for(self, choice: Choice) -> Graph:
+        """The graph that its recipe refers to."""
+        return self.program_for(choice.variants).profile.graph
+
+    def in_order(self, variants: Iterable[Variant[Any]]) -> Variants:
+        return tuple(sorted(variants, key=lambda variant: self.variants.index(type(variant))))
+
+    def device_budget(self) -> int:
+        """What the budget `"device"` stands for."""
+        return self.program.target.memory_limit(self.resident_bytes, self.spans_processes)
+
+    def candidate(self, option: Option, variants: Variants) -> Candidate:
+        """`option` is for one run of the graph that `variants` give."""
+        program = self.program_for(variants)
+        plain_seconds, seconds = _seconds(self.program_for(self.given)), _seconds(program)
+        slowdown = (
+            option.estimate.seconds / program.profile.gradient_seconds if option.recipe else 0
+        )
+        estimate = option.estimate._replace(
+            seconds=slowdown * seconds + max(seconds - plain_seconds, 0),
+            flops=option.estimate.flops * program.microbatches,
+        )
+        for variant in variants:
+            if variant not in self.given:
+                estimate = variant.estimate(program).then(estimate)
+        return Candidate(estimate, Choice(option.recipe, variants))
+
+    def overhead(self, candidate: Candidate) -> float:
+        """Its extra time, as a fraction of the plain program's."""
+        extra = float(candidate.estimate.seconds)
+        return extra / _seconds(self.program_for(self.given)) if extra else 0.0
+
+
+def _seconds(program: Program) -> float:
+    """The time of all its passes over the loss, if nothing is recomputed."""
+    operations = 3 * len(program.profile.costs) * _SECONDS_PER_OPERATION
+    return program.microbatches * (program.profile.gradient_seconds + operations)

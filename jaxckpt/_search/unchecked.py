@@ -1,0 +1,54 @@
+"""Recipes chosen by the model alone, for when nothing may be compiled."""
+
+from collections.abc import Sequence
+
+import jax
+
+from jaxckpt._common.shardings import partitioned_devices
+from jaxckpt._model.costs import Profile
+from jaxckpt._model.graph_model import Context, Limits
+from jaxckpt._search.graph_search import Search
+from jaxckpt._search.lever import Lever, Option
+from jaxckpt._settings import Thresholds
+from jaxckpt._targets.target import Target
+
+_NEARLY = 1.05  # The model cannot tell apart what differs by less.
+_PASSES_IN_GRADIENT = 3  # So a limit of this many forward passes doubles the plain work.
+
+
+class UncheckedSearch:
+    def __init__(self, profile: Profile, target: Target, levers: Sequence[type[Lever]]) -> None:
+        self._profile, self._hardware = profile, target.hardware
+        self._levers = [each for each in levers if not each.is_fallback]
+        self._levers = [each for each in self._levers if each.suits(target.hardware)]
+
+    def by_thresholds(self, thresholds: Thresholds) -> Option:
+        """What `thresholds` recompute, between the cuts that need the least memory."""
+        most_flops = _PASSES_IN_GRADIENT * self._profile.flops
+        options = self._options(Limits(self._hardware, most_flops, thresholds=thresholds))
+        return _fastest_within(options, _NEARLY * options[0].estimate.peak)
+
+    def by_budget(self, budget: int) -> Option:
+        """The fastest recipe that the model expects to fit `budget`, or else the leanest."""
+        graph, options = self._profile.graph, self._frontier()
+        given = [*graph.inputs, *graph.constants]
+        gradients = self._profile.active.intersection(given)
+        room = budget - graph.total_size(given) - graph.total_size(gradients)
+        return _fastest_within(options, max(room, options[0].estimate.peak))
+
+    def by_overhead(self, overhead: float) -> Option:
+        """The leanest recipe that costs about `overhead` at most."""
+        most_seconds = _NEARLY * overhead * self._profile.gradient_seconds
+        return next(each for each in self._frontier() if each.estimate.seconds <= most_seconds)
+
+    def _frontier(self) -> list[Option]:
+        devices = partitioned_devices(jax.sharding.get_abstract_mesh())
+        # Not every input may be differentiated, so the plain gradient may do less than 3 passes.
+        return self._options(Limits(self._hardware, 2 * self._profile.flops, devices))
+
+    def _options(self, limits: Limits) -> list[Option]:
+        return Search(self._levers, limits).options(self._profile, Context(holds_gradients=False))
+
+
+def _fastest_within(options: list[Option], peak: float) -> Option:
+    return next(option for option in reversed(options) if option.estimate.peak <= peak)

@@ -1,0 +1,126 @@
+"""The interface of a variant: another way to build the whole program around the loss.
+
+A variant is a frozen dataclass of plain data, as a lever is. It turns one `Program` into another,
+and any recipe then runs in that. To add one, subclass `Variant`, and name it in the `VARIANTS` of
+`_train/planning.py`, and of `_plan.py` if it suits a bare gradient too.
+"""
+
+import abc
+import dataclasses
+import enum
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import jax
+
+from jaxckpt._config import MemoryOptimizationConfig
+from jaxckpt._model.costs import Profile
+from jaxckpt._model.estimate import Estimate
+from jaxckpt._search.lever import Recipe, Remark
+from jaxckpt._targets.target import Target
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Program(abc.ABC):
+    """What a budget covers, for any recipe: a gradient, or a whole training step."""
+
+    target: Target
+    memory: MemoryOptimizationConfig
+    devices: int  # That the compiler spreads the loss over.
+    microbatches: int = 1  # How often it runs the loss.
+
+    returns_gradients: ClassVar[bool]  # Or else it uses them up, and they are temporaries.
+
+    @property
+    @abc.abstractmethod
+    def profile(self) -> Profile:
+        """The graph that its recipes refer to, with its costs."""
+
+    @abc.abstractmethod
+    def trace(self, recipe: Recipe) -> jax.stages.Traced: ...
+
+    @property
+    @abc.abstractmethod
+    def fixed_bytes(self) -> int:
+        """Its arguments and results, by their shapes, for when the compiler does not say."""
+
+    @property
+    def held_bytes(self) -> int:
+        """What is alive beside it, and counts against the budget."""
+        return 0
+
+    @property
+    def advice(self) -> str:
+        """What to try if no plan fits, and nothing more particular is known."""
+        return "Try a smaller batch or a narrower dtype"
+
+    def without_arrays(self) -> Self:
+        """The same program, but holding none of the caller's arrays, so that a plan may keep it."""
+        return self
+
+
+P = TypeVar("P", bound=Program)
+
+
+class Stage(enum.Enum):
+    """When the planner turns to a variant. Each stage after the first costs compilations."""
+
+    USUAL = enum.auto()  # It is weighed against all recipes from the start.
+    FALLBACK = enum.auto()  # It is tried if it may beat what the first stage found.
+    LAST_RESORT = enum.auto()  # It has no estimate. It is tried on the leanest plan, once.
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant(Generic[P], abc.ABC):
+    activity: ClassVar[str]  # For warnings and bans: "jaxckpt failed while ...".
+    stored_as: ClassVar[str]  # Its key in plan files.
+    stage: ClassVar[Stage] = Stage.USUAL
+    puts_on_host: ClassVar[str] = ""  # For the report: what it keeps in host memory.
+    saves_by: ClassVar[str] = ""  # For the report, if it is a last resort: how it saves memory.
+
+    # Its place in the search.
+
+    @classmethod
+    @abc.abstractmethod
+    def alternatives(cls, program: P) -> Iterable[Self]:
+        """Those worth weighing for `program`. Doing without is always weighed too."""
+
+    def estimate(self, program: P) -> Estimate:
+        """The bytes that it holds throughout, as `kept` and `peak`, and the time that it adds
+        besides running the loss. `program` is built already."""
+        return Estimate()
+
+    def suits(self, recipe: Recipe) -> bool:
+        """Whether it is worth compiling together with `recipe`."""
+        return True
+
+    # Building it.
+
+    def build(self, program: P) -> P:
+        """`program` in this variant. If that has another graph, it is searched anew."""
+        return program
+
+    @property
+    def compiler_options(self) -> Mapping[str, Any]:
+        return {}
+
+    # Reporting and storing it.
+
+    def remarks(self) -> Iterable[Remark]:
+        return ()
+
+    def to_stored(self) -> Any:
+        """What a plan file holds for it, as JSON."""
+        return dataclasses.asdict(self) or True
+
+    @classmethod
+    def from_stored(cls, stored: Any) -> Self | None:
+        """The inverse. None if the file says that the plan does without it."""
+        return cls(**stored) if isinstance(stored, dict) else cls() if stored else None
+
+
+class Choice(NamedTuple):
+    """All that the planner decides."""
+
+    recipe: Recipe = ()
+    variants: tuple[Variant[Any], ...] = ()  # In the order in which they are built.

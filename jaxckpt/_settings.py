@@ -1,0 +1,74 @@
+"""The strategy enums resolve here, once, into independent settings. The inside reads only these."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+from jaxckpt._common.dtypes import cast_floats
+from jaxckpt._config import Config, MemoryOptimizationConfig
+from jaxckpt._strategies import (
+    GradientAccumulationStrategy,
+    GradientCheckpointingStrategy,
+    GradSyncStrategy,
+    Strategy,
+)
+
+
+class Thresholds(NamedTuple):
+    """Which values are recomputed when there is no budget to decide it."""
+
+    least_bytes: float  # Only larger ones, counting every trip of the loops around them.
+    most_cost: float  # Only those that cost less, in multiples of storing and reloading them.
+
+
+def thresholds_of(strategy: Strategy, memory: MemoryOptimizationConfig) -> Thresholds | None:
+    """None if nothing may be recomputed, even under a budget."""
+    if not memory.enable_gradient_checkpointing:
+        return None
+    if strategy is GradientCheckpointingStrategy.BALANCED:
+        least_bytes = int(memory.checkpoint_memory_threshold)
+        return Thresholds(least_bytes, most_cost=memory.checkpoint_compute_threshold)
+    if strategy is GradientAccumulationStrategy.CHECKPOINTING:
+        return Thresholds(least_bytes=-1, most_cost=math.inf)
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class StepSettings:
+    """What a `Config` means for a training step."""
+
+    memory: MemoryOptimizationConfig
+    thresholds: Thresholds | None
+    microbatches: int | None  # None if the planner chooses.
+    takes_mean: bool  # Or else the gradient is the weighted sum over microbatches.
+    compute_dtype: str | None  # None if nothing is cast.
+    clip_norm: float | None
+    has_replicas: bool  # Devices do not synchronize: each trains a copy of its own.
+    bucket_bytes: int | None  # None if gradients are reduced after the backward pass.
+    returns_gradient: bool  # For snapshots.
+
+    @classmethod
+    def of(cls, config: Config) -> "StepSettings":
+        accumulation = config.accumulation
+        strategy: Strategy = GradientCheckpointingStrategy.BALANCED
+        if config.checkpointing is GradientCheckpointingStrategy.DISABLED:
+            strategy = GradientCheckpointingStrategy.DISABLED
+        elif accumulation is GradientAccumulationStrategy.CHECKPOINTING:
+            strategy = GradientAccumulationStrategy.CHECKPOINTING
+        is_mixed = accumulation is GradientAccumulationStrategy.MIXED_PRECISION
+        is_overlapped = config.sync is GradSyncStrategy.OVERLAPPED
+        return cls(
+            memory=config.memory,
+            thresholds=thresholds_of(strategy, config.memory),
+            microbatches=None if config.microbatches == "auto" else int(config.microbatches),
+            takes_mean=accumulation is not GradientAccumulationStrategy.STANDARD,
+            compute_dtype=config.compute_dtype if is_mixed else None,
+            clip_norm=config.clip_norm,
+            has_replicas=config.sync is GradSyncStrategy.NO_SYNC,
+            bucket_bytes=int(config.bucket_size) if is_overlapped else None,
+            returns_gradient=config.snapshots is not None,
+        )
+
+    def cast(self, tree: Any) -> Any:
+        """`tree`, as the loss is to see it."""
+        return tree if self.compute_dtype is None else cast_floats(tree, self.compute_dtype)

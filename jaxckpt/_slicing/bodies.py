@@ -1,0 +1,234 @@
+"""Axes through the operations that hold programs: control flow and custom derivatives.
+
+An axis passes such an operation if it passes the whole of each of its programs.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jaxckpt import _compat
+from jaxckpt._ir import custom
+from jaxckpt._ir.axes import AxisMapping, Partial, SliceState
+from jaxckpt._ir.control_flow import Checkpoint, Cond, ControlFlow, Scan
+from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._slicing.combining import has_own_type
+from jaxckpt._slicing.graph_axes import Dims, GraphAxes, most_slices
+from jaxckpt._slicing.regions import SliceRegion, body_region, scales_by_data
+
+
+class BodyMapping(NamedTuple):
+    """One of an operation's programs, with an axis through the whole of it."""
+
+    axes: GraphAxes
+    region: SliceRegion
+    results: tuple[SliceState, ...]  # As the operation needs them. A whole one may be sliced.
+
+    @property
+    def operands(self) -> tuple[SliceState, ...]:
+        return tuple(self.region.states.get(value) for value in self.axes.graph.inputs)
+
+
+class BodyMappings(NamedTuple):
+    """What `AxisMapping.inside` holds."""
+
+    bodies: tuple[BodyMapping, ...]
+    # For a `custom_jvp` within a rule, whose own rule only a higher derivative needs.
+    deferred: Callable[[], BodyMapping | None] | None = None
+
+    @property
+    def length(self) -> int:
+        return math.gcd(*(body.region.length for body in self.bodies))
+
+
+def axes_of(graph: Graph) -> GraphAxes:
+    return graph.cached(_new_axes)
+
+
+def _new_axes(graph: Graph, in_rule: bool = False) -> GraphAxes:
+    return GraphAxes(graph, _open_bodies, in_rule)
+
+
+def _through(
+    axes: GraphAxes,
+    states: Sequence[SliceState],
+    *,
+    may_slice_more: bool = False,
+    is_derivative: bool = False,
+) -> BodyMapping | None:
+    """The axis through a program whose inputs are in these `states`, if it passes."""
+    graph = axes.graph
+    given = {v: s for v, s in zip(graph.inputs, states, strict=True) if isinstance(s, int)}
+    region = body_region(axes, given, may_slice_more)
+    # Within an operation, no factor can wait for the total. A derivative's never can, in slices.
+    if region is None or (scales_by_data(graph, region) and not is_derivative):
+        return None
+    results = tuple(region.states.get(value, Partial.COPY) for value in graph.outputs)
+    # The operation's results have no room for what such a part holds besides.
+    return None if any(map(has_own_type, results)) else BodyMapping(axes, region, results)
+
+
+def _giving(body: BodyMapping | None, wanted: Sequence[SliceState]) -> BodyMapping | None:
+    """`body`, if its results are, or can be turned into, the `wanted` ones."""
+    if body is None:
+        return None
+    pairs = zip(body.results, wanted, strict=True)
+    fits = all(made in (state, Partial.COPY) for made, state in pairs)
+    return body._replace(results=tuple(wanted)) if fits else None
+
+
+class _OneBody:
+    """An operation that runs its one program once. The other kinds change `_find`."""
+
+    def __init__(self, node: Node, in_rule: bool) -> None:
+        self.node, self.in_rule = node, in_rule
+        self._found: dict[Dims, AxisMapping | None] = {}
+
+    @functools.cached_property
+    def bodies(self) -> list[GraphAxes]:
+        return [_new_axes(body, self.in_rule) for body in self.node.bodies]
+
+    def mapping(self, dims: Dims) -> AxisMapping | None:
+        """That of the axis along which the operands are sliced as `dims` says."""
+        if dims not in self._found:
+            found = self._find(dims)
+            self._found[dims] = found if found and most_slices(self.node.eqn, found) > 1 else None
+        return self._found[dims]
+
+    def mappings(self) -> list[AxisMapping]:
+        """Those that begin at one dimension of one operand."""
+        found: list[AxisMapping] = []
+        operands: list[Any] = self.node.eqn.invars
+        for position, var in enumerate(operands):
+            for dim, size in enumerate(getattr(var.aval, "shape", ())):
+                if size > 1 and not any(each.inputs[position] == dim for each in found):
+                    dims = tuple(dim if at == position else None for at in range(len(operands)))
+                    found += filter(None, [self.mapping(dims)])
+        return found
+
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        body = _through(self.bodies[0], dims, may_slice_more=True)
+        return body and AxisMapping(body.operands, body.results, BodyMappings((body,)))
+
+
+class _Branches(_OneBody):
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        branches = [_through(body, dims[self.node.flow.own_operands :]) for body in self.bodies]
+        # A result is sliced if any branch slices it. The others then slice their whole one.
+        results = [
+            next((state for state in states if state is not Partial.COPY), Partial.COPY)
+            for states in zip(*(branch.results for branch in branches if branch), strict=True)
+        ]
+        agreeing = tuple(filter(None, (_giving(branch, results) for branch in branches)))
+        if len(agreeing) < len(branches):
+            return None
+        return AxisMapping(dims, tuple(results), BodyMappings(agreeing))
+
+
+class _Barrier(_OneBody):
+    """Each operand is a result of its own."""
+
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        return AxisMapping(dims, tuple(Partial.COPY if dim is None else dim for dim in dims))
+
+
+class _Trips(_OneBody):
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        carries = self.node.flow.carries
+        first_stacked = carries.stop
+        if 0 in dims[first_stacked:]:  # Trips depend on each other.
+            return None
+        states: list[SliceState] = [*dims[:first_stacked], *_shifted(dims[first_stacked:], -1)]
+        # A carry that starts whole, as zeros do, is sliced if it is on any later trip.
+        while body := _through(self.bodies[0], states, may_slice_more=True):
+            next_states = list(body.operands)
+            for position, made in zip(carries, body.results, strict=False):
+                if next_states[position] is None and isinstance(made, int):
+                    next_states[position] = made
+            if next_states == states:
+                break
+            states = next_states
+        else:
+            return None
+        carried = [Partial.COPY if states[at] is None else states[at] for at in carries]
+        stacked_results = body.results[len(carries) :]
+        body = _giving(body, [*carried, *stacked_results])
+        inputs = (*states[:first_stacked], *_shifted(states[first_stacked:], 1))
+        outputs = (*carried, *_shifted(stacked_results, 1))
+        return body and AxisMapping(inputs, outputs, BodyMappings((body,)))
+
+
+def _shifted(states: Sequence[SliceState], by: int) -> list[SliceState]:
+    return [state + by if isinstance(state, int) else state for state in states]
+
+
+class _Custom(_OneBody):
+    """The axis must pass through the function and through its rule, which may mix on its own."""
+
+    @functools.cached_property
+    def bodies(self) -> list[GraphAxes]:
+        return [_new_axes(custom.primal(self.node), in_rule=True)]
+
+    @functools.cached_property
+    def rules(self) -> list[GraphAxes]:
+        return [_new_axes(graph, in_rule=True) for graph in custom.rules(self.node)]
+
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        mapping = super()._find(dims)
+        if mapping is None or Partial.COPY in mapping.outputs:
+            return None
+        (primal,) = mapping.inside.bodies
+        if self.node.name == "custom_vjp_call":
+            rules = self._both_passes(mapping)
+        elif self.in_rule:  # A rule may call its own function, so this could go on for ever.
+            deferred = functools.partial(self._tangents, mapping)
+            return mapping._replace(inside=BodyMappings((primal,), deferred))
+        else:
+            rules = [self._tangents(mapping)]
+        passed = tuple(filter(None, rules))
+        if len(passed) < len(rules):
+            return None
+        return mapping._replace(inside=BodyMappings((primal, *passed)))
+
+    def _tangents(self, mapping: AxisMapping) -> BodyMapping | None:
+        if not self.rules:
+            return None
+        operands, results = custom.differentiable(self.node)
+        states = [*mapping.inputs, *(mapping.inputs[at] for at in operands)]
+        rule = _through(self.rules[0], states, is_derivative=True)
+        return _giving(rule, [*mapping.outputs, *(mapping.outputs[at] for at in results)])
+
+    def _both_passes(self, mapping: AxisMapping) -> list[BodyMapping | None]:
+        forward = _through(self.rules[0], mapping.inputs) if self.rules else None
+        residuals = forward.results[len(mapping.outputs) :] if forward else ()
+        if forward is None or Partial.SUM in residuals:
+            return [None]
+        operands, results = custom.differentiable(self.node)
+        states = [*residuals, *(mapping.outputs[at] for at in results)]
+        backward = _through(self.rules[1], states, is_derivative=True)
+        # The cotangent of a whole operand is summed over the slices.
+        inputs = (mapping.inputs[at] for at in operands)
+        wanted = [Partial.SUM if state is None else state for state in inputs]
+        return [_giving(forward, [*mapping.outputs, *residuals]), _giving(backward, wanted)]
+
+
+# No axis passes the other control flow. Its bodies are sliced on their own.
+_BY_CONTROL_FLOW: dict[type[ControlFlow], type[_OneBody]] = {
+    Cond: _Branches,
+    Checkpoint: _OneBody,
+    Scan: _Trips,
+}
+
+
+def _open_bodies(node: Node, in_rule: bool) -> _OneBody | None:
+    """None if `node` holds no program that an axis could pass through."""
+    if _compat.has_effects(node.eqn.effects) or not node.flow.trips:
+        return None
+    if node.name == "optimization_barrier":
+        return _Barrier(node, in_rule)
+    if node.name in custom.CUSTOM_DERIVATIVES:
+        # A rule that is told which tangents are zero is another program for each set of them.
+        return None if node.params["symbolic_zeros"] else _Custom(node, in_rule)
+    kind = _BY_CONTROL_FLOW.get(type(node.flow))
+    return kind(node, in_rule) if kind and node.bodies else None

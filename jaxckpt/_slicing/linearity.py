@@ -1,0 +1,91 @@
+"""Whether an operation's derivative is linear in its cotangent, in floating point too.
+
+Slicing gives a weight's cotangent to an operation in parts, and an early gradient gives it at
+another scale. JAX's own derivatives do not mind. A rule that clips it does, and so does rounding.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jaxckpt import _compat
+from jaxckpt._common.dtypes import is_coarse, is_inexact
+from jaxckpt._ir import custom
+from jaxckpt._ir.control_flow import ADAPTERS, ShardMap
+from jaxckpt._ir.equations import communicates, equations, runs_once
+from jaxckpt._ir.graph import Node
+from jaxckpt._ir.primitives import Trait, primitive_named
+
+# These do nothing to a cotangent but what the operations within them do.
+_WRAPPERS = frozenset(
+    {name for name, adapter in ADAPTERS.items() if adapter is not ShardMap}
+    | {"optimization_barrier", *custom.CUSTOM_DERIVATIVES}
+)
+_WIDE_RANGE = frozenset(np.dtype(kind) for kind in (jnp.bfloat16, "float32", "float64"))
+# The file and the first line of each function that `has_linear_vjp` marks.
+_LINEAR_FUNCTIONS: set[tuple[str, int]] = set()
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def has_linear_vjp(function: F) -> F:
+    """Marks a function of ours whose `custom_vjp` rule is linear, so that each slice may run it.
+    A jaxpr keeps no function, only where it was defined, so that is what it is known by."""
+    _LINEAR_FUNCTIONS.add((function.__code__.co_filename, function.__code__.co_firstlineno))
+    return function
+
+
+class Linearity(NamedTuple):
+    in_parts: bool  # Each slice may run it, and their cotangents may be summed afterwards.
+    # Its derivative may be taken at a guess of the cotangent, and scaled afterwards. That fails in
+    # float16, where the loss scale keeps it from vanishing, and where it reads other devices'.
+    at_any_scale: bool
+
+
+def linearity(eqn: JaxprEqn) -> Linearity:
+    if runs_once(eqn) or not all(map(_is_known, equations(eqn))):
+        return Linearity(in_parts=False, at_any_scale=False)
+    eqns = list(_with_rules(eqn, seen=frozenset()))
+    in_parts = not any(map(_distorts_cotangents, eqns))
+    variables: list[Any] = [var for inner in eqns for var in (*inner.invars, *inner.outvars)]
+    floats = {var.aval.dtype for var in variables if is_inexact(var.aval)}
+    local = not any(map(communicates, eqns))
+    return Linearity(in_parts, at_any_scale=in_parts and local and floats <= _WIDE_RANGE)
+
+
+def _is_known(eqn: JaxprEqn) -> bool:
+    name = _compat.name_of(eqn)
+    return name in _WRAPPERS or Trait.PURE in primitive_named(name).traits
+
+
+def _with_rules(eqn: JaxprEqn, seen: frozenset[str]) -> Iterator[JaxprEqn]:
+    """Every equation in `eqn` and in the rules of its `custom_jvp`s, which may call themselves."""
+    for inner in equations(eqn):
+        yield inner
+        if _compat.name_of(inner) == "custom_jvp_call":
+            function = _function(inner).func_src_info
+            rules = [] if function in seen else custom.rules(Node(inner, (), (), inner.source_info))
+            for node in (node for rule in rules for node in rule.nodes):
+                yield from _with_rules(node.eqn, seen | {function})
+
+
+def _function(eqn: JaxprEqn) -> Any:
+    """What is known of the function that a custom derivative is for."""
+    return _compat.open_jaxpr(_compat.params_of(eqn)["call_jaxpr"])[0].debug_info
+
+
+def _distorts_cotangents(eqn: JaxprEqn) -> bool:
+    name = _compat.name_of(eqn)
+    results: list[Any] = [var.aval for var in eqn.outvars]
+    if name == "custom_vjp_call":
+        function = _function(eqn)
+        return (function.func_filename, function.func_lineno) not in _LINEAR_FUNCTIONS
+    if name == "convert_element_type":
+        return is_coarse(results[0].dtype)
+    if name == "reduce_precision":
+        own = jnp.finfo(results[0].dtype)
+        return eqn.params["mantissa_bits"] < own.nmant or eqn.params["exponent_bits"] < own.nexp
+    return name == "linear_call"  # Its transpose is the user's own.

@@ -1,0 +1,118 @@
+"""One primitive, applied to slices of its operands."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.random import threefry2x32_p
+
+from jaxckpt._common.varying import vary, varying
+from jaxckpt._ir.axes import AxisMapping, Partial
+from jaxckpt._ir.graph import Node
+from jaxckpt._slicing.combining import COMBINING, has_own_type
+from jaxckpt._slicing.convolutions import convolve
+from jaxckpt._slicing.window import Window
+
+
+class SlicedAxis(NamedTuple):
+    """An axis through one node, and the slice of it that is running."""
+
+    mapping: AxisMapping
+    window: Window
+
+
+def bind_piece(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) -> Sequence[Any]:
+    """The part of `node`'s results that lies in the slice of each of these `axes`."""
+    with node.context(), node.eqn.ctx.manager:
+        if node.name == "iota":
+            positions = _positions(node, axes, node.eqn.params["dimension"])
+            return [positions.astype(_result(node).dtype)]
+        if node.name == "random_bits" and any(_splits_one_draw(mapping) for mapping, _ in axes):
+            return [_random_bits(node, operands[0], axes)]
+    if node.name == "gather":
+        return [_gather(node, operands, axes)]
+    if node.name == "conv_general_dilated":
+        return convolve(node, operands)
+    results = _bind_resized(node, operands, axes)
+    for mapping, _ in axes:
+        partial = mapping.outputs[0] if mapping.outputs else None
+        if isinstance(partial, Partial) and has_own_type(partial):
+            return [COMBINING[partial].start(node, operands, results[0])]
+    return results
+
+
+def _result(node: Node) -> Any:
+    return node.eqn.outvars[0].aval
+
+
+def _bind_resized(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) -> Sequence[Any]:
+    """Bind `node`, with the slice's sizes in any parameter that holds a shape."""
+    if node.primitive.shape_param is None:
+        return node.bind(operands)
+    name, side = node.primitive.shape_param
+    shape = list(node.eqn.params[name])
+    for mapping, window in axes:
+        dim = mapping.outputs[0] if side == "result" else mapping.inputs[0]
+        if isinstance(dim, int) and shape[dim] > 1:
+            shape[dim] = window.narrow(shape[dim])
+    changes: dict[str, Any] = {name: tuple(shape)}
+    if node.name == "reshape" and any(_result(node).sharding.spec):
+        changes["sharding"] = _result(node).sharding  # JAX may not infer it for the new sizes.
+    return node.with_params(**changes).bind(operands)
+
+
+def _positions(
+    node: Node, axes: Sequence[SlicedAxis], dim: int, dtype: Any = jnp.int32
+) -> jax.Array:
+    """For each element of the result's slice, its position along `dim` in the whole result."""
+    whole = _result(node)
+    windows = {mapping.outputs[0]: window for mapping, window in axes}
+    shape = [windows[at].narrow(n) if at in windows else n for at, n in enumerate(whole.shape)]
+    sharding = whole.sharding if any(whole.sharding.spec) else None
+    index = jax.lax.broadcasted_iota(dtype, shape, dim, out_sharding=sharding)
+    return windows[dim].to_whole(index, whole.shape[dim]) if dim in windows else index
+
+
+def _splits_one_draw(mapping: AxisMapping) -> bool:
+    """Whether a slice takes a part of one key's numbers, rather than some keys or a whole copy."""
+    return mapping.inputs[0] is None and isinstance(mapping.outputs[0], int)
+
+
+def _random_bits(node: Node, keys: jax.Array, axes: Sequence[SlicedAxis]) -> jax.Array:
+    """Threefry hashes each element's position, so a slice draws the very numbers of the whole."""
+    whole, data = _result(node), jax.random.key_data(keys)
+    counts: Any = sum(
+        _positions(node, axes, dim, jnp.uint32) * jnp.uint32(math.prod(whole.shape[dim + 1 :]))
+        for dim in range(keys.ndim, whole.ndim)
+    )
+    words = (jnp.expand_dims(data[..., at], range(keys.ndim, whole.ndim)) for at in (0, 1))
+    zeros = jnp.zeros_like(counts)
+    operands = [*(word + zeros for word in words), zeros, counts]
+    first, second = threefry2x32_p.bind(*(vary(x, varying(whole)) for x in operands))
+    return (first ^ second).astype(whole.dtype)
+
+
+def _gather(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) -> jax.Array:
+    (table, indices), numbers = operands, node.eqn.params["dimension_numbers"]
+    whole: Any = node.eqn.invars[0].aval
+    found: Any = None
+    for mapping, window in axes:
+        if mapping.outputs[0] is Partial.SUM:
+            column, size = (
+                numbers.start_index_map.index(mapping.inputs[0]),
+                whole.shape[mapping.inputs[0]],
+            )
+            index = jnp.asarray(indices)[..., column]
+            nearest = jnp.clip(index, 0, size - 1)
+            local, here = window.from_whole(nearest, size)
+            # An index that is out of bounds stays so, in the slice at that end.
+            local = jnp.where(here, local + index - nearest, 0)
+            indices = jnp.asarray(indices).at[..., column].set(local)
+            found = here if found is None else found & here
+    if found is None:
+        return _bind_resized(node, operands, axes)[0]
+    promises = {"unique_indices": False, "indices_are_sorted": False}
+    (result,) = _bind_resized(node.with_params(**promises), [table, indices], axes)
+    return jnp.where(jnp.expand_dims(found, numbers.offset_dims), result, 0)

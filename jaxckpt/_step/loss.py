@@ -1,0 +1,88 @@
+"""A step's loss, for one shape of state and batch, traced for each size of microbatch as needed."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec as P
+
+from jaxckpt._ir.faults import Faults
+from jaxckpt._ir.trace import Trace, trace
+from jaxckpt._ir.versions import GraphVersion
+from jaxckpt._settings import StepSettings
+from jaxckpt._step.microbatches import Split
+from jaxckpt._step.objective import Objective
+from jaxckpt._step.placement import DATA, Placement, data_dimension, data_spec
+from jaxckpt._step.state import TrainState
+from jaxckpt._sync.gradient import Sync
+from jaxckpt._targets.target import Target
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class StepLoss:
+    """`state` and `batch` are shapes. Variants that leave the loss alone share one of these."""
+
+    function: Callable[..., Any]
+    settings: StepSettings
+    target: Target
+    placement: Placement
+    state: TrainState
+    batch: Any
+    faults: Faults
+    version: GraphVersion = GraphVersion.CURRENT
+    _objectives: dict[int, Objective] = dataclasses.field(default_factory=dict, init=False)
+
+    def split(self, count: int) -> Split:
+        return Split.of(self.batch, count, self.placement)
+
+    def objective(self, split: Split, size: int | None = None) -> Objective:
+        """The loss on microbatches of `size`. The default is the largest, which recipes are for."""
+        size = split.sizes[0][1] if size is None else size
+        rows = size * split.blocks
+
+        def capture(state: TrainState, batch: Any) -> None:
+            self._objectives[rows] = Objective(
+                self.function,
+                state,
+                split.take(batch, 0, size),
+                shards=None if self.sync is None else self.state,
+                target=self.target,
+                trace_call=self._trace,
+            )
+
+        if rows not in self._objectives:
+            with self.placement.context():
+                jax.eval_shape(self.on_each_device(capture, P()), self.state, self.batch)
+        return self._objectives[rows]
+
+    def _trace(self, fun: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
+        traced = trace(fun, args, kwargs, self.settings.memory, "train_step")
+        return dataclasses.replace(traced, faults=self.faults, version=self.version)
+
+    @property
+    def sync(self) -> Sync | None:
+        """How the devices' gradients are summed, if the step itself does that."""
+        if not self.placement.data_parallel or self.placement.replicas:
+            return None
+        leaves = enumerate(jax.tree.leaves(self.state.params))
+        scattered = frozenset(at for at, leaf in leaves if data_dimension(leaf) is not None)
+        return Sync((DATA,), self.settings.bucket_bytes, scattered)
+
+    def on_each_device(self, fun: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
+        """`fun(state, batch)`, on one device's rows and part of the state if there is a mesh."""
+        if not self.placement.data_parallel:
+            return fun
+
+        def on_replica(state: TrainState, batch: Any) -> Any:
+            result = fun(jax.tree.map(lambda x: x[0], state), batch)
+            return jax.tree.map(lambda x: x[None], result)
+
+        return jax.shard_map(
+            on_replica if self.placement.replicas else fun,
+            mesh=self.placement.mesh,
+            in_specs=jax.tree.map(data_spec, (self.state, self.batch)),
+            out_specs=out_specs,
+            axis_names={DATA},
+            check_vma=False,  # It would reject ordinary models, such as an RNN that starts at zero.
+        )

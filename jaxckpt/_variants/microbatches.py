@@ -1,0 +1,63 @@
+"""The variant in which a step runs the loss on a few rows at a time, and sums the gradients."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import jax
+
+from jaxckpt._model.estimate import Estimate
+from jaxckpt._search.lever import Remark
+from jaxckpt._search.variant import Variant
+from jaxckpt._step.placement import row_shards
+from jaxckpt._step.program import StepProgram
+from jaxckpt._step.rows import common_rows
+
+_MOST_COUNTS = 8  # How many counts "auto" weighs. Each costs a trace and a search.
+
+
+@dataclasses.dataclass(frozen=True)
+class Microbatches(Variant[StepProgram]):
+    count: int
+
+    activity = "splitting the batch"
+    stored_as = "microbatches"
+
+    @classmethod
+    def alternatives(cls, program: StepProgram) -> Iterable[Self]:
+        """Only under `"auto"`, since a split changes a loss whose rows are not independent."""
+        if program.loss.settings.microbatches is not None:
+            return []
+        batch = program.loss.batch
+        rows_per_device = common_rows(batch) // max(map(row_shards, jax.tree.leaves(batch)))
+        return map(cls, _counts_to_weigh(rows_per_device))
+
+    def estimate(self, program: StepProgram) -> Estimate:
+        """Each microbatch reads its gradient and the accumulator, and writes the latter."""
+        accumulator = program.gradient_bytes
+        seconds = self.count * 3 * accumulator / program.target.hardware.bytes_per_second
+        return Estimate(kept=accumulator, peak=accumulator, seconds=seconds)
+
+    def build(self, program: StepProgram) -> StepProgram:
+        return dataclasses.replace(program, microbatches=self.count)
+
+    def remarks(self) -> Iterator[Remark]:
+        yield "split", f"{self.count} microbatches; below are the values of one"
+
+    def to_stored(self) -> int:
+        return self.count
+
+    @classmethod
+    def from_stored(cls, stored: Any) -> Self | None:
+        return cls(stored) if stored and stored > 1 else None
+
+
+def _counts_to_weigh(rows: int) -> list[int]:
+    """Counts above 1, spread up to `rows`. One that divides needs one loop rather than two."""
+    counts = set()
+    for step in range(1, _MOST_COUNTS + 1):
+        ideal = max(rows ** (step / _MOST_COUNTS), min(2.0, rows))
+        near = range(int(ideal / 1.3) + 1, min(int(ideal * 1.3), rows) + 1)
+        divisors = [count for count in near if rows % count == 0] or [round(ideal)]
+        counts.add(min(divisors, key=lambda count: abs(count - ideal)))
+    return sorted(counts - {0, 1})

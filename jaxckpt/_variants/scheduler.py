@@ -1,0 +1,36 @@
+"""The variant in which the CPU's compiler orders operations for memory rather than for speed."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from jaxckpt._levers.slices import Slices
+from jaxckpt._search.lever import Recipe, uses
+from jaxckpt._search.variant import Program, Stage, Variant
+
+_MOST_NODES = 1000  # Over a longer chain of segments it needs more, and is slow to compile.
+
+
+@dataclasses.dataclass(frozen=True)
+class LeanSchedule(Variant[Program]):
+    activity = "rescheduling"
+    stored_as = "lean_schedule"
+    stage = Stage.LAST_RESORT  # It only sometimes needs less.
+    saves_by = "the scheduler for memory (enable_lifetime_optimization)"
+
+    @classmethod
+    def alternatives(cls, program: Program) -> Iterable[Self]:
+        is_offered = program.target.hardware.platform == "cpu"
+        is_short = len(program.profile.costs) <= _MOST_NODES
+        return (
+            [cls()]
+            if is_offered and is_short and program.memory.enable_lifetime_optimization
+            else []
+        )
+
+    def suits(self, recipe: Recipe) -> bool:
+        return bool(recipe) and not uses(recipe, Slices)  # In slices it needs more too.
+
+    @property
+    def compiler_options(self) -> Mapping[str, Any]:
+        return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}

@@ -1,0 +1,63 @@
+"""Each test provokes a real error whose wording jaxckpt reads, and fails if that has changed."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+from jaxckpt._common import error_text
+
+
+def raised(call):
+    try:
+        call()
+    except Exception as error:
+        return error
+    pytest.fail("It no longer raises.")
+
+
+def test_running_out_of_memory():
+    error = raised(lambda: jax.jit(lambda x: jnp.full((2**30, 2**27), x))(1.0).block_until_ready())
+    assert error_text.is_out_of_memory(error)
+    assert not error_text.is_out_of_memory(ValueError(str(error)))
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("the total memory required for HLO temporaries (1.50G) exceeds", 3 * 2**29),
+        ("    HLO temp         12.00M (99.9% utilization)", 12 * 2**20),
+        ("Out of memory while trying to allocate 2.00 GiB.", 2**31),
+        ("Out of memory.", 0),
+    ],
+)
+def test_the_size_in_an_accelerators_refusal(text, size):
+    """These need those compilers to provoke, which `on_target.py` does."""
+    assert error_text.bytes_asked_for(RuntimeError(text)) == size
+
+
+def test_a_sharding_that_names_a_manual_axis():
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
+
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    def constrained(x):
+        return jax.lax.with_sharding_constraint(x, jax.P("data"))
+
+    assert error_text.names_a_manual_axis(raised(lambda: jax.jit(constrained)(jnp.ones(4))))
+
+
+def test_keywords():
+    def update(*, needed):
+        pass
+
+    surplus, lacking = raised(lambda: update(needed=1, value=2)), raised(update)
+    assert error_text.refuses_keyword(surplus, "value")
+    assert error_text.lacks_a_keyword(lacking)
+    assert not error_text.refuses_keyword(surplus, "needed")
+    assert not error_text.lacks_a_keyword(surplus)
+
+
+def test_changing_a_module_that_is_closed_over():
+    dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    error = raised(lambda: jax.make_jaxpr(lambda x: dropout(x))(jnp.ones(4)))
+    assert error_text.changes_a_closed_over_module(error)

@@ -1,0 +1,171 @@
+"""A lever and a variant from outside the package are searched, run, reported and stored."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaxckpt
+from benchmarks.measure import compile_gradient, error, peak
+from jaxckpt import _levers
+from jaxckpt._ir.faults import PlannerWarning
+from jaxckpt._ir.interpreter import run_nodes
+from jaxckpt._plan import outcome_of
+from jaxckpt._search.chain import Moves
+from jaxckpt._search.lever import SpanLever, uses
+from jaxckpt._search.variant import Variant
+from jaxckpt._train import planning
+from tests.models import normal, tied_loss, weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Forget(SpanLever):
+    """A checkpoint that keeps nothing. It claims to be quick, so that the search prefers it."""
+
+    cuts: int
+
+    activity = "forgetting"
+    stored_as = "Forget"
+
+    @classmethod
+    def span_moves(cls, model, start):
+        ends = model.ends_from(start)
+        ends = ends[model.may_checkpoint(start, ends)]
+        estimates = model.spans.checkpointed.at(start, ends, -1)
+
+        def recipe(end):
+            span = model.nodes(start, end)
+            return (cls(span.start, span.stop, cuts=end - start),)
+
+        recipes = [functools.partial(recipe, end) for end in ends.tolist()]
+        yield Moves(start, ends, estimates._replace(seconds=estimates.seconds / 2), recipes)
+
+    def run(self, graph, values, needs_barrier):
+        made = [value for at in self.span for value in graph.nodes[at].outputs]
+        read = {value for at in self.span for value in graph.nodes[at].inputs}
+
+        @functools.partial(jax.checkpoint, prevent_cse=needs_barrier)
+        def forgetting(given):
+            local = values | given
+            run_nodes(graph, self.span, local)
+            return {value: local[value] for value in made if graph.is_read_after(value, self.span)}
+
+        values.update(forgetting({v: values[v] for v in read.difference(made, graph.constants)}))
+
+    def remarks(self, profile, place):
+        yield "forgets", f"{self.cuts} cuts from {place(profile.graph.nodes[self.start])}"
+
+
+@dataclasses.dataclass(frozen=True)
+class InGroups(Variant):
+    """The loss as a mean over groups of rows. That is another graph, with a scan in it."""
+
+    groups: int
+
+    activity = "grouping"
+    stored_as = "in_groups"
+
+    @classmethod
+    def alternatives(cls, program):
+        return [cls(2), cls(16)]
+
+    def build(self, program):
+        def grouped(params, x):
+            one = functools.partial(program.loss.function, params)
+            return jax.lax.map(one, x.reshape(self.groups, -1, x.shape[-1])).mean()
+
+        return dataclasses.replace(
+            program, loss=dataclasses.replace(program.loss, function=grouped)
+        )
+
+    def remarks(self):
+        yield "groups", str(self.groups)
+
+
+@jax.custom_jvp
+def unsliceable(x):
+    return jnp.sin(x)
+
+
+unsliceable.defjvp(lambda xs, ts: (jnp.sin(*xs), jnp.cos(*xs) * ts[0]), symbolic_zeros=True)
+
+
+def loss_by_rows(params, x):
+    """Its rows are independent, but the planner's own slices cannot tell."""
+    for w in params:
+        x = unsliceable(x @ w)
+    return (x**2).mean()
+
+
+ARGS = weights(6), normal(1024, 32)
+
+
+@pytest.fixture
+def extended():
+    _levers.LEVERS.append(Forget)
+    planning.VARIANTS.append(InGroups)
+    yield
+    _levers.LEVERS.remove(Forget)
+    planning.VARIANTS.remove(InGroups)
+
+
+@pytest.mark.usefixtures("extended")
+def test_a_plan_uses_reports_saves_and_reloads_a_new_lever(tmp_path):
+    made = jaxckpt.plan(tied_loss, *ARGS, budget="min")
+    made.save(tmp_path / "plan.json")
+    loaded = jaxckpt.plan(tied_loss, *ARGS, saved=tmp_path / "plan.json")
+    assert uses(outcome_of(made).choice.recipe, Forget)
+    assert outcome_of(loaded).choice == outcome_of(made).choice
+    assert "forgets" in str(made)
+    assert "cuts from models.py:" in made._repr_html_()
+    assert str(loaded) == str(made)
+    ours = compile_gradient(loaded.fn, *ARGS, options=loaded.compiler_options)
+    assert peak(ours) == loaded.peak_bytes < loaded.baseline_bytes
+    assert error(ours(*ARGS), jax.value_and_grad(tied_loss)(*ARGS)) < 1e-4
+
+
+@pytest.mark.usefixtures("extended")
+def test_a_step_uses_reports_saves_and_reloads_a_new_variant_together_with_levers(tmp_path):
+    params, x = ARGS
+    first = jaxckpt.train_step(loss_by_rows, optax.sgd(1.0), budget="min")
+    made = first.plan(first.init(params), x)
+    made.save(tmp_path / "plan.json")
+    step = jaxckpt.train_step(loss_by_rows, optax.sgd(1.0), saved=tmp_path / "plan.json")
+    loaded = step.plan(state := step.init(params), x)
+    recipe, variants = outcome_of(made).choice
+    assert InGroups(16) in variants
+    assert uses(recipe, Forget)
+    assert outcome_of(loaded).choice == (recipe, variants)
+    assert "groups    16" in str(made)
+    assert str(loaded) == str(made)
+    assert peak(step.compile(state, x)) == loaded.peak_bytes < loaded.baseline_bytes / 3
+    state, _ = step(state, x)
+    assert (
+        error(jax.tree.map(jnp.subtract, params, state.params), jax.grad(loss_by_rows)(*ARGS))
+        < 1e-4
+    )
+
+
+@pytest.mark.parametrize("missing", [Forget, InGroups])
+def test_a_plan_file_that_needs_what_is_missing_names_it(missing, extended, tmp_path, monkeypatch):
+    params, x = ARGS
+    step = jaxckpt.train_step(loss_by_rows, optax.sgd(1.0), budget="min")
+    step.plan(state := step.init(params), x).save(tmp_path / "plan.json")
+    with monkeypatch.context() as patch:
+        for name in ("LEVERS", "VARIANTS"):
+            patch.setattr(planning, name, [x for x in getattr(planning, name) if x is not missing])
+        step = jaxckpt.train_step(loss_by_rows, optax.sgd(1.0), saved=tmp_path / "plan.json")
+        with pytest.raises(jaxckpt.ConfigError, match=f"uses '{missing.stored_as}'.*Upgrade"):
+            step.plan(state, x)
+
+
+@pytest.mark.usefixtures("extended")
+def test_a_new_lever_that_fails_is_done_without(monkeypatch):
+    monkeypatch.setattr(Forget, "run", lambda *_: 1 / 0)
+    with pytest.warns(PlannerWarning, match="while forgetting at models.py"):
+        plan = jaxckpt.plan(tied_loss, *ARGS, budget="min")
+    assert not uses(outcome_of(plan).choice.recipe, Forget)
+    assert plan.peak_bytes < plan.baseline_bytes
