@@ -172,10 +172,11 @@ class _LoopMaker:
     ) -> Iterator[_Loop]:
         """A span in slices of several sizes, around each of `recipes`. `wholes` are their estimates
         for the whole span, and to run that again takes `seconds_again`."""
-        model, costs = self.model, axis.between(start, end)
-        if costs.length < 2 or not model.may_checkpoint(start, end):
+        model, length = self.model, axis.length_between(start, end)
+        if length < 2 or not model.may_checkpoint(start, end):
             return
-        forward, early = model.forward_pass(start, end), axis.early_scalar(start, end)
+        costs, forward = axis.between(start, end), model.forward_pass(start, end)
+        early = axis.early_scalar(start, end)
         at_ends, kept = model.widths[start] + model.widths[end], model.spans.crossing[start, end]
 
         # For each recipe: what shrinks with a slice, and what is held whatever its size.
@@ -185,18 +186,18 @@ class _LoopMaker:
         held = np.maximum(costs.kept_before, share_of_nodes_before) + costs.new_sums
         fixed = held + at_ends + model.gradient_bytes[start] + costs.slice_gradient
 
-        blocks = math.gcd(costs.length, model.devices)
-        sizes = [blocks * size for size in _slice_sizes(costs.length // blocks)]
+        blocks = math.gcd(length, model.devices)
+        sizes = [blocks * size for size in _slice_sizes(length // blocks)]
         for size in sizes[-1:] if only_thinnest else sizes:
-            further_slices, has_remainder = (costs.length - 1) // size, costs.length % size > 0
+            further_slices, has_remainder = (length - 1) // size, length % size > 0
             copied = at_ends if has_remainder or blocks > 1 else costs.transposed
             # A remainder is a second copy of the code, which is counted as two more slices.
             own_seconds = (further_slices + 2 * has_remainder) * self._seconds_per_slice(costs)
             own_seconds += _PASSES * (at_ends + 2 * copied) / model.hardware.bytes_per_second
             if not _is_quick(own_seconds, forward):
                 break
-            share = axis.share_of_memory(size, costs.length)
-            padding = share * costs.length / size - 1
+            share = axis.share_of_memory(size, length)
+            padding = share * length / size - 1
             own_seconds += _PASSES * forward.seconds * padding
             # What every slice repeats, it repeats in each of its own recomputations too.
             own_flops = 2 * further_slices * costs.per_slice.flops
@@ -232,11 +233,8 @@ class _LoopMaker:
         inner: MakeRecipe,
         early: int | None = None,
     ) -> Recipe:
-        model, span, length = (
-            self.model,
-            self.model.nodes(start, end),
-            axis.between(start, end).length,
-        )
+        model, length = self.model, axis.length_between(start, end)
+        span = model.nodes(start, end)
         lever = self.lever(
             start=span.start,
             stop=span.stop,

@@ -4,6 +4,7 @@ A *stretch* is the nodes from one cut to the next. Figures are gathered by stret
 then a sum, a maximum or a common divisor over its stretches.
 """
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -54,7 +55,6 @@ class EnclosingLoop(Enclosure):
 class SpanCosts(NamedTuple):
     """What does not shrink when one span is sliced. Sizes are in bytes."""
 
-    length: int  # Into how many slices it can be cut.
     per_slice: Estimate  # The time and FLOPs that each further slice adds.
     summed: float  # The gradients of whole values, which each slice adds to.
     new_sums: float  # The part of `summed` that needs room of its own.
@@ -75,7 +75,7 @@ class AxisCosts:
         self.model, self.axis, self.region = model, axis, region
         self.first, self.last = first, last
         self._profile, self._graph, self._axes = model.profile, model.graph, axes_of(model.graph)
-        self._cuts = model.cuts[first : last + 1]
+        self._cuts = model.cuts[first : last + 1].tolist()
         self.opening = first + self._stretch_of(min(region.mappings))  # Where the axis begins.
         self._measure_sliced_values()
         self._measure_repeats()
@@ -84,10 +84,13 @@ class AxisCosts:
         self._measure_nodes_before(whole_values)
         self._measure_sums(whole_values)
 
+    def length_between(self, start: int, end: int) -> int:
+        """Into how many slices the span can be cut, or 0 if the axis does not pass it."""
+        return math.gcd(*self._lengths[start - self.first : end - self.first])
+
     def between(self, start: int, end: int) -> SpanCosts:
         a, b = start - self.first, end - self.first
         return SpanCosts(
-            length=int(np.gcd.reduce(self._lengths[a:b])),
             per_slice=Estimate(*self._per_slice[a:b].sum(0)),
             summed=self._summed[a, b],
             new_sums=self._new_sums[a, b],
@@ -147,13 +150,13 @@ class AxisCosts:
         return {v for v in scalars if v in self._profile.active and self._graph.cotangents.get(v)}
 
     def _stretch_of(self, at: int) -> int:
-        return int(self._cuts.searchsorted(at, "right")) - 1
+        return bisect.bisect_right(self._cuts, at) - 1
 
     def _zeros(self) -> np.ndarray:
         return np.zeros(len(self._cuts))
 
     def _measure_sliced_values(self) -> None:
-        graph, cuts = self._graph, self._cuts
+        graph, cuts = self._graph, np.array(self._cuts)
         self._largest = self._zeros()
         self._largest_value = (0, 0)  # Of all, and its sliced dimension.
         for at, mapping in self.region.mappings.items():
@@ -198,7 +201,7 @@ class AxisCosts:
         return stretches
 
     def _measure_lengths(self) -> None:
-        self._lengths = np.zeros(len(self._cuts), int)
+        self._lengths = [0] * len(self._cuts)
         for at in self.region.mappings:
             differentiated = self._profile.active.intersection(self._used_whole(at))
             # An 8-bit gradient is too coarse to sum from parts.
