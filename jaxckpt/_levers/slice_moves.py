@@ -205,9 +205,8 @@ class _LoopMaker:
             peaks = share * shrinking + fixed + copied
             for index in np.flatnonzero(peaks < _WORTH_IT * least_peaks).tolist():
                 least_peaks[index], whole = peaks[index], wholes[index]
-                once = Estimate(
-                    kept, peaks[index], whole.seconds + own_seconds, whole.flops + own_flops
-                )
+                once = whole.plus(seconds=own_seconds, flops=own_flops)
+                once = once._replace(kept=kept, peak=peaks[index])
                 recipe = functools.partial(self._recipe, axis, start, end, size, recipes[index])
                 twice = once.plus(seconds=seconds_again, flops=forward.flops)
                 yield loop(estimate=twice, recipe=recipe, is_early=False)
@@ -220,9 +219,8 @@ class _LoopMaker:
         # Adding to a sum reads two arrays and writes one. Over several devices, each slice's terms
         # are reduced first, which is taken to be four times as slow in all.
         passes = 3 if self.model.devices == 1 else 12
-        return (
-            costs.per_slice.seconds + passes * costs.summed / self.model.hardware.bytes_per_second
-        )
+        summing = passes * costs.summed / self.model.hardware.bytes_per_second
+        return costs.per_slice.seconds + summing
 
     def _recipe(
         self,

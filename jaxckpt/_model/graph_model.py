@@ -60,9 +60,8 @@ class Limits:
     hardware: Hardware
     most_flops: float = math.inf  # Of extra work.
     devices: int = 1  # That the compiler spreads the program over.
-    thresholds: Thresholds | None = (
-        None  # If given, all that they allow is recomputed, and no more.
-    )
+    # If these are given, all that they allow is recomputed, and no more.
+    thresholds: Thresholds | None = None
 
     def may_repeat(self, profile: Profile, trips: int) -> list[bool]:
         """For each node of a graph that runs `trips` times, whether it may run again."""

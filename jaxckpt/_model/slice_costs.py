@@ -273,12 +273,8 @@ def _per_slice(profile: Profile, region: SliceRegion, at: int, hardware: Hardwar
 
 def useful_axes(model: GraphModel) -> list[AxisCosts]:
     """The axes that pass through values large enough to matter."""
-    graph, profile, cuts, enclosure = (
-        model.graph,
-        model.profile,
-        model.cuts,
-        model.context.enclosure,
-    )
+    graph, profile, cuts = model.graph, model.profile, model.cuts
+    enclosure = model.context.enclosure
     axes, found = axes_of(graph), []
     sizes = [
         max((graph.sizes[value] for value in node.outputs), default=0) + cost.scratch_bytes

@@ -66,9 +66,8 @@ class Lever(abc.ABC):
     # Its name in plan files. Its fields are stored by theirs, so a new one needs a default.
     stored_as: ClassVar[str]
     stored_parts: ClassVar[tuple[type, ...]] = ()  # The named tuples that its fields hold.
-    is_fallback: ClassVar[bool] = (
-        False  # It joins only a second search, for when the first is slow.
-    )
+    # It joins only a second search, whose finds are compiled if they may beat the first one's.
+    is_fallback: ClassVar[bool] = False
     follows_thresholds: ClassVar[bool] = False  # It is also used when there is no budget.
 
     @property

@@ -23,7 +23,7 @@ _MILLISECONDS = "milliseconds"  # The entry for how long the latest compilation 
 # program's own text is part of the key, and the model and the search only decide what is tried.
 _CODE_OF_PROGRAMS = [
     *(f"{folder}/*.py" for folder in ("_ir", "_slicing", "_levers", "_variants", "_step", "_sync")),
-    *(f"_common/{name}.py" for name in ("barriers", "dtypes", "trees", "varying")),
+    *(f"_common/{name}.py" for name in ("barriers", "dtypes", "shardings", "trees", "varying")),
     *(f"_search/{name}.py" for name in ("compiler", "gradient", "lever", "rewrite")),
     "_compat.py",
     "_update.py",

@@ -64,9 +64,8 @@ class Problem:
         """`option` is for one run of the graph that `variants` give."""
         program = self.program_for(variants)
         plain_seconds, seconds = _seconds(self.program_for(self.given)), _seconds(program)
-        slowdown = (
-            option.estimate.seconds / program.profile.gradient_seconds if option.recipe else 0
-        )
+        extra = option.estimate.seconds
+        slowdown = extra / program.profile.gradient_seconds if extra else 0
         estimate = option.estimate._replace(
             seconds=slowdown * seconds + max(seconds - plain_seconds, 0),
             flops=option.estimate.flops * program.microbatches,

@@ -85,12 +85,9 @@ class EarlyGradient:
         outputs, gradients = _sealed(loop)(list(args))
         changes = self._other_tangents(list(args), tangents, varied, outputs)
         scalar = self.outputs.index(self.scalar)
-        terms = (
-            jnp.sum(in_sum_dtype(gradient) * in_sum_dtype(tangents[at])).astype(
-                outputs[scalar].dtype
-            )
-            for at, gradient in zip(needed, gradients, strict=True)
-        )
+        pairs = zip(gradients, (tangents[at] for at in needed), strict=True)
+        slopes = (jnp.sum(in_sum_dtype(gradient) * in_sum_dtype(v)) for gradient, v in pairs)
+        terms = (slope.astype(outputs[scalar].dtype) for slope in slopes)
         changes[scalar] = sum(terms, start=jnp.zeros_like(outputs[scalar])) / self.cotangent
         return outputs, changes
 

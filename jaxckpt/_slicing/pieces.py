@@ -100,10 +100,8 @@ def _gather(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) -> 
     found: Any = None
     for mapping, window in axes:
         if mapping.outputs[0] is Partial.SUM:
-            column, size = (
-                numbers.start_index_map.index(mapping.inputs[0]),
-                whole.shape[mapping.inputs[0]],
-            )
+            dim = mapping.inputs[0]
+            column, size = numbers.start_index_map.index(dim), whole.shape[dim]
             index = jnp.asarray(indices)[..., column]
             nearest = jnp.clip(index, 0, size - 1)
             local, here = window.from_whole(nearest, size)

@@ -134,14 +134,10 @@ class Pending:
             total.factor = weight or 1.0
         elif weight:
             if term.dtype != total.dtype:
-                total.dtype = np.result_type(
-                    host_sum_dtype(total.dtype), host_sum_dtype(term.dtype)
-                )
+                total.dtype = np.result_type(*map(host_sum_dtype, (total.dtype, term.dtype)))
             for region, piece in total.pieces.items():
-                if piece.dtype != host_sum_dtype(total.dtype):
-                    wider = total.pieces[region] = self._pool.take(
-                        piece.shape, host_sum_dtype(total.dtype)
-                    )
+                if piece.dtype != (dtype := host_sum_dtype(total.dtype)):
+                    wider = total.pieces[region] = self._pool.take(piece.shape, dtype)
                     wider[...] = piece
                     self._pool.give_back([piece])
                 sums, values = total.pieces[region].reshape(-1), term.pieces[region].reshape(-1)
