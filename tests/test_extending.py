@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import pytest
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak
-from jaxckpt import _levers
+from jaxckpt import _levers, _plan
 from jaxckpt._ir.faults import PlannerWarning
 from jaxckpt._ir.interpreter import run_nodes
 from jaxckpt._plan import outcome_of
@@ -169,3 +170,30 @@ def test_a_new_lever_that_fails_is_done_without(monkeypatch):
         plan = jaxckpt.plan(tied_loss, *ARGS, budget="min")
     assert not uses(outcome_of(plan).choice.recipe, Forget)
     assert plan.peak_bytes < plan.baseline_bytes
+
+
+@pytest.mark.usefixtures("extended")
+def test_a_fault_that_no_ban_can_avoid_costs_every_lever_but_not_the_run(monkeypatch):
+    class Disguised(Forget):
+        activity = "what the search never asks about"
+
+        def run(self, *_):
+            raise KeyError("a bug")
+
+    monkeypatch.setattr(Forget, "span_moves", Disguised.span_moves)
+    with pytest.warns(PlannerWarning, match="a bug"):
+        plan = jaxckpt.plan(tied_loss, ARGS[0][:3], ARGS[1], budget="min")
+    assert plan.peak_bytes == plan.baseline_bytes
+
+
+def test_a_variant_cannot_change_a_program_that_the_user_builds(monkeypatch):
+    monkeypatch.setattr(_plan, "VARIANTS", [InGroups])
+    monkeypatch.setattr(InGroups, "build", lambda _, program: dataclasses.replace(program))
+    with pytest.warns(PlannerWarning, match="only compiler options"):
+        plan = jaxckpt.plan(loss_by_rows, ARGS[0][:2], ARGS[1], budget="min")
+    assert outcome_of(plan).choice.variants == ()
+
+
+def test_a_variants_tuples_come_back_as_tuples():
+    variant = InGroups((1, (2, "data")))
+    assert InGroups.from_stored(json.loads(json.dumps(variant.to_stored()))) == variant

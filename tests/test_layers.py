@@ -49,4 +49,4 @@ def test_the_plan_cache_depends_on_the_code_that_makes_programs_and_on_no_other(
     modules = set(map(module_of, files_of_programs()))
     assert {"_levers.slices", "_ir.tidy", "_step.combine", "_search.gradient"} <= modules
     assert {"_search.compiler", "_search.rewrite", "_common.barriers", "_compat"} <= modules
-    assert not {"_model.memory", "_search.ladder", "_config_files", "_report.table"} & modules
+    assert not {"_verify.verifier", "_search.ladder", "_config_files", "_report.table"} & modules

@@ -107,7 +107,7 @@ def _marked(profile: Profile, recipe: Recipe) -> dict[int, Fate]:
 def _body_fates(profile: Profile, at: int, lever: Lever | None, count: int) -> Iterator[Value]:
     node, bodies = profile.graph.nodes[at], profile.costs[at].bodies
     untouched = [InnerRecipe((), body, (node.flow.trips,)) for body in range(len(bodies))]
-    for recipe, index, trips in lever.inner_recipes() if lever else untouched:
+    for recipe, index, trips in (lever and lever.inner_recipes()) or untouched:
         body, is_nested = bodies[index or 0], len(trips) > 1
         marked = {} if is_nested else _marked(body, recipe)
         for value, position in zip(node.outputs, node.flow.carries, strict=False):

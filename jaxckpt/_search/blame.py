@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jaxckpt._errors import JaxckptError
 from jaxckpt._ir.faults import PlannerWarning
 from jaxckpt._ir.graph import Graph
+from jaxckpt._model.graph_model import RECOMPUTING
 from jaxckpt._search.lever import Lever, Recipe, SpanLever
 from jaxckpt._search.variant import Choice, Variant
 
@@ -47,50 +47,64 @@ def despite_faults(
 ) -> T:
     """`attempt()`, again and again with ever more banned, until no choice that it makes is broken.
     `graph_for` gives the graph that a choice's recipe refers to."""
+    seen: set[Choice] = set()
     while True:
         try:
             return attempt()
         except BrokenChoice as raised:
             broken = raised  # Blamed outside this block, so that the user's error has no context.
-        _blame(broken, plain, graph_for)
+        if broken.choice not in seen:
+            seen.add(broken.choice)
+            _blame(broken, plain, graph_for)
+        elif (faults := graph_for(plain).faults).bans(RECOMPUTING):
+            raise broken.error
+        else:  # The ban did not keep the search from this choice, so do without every lever.
+            faults.ban(RECOMPUTING)
 
 
 def _blame(broken: BrokenChoice, plain: Choice, graph_for: Callable[[Choice], Graph]) -> None:
-    """Ban the cause and warn. If the plain program fails too, the error is the user's."""
-    choice = broken.choice
-    if choice == plain or broken.fails(plain):
+    """Ban the cause and warn, or raise the error if it is the user's."""
+    choice, graph = broken.choice, graph_for(broken.choice)
+    # The loss as the user wrote it, on the arguments that this choice gives it.
+    unchanged = Choice(variants=_deciding_graph(choice, plain, graph_for))
+    if choice == unchanged or broken.fails(unchanged):
         raise broken.error
-    if (variant := _variant_at_fault(broken, plain, graph_for)) is not None:
-        if isinstance(broken.error, JaxckptError):  # It tells the user what to change.
-            raise broken.error
-        graph = graph_for(plain)
+    if (variant := _variant_at_fault(broken, unchanged)) is not None:
         graph.faults.ban(variant.activity)
         graph.faults.report(variant.activity, graph.nodes, broken.error)
     else:
         _blame_lever(
             broken,
-            graph_for(choice),
+            graph,
             choice.recipe,
             lambda recipe: broken.fails(choice._replace(recipe=recipe)),
         )
 
 
-def _variant_at_fault(
-    broken: BrokenChoice, plain: Choice, graph_for: Callable[[Choice], Graph]
-) -> Variant[Any] | None:
+def _deciding_graph(
+    choice: Choice, plain: Choice, graph_for: Callable[[Choice], Graph]
+) -> tuple[Variant[Any], ...]:
+    """The variants that the user asked for, and those without which the graph would differ."""
+
+    def matters(variant: Variant[Any]) -> bool:
+        others = tuple(each for each in choice.variants if each != variant)
+        return variant in plain.variants or graph_for(Choice((), others)) is not graph_for(choice)
+
+    return tuple(filter(matters, choice.variants))
+
+
+def _variant_at_fault(broken: BrokenChoice, unchanged: Choice) -> Variant[Any] | None:
     """One without which the choice can be built, or any if they fail with no recipe at all."""
     choice = broken.choice
-    chosen = [variant for variant in choice.variants if variant not in plain.variants]
-    if not chosen:
+    suspects = [variant for variant in choice.variants if variant not in unchanged.variants]
+    if not suspects:
         return None
     fail_alone = not choice.recipe or broken.fails(choice._replace(recipe=()))
-    for variant in chosen:
+    for variant in suspects:
         others = tuple(each for each in choice.variants if each != variant)
-        without = Choice(() if fail_alone else choice.recipe, others)
-        recipe_applies = fail_alone or graph_for(without) is graph_for(choice)
-        if recipe_applies and not broken.fails(without):
+        if not broken.fails(Choice(() if fail_alone else choice.recipe, others)):
             return variant
-    return chosen[-1] if fail_alone else None
+    return suspects[-1] if fail_alone else None
 
 
 def _blame_lever(broken: BrokenChoice, graph: Graph, recipe: Recipe, fails: Fails) -> None:

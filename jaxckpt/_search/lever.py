@@ -108,6 +108,7 @@ class Lever(abc.ABC):
         loop's trips already keep the span apart from its recomputation."""
 
     def inner_recipes(self) -> list[InnerRecipe]:
+        """Those that it holds, so that reports and the hunt for a fault can look within it."""
         return []
 
     def with_inner_recipes(self, recipes: Sequence[Recipe]) -> Self:
@@ -143,7 +144,7 @@ class SpanLever(Lever):
 
 @dataclasses.dataclass(frozen=True)
 class NodeLever(Lever):
-    """A lever that builds the node at `start` again, around bodies with recipes of their own."""
+    """A lever on the node at `start`, which has bodies. It builds that node again."""
 
     @property
     def span(self) -> range:

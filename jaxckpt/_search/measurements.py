@@ -20,11 +20,15 @@ DIRECTORY_VARIABLE = "JAXCKPT_CACHE_DIR"
 _MILLISECONDS = "milliseconds"  # The entry for how long the latest compilation took.
 
 # The code that decides what program a choice becomes, and how its memory is read. The plain
-# program's own text is part of the key, and the model and the search only decide what is tried.
+# program's own text is part of the key. The model is here because a step searches for the
+# recipe of its smaller microbatches while it is built.
 _CODE_OF_PROGRAMS = [
     *(f"{folder}/*.py" for folder in ("_ir", "_slicing", "_levers", "_variants", "_step", "_sync")),
     *(f"_common/{name}.py" for name in ("barriers", "dtypes", "shardings", "trees", "varying")),
     *(f"_search/{name}.py" for name in ("compiler", "gradient", "lever", "rewrite")),
+    *(f"_search/{name}.py" for name in ("chain", "graph_search", "unchecked")),
+    "_model/*.py",
+    "_targets/hardware.py",
     "_compat.py",
     "_update.py",
 ]

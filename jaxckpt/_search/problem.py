@@ -46,7 +46,11 @@ class Problem:
         if not variants:
             return self.program
         if variants not in self._programs:
-            self._programs[variants] = variants[-1].build(self.program_for(variants[:-1]))
+            before = self.program_for(variants[:-1])
+            built = variants[-1].build(before)
+            if built is not before and before.returns_gradients:
+                raise TypeError("The user builds this program, so only compiler options reach it.")
+            self._programs[variants] = built
         return self._programs[variants]
 
     def graph_for(self, choice: Choice) -> Graph:

@@ -2,7 +2,7 @@
 
 A variant is a frozen dataclass of plain data, as a lever is. It turns one `Program` into another,
 and any recipe then runs in that. To add one, subclass `Variant`, and name it in the `VARIANTS` of
-`_train/planning.py`, and of `_plan.py` if it suits a bare gradient too.
+`_train/planning.py`. One that only has `compiler_options` may be in those of `_plan.py` too.
 """
 
 import abc
@@ -116,7 +116,14 @@ class Variant(Generic[P], abc.ABC):
     @classmethod
     def from_stored(cls, stored: Any) -> Self | None:
         """The inverse. None if the file says that the plan does without it."""
-        return cls(**stored) if isinstance(stored, dict) else cls() if stored else None
+        if isinstance(stored, dict):
+            return cls(**{name: _with_tuples(value) for name, value in stored.items()})
+        return cls() if stored else None
+
+
+def _with_tuples(stored: Any) -> Any:
+    """JSON has made lists of them."""
+    return tuple(map(_with_tuples, stored)) if isinstance(stored, list) else stored
 
 
 class Choice(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 
 from jaxckpt._errors import ConfigError
 from jaxckpt._step.placement import Placement, row_shards
-from jaxckpt._step.rows import BatchRows, common_rows
+from jaxckpt._step.rows import BatchRows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,13 +25,15 @@ class Split:
 
     @classmethod
     def of(cls, batch: Any, count: int, placement: Placement) -> "Split":
+        found = BatchRows(batch)
         if count == 1:  # With nothing to split, the arrays need not agree.
-            return cls(1, max(BatchRows.of(batch).count // placement.devices, 1))
-        rows = common_rows(batch) // placement.devices
+            return cls(1, max(found.count // placement.devices, 1))
+        found.check_all_equal()
+        rows = found.count // placement.devices
         if count > rows:
             where = " on each device" if placement.devices > 1 else ""
             raise ConfigError(
-                f"microbatches: {count} is more than the {rows} rows of {BatchRows.of(batch).path}"
+                f"microbatches: {count} is more than the {rows} rows of {next(iter(found.by_path))}"
                 f"{where}. Give {rows} at most, or a larger batch."
             )
         blocks = math.lcm(*map(row_shards, jax.tree.leaves(batch))) // placement.devices

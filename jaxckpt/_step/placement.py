@@ -107,19 +107,19 @@ class Placement:
 
     def batch_shapes(self, batch: Any) -> Any:
         """The shapes of `batch`, whose rows a data parallel step splits over `"data"`."""
-        main = BatchRows.of(batch)
+        found = BatchRows(batch)
 
         def placed(path: str, leaf: Any) -> jax.ShapeDtypeStruct:
             shape, spec = shape_of(leaf), spec_of(leaf)
             if not (self.data_parallel and shape.shape) or data_dimension(leaf) == 0:
                 return self._on_mesh(shape, spec)
             rows = shape.shape[0]
-            if path in main.differing and self.devices > 1:
+            if rows != found.count and self.devices > 1:
                 if named_sharding(leaf) is not None and data_dimension(leaf) is None:
                     return self._on_mesh(shape, spec)  # The user put it whole on every device.
                 raise ConfigError(
-                    f"train_step: {path} has {rows} rows, but {main.path} has {main.count}, so it "
-                    "is not clear whether to split it over the devices. Place it with "
+                    f"train_step: {path} has {rows} rows, but {found.main} has {found.count}, "
+                    "so it is not clear whether to split it over the devices. Place it with "
                     'jax.device_put: as P("data") to split it, or as P() to give it whole to each.'
                 )
             if rows % self.devices:

@@ -11,7 +11,7 @@ from jaxckpt._search.lever import Remark
 from jaxckpt._search.variant import Variant
 from jaxckpt._step.placement import row_shards
 from jaxckpt._step.program import StepProgram
-from jaxckpt._step.rows import common_rows
+from jaxckpt._step.rows import BatchRows
 
 _MOST_COUNTS = 8  # How many counts "auto" weighs. Each costs a trace and a search.
 
@@ -29,7 +29,9 @@ class Microbatches(Variant[StepProgram]):
         if program.loss.settings.microbatches is not None:
             return []
         batch = program.loss.batch
-        rows_per_device = common_rows(batch) // max(map(row_shards, jax.tree.leaves(batch)))
+        rows = BatchRows(batch)
+        rows.check_all_equal()
+        rows_per_device = rows.count // max(map(row_shards, jax.tree.leaves(batch)))
         return map(cls, _counts_to_weigh(rows_per_device))
 
     def estimate(self, program: StepProgram) -> Estimate:
