@@ -5,6 +5,7 @@ Nesting is the square-root scheme of Chen et al., "Training deep nets with subli
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -185,6 +186,11 @@ class _ScanSizes:
 def _splits(sizes: _ScanSizes, bodies: list[Option], may_nest: bool) -> Iterator[_EstimatedRuns]:
     """The early trips keep their values longest, so they get the leaner recipe."""
     head_lengths = sorted({sizes.length * part // _SPLITS for part in range(1, _SPLITS)} - {0})
+
+    @functools.cache
+    def tails(trips: int) -> list[_EstimatedRuns]:
+        return [sizes.estimate((trips,), body) for body in bodies]
+
     for rank, body in enumerate(bodies):
         heads = [sizes.estimate((trips,), body) for trips in head_lengths]
         if may_nest:
@@ -200,5 +206,5 @@ def _splits(sizes: _ScanSizes, bodies: list[Option], may_nest: bool) -> Iterator
                 yield head
                 continue
             # A flat run before the same recipe would be no split at all.
-            tails = bodies if len(run.shape) > 1 else bodies[rank + 1 :]
-            yield from (sizes.in_turn(head, sizes.estimate((rest,), tail)) for tail in tails)
+            first = 0 if len(run.shape) > 1 else rank + 1
+            yield from (sizes.in_turn(head, tail) for tail in tails(rest)[first:])

@@ -186,13 +186,13 @@ class _LoopMaker:
         held = np.maximum(costs.kept_before, share_of_nodes_before) + costs.new_sums
         fixed = held + at_ends + model.gradient_bytes[start] + costs.slice_gradient
 
-        blocks = math.gcd(length, model.devices)
+        blocks, seconds_per_slice = math.gcd(length, model.devices), self._seconds_per_slice(costs)
         sizes = [blocks * size for size in _slice_sizes(length // blocks)]
         for size in sizes[-1:] if only_thinnest else sizes:
             further_slices, has_remainder = (length - 1) // size, length % size > 0
             copied = at_ends if has_remainder or blocks > 1 else costs.transposed
             # A remainder is a second copy of the code, which is counted as two more slices.
-            own_seconds = (further_slices + 2 * has_remainder) * self._seconds_per_slice(costs)
+            own_seconds = (further_slices + 2 * has_remainder) * seconds_per_slice
             own_seconds += _PASSES * (at_ends + 2 * copied) / model.hardware.bytes_per_second
             if not _is_quick(own_seconds, forward):
                 break
@@ -203,7 +203,7 @@ class _LoopMaker:
             own_flops = 2 * further_slices * costs.per_slice.flops
             loop = functools.partial(_Loop, start, end, axis, costs, own_seconds)
             peaks = share * shrinking + fixed + copied
-            for index in np.flatnonzero(peaks < _WORTH_IT * least_peaks).tolist():
+            for index in (peaks < _WORTH_IT * least_peaks).nonzero()[0].tolist():
                 least_peaks[index], whole = peaks[index], wholes[index]
                 once = whole.plus(seconds=own_seconds, flops=own_flops)
                 once = once._replace(kept=kept, peak=peaks[index])

@@ -43,11 +43,14 @@ class Estimate(NamedTuple):
 def frontier(size: np.ndarray, seconds: np.ndarray, most: int) -> np.ndarray:
     """The Pareto frontier: the indices of the points that none beats in both size and time,
     leanest first. If there are more than `most`, they are thinned evenly in the log of size."""
+    if len(size) == 1:
+        return np.zeros(1, int)
     size = size - min(size.min(), 0)  # Offloading its input, a span keeps less than nothing.
     tie_break = 1 + 1e-9 * seconds / (seconds.max() + 1e-30)  # Of equal sizes, the faster is first.
     order = np.argsort(size * tie_break)
     times = seconds[order]
-    is_faster_than_all_leaner = np.append(True, times[1:] < np.minimum.accumulate(times)[:-1])
+    is_faster_than_all_leaner = np.ones(len(times), bool)
+    is_faster_than_all_leaner[1:] = times[1:] < np.minimum.accumulate(times)[:-1]
     best = order[is_faster_than_all_leaner]
     if len(best) <= most:
         return best

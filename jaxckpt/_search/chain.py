@@ -29,27 +29,36 @@ class Moves(NamedTuple):
         start: int, end: int, estimates: Estimate, recipes: Sequence[MakeRecipe]
     ) -> "Moves":
         """Moves that all have one end. A field of `estimates` may be one number for them all."""
-        ends, *fields = np.broadcast_arrays(np.full(len(recipes), end), *estimates)
-        return Moves(start, ends, Estimate(*fields), recipes)
+        fields = np.empty((len(estimates), len(recipes)))
+        for row, field in zip(fields, estimates, strict=True):
+            row[:] = field
+        return Moves(start, np.full(len(recipes), end), Estimate(*fields), recipes)
 
     def where(self, chosen: np.ndarray) -> "Moves":
         recipes = [recipe for recipe, on in zip(self.recipes, chosen, strict=True) if on]
         return Moves(self.start, self.ends[chosen], self.estimates.at(chosen), recipes)
 
 
+class _Departures(NamedTuple):
+    """All moves from one cut."""
+
+    ends: np.ndarray
+    estimates: np.ndarray  # The fields of an `Estimate` as rows, so that one call picks from all.
+    recipes: Sequence[MakeRecipe]
+
+
 class MoveTable:
     """All moves so far, by the cut at which they start."""
 
     def __init__(self, cuts: int) -> None:
-        no_ends, no_estimates = np.zeros(0, int), Estimate.stack([])
-        self.by_start = [Moves(start, no_ends, no_estimates, []) for start in range(cuts)]
+        none = _Departures(np.zeros(0, int), np.zeros((len(Estimate._fields), 0)), [])
+        self.by_start = [none] * cuts
 
     def add(self, moves: Moves) -> None:
-        start, known = moves.start, self.by_start[moves.start]
-        self.by_start[start] = Moves(
-            start,
-            np.append(known.ends, moves.ends),
-            Estimate(*np.concatenate([known.estimates, moves.estimates], 1)),
+        known = self.by_start[moves.start]
+        self.by_start[moves.start] = _Departures(
+            np.concatenate([known.ends, moves.ends]),
+            np.concatenate([known.estimates, moves.estimates], 1),
             [*known.recipes, *moves.recipes],
         )
 
@@ -71,33 +80,37 @@ class Chain:
     ) -> None:
         self.end, self._moves = end, table.by_start[:end]
         self._most_points, self._most_flops, self._copies = most_points, most_flops, copies
-        # Arrays by cut and by point of its frontier. An infinite time marks a place as unused.
-        self._points = Estimate(*np.zeros((len(Estimate._fields), end + 1, most_points)))
-        self._points.seconds[:] = np.inf
-        self._points.seconds[end, 0] = 0
+        # By field of an estimate, by cut, and by point of that cut's frontier.
+        self._points = np.zeros((len(Estimate._fields), end + 1, most_points))
+        self._counts = np.zeros(end + 1, int)  # Of the points in use.
+        self._counts[end] = 1
         self._first_move, self._next_point = np.zeros((2, end + 1, most_points), int)
         for start in reversed(range(end)):
-            self._solve(self._moves[start])
+            self._solve(start)
 
-    def _solve(self, moves: Moves) -> None:
+    def _solve(self, start: int) -> None:
         """Find the frontier of one cut, given those of all later ones."""
-        usable = np.flatnonzero(moves.ends <= self.end)
-        # One row for each first move, and one column for each way to go on from its end.
-        ways = moves.estimates.at(usable, None).then(self._points.at(moves.ends[usable]))
-        valid = np.flatnonzero(np.isfinite(ways.seconds) & (ways.flops <= self._most_flops))
+        ends, estimates, _ = self._moves[start]
+        (usable,) = (ends <= self.end).nonzero()
+        # Each way is a first move, and a point of the frontier at that move's end.
+        is_in_use = np.arange(self._most_points) < self._counts[ends[usable], None]
+        rows, points = is_in_use.nonzero()
+        moves = usable[rows]
+        places = ends[moves] * self._most_points + points
+        rest = self._points.reshape(len(estimates), -1).take(places, 1)
+        ways = Estimate(*estimates.take(moves, 1)).then(Estimate(*rest))
+        (valid,) = (ways.flops <= self._most_flops).nonzero()
         if not len(valid):
             return
-        size = ways.peak.take(valid) + (self._copies - 1) * ways.kept.take(valid)
-        best = valid[frontier(size, ways.seconds.take(valid), self._most_points)]
-        places = moves.start, slice(len(best))
-        for points, found in zip(self._points, ways, strict=True):
-            points[places] = found.take(best)
-        rows, self._next_point[places] = np.divmod(best, self._most_points)
-        self._first_move[places] = usable[rows]
+        size = ways.peak + (self._copies - 1) * ways.kept if self._copies > 1 else ways.peak
+        best = valid[frontier(size[valid], ways.seconds[valid], self._most_points)]
+        self._counts[start] = count = len(best)
+        self._points[:, start, :count] = ways.at(best)
+        self._first_move[start, :count], self._next_point[start, :count] = moves[best], points[best]
 
     def estimates(self, start: int) -> Estimate:
         """The frontier from `start`, leanest first."""
-        return self._points.at(start, np.isfinite(self._points.seconds[start]))
+        return Estimate(*self._points[:, start, : self._counts[start]])
 
     def recipe(self, start: int, point: int) -> tuple[Any, ...]:
         """That of one point of the frontier from `start`."""
