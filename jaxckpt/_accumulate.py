@@ -95,7 +95,7 @@ def accumulate(
     Raises:
         ConfigError: An argument cannot be used, here or in `update`.
 
-    Example:
+    Examples:
         >>> tx, w = jaxckpt.accumulate(optax.sgd(1.0), steps=2), jnp.zeros(())
         >>> update, state = tx.update(jnp.array(1.0), tx.init(w), w, weight=3)
         >>> float(update)  # The window is still open.
@@ -237,7 +237,7 @@ def scale_loss(loss: chex.Numeric, state: Any) -> jax.Array:
     Raises:
         ConfigError: `state` holds no state of `accumulate`, or several.
 
-    Example:
+    Examples:
         >>> state = jaxckpt.accumulate(optax.sgd(1.0), 2, "mixed_precision").init(jnp.zeros(3))
         >>> float(jaxckpt.scale_loss(0.5, state))
         32768.0

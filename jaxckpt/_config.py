@@ -135,7 +135,7 @@ class CheckpointerConfig(_Checked):
     Raises:
         ConfigError: A value cannot be used. The message names its field.
 
-    Example:
+    Examples:
         >>> jaxckpt.CheckpointerConfig(accumulation_mode="mean").accumulation_mode
         <AccumulationMode.MEAN: 'mean'>
     """
@@ -155,7 +155,7 @@ class MemoryOptimizationConfig(_Checked):
     Raises:
         ConfigError: A value cannot be used. The message names its field.
 
-    Example:
+    Examples:
         >>> jaxckpt.MemoryOptimizationConfig(max_memory_usage="2KiB").max_memory_usage
         2048
     """
@@ -178,7 +178,7 @@ class Config(_Checked):
     Raises:
         ConfigError: A value cannot be used. The message names its field.
 
-    Example:
+    Examples:
         >>> config = jaxckpt.Config(microbatches=4, memory={"max_memory_usage": "min"})
         >>> config.memory.max_memory_usage
         'min'
@@ -217,7 +217,7 @@ class Config(_Checked):
         Raises:
             ConfigError: The file cannot be read, or has an unknown key or a bad value.
 
-        Example:
+        Examples:
             >>> with open("run.toml", "w") as file:
             ...     print("microbatches = 4", file=file)
             >>> jaxckpt.Config.load("run.toml").microbatches

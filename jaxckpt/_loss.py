@@ -21,7 +21,7 @@ class Loss(NamedTuple):
         metrics: Values to report, by name.
         model_state: The new model state, such as batch statistics.
 
-    Example:
+    Examples:
         >>> def loss(w, batch):
         ...     count = batch["mask"].sum()
         ...     mean = ((w - batch["x"]) ** 2 * batch["mask"]).sum() / count

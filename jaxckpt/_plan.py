@@ -64,7 +64,7 @@ class Plan:
         overhead: The estimated extra time, as a fraction of the plain gradient's.
         host_bytes: What is offloaded to host memory.
 
-    Example:
+    Examples:
         >>> def loss(w, x):
         ...     return jnp.tanh(x @ w).mean()
         >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
@@ -100,7 +100,7 @@ class Plan:
         Raises:
             ConfigError: The file cannot be written.
 
-        Example:
+        Examples:
             >>> def loss(w, x):
             ...     return jnp.tanh(x @ w).mean()
             >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
@@ -125,7 +125,7 @@ class Plan:
         Raises:
             JaxckptError: The plan differs from plain JAX by more than rounding.
 
-        Example:
+        Examples:
             >>> def loss(w, x):
             ...     return jnp.tanh(x @ w).mean()
             >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
@@ -156,7 +156,7 @@ class Plan:
         Returns:
             The figure. It is made without pyplot, and opens no window.
 
-        Example:
+        Examples:
             >>> def loss(w, x):
             ...     return jnp.tanh(x @ w).mean()
             >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
@@ -174,7 +174,7 @@ class Plan:
         Returns:
             The figure. It is made without pyplot, and opens no window.
 
-        Example:
+        Examples:
             >>> def loss(w, x):
             ...     return jnp.tanh(x @ w).mean()
             >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
@@ -193,7 +193,7 @@ class Plan:
         Raises:
             ConfigError: The file cannot be written.
 
-        Example:
+        Examples:
             >>> def loss(w, x):
             ...     return jnp.tanh(x @ w).mean()
             >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
@@ -286,7 +286,7 @@ def plan(
         ConfigError: An argument cannot be used, or `saved` was made for another program.
         JaxckptError: The function does not work under `jax.jit`, or does not return a scalar loss.
 
-    Example:
+    Examples:
         >>> def loss(w, x):
         ...     return jnp.tanh(x @ w).mean()
         >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))

@@ -53,7 +53,7 @@ def policy(strategy: Strategy | str) -> Callable[..., bool]:
     Raises:
         ConfigError: There is no such strategy.
 
-    Example:
+    Examples:
         >>> block = jax.checkpoint(lambda w, x: jnp.tanh(x @ w), policy=jaxckpt.policy("balanced"))
         >>> block(jnp.eye(2), jnp.zeros(2))
         Array([0., 0.], dtype=float32)
@@ -88,7 +88,7 @@ def remat(
         ConfigError: `fun` is not a function, or a setting cannot be used.
         JaxckptError: When the result is called, if `fun` does not work under `jax.jit`.
 
-    Example:
+    Examples:
         >>> def loss(w, x):
         ...     return jnp.tanh(x @ w).mean()
         >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))

@@ -151,7 +151,7 @@ def train_step(
     Raises:
         ConfigError: An argument or a setting cannot be used.
 
-    Example:
+    Examples:
         >>> from flax import nnx
         >>> model, x = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), jnp.ones((8, 4))
         >>> def loss(model, x):
@@ -205,7 +205,7 @@ def plan(
         BudgetError: No plan fits.
         ConfigError: `model` is not a module, or `wrt` matches none of its variables.
 
-    Example:
+    Examples:
         >>> from flax import nnx
         >>> model, x = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), jnp.ones((8, 4))
         >>> def loss(model, x):
@@ -268,7 +268,7 @@ def remat(
     Raises:
         ConfigError: `fun` cannot be called, or a setting cannot be used.
 
-    Example:
+    Examples:
         >>> from flax import nnx
         >>> model, x = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), jnp.ones((8, 4))
         >>> bool(jnp.allclose(jaxckpt.nnx.remat(model, "checkpointing")(x), model(x)))

@@ -13,6 +13,8 @@ import jaxckpt
 from benchmarks.measure import compile_gradient, error, temporaries, work
 from benchmarks.workloads import convolve, gpt, normalize
 from jaxckpt._levers.segment import Segment
+from jaxckpt._slicing.linearity import linearity
+from jaxckpt._sync import gather
 from tests.models import assert_same_gradient, check_plan, gradient, in_slices, normal
 
 
@@ -246,3 +248,19 @@ def test_a_step_slices_each_of_two_sizes_of_microbatch(tmp_path):
         state, metrics = step(state, batch)
         results.append((state.params - w, metrics["largest"]))
     assert max(error(result, results[0]) for result in results[1:]) < 1e-4
+
+
+def test_only_our_own_gather_is_taken_to_have_a_linear_rule():
+    def namesake(axis, dimension, array, has_weight):
+        return array
+
+    namesake.__name__ = namesake.__qualname__ = gather._all_gather.__name__
+    impostor = jax.custom_vjp(namesake, nondiff_argnums=(0, 1))
+    impostor.defvjp(lambda *args: (args[2], None), lambda *args: (jnp.sign(args[3]), None))
+
+    def runs_in_parts(function):
+        trace = jax.make_jaxpr(lambda x: function("data", 0, x, True), axis_env=[("data", 2)])
+        return linearity(trace(jnp.ones(4)).eqns[-1]).in_parts
+
+    assert runs_in_parts(gather._gather)
+    assert not runs_in_parts(impostor)

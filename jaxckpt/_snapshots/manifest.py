@@ -50,7 +50,7 @@ class GradientCheckpoint:
         reason: `"flush"`, or why a step recorded it: `"interval"`, `"spike"` or `"skipped"`.
         leaves: Each leaf's shape, dtype and statistics, by path.
 
-    Example:
+    Examples:
         >>> store = jaxckpt.GradientCheckpointer()
         >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
         >>> store.flush().leaves["w"].maximum

@@ -51,7 +51,7 @@ class GradientCheckpointer:
     Raises:
         ConfigError: A setting cannot be used.
 
-    Example:
+    Examples:
         >>> with jaxckpt.GradientCheckpointer(directory="grads") as store:
         ...     store.accumulate({"w": jnp.array([3.0, 4.0])})
         ...     snapshot = store.flush()
@@ -84,7 +84,7 @@ class GradientCheckpointer:
             ConfigError: The weight is negative or not finite, or a leaf is not an array of numbers.
             SnapshotError: A leaf has another shape than the one that is pending.
 
-        Example:
+        Examples:
             >>> store = jaxckpt.GradientCheckpointer()
             >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
             >>> store.pending
@@ -107,7 +107,7 @@ class GradientCheckpointer:
         Raises:
             SnapshotError: Nothing is pending, or it cannot be written. It is then still pending.
 
-        Example:
+        Examples:
             >>> store = jaxckpt.GradientCheckpointer()
             >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
             >>> store.flush().norm
@@ -130,7 +130,7 @@ class GradientCheckpointer:
         Raises:
             SnapshotError: There is no such snapshot, or it is damaged.
 
-        Example:
+        Examples:
             >>> store = jaxckpt.GradientCheckpointer()
             >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
             >>> store.replay(store.flush().id)
@@ -152,7 +152,7 @@ class GradientCheckpointer:
         Raises:
             SnapshotError: There is no such snapshot, or it is damaged.
 
-        Example:
+        Examples:
             >>> store = jaxckpt.GradientCheckpointer()
             >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
             >>> first = store.flush()
@@ -175,7 +175,7 @@ class GradientCheckpointer:
         Returns:
             It, or None if none is kept.
 
-        Example:
+        Examples:
             >>> jaxckpt.GradientCheckpointer().latest() is None
             True
         """
@@ -194,7 +194,7 @@ class GradientCheckpointer:
         Returns:
             A dict, whose keys are attributes too. `docs/snapshots.md` lists them.
 
-        Example:
+        Examples:
             >>> store = jaxckpt.GradientCheckpointer()
             >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
             >>> store.stats().pending_tensors
@@ -210,7 +210,7 @@ class GradientCheckpointer:
         Returns:
             The figure. It is made without pyplot, and opens no window.
 
-        Example:
+        Examples:
             >>> store = jaxckpt.GradientCheckpointer()
             >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
             >>> snapshot = store.flush()
@@ -227,7 +227,7 @@ class GradientCheckpointer:
     def close(self) -> None:
         """Let another writer have the directory. Snapshots stay readable. Nothing is flushed.
 
-        Example:
+        Examples:
             >>> store = jaxckpt.GradientCheckpointer()
             >>> store.accumulate({"w": jnp.array([3.0, 4.0])})
             >>> snapshot = store.flush()

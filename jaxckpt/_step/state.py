@@ -24,7 +24,7 @@ class TrainState:
         step: How many updates were applied. Skipped ones do not count.
         loss_scale: The dynamic loss scale when computing in float16, and otherwise None.
 
-    Example:
+    Examples:
         >>> step = jaxckpt.train_step(lambda w, x: ((w - x) ** 2).mean(), optax.sgd(0.25))
         >>> state, batch = step.init(jnp.zeros(())), jnp.ones(4)
         >>> int(state.step), state.key
@@ -47,7 +47,7 @@ class TrainState:
         Returns:
             The copy. It shares the other fields' arrays.
 
-        Example:
+        Examples:
             >>> step = jaxckpt.train_step(lambda w, x: ((w - x) ** 2).mean(), optax.sgd(0.25))
             >>> state, batch = step.init(jnp.zeros(())), jnp.ones(4)
             >>> float(state.replace(params=jnp.ones(())).params)

@@ -45,7 +45,7 @@ def synced_value_and_grad(
     Raises:
         ConfigError: An argument cannot be used, or the result is called where the axis is unbound.
 
-    Example:
+    Examples:
         >>> grad_fn = jaxckpt.synced_value_and_grad(lambda w, x: (w * x).mean(), "data")
         >>> x = jnp.full((jax.device_count(), 2), 3.0)
         >>> values, grads = jax.pmap(grad_fn, "data", in_axes=(None, 0))(2.0, x)

@@ -164,7 +164,7 @@ def target_devices(target: str) -> list[Any]:
     Raises:
         ConfigError: The target is unknown, or its compiler is not installed.
 
-    Example:
+    Examples:
         >>> jaxckpt.target_devices("cpu")[0].platform
         'cpu'
     """
@@ -185,7 +185,7 @@ def compiler_options(
     Raises:
         ConfigError: There is no such strategy.
 
-    Example:
+    Examples:
         >>> loss = jaxckpt.remat(lambda x: jnp.sin(x).sum(), "checkpointing")
         >>> jax.jit(jax.grad(loss), compiler_options=jaxckpt.compiler_options())(jnp.zeros(2))
         Array([1., 1.], dtype=float32)

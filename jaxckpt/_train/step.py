@@ -85,7 +85,7 @@ class _Planned:
 class TrainStep:
     """A training step, as `train_step` makes it. Call it with a state and a batch.
 
-    Example:
+    Examples:
         >>> step = jaxckpt.train_step(lambda w, x: ((w - x) ** 2).mean(), optax.sgd(0.25))
         >>> state, batch = step.init(jnp.zeros(())), jnp.ones(4)
         >>> state, metrics = step(state, batch)
@@ -137,7 +137,7 @@ class TrainStep:
         Raises:
             ConfigError: A leaf is not an array, or a parameter is not floating point.
 
-        Example:
+        Examples:
             >>> step = jaxckpt.train_step(lambda w, x: (w * x).sum(), optax.adam(1e-3))
             >>> step.init(jnp.ones(3)).params
             Array([1., 1., 1.], dtype=float32)
@@ -154,7 +154,7 @@ class TrainStep:
         Returns:
             The parameters, with any functions, flags and strings back in their places.
 
-        Example:
+        Examples:
             >>> step = jaxckpt.train_step(lambda p, x: (p["w"] * x).sum(), optax.sgd(0.1))
             >>> step.model(step.init({"name": "linear", "w": jnp.ones(())}))["name"]
             'linear'
@@ -201,7 +201,7 @@ class TrainStep:
             ConfigError: The state or the batch cannot be used.
             JaxckptError: The state is used up, or the loss cannot be traced.
 
-        Example:
+        Examples:
             >>> step = jaxckpt.train_step(lambda w, x: ((w - x) ** 2).mean(), optax.sgd(0.25))
             >>> state, batch = step.init(jnp.zeros(())), jnp.ones(4)
             >>> state, metrics = step(state, batch)
@@ -257,7 +257,7 @@ class TrainStep:
             BudgetError: No plan fits the budget.
             ConfigError: The state or the batch cannot be used.
 
-        Example:
+        Examples:
             >>> step = jaxckpt.train_step(lambda w, x: ((w - x) ** 2).mean(), optax.sgd(0.25))
             >>> state, batch = step.init(jnp.zeros(())), jnp.ones(4)
             >>> step.plan(state, batch).overhead
@@ -279,7 +279,7 @@ class TrainStep:
             BudgetError: No plan fits the budget.
             ConfigError: The state or the batch cannot be used.
 
-        Example:
+        Examples:
             >>> step = jaxckpt.train_step(lambda w, x: ((w - x) ** 2).mean(), optax.sgd(0.25))
             >>> state, batch = step.init(jnp.zeros(())), jnp.ones(4)
             >>> step.compile(state, batch).memory_analysis().temp_size_in_bytes < 1024
@@ -392,7 +392,7 @@ def train_step(
     Raises:
         ConfigError: An argument or a setting cannot be used.
 
-    Example:
+    Examples:
         >>> def loss(w, x):
         ...     return ((w - x) ** 2).mean()
         >>> step = jaxckpt.train_step(loss, optax.sgd(0.25), budget="1MiB", microbatches=2)
