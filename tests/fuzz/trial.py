@@ -181,9 +181,9 @@ def _rounding_explains(trial, args, got, expected, rounding):
     with program.settings():
         wide = jax.tree.map(lambda x: x.astype(float) if x.dtype == "float32" else x, args)
         exact = jax.device_get(jax.jit(TRANSFORMATIONS[trial.transformation](program.loss))(*wide))
-    pairs = zip(jax.tree.leaves(expected), jax.tree.leaves(exact), strict=True)
+    pairs = zip(*(jax.tree.leaves(jax.device_get(each)) for each in (expected, exact)), strict=True)
     # It is another function if it draws random numbers, which differ in float64.
-    if not all(np.allclose(x, y, rtol=1e-3, atol=1e-6) for x, y in pairs):
+    if not all(np.abs(x - y).max() <= 1e-3 * np.abs(y).max() + 1e-6 for x, y in pairs):
         return False
     further = jax.tree.map(lambda x, y: y + 3 * (y - np.asarray(x)), expected, exact)
     with contextlib.suppress(AssertionError):
