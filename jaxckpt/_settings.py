@@ -43,6 +43,7 @@ class StepSettings:
     takes_mean: bool  # Or else the gradient is the weighted sum over microbatches.
     compute_dtype: str | None  # None if nothing is cast.
     clip_norm: float | None
+    skips_nonfinite: bool
     has_replicas: bool  # Devices do not synchronize: each trains a copy of its own.
     bucket_bytes: int | None  # None if gradients are reduced after the backward pass.
     returns_gradient: bool  # For snapshots.
@@ -64,10 +65,16 @@ class StepSettings:
             takes_mean=accumulation is not GradientAccumulationStrategy.STANDARD,
             compute_dtype=config.compute_dtype if is_mixed else None,
             clip_norm=config.clip_norm,
+            skips_nonfinite=config.skip_nonfinite,
             has_replicas=config.sync is GradSyncStrategy.NO_SYNC,
             bucket_bytes=int(config.bucket_size) if is_overlapped else None,
             returns_gradient=config.snapshots is not None,
         )
+
+    @property
+    def waits_for_norm(self) -> bool:
+        """Whether no update can begin before every gradient has been seen."""
+        return self.skips_nonfinite or self.clip_norm is not None
 
     def cast(self, tree: Any) -> Any:
         """`tree`, as the loss is to see it."""

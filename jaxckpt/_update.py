@@ -1,5 +1,6 @@
 """One update from one combined gradient: its norm, clipping, the optimizer, and skipping."""
 
+import functools
 import reprlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -57,21 +58,51 @@ class Norm(NamedTuple):
 
 
 def global_norm(grads: chex.ArrayTree) -> Norm:
-    leaves = jax.tree.leaves(grads)
-    dtype = jnp.finfo(
-        jnp.result_type(jnp.float32, *(sum_dtype(x.real.dtype) for x in leaves))
-    ).dtype
-
-    def norm(scale: chex.Numeric) -> Norm:
-        magnitudes = (jnp.abs(x) if jnp.iscomplexobj(x) else x for x in leaves)
-        squares = (jnp.sum(jnp.square(x.astype(dtype) * scale)) for x in magnitudes)
-        return Norm(jnp.sqrt(sum(squares, jnp.zeros((), dtype))), jnp.asarray(scale, dtype))
-
-    # Squares overflow long before values do. Only then is a second pass, scaled down, needed.
-    first, tiny = norm(1.0), 2.0 ** (-jnp.finfo(dtype).maxexp * 5 // 8)
+    """Squares overflow long before values do. Only then is a second look, scaled down, needed."""
+    first = _norm(grads, 1.0, _sum_of_squares)
     # Were the scale a constant, the compiler could move it out of the square, where it underflows.
-    scale = jnp.where(first.finite, first.scale, tiny)
-    return either(first.finite, lambda: first, lambda: norm(scale))
+    scale = jnp.where(first.finite, first.scale, _tiny(first))
+    again = functools.partial(_norm, grads, scale, lambda x: _sum_of_squares(x * scale))
+    return either(first.finite, lambda: first, again)
+
+
+def norm_at_one_look(grads: chex.ArrayTree) -> Norm:
+    """The same, but no leaf is read again once the sum of all is known, and so none has to wait."""
+    first = plain_norm(grads)
+    scale = _tiny(first)
+    # Beside a sum that overflows, small values are nothing. The choice keeps the scale inside.
+    second = _norm(grads, scale, lambda x: _sum_of_squares(jnp.where(abs(x) < 1, 0, x * scale)))
+    return jax.tree.map(lambda a, b: jnp.where(first.finite, a, b), first, second)
+
+
+def plain_norm(grads: chex.ArrayTree) -> Norm:
+    """It is infinite if the squares overflow, so it is for reports and decides nothing."""
+
+    def by_rows(x: jax.Array) -> jax.Array:
+        """Squares would be merged with the optimizer's own, and then be stored for both."""
+        if x.ndim < 2 or any(jax.typeof(x).sharding.spec):
+            return _sum_of_squares(x)
+        return jnp.einsum("...i,...i->...", x, x, precision="highest").sum()
+
+    return _norm(grads, 1.0, by_rows)
+
+
+def _tiny(norm: Norm) -> float:
+    return 2.0 ** (-jnp.finfo(norm.scaled.dtype).maxexp * 5 // 8)
+
+
+def _sum_of_squares(x: jax.Array) -> jax.Array:
+    return jnp.sum(jnp.square(x))
+
+
+def _norm(grads: chex.ArrayTree, scale: chex.Numeric, squares: Callable[[Any], Any]) -> Norm:
+    """`squares` gives the sum of the squares of a real leaf, each times `scale`."""
+    leaves = jax.tree.leaves(grads)
+    dtypes = (sum_dtype(x.real.dtype) for x in leaves)
+    dtype = jnp.finfo(jnp.result_type(jnp.float32, *dtypes)).dtype
+    magnitudes = (jnp.abs(x) if jnp.iscomplexobj(x) else x for x in leaves)
+    total = sum((squares(x.astype(dtype)) for x in magnitudes), jnp.zeros((), dtype))
+    return Norm(jnp.sqrt(total), jnp.asarray(scale, dtype))
 
 
 def clip(grads: chex.ArrayTree, norm: Norm, limit: chex.Numeric | None) -> chex.ArrayTree:

@@ -16,6 +16,7 @@ from jaxckpt import _plan, _remat
 from jaxckpt._config import Config, MemoryOptimizationConfig
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss import Loss, check_pair
+from jaxckpt._step.makers import Makers, check_no_arguments
 from jaxckpt._step.placement import DATA
 from jaxckpt._step.state import TrainState
 from jaxckpt._strategies import (
@@ -98,13 +99,24 @@ class _ModelStep(TrainStep):
 
         super().__init__(model_loss, optimizer, config, mesh, target, saved)
 
-    def init(self, model: Any, *, key: Any = None) -> TrainState:  # type: ignore[override]
-        """The first state, which holds copies: `model` itself is never changed."""
-        graphdef, params, rest = _split(model, self._wrt, "nnx.train_step")
+    def init(  # type: ignore[override]
+        self, model: Any, *, key: Any = None, batch: Any = None, copy: bool = True
+    ) -> TrainState:
+        """The first state, from a model or a function of no arguments that makes one."""
+        makers = Makers(self._mesh)
+        if not isinstance(model, nnx.Module) and callable(model):
+            make = model
+            check_no_arguments(make, "the model")
+            parts = makers.result_of(
+                lambda: _split(make(), self._wrt, "nnx.train_step"), "the model"
+            )
+        else:
+            parts = _split(model, self._wrt, "nnx.train_step")
+        graphdef, params, rest = parts
         if self._graphdef not in (None, graphdef):
             raise ConfigError(OTHER_MODEL)
         self._graphdef = graphdef
-        return super().init(params, key=key, model_state=rest)
+        return self._start((params, key, rest), makers, batch, copy)
 
     def model(self, state: TrainState) -> Any:
         """The model that `state` holds. It shares its arrays, which the next step uses up."""

@@ -22,6 +22,11 @@ def spec_of(leaf: Any) -> P:
     return P() if sharding is None else sharding.spec
 
 
+def is_on_host(leaf: Any) -> bool:
+    sharding = named_sharding(leaf)
+    return sharding is not None and sharding.memory_kind == "pinned_host"
+
+
 def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
     """All of a leaf that a compiled program depends on."""
     aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -120,6 +120,15 @@ class Graph:
         """Whether a later node reads `value`, or the graph returns it."""
         return self.last_use.get(value, -1) >= span.stop or value in self.outputs
 
+    def nodes_for(self, wanted: Iterable[int], known: Collection[int]) -> list[int]:
+        """The nodes that it takes to get from the `known` values to the `wanted` ones, in order."""
+        nodes, stack = set[int](), list(wanted)
+        while stack:
+            if (value := stack.pop()) not in known and (at := self.makers[value]) not in nodes:
+                nodes.add(at)
+                stack.extend(self.nodes[at].inputs)
+        return sorted(nodes)
+
     def live_bytes(self, free: Collection[int] = ()) -> np.ndarray:
         """For each point, the bytes made before it and read after it. Point i precedes node i."""
         change = np.zeros(len(self.nodes) + 1)
@@ -184,6 +193,10 @@ class Graph:
     def apply(self, at: int, operands: Sequence[Any]) -> Sequence[Any]:
         node = self.nodes[at]
         return without_overlap(node.name, node.bind, operands)
+
+    def bind(self, at: int, operands: Sequence[Any]) -> Sequence[Any]:
+        """The hook that runs each node exactly as it was traced."""
+        return self.nodes[at].bind(operands)
 
     def results(self, values: Mapping[int, Any]) -> list[Any]:
         return [values[value] for value in self.outputs]

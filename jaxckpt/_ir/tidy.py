@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+from jaxckpt._ir.casts import cast_within_scans
 from jaxckpt._ir.equations import runs_once
 from jaxckpt._ir.faults import Faults
 from jaxckpt._ir.graph import Graph, Node
@@ -19,8 +20,13 @@ _NEVER_SHARED = frozenset({"broadcast_in_dim", "iota"})
 def tidy(
     graph: Graph, *, reuse: bool, make_late: bool, version: GraphVersion, faults: Faults
 ) -> Graph:
+    again = functools.partial(
+        tidy, reuse=reuse, make_late=make_late, version=version, faults=faults
+    )
+    moves_casts = make_late and version is GraphVersion.CURRENT
     passes: list[Callable[[Graph], Graph]] = [
         drop_unused,
+        *([functools.partial(cast_within_scans, tidy=again), drop_unused] if moves_casts else []),
         *([share_equal_values] if reuse else []),
         functools.partial(reshape_before_heads, version=version),
         *([delay_derived_inputs] if make_late else []),

@@ -20,7 +20,7 @@ from jaxckpt._ir.graph import Graph
 from jaxckpt._ir.tidy import tidy
 from jaxckpt._ir.versions import GraphVersion
 
-_NEEDS_A_VALUE = (
+NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
@@ -89,7 +89,7 @@ def trace(
     flat.__name__ = flat.__qualname__ = name = getattr(fun, "__name__", type(fun).__name__)
     try:
         jaxpr = jax.make_jaxpr(flat)(*arrays)
-    except _NEEDS_A_VALUE as error:
+    except NEEDS_A_VALUE as error:
         cause = error_text.first_line(error)
         raise FunctionError(
             f"{caller}: {name} cannot be traced, because it needs the value of an array: {cause}\n"

@@ -9,7 +9,9 @@ import enum
 
 class GraphVersion(enum.Enum):
     CURRENT = enum.auto()
-    FORMAT_1 = enum.auto()  # Nothing moves before a head: see `heads.py`.
+    # Casts stay before a scan (see `casts.py`), and after a gather (see `_sync/gather.py`).
+    FORMAT_2 = enum.auto()
+    FORMAT_1 = enum.auto()  # Nor does anything move before a head: see `heads.py`.
     # For `z @ z.T`, the first files of format 2 have the fingerprint of a wrong graph, in which
-    # both operands were cut. It has the current nodes, and is only made to recognize those files.
+    # both operands were cut. It has that format's nodes, and is only made to recognize those files.
     MISCUT_HEADS = enum.auto()

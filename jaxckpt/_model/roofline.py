@@ -19,6 +19,10 @@ def seconds(eqn: JaxprEqn, hardware: Hardware) -> float:
     total = 0.0
     for inner in equations(eqn):
         primitive, kernel_flops = primitive_named(_compat.name_of(inner)), _kernel_flops(inner)
+        if inner.primitive.name in ("all_gather", "reduce_scatter"):
+            whole = max(nbytes(var.aval) for var in (*inner.invars, *inner.outvars))
+            total += hardware.exchange_seconds(whole, inner.params["axis_size"])
+            continue
         if kernel_flops is not None:
             rule, work = _ONE_PASS, float(kernel_flops)
         elif Trait.PURE in primitive.traits or not _compat.inner_jaxprs(inner):

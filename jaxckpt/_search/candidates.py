@@ -14,6 +14,10 @@ from jaxckpt._search.problem import Candidate, Problem, Variants
 from jaxckpt._search.variant import Stage, Variant
 
 
+def go_together(variants: Variants) -> bool:
+    return all(a.goes_with(b) for a, b in itertools.permutations(variants, 2))
+
+
 class Candidates:
     """The plain program's FLOPs limit the extra work, and its temporaries correct the model."""
 
@@ -28,7 +32,7 @@ class Candidates:
             for each in self._levers
             if each.is_fallback and not self._faults.bans(each.activity)
         )
-        self._options: dict[tuple[Profile, int, bool], list[Option]] = {}
+        self._options: dict[tuple[Profile, int, bool, bool], list[Option]] = {}
 
     def usual(self, more: Variants = ()) -> list[Candidate]:
         """Those with no fallback, but for the variants in `more`."""
@@ -43,14 +47,16 @@ class Candidates:
         """Each way to use some of the variants of `stage`. The first uses none."""
         kinds = (kind for kind in self._problem.variants if kind.stage is stage)
         ways = itertools.product(*([None, *self._alternatives(kind)] for kind in kinds))
-        return [tuple(variant for variant in way if variant is not None) for way in ways]
+        found = (tuple(variant for variant in way if variant is not None) for way in ways)
+        return [variants for variants in found if go_together(variants)]
 
     def _alternatives(self, kind: type[Variant[Any]]) -> list[Variant[Any]]:
         problem = self._problem
         if self._faults.bans(kind.activity) or any(type(each) is kind for each in problem.given):
             return []
         try:
-            found = list(kind.alternatives(problem.program_for(problem.given)))
+            offered = kind.alternatives(problem.program_for(problem.given))
+            found = [each for each in offered if go_together((*problem.given, each))]
             for variant in found:
                 variant.estimate(problem.program_for(problem.in_order([*problem.given, variant])))
         except (JaxckptError, PlannerWarning):  # These tell the user what to change.
@@ -64,6 +70,8 @@ class Candidates:
         problem = self._problem
         for usual in self.combinations(Stage.USUAL):
             variants = problem.in_order([*problem.given, *usual, *more])
+            if not go_together(variants):
+                continue
             for option in self._frontier(variants, with_fallback_levers):
                 if all(variant.suits(option.recipe) for variant in (*usual, *more)):
                     yield problem.candidate(option, variants)
@@ -71,14 +79,16 @@ class Candidates:
     def _frontier(self, variants: Variants, with_fallback_levers: bool) -> list[Option]:
         program = self._problem.program_for(variants)
         profile = program.profile  # This traces the loss, so an error here is the user's.
-        key = (profile, program.microbatches, with_fallback_levers)
+        key = (profile, program.microbatches, program.holds_gradients, with_fallback_levers)
         if key not in self._options:
             levers = [each for each in self._levers if with_fallback_levers or not each.is_fallback]
             most_flops = self._plain_flops / program.microbatches
             limits = Limits(program.target.hardware, most_flops, program.devices)
+            plain = self._problem.program_for(self._problem.given)
+            is_like_plain = key[:3] == (plain.profile, plain.microbatches, plain.holds_gradients)
             context = Context(
-                holds_gradients=not program.returns_gradients,
-                plain_peak=self._plain_temporaries if profile is self._problem.profile else None,
+                holds_gradients=program.holds_gradients,
+                plain_peak=self._plain_temporaries if is_like_plain else None,
             )
             options = Search(levers, limits).options(profile, context)
             may_recompute = self._problem.may_recompute and profile.closure is None

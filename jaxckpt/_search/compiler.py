@@ -109,7 +109,7 @@ class Compiler:
         return self._target(choice).compiler_options | _variant_options(choice)
 
     def _target(self, choice: Choice) -> Target:
-        has_barriers = self._has_barriers or bool(choice.recipe)
+        has_barriers = self._has_barriers or choice != self._problem.plain
         return dataclasses.replace(self._problem.program.target, has_barriers=has_barriers)
 
     def _compile(self, choice: Choice) -> tuple[Memory, float]:
@@ -121,7 +121,7 @@ class Compiler:
         except jax.errors.JaxRuntimeError as error:
             if not error_text.is_out_of_memory(error):
                 raise
-            return self._refused(error), 0
+            return self._refused(choice, error), 0
         if target.probe_options == target.final_options:
             self._executables[choice] = compiled
         return self._memory(compiled), time.perf_counter() - started
@@ -134,9 +134,9 @@ class Compiler:
         host += sizes.host_temp_size_in_bytes - sizes.host_alias_size_in_bytes
         return Memory(fixed + temporaries - aliased, temporaries, aliased, host)
 
-    def _refused(self, refusal: Exception) -> Memory:
+    def _refused(self, choice: Choice, refusal: Exception) -> Memory:
         """The compiler's own account, or at least more than the device holds."""
-        program = self._problem.program
+        program = self._problem.program_for(choice.variants)
         fixed = program.fixed_bytes + self._uncounted
         too_much = program.target.hardware.memory_bytes + 1 - fixed
         temporaries = max(error_text.bytes_asked_for(refusal), too_much, 1)

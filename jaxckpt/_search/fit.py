@@ -1,7 +1,6 @@
 """From a budget to a choice that the compiler has confirmed."""
 
 import sys
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxckpt._common.sizes import Budget
@@ -9,11 +8,9 @@ from jaxckpt._model.estimate import Estimate
 from jaxckpt._search.blame import despite_faults
 from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.compiler import Compiler
-from jaxckpt._search.ladder import Ladder
+from jaxckpt._search.ladders import Ladders
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice, Stage
-
-_WORTH_A_FALLBACK = 0.95  # For the least memory, a fallback must buy more than a few bytes.
 
 
 class Decision(NamedTuple):
@@ -52,39 +49,11 @@ def _best(problem: Problem, compiler: Compiler, limit: int | None) -> Candidate:
     if limit is not None and plain.fits(limit):
         return Candidate(Estimate(), problem.plain)
     candidates = Candidates(problem, compiler.plain_flops, plain.temporaries)
-    best, ladders = None, list[Ladder]()
-    for least_seconds, pool in _pools(candidates):
-        if best is None or least_seconds < best.estimate.seconds:
-            ladders.append(Ladder(pool, compiler.measure, optional=bool(ladders)))
-            best = None if limit is None else ladders[-1].improve(best, limit)
-    if best is not None:
+    # "min" stops at twice the plain work. To meet a size, a variant may go further.
+    ladders = Ladders(problem, candidates, compiler, limits_work=limit is None)
+    if limit is not None and (best := ladders.fastest(limit)) is not None:
         return best
-    return _with_last_resorts(_least(ladders, compiler), candidates, problem, compiler)
-
-
-def _pools(candidates: Candidates) -> Iterator[tuple[float, list[Candidate]]]:
-    """Ever more drastic sets of candidates, each with the least time that its new ones add: the
-    usual ones, then those with a fallback lever, then all again in each fallback variant."""
-    usual = candidates.usual()
-    yield 0, usual
-    if fallbacks := candidates.with_fallback_levers():
-        plain = [candidate for candidate in usual if not candidate.estimate.seconds]
-        yield _least_seconds(fallbacks), plain + fallbacks
-    for variants in candidates.combinations(Stage.FALLBACK)[1:]:
-        if pool := candidates.usual(variants) + candidates.with_fallback_levers(variants):
-            yield _least_seconds(pool), pool
-
-
-def _least_seconds(pool: list[Candidate]) -> float:
-    return min(candidate.estimate.seconds for candidate in pool)
-
-
-def _least(ladders: list[Ladder], compiler: Compiler) -> Candidate:
-    best = ladders[0].least()
-    for other in (ladder.least() for ladder in ladders[1:]):
-        enough = _WORTH_A_FALLBACK * compiler.measure(best.choice).peak
-        best = other if compiler.measure(other.choice).peak < enough else best
-    return best
+    return _with_last_resorts(ladders.least(), candidates, problem, compiler)
 
 
 def _with_last_resorts(

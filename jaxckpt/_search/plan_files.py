@@ -24,7 +24,9 @@ from jaxckpt._search.outcome import Outcome
 from jaxckpt._search.problem import Problem
 from jaxckpt._search.variant import Choice, Variant
 
-FORMAT = 2  # It added slices and ordered segments. A field that a file lacks takes its default.
+# 2 added slices and ordered segments, and 3 sharding and the update in the backward pass. A field
+# that a file lacks takes its default.
+FORMAT = 3
 
 Identity = dict[str, Any]  # What a plan was made for, by the names that a refusal uses.
 
@@ -141,8 +143,8 @@ class PlanFile:
                 return self, version
         with contextlib.suppress(Exception):  # That graph is wrong, and may be beyond making.
             if fingerprint(GraphVersion.MISCUT_HEADS) == made_for.get("program"):
-                made_for = made_for | {"program": fingerprint(GraphVersion.CURRENT)}
-        return PlanFile(self.name, self.document | {"made_for": made_for}), GraphVersion.CURRENT
+                made_for = made_for | {"program": fingerprint(GraphVersion.FORMAT_2)}
+        return PlanFile(self.name, self.document | {"made_for": made_for}), GraphVersion.FORMAT_2
 
     def confirm(self, problem: Problem, budget: object) -> Decision:
         """The saved plan, compiled once here to see that it still fits: `budget` if that is a size

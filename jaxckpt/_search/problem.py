@@ -66,18 +66,24 @@ class Problem:
 
     def candidate(self, option: Option, variants: Variants) -> Candidate:
         """`option` is for one run of the graph that `variants` give."""
-        program = self.program_for(variants)
-        plain_seconds, seconds = _seconds(self.program_for(self.given)), _seconds(program)
-        extra = option.estimate.seconds
+        program, plain = self.program_for(variants), self.program_for(self.given)
+        extra, passes = option.estimate.seconds, program.backward_passes
         slowdown = extra / program.profile.gradient_seconds if extra else 0
+        # Each backward pass recomputes, and does twice the work of a forward pass.
+        recomputing = passes * slowdown * _loss_seconds(program)
+        flops = passes * option.estimate.flops + (passes - 1) * 2 * program.profile.flops
         estimate = option.estimate._replace(
-            seconds=slowdown * seconds + max(seconds - plain_seconds, 0),
-            flops=option.estimate.flops * program.microbatches,
+            seconds=recomputing + max(_seconds(program) - _seconds(plain), 0),
+            flops=flops * program.microbatches,
         )
         for variant in variants:
             if variant not in self.given:
                 estimate = variant.estimate(program).then(estimate)
         return Candidate(estimate, Choice(option.recipe, variants))
+
+    def least_seconds(self, variants: Variants) -> float:
+        """The time that `variants` add, whatever the recipe."""
+        return self.candidate(Option(Estimate(), ()), variants).estimate.seconds
 
     def overhead(self, candidate: Candidate) -> float:
         """Its extra time, as a fraction of the plain program's."""
@@ -86,6 +92,11 @@ class Problem:
 
 
 def _seconds(program: Program) -> float:
-    """The time of all its passes over the loss, if nothing is recomputed."""
+    """Its time if nothing is recomputed."""
+    return _loss_seconds(program) * (1 + 2 * program.backward_passes) / 3 + program.exchange_seconds
+
+
+def _loss_seconds(program: Program) -> float:
+    """That of one forward and one backward pass over each microbatch."""
     operations = 3 * len(program.profile.costs) * _SECONDS_PER_OPERATION
     return program.microbatches * (program.profile.gradient_seconds + operations)

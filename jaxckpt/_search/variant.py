@@ -45,6 +45,26 @@ class Program(abc.ABC):
         """Its arguments and results, by their shapes, for when the compiler does not say."""
 
     @property
+    def lasting_bytes(self) -> int:
+        """`fixed_bytes`, and what else no recipe can shrink."""
+        return self.fixed_bytes
+
+    @property
+    def exchange_seconds(self) -> float:
+        """The time that it spends between devices, outside the loss."""
+        return 0.0
+
+    @property
+    def backward_passes(self) -> int:
+        """How often it runs the backward pass for each run of the loss."""
+        return 1
+
+    @property
+    def holds_gradients(self) -> bool:
+        """Whether the gradients that a backward pass makes pile up as temporaries."""
+        return not self.returns_gradients
+
+    @property
     def held_bytes(self) -> int:
         """What is alive beside it, and counts against the budget."""
         return 0
@@ -92,6 +112,10 @@ class Variant(Generic[P], abc.ABC):
 
     def suits(self, recipe: Recipe) -> bool:
         """Whether it is worth compiling together with `recipe`."""
+        return True
+
+    def goes_with(self, other: "Variant[Any]") -> bool:
+        """Whether a program can have both. It is enough that one of two says no."""
         return True
 
     # Building it.

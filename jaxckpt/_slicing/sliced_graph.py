@@ -147,6 +147,19 @@ def within_slice(
     )
 
 
+def bind_slice(node: Node, operands: Sequence[Any], axis: SlicedAxis) -> Sequence[Any]:
+    """One slice of the results of `node`, which is of a whole graph."""
+    if not (inside := axis.mapping.inside):
+        return bind_piece(node, operands, [axis])
+    with node.context(), node.eqn.ctx.manager:
+        if not node.bodies:
+            return _call_custom(node, operands, [axis])
+        pairs = zip(node.bodies, inside.bodies, strict=True)
+        graphs = (_body_within(body, mapping, axis.window) for body, mapping in pairs)
+        bodies = [lambda *args, graph=graph: run_graph(graph, args) for graph in graphs]
+        return node.flow.rebuild(bodies, operands)
+
+
 def _body_within(graph: Graph, body: BodyMapping, window: Window) -> SlicedGraph:
     return within_slice(graph, body.axes, RunningSlice(body.region, window, body.results))
 

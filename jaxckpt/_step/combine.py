@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxckpt._backward.run import Interleaved
+from jaxckpt._backward.schedule import marked
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._loss import Loss
 from jaxckpt._step.microbatches import Split
@@ -42,13 +44,16 @@ class Combiner:
     mean: bool  # Or else the gradient is a weighted sum. What is reported is a mean in either case.
     sync: Sync | None
     constrain: Callable[[Any], Any]  # Gives gradients the parameters' sharding.
+    like_gradient: Callable[[TrainState], list[Any]]  # Arrays of the types of this device's.
+    adds_in_place: bool  # Each gradient is added to its sum as the backward pass makes it.
+    is_marked: bool  # The caller weaves its own work into the backward pass, which is the only one.
 
     def __call__(self, state: TrainState, batch: Any, key: jax.Array | None) -> tuple[Any, Loss]:
         if self.split.count == 1 and self.sync is None:
             return self._alone(state, batch, key)
         shapes, leaves = self.groups[0].shapes, jax.tree.leaves(state.model_state)
         sums = _Sums(
-            self.constrain(empty_sums(state.params)) if self.split.count > 1 else None,
+            self._no_gradient(state) if self.split.count > 1 else None,
             jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), (shapes.value, shapes.metrics)),
             jnp.zeros((), float),
             {at: leaves[at] for group in self.groups for at in group.shapes.model_state},
@@ -60,7 +65,7 @@ class Combiner:
             rows = self.split.take(batch, index * size + jnp.minimum(index, larger), group.size)
             own_key = None if key is None else jax.random.fold_in(key, index)
             current = state.replace(model_state=with_changes(state.model_state, sums.changed))
-            return self._add(sums, group, *group.forward(current, rows, own_key), reduce), None
+            return self._add(sums, group, (current, rows, own_key), reduce), None
 
         # To be reduced while it is still being computed, the last microbatch leaves the loop.
         peeled = self.sync is not None and (self.sync.bucket_bytes or self.split.count == 1)
@@ -79,10 +84,13 @@ class Combiner:
         value, metrics = mean_of(reported, weight)
         return mean_of(grads, weight) if self.mean else grads, Loss(value, weight, metrics, changed)
 
+    def _no_gradient(self, state: TrainState) -> list[jax.Array]:
+        return self.constrain(empty_sums(self.like_gradient(state)))
+
     def _alone(self, state: TrainState, batch: Any, key: jax.Array | None) -> tuple[Any, Loss]:
         """One microbatch and nothing to reduce: its gradient needs no accumulator."""
         value, pull_back, loss = self.groups[0].forward(state, batch, key)
-        (grads,) = pull_back(jnp.ones_like(value))
+        (grads,) = (marked(pull_back) if self.is_marked else pull_back)(jnp.ones_like(value))
         weight = jnp.asarray(self._weigh(self.groups[0], loss), float)
         if not self.mean and loss.weight is not None:
             grads = add_weighted(empty_sums(grads), grads, weight)
@@ -95,14 +103,20 @@ class Combiner:
         devices = 1 if self.sync is None else jax.lax.axis_size(DATA)
         return float(group.size * self.split.blocks) if self.mean else 1 / devices
 
-    def _add(
-        self, sums: _Sums, group: Group, value: jax.Array, pull_back: Any, loss: Loss, reduce: bool
-    ) -> _Sums:
-        weight = self._weigh(group, loss)
-        if self.sync is None:
-            grads = add_weighted(sums.grads, pull_back(jnp.ones_like(value))[0], weight)
+    def _add(self, sums: _Sums, group: Group, given: tuple[Any, ...], reduce: bool) -> _Sums:
+        def add_gradient(grads: Any, *given: Any) -> tuple[Any, Loss]:
+            value, pull_back, loss = group.forward(*given)
+            pull_back = marked(pull_back) if self.is_marked or self.adds_in_place else pull_back
+            weight = self._weigh(group, loss)
+            if self.sync is None:
+                return add_weighted(grads, pull_back(jnp.ones_like(value))[0], weight), loss
+            return self.sync.add_gradient(grads, pull_back, value, weight, reduce=reduce)[0], loss
+
+        if self.adds_in_place:
+            grads, loss = Interleaved(add_gradient, sums.grads, *given).run()
         else:
-            (grads,) = self.sync.add_gradient(sums.grads, pull_back, value, weight, reduce=reduce)
+            grads, loss = add_gradient(sums.grads, *given)
+        weight = self._weigh(group, loss)
         reported = add_weighted(sums.reported, (loss.value, loss.metrics), weight)
         # Statistics of no rows are NaN. Counters and random streams move on in any case.
         changed = sums.changed | {

@@ -1,21 +1,24 @@
 """A step's loss, for one shape of state and batch, traced for each size of microbatch as needed."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import optax
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt._ir.faults import Faults
 from jaxckpt._ir.trace import Trace, trace
 from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._settings import StepSettings
+from jaxckpt._step.frozen import Frozen
 from jaxckpt._step.microbatches import Split
 from jaxckpt._step.objective import Objective
-from jaxckpt._step.placement import DATA, Placement, data_dimension, data_spec
+from jaxckpt._step.placement import DATA, Placement, data_spec
 from jaxckpt._step.state import TrainState
-from jaxckpt._sync.gradient import Sync
+from jaxckpt._step.update import frozen_by
 from jaxckpt._targets.target import Target
 
 
@@ -29,9 +32,16 @@ class StepLoss:
     placement: Placement
     state: TrainState
     batch: Any
+    optimizer: optax.GradientTransformationExtraArgs
     faults: Faults
+    movable: frozenset[int] = frozenset()  # The leaves of `state` that the planner may shard.
     version: GraphVersion = GraphVersion.CURRENT
     _objectives: dict[int, Objective] = dataclasses.field(default_factory=dict, init=False)
+
+    @functools.cached_property
+    def frozen(self) -> Frozen:
+        """The parameters in which the loss need not be differentiated."""
+        return frozen_by(self.optimizer, self.settings, self.state)
 
     def split(self, count: int) -> Split:
         return Split.of(self.batch, count, self.placement)
@@ -46,7 +56,8 @@ class StepLoss:
                 self.function,
                 state,
                 split.take(batch, 0, size),
-                shards=None if self.sync is None else self.state,
+                frozen=self.frozen,
+                shards=self.state if self.placement.synchronizes else None,
                 target=self.target,
                 trace_call=self._trace,
             )
@@ -60,14 +71,14 @@ class StepLoss:
         traced = trace(fun, args, kwargs, self.settings.memory, "train_step")
         return dataclasses.replace(traced, faults=self.faults, version=self.version)
 
-    @property
-    def sync(self) -> Sync | None:
-        """How the devices' gradients are summed, if the step itself does that."""
-        if not self.placement.data_parallel or self.placement.replicas:
-            return None
-        leaves = enumerate(jax.tree.leaves(self.state.params))
-        scattered = frozenset(at for at, leaf in leaves if data_dimension(leaf) is not None)
-        return Sync((DATA,), self.settings.bucket_bytes, scattered)
+    def placed(self, state: TrainState) -> "StepLoss":
+        """The same loss, for a state with other shardings."""
+        loss = dataclasses.replace(self, state=state)
+        loss.frozen = self.frozen
+        seen, seen_before = ((each.params, each.model_state) for each in (state, self.state))
+        if jax.tree.leaves(seen) == jax.tree.leaves(seen_before):
+            loss._objectives = self._objectives
+        return loss
 
     def on_each_device(self, fun: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
         """`fun(state, batch)`, on one device's rows and part of the state if there is a mesh."""

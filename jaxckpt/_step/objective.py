@@ -16,10 +16,12 @@ from jaxckpt._common.trees import by_path, difference, flatten
 from jaxckpt._errors import FunctionError
 from jaxckpt._ir.equations import makes_checks
 from jaxckpt._ir.trace import Trace
+from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._loss import Loss, check_scalar, check_weight
 from jaxckpt._model.costs import Profiler
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.rewrite import run_traced
+from jaxckpt._step.frozen import Frozen
 from jaxckpt._step.placement import DATA, data_dimension
 from jaxckpt._step.state import TrainState
 from jaxckpt._sync.gather import Gatherer, Shard, early_value
@@ -48,15 +50,18 @@ class Objective:
         state: TrainState,
         batch: Any,
         *,
+        frozen: Frozen,
         shards: TrainState | None,
         target: Target,
         trace_call: Callable[[Callable[..., Any], Any, Any], Trace],
     ) -> None:
         def normalized(params: Any, batch: Any, **given: Any) -> Loss:
-            before = jax.tree.leaves(given.get("model_state"))
+            before, treedef = flatten(given.get("model_state"))
             with _explaining_manual_axis():
                 result = loss_fn(params, batch, **given)
-            loss = _checked(result if isinstance(result, Loss) else Loss(result), state.model_state)
+            loss = _checked(
+                result if isinstance(result, Loss) else Loss(result), treedef.unflatten(before)
+            )
             pairs = enumerate(zip(before, jax.tree.leaves(loss.model_state), strict=False))
             changed = {at: _like(new, old) for at, (old, new) in pairs if new is not old}
             value = jnp.asarray(loss.value, sum_dtype(jnp.result_type(loss.value)))
@@ -75,12 +80,13 @@ class Objective:
         _check_keywords(loss_fn, given)
         traced = trace_call(fun, args, given)
         graph = traced.graph
-        varied = set(graph.inputs[: len(jax.tree.leaves(state.params))])
+        varied = set(frozen.trained(graph.inputs[: len(jax.tree.leaves(state.params))]))
         self.profile = Profiler(target).profile(graph, varied, set(graph.outputs[:1]))
         # What it was traced on is of no further use, and holds tracers.
         self._trace = dataclasses.replace(traced, arrays=[], replays=self.profile.closure is None)
         self.shapes: Loss = self._trace.result_shapes
         self.has_checks = makes_checks(traced.jaxpr)
+        self._frozen = frozen
 
     def loss(self, recipe: Recipe, state: TrainState, batch: Any, key: jax.Array | None) -> Loss:
         arrays = jax.tree.leaves(((state.params, batch), _keywords(key, state.model_state)))
@@ -89,14 +95,15 @@ class Objective:
     def forward(
         self, recipe: Recipe, state: TrainState, batch: Any, key: jax.Array | None
     ) -> tuple[jax.Array, Any, Loss]:
-        """`jax.vjp` of the loss's value, times the loss scale if `state` has one."""
+        """`jax.vjp` of the loss's value in the trained leaves, times any loss scale."""
 
-        def scaled(params: Any) -> tuple[jax.Array, Loss]:
+        def scaled(trained: list[jax.Array]) -> tuple[jax.Array, Loss]:
+            params = self._frozen.with_trained(state.params, trained)
             loss = self.loss(recipe, state.replace(params=params), batch, key)
             scale = state.loss_scale
             return loss.value if scale is None else times(loss.value, scale.scale), loss
 
-        return jax.vjp(scaled, state.params, has_aux=True)
+        return jax.vjp(scaled, self._frozen.trained(state.params), has_aux=True)
 
 
 def _on_shards(
@@ -131,13 +138,14 @@ def _on_shards(
                 )
         weight = None if shapes.weight is None else early_value(graph, graph.outputs[1], leaves)
         has_weight = jnp.asarray(weight is None or weight != 0)
-        return traced.result.fill(Gatherer(DATA, has_weight).run(graph, leaves))
+        gatherer = Gatherer(DATA, has_weight, narrows=traced.version is GraphVersion.CURRENT)
+        return traced.result.fill(gatherer.run(graph, leaves))
 
     return gathering
 
 
-def with_changes(model_state: Any, changed: Mapping[int, jax.Array]) -> Any:
-    leaves, treedef = flatten(model_state)
+def with_changes(tree: Any, changed: Mapping[int, jax.Array]) -> Any:
+    leaves, treedef = flatten(tree)
     return treedef.unflatten(changed.get(at, leaf) for at, leaf in enumerate(leaves))
 
 

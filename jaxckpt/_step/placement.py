@@ -45,8 +45,20 @@ def data_dimension(leaf: Any) -> int | None:
 
 def data_spec(leaf: Any) -> P:
     """The part of a leaf's sharding that `shard_map` over `"data"` is told."""
-    at = data_dimension(leaf)
-    return P() if at is None else P(*[None] * at, DATA)
+    return spec_along(data_dimension(leaf))
+
+
+def spec_along(dimension: int | None) -> P:
+    return P() if dimension is None else P(*[None] * dimension, DATA)
+
+
+def sharded_along(leaf: Any, dimension: int | None) -> Any:
+    """A shape on a mesh, with this dimension sharded over `"data"` too."""
+    if dimension is None or dimension == data_dimension(leaf):
+        return leaf
+    entries = [*spec_of(leaf), *[None] * (dimension + 1 - len(spec_of(leaf)))]
+    entries[dimension] = DATA
+    return leaf.update(sharding=leaf.sharding.update(spec=P(*entries)))
 
 
 def row_shards(leaf: Any) -> int:
@@ -83,6 +95,11 @@ class Placement:
     def devices(self) -> int:
         """How many ways the batch is split before the loss sees it."""
         return self.mesh.shape[DATA] if self.mesh is not None and self.data_parallel else 1
+
+    @property
+    def synchronizes(self) -> bool:
+        """Whether the step itself sums the devices' gradients."""
+        return self.data_parallel and not self.replicas
 
     def context(self) -> Any:
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)

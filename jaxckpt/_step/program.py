@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
+from jaxckpt._backward.run import Interleaved
+from jaxckpt._backward.schedule import Schedule
 from jaxckpt._common.dtypes import sum_dtype
-from jaxckpt._common.shardings import device_bytes, spec_of
+from jaxckpt._common.shardings import device_bytes, is_on_host, spec_of
 from jaxckpt._common.trees import difference
 from jaxckpt._errors import FunctionError
 from jaxckpt._levers import LEVERS
@@ -20,14 +21,17 @@ from jaxckpt._model.costs import Profile
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Program
+from jaxckpt._slicing.parts import part_of
 from jaxckpt._step.combine import Combiner, Group
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.microbatches import Split
 from jaxckpt._step.objective import Objective
-from jaxckpt._step.placement import DATA, data_spec
+from jaxckpt._step.placement import DATA, data_dimension, data_spec, sharded_along
 from jaxckpt._step.replicas import sketch
 from jaxckpt._step.state import TrainState
-from jaxckpt._step.update import GRADIENT, Metrics, update
+from jaxckpt._step.update import GRADIENT, Metrics, Update
+from jaxckpt._sync.gradient import Sync
+from jaxckpt._sync.partition import on_shards
 
 CHECKS = "jaxckpt.checks"  # Among the metrics, for a loss that calls `checkify.check`.
 
@@ -43,8 +47,11 @@ class Storage(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class StepProgram(Program):
     loss: StepLoss
-    optimizer: optax.GradientTransformationExtraArgs
     storage: Storage | None = None
+    # If it updates during the backward pass: how many of those it takes. Otherwise 0.
+    passes: int = 0
+    # The gradients that are sharded though their weights are not: a position and a dimension each.
+    scatters: tuple[tuple[int, int], ...] = ()
 
     returns_gradients = False
 
@@ -61,15 +68,61 @@ class StepProgram(Program):
         return self.objective.profile
 
     @property
+    def donates(self) -> bool:
+        """A check that fails is an exception, after which the caller has only the old state."""
+        return self.memory.enable_in_place_operations and not self.objective.has_checks
+
+    @property
+    def stored_state(self) -> TrainState:
+        """The shapes of the state, as the compiled step takes and returns it."""
+        return self.loss.state if self.storage is None else self.storage.shapes
+
+    @functools.cached_property
+    def gradients(self) -> list[Any]:
+        """The shapes of a combined gradient."""
+        trained, scatters = self.loss.frozen.trained(self.loss.state.params), dict(self.scatters)
+        wide = (leaf.update(dtype=sum_dtype(leaf.dtype)) for leaf in trained)
+        return [sharded_along(leaf, scatters.get(at)) for at, leaf in enumerate(wide)]
+
+    @property
     def gradient_bytes(self) -> int:
-        """One device's part of a combined gradient."""
-        params = jax.tree.leaves(self.loss.state.params)
-        return device_bytes([leaf.update(dtype=sum_dtype(leaf.dtype)) for leaf in params])
+        """One device's part of it."""
+        return device_bytes(self.gradients)
+
+    @property
+    def backward_passes(self) -> int:
+        return max(self.passes, 1)
+
+    @property
+    def holds_gradients(self) -> bool:
+        return not (self.passes or self._adds_in_place)
 
     @property
     def fixed_bytes(self) -> int:
         copies_of_state = 1 if self.memory.enable_in_place_operations else 2
-        return copies_of_state * device_bytes(self.loss.state) + device_bytes(self.loss.batch)
+        on_device = [x for x in jax.tree.leaves(self.stored_state) if not is_on_host(x)]
+        return copies_of_state * device_bytes(on_device) + device_bytes(self.loss.batch)
+
+    @property
+    def lasting_bytes(self) -> int:
+        return self.fixed_bytes + (0 if self.passes else self.gradient_bytes)
+
+    @functools.cached_property
+    def exchange_seconds(self) -> float:
+        """Scattering and gathering each move a whole array once, and an all-reduce does both. The
+        gathers of sharded weights, and their derivatives, are in the loss."""
+        loss, scatters, total = self.loss, dict(self.scatters), 0.0
+        if not loss.placement.synchronizes:
+            return total
+        moments = jax.tree.leaves(loss.state.opt_state)
+        updated_in_parts = {x.shape for x in moments if data_dimension(x) is not None}
+        for at, leaf in enumerate(loss.frozen.trained(loss.state.params)):
+            if data_dimension(leaf) is None:
+                moves = (self.microbatches if at in scatters else 2) * self.backward_passes
+                moves += at in scatters or leaf.shape in updated_in_parts
+                size = device_bytes(leaf.update(dtype=sum_dtype(leaf.dtype)))
+                total += moves * self.target.hardware.exchange_seconds(size, loss.placement.devices)
+        return total
 
     @property
     def held_bytes(self) -> int:
@@ -83,52 +136,106 @@ class StepProgram(Program):
         return 'Try microbatches="auto" or a narrower dtype'
 
     def trace(self, recipe: Recipe) -> jax.stages.Traced:
-        loss, placement, has_checks = self.loss, self.loss.placement, self.objective.has_checks
-        combine = self._combiner(recipe)
-        finish = functools.partial(
-            update,
-            self.optimizer,
-            loss.settings,
-            weighted=self.objective.shapes.weight is not None,
-            streamed=self.storage is not None,
-        )
+        loss, placement = self.loss, self.loss.placement
 
-        def gradient(state: TrainState, batch: Any) -> tuple[Any, Any, Metrics]:
-            """What `finish` takes, and any checks' errors along a leading axis of devices."""
-            key = None if state.key is None else jax.random.split(state.key)[1]
-            if key is not None and placement.data_parallel:
-                key = jax.random.fold_in(key, jax.lax.axis_index(DATA))
-            if not has_checks:
-                return *combine(state, batch, key), {}
-            error, combined = checkify.checkify(combine)(state, batch, key)
-            return *combined, {CHECKS: jax.tree.map(lambda x: jnp.asarray(x)[None], error)}
-
-        def replica_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-            *combined, checks = gradient(state, batch)
-            state, metrics = finish(state, *combined)
-            return state, metrics | checks | {"drift": sketch(state.params)}
+        def on_device(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+            """The whole step, within any `shard_map`."""
+            step = functools.partial(self._step_on_device, recipe)
+            state, metrics = (
+                Interleaved(step, state, batch).run() if self.passes else step(state, batch)
+            )
+            return state, metrics | ({"drift": sketch(state.params)} if placement.replicas else {})
 
         def train_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
             if self.storage is not None:
                 state = self.storage.fetch(state)
             if placement.replicas:
-                return loss.on_each_device(replica_step, P(DATA))(state, batch)
+                return loss.on_each_device(on_device, P(DATA))(state, batch)
+            if self.passes:
+                specs = jax.tree.map(data_spec, loss.state), P()
+                return loss.on_each_device(on_device, specs)(state, batch)
             # The optimizer sees whole arrays, and the compiler partitions it.
-            specs = jax.tree.map(data_spec, loss.state.params), P(), P(DATA)
-            *combined, checks = loss.on_each_device(gradient, specs)(state, batch)
-            state, metrics = finish(state, *combined)
+            gradient = functools.partial(self._gradient, recipe)
+            results = [data_spec(leaf) for leaf in self.gradients], P(), P(DATA)
+            *combined, checks = loss.on_each_device(gradient, results)(state, batch)
+            state, metrics = self._update(state, *combined)
             if GRADIENT in metrics:
-                metrics[GRADIENT] = self._like_params(metrics[GRADIENT])
+                grads = self._constrained(metrics[GRADIENT])
+                metrics[GRADIENT] = loss.frozen.with_trained(state.params, grads)
             return state, metrics | checks
 
-        # A check that fails is an exception, after which the caller has only the old state.
-        donated = (0,) if self.memory.enable_in_place_operations and not has_checks else ()
-        state = loss.state if self.storage is None else self.storage.shapes
-        shardings = jax.tree.map(lambda shape: shape.sharding, state), None
+        donated = (0,) if self.donates else ()
+        shardings = jax.tree.map(lambda shape: shape.sharding, self.stored_state), None
         step = jax.jit(train_step, donate_argnums=donated, out_shardings=shardings)
-        return step.trace(state, loss.batch)
+        return step.trace(self.stored_state, loss.batch)
 
-    def _like_params(self, grads: Any) -> Any:
+    def schedule(self) -> Schedule | None:
+        """How the update would be woven into the backward pass, if it can be."""
+        found = []
+
+        def capture(state: TrainState, batch: Any) -> None:
+            step = functools.partial(dataclasses.replace(self, passes=1)._step_on_device, ())
+            found.append(Interleaved(step, state, batch).schedule)
+
+        jax.eval_shape(self.loss.on_each_device(capture, P()), self.loss.state, self.loss.batch)
+        return found[0]
+
+    def _gradient(self, recipe: Recipe, state: TrainState, batch: Any) -> tuple[Any, Any, Metrics]:
+        """What `_update` takes, and any checks' errors along a leading axis of devices."""
+        combine = self._combiner(recipe)
+        key = None if state.key is None else jax.random.split(state.key)[1]
+        if key is not None and self.loss.placement.data_parallel:
+            key = jax.random.fold_in(key, jax.lax.axis_index(DATA))
+        if not self.objective.has_checks:
+            return *combine(state, batch, key), {}
+        error, combined = checkify.checkify(combine)(state, batch, key)
+        return *combined, {CHECKS: jax.tree.map(lambda x: jnp.asarray(x)[None], error)}
+
+    def _step_on_device(self, recipe: Recipe, state: TrainState, batch: Any) -> Any:
+        grads, reported, checks = self._gradient(recipe, state, batch)
+        given = state, grads, reported
+        dims = [data_dimension(x) for x in jax.tree.leaves(self.loss.state)]
+        all_dims = [*dims, *map(data_dimension, self.gradients)]
+        if self.loss.placement.synchronizes and any(dim is not None for dim in all_dims):
+            all_dims += [None] * len(jax.tree.leaves(reported))
+            state, metrics = on_shards(self._update, given, DATA, all_dims, dims)
+        else:
+            state, metrics = self._update(*given)
+        if GRADIENT in metrics:
+            metrics[GRADIENT] = self.loss.frozen.with_trained(state.params, metrics[GRADIENT])
+        return state, metrics | checks
+
+    @property
+    def _update(self) -> Update:
+        settings = self.loss.settings
+        leaf_by_leaf = self.storage is not None or self.passes > 0 or not settings.waits_for_norm
+        weighted = self.objective.shapes.weight is not None
+        return Update(self.loss.optimizer, settings, self.loss.frozen, weighted, leaf_by_leaf)
+
+    @property
+    def _sync(self) -> Sync | None:
+        """How the devices' gradients are summed, if the step itself does that."""
+        if not self.loss.placement.synchronizes:
+            return None
+        trained = enumerate(self.loss.frozen.trained(self.loss.state.params))
+        scattered = frozenset(at for at, leaf in trained if data_dimension(leaf) is not None)
+        if self.passes or self.scatters:  # Each gradient is reduced as it comes, in no bucket.
+            return Sync((DATA,), None, scattered, dict(self.scatters), together=False)
+        return Sync((DATA,), self.loss.settings.bucket_bytes, scattered)
+
+    @property
+    def _adds_in_place(self) -> bool:
+        """Whether each gradient goes to its sum, or its shard, as soon as it is made."""
+        in_buckets = self._sync is not None and self._sync.bucket_bytes is not None
+        return not (self.passes or in_buckets) and (self.microbatches > 1 or bool(self.scatters))
+
+    def _like_gradient(self, state: TrainState) -> list[Any]:
+        leaves = self.loss.frozen.trained(state.params)
+        for at, dim in self.scatters:
+            leaves[at] = part_of(leaves[at], dim, 0, self.loss.placement.devices)
+        return leaves
+
+    def _constrained(self, grads: list[Any]) -> list[Any]:
         """Ask for the parameters' sharding, over the axes that the compiler is free to choose."""
         auto = set(jax.sharding.get_abstract_mesh().auto_axes)
 
@@ -137,7 +244,7 @@ class StepProgram(Program):
             spec = P(*(tuple(a for a in e if a in auto) or None for e in entries))
             return jax.lax.with_sharding_constraint(grad, P(*spec[self.loss.placement.replicas :]))
 
-        return jax.tree.map(constrain, grads, self.loss.state.params) if auto else grads
+        return list(map(constrain, grads, self.gradients)) if auto else grads
 
     def _combiner(self, recipe: Recipe) -> Combiner:
         largest, groups = self.objective, []
@@ -155,5 +262,13 @@ class StepProgram(Program):
                 own_recipe = search.by_budget(0).recipe
             forward = functools.partial(objective.forward, own_recipe)
             groups.append(Group(trips, size, forward, objective.shapes))
-        takes_mean = self.loss.settings.takes_mean
-        return Combiner(groups, self.split, takes_mean, self.loss.sync, self._like_params)
+        return Combiner(
+            groups,
+            self.split,
+            mean=self.loss.settings.takes_mean,
+            sync=self._sync,
+            constrain=self._constrained,
+            like_gradient=self._like_gradient,
+            adds_in_place=self._adds_in_place,
+            is_marked=self.passes > 0,
+        )

@@ -1,5 +1,7 @@
-"""The first state of a run: checked, copied and placed."""
+"""The first state of a run: checked, and made in its place."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,58 +12,117 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt._common.dtypes import sum_dtype
-from jaxckpt._common.shardings import spec_of
-from jaxckpt._common.trees import by_path, flatten, is_array
+from jaxckpt._common.shardings import named_sharding, spec_of
+from jaxckpt._common.trees import by_path, flatten, is_array, replaced
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss_scale import LossScale
 from jaxckpt._settings import StepSettings
+from jaxckpt._step.makers import Makers
+from jaxckpt._step.moving import moved
 from jaxckpt._step.placement import DATA, Placement, data_dimension
-from jaxckpt._step.state import TrainState, check_arrays
-from jaxckpt._targets.target import find_target
+from jaxckpt._step.state import TrainState, check_arrays, positions_of
 
 
-def first_state(
-    given: tuple[Any, Any, Any],
-    optimizer: optax.GradientTransformation,
-    settings: StepSettings,
-    placement: Placement,
-) -> TrainState:
-    """The state for the `given` parameters, key and model state. Shapes give a state of shapes."""
-    _check(*given, placement)
+@dataclasses.dataclass(frozen=True)
+class Start:
+    given: tuple[Any, Any, Any]  # The parameters, key and model state.
+    makers: Makers  # For those of their leaves that are yet to be made.
+    optimizer: optax.GradientTransformation
+    settings: StepSettings
+    placement: Placement
 
-    def make(params: Any, key: Any, model_state: Any) -> TrainState:
-        params = jax.tree.map(_own, params)
-        if settings.compute_dtype is not None:  # These are the master weights.
+    def __post_init__(self) -> None:
+        _check(*self.given, self.placement)
+
+    @property
+    def is_traced(self) -> bool:
+        return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self.given))
+
+    @property
+    def is_abstract(self) -> bool:
+        shapes = (x for x in jax.tree.leaves(self.given) if isinstance(x, jax.ShapeDtypeStruct))
+        return any(shape not in self.makers for shape in shapes)
+
+    @functools.cached_property
+    def shapes(self) -> TrainState:
+        """Those of the state, where the optimizer's follows the parameters as they were given."""
+        placement = self.placement
+        if placement.mesh is None:
+            return jax.eval_shape(self.unplaced, *self.given)
+        given = Placement(placement.mesh, data_parallel=False, replicas=False).state_shapes(
+            self.given
+        )
+        with placement.context():
+            shardings = _shardings(jax.eval_shape(self._one_state, *given), given, placement)
+            return jax.jit(self.unplaced, out_shardings=shardings).eval_shape(*given)
+
+    def movable(self) -> frozenset[int]:
+        """The leaves of the state that the user gave no sharding, by position."""
+        positions, (params, _, model_state) = positions_of(self.shapes), self.given
+        places = jax.tree.leaves((positions.params, positions.model_state))
+        pairs = zip(places, jax.tree.leaves((params, model_state)), strict=True)
+        free = [at for at, leaf in pairs if named_sharding(leaf) is None]
+        return frozenset(free + jax.tree.leaves(positions.opt_state))
+
+    def unplaced(self, *given: Any) -> TrainState:
+        """The state as a plain function of what was given."""
+        state, count = self._one_state(*given), self.placement.devices
+        if not self.placement.replicas:
+            return state
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), state)
+
+    def made(self, shapes: TrainState, copy: bool, room: int | None) -> TrainState:
+        """The state as `shapes` has it. Each device makes or gets its own part only, with `room`
+        bytes for temporaries if that is known."""
+        wanted = shapes.params, shapes.key, shapes.model_state
+        if self.placement.replicas:
+            whole = self.placement.sharding(P())
+            wanted = jax.tree.map(
+                lambda x: x.update(
+                    shape=x.shape[1:], sharding=whole.update(spec=P(*spec_of(x)[1:]))
+                ),
+                wanted,
+            )
+        leaves, treedef = flatten(self.given)
+        targets = jax.tree.leaves(wanted)
+        unmade = [at for at, leaf in enumerate(leaves) if leaf in self.makers]
+        others = [at for at, leaf in enumerate(leaves) if leaf not in self.makers]
+        arrays = moved([leaves[at] for at in others], [targets[at] for at in others], take=not copy)
+        made = self.makers.make([leaves[at] for at in unmade], [targets[at] for at in unmade], room)
+        given = treedef.unflatten(replaced(replaced(leaves, others, arrays), unmade, made))
+        if all(leaf.sharding is None for leaf in jax.tree.leaves(shapes)):
+            return self._around(*given)
+        # Under `jit`, each device makes its own part only.
+        start = self.unplaced if self.placement.replicas else self._all_but_given
+        shardings = jax.tree.map(lambda shape: shape.sharding, shapes)
+        with self.placement.context():
+            if self.placement.replicas:
+                return jax.jit(start, out_shardings=shardings)(*given)
+            rest = jax.jit(start, out_shardings=_without_given(shardings))(*given)
+        return rest.replace(params=given[0], key=given[1], model_state=given[2])
+
+    def _one_state(self, params: Any, key: Any, model_state: Any) -> TrainState:
+        params, key, model_state = jax.tree.map(_own, (params, key, model_state))
+        if self.settings.compute_dtype is not None:  # These are the master weights.
             params = jax.tree.map(lambda leaf: leaf.astype(sum_dtype(leaf.dtype)), params)
+        return self._around(params, key, model_state)
+
+    def _around(self, params: Any, key: Any, model_state: Any) -> TrainState:
         return TrainState(
             params=params,
-            opt_state=_own_all(lambda: optimizer.init(params)),
-            model_state=jax.tree.map(_own, model_state),
-            key=jax.tree.map(_own, key),
+            opt_state=_own_all(lambda: self.optimizer.init(params)),
+            model_state=model_state,
+            key=key,
             step=jnp.zeros((), jnp.int32),
-            loss_scale=LossScale.start() if settings.compute_dtype == "float16" else None,
+            loss_scale=LossScale.start() if self.settings.compute_dtype == "float16" else None,
         )
 
-    def make_replicas(*given: Any) -> TrainState:
-        state = make(*given)
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, (placement.devices, *x.shape)), state)
+    def _all_but_given(self, *given: Any) -> TrainState:
+        return _without_given(self._around(*given))
 
-    abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(given))
-    if placement.mesh is None:
-        return jax.eval_shape(make, *given) if abstract else make(*given)
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
-    build = make_replicas if placement.replicas else make
-    if traced:
-        return build(*given)
-    shapes = Placement(placement.mesh, data_parallel=False, replicas=False).state_shapes(given)
-    with placement.context():
-        shardings = _shardings(jax.eval_shape(make, *shapes), shapes, placement)
-        # Under `jit`, each device makes its own part only.
-        start = jax.jit(build, out_shardings=shardings)
-        if abstract or not find_target(mesh=placement.mesh).present:
-            return start.eval_shape(*shapes)
-        placed = jax.device_put(given, jax.tree.map(lambda shape: shape.sharding, shapes))
-        return _own_all(lambda: start(*placed))
+
+def _without_given(state: TrainState) -> TrainState:
+    return state.replace(params=None, key=None, model_state=None)
 
 
 def _shardings(state: TrainState, given: tuple[Any, Any, Any], placement: Placement) -> TrainState:

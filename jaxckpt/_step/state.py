@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from jaxckpt._common.trees import by_path, is_array
+from jaxckpt._common.trees import by_path, is_array, structure_of
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss_scale import LossScale
 
@@ -54,6 +54,12 @@ class TrainState:
             1.0
         """
         return dataclasses.replace(self, **changes)
+
+
+def positions_of(state: TrainState) -> TrainState:
+    """`state`, with each leaf's position among all its leaves."""
+    treedef = structure_of(state)
+    return treedef.unflatten(range(treedef.num_leaves))
 
 
 def check_arrays(tree: Any, name: str, advice: str) -> None:

@@ -1,5 +1,6 @@
 """From a combined gradient to the next state and the metrics."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -13,83 +14,139 @@ from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss import Loss
 from jaxckpt._settings import StepSettings
+from jaxckpt._step.frozen import Frozen
 from jaxckpt._step.objective import with_changes
 from jaxckpt._step.state import TrainState
-from jaxckpt._update import as_given, clip, either, global_norm, in_dtypes_of, times
+from jaxckpt._update import (
+    Norm,
+    as_given,
+    clip,
+    either,
+    global_norm,
+    in_dtypes_of,
+    norm_at_one_look,
+    plain_norm,
+    times,
+)
 
 Metrics = dict[str, Any]
 # Among the compiled program's metrics, for the recorder of snapshots.
 GRADIENT, UPDATES = "_gradient", "_updates"
 
 
-def update(
-    optimizer: optax.GradientTransformationExtraArgs,
-    settings: StepSettings,
-    state: TrainState,
-    grads: Any,
-    loss: Loss,
-    *,
-    weighted: bool,
-    streamed: bool,
-) -> tuple[TrainState, Metrics]:
-    """`weighted` says whether the loss gave its weight, which is otherwise its row count.
-    `streamed` says that the optimizer's state comes from the host, and goes back leaf by leaf."""
-    scale = state.loss_scale
-    if scale is not None:
-        grads = jax.tree.map(lambda g: times(g, 1 / scale.scale), grads)
-    norm = global_norm(grads)
-    usable = norm.finite & (jnp.asarray(loss.weight) > 0)
-    leaves = jax.tree.leaves(state.model_state)
-    old = state.params, state.opt_state, {at: leaves[at] for at in loss.model_state}
+@dataclasses.dataclass(frozen=True)
+class Update:
+    optimizer: optax.GradientTransformationExtraArgs
+    settings: StepSettings
+    frozen: Frozen
+    weighted: bool  # The loss gave its weight, which is otherwise its row count.
+    # No operation may need all the leaves at once: they come from the host, or are made one by one.
+    leaf_by_leaf: bool
 
-    def apply(grads: Any, **extra: Any) -> Any:
-        given = (
-            as_given(clip(grads, norm, settings.clip_norm), state.params),
+    def __call__(
+        self, state: TrainState, grads: list[Any], loss: Loss
+    ) -> tuple[TrainState, Metrics]:
+        settings, scale = self.settings, state.loss_scale
+        if scale is not None:
+            grads = [times(grad, 1 / scale.scale) for grad in grads]
+        counted, others = self.frozen.by_share(grads)
+        norm = self._norm(counted)
+        finite = norm.finite
+        if others:
+            finite &= self._norm(others).finite
+        usable = (finite if settings.skips_nonfinite else True) & (jnp.asarray(loss.weight) > 0)
+        leaves = jax.tree.leaves(state.model_state)
+        old = (
+            self._changing(state.params),
             state.opt_state,
-            state.params,
+            {at: leaves[at] for at in loss.model_state},
         )
-        run = functools.partial(_run_optimizer, optimizer)
-        if jax.sharding.get_abstract_mesh().explicit_axes:
-            # Optimizers are not written for shardings in types, and their state must keep its own.
-            specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, old[:2])
-            run = jax.sharding.auto_axes(
-                run, out_sharding=specs, axes=jax.sharding.get_abstract_mesh().explicit_axes
-            )
-        updates, opt_state = run(given, extra | {"value": loss.value})
-        params = optax.apply_updates(state.params, updates)
-        return in_dtypes_of(old, (params, opt_state, loss.model_state))
 
-    window = _window(state, settings)
-    if window is None and streamed:  # A conditional would need all of it on the device at once.
-        pick = functools.partial(jnp.where, usable)
-        params, opt_state, changed = jax.tree.map(pick, apply(grads), old)
-        applied, skipped = usable, ~usable
-    elif window is None:
-        # Choosing leaf by leaf instead would make the compiler copy the optimizer's state.
-        params, opt_state, changed = either(usable, lambda: apply(grads), lambda: old)
-        applied, skipped = usable, ~usable
-    else:  # It decides itself when to update and what to skip, and expects its own loss scale.
-        scaled = jax.tree.map(
-            lambda g: times(g.astype(sum_dtype(g.dtype)), window.loss_scale), grads
+        def apply(grads: list[Any], **extra: Any) -> Any:
+            clipped = as_given(
+                clip(grads, norm, settings.clip_norm), self.frozen.trained(state.params)
+            )
+            params, opt_state = self._optimize(state, clipped, extra | {"value": loss.value})
+            return in_dtypes_of(old, (self._changing(params), opt_state, loss.model_state))
+
+        window, applied, skipped = _window(state, settings), usable, ~usable
+        if window is not None:  # It decides itself when to update, and expects its own loss scale.
+            scaled = [
+                times(grad.astype(sum_dtype(grad.dtype)), window.loss_scale) for grad in grads
+            ]
+            params, opt_state, _ = apply(
+                scaled, **{"weight" if self.weighted else ROWS: loss.weight}
+            )
+            changed = either(usable, lambda: loss.model_state, lambda: old[2])
+            (after,) = accumulate_states(opt_state)
+            applied, skipped = after.emitted, after.skipped > window.skipped
+        elif not (settings.skips_nonfinite or self.weighted):
+            params, opt_state, changed = apply(grads)
+        elif self.leaf_by_leaf:
+            pick = functools.partial(jnp.where, usable)
+            params, opt_state, changed = jax.tree.map(pick, apply(grads), old)
+        else:  # Choosing leaf by leaf would make the compiler copy the optimizer's state.
+            params, opt_state, changed = either(usable, lambda: apply(grads), lambda: old)
+        new = state.replace(
+            key=None if state.key is None else jax.random.split(state.key)[0],
+            params=with_changes(state.params, params),
+            opt_state=opt_state,
+            model_state=with_changes(state.model_state, changed),
+            step=state.step + applied.astype(jnp.int32),
         )
-        params, opt_state, _ = apply(scaled, **{"weight" if weighted else ROWS: loss.weight})
-        changed = either(usable, lambda: loss.model_state, lambda: old[2])
-        (after,) = accumulate_states(opt_state)
-        applied, skipped = after.emitted, after.skipped > window.skipped
-    new = state.replace(
-        key=None if state.key is None else jax.random.split(state.key)[0],
-        params=params,
-        opt_state=opt_state,
-        model_state=with_changes(state.model_state, changed),
-        step=state.step + applied.astype(jnp.int32),
-    )
-    metrics = {"loss": loss.value, "grad_norm": norm.value, "skipped": skipped}
-    if scale is not None:
-        new = new.replace(loss_scale=scale.after(applied, norm.finite))
-        metrics["loss_scale"] = jnp.copy(scale.scale)
-    if settings.returns_gradient:
-        metrics |= {GRADIENT: grads, UPDATES: jnp.copy(new.step)}
-    return new, metrics | dict(loss.metrics or {})
+        metrics = {"loss": loss.value, "grad_norm": norm.value, "skipped": skipped}
+        if scale is not None:
+            new = new.replace(loss_scale=scale.after(applied, finite))
+            metrics["loss_scale"] = jnp.copy(scale.scale)
+        if settings.returns_gradient:
+            metrics |= {GRADIENT: grads, UPDATES: jnp.copy(new.step)}
+        return new, metrics | dict(loss.metrics or {})
+
+    def _norm(self, grads: list[Any]) -> Norm:
+        if not self.settings.waits_for_norm:
+            return plain_norm(grads)
+        return norm_at_one_look(grads) if self.leaf_by_leaf else global_norm(grads)
+
+    def _changing(self, params: Any) -> dict[int, jax.Array]:
+        """The leaves that an update may change, by position. The others are never copied."""
+        leaves = enumerate(jax.tree.leaves(params))
+        return {at: leaf for at, leaf in leaves if at not in self.frozen.unchanged}
+
+    def _optimize(
+        self, state: TrainState, grads: list[Any], extra: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        """The next parameters and optimizer state."""
+        zeros = as_given(jax.tree.map(jnp.zeros_like, state.params), state.params)
+        given = self.frozen.with_trained(zeros, grads), state.opt_state, state.params
+        run = functools.partial(_run_optimizer, self.optimizer)
+        if axes := jax.sharding.get_abstract_mesh().explicit_axes:
+            # Optimizers are not written for shardings in types, and their state must keep its own.
+            results = state.params, state.opt_state
+            specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, results)
+            run = jax.sharding.auto_axes(run, out_sharding=specs, axes=axes)
+        updates, opt_state = run(given, extra)
+        return optax.apply_updates(state.params, updates), opt_state
+
+
+def frozen_by(
+    optimizer: optax.GradientTransformationExtraArgs, settings: StepSettings, state: TrainState
+) -> Frozen:
+    """What `optimizer` leaves alone of `state`, which is the shapes of the whole state."""
+
+    def whole(leaf: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(leaf.shape[settings.has_replicas :], leaf.dtype)
+
+    def run(grads: Any, opt_state: Any, params: Any, value: jax.Array) -> Any:
+        given = as_given(grads, params), opt_state, params
+        updates, opt_state = _run_optimizer(optimizer, given, {"value": value})
+        return jax.tree.map(lambda _, update: update, params, updates), opt_state
+
+    params, opt_state = jax.tree.map(whole, (state.params, state.opt_state))
+    try:
+        jaxpr = jax.make_jaxpr(run)(params, opt_state, params, 0.0)
+    except Exception:  # It may need the step's mesh. If it fails in the step too, that is reported.
+        return Frozen()
+    return Frozen.by(jaxpr, len(jax.tree.leaves(params)), settings.returns_gradient)
 
 
 def _window(state: TrainState, settings: StepSettings) -> AccumulateState | None:
@@ -100,6 +157,7 @@ def _window(state: TrainState, settings: StepSettings) -> AccumulateState | None
         "clip_norm": settings.clip_norm is not None,
         'accumulation="standard"': not settings.takes_mean,
         "float16 loss scaling": state.loss_scale is not None,
+        "skip_nonfinite=False": not settings.skips_nonfinite,
         "snapshots": settings.returns_gradient,
     }
     if found and (clash := next((name for name, on in clashes.items() if on), None)):

@@ -7,7 +7,7 @@ pass rather than kept. The derivative of a gather reduces and scatters that weig
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,30 +42,40 @@ class Shard:
         return Shard(array, self.dimension if dimension is None else dimension, self.waiting)
 
 
+class _Exchange(NamedTuple):
+    axis: str
+    dimension: int
+    stored: Any  # The shard's dtype.
+    sent: Any  # The dtype in which it is gathered. Its gradient is summed in a wide one.
+
+
 @has_linear_vjp
-def _all_gather(axis: str, dimension: int, array: jax.Array, has_weight: jax.Array) -> jax.Array:
-    return jax.lax.all_gather(array, axis, axis=dimension, tiled=True)
+def _all_gather(how: _Exchange, array: jax.Array, has_weight: jax.Array) -> jax.Array:
+    return jax.lax.all_gather(array.astype(how.sent), how.axis, axis=how.dimension, tiled=True)
 
 
-def _gather_forward(axis: str, dimension: int, array: jax.Array, has_weight: jax.Array) -> Any:
-    return _all_gather(axis, dimension, array, has_weight), has_weight
+def _gather_forward(how: _Exchange, array: jax.Array, has_weight: jax.Array) -> Any:
+    return _all_gather(how, array, has_weight), has_weight
 
 
-def _gather_backward(axis: str, dimension: int, has_weight: jax.Array, whole: jax.Array) -> Any:
+def _gather_backward(how: _Exchange, has_weight: jax.Array, whole: jax.Array) -> Any:
     # A mean over no rows is NaN, and must not reach the other devices' shards.
-    terms = jnp.where(has_weight | jnp.isfinite(whole), whole, 0).astype(sum_dtype(whole.dtype))
-    return _compat.psum_scatter(terms, axis, dimension).astype(whole.dtype), None
+    terms = jnp.where(has_weight | jnp.isfinite(whole), whole, 0).astype(sum_dtype(how.stored))
+    return _compat.psum_scatter(terms, how.axis, how.dimension).astype(how.stored), None
 
 
-_gather = jax.custom_vjp(_all_gather, nondiff_argnums=(0, 1))
+_gather = jax.custom_vjp(_all_gather, nondiff_argnums=(0,))
 _gather.defvjp(_gather_forward, _gather_backward)
 
 
 class Gatherer:
-    """For one run of a graph. `has_weight` says whether this device's loss counts at all."""
+    """For one run of a graph. `has_weight` says whether this device's loss counts at all.
 
-    def __init__(self, axis: str, has_weight: jax.Array) -> None:
-        self.axis, self.has_weight = axis, has_weight
+    If it `narrows`, a weight that is first cast to fewer bits is sent in those.
+    """
+
+    def __init__(self, axis: str, has_weight: jax.Array, narrows: bool) -> None:
+        self.axis, self.has_weight, self.narrows = axis, has_weight, narrows
         self._trades: dict[int, tuple[Shard, Shard]] = {}
         self._previous: Sequence[jax.Array] = []  # A result of the latest node that gathered.
 
@@ -81,8 +91,14 @@ class Gatherer:
     def _whole(self, value: Any) -> Any:
         if not isinstance(value, Shard):
             return value
-        whole = _gather(self.axis, value.dimension, value.array, self.has_weight)
-        for _, apply in value.waiting:
+        stored = sent = value.array.dtype
+        if self.narrows and value.waiting and value.waiting[0][0] == "convert_element_type":
+            cast = jax.eval_shape(value.waiting[0][1], value.array).dtype
+            is_narrower = jnp.issubdtype(cast, jnp.floating) and cast.itemsize < stored.itemsize
+            sent = cast if is_narrower and jnp.issubdtype(stored, jnp.floating) else stored
+        how = _Exchange(self.axis, value.dimension, stored, sent)
+        whole = _gather(how, value.array, self.has_weight)
+        for _, apply in value.waiting[sent != stored :]:
             whole = apply(whole)
         return whole
 
@@ -123,8 +139,11 @@ class Gatherer:
         self._previous = results[:1]
         return results
 
+    def _inner(self) -> "Gatherer":
+        return Gatherer(self.axis, self.has_weight, self.narrows)
+
     def _call(self, body: Graph, operands: list[Any], *arrays: Any) -> tuple[Any, ...]:
-        return tuple(Gatherer(self.axis, self.has_weight).run(body, _with_arrays(operands, arrays)))
+        return tuple(self._inner().run(body, _with_arrays(operands, arrays)))
 
     def _scan(self, flow: Scan, body: Graph, operands: list[Any]) -> list[Any]:
         """Stacked weights are gathered a trip at a time. What every trip reads whole, once."""
@@ -139,8 +158,7 @@ class Gatherer:
         rows = [x.of(x.array, x.dimension - 1) if isinstance(x, Shard) else x for x in xs]
 
         def trip(carry: list[Any], arrays: list[Any]) -> list[Any]:
-            inner = Gatherer(self.axis, self.has_weight)
-            return inner.run(body, [*consts, *carry, *_with_arrays(rows, arrays)])
+            return self._inner().run(body, [*consts, *carry, *_with_arrays(rows, arrays)])
 
         carry, ys = flow.scan(trip, carry, _arrays(xs), flow.trips)
         return [*carry, *ys]

@@ -1,7 +1,7 @@
 """One device's share of a weighted gradient, and its sum over devices."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,9 @@ class Sync:
     bucket_bytes: int | None  # None to reduce after the backward pass.
     # The leaves whose backward pass reduces and scatters them itself, by position.
     scattered: frozenset[int] = frozenset()
+    # Those that are scattered as soon as they are made, by position: along which dimension.
+    scatters: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    together: bool = True  # The reductions after the backward pass all wait for its end.
 
     def add_gradient(
         self,
@@ -54,16 +57,20 @@ class Sync:
             return vary(term if total is None else total + term, self.axes)
 
         totals = [None] * len(leaves) if sums is None else jax.tree.leaves(sums)
-        whole = {at: total for at, total in enumerate(totals) if at not in self.scattered}
+        whole = self._whole(totals)
         early = whole if reduce and self.bucket_bytes is not None else {}
         if early:
             gradients = Overlap(self.axes, self.bucket_bytes or 0, add).run(backward, [seed], early)
         else:
             gradients = jaxpr_as_fun(backward)(seed)
-        added = [
-            g if at in early else add(totals[at], g, weight if at in whole else factor)
-            for at, g in enumerate(gradients)
-        ]
+
+        def add_late(at: int, gradient: Any) -> jax.Array:
+            if at not in self.scatters:
+                return add(totals[at], gradient, weight if at in whole else factor)
+            shard = _compat.psum_scatter(add(None, gradient), self.axes[0], self.scatters[at])
+            return shard if totals[at] is None else totals[at] + shard
+
+        added = [g if at in early else add_late(at, g) for at, g in enumerate(gradients)]
         return treedef.unflatten(self._reduce(added) if reduce and not early else added)
 
     def reduce(self, sums: Any) -> Any:
@@ -72,6 +79,14 @@ class Sync:
         return treedef.unflatten(self._reduce(leaves))
 
     def _reduce(self, leaves: Sequence[Any]) -> list[Any]:
-        whole = {at: leaf for at, leaf in enumerate(leaves) if at not in self.scattered}
-        reduced = jax.lax.psum(jax.lax.optimization_barrier(whole), self.axes)
+        whole = self._whole(leaves)
+        if self.together:
+            reduced = jax.lax.psum(jax.lax.optimization_barrier(whole), self.axes)
+        else:
+            reduced = {at: jax.lax.psum(leaf, self.axes) for at, leaf in whole.items()}
         return [reduced.get(at, leaf) for at, leaf in enumerate(leaves)]
+
+    def _whole(self, leaves: Sequence[Any]) -> dict[int, Any]:
+        """The leaves of which each device gets the whole sum, by position."""
+        sharded = self.scattered | self.scatters.keys()
+        return {at: leaf for at, leaf in enumerate(leaves) if at not in sharded}

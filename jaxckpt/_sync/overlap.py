@@ -7,13 +7,11 @@ comes out of a scan, and its reduction moves into that scan's body.
 
 import collections
 import dataclasses
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxckpt._common.varying import AxisNames
 from jaxckpt._ir.build import build_graph
@@ -21,6 +19,7 @@ from jaxckpt._ir.control_flow import Checkpoint, Scan, control_flow
 from jaxckpt._ir.equations import equations
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.interpreter import run_graph
+from jaxckpt._ir.opened import behind_barrier
 
 # By the position of a gradient among some outputs: the earlier sum to reduce with it, or None.
 Sums = Mapping[int, Any]
@@ -118,10 +117,7 @@ class _Pass:
             return operands
         self._flush()  # What is ready need not wait for a whole loop.
         if isinstance(node.flow, Checkpoint):
-            barred = np.broadcast_to(node.params["prevent_cse"], len(operands))
-            held = iter(jax.lax.optimization_barrier([*itertools.compress(operands, barred)]))
-            operands = [next(held) if bar else x for x, bar in zip(operands, barred, strict=True)]
-            return self.overlap.run(node.params["jaxpr"], operands, sums)
+            return self.overlap.run(node.params["jaxpr"], behind_barrier(node, operands), sums)
         flow = Scan(node.params)
         consts, carry, xs = flow.split(operands)
 

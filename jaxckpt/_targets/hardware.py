@@ -8,6 +8,16 @@ _GIB = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
+class Links:
+    """How fast one device receives from the others in a collective."""
+
+    bytes_per_second: float
+    hop_seconds: float = 1e-6  # For each other device, however little is sent.
+    machine: int = 0  # Beyond this many devices, if it is not 0, the network sets the rate:
+    network_bytes_per_second: float = 0
+
+
+@dataclasses.dataclass(frozen=True)
 class Hardware:
     platform: str
     device_kind: str  # A pattern for what JAX calls such a device.
@@ -18,6 +28,14 @@ class Hardware:
     overlap_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # To compile for it when it is absent: a TPU's smallest slice, or XLA's description of a GPU.
     description: str = ""
+    links: Links = Links(1e10)
+
+    def exchange_seconds(self, whole_bytes: float, devices: int) -> float:
+        """The time to gather an array from this many devices, or to reduce and scatter it."""
+        links = self.links
+        is_far = 0 < links.machine < devices
+        rate = links.network_bytes_per_second if is_far else links.bytes_per_second
+        return (devices - 1) * (links.hop_seconds + whole_bytes / devices / rate)
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -95,6 +113,7 @@ def _gpu(
     flops: float,
     bandwidth: float,
     host: float,
+    links: Links,
     *,
     cores: int,
     lanes: int,
@@ -121,34 +140,37 @@ def _gpu(
     """
     usable = memory_mib * 2**20 * 3 // 4  # JAX's default share of the card.
     kind = rf".*\b{name.split()[1]}\b.*"
-    return Hardware("gpu", kind, usable, flops, bandwidth, host, _GPU_OVERLAP, description)
+    return Hardware("gpu", kind, usable, flops, bandwidth, host, _GPU_OVERLAP, description, links)
 
 
+# A TPU receives over one link for each axis of its mesh, since small slices do not wrap around. The
+# T4 and L4 have PCIe and a machine's 100 Gb/s, and the others NVLink and DGX's eight network cards.
 # fmt: off
 HARDWARE = {
     "cpu": Hardware("cpu", "cpu", 0, 1e11, 1e10),
     "tpu-v4": Hardware(
-        "tpu", "TPU v4", int(30.74 * _GIB), 275e12, 1200e9, 16e9, _UNMERGED, "1x1x1"),
+        "tpu", "TPU v4", int(30.74 * _GIB), 275e12, 1200e9, 16e9, _UNMERGED, "1x1x1",
+        Links(3 * 45e9)),
     "tpu-v5e": Hardware(
         "tpu", "TPU v5 lite|TPU v5e", int(15.74 * _GIB), 197e12, 819e9, 16e9,
-        _ASYNC_FUSION | _UNMERGED, "1x1"),
+        _ASYNC_FUSION | _UNMERGED, "1x1", Links(2 * 45e9)),
     "tpu-v5p": Hardware(
         "tpu", "TPU v5p?", int(95.72 * _GIB), 459e12, 2765e9, 16e9,
-        _ON_SPARSE_CORES | _UNMERGED, "1x1x1"),
+        _ON_SPARSE_CORES | _UNMERGED, "1x1x1", Links(3 * 90e9)),
     "tpu-v6e": Hardware(
         "tpu", "TPU v6 lite|TPU v6e", int(31.24 * _GIB), 918e12, 1640e9, 32e9,
-        _ON_SPARSE_CORES | _UNMERGED, "1x1"),
+        _ON_SPARSE_CORES | _UNMERGED, "1x1", Links(2 * 90e9)),
     "gpu-t4": _gpu(
-        "Tesla T4", (7, 5), 15095, 65e12, 320e9, 12e9,
+        "Tesla T4", (7, 5), 15095, 65e12, 320e9, 12e9, Links(12e9, 5e-6, 4, 12e9),
         cores=40, lanes=64, threads=1024, shared_kib=64, l2_mib=4, ghz=1.59),
     "gpu-l4": _gpu(
-        "NVIDIA L4", (8, 9), 22478, 121e12, 300e9, 25e9,
+        "NVIDIA L4", (8, 9), 22478, 121e12, 300e9, 25e9, Links(25e9, 5e-6, 8, 12e9),
         cores=58, lanes=128, threads=1536, shared_kib=100, l2_mib=48, ghz=2.04),
     "gpu-a100": _gpu(
-        "NVIDIA A100 40GB", (8, 0), 40326, 312e12, 1555e9, 25e9,
+        "NVIDIA A100 40GB", (8, 0), 40326, 312e12, 1555e9, 25e9, Links(300e9, 2e-6, 8, 200e9),
         cores=108, lanes=64, threads=2048, shared_kib=164, l2_mib=40, ghz=1.41),
     "gpu-h100": _gpu(
-        "NVIDIA H100 80GB HBM3", (9, 0), 81041, 989e12, 3352e9, 50e9,
+        "NVIDIA H100 80GB HBM3", (9, 0), 81041, 989e12, 3352e9, 50e9, Links(450e9, 2e-6, 8, 400e9),
         cores=132, lanes=128, threads=2048, shared_kib=228, l2_mib=50, ghz=1.98),
 }
 # fmt: on

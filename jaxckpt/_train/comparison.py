@@ -44,8 +44,7 @@ def step_comparison(
         if state.loss_scale is not None:
             loss = loss._replace(value=times(loss.value, state.loss_scale.scale))
         results = loss_and_others(loss)
-        stacked = placement.data_parallel and not placement.replicas
-        return jax.tree.map(lambda x: x[None], results) if stacked else results
+        return jax.tree.map(lambda x: x[None], results) if placement.synchronizes else results
 
     def loss(recipe: Recipe, params: list[Any], rest: Any) -> Any:
         run = bare.on_each_device(functools.partial(on_device, recipe), P(DATA))

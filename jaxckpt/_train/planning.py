@@ -19,11 +19,19 @@ from jaxckpt._search.variant import Variant
 from jaxckpt._settings import Thresholds
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.program import StepProgram
+from jaxckpt._variants.early_update import EarlyUpdate
 from jaxckpt._variants.microbatches import Microbatches
 from jaxckpt._variants.offloaded_optimizer import OffloadedOptimizer
 from jaxckpt._variants.scheduler import LeanSchedule
+from jaxckpt._variants.sharding import Sharding
 
-VARIANTS: list[type[Variant[Any]]] = [Microbatches, OffloadedOptimizer, LeanSchedule]
+VARIANTS: list[type[Variant[Any]]] = [
+    Sharding,
+    Microbatches,
+    EarlyUpdate,
+    OffloadedOptimizer,
+    LeanSchedule,
+]
 
 
 def plan_step(program: StepProgram, resident_bytes: int, saved: PlanFile | None) -> Decision:

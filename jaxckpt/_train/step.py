@@ -1,85 +1,47 @@
 """`train_step`, and the step that it returns."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import jax
 import optax
 from jax.sharding import Mesh
 
 from jaxckpt._common.shardings import device_bytes, partitioned_devices
-from jaxckpt._common.trees import Skeleton, by_path, flatten, is_array, split_arrays
-from jaxckpt._config import Config, memory_settings, replace, to_settings
+from jaxckpt._common.trees import (
+    Skeleton,
+    flatten,
+    is_array,
+    split_arrays,
+    structure_of,
+    types_by_path,
+)
+from jaxckpt._config import Config, memory_settings, replace, to_flag, to_settings
 from jaxckpt._errors import ConfigError, JaxckptError
 from jaxckpt._ir.faults import Faults
-from jaxckpt._plan import Plan, make_plan
-from jaxckpt._search.plan_files import PlanFile, read_plan
+from jaxckpt._plan import Plan
+from jaxckpt._search.plan_files import read_plan
 from jaxckpt._settings import StepSettings
 from jaxckpt._snapshots.store import GradientCheckpointer
 from jaxckpt._step.loss import StepLoss
+from jaxckpt._step.makers import Makers, is_function
 from jaxckpt._step.placement import Placement, check_mesh
 from jaxckpt._step.program import CHECKS, StepProgram
 from jaxckpt._step.replicas import drift
-from jaxckpt._step.start import first_state
+from jaxckpt._step.start import Start
 from jaxckpt._step.state import TrainState, check_arrays
 from jaxckpt._step.update import GRADIENT, UPDATES, Metrics
 from jaxckpt._targets.target import Target, find_target
-from jaxckpt._train.comparison import step_comparison
-from jaxckpt._train.planning import identity, plan_step
+from jaxckpt._train.planned import Planned, check_usable
 from jaxckpt._train.recording import Recorder
 from jaxckpt._update import with_extra_args
-from jaxckpt._verify.comparison import Comparison, comparison_of
 
 OTHER_MODEL = (
     "train_step: this step was started with a model of another structure or mode. "
     "Make a step for each."
 )
-
-
-class _Planned:
-    """The step for one shape of state and batch. Each part is made when it is first asked for."""
-
-    def __init__(self, program: StepProgram, resident_bytes: int, saved: PlanFile | None) -> None:
-        self._placement = program.loss.placement
-        with self._placement.context():
-            self._decision = plan_step(program, resident_bytes, saved)
-        self._choice = self._decision.choice
-        self._program = cast(StepProgram, self._decision.problem.program_for(self._choice.variants))
-
-    @functools.cached_property
-    def plan(self) -> Plan:
-        program, recipe, loss = self._program, self._choice.recipe, self._program.loss
-        with self._placement.context():
-            plan = make_plan(loss.function, self._decision, identity(loss), loss.version)
-
-        def compare(planned: Callable[..., Any], args: Any, kwargs: Any) -> Comparison:
-            if len(args) == 2 and isinstance(args[0], TrainState) and not kwargs:
-                _check_usable(args[0])
-                return step_comparison(program, recipe, *args)
-            if not kwargs and not (loss.state.key is None and loss.state.model_state is None):
-                raise ConfigError(
-                    "plan.verify: this is a step's plan, so give it the state from step.init and a "
-                    "batch, as in plan.verify(state, batch)."
-                )
-            return comparison_of(planned, loss.function, args, kwargs)
-
-        return dataclasses.replace(plan, _compare=compare)
-
-    @functools.cached_property
-    def compiled(self) -> jax.stages.Compiled:
-        with self._placement.context():
-            return self._decision.compiler.executable(self._choice)
-
-    def run(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        program = self._program
-        if self._placement.data_parallel:
-            batch = jax.device_put(batch, jax.tree.map(lambda x: x.sharding, program.loss.batch))
-        if program.storage is not None:  # It moves once, and then stays.
-            state = program.storage.put(state)
-        return self.compiled(state, batch)
 
 
 class TrainStep:
@@ -112,8 +74,9 @@ class TrainStep:
         self._target_name, self._saved = target, None if saved is None else read_plan(saved)
         if target is not None:
             find_target(target)
-        self._planned: dict[object, _Planned] = {}
-        self._recent: dict[object, _Planned] = {}
+        self._planned: dict[object, Planned] = {}
+        self._recent: dict[object, Planned] = {}
+        self._home: StepLoss | None = None  # As `init` planned it, if that was given a batch.
         self._faults = Faults("train_step")
         self._recorder = None if config.snapshots is None else Recorder(config)
 
@@ -122,28 +85,74 @@ class TrainStep:
         """The recorded gradients, if the setting `snapshots` is on."""
         return None if self._recorder is None else self._recorder.store
 
-    def init(self, params: Any, *, key: Any = None, model_state: Any = None) -> TrainState:
-        """The first state. It holds copies, so the caller's arrays stay valid.
+    def init(
+        self,
+        params: Any,
+        *,
+        key: Any = None,
+        model_state: Any = None,
+        batch: Any = None,
+        copy: bool = True,
+    ) -> TrainState:
+        """The first state. Each leaf is made or moved straight to its place.
 
         Args:
-            params: The parameters, or `jax.ShapeDtypeStruct`s for them.
+            params: The parameters, as JAX or NumPy arrays, or a function of no arguments that makes
+                them, or `jax.ShapeDtypeStruct`s for them.
             key: A random key. If it is given, the loss gets one by that keyword.
-            model_state: What the optimizer leaves alone, such as batch statistics. If it is
-                given, the loss gets it by that keyword.
+            model_state: What the optimizer leaves alone, such as batch statistics or frozen
+                weights, in any of those forms. If it is given, the loss gets it by that keyword.
+            batch: A batch or its shapes. The step is then planned first, and the plan also decides
+                where each leaf lives. A sharding that a leaf was given is kept.
+            copy: Whether the caller's arrays stay valid. Otherwise the state takes them over.
 
         Returns:
             A `TrainState` of arrays, or of shapes if it was given shapes.
 
         Raises:
+            BudgetError: With `batch`, no plan fits the budget.
             ConfigError: A leaf is not an array, or a parameter is not floating point.
+            JaxckptError: A function for `params` or `model_state` takes arguments, or fails.
 
         Examples:
             >>> step = jaxckpt.train_step(lambda w, x: (w * x).sum(), optax.adam(1e-3))
-            >>> step.init(jnp.ones(3)).params
+            >>> step.init(lambda: jnp.ones(3), batch=jnp.ones((8, 3))).params
             Array([1., 1., 1.], dtype=float32)
         """
-        given = self._arrays_of(params), key, model_state
-        return first_state(given, self._optimizer, self._settings, self._placement(given))
+        makers = Makers(self._mesh)
+        if is_function(params):
+            params = makers.result_of(params, "params")
+        if is_function(model_state):
+            model_state = makers.result_of(model_state, "model_state")
+        return self._start((params, key, model_state), makers, batch, copy)
+
+    def _start(
+        self, given: tuple[Any, Any, Any], makers: Makers, batch: Any, copy: bool
+    ) -> TrainState:
+        copy, given = to_flag(copy, "copy"), (self._arrays_of(given[0]), *given[1:])
+        start = Start(
+            given, makers, self._optimizer, self._settings, self._placement((given, batch))
+        )
+        if start.is_traced:
+            if batch is not None:
+                raise ConfigError(
+                    "step.init: with `batch` it plans, which it cannot do under jit or eval_shape. "
+                    "Call it directly. Given shapes for `params`, it returns shapes."
+                )
+            return start.unplaced(*given)
+        mesh, self._home = start.placement.mesh, None
+        is_absent = mesh is not None and not find_target(mesh=mesh).present
+        if batch is None:
+            abstract = start.is_abstract or is_absent
+            return start.shapes if abstract else start.made(start.shapes, copy, room=None)
+        taken = [x for x in jax.tree.leaves(given) if isinstance(x, jax.Array) and not copy]
+        program = self._program(start.shapes, batch, start.movable())
+        planned = Planned(program, device_bytes(taken), self._saved, places_state=True)
+        self._home, self._recent = planned.program.loss, {}
+        self._planned[_key(self._home.state, self._home.batch)] = planned
+        if start.is_abstract or not program.target.present:
+            return planned.program.stored_state
+        return start.made(planned.program.stored_state, copy, planned.spare_bytes)
 
     def model(self, state: TrainState) -> Any:
         """What `init` was given as `params`, with the arrays of `state`, which it shares.
@@ -230,18 +239,18 @@ class TrainStep:
             try:
                 return recent.run(state, batch)
             except (TypeError, ValueError, RuntimeError):
-                _check_usable(state)
-                if self._plan_for(state, batch) is recent:
+                check_usable(state)
+                if self._plan_for(state, batch) is recent and not recent.is_elsewhere(state):
                     raise
-        _check_usable(state)
+        check_usable(state)
         if not (target := self._target(self._placement((state, batch)))).present:
             raise JaxckptError(
                 f"train_step: this step is planned for {target.name}, which is not here, so it "
                 "cannot run. Use step.plan(state, batch) and save that for the job, or leave "
                 "`target` out."
             )
-        self._recent[kind] = self._plan_for(state, batch)
-        return self._recent[kind].run(state, batch)
+        planned = self._recent[kind] = self._plan_for(state, batch)
+        return planned.run(planned.put(state) if planned.is_elsewhere(state) else state, batch)
 
     def plan(self, state: TrainState, batch: Any) -> Plan:
         """The plan of the whole step, optimizer included. Arguments may be shapes.
@@ -294,60 +303,54 @@ class TrainStep:
         overlapped = placement.data_parallel and self._settings.bucket_bytes is not None
         return find_target(self._target_name, placement.mesh, overlapped=overlapped)
 
-    def _plan_for(self, state: TrainState, batch: Any) -> _Planned:
+    def _plan_for(self, state: TrainState, batch: Any) -> Planned:
         if not isinstance(state, TrainState):
             library = "flax " if type(state).__module__.startswith("flax") else ""
             raise ConfigError(
                 f"train_step: the state is a {library}{type(state).__name__}. Make it with "
                 "step.init, or keep your own state and step, and use jaxckpt.plan on the loss."
             )
+        # Whichever way it lies now, a state like that of `init` goes where `init` planned it.
+        is_home = self._home is not None and _types(state) == _types(self._home.state)
+        program = self._program(self._home.state if self._home and is_home else state, batch)
+        if (key := _key(program.loss.state, program.loss.batch)) not in self._planned:
+            arrays = [x for x in jax.tree.leaves((state, batch)) if isinstance(x, jax.Array)]
+            self._planned[key] = Planned(program, device_bytes(arrays), self._saved, is_home)
+        return self._planned[key]
+
+    def _program(
+        self, state: TrainState, batch: Any, movable: frozenset[int] = frozenset()
+    ) -> StepProgram:
         check_arrays(batch, "batch", "Leave it out of the batch, or close over it in the loss.")
         placement = self._placement((state, batch))
         target = self._target(placement)
         placement = dataclasses.replace(placement, mesh=target.mesh_like(placement.mesh))
-        shapes = placement.state_shapes(state), placement.batch_shapes(batch)
-        leaves, treedef = flatten(shapes)
-        key = (treedef, *leaves)
-        if key not in self._planned:
-            arrays = [x for x in jax.tree.leaves((state, batch)) if isinstance(x, jax.Array)]
-            program = self._program(target, placement, *shapes)
-            self._planned[key] = _Planned(program, device_bytes(arrays), self._saved)
-        return self._planned[key]
-
-    def _program(
-        self, target: Target, placement: Placement, state: TrainState, batch: Any
-    ) -> StepProgram:
         loss = StepLoss(
             function=self._loss_fn,
             settings=self._settings,
             target=target,
             placement=placement,
-            state=state,
-            batch=batch,
+            state=placement.state_shapes(state),
+            batch=placement.batch_shapes(batch),
+            optimizer=self._optimizer,
             faults=self._faults,
+            movable=movable,
         )
         return StepProgram(
             target=target,
             memory=self._settings.memory,
             devices=partitioned_devices(placement.mesh) // placement.devices,
             loss=loss,
-            optimizer=self._optimizer,
         )
 
 
-def _check_usable(state: TrainState) -> None:
-    for path, leaf in by_path(state, "state").items():
-        if isinstance(leaf, jax.core.Tracer):
-            raise JaxckptError(
-                "train_step: the step is compiled already, and cannot be put under jit, scan or "
-                "vmap. Call it directly, or use jaxckpt.plan in a step of your own."
-            ) from None
-        if isinstance(leaf, jax.Array) and leaf.is_deleted():
-            raise JaxckptError(
-                f"train_step: {path} was donated to an earlier step, and is gone. Use the state "
-                "that the step returned, or turn donation off with "
-                "memory=MemoryOptimizationConfig(enable_in_place_operations=False)."
-            ) from None
+def _key(state: TrainState, batch: Any) -> object:
+    leaves, treedef = flatten((state, batch))
+    return (treedef, *leaves)
+
+
+def _types(state: TrainState) -> object:
+    return structure_of(state), types_by_path(state, "state")
 
 
 def step_config(config: object, budget: object, fields: dict[str, Any]) -> Config:
@@ -356,6 +359,11 @@ def step_config(config: object, budget: object, fields: dict[str, Any]) -> Confi
         raise ConfigError(
             "snapshot_directory: nothing would be recorded there. "
             "Turn recording on with snapshots=CheckpointerConfig()."
+        )
+    if not settings.skip_nonfinite and StepSettings.of(settings).compute_dtype == "float16":
+        raise ConfigError(
+            "skip_nonfinite: float16 finds its loss scale by skipping the updates that overflow. "
+            'Leave skip_nonfinite on, or use compute_dtype="bfloat16".'
         )
     return replace(settings, {"memory": memory_settings(settings.memory, budget)}, "train_step")
 

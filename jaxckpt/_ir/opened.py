@@ -1,0 +1,46 @@
+"""A traced gradient with its checkpoints opened, so that their work is in the graph itself."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxckpt._ir.build import build_graph
+from jaxckpt._ir.control_flow import Checkpoint
+from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._ir.interpreter import run_graph
+
+
+def behind_barrier(checkpoint: Node, operands: Sequence[Any]) -> list[Any]:
+    """The operands of a checkpoint in a backward pass, as its body is to get them."""
+    barred = np.broadcast_to(checkpoint.params["prevent_cse"], len(operands))
+    held = iter(jax.lax.optimization_barrier([*itertools.compress(operands, barred)]))
+    return [next(held) if bar else x for x, bar in zip(operands, barred, strict=True)]
+
+
+def opened_graph(jaxpr: Any) -> Graph:
+    """The graph of `jaxpr`, which is not to be differentiated again."""
+    graph = build_graph(jaxpr, lambda graph: graph)
+    if not any(map(_recomputes, graph.nodes)):
+        return graph
+    types = [graph.avals[value] for value in graph.inputs]
+    opened = jax.make_jaxpr(lambda *args: _run_opened(graph, args))(*types)
+    return build_graph(opened, lambda graph: graph)
+
+
+def _recomputes(node: Node) -> bool:
+    return isinstance(node.flow, Checkpoint) and node.params["differentiated"]
+
+
+def _run_opened(graph: Graph, args: Sequence[Any]) -> list[Any]:
+    def apply(at: int, operands: list[Any]) -> Sequence[Any]:
+        node = graph.nodes[at]
+        if not _recomputes(node):
+            return node.bind(operands)
+        with node.context():
+            body = build_graph(node.params["jaxpr"], lambda graph: graph)
+            return _run_opened(body, behind_barrier(node, operands))
+
+    return run_graph(graph, args, apply)

@@ -1,0 +1,114 @@
+"""Choosing among ladders: the usual one, that with fallback levers, and one for each way to use the
+fallback variants. Each costs compilations, so only those with a chance are climbed."""
+
+import functools
+
+from jaxckpt._search.candidates import Candidates
+from jaxckpt._search.compiler import Compiler
+from jaxckpt._search.ladder import Ladder
+from jaxckpt._search.problem import Candidate, Problem, Variants
+from jaxckpt._search.variant import Stage
+
+_WORTH_A_FALLBACK = 0.95  # For the least memory, a fallback must buy more than a few bytes.
+_MOST_GAIN = 2  # Copies of the state shrink with it, so a variant may save this much per byte.
+
+
+class Ladders:
+    def __init__(
+        self, problem: Problem, candidates: Candidates, compiler: Compiler, limits_work: bool
+    ) -> None:
+        self._problem, self._candidates, self._compiler = problem, candidates, compiler
+        self._limits_work = limits_work
+        self._usual = Ladder(candidates.usual(), compiler.measure)
+        self._in_variants: dict[Variants, Ladder | None] = {}
+
+    def fastest(self, budget: int) -> Candidate | None:
+        """The fastest candidate found within `budget`. Each test that leaves a ladder out is one
+        that a larger budget passes too, so a larger budget never ends on a slower candidate."""
+        problem, best = self._problem, self._usual.fit(budget)
+
+        def may_win(seconds: float) -> bool:
+            return best is None or seconds < best.estimate.seconds
+
+        fallbacks = self._candidates.with_fallback_levers()
+        if fallbacks and may_win(min(each.estimate.seconds for each in fallbacks)):
+            best = self._with_levers[0].improve(best, budget)
+        if best is not None and not best.estimate.seconds:
+            return best
+        unmet = self._least_usual if best is None else None
+        for variants in sorted(self._fallback_variants, key=problem.least_seconds):
+            if not may_win(problem.least_seconds(variants)):
+                break
+            if problem.program_for(variants).fixed_bytes > budget:
+                continue
+            if unmet is not None and self._least_hope(variants, unmet) > budget:
+                continue
+            if ladder := self._ladder(variants):
+                best = ladder.improve(best, budget)
+        return best
+
+    def least(self) -> Candidate:
+        """The candidate that needs the least memory, or a faster one that comes close."""
+        found = [leanest := self._least_usual]
+        for variants in sorted(self._fallback_variants, key=self._lasting_bytes):
+            peak = self._peak(leanest)
+            if self._lasting_bytes(variants) < self._lasting_bytes(leanest.choice.variants):
+                has_chance = self._least_hope(variants, leanest) < _WORTH_A_FALLBACK * peak
+            else:
+                more = self._lasting_bytes(variants) - self._lasting_bytes(leanest.choice.variants)
+                is_close = _WORTH_A_FALLBACK * (peak + more) < peak
+                has_chance = is_close and self._is_faster(variants, leanest)
+            if has_chance and (ladder := self._ladder(variants)):
+                found.append(ladder.least())
+                leanest = min(found, key=self._peak)
+        close = [c for c in found if _WORTH_A_FALLBACK * self._peak(c) <= self._peak(leanest)]
+        return found[0] if close[0] is found[0] else min(close, key=lambda c: c.estimate.seconds)
+
+    @functools.cached_property
+    def _with_levers(self) -> list[Ladder]:
+        """The ladder with fallback levers, if there are any."""
+        fallbacks = self._candidates.with_fallback_levers()
+        plain = [each for each in self._candidates.usual() if not each.estimate.seconds]
+        return (
+            [Ladder(plain + fallbacks, self._compiler.measure, optional=True)] if fallbacks else []
+        )
+
+    @functools.cached_property
+    def _least_usual(self) -> Candidate:
+        """The leanest candidate with no fallback variant."""
+        best = self._usual.least()
+        for other in (ladder.least() for ladder in self._with_levers):
+            best = other if self._peak(other) < _WORTH_A_FALLBACK * self._peak(best) else best
+        return best
+
+    @functools.cached_property
+    def _fallback_variants(self) -> list[Variants]:
+        """Each way to use them, together with those that the user has asked for."""
+        problem, ways = self._problem, self._candidates.combinations(Stage.FALLBACK)[1:]
+        return [problem.in_order([*problem.given, *variants]) for variants in ways]
+
+    def _ladder(self, variants: Variants) -> Ladder | None:
+        if variants not in self._in_variants:
+            more = tuple(each for each in variants if each not in self._problem.given)
+            pool = self._candidates.usual(more) + self._candidates.with_fallback_levers(more)
+            if self._limits_work and self._problem.program_for(variants).backward_passes > 1:
+                pool = [each for each in pool if each.estimate.flops <= self._compiler.plain_flops]
+            ladder = Ladder(pool, self._compiler.measure, optional=True) if pool else None
+            self._in_variants[variants] = ladder
+        return self._in_variants[variants]
+
+    def _least_hope(self, variants: Variants, known: Candidate) -> int:
+        """The least peak to hope for in `variants`, if `known` is the leanest of another ladder."""
+        saved = self._lasting_bytes(known.choice.variants) - self._lasting_bytes(variants)
+        return self._peak(known) - _MOST_GAIN * saved
+
+    def _is_faster(self, variants: Variants, other: Candidate) -> bool:
+        fallbacks = tuple(v for v in other.choice.variants if v.stage is Stage.FALLBACK)
+        others = self._problem.in_order([*self._problem.given, *fallbacks])
+        return self._problem.least_seconds(variants) < self._problem.least_seconds(others)
+
+    def _lasting_bytes(self, variants: Variants) -> int:
+        return self._problem.program_for(variants).lasting_bytes
+
+    def _peak(self, candidate: Candidate) -> int:
+        return self._compiler.measure(candidate.choice).peak

@@ -1,0 +1,57 @@
+"""Bringing arrays to their places one at a time, so that no device holds more than its part."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt._common.shardings import named_sharding
+
+
+def is_in_place(leaf: Any, shape: Any) -> bool:
+    """Whether `leaf` is an array with the sharding of `shape`."""
+    if not isinstance(leaf, jax.Array):
+        return False
+    if shape.sharding is None:
+        return named_sharding(leaf) is None or len(leaf.devices()) == 1
+    return leaf.sharding.is_equivalent_to(shape.sharding, leaf.ndim)
+
+
+def moved(leaves: Sequence[Any], shapes: Sequence[Any], take: bool) -> list[jax.Array]:
+    """Arrays with the dtypes and shardings of `shapes`, of which each can be donated.
+
+    With `take`, a JAX array that is right already is used as it is, and any other is deleted.
+    """
+    last_use = {id(leaf): at for at, leaf in enumerate(leaves)}
+    arrays = []
+    for at, (leaf, shape) in enumerate(zip(leaves, shapes, strict=True)):
+        is_ours = take and isinstance(leaf, jax.Array) and last_use[id(leaf)] == at
+        if is_ours and is_in_place(leaf, shape) and _has_type(leaf, shape):
+            arrays.append(leaf if shape.sharding is None else jax.device_put(leaf, shape.sharding))
+            continue
+        arrays.append(_copy(leaf, shape))
+        if is_ours:
+            arrays[-1].block_until_ready()
+            leaf.delete()
+    return arrays
+
+
+def _has_type(array: jax.Array, shape: Any) -> bool:
+    return array.dtype == shape.dtype and not jax.typeof(array).weak_type
+
+
+def _copy(leaf: Any, shape: Any) -> jax.Array:
+    if shape.sharding is None:
+        array = jnp.array(leaf, copy=True)
+    elif isinstance(leaf, jax.Array):
+        array = jax.device_put(leaf, shape.sharding, may_alias=False)
+    else:  # Only the parts that this process's devices hold are read.
+        host = np.asarray(leaf)
+        array = jax.make_array_from_callback(
+            host.shape, shape.sharding, lambda index: np.array(host[index], shape.dtype)
+        )
+    if _has_type(array, shape):
+        return array
+    return jax.device_put(array.astype(shape.dtype), shape.sharding)
