@@ -77,14 +77,8 @@ def norm_at_one_look(grads: chex.ArrayTree) -> Norm:
 
 def plain_norm(grads: chex.ArrayTree) -> Norm:
     """It is infinite if the squares overflow, so it is for reports and decides nothing."""
-
-    def by_rows(x: jax.Array) -> jax.Array:
-        """Squares would be merged with the optimizer's own, and then be stored for both."""
-        if x.ndim < 2 or any(jax.typeof(x).sharding.spec):
-            return _sum_of_squares(x)
-        return jnp.einsum("...i,...i->...", x, x, precision="highest").sum()
-
-    return _norm(grads, 1.0, by_rows)
+    # Without the signs, the compiler merges these squares with Adam's, and stores them for both.
+    return _norm(grads, 1.0, lambda x: -jnp.sum(-x * x))
 
 
 def _tiny(norm: Norm) -> float:

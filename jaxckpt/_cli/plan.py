@@ -16,13 +16,14 @@ import optax
 import jaxckpt
 from jaxckpt._cli.loading import find_function, user_code
 from jaxckpt._common.files import discard, to_destination, write_text
-from jaxckpt._common.shardings import mesh_of, shape_of
+from jaxckpt._common.shardings import mesh_of, shape_of, spec_of
 from jaxckpt._common.sizes import Budget, format_bytes, to_budget
 from jaxckpt._common.trees import is_array
 from jaxckpt._config import Config
 from jaxckpt._errors import BudgetError, ConfigError
 from jaxckpt._loss import Loss, check_scalar
 from jaxckpt._plan import Plan, outcome_of
+from jaxckpt._report.parts import parts_of, sharded_leaves
 from jaxckpt._step.placement import data_mesh
 from jaxckpt._strategies import GradSyncStrategy
 from jaxckpt._targets import absent
@@ -66,6 +67,7 @@ def run(
         with user_code(address):  # The frontier may trace the loss again.
             made.save_html(html)
     outcome = outcome_of(made)
+    parts = parts_of(outcome.program, outcome.choice.recipe, outcome.memory)
     figures = {
         "fits": True,
         "target": outcome.program.target.name,
@@ -76,6 +78,8 @@ def run(
         "overhead": made.overhead,
         "microbatches": outcome.program.microbatches,
         "compiler_options": made.compiler_options,
+        "peak_parts": {part.name: part.size for part in parts},
+        "specs": {path: list(spec_of(x)) for path, x in sharded_leaves(outcome.program).items()},
     }
     _write_json(figures, json_file)
 
@@ -198,7 +202,7 @@ def _plan_step(model: Model, config: Config, budget: Budget | None, target: str 
     train_step = _entry_points(model).train_step
     step = train_step(model.loss, optimizer, config, budget=budget, mesh=mesh, target=target)
     shapes = jax.tree.map(lambda leaf: shape_of(leaf) if is_array(leaf) else leaf, model.params)
-    return step.plan(step.init(shapes, **_key_for(model)), model.batch)
+    return step.plan(step.init(shapes, batch=model.batch, **_key_for(model)), model.batch)
 
 
 def _mesh(model: Model, config: Config, target: str | None) -> jax.sharding.Mesh | None:

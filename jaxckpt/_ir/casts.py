@@ -3,6 +3,7 @@ time. Before the scan it copies the stack, and its derivative copies the stack's
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Var
 
@@ -44,7 +45,8 @@ def _with_casts(scan: Node, casts: Mapping[int, Node], tidy: Callable[[Graph], G
     for at, value in enumerate(scan.inputs):
         if (cast := casts.get(value)) is not None:
             inputs[at], operands[at] = cast.inputs[0], cast.eqn.invars[0]
-            stack, after = operands[at].aval, rows[at]
+            stack: Any = operands[at].aval
+            after = rows[at]
             rows[at] = Var(after.aval.update(dtype=stack.dtype, weak_type=stack.weak_type))
             first.append(cast.eqn.replace(invars=[rows[at]], outvars=[after]))
     jaxpr = ClosedJaxpr(body.replace(invars=rows, eqns=[*first, *body.eqns]), constants)

@@ -26,7 +26,7 @@ def tidy(
     moves_casts = make_late and version is GraphVersion.CURRENT
     passes: list[Callable[[Graph], Graph]] = [
         drop_unused,
-        *([functools.partial(cast_within_scans, tidy=again), drop_unused] if moves_casts else []),
+        *([lambda graph: drop_unused(cast_within_scans(graph, again))] if moves_casts else []),
         *([share_equal_values] if reuse else []),
         functools.partial(reshape_before_heads, version=version),
         *([delay_derived_inputs] if make_late else []),

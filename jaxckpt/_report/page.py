@@ -11,7 +11,8 @@ from jaxckpt._common.sizes import format_bytes
 from jaxckpt._report import drawing
 from jaxckpt._report.frontier import frontier_figure
 from jaxckpt._report.memory import MemoryPicture
-from jaxckpt._report.table import remarks, title
+from jaxckpt._report.parts import SPEC_COLUMNS, spec_rows
+from jaxckpt._report.table import OTHERS_ARE_WHOLE, part_rows, remarks, title
 from jaxckpt._report.text import printable
 from jaxckpt._report.values import COLUMNS, FATES, value_rows
 from jaxckpt._search.outcome import Outcome
@@ -24,6 +25,8 @@ def page(outcome: Outcome) -> str:
     frontier = _image(frontier_figure(outcome, 5.4), "The frontier of memory against time")
     body = _report(
         _summary(outcome),
+        "<h2>What fills the peak</h2>",
+        _parts(outcome),
         "<h2>Memory over the step</h2>",
         _memory(MemoryPicture(outcome)),
         f'<h2>What other budgets would cost</h2><div class="pictures">{frontier}</div>',
@@ -47,6 +50,7 @@ def notebook_view(outcome: Outcome) -> str:
         _summary(outcome),
         _memory(picture),
         "<p><code>plot()</code> compiles what is missing, and draws it.</p>" if waits else "",
+        f"<details><summary>What fills the peak</summary>{_parts(outcome)}</details>",
         "<details><summary>What the backward pass needs</summary>",
         _values(outcome),
         "</details>",
@@ -101,10 +105,20 @@ def _values(outcome: Outcome) -> str:
     if not rows:
         return "<p>It needs no value from the forward pass.</p>"
     meanings = " ".join(dict.fromkeys(FATES[fate] for fate, *_ in rows))
-    head, body = _row("th", COLUMNS), "".join(_row("td", row) for row in rows)
+    return f"<p><small>{meanings}</small></p>\n{_table(COLUMNS, rows, 'values')}"
+
+
+def _parts(outcome: Outcome) -> str:
+    parts = _table(("part", "bytes", "where"), part_rows(outcome), "parts")
+    if not (rows := spec_rows(outcome.program)):
+        return parts
+    return f"{parts}<p></p>{_table(SPEC_COLUMNS, rows, 'specs')}<p>{OTHERS_ARE_WHOLE}</p>"
+
+
+def _table(columns: Iterable[str], rows: Iterable[Iterable[str]], kind: str) -> str:
+    head, body = _row("th", columns), "".join(_row("td", row) for row in rows)
     return (
-        f"<p><small>{meanings}</small></p>\n"
-        f'<div class="wide"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+        f'<div class="wide {kind}"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
     )
 
 

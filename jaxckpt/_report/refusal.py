@@ -2,6 +2,7 @@
 
 from jaxckpt._common.sizes import format_bytes
 from jaxckpt._ir.source import line_of
+from jaxckpt._report.parts import parts_of
 from jaxckpt._report.table import CANNOT_OFFLOAD
 from jaxckpt._report.text import printable
 from jaxckpt._report.values import describe
@@ -27,8 +28,11 @@ def refusal(decision: Decision) -> str:
             f"{format_bytes(budget)} is too small; the smallest budget that works is "
             f"{needed} ({least.peak} bytes)."
         )
+    program = problem.program_for(decision.choice.variants)
+    parts = parts_of(program, decision.choice.recipe, least)
     sentences = [
         f"{problem.caller}: {verdict}",
+        f"That is {'; '.join(f'{p.name} {format_bytes(p.size)}, {p.where}' for p in parts)}.",
         f"Arguments and results take {format_bytes(fixed)} of it, and temporaries "
         f"{format_bytes(least.temporaries)}.",
     ]
@@ -56,14 +60,13 @@ def refusal(decision: Decision) -> str:
             'Recomputation is off: try checkpointing="balanced" and '
             "enable_gradient_checkpointing=True"
         )
-    elif budget is not None and fixed >= budget:
-        advice = (
-            "Recomputation cannot shrink arguments and results: try sharding them, a narrower "
-            "dtype or a smaller model"
-        )
+    elif budget is not None and max(fixed, program.lasting_bytes) >= budget:
+        advice = problem.program.advice_on_state
     else:
         advice = problem.program.advice
     if decision.compiler.offloads_in_vain:
         sentences.append(CANNOT_OFFLOAD)
-    otherwise = "use more or larger devices" if too_large else 'take that budget with "min"'
+    otherwise = "use more or larger devices" if too_large else "take that budget"
+    if not too_large and program.backward_passes == 1:  # More passes may be too slow for "min".
+        otherwise += ' with "min"'
     return " ".join([*sentences, f"{advice}, or {otherwise}."])

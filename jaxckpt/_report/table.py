@@ -6,12 +6,15 @@ from jaxckpt._common.sizes import format_bytes
 from jaxckpt._ir.graph import Node
 from jaxckpt._ir.source import line_of
 from jaxckpt._model.costs import Profile
+from jaxckpt._report.parts import SPEC_COLUMNS, parts_of, spec_rows
 from jaxckpt._report.text import printable
 from jaxckpt._report.values import COLUMNS, value_rows
 from jaxckpt._search.lever import Recipe, Remark
 from jaxckpt._search.outcome import Outcome
+from jaxckpt._search.variant import Stage
 
 CANNOT_OFFLOAD = "The program asks to offload, which saves nothing on this back end."
+OTHERS_ARE_WHOLE = "Every other leaf is whole on each device."
 _ROWS = 8  # For each fate.
 
 
@@ -28,9 +31,17 @@ def plan_table(outcome: Outcome) -> str:
         title(outcome),
         *(f"  {word:9} {text}" if word else f"  {text}" for word, text in said),
     ]
+    lines += ["", *_align(part_rows(outcome), "<><")]
+    if rows := spec_rows(outcome.program):
+        lines += ["", *_align([SPEC_COLUMNS, *rows], "<><<"), f"  {OTHERS_ARE_WHOLE}"]
     if rows := value_rows(outcome.profile, outcome.choice.recipe, _ROWS):
-        lines += ["", *_align([("", *COLUMNS[1:]), *rows])]
+        lines += ["", *_align([("", *COLUMNS[1:]), *rows], "<>><<<")]
     return "\n".join(lines)
+
+
+def part_rows(outcome: Outcome) -> list[tuple[str, ...]]:
+    parts = parts_of(outcome.program, outcome.choice.recipe, outcome.memory)
+    return [(name, format_bytes(size), where) for name, size, where in parts]
 
 
 def title(outcome: Outcome) -> str:
@@ -83,6 +94,10 @@ def _savings(outcome: Outcome) -> list[Remark]:
     levers = "checkpointing, slicing and offload (enable_gradient_checkpointing)"
     if outcome.program.microbatches > 1:
         levers = "checkpointing, slicing, offload and any automatic split"
+    of_state = [v.activity for v in outcome.choice.variants if v.stage is Stage.FALLBACK]
+    if of_state:
+        uses_levers = outcome.choice.recipe or outcome.program.microbatches > 1
+        levers = ", and ".join(of_state + [levers] * bool(uses_levers))
     last_resorts = " and ".join(v.saves_by for v in outcome.choice.variants if v.saves_by)
     savings = {
         levers: outcome.plain_memory.peak - before_last_resort,
@@ -98,8 +113,8 @@ def _savings(outcome: Outcome) -> list[Remark]:
     return [("saved", f"{format_bytes(n)} by {how}") for how, n in savings.items() if n > 0]
 
 
-def _align(rows: list[tuple[str, ...]]) -> Iterator[str]:
+def _align(rows: list[tuple[str, ...]], sides: str) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        cells = (f"{cell:{side}{w}}" for cell, side, w in zip(row, "<>><<<", widths, strict=True))
+        cells = (f"{cell:{side}{w}}" for cell, side, w in zip(row, sides, widths, strict=True))
         yield ("  " + "  ".join(cells)).rstrip()

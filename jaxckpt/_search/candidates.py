@@ -18,6 +18,24 @@ def go_together(variants: Variants) -> bool:
     return all(a.goes_with(b) for a, b in itertools.permutations(variants, 2))
 
 
+def alternatives(problem: Problem, kind: type[Variant[Any]]) -> list[Variant[Any]]:
+    """Those of this kind that can join the variants that the user has asked for."""
+    graph = problem.profile.graph
+    if graph.faults.bans(kind.activity) or any(type(each) is kind for each in problem.given):
+        return []
+    try:
+        offered = kind.alternatives(problem.program_for(problem.given))
+        found = [each for each in offered if go_together((*problem.given, each))]
+        for variant in found:
+            variant.estimate(problem.program_for(problem.in_order([*problem.given, variant])))
+    except (JaxckptError, PlannerWarning):  # These tell the user what to change.
+        raise
+    except Exception as error:
+        graph.faults.report(kind.activity, graph.nodes, error)
+        return []
+    return found
+
+
 class Candidates:
     """The plain program's FLOPs limit the extra work, and its temporaries correct the model."""
 
@@ -46,25 +64,9 @@ class Candidates:
     def combinations(self, stage: Stage) -> list[Variants]:
         """Each way to use some of the variants of `stage`. The first uses none."""
         kinds = (kind for kind in self._problem.variants if kind.stage is stage)
-        ways = itertools.product(*([None, *self._alternatives(kind)] for kind in kinds))
+        ways = itertools.product(*([None, *alternatives(self._problem, kind)] for kind in kinds))
         found = (tuple(variant for variant in way if variant is not None) for way in ways)
         return [variants for variants in found if go_together(variants)]
-
-    def _alternatives(self, kind: type[Variant[Any]]) -> list[Variant[Any]]:
-        problem = self._problem
-        if self._faults.bans(kind.activity) or any(type(each) is kind for each in problem.given):
-            return []
-        try:
-            offered = kind.alternatives(problem.program_for(problem.given))
-            found = [each for each in offered if go_together((*problem.given, each))]
-            for variant in found:
-                variant.estimate(problem.program_for(problem.in_order([*problem.given, variant])))
-        except (JaxckptError, PlannerWarning):  # These tell the user what to change.
-            raise
-        except Exception as error:
-            self._faults.report(kind.activity, problem.profile.graph.nodes, error)
-            return []
-        return found
 
     def _find(self, more: Variants, with_fallback_levers: bool) -> Iterator[Candidate]:
         problem = self._problem

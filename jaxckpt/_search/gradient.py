@@ -13,7 +13,7 @@ from jaxckpt._ir.trace import Trace
 from jaxckpt._model.costs import Profile
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.rewrite import run_traced
-from jaxckpt._search.variant import Program
+from jaxckpt._search.variant import Contents, Program
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,6 +33,11 @@ class GradientProgram(Program):
     @property
     def fixed_bytes(self) -> int:
         return device_bytes([self.arguments, [self.arguments[at] for at in self.varied]])
+
+    @property
+    def contents(self) -> Contents:
+        weights = [shape_of(self.arguments[at]) for at in self.varied]
+        return Contents({"weights": weights}, gradients=weights, leaves={})
 
     def trace(self, recipe: Recipe) -> jax.stages.Traced:
         traced, has_aux = self.loss, self.has_aux

@@ -20,6 +20,16 @@ from jaxckpt._search.lever import Recipe, Remark
 from jaxckpt._targets.target import Target
 
 
+class Contents(NamedTuple):
+    """The arrays of a program that no recipe changes, as shapes, for reports."""
+
+    state: dict[str, list[Any]]  # By what they are, such as "weights".
+    gradients: list[Any]
+    leaves: dict[str, Any]  # By path, those whose shardings the planner may have chosen.
+    copies: int = 1  # Of the state.
+    gradient_share: float = 1  # The most of them that exists at once.
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Program(abc.ABC):
     """What a budget covers, for any recipe: a gradient, or a whole training step."""
@@ -43,6 +53,10 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def fixed_bytes(self) -> int:
         """Its arguments and results, by their shapes, for when the compiler does not say."""
+
+    @property
+    @abc.abstractmethod
+    def contents(self) -> Contents: ...
 
     @property
     def lasting_bytes(self) -> int:
@@ -73,6 +87,14 @@ class Program(abc.ABC):
     def advice(self) -> str:
         """What to try if no plan fits, and nothing more particular is known."""
         return "Try a smaller batch or a narrower dtype"
+
+    @property
+    def advice_on_state(self) -> str:
+        """The same, if it is not the activations that fill the memory."""
+        return (
+            "Recomputation cannot shrink arguments and results: try sharding them, a narrower "
+            "dtype or a smaller model"
+        )
 
     def without_arrays(self) -> Self:
         """The same program, but holding none of the caller's arrays, so that a plan may keep it."""

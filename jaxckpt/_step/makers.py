@@ -59,7 +59,7 @@ class Makers:
             ) from error
 
     def _traced(self, fun: Callable[[], Any]) -> Any:
-        results = []
+        results: list[Any] = []
 
         def computed() -> list[Any]:
             results.extend(flatten(fun()))

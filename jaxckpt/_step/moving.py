@@ -46,7 +46,9 @@ def _copy(leaf: Any, shape: Any) -> jax.Array:
     if shape.sharding is None:
         array = jnp.array(leaf, copy=True)
     elif isinstance(leaf, jax.Array):
-        array = jax.device_put(leaf, shape.sharding, may_alias=False)
+        # JAX honors `may_alias` only where the sharding stays as it is.
+        array = jax.device_put(leaf, shape.sharding)
+        array = jax.device_put(array, shape.sharding, may_alias=False)
     else:  # Only the parts that this process's devices hold are read.
         host = np.asarray(leaf)
         array = jax.make_array_from_callback(

@@ -61,6 +61,12 @@ def sharded_along(leaf: Any, dimension: int | None) -> Any:
     return leaf.update(sharding=leaf.sharding.update(spec=P(*entries)))
 
 
+def one_replica(leaf: Any) -> Any:
+    """A shape with a leading axis of replicas, without that."""
+    sharding = leaf.sharding.update(spec=P(*spec_of(leaf)[1:]))
+    return leaf.update(shape=leaf.shape[1:], sharding=sharding)
+
+
 def row_shards(leaf: Any) -> int:
     """Over how many devices the rows of `leaf` are split."""
     sharding = named_sharding(leaf)

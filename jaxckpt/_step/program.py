@@ -14,21 +14,21 @@ from jaxckpt._backward.run import Interleaved
 from jaxckpt._backward.schedule import Schedule
 from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._common.shardings import device_bytes, is_on_host, spec_of
-from jaxckpt._common.trees import difference
+from jaxckpt._common.trees import by_path, difference
 from jaxckpt._errors import FunctionError
 from jaxckpt._levers import LEVERS
 from jaxckpt._model.costs import Profile
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.unchecked import UncheckedSearch
-from jaxckpt._search.variant import Program
+from jaxckpt._search.variant import Contents, Program
 from jaxckpt._slicing.parts import part_of
 from jaxckpt._step.combine import Combiner, Group
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.microbatches import Split
 from jaxckpt._step.objective import Objective
-from jaxckpt._step.placement import DATA, data_dimension, data_spec, sharded_along
+from jaxckpt._step.placement import DATA, data_dimension, data_spec, one_replica, sharded_along
 from jaxckpt._step.replicas import sketch
-from jaxckpt._step.state import TrainState
+from jaxckpt._step.state import TrainState, positions_of
 from jaxckpt._step.update import GRADIENT, Metrics, Update
 from jaxckpt._sync.gradient import Sync
 from jaxckpt._sync.partition import on_shards
@@ -50,6 +50,7 @@ class StepProgram(Program):
     storage: Storage | None = None
     # If it updates during the backward pass: how many of those it takes. Otherwise 0.
     passes: int = 0
+    gradient_share: float = 1  # The most of the gradient that exists at once.
     # The gradients that are sharded though their weights are not: a position and a dimension each.
     scatters: tuple[tuple[int, int], ...] = ()
 
@@ -130,6 +131,38 @@ class StepProgram(Program):
         return self.gradient_bytes if self.loss.settings.returns_gradient else 0
 
     @property
+    def contents(self) -> Contents:
+        state, gradients = self.stored_state, self.gradients
+        if self.loss.placement.replicas:
+            state, gradients = jax.tree.map(one_replica, (state, gradients))
+        return Contents(
+            state={
+                "weights": jax.tree.leaves((state.params, state.model_state)),
+                "optimizer state": jax.tree.leaves(state.opt_state),
+            },
+            gradients=gradients,
+            leaves={path[1:]: leaf for path, leaf in by_path(state, "").items()},
+            copies=1 if self.donates else 2,
+            gradient_share=self.gradient_share,
+        )
+
+    @property
+    def advice_on_state(self) -> str:
+        loss, smaller = self.loss, "a leaner optimizer such as Adafactor, or a smaller model"
+        weights = jax.tree.leaves(positions_of(loss.state).params)
+        if loss.placement.replicas:
+            remedy = 'sync="synchronous", under which it can be sharded'
+        elif loss.placement.devices == 1:
+            remedy = "sharding it, by giving train_step a mesh and step.init a batch"
+        elif not loss.movable:
+            remedy = "step.init(..., batch=batch), which lets the planner shard it"
+        elif not loss.movable.issuperset(weights):
+            remedy = "giving step.init weights with no sharding, since any that they have is kept"
+        else:
+            remedy = "more devices"
+        return f"Recomputation cannot shrink the state: try {remedy}, {smaller}"
+
+    @property
     def advice(self) -> str:
         if self.loss.settings.microbatches is None:
             return super().advice
@@ -137,6 +170,8 @@ class StepProgram(Program):
 
     def trace(self, recipe: Recipe) -> jax.stages.Traced:
         loss, placement = self.loss, self.loss.placement
+        for _, size in self.split.sizes:  # The loss is traced by itself, and not within the step.
+            loss.objective(self.split, size)
 
         def on_device(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
             """The whole step, within any `shard_map`."""
@@ -177,7 +212,12 @@ class StepProgram(Program):
             step = functools.partial(dataclasses.replace(self, passes=1)._step_on_device, ())
             found.append(Interleaved(step, state, batch).schedule)
 
-        jax.eval_shape(self.loss.on_each_device(capture, P()), self.loss.state, self.loss.batch)
+        try:
+            jax.eval_shape(self.loss.on_each_device(capture, P()), self.loss.state, self.loss.batch)
+        except Exception:
+            if not jax.sharding.get_abstract_mesh().explicit_axes:
+                raise
+            return None  # The optimizer does not work on arrays with shardings in their types.
         return found[0]
 
     def _gradient(self, recipe: Recipe, state: TrainState, batch: Any) -> tuple[Any, Any, Metrics]:
@@ -210,7 +250,8 @@ class StepProgram(Program):
         settings = self.loss.settings
         leaf_by_leaf = self.storage is not None or self.passes > 0 or not settings.waits_for_norm
         weighted = self.objective.shapes.weight is not None
-        return Update(self.loss.optimizer, settings, self.loss.frozen, weighted, leaf_by_leaf)
+        optimizer, frozen = self.loss.optimizer, self.loss.frozen
+        return Update(optimizer, settings, frozen, weighted, leaf_by_leaf, self.passes > 0)
 
     @property
     def _sync(self) -> Sync | None:

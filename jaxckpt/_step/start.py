@@ -19,7 +19,7 @@ from jaxckpt._loss_scale import LossScale
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.makers import Makers
 from jaxckpt._step.moving import moved
-from jaxckpt._step.placement import DATA, Placement, data_dimension
+from jaxckpt._step.placement import DATA, Placement, data_dimension, one_replica
 from jaxckpt._step.state import TrainState, check_arrays, positions_of
 
 
@@ -76,13 +76,7 @@ class Start:
         bytes for temporaries if that is known."""
         wanted = shapes.params, shapes.key, shapes.model_state
         if self.placement.replicas:
-            whole = self.placement.sharding(P())
-            wanted = jax.tree.map(
-                lambda x: x.update(
-                    shape=x.shape[1:], sharding=whole.update(spec=P(*spec_of(x)[1:]))
-                ),
-                wanted,
-            )
+            wanted = jax.tree.map(one_replica, wanted)
         leaves, treedef = flatten(self.given)
         targets = jax.tree.leaves(wanted)
         unmade = [at for at, leaf in enumerate(leaves) if leaf in self.makers]

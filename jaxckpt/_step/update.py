@@ -42,6 +42,8 @@ class Update:
     weighted: bool  # The loss gave its weight, which is otherwise its row count.
     # No operation may need all the leaves at once: they come from the host, or are made one by one.
     leaf_by_leaf: bool
+    # Its operations are run one by one among others, so all must see the same kind of mesh.
+    is_taken_apart: bool
 
     def __call__(
         self, state: TrainState, grads: list[Any], loss: Loss
@@ -119,7 +121,7 @@ class Update:
         zeros = as_given(jax.tree.map(jnp.zeros_like, state.params), state.params)
         given = self.frozen.with_trained(zeros, grads), state.opt_state, state.params
         run = functools.partial(_run_optimizer, self.optimizer)
-        if axes := jax.sharding.get_abstract_mesh().explicit_axes:
+        if (axes := jax.sharding.get_abstract_mesh().explicit_axes) and not self.is_taken_apart:
             # Optimizers are not written for shardings in types, and their state must keep its own.
             results = state.params, state.opt_state
             specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, results)

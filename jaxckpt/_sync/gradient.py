@@ -56,7 +56,7 @@ class Sync:
                 term = jnp.where((own == 0) & ~jnp.isfinite(term), 0, term)
             return vary(term if total is None else total + term, self.axes)
 
-        totals = [None] * len(leaves) if sums is None else jax.tree.leaves(sums)
+        totals: list[Any] = [None] * len(leaves) if sums is None else jax.tree.leaves(sums)
         whole = self._whole(totals)
         early = whole if reduce and self.bucket_bytes is not None else {}
         if early:
@@ -67,8 +67,9 @@ class Sync:
         def add_late(at: int, gradient: Any) -> jax.Array:
             if at not in self.scatters:
                 return add(totals[at], gradient, weight if at in whole else factor)
-            shard = _compat.psum_scatter(add(None, gradient), self.axes[0], self.scatters[at])
-            return shard if totals[at] is None else totals[at] + shard
+            total, axis = totals[at], str(self.axes[0])
+            shard = _compat.psum_scatter(add(None, gradient), axis, self.scatters[at])
+            return shard if total is None else total + shard
 
         added = [g if at in early else add_late(at, g) for at, g in enumerate(gradients)]
         return treedef.unflatten(self._reduce(added) if reduce and not early else added)

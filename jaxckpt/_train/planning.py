@@ -2,18 +2,21 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, cast
 
 from jaxckpt._common.shardings import spans_processes
 from jaxckpt._common.trees import types_by_path
 from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._levers import LEVERS
+from jaxckpt._model.estimate import Estimate
 from jaxckpt._plan import fit_or_refuse
 from jaxckpt._search.blame import built, despite_faults
+from jaxckpt._search.candidates import alternatives
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.fit import Decision
+from jaxckpt._search.lever import Option, Recipe
 from jaxckpt._search.plan_files import Identity, PlanFile
-from jaxckpt._search.problem import Problem
+from jaxckpt._search.problem import Problem, Variants
 from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Variant
 from jaxckpt._settings import Thresholds
@@ -60,14 +63,26 @@ def _by_thresholds(problem: Problem, thresholds: Thresholds | None) -> Decision:
     compiler, profile = Compiler(problem), problem.profile
 
     def attempt() -> Decision:
-        if thresholds is None or profile.closure is not None:
-            return Decision(problem.plain, 0.0, None, problem, compiler)
-        search = UncheckedSearch(profile, problem.program.target, problem.levers)
-        candidate = problem.candidate(search.by_thresholds(thresholds), problem.given)
+        option = Option(Estimate(), ())
+        if thresholds is not None and profile.closure is None:
+            search = UncheckedSearch(profile, problem.program.target, problem.levers)
+            option = search.by_thresholds(thresholds)
+        candidate = problem.candidate(option, problem.given + _free_update(problem, option.recipe))
         built(candidate.choice, compiler.lower)
         return Decision(candidate.choice, problem.overhead(candidate), None, problem, compiler)
 
     return despite_faults(attempt, problem.plain, problem.graph_for)
+
+
+def _free_update(problem: Problem, recipe: Recipe) -> Variants:
+    """Where nothing waits for the whole gradient, the update in the backward pass costs no time.
+    Left to itself, a compiler may keep gradients until the norm that is reported has read them."""
+    program = cast(StepProgram, problem.program)
+    # Buckets are exchanged while the backward pass goes on, and the user has asked for that.
+    if program.loss.settings.waits_for_norm or program.loss.settings.bucket_bytes is not None:
+        return ()
+    found = cast(list[EarlyUpdate], alternatives(problem, EarlyUpdate))
+    return tuple(each for each in found if each.passes == 1 and each.suits(recipe))
 
 
 def _as_saved(problem: Problem, program: StepProgram, saved: PlanFile) -> Decision:

@@ -54,7 +54,7 @@ class EarlyUpdate(Variant[StepProgram]):
         return Estimate(kept=held, peak=held)
 
     def build(self, program: StepProgram) -> StepProgram:
-        return dataclasses.replace(program, passes=self.passes)
+        return dataclasses.replace(program, passes=self.passes, gradient_share=self.held_share)
 
     def remarks(self) -> Iterator[Remark]:
         which = (

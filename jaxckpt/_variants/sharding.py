@@ -5,8 +5,8 @@ moments, the gradients, the frozen weights, and all weights.
 """
 
 import dataclasses
-from collections.abc import Collection, Iterable
-from typing import Any, Self
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from jaxckpt._common.shardings import device_bytes, spec_of
 from jaxckpt._common.trees import flatten
 from jaxckpt._ir.graph import nbytes
+from jaxckpt._search.lever import Remark
 from jaxckpt._search.variant import Stage, Variant
 from jaxckpt._step.placement import data_dimension, sharded_along
 from jaxckpt._step.program import StepProgram
@@ -34,7 +35,7 @@ class Sharding(Variant[StepProgram]):
     stage = Stage.FALLBACK
 
     @classmethod
-    def alternatives(cls, program: StepProgram) -> Iterable[Self]:
+    def alternatives(cls, program: StepProgram) -> Iterable["Sharding"]:
         loss = program.loss
         if not loss.placement.synchronizes or loss.placement.devices == 1:
             return []
@@ -49,7 +50,7 @@ class Sharding(Variant[StepProgram]):
         # Whole moments would have to gather a sharded gradient again.
         scatters = loss.movable.issuperset(dims.keys() & moments)
 
-        def stage(leaves: Collection[int], gradients: bool = scatters) -> Self:
+        def stage(leaves: Collection[int], gradients: bool = scatters) -> "Sharding":
             sharded = free.intersection(leaves)
             trained = enumerate(loss.frozen.trained(params) if gradients else ())
             return cls(
@@ -73,6 +74,9 @@ class Sharding(Variant[StepProgram]):
         trained = frozen.trained(state.params)
         scatters = tuple((at, dim) for at, dim in self.gradients if _is_whole(trained[at], dim))
         return dataclasses.replace(program, loss=program.loss.placed(state), scatters=scatters)
+
+    def remarks(self) -> Iterator[Remark]:
+        yield "sharded", 'over "data", as the planner chose'
 
 
 def _is_whole(leaf: Any, dim: int) -> bool:

@@ -1,0 +1,99 @@
+"""What fills a plan's peak, and where each part lives.
+
+The weights and the optimizer's state are counted by their shapes, and the total is the compiler's.
+Gradients and activations share the rest: each gets what its shapes say, as far as that goes.
+"""
+
+import collections
+import math
+import re
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxckpt._common.shardings import device_bytes, is_on_host, named_sharding, spec_of
+from jaxckpt._common.sizes import format_bytes
+from jaxckpt._ir.graph import type_text
+from jaxckpt._report.text import printable
+from jaxckpt._report.values import fates
+from jaxckpt._search.lever import Fate, Recipe
+from jaxckpt._search.measurements import Memory
+from jaxckpt._search.variant import Program
+
+SPEC_COLUMNS = ("leaf", "count", "shape", "spec")
+_LAYER = re.compile(r"(?<!opt_state\[)(?<!\d)\d+")  # That first number is a transformation's.
+_LEAST_GROUP = 4  # This many leaves that differ in a number only are shown as one.
+
+
+class Part(NamedTuple):
+    name: str
+    size: int  # On one device.
+    where: str
+
+
+def parts_of(program: Program, recipe: Recipe, memory: Memory) -> list[Part]:
+    """They add up to the peak."""
+    contents, parts, left = program.contents, [], memory.peak
+
+    def add(name: str, size: float, where: str) -> None:
+        nonlocal left
+        parts.append(Part(name, min(int(size), left), where))
+        left -= parts[-1].size
+
+    for name, leaves in contents.state.items():
+        add(name, contents.copies * _on_device(leaves), _where(leaves))
+    unspent = left if program.returns_gradients else min(left, memory.temporaries)
+    gradients = min(contents.gradient_share * _on_device(contents.gradients), unspent)
+    at_once = ", a few at a time" if contents.gradient_share < 1 else ""
+    add("gradients", gradients, _where(contents.gradients) + at_once)
+    needed = (v for v in fates(program.profile, recipe) if v.fate != Fate.OFFLOADED)
+    unspent = memory.temporaries - (0 if program.returns_gradients else parts[-1].size)
+    offloaded = memory.host - sum(map(_on_host, contents.state.values()))
+    where = "on the device" + (f", and {format_bytes(offloaded)} on the host" * (offloaded > 0))
+    add("activations", min(sum(v.size * v.copies for v in needed), unspent), where)
+    add("the rest", left, "on the device: the batch, and other temporaries")
+    return parts
+
+
+def _on_host(leaves: list[Any]) -> int:
+    return device_bytes(list(filter(is_on_host, leaves)))
+
+
+def _on_device(leaves: list[Any]) -> int:
+    return device_bytes(leaves) - _on_host(leaves)
+
+
+def _where(leaves: list[Any]) -> str:
+    whole = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+    places = ["on the device"]
+    if device_bytes(leaves) < whole:
+        axes = dict.fromkeys(jax.tree.leaves([tuple(spec_of(leaf)) for leaf in leaves]))
+        names = " and ".join(f'"{printable(str(axis))}"' for axis in axes)
+        places = [f"sharded over {names}, of {format_bytes(whole)} in all"]
+    elif any(each.mesh.size > 1 for each in filter(None, map(named_sharding, leaves))):
+        places = ["whole on each device"]
+    if host := _on_host(leaves):
+        places.append(f"and {format_bytes(host)} on the host")
+    return ", ".join(places)
+
+
+def sharded_leaves(program: Program) -> dict[str, Any]:
+    return {path: leaf for path, leaf in program.contents.leaves.items() if any(spec_of(leaf))}
+
+
+def spec_rows(program: Program) -> list[tuple[str, ...]]:
+    """Rows under `SPEC_COLUMNS`. Layers that are alike share one, with `*` for their numbers."""
+    groups = collections.defaultdict(list)
+    for path, leaf in program.contents.leaves.items():
+        groups[_LAYER.sub("*", path)].append((path, type_text(leaf), spec_of(leaf)))
+    rows = []
+    for pattern, found in groups.items():
+        if len(found) >= _LEAST_GROUP and len({each[1:] for each in found}) == 1:
+            rows.append((pattern, len(found), *found[0][1:]))
+        else:
+            rows += [(path, 1, shape, spec) for path, shape, spec in found]
+    return [
+        (printable(path), str(count), shape, printable(f"P({', '.join(map(repr, spec))})"))
+        for path, count, shape, spec in rows
+        if any(spec)
+    ]
