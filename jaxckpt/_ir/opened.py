@@ -14,7 +14,9 @@ from jaxckpt._ir.interpreter import run_graph
 
 
 def behind_barrier(checkpoint: Node, operands: Sequence[Any]) -> list[Any]:
-    """The operands of a checkpoint in a backward pass, as its body is to get them."""
+    """The operands of a checkpoint, as its body is to get them."""
+    if not checkpoint.params["differentiated"]:
+        return list(operands)
     barred = np.broadcast_to(checkpoint.params["prevent_cse"], len(operands))
     held = iter(jax.lax.optimization_barrier([*itertools.compress(operands, barred)]))
     return [next(held) if bar else x for x, bar in zip(operands, barred, strict=True)]
@@ -23,21 +25,21 @@ def behind_barrier(checkpoint: Node, operands: Sequence[Any]) -> list[Any]:
 def opened_graph(jaxpr: Any) -> Graph:
     """The graph of `jaxpr`, which is not to be differentiated again."""
     graph = build_graph(jaxpr, lambda graph: graph)
-    if not any(map(_recomputes, graph.nodes)):
+    if not any(map(_is_checkpoint, graph.nodes)):
         return graph
     types = [graph.avals[value] for value in graph.inputs]
     opened = jax.make_jaxpr(lambda *args: _run_opened(graph, args))(*types)
     return build_graph(opened, lambda graph: graph)
 
 
-def _recomputes(node: Node) -> bool:
-    return isinstance(node.flow, Checkpoint) and node.params["differentiated"]
+def _is_checkpoint(node: Node) -> bool:
+    return isinstance(node.flow, Checkpoint)
 
 
 def _run_opened(graph: Graph, args: Sequence[Any]) -> list[Any]:
     def apply(at: int, operands: list[Any]) -> Sequence[Any]:
         node = graph.nodes[at]
-        if not _recomputes(node):
+        if not _is_checkpoint(node):
             return node.bind(operands)
         with node.context():
             body = build_graph(node.params["jaxpr"], lambda graph: graph)

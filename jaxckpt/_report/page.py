@@ -11,8 +11,8 @@ from jaxckpt._common.sizes import format_bytes
 from jaxckpt._report import drawing
 from jaxckpt._report.frontier import frontier_figure
 from jaxckpt._report.memory import MemoryPicture
-from jaxckpt._report.parts import SPEC_COLUMNS, spec_rows
-from jaxckpt._report.table import OTHERS_ARE_WHOLE, part_rows, remarks, title
+from jaxckpt._report.parts import SPEC_COLUMNS, UNLISTED, spec_rows
+from jaxckpt._report.table import part_rows, remarks, title
 from jaxckpt._report.text import printable
 from jaxckpt._report.values import COLUMNS, FATES, value_rows
 from jaxckpt._search.outcome import Outcome
@@ -112,7 +112,7 @@ def _parts(outcome: Outcome) -> str:
     parts = _table(("part", "bytes", "where"), part_rows(outcome), "parts")
     if not (rows := spec_rows(outcome.program)):
         return parts
-    return f"{parts}<p></p>{_table(SPEC_COLUMNS, rows, 'specs')}<p>{OTHERS_ARE_WHOLE}</p>"
+    return f"{parts}<p></p>{_table(SPEC_COLUMNS, rows, 'specs')}<p>{_text(UNLISTED)}</p>"
 
 
 def _table(columns: Iterable[str], rows: Iterable[Iterable[str]], kind: str) -> str:

@@ -21,6 +21,7 @@ from jaxckpt._search.measurements import Memory
 from jaxckpt._search.variant import Program
 
 SPEC_COLUMNS = ("leaf", "count", "shape", "spec")
+UNLISTED = "Unless it is listed, a moment has its weight's spec, and any other leaf is whole."
 _LAYER = re.compile(r"(?<!opt_state\[)(?<!\d)\d+")  # That first number is a transformation's.
 _LEAST_GROUP = 4  # This many leaves that differ in a number only are shown as one.
 
@@ -83,17 +84,28 @@ def sharded_leaves(program: Program) -> dict[str, Any]:
 
 def spec_rows(program: Program) -> list[tuple[str, ...]]:
     """Rows under `SPEC_COLUMNS`. Layers that are alike share one, with `*` for their numbers."""
-    groups = collections.defaultdict(list)
-    for path, leaf in program.contents.leaves.items():
-        groups[_LAYER.sub("*", path)].append((path, type_text(leaf), spec_of(leaf)))
+    leaves, groups = program.contents.leaves, collections.defaultdict(list)
+    for path, leaf in leaves.items():
+        spec = f"P({', '.join(map(repr, spec_of(leaf)))})"
+        is_listed = spec_of(leaf) != _unless_listed(path, leaves)
+        groups[_LAYER.sub("*", path)].append((path, type_text(leaf), spec, is_listed))
     rows = []
     for pattern, found in groups.items():
         if len(found) >= _LEAST_GROUP and len({each[1:] for each in found}) == 1:
             rows.append((pattern, len(found), *found[0][1:]))
         else:
-            rows += [(path, 1, shape, spec) for path, shape, spec in found]
+            rows += [(path, 1, *others) for path, *others in found]
     return [
-        (printable(path), str(count), shape, printable(f"P({', '.join(map(repr, spec))})"))
-        for path, count, shape, spec in rows
-        if any(spec)
+        (printable(path), str(count), shape, printable(spec))
+        for path, count, shape, spec, is_listed in rows
+        if is_listed
     ]
+
+
+def _unless_listed(path: str, leaves: dict[str, Any]) -> jax.P:
+    """The spec that `UNLISTED` gives a leaf. A moment's path ends with that of its weight."""
+    if not path.startswith("opt_state"):
+        return jax.P()
+    weights = (leaves.get("params" + path[at:]) for at in range(len(path) + 1))
+    alike = (x for x in weights if x is not None and x.shape == leaves[path].shape)
+    return spec_of(next(alike, None))

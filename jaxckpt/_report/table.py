@@ -6,7 +6,7 @@ from jaxckpt._common.sizes import format_bytes
 from jaxckpt._ir.graph import Node
 from jaxckpt._ir.source import line_of
 from jaxckpt._model.costs import Profile
-from jaxckpt._report.parts import SPEC_COLUMNS, parts_of, spec_rows
+from jaxckpt._report.parts import SPEC_COLUMNS, UNLISTED, parts_of, spec_rows
 from jaxckpt._report.text import printable
 from jaxckpt._report.values import COLUMNS, value_rows
 from jaxckpt._search.lever import Recipe, Remark
@@ -14,7 +14,6 @@ from jaxckpt._search.outcome import Outcome
 from jaxckpt._search.variant import Stage
 
 CANNOT_OFFLOAD = "The program asks to offload, which saves nothing on this back end."
-OTHERS_ARE_WHOLE = "Every other leaf is whole on each device."
 _ROWS = 8  # For each fate.
 
 
@@ -33,7 +32,7 @@ def plan_table(outcome: Outcome) -> str:
     ]
     lines += ["", *_align(part_rows(outcome), "<><")]
     if rows := spec_rows(outcome.program):
-        lines += ["", *_align([SPEC_COLUMNS, *rows], "<><<"), f"  {OTHERS_ARE_WHOLE}"]
+        lines += ["", *_align([SPEC_COLUMNS, *rows], "<><<"), f"  {UNLISTED}"]
     if rows := value_rows(outcome.profile, outcome.choice.recipe, _ROWS):
         lines += ["", *_align([("", *COLUMNS[1:]), *rows], "<>><<<")]
     return "\n".join(lines)

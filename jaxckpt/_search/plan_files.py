@@ -74,13 +74,14 @@ def read_plan(path: str | os.PathLike[str]) -> "PlanFile":
         raise ConfigError(f"the plan {name} has format {stored['jaxckpt_plan']}. Upgrade jaxckpt.")
     if not intact:
         raise ConfigError(f"{name} is damaged, or is not a plan. Make it again with plan.save.")
-    return PlanFile(name, document)
+    return PlanFile(name, document, stored["jaxckpt_plan"])
 
 
 @dataclasses.dataclass(frozen=True)
 class PlanFile:
     name: str  # Quoted, for errors.
     document: dict[str, Any]
+    format: int
 
     def choice(
         self, levers: Sequence[type[Lever]], variants: Sequence[type[Variant[Any]]]
@@ -137,14 +138,15 @@ class PlanFile:
         """The plan for today's graphs, and the version of the graph whose nodes it indexes.
         `fingerprint` is that of the caller's program, in each version."""
         made_for = self.document["made_for"]
+        never = [GraphVersion.MISCUT_HEADS] + [GraphVersion.CURRENT] * (self.format < FORMAT)
         for version in GraphVersion:
-            is_replayed = version is not GraphVersion.MISCUT_HEADS
-            if is_replayed and fingerprint(version) == made_for.get("program"):
+            if version not in never and fingerprint(version) == made_for.get("program"):
                 return self, version
         with contextlib.suppress(Exception):  # That graph is wrong, and may be beyond making.
             if fingerprint(GraphVersion.MISCUT_HEADS) == made_for.get("program"):
                 made_for = made_for | {"program": fingerprint(GraphVersion.FORMAT_2)}
-        return PlanFile(self.name, self.document | {"made_for": made_for}), GraphVersion.FORMAT_2
+        document = self.document | {"made_for": made_for}
+        return dataclasses.replace(self, document=document), GraphVersion.FORMAT_2
 
     def confirm(self, problem: Problem, budget: object) -> Decision:
         """The saved plan, compiled once here to see that it still fits: `budget` if that is a size

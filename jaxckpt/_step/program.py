@@ -16,6 +16,7 @@ from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._common.shardings import device_bytes, is_on_host, spec_of
 from jaxckpt._common.trees import by_path, difference
 from jaxckpt._errors import FunctionError
+from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._levers import LEVERS
 from jaxckpt._model.costs import Profile
 from jaxckpt._search.lever import Recipe
@@ -32,6 +33,7 @@ from jaxckpt._step.state import TrainState, positions_of
 from jaxckpt._step.update import GRADIENT, Metrics, Update
 from jaxckpt._sync.gradient import Sync
 from jaxckpt._sync.partition import on_shards
+from jaxckpt._sync.prefetch import prefetching
 
 CHECKS = "jaxckpt.checks"  # Among the metrics, for a loss that calls `checkify.check`.
 
@@ -176,9 +178,8 @@ class StepProgram(Program):
         def on_device(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
             """The whole step, within any `shard_map`."""
             step = functools.partial(self._step_on_device, recipe)
-            state, metrics = (
-                Interleaved(step, state, batch).run() if self.passes else step(state, batch)
-            )
+            woven = (lambda *args: Interleaved(step, *args).run()) if self.passes else step
+            state, metrics = self._gathering_ahead(woven)(state, batch)
             return state, metrics | ({"drift": sketch(state.params)} if placement.replicas else {})
 
         def train_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
@@ -190,7 +191,7 @@ class StepProgram(Program):
                 specs = jax.tree.map(data_spec, loss.state), P()
                 return loss.on_each_device(on_device, specs)(state, batch)
             # The optimizer sees whole arrays, and the compiler partitions it.
-            gradient = functools.partial(self._gradient, recipe)
+            gradient = self._gathering_ahead(functools.partial(self._gradient, recipe))
             results = [data_spec(leaf) for leaf in self.gradients], P(), P(DATA)
             *combined, checks = loss.on_each_device(gradient, results)(state, batch)
             state, metrics = self._update(state, *combined)
@@ -219,6 +220,15 @@ class StepProgram(Program):
                 raise
             return None  # The optimizer does not work on arrays with shardings in their types.
         return found[0]
+
+    def _gathering_ahead(self, fun: Callable[..., Any]) -> Callable[..., Any]:
+        """Plans from before this was done may have no room for it."""
+        loss = self.loss
+        weights = jax.tree.leaves((loss.state.params, loss.state.model_state))
+        gathers = loss.placement.synchronizes and any(map(any, map(data_spec, weights)))
+        can_overlap = self.target.hardware.overlaps_exchanges
+        is_current = loss.version is GraphVersion.CURRENT
+        return prefetching(fun) if gathers and can_overlap and is_current else fun
 
     def _gradient(self, recipe: Recipe, state: TrainState, batch: Any) -> tuple[Any, Any, Metrics]:
         """What `_update` takes, and any checks' errors along a leading axis of devices."""

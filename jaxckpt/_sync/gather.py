@@ -21,7 +21,7 @@ from jaxckpt._ir.interpreter import first_values, run_graph, run_nodes
 from jaxckpt._ir.primitives import Fusion
 from jaxckpt._slicing.linearity import has_linear_vjp
 
-_PICKS = ("slice", "dynamic_slice", "squeeze", "unstack")
+PICKS = ("slice", "dynamic_slice", "squeeze", "unstack")
 _MOST_WAITING = 8  # What waits is repeated at each use.
 
 
@@ -166,7 +166,7 @@ class Gatherer:
     def _pick(self, graph: Graph, node: Node, operands: list[Any]) -> list[Shard] | None:
         """The results of an operation that picks layers from a stack, with no gather."""
         params, shard = node.eqn.params, operands[0]
-        if node.name not in _PICKS or not shard.elementwise:
+        if node.name not in PICKS or not shard.elementwise:
             return None
         whole, result = graph.avals[node.inputs[0]].shape, graph.avals[node.outputs[0]].shape
         dropped = [params["axis"]] if node.name == "unstack" else params.get("dimensions", ())

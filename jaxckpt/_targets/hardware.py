@@ -30,6 +30,11 @@ class Hardware:
     description: str = ""
     links: Links = Links(1e10)
 
+    @property
+    def overlaps_exchanges(self) -> bool:
+        """Whether it can compute while it exchanges arrays with other devices."""
+        return self.platform != "cpu"
+
     def exchange_seconds(self, whole_bytes: float, devices: int) -> float:
         """The time to gather an array from this many devices, or to reduce and scatter it."""
         links = self.links

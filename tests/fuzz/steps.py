@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import random
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import optax
 from jax.sharding import AxisType
 
 import jaxckpt
+from jaxckpt._targets.hardware import Hardware
 from jaxckpt._variants.early_update import EarlyUpdate
 from jaxckpt._variants.sharding import Sharding
 from tests.forced import forcing, plain_training
@@ -208,7 +210,11 @@ def run_job(seed):
     kinds = rng.choice(
         [[Sharding, EarlyUpdate], [Sharding, EarlyUpdate], [Sharding], [EarlyUpdate]]
     )
-    with jax.enable_x64(not job.is_narrow), forcing(kinds, rng.choice, rng.choice) as choices:
+    with (
+        jax.enable_x64(not job.is_narrow),
+        mock.patch.object(Hardware, "overlaps_exchanges", rng.random() < 0.7),
+        forcing(kinds, rng.choice, rng.choice) as choices,
+    ):
         try:
             _compare(job)
         except Exception as error:
