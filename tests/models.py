@@ -96,3 +96,18 @@ def check_plan(loss, *args, budget="min", tolerance=1e-4):
     assert error(ours(*args), plain(*args)) < tolerance
     assert "peak" in str(plan)
     return temporaries(ours) / max(temporaries(plain), 1)
+
+
+def wide_loss(params, x):
+    for w in params:
+        x = x + jnp.tanh(x @ w)
+    return (x**2).mean()
+
+
+def wide(depth=12, width=128, rows=8):
+    """Weights, and not activations, fill the memory."""
+    return wide_loss, weights(depth, width), normal(rows, width, seed=99)
+
+
+def nbytes(tree):
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.fuzz.operations import PRIMITIVES, operations
+from tests.fuzz.steps import run_job
 from tests.fuzz.trial import run_trial
 
 
@@ -20,3 +21,10 @@ def test_a_random_program_agrees_with_plain_jax(seed):
 @pytest.mark.parametrize("seed", range(len(PRIMITIVES), 2 * len(PRIMITIVES)))
 def test_many_more_do(seed):
     run_trial(seed)  # Among so many, the compiler itself may change a result.
+
+
+@pytest.mark.parametrize(
+    "seed", [2, 10, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 44))]
+)
+def test_a_random_step_agrees_with_plain_optax(seed):
+    run_job(seed)

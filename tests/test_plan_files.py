@@ -81,7 +81,7 @@ def test_a_file_with_an_offload_a_scan_and_variants_is_read_as_it_was_written():
     body = [segment | {"offloaded": []}, segment | {"start": 4, "stop": 9, "offloaded": [2]}]
     scan = {"kind": "Loop", "start": 3, "runs": [{"kind": "Run", "shape": [2, 3], "body": body}]}
     settings = {"microbatches": 4, "lean_schedule": False, "offload_optimizer": True}
-    file = PlanFile("plan.json", {"choice": {"kind": "Choice", "recipe": [scan], **settings}})
+    file = PlanFile("plan.json", {"choice": {"kind": "Choice", "recipe": [scan], **settings}}, 2)
     segments = Segment(0, 4, (7,)), OffloadedSegment(4, 9, (7,), offloaded=(2,))
     recipe, variants = file.choice(LEVERS, VARIANTS)
     assert recipe == (ScanRuns(3, (Run((2, 3), segments),)),)

@@ -1,0 +1,142 @@
+"""`step.init`: a state that is made, moved or taken over, straight in its place."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxckpt
+from jaxckpt._variants.sharding import Sharding
+from tests.forced import forcing
+from tests.models import normal, weights, wide_loss
+from tests.test_parallel import make_mesh
+
+ADAM, X = optax.adam(1e-2), normal(8, 32)
+
+
+@pytest.fixture
+def sharding():
+    with forcing([Sharding]):
+        yield
+
+
+def sharded_step(loss=wide_loss, kind=AxisType.Auto, make=jaxckpt.train_step, **fields):
+    return make(loss, ADAM, mesh=make_mesh(kind=kind), budget="1GiB", **fields)
+
+
+@pytest.mark.usefixtures("sharding")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_function_makes_the_same_weights_in_their_place(kind, compilations):
+    model = nn.Sequential([nn.Dense(256), nn.tanh, nn.Dense(256), nn.tanh, nn.Dense(32)])
+    step = sharded_step(lambda p, x: (model.apply(p, x) ** 2).mean(), kind)
+    state = step.init(lambda: model.init(jax.random.key(0), X), batch=X)
+    made = compilations[-1].compile().memory_analysis()
+    assert made.output_size_in_bytes < 256 * 256 * 4 / 2
+    wanted = model.init(jax.random.key(0), X)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 0, 1e-6), state.params, wanted)
+    assert step(state, X)[0].step == 1
+
+
+@pytest.mark.usefixtures("sharding")
+def test_a_function_makes_an_nnx_model():
+    def make():
+        return nnx.LoRALinear(32, 64, lora_rank=4, rngs=nnx.Rngs(0))
+
+    def loss(model, x):
+        return (model(x) ** 2).mean()
+
+    step = sharded_step(loss, make=jaxckpt.nnx.train_step, wrt=nnx.LoRAParam)
+    state, metrics = step(step.init(make, batch=X), X)
+    np.testing.assert_allclose(metrics["loss"], loss(make(), X), rtol=1e-5)
+    assert any(step.model(state).kernel[...].sharding.spec)
+
+
+@pytest.mark.usefixtures("sharding")
+@pytest.mark.parametrize(
+    "load", [lambda w: w, jnp.asarray, lambda w: np.asarray(jnp.ones(())) * w], ids=range(3)
+)
+def test_a_function_may_load_with_numpy(load):
+    stored = jax.device_get(weights(2))
+    state = sharded_step().init(lambda: [load(w) for w in stored], batch=X)
+    np.testing.assert_array_equal(state.params, stored)
+    assert state.params[0].sharding.spec == P("data")
+
+
+@pytest.mark.usefixtures("sharding")
+def test_a_sharding_that_the_function_asks_for_is_kept():
+    asked = NamedSharding(make_mesh(), P(None, "data"))
+
+    def make():
+        return [jax.lax.with_sharding_constraint(jnp.eye(32), asked), jnp.eye(32)]
+
+    state = sharded_step().init(make, batch=X)
+    assert [w.sharding.spec for w in state.params] == [P(None, "data"), P("data")]
+
+
+@pytest.mark.parametrize(
+    ("make", "says"),
+    [
+        (lambda key: key, "no arguments: missing a required argument: 'key'.*lambda: model.init"),
+        (lambda: 1 / 0, "raised ZeroDivisionError: division by zero"),
+        (lambda: None, "holds no array"),
+    ],
+)
+def test_a_function_that_cannot_make_them(make, says):
+    with pytest.raises(jaxckpt.JaxckptError, match=says):
+        jaxckpt.train_step(wide_loss, ADAM).init(make, batch=X)
+
+
+PLACES = {
+    "one device": lambda w: w,
+    "everywhere": lambda w: jax.device_put(w, NamedSharding(make_mesh(), P())),
+    "two devices": lambda w: jax.device_put(w, NamedSharding(make_mesh(2), P())),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("copy", [True, False])
+def test_the_callers_arrays_stay_valid_unless_they_are_taken(copy, place):
+    def loss(params, x, key, model_state):
+        return wide_loss([*params, model_state["base"]], x)
+
+    tied, base = map(PLACES[place], weights(2))
+    key, step = jax.random.key(0), jaxckpt.train_step(loss, ADAM, mesh=make_mesh())
+    state = step.init([tied, tied], key=key, model_state={"base": base, "key": key}, copy=copy)
+    _, metrics = step(state, X)
+    first, second = weights(2)
+    np.testing.assert_allclose(metrics["loss"], wide_loss([first, first, second], X), rtol=1e-5)
+    assert [x.is_deleted() for x in (tied, base, key)] == [not copy] * 3
+
+
+def test_frozen_weights_that_are_taken_over_never_move():
+    base = normal(32, 32)
+    address = base.unsafe_buffer_pointer()
+    step = jaxckpt.train_step(lambda w, x, model_state: wide_loss([w, model_state], x), ADAM)
+    state = step.init(normal(32, 32), model_state=base, batch=X, copy=False)
+    assert step(state, X)[0].model_state.unsafe_buffer_pointer() == address
+
+
+def test_a_refusal_takes_nothing():
+    params = weights(1)
+    with pytest.raises(jaxckpt.BudgetError):
+        jaxckpt.train_step(wide_loss, ADAM, budget=1024).init(params, batch=X, copy=False)
+    assert not params[0].is_deleted()
+
+
+@pytest.mark.parametrize("fields", [{"sync": "no_sync"}, {"accumulation": "mixed_precision"}])
+def test_other_kinds_of_state_start_from_a_function_too(fields):
+    step = jaxckpt.train_step(wide_loss, ADAM, mesh=make_mesh(), **fields)
+    made = step.init(lambda: [jnp.eye(32, dtype=jnp.bfloat16)], batch=X)
+    given = step.init([np.eye(32, dtype=jnp.bfloat16)])
+    jax.tree.map(np.testing.assert_array_equal, step(made, X)[0], step(given, X)[0])
+
+
+def test_it_cannot_plan_under_jit():
+    step = jaxckpt.train_step(wide_loss, ADAM)
+    with pytest.raises(jaxckpt.ConfigError, match="Call it directly"):
+        jax.eval_shape(lambda params: step.init(params, batch=X), weights(1))
