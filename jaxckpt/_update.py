@@ -1,6 +1,5 @@
 """One update from one combined gradient: its norm, clipping, the optimizer, and skipping."""
 
-import functools
 import reprlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -57,13 +56,19 @@ class Norm(NamedTuple):
         return jnp.where(self.finite, jnp.minimum(self.scaled / self.scale, largest), self.scaled)
 
 
-def global_norm(grads: chex.ArrayTree) -> Norm:
-    """Squares overflow long before values do. Only then is a second look, scaled down, needed."""
-    first = _norm(grads, 1.0, _sum_of_squares)
+def global_norm(grads: T, finish: Callable[[T], T] = lambda grads: grads) -> Norm:
+    """That of `finish(grads)`, which is made anew for each look so that it need not be stored.
+
+    Squares overflow long before values do. Only then is a second look, scaled down, needed.
+    """
+    first = _norm(finish(grads), 1.0, _sum_of_squares)
     # Were the scale a constant, the compiler could move it out of the square, where it underflows.
     scale = jnp.where(first.finite, first.scale, _tiny(first))
-    again = functools.partial(_norm, grads, scale, lambda x: _sum_of_squares(x * scale))
-    return either(first.finite, lambda: first, again)
+    return either(
+        first.finite,
+        lambda: first,
+        lambda: _norm(finish(grads), scale, lambda x: _sum_of_squares(x * scale)),
+    )
 
 
 def norm_at_one_look(grads: chex.ArrayTree) -> Norm:

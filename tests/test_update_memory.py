@@ -14,7 +14,6 @@ from tests.forced import plain_training
 from tests.models import nbytes, normal, weights, wide
 
 ADAMW = optax.adamw(1e-2, eps=1e-4)
-NUMBERS = optax.contrib.MuonDimensionNumbers
 
 
 def scanned_and_tied():
@@ -28,15 +27,17 @@ def scanned_and_tied():
 
 def muon():
     def numbers(params):
-        return jax.tree.map(lambda x: NUMBERS(x.ndim - 2, x.ndim - 1), params)
+        dimensions = optax.contrib.MuonDimensionNumbers
+        return jax.tree.map(lambda x: dimensions(x.ndim - 2, x.ndim - 1), params)
 
     return optax.contrib.muon(1e-2, muon_weight_dimension_numbers=numbers)
 
 
 def plain_peak(loss, optimizer, params, x):
     def step(params, opt_state, x):
-        updates, opt_state = optimizer.update(jax.grad(loss)(params, x), opt_state, params)
-        return optax.apply_updates(params, updates), opt_state
+        value, grads = jax.value_and_grad(loss)(params, x)
+        updates, opt_state = optimizer.update(grads, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state, value
 
     given = params, optimizer.init(params), x
     return peak(jax.jit(step, donate_argnums=(0, 1)).lower(*given).compile())
@@ -136,9 +137,9 @@ def test_frozen_leaves_get_no_gradient_and_no_share_in_the_norm(optimizer):
 def test_a_snapshot_still_holds_the_gradient_of_a_frozen_leaf():
     loss, params, x = wide(depth=2, width=8)
     optimizer = optax.chain(optax.transforms.freeze([True, False]), optax.sgd(0.1))
-    step = jaxckpt.train_step(loss, optimizer, snapshots=jaxckpt.CheckpointerConfig())
+    step = jaxckpt.train_step(loss, optimizer, snapshots={}, snapshot_every=1)
     step(step.init(params), x)
-    recorded = step.snapshots.replay(step.snapshots.flush().id)
+    recorded = step.snapshots.replay(step.snapshots.checkpoints[0].id)
     assert error(jax.tree.leaves(recorded), jax.grad(loss)(params, x)) < 1e-2
 
 

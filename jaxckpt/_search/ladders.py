@@ -19,25 +19,19 @@ class Ladders:
     ) -> None:
         self._problem, self._candidates, self._compiler = problem, candidates, compiler
         self._limits_work = limits_work
-        self._usual = Ladder(candidates.usual(), compiler.measure)
         self._in_variants: dict[Variants, Ladder | None] = {}
 
     def fastest(self, budget: int) -> Candidate | None:
         """The fastest candidate found within `budget`. Each test that leaves a ladder out is one
         that a larger budget passes too, so a larger budget never ends on a slower candidate."""
-        problem, best = self._problem, self._usual.fit(budget)
-
-        def may_win(seconds: float) -> bool:
-            return best is None or seconds < best.estimate.seconds
-
-        fallbacks = self._candidates.with_fallback_levers()
-        if fallbacks and may_win(min(each.estimate.seconds for each in fallbacks)):
-            best = self._with_levers[0].improve(best, budget)
-        if best is not None and not best.estimate.seconds:
-            return best
-        unmet = self._least_usual if best is None else None
+        problem, best, unmet = self._problem, None, None
+        if problem.program_for(problem.given).fixed_bytes <= budget or not self._fallback_variants:
+            best = self._fastest_usual(budget)
+            if best is not None and not best.estimate.seconds:
+                return best
+            unmet = self._least_usual if best is None else None
         for variants in sorted(self._fallback_variants, key=problem.least_seconds):
-            if not may_win(problem.least_seconds(variants)):
+            if not _may_win(problem.least_seconds(variants), best):
                 break
             if problem.program_for(variants).fixed_bytes > budget:
                 continue
@@ -63,6 +57,17 @@ class Ladders:
                 leanest = min(found, key=self._peak)
         close = [c for c in found if _WORTH_A_FALLBACK * self._peak(c) <= self._peak(leanest)]
         return found[0] if close[0] is found[0] else min(close, key=lambda c: c.estimate.seconds)
+
+    def _fastest_usual(self, budget: int) -> Candidate | None:
+        """The same as `fastest`, with no fallback variant."""
+        best, fallbacks = self._usual.fit(budget), self._candidates.with_fallback_levers()
+        if fallbacks and _may_win(min(each.estimate.seconds for each in fallbacks), best):
+            best = self._with_levers[0].improve(best, budget)
+        return best
+
+    @functools.cached_property
+    def _usual(self) -> Ladder:
+        return Ladder(self._candidates.usual(), self._compiler.measure)
 
     @functools.cached_property
     def _with_levers(self) -> list[Ladder]:
@@ -112,3 +117,7 @@ class Ladders:
 
     def _peak(self, candidate: Candidate) -> int:
         return self._compiler.measure(candidate.choice).peak
+
+
+def _may_win(seconds: float, best: Candidate | None) -> bool:
+    return best is None or seconds < best.estimate.seconds

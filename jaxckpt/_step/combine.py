@@ -41,7 +41,7 @@ class _Sums(NamedTuple):
 class Combiner:
     groups: list[Group]
     split: Split
-    mean: bool  # Or else the gradient is a weighted sum. What is reported is a mean in either case.
+    mean: bool  # Or else the step is on a weighted sum. What is reported is a mean in either case.
     sync: Sync | None
     constrain: Callable[[Any], Any]  # Gives gradients the parameters' sharding.
     like_gradient: Callable[[TrainState], list[Any]]  # Arrays of the types of this device's.
@@ -49,6 +49,7 @@ class Combiner:
     is_marked: bool  # The caller weaves its own work into the backward pass, which is the only one.
 
     def __call__(self, state: TrainState, batch: Any, key: jax.Array | None) -> tuple[Any, Loss]:
+        """The gradient is a weighted sum, unless there is only one term and `mean` is set."""
         if self.split.count == 1 and self.sync is None:
             return self._alone(state, batch, key)
         shapes, leaves = self.groups[0].shapes, jax.tree.leaves(state.model_state)
@@ -82,7 +83,7 @@ class Combiner:
             changed = {at: agree(leaf, weight != 0) for at, leaf in changed.items()}
             reported, weight = jax.lax.psum((reported, weight), DATA)
         value, metrics = mean_of(reported, weight)
-        return mean_of(grads, weight) if self.mean else grads, Loss(value, weight, metrics, changed)
+        return grads, Loss(value, weight, metrics, changed)
 
     def _no_gradient(self, state: TrainState) -> list[jax.Array]:
         return self.constrain(empty_sums(self.like_gradient(state)))

@@ -258,10 +258,15 @@ class StepProgram(Program):
     @property
     def _update(self) -> Update:
         settings = self.loss.settings
-        leaf_by_leaf = self.storage is not None or self.passes > 0 or not settings.waits_for_norm
-        weighted = self.objective.shapes.weight is not None
-        optimizer, frozen = self.loss.optimizer, self.loss.frozen
-        return Update(optimizer, settings, frozen, weighted, leaf_by_leaf, self.passes > 0)
+        return Update(
+            self.loss.optimizer,
+            settings,
+            self.loss.frozen,
+            weighted=self.objective.shapes.weight is not None,
+            averages=settings.takes_mean and (self.split.count > 1 or self._sync is not None),
+            leaf_by_leaf=self.storage is not None or self.passes > 0 or not settings.waits_for_norm,
+            is_taken_apart=self.passes > 0,
+        )
 
     @property
     def _sync(self) -> Sync | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ from jaxckpt._update import (
     either,
     global_norm,
     in_dtypes_of,
+    mean_of,
     norm_at_one_look,
     plain_norm,
     times,
@@ -40,6 +42,7 @@ class Update:
     settings: StepSettings
     frozen: Frozen
     weighted: bool  # The loss gave its weight, which is otherwise its row count.
+    averages: bool  # The gradient comes as a weighted sum, and the optimizer wants the mean.
     # No operation may need all the leaves at once: they come from the host, or are made one by one.
     leaf_by_leaf: bool
     # Its operations are run one by one among others, so all must see the same kind of mesh.
@@ -49,13 +52,17 @@ class Update:
         self, state: TrainState, grads: list[Any], loss: Loss
     ) -> tuple[TrainState, Metrics]:
         settings, scale = self.settings, state.loss_scale
-        if scale is not None:
-            grads = [times(grad, 1 / scale.scale) for grad in grads]
+
+        def finish(grads: list[Any]) -> list[Any]:
+            """Each reader does this itself. Made ahead of a `cond`, the result would be a copy."""
+            grads = mean_of(grads, jnp.asarray(loss.weight)) if self.averages else grads
+            return grads if scale is None else [times(grad, 1 / scale.scale) for grad in grads]
+
         counted, others = self.frozen.by_share(grads)
-        norm = self._norm(counted)
+        norm = self._norm(counted, finish)
         finite = norm.finite
         if others:
-            finite &= self._norm(others).finite
+            finite &= self._norm(others, finish).finite
         usable = (finite if settings.skips_nonfinite else True) & (jnp.asarray(loss.weight) > 0)
         leaves = jax.tree.leaves(state.model_state)
         old = (
@@ -74,7 +81,8 @@ class Update:
         window, applied, skipped = _window(state, settings), usable, ~usable
         if window is not None:  # It decides itself when to update, and expects its own loss scale.
             scaled = [
-                times(grad.astype(sum_dtype(grad.dtype)), window.loss_scale) for grad in grads
+                times(grad.astype(sum_dtype(grad.dtype)), window.loss_scale)
+                for grad in finish(grads)
             ]
             params, opt_state, _ = apply(
                 scaled, **{"weight" if self.weighted else ROWS: loss.weight}
@@ -83,12 +91,12 @@ class Update:
             (after,) = accumulate_states(opt_state)
             applied, skipped = after.emitted, after.skipped > window.skipped
         elif not (settings.skips_nonfinite or self.weighted):
-            params, opt_state, changed = apply(grads)
+            params, opt_state, changed = apply(finish(grads))
         elif self.leaf_by_leaf:
             pick = functools.partial(jnp.where, usable)
-            params, opt_state, changed = jax.tree.map(pick, apply(grads), old)
+            params, opt_state, changed = jax.tree.map(pick, apply(finish(grads)), old)
         else:  # Choosing leaf by leaf would make the compiler copy the optimizer's state.
-            params, opt_state, changed = either(usable, lambda: apply(grads), lambda: old)
+            params, opt_state, changed = either(usable, lambda: apply(finish(grads)), lambda: old)
         new = state.replace(
             key=None if state.key is None else jax.random.split(state.key)[0],
             params=with_changes(state.params, params),
@@ -101,13 +109,13 @@ class Update:
             new = new.replace(loss_scale=scale.after(applied, finite))
             metrics["loss_scale"] = jnp.copy(scale.scale)
         if settings.returns_gradient:
-            metrics |= {GRADIENT: grads, UPDATES: jnp.copy(new.step)}
+            metrics |= {GRADIENT: finish(grads), UPDATES: jnp.copy(new.step)}
         return new, metrics | dict(loss.metrics or {})
 
-    def _norm(self, grads: list[Any]) -> Norm:
+    def _norm(self, grads: list[Any], finish: Callable[[list[Any]], list[Any]]) -> Norm:
         if not self.settings.waits_for_norm:
-            return plain_norm(grads)
-        return norm_at_one_look(grads) if self.leaf_by_leaf else global_norm(grads)
+            return plain_norm(finish(grads))
+        return norm_at_one_look(finish(grads)) if self.leaf_by_leaf else global_norm(grads, finish)
 
     def _changing(self, params: Any) -> dict[int, jax.Array]:
         """The leaves that an update may change, by position. The others are never copied."""

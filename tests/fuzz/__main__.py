@@ -1,4 +1,7 @@
-"""`python -m tests.fuzz FIRST STOP`: run these seeds, and say what they covered and found."""
+"""`python -m tests.fuzz [steps] FIRST STOP`: run these seeds, and say what they covered and found.
+
+They are losses and their plans, or with `steps`, whole training steps.
+"""
 
 import collections
 import os
@@ -11,16 +14,18 @@ import jax
 import tests.conftest  # noqa: F401 (It sets JAX up as the tests have it.)
 from jaxckpt._ir.faults import PlannerWarning
 from jaxckpt._ir.primitives import PRIMITIVES
+from tests.fuzz.steps import run_job
 from tests.fuzz.trial import run_trial
 
 
-def main(first, stop):
+def run_seeds(run, seeds):
+    """The results by seed, and the seeds that failed."""
     os.environ["JAXCKPT_CACHE_DIR"] = ""
     warnings.simplefilter("error", PlannerWarning)
     trials, failed = {}, []
-    for seed in range(first, stop):
+    for seed in seeds:
         try:
-            trials[seed] = run_trial(seed)
+            trials[seed] = run(seed)
         except Exception as error:
             failed.append(seed)
             print(
@@ -31,6 +36,21 @@ def main(first, stop):
         if seed % 50 == 0:  # JAX keeps every program that it has compiled.
             jax.clear_caches()
             print(f"At seed {seed}.", flush=True)
+    return trials, failed
+
+
+def steps(seeds):
+    jobs, failed = run_seeds(run_job, seeds)
+    for field in ("optimizer", "mesh", "given_as"):
+        print(field, dict(collections.Counter(getattr(job, field) for job, _ in jobs.values())))
+    used = ("+".join(each.stored_as for each in choice.variants) for _, choice in jobs.values())
+    print("variants", dict(collections.Counter(used)))
+    print(f"{len(jobs)} steps agreed with plain optax, and {len(failed)} did not:", *failed)
+    return bool(failed)
+
+
+def losses(seeds):
+    trials, failed = run_seeds(run_trial, seeds)
     for field in ("lever", "transformation", "is_sharp"):
         print(field, dict(collections.Counter(getattr(trial, field) for trial in trials.values())))
     for field in ("dtype", "key", "mesh", "extreme"):
@@ -47,4 +67,5 @@ def main(first, stop):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    *kind, first, stop = sys.argv[1:]
+    sys.exit((steps if kind == ["steps"] else losses)(range(int(first), int(stop))))
