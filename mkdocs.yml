@@ -52,6 +52,7 @@ nav:
   - A real fine-tune: finetuning.md
   - Guide:
       - training.md
+      - large-models.md
       - recomputation.md
       - slicing.md
       - verifying.md

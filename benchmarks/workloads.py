@@ -204,4 +204,81 @@ def lstm(wrap=unchanged, abstract=False, *, length=2039, scan=jax.lax.scan):
     return loss, params, make.normal(rows, length + 1)
 
 
+# Layers, width, hidden width, heads, key heads and vocabulary.
+LLAMAS = {
+    "tiny": (4, 256, 1024, 4, 2, 2048),
+    "3.6b": (28, 3072, 8192, 24, 8, 128256),
+    "8b": (32, 4096, 14336, 32, 8, 128256),
+}
+
+
+def llama(size="8b", *, rows=4, length=2048, lora=False, abstract=True):
+    """Llama 3's shapes, in float32, for a step in mixed precision.
+
+    With ``lora``, the parameters are adapters of rank 16, and a fourth result is the frozen
+    bfloat16 model, which the loss takes as ``model_state``.
+    """
+    layers, width, hidden, heads, key_heads, vocabulary = LLAMAS[size]
+    make, depth = Arrays(abstract, jnp.bfloat16 if lora else jnp.float32), width // heads
+
+    def scale(x, gain):
+        variance = jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True)
+        return x * jax.lax.rsqrt(variance + 1e-5).astype(x.dtype) * gain
+
+    def rotate(x):
+        angles = jnp.arange(x.shape[1])[:, None, None] * 5e5 ** -jnp.arange(0, 1, 2 / depth)
+        cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, -1)
+        return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
+
+    def block(x, weights):
+        p, adapters = weights
+
+        def project(h, name):
+            if name not in adapters:
+                return h @ p[name]
+            down, up = (factor.astype(h.dtype) for factor in adapters[name])
+            return h @ p[name] + h @ down @ up
+
+        h = scale(x, p["gains"][0])
+        q, k, v = (project(h, name).reshape(*x.shape[:2], -1, depth) for name in "qkv")
+        attended = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
+        x = x + attended.reshape(x.shape) @ p["o"]
+        h = scale(x, p["gains"][1])
+        return x + (jax.nn.silu(h @ p["gate"]) * (h @ p["up"])) @ p["down"], None
+
+    def forward(model, adapters, tokens):
+        x, _ = jax.lax.scan(block, model["embed"][tokens[:, :-1]], (model["layers"], adapters))
+        return cross_entropy(scale(x, model["gain"]) @ model["head"], tokens[:, 1:])
+
+    outputs = {
+        "q": width,
+        "k": key_heads * depth,
+        "v": key_heads * depth,
+        "o": width,
+        "gate": hidden,
+        "up": hidden,
+    }
+    stack = {name: make.dense(layers, width, size) for name, size in outputs.items()}
+    stack |= {"down": make.dense(layers, hidden, width), "gains": make.normal(layers, 2, width)}
+    model = {
+        "embed": make.normal(vocabulary, width),
+        "head": make.dense(width, vocabulary),
+        "gain": make.normal(width),
+        "layers": stack,
+    }
+    tokens = make.integers(rows, length + 1, below=vocabulary)
+    if not lora:
+        return (lambda model, tokens: forward(model, {}, tokens)), model, tokens
+    wide = Arrays(abstract)
+    adapters = {
+        name: (wide.dense(layers, width, 16), wide.dense(layers, 16, outputs[name]))
+        for name in "qv"
+    }
+
+    def loss(adapters, tokens, *, model_state):
+        return forward(model_state, adapters, tokens)
+
+    return loss, adapters, tokens, model
+
+
 WORKLOADS = {build.__name__: build for build in (gpt, gpt_scanned, resnet, unet, lstm)}

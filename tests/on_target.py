@@ -44,12 +44,30 @@ def check_that_logits_are_sliced(target):
     assert peak(compile_for(target, plan.fn, *args)) == plan.peak_bytes < plan.baseline_bytes / 4
 
 
-def check_a_sharded_step(target):
+def four_devices(target):
     devices = jaxckpt.target_devices(target + (":2x2" if target.startswith("tpu") else ":4"))
+    return jax.sharding.Mesh(devices, "data")
+
+
+def check_that_the_planner_shards_the_state(target):
+    stack, x = jax.ShapeDtypeStruct((32, 2048, 2048), jnp.float32), shape(64, 2048)
+    step = jaxckpt.train_step(
+        loss,
+        optax.adamw(1e-3),
+        mesh=four_devices(target),
+        budget="700MiB",  # The weights alone are 512 MiB.
+        accumulation="mixed_precision",
+    )
+    state = step.init(stack, batch=x)
+    assert state.params.sharding.spec == jax.P(None, "data")
+    assert peak(step.compile(state, x)) <= 700 * 2**20 and not step.plan(state, x).host_bytes
+
+
+def check_a_sharded_step(target):
     step = jaxckpt.train_step(
         lambda ws, x: sum(jnp.tanh(x := x @ w).astype(jnp.float32).mean() for w in ws),
         optax.sgd(1.0),
-        mesh=jax.sharding.Mesh(devices, "data"),
+        mesh=four_devices(target),
         sync="overlapped",
         bucket_size="1MiB",
     )
@@ -76,5 +94,6 @@ if __name__ == "__main__":
     check_a_plan(sys.argv[1])
     check_that_logits_are_sliced(sys.argv[1])
     check_a_sharded_step(sys.argv[1])
+    check_that_the_planner_shards_the_state(sys.argv[1])
     check_that_a_step_travels(sys.argv[1])
     assert jnp.ones(2).sum() == 2  # The process's own devices still work.

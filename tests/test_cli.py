@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -13,6 +14,8 @@ from jaxckpt._cli.gpt import GPT
 from jaxckpt._cli.main import main
 from jaxckpt._snapshots.store import GradientCheckpointer
 from jaxckpt._targets.hardware import HARDWARE
+from jaxckpt._variants.sharding import Sharding
+from tests.forced import forcing
 
 
 @pytest.mark.manual
@@ -202,6 +205,17 @@ def test_plan_with_a_config_covers_the_optimizer_and_writes_nothing(model, capfd
     assert adamw["peak_bytes"] - sgd["peak_bytes"] == pytest.approx(moments, rel=0.2)
     assert adamw["microbatches"] == 2
     assert not Path("grads").exists()
+
+
+def test_plan_shards_a_step_and_gives_its_parts_and_specs(model, capfd):
+    Path("run.toml").write_text('sync = "overlapped"')
+    with forcing([Sharding]):
+        figures = plan_json(
+            capfd, f"{model}:build", "--config", "run.toml", "--budget", "1GiB", "--json"
+        )
+    assert sum(figures["peak_parts"].values()) == figures["peak_bytes"]
+    assert figures["peak_parts"]["weights"] == 3 * 16 * 16 * 4 / jax.device_count()
+    assert figures["specs"]["params[0]"] == ["data"]
 
 
 def test_plan_takes_a_steps_loss_and_a_file_in_a_package(model, capfd):

@@ -11,6 +11,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxckpt
+from jaxckpt._model.estimate import Estimate
+from jaxckpt._variants.offloaded_optimizer import OffloadedOptimizer
 from jaxckpt._variants.sharding import Sharding
 from tests.forced import forcing
 from tests.models import normal, weights, wide_loss
@@ -134,6 +136,17 @@ def test_other_kinds_of_state_start_from_a_function_too(fields):
     made = step.init(lambda: [jnp.eye(32, dtype=jnp.bfloat16)], batch=X)
     given = step.init([np.eye(32, dtype=jnp.bfloat16)])
     jax.tree.map(np.testing.assert_array_equal, step(made, X)[0], step(given, X)[0])
+
+
+@pytest.mark.parametrize("devices", [None, 4])
+def test_moments_that_the_plan_offloads_are_made_on_the_host(devices, monkeypatch):
+    monkeypatch.setattr(OffloadedOptimizer, "alternatives", lambda _: [OffloadedOptimizer()])
+    monkeypatch.setattr(OffloadedOptimizer, "estimate", lambda *_: Estimate())
+    with forcing([Sharding, OffloadedOptimizer]):
+        step = jaxckpt.train_step(wide_loss, ADAM, mesh=devices and make_mesh(), budget="1GiB")
+        state = step.init(lambda: weights(2), batch=X)
+    assert state.opt_state[0].mu[0].sharding.memory_kind == "pinned_host"
+    np.testing.assert_array_equal(state.opt_state[0].mu[0], np.zeros((32, 32)))
 
 
 def test_it_cannot_plan_under_jit():

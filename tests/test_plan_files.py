@@ -64,6 +64,23 @@ def test_a_steps_plan_opens(format, loss):
     assert error((metrics["loss"], grads), jax.value_and_grad(loss)(*ARGS)) < 1e-4
 
 
+def cast_before_a_scan(stack, x):
+    x, stack = (lax.convert_element_type(each, "bfloat16") for each in (x, stack))
+    x, _ = lax.scan(lambda x, w: (lax.sin(lax.dot(x, w)), None), x, stack)
+    return lax.reduce_sum(lax.convert_element_type(x, "float32"), (0, 1))
+
+
+def test_a_plan_opens_that_was_made_before_casts_moved_into_scans(tmp_path):
+    loss, args = cast_before_a_scan, (jax.numpy.stack(weights(16)), ARGS[1])
+    path = FILES / "format_2_cast_before_a_scan.json"
+    for _ in range(2):
+        plan = jaxckpt.plan(loss, *args, saved=path)
+        plan.save(path := tmp_path / "again.json")
+    ours = compile_gradient(plan.fn, *args, options=plan.compiler_options)
+    assert peak(ours) == plan.peak_bytes < plan.baseline_bytes
+    assert error(ours(*args), jax.value_and_grad(loss)(*args)) < 3e-2
+
+
 def test_the_plan_of_another_program_is_still_refused():
     with pytest.raises(jaxckpt.ConfigError, match="other operations"):
         jaxckpt.plan(pairs_of_rows, *ARGS, saved=FILES / "format_1_shifted_logits.json")

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.worker import train
+from tests.worker import train, train_as_planned
 
 
 @pytest.mark.slow
@@ -30,6 +31,7 @@ def test_two_processes_agree_with_one_and_end_when_a_peer_dies(tmp_path):
     try:
         mesh = jax.sharding.Mesh(jax.devices()[:1], "data")
         expected = train(mesh, "synchronous", True)[1]
+        on_one_device = train_as_planned(mesh, None)[1]
         outputs = [worker.communicate(timeout=240)[0] for worker in workers]
     finally:
         for worker in workers:
@@ -37,6 +39,8 @@ def test_two_processes_agree_with_one_and_end_when_a_peer_dies(tmp_path):
     first, second = (json.loads(out.split("results ")[1].splitlines()[0]) for out in outputs)
     assert first == second
     assert "segments" in first[0][0]
-    for _, losses in first:
+    for _, losses in first[:2]:
         np.testing.assert_allclose(losses, expected, rtol=1e-4)
+    assert re.search(r"params\[\*\] .* P\('data'\)", first[2][0])
+    np.testing.assert_allclose(first[2][1], on_one_device, rtol=1e-3)
     assert workers[0].returncode != 0

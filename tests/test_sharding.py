@@ -19,6 +19,7 @@ from jaxckpt._ir.equations import equations_of
 from jaxckpt._plan import outcome_of
 from jaxckpt._report.parts import parts_of
 from jaxckpt._targets.hardware import Hardware
+from jaxckpt._variants.early_update import EarlyUpdate
 from jaxckpt._variants.sharding import Sharding
 from tests.forced import forcing, plain_training
 from tests.models import nbytes, normal, scanned_loss, weights, wide
@@ -121,6 +122,24 @@ def test_the_next_gather_does_not_wait_for_this_layer(is_scanned, monkeypatch):
     work = [e for e in equations_of(jaxpr) if e.primitive.name in ("all_gather", "dot_general")]
     assert [e.primitive.name for e in work[:3]] == ["all_gather", "all_gather", "dot_general"]
     assert_took_steps(step(state, X)[0], 1, loss, params)
+
+
+def test_float16_skips_on_all_shards_together():
+    fields = {"accumulation": "mixed_precision", "compute_dtype": "float16"}
+    with forcing([Sharding, EarlyUpdate]) as choices:
+        step, state = start(99, params=PARAMS[:4], **fields)
+    assert len(choices[0].variants) == 2
+    state, metrics = step(state, X.at[-1].set(jnp.nan))
+    assert metrics["skipped"] and state.loss_scale.scale == metrics["loss_scale"] / 2
+    np.testing.assert_array_equal(state.params, PARAMS[:4])
+    norm = optax.tree.norm(jax.grad(LOSS)(PARAMS[:4], X))
+    np.testing.assert_allclose(step(state, X)[1]["grad_norm"], norm, rtol=2e-2)
+
+
+def test_a_sharded_plan_verifies():
+    with forcing([Sharding, EarlyUpdate], pick_recipe=lambda recipes: recipes[-1]):
+        step, state = start(99, params=PARAMS[:3])
+    assert step.plan(state, X).verify(state, X).gradient_error < 1e-3
 
 
 def test_a_state_moves_between_plans_and_so_does_a_checkpoint(tmp_path):

@@ -63,7 +63,7 @@ def assert_trains_as_optax(step, loss, optimizer, params, batches, clip_norm=Non
     ("model", "optimizer"),
     [
         (scanned_and_tied, ADAMW),
-        (wide, optax.sgd(0.1, momentum=0.9)),
+        pytest.param(wide, optax.sgd(0.1, momentum=0.9), marks=pytest.mark.slow),
         pytest.param(wide, ADAMW, marks=pytest.mark.slow),
         *(
             pytest.param(model, optimizer, marks=pytest.mark.slow)
@@ -91,12 +91,23 @@ def test_an_optimizer_that_ties_all_leaves_keeps_its_whole_gradient():
     assert not passes_of(step.plan(state, x))
 
 
-@pytest.mark.parametrize("optimizer", [optax.sgd(0.1), ADAMW, optax.adafactor(1e-2)])
+@pytest.mark.parametrize(
+    "optimizer",
+    [optax.sgd(0.1), ADAMW, pytest.param(optax.adafactor(1e-2), marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize("model", [lambda: wide(depth=3), lambda: wide(depth=1), scanned_and_tied])
 def test_with_nothing_to_wait_for_it_needs_no_more_than_plain_jit(model, optimizer):
     loss, params, x = model()
     step = jaxckpt.train_step(loss, optimizer, skip_nonfinite=False)
     assert peak(step.compile(step.init(params), x)) <= 1.02 * plain_peak(loss, optimizer, params, x)
+
+
+def test_nor_does_it_in_a_budget_with_room_to_spare():
+    (loss, params, x), optimizer = wide(depth=3), optax.sgd(0.1)
+    step = jaxckpt.train_step(loss, optimizer, skip_nonfinite=False, budget="1GiB")
+    state = assert_trains_as_optax(step, loss, optimizer, params, [x])
+    assert peak(step.compile(state, x)) <= 1.02 * plain_peak(loss, optimizer, params, x)
+    assert step.plan(state, x).overhead == 0
 
 
 def test_without_skipping_a_nan_is_applied():

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 import jaxckpt
-from tests.models import deep
+from tests.models import deep, normal, wide_loss
 
 HEARTBEAT_SECONDS = 10
 
@@ -28,6 +28,21 @@ def train(mesh, sync, sharded):
     return str(step.plan(state, x)), losses, lambda: float(step(state, np.asarray(x))[1]["loss"])
 
 
+def train_as_planned(mesh, budget):
+    """The same for a state that the planner places, and that no process makes whole."""
+
+    def make():
+        return list(jax.random.normal(jax.random.key(0), (8, 64, 64)) / 8)
+
+    x, optimizer = np.asarray(normal(8, 64)), optax.adam(1e-2, eps=1e-4)
+    step = jaxckpt.train_step(wide_loss, optimizer, mesh=mesh, budget=budget, clip_norm=0.1)
+    state, losses = step.init(make, batch=x), []
+    for _ in range(3):
+        state, metrics = step(state, x)
+        losses.append(float(metrics["loss"]))
+    return str(step.plan(state, x)), losses
+
+
 if __name__ == "__main__":
     rank, port = map(int, sys.argv[1:])
     jax.config.update("jax_platforms", "cpu")
@@ -43,6 +58,7 @@ if __name__ == "__main__":
     )
     mesh = jax.sharding.Mesh(jax.devices(), "data")
     runs = [train(mesh, "overlapped", False), train(mesh, "synchronous", True)]
+    runs.append(train_as_planned(mesh, "260KiB"))
     print("results", json.dumps([run[:2] for run in runs]), flush=True)
     if rank == 1:
         os._exit(0)  # With no farewell, as when a machine is lost.

@@ -18,7 +18,7 @@ from jaxckpt._search.lever import Option, Recipe
 from jaxckpt._search.plan_files import Identity, PlanFile
 from jaxckpt._search.problem import Problem, Variants
 from jaxckpt._search.unchecked import UncheckedSearch
-from jaxckpt._search.variant import Variant
+from jaxckpt._search.variant import Choice, Variant
 from jaxckpt._settings import Thresholds
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.program import StepProgram
@@ -54,7 +54,7 @@ def plan_step(program: StepProgram, resident_bytes: int, saved: PlanFile | None)
     if saved is not None:
         return _as_saved(problem, program, saved)
     if settings.memory.max_memory_usage is not None or settings.microbatches is None:
-        return fit_or_refuse(problem)
+        return _with_free_update(fit_or_refuse(problem))
     return _by_thresholds(problem, settings.thresholds)
 
 
@@ -71,6 +71,20 @@ def _by_thresholds(problem: Problem, thresholds: Thresholds | None) -> Decision:
         built(candidate.choice, compiler.lower)
         return Decision(candidate.choice, problem.overhead(candidate), None, problem, compiler)
 
+    return despite_faults(attempt, problem.plain, problem.graph_for)
+
+
+def _with_free_update(decision: Decision) -> Decision:
+    """Where the plain program fits, the same operations in that order, if it needs less."""
+    problem, compiler = decision.problem, decision.compiler
+
+    def attempt() -> Decision:
+        early = Choice(variants=problem.given + _free_update(problem, ()))
+        leaner = min(problem.plain, early, key=lambda choice: compiler.measure(choice).peak)
+        return decision._replace(choice=leaner)
+
+    if decision.choice != problem.plain:
+        return decision
     return despite_faults(attempt, problem.plain, problem.graph_for)
 
 
