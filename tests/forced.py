@@ -1,6 +1,7 @@
 """Steps that follow a choice of the test's, and plain optax to compare them with."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import jax
@@ -11,7 +12,14 @@ from jaxckpt._search.candidates import Candidates, alternatives, go_together
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.fit import Decision
 from jaxckpt._search.variant import Choice
+from jaxckpt._targets.hardware import HARDWARE
 from jaxckpt._train import planning
+
+
+def with_a_host():
+    """The CPU can offload, but gains nothing by it. Here the planner is told that it does."""
+    cpu = dataclasses.replace(HARDWARE["cpu"], host_bytes_per_second=1e12)
+    return mock.patch.dict(HARDWARE, cpu=cpu)
 
 
 @contextlib.contextmanager

@@ -11,8 +11,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxckpt
-from jaxckpt._model.estimate import Estimate
-from jaxckpt._variants.offloaded_optimizer import OffloadedOptimizer
 from jaxckpt._variants.sharding import Sharding
 from tests.forced import forcing
 from tests.models import normal, weights, wide_loss
@@ -60,7 +58,14 @@ def test_a_function_makes_an_nnx_model():
 
 @pytest.mark.usefixtures("sharding")
 @pytest.mark.parametrize(
-    "load", [lambda w: w, jnp.asarray, lambda w: np.asarray(jnp.ones(())) * w], ids=range(3)
+    "load",
+    [
+        lambda w: w,
+        jnp.asarray,
+        lambda w: np.asarray(jnp.ones(())) * w,
+        lambda w: jnp.asarray(w.T).T,
+    ],
+    ids=range(4),
 )
 def test_a_function_may_load_with_numpy(load):
     stored = jax.device_get(weights(2))
@@ -70,14 +75,15 @@ def test_a_function_may_load_with_numpy(load):
 
 
 @pytest.mark.usefixtures("sharding")
-def test_a_sharding_that_the_function_asks_for_is_kept():
-    asked = NamedSharding(make_mesh(), P(None, "data"))
+@pytest.mark.parametrize("spec", [P(None, "data"), P()])
+def test_a_sharding_that_the_function_asks_for_is_kept(spec):
+    asked = NamedSharding(make_mesh(), spec)
 
     def make():
         return [jax.lax.with_sharding_constraint(jnp.eye(32), asked), jnp.eye(32)]
 
     state = sharded_step().init(make, batch=X)
-    assert [w.sharding.spec for w in state.params] == [P(None, "data"), P("data")]
+    assert [w.sharding.spec for w in state.params] == [spec, P("data")]
 
 
 @pytest.mark.parametrize(
@@ -91,6 +97,46 @@ def test_a_sharding_that_the_function_asks_for_is_kept():
 def test_a_function_that_cannot_make_them(make, says):
     with pytest.raises(jaxckpt.JaxckptError, match=says):
         jaxckpt.train_step(wide_loss, ADAM).init(make, batch=X)
+
+
+def test_other_ways_to_give_a_function():
+    step, wanted = jaxckpt.train_step(wide_loss, ADAM), 2 * np.eye(32)
+    partial = jax.tree_util.Partial(lambda scale: [scale * jnp.eye(32)], jnp.float32(2))
+    np.testing.assert_array_equal(step.init(partial).params[0], wanted)
+    np.testing.assert_array_equal(jax.jit(lambda: step.init(partial))().params[0], wanted)
+
+
+@pytest.mark.usefixtures("sharding")
+def test_a_function_may_close_over_a_sharded_batch():
+    model, step = (
+        nn.Dense(32),
+        sharded_step(lambda p, x: p["params"]["kernel"].sum(), AxisType.Explicit),
+    )
+    x = jax.device_put(X, NamedSharding(make_mesh(kind=AxisType.Explicit), P("data")))
+    state = step.init(lambda: model.init(jax.random.key(0), x), batch=x)
+    wanted = model.init(jax.random.key(0), X)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 0, 1e-6), state.params, wanted)
+
+
+@pytest.mark.usefixtures("sharding")
+def test_an_optimizer_starts_on_weights_that_are_sharded_by_type():
+    mesh, optimizer = make_mesh(kind=AxisType.Explicit), optax.flatten(ADAM)
+    step = jaxckpt.train_step(
+        lambda w, x: (w[:32] * x[0]).sum(), optimizer, mesh=mesh, budget="1GiB"
+    )
+    assert step(step.init(normal(33, 32), batch=X), X)[0].step == 1
+
+
+def test_a_state_from_elsewhere_is_moved_or_explained_and_never_lost():
+    step = jaxckpt.train_step(wide_loss, ADAM)
+    step.init(weights(2), batch=X)
+    sharded = jax.device_put(weights(2), NamedSharding(make_mesh(), P("data")))
+    state = jaxckpt.train_step(wide_loss, ADAM, mesh=make_mesh()).init(sharded)
+    with pytest.raises(jaxckpt.ConfigError, match="batch is only a shape"):
+        step(state, jax.eval_shape(lambda: X))
+    np.testing.assert_allclose(step(state, X)[1]["loss"], wide_loss(weights(2), X), rtol=1e-5)
+    with pytest.raises(jaxckpt.ConfigError, match="not that of this step's optimizer"):
+        step(jaxckpt.train_step(wide_loss, optax.sgd(1.0)).init(weights(2)), X)
 
 
 PLACES = {
@@ -136,17 +182,6 @@ def test_other_kinds_of_state_start_from_a_function_too(fields):
     made = step.init(lambda: [jnp.eye(32, dtype=jnp.bfloat16)], batch=X)
     given = step.init([np.eye(32, dtype=jnp.bfloat16)])
     jax.tree.map(np.testing.assert_array_equal, step(made, X)[0], step(given, X)[0])
-
-
-@pytest.mark.parametrize("devices", [None, 4])
-def test_moments_that_the_plan_offloads_are_made_on_the_host(devices, monkeypatch):
-    monkeypatch.setattr(OffloadedOptimizer, "alternatives", lambda _: [OffloadedOptimizer()])
-    monkeypatch.setattr(OffloadedOptimizer, "estimate", lambda *_: Estimate())
-    with forcing([Sharding, OffloadedOptimizer]):
-        step = jaxckpt.train_step(wide_loss, ADAM, mesh=devices and make_mesh(), budget="1GiB")
-        state = step.init(lambda: weights(2), batch=X)
-    assert state.opt_state[0].mu[0].sharding.memory_kind == "pinned_host"
-    np.testing.assert_array_equal(state.opt_state[0].mu[0], np.zeros((32, 32)))
 
 
 def test_it_cannot_plan_under_jit():

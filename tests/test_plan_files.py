@@ -17,7 +17,7 @@ from jaxckpt._search.measurements import digest
 from jaxckpt._search.plan_files import PlanFile
 from jaxckpt._train.planning import VARIANTS
 from jaxckpt._variants.microbatches import Microbatches
-from jaxckpt._variants.offloaded_optimizer import OffloadedOptimizer
+from jaxckpt._variants.streaming import Streaming
 from tests.models import normal, weights
 
 FILES = Path(__file__).with_name("plan_files")
@@ -102,4 +102,4 @@ def test_a_file_with_an_offload_a_scan_and_variants_is_read_as_it_was_written():
     segments = Segment(0, 4, (7,)), OffloadedSegment(4, 9, (7,), offloaded=(2,))
     recipe, variants = file.choice(LEVERS, VARIANTS)
     assert recipe == (ScanRuns(3, (Run((2, 3), segments),)),)
-    assert variants == (Microbatches(4), OffloadedOptimizer())
+    assert variants == (Microbatches(4), Streaming(state=None))

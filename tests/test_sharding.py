@@ -136,6 +136,20 @@ def test_float16_skips_on_all_shards_together():
     np.testing.assert_allclose(step(state, X)[1]["grad_norm"], norm, rtol=2e-2)
 
 
+def test_a_device_adds_nothing_if_the_model_gives_it_no_weight():
+    def loss(params, batch):
+        out = jnp.tanh(batch["x"] @ params[0]) @ params[1]
+        trust = jax.lax.stop_gradient(jax.nn.sigmoid(out[:, 0])) * batch["mask"]
+        return jaxckpt.Loss((trust * (out**2).mean(1)).sum() / trust.sum(), trust.sum())
+
+    batch = {"x": X, "mask": jnp.arange(len(X)) > 1}
+    with forcing([Sharding]):
+        step = jaxckpt.train_step(loss, ADAM, mesh=make_mesh(), budget="1GiB")
+        state = step(step.init(PARAMS[:2], batch=batch), batch)[0]
+    assert is_sharded(state.params)
+    assert_took_steps(state, 1, lambda *args: loss(*args).value, PARAMS[:2], batch)
+
+
 def test_a_sharded_plan_verifies():
     with forcing([Sharding, EarlyUpdate], pick_recipe=lambda recipes: recipes[-1]):
         step, state = start(99, params=PARAMS[:3])

@@ -27,7 +27,7 @@ from jaxckpt._search.measurements import Memory
 from jaxckpt._targets import hardware
 from jaxckpt._targets.target import find_target
 from jaxckpt._variants.microbatches import Microbatches
-from jaxckpt._variants.offloaded_optimizer import OffloadedOptimizer
+from jaxckpt._variants.streaming import Streaming
 from tests.models import (
     assert_same_gradient,
     check_plan,
@@ -157,7 +157,7 @@ def test_an_offloading_step_computes_the_plain_update(scanned, microbatches, mon
     recipe, variants = outcome_of(plan).choice
     assert "offloaded" in str(plan)
     assert uses(recipe, OffloadedSegment)
-    assert OffloadedOptimizer() in variants
+    assert any(isinstance(variant, Streaming) for variant in variants)
     assert (Microbatches(2) in variants) == (microbatches == "auto")
     plan.save(tmp_path / "plan.json")
     step = jaxckpt.train_step(loss, tx, saved=tmp_path / "plan.json", microbatches=microbatches)

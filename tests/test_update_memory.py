@@ -25,6 +25,14 @@ def scanned_and_tied():
     return loss, {"e": first, "s": jnp.stack(others)}, normal(8, 128)
 
 
+def tied_embedding():
+    def loss(params, tokens):
+        logits = jnp.tanh(params["e"][tokens] @ params["w"]) @ params["e"].T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens).mean()
+
+    return loss, {"e": normal(4096, 128), "w": normal(128, 128)}, jnp.arange(8)
+
+
 def muon():
     def numbers(params):
         dimensions = optax.contrib.MuonDimensionNumbers
@@ -95,7 +103,7 @@ def test_an_optimizer_that_ties_all_leaves_keeps_its_whole_gradient():
     "optimizer",
     [optax.sgd(0.1), ADAMW, pytest.param(optax.adafactor(1e-2), marks=pytest.mark.slow)],
 )
-@pytest.mark.parametrize("model", [lambda: wide(depth=3), lambda: wide(depth=1), scanned_and_tied])
+@pytest.mark.parametrize("model", [lambda: wide(depth=3), scanned_and_tied, tied_embedding])
 def test_with_nothing_to_wait_for_it_needs_no_more_than_plain_jit(model, optimizer):
     loss, params, x = model()
     step = jaxckpt.train_step(loss, optimizer, skip_nonfinite=False)
@@ -143,6 +151,26 @@ def test_frozen_leaves_get_no_gradient_and_no_share_in_the_norm(optimizer):
     np.testing.assert_array_equal(state.params[:7], params[:7])
     assert error(params[7] - state.params[7], 1e-3 * last / jnp.linalg.norm(last)) < 1e-2
     assert peak(step.compile(state, x)) < 1.3 * nbytes(params)
+
+
+FREEZING = optax.chain(optax.sgd(0.1), optax.transforms.freeze([True, False]))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "counted"),
+    [
+        (optax.apply_if_finite(FREEZING, 2), slice(1, 2)),
+        (optax.MultiSteps(FREEZING, 1), slice(1, 2)),
+        (optax.chain(FREEZING, optax.clip(1.0)), slice(1, 2)),
+        (optax.sgd(0.0), slice(2)),
+        (optax.chain(FREEZING, optax.add_decayed_weights(0.1)), slice(1, 2)),
+    ],
+)
+def test_what_is_frozen_is_seen_through_wrappers(optimizer, counted):
+    loss, params, x = wide(depth=2, width=8)
+    step = jaxckpt.train_step(loss, optimizer)
+    norm = optax.tree.norm(jax.grad(loss)(params, x)[counted])
+    np.testing.assert_allclose(step(step.init(params), x)[1]["grad_norm"], norm, rtol=1e-4)
 
 
 def test_a_snapshot_still_holds_the_gradient_of_a_frozen_leaf():

@@ -75,7 +75,14 @@ class Schedule:
         seeds = _marks(graph, _SEED)
         if not seeds or any(runs_once(node.eqn) for node in graph.nodes[seeds[0] :]):
             return None
-        return cls(graph, replaced)
+        schedule = cls(graph, replaced)
+        moved = (
+            n for at, n in enumerate(graph.nodes) if at > seeds[0] and at not in schedule.backward
+        )
+        avals = (graph.avals[value] for node in moved for value in node.outputs)
+        meshes = {aval.sharding.mesh for aval in avals if hasattr(aval, "sharding")}
+        # What runs under `auto_axes` cannot be cut up outside it.
+        return schedule if sum(not mesh.empty for mesh in meshes) <= 1 else None
 
     @functools.cached_property
     def passes(self) -> int:

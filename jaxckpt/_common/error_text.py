@@ -32,6 +32,11 @@ def names_a_manual_axis(error: BaseException) -> bool:
     return isinstance(error, ValueError | AssertionError) and "Manual" in str(error)
 
 
+def names_another_mesh(error: ValueError) -> bool:
+    """Whether JAX refused an array because its mesh is not the one that is set."""
+    return "should match the aval mesh" in str(error)
+
+
 def refuses_keyword(error: TypeError, name: str) -> bool:
     return f"unexpected keyword argument {name!r}" in str(error)
 

@@ -8,6 +8,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+LONE_AXIS = "jaxckpt.device"  # Of the mesh that stands for one device, where the user has none.
+
 
 def named_sharding(leaf: Any) -> NamedSharding | None:
     """The sharding of an array or a shape that lives on a mesh."""
@@ -23,7 +25,7 @@ def spec_of(leaf: Any) -> P:
 
 
 def is_on_host(leaf: Any) -> bool:
-    sharding = named_sharding(leaf)
+    sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
     return sharding is not None and sharding.memory_kind == "pinned_host"
 
 
@@ -43,6 +45,10 @@ def mesh_of(tree: Any) -> Mesh | None:
     """The mesh that a leaf of `tree` lives on, if any does."""
     shardings = filter(None, map(named_sharding, jax.tree.leaves(tree)))
     return next((s.mesh for s in shardings if isinstance(s.mesh, Mesh)), None)
+
+
+def is_lone(mesh: Any) -> bool:
+    return mesh is not None and mesh.axis_names == (LONE_AXIS,)
 
 
 def spans_processes(tree: Any) -> bool:

@@ -89,7 +89,7 @@ def spec_rows(program: Program) -> list[tuple[str, ...]]:
         spec = f"P({', '.join(map(repr, spec_of(leaf)))})"
         is_listed = spec_of(leaf) != _unless_listed(path, leaves)
         groups[_LAYER.sub("*", path)].append((path, type_text(leaf), spec, is_listed))
-    rows = []
+    rows: list[tuple[Any, ...]] = []
     for pattern, found in groups.items():
         if len(found) >= _LEAST_GROUP and len({each[1:] for each in found}) == 1:
             rows.append((pattern, len(found), *found[0][1:]))

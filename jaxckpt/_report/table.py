@@ -56,8 +56,7 @@ def remarks(outcome: Outcome) -> Iterator[Remark]:
     if outcome.exceeds_device:
         yield "warning", f"more than the {format_bytes(outcome.room)} that JAX gets of this device"
     if outcome.memory.host:
-        included = "".join(f", {v.puts_on_host} included" for v in variants if v.puts_on_host)
-        yield "host", f"{format_bytes(outcome.memory.host)} offloaded{included}"
+        yield "host", f"{format_bytes(outcome.memory.host)} offloaded"
     if outcome.offloads_in_vain:
         yield "host", CANNOT_OFFLOAD
     for variant in variants:

@@ -93,7 +93,8 @@ class Problem:
 
 def _seconds(program: Program) -> float:
     """Its time if nothing is recomputed."""
-    return _loss_seconds(program) * (1 + 2 * program.backward_passes) / 3 + program.exchange_seconds
+    computing = _loss_seconds(program) * (1 + 2 * program.backward_passes) / 3
+    return computing + program.exchange_seconds + program.transfer_seconds
 
 
 def _loss_seconds(program: Program) -> float:

@@ -69,6 +69,16 @@ class Program(abc.ABC):
         return 0.0
 
     @property
+    def transfer_seconds(self) -> float:
+        """The same between the device and the host."""
+        return 0.0
+
+    @property
+    def host_bytes(self) -> int:
+        """What it keeps in host memory whatever the recipe, by its shapes."""
+        return 0
+
+    @property
     def backward_passes(self) -> int:
         """How often it runs the backward pass for each run of the loss."""
         return 1
@@ -117,7 +127,6 @@ class Variant(Generic[P], abc.ABC):
     activity: ClassVar[str]  # For warnings and bans: "jaxckpt failed while ...".
     stored_as: ClassVar[str]  # Its key in plan files.
     stage: ClassVar[Stage] = Stage.USUAL
-    puts_on_host: ClassVar[str] = ""  # For the report: what it keeps in host memory.
     saves_by: ClassVar[str] = ""  # For the report, if it is a last resort: how it saves memory.
 
     # Its place in the search.

@@ -17,6 +17,7 @@ from jaxckpt._step.objective import with_changes
 from jaxckpt._step.placement import DATA
 from jaxckpt._step.replicas import agree
 from jaxckpt._step.state import TrainState
+from jaxckpt._streaming.run import sum_on_host
 from jaxckpt._sync.gradient import Sync
 from jaxckpt._update import add_weighted, empty_sums, mean_of
 
@@ -45,16 +46,18 @@ class Combiner:
     sync: Sync | None
     constrain: Callable[[Any], Any]  # Gives gradients the parameters' sharding.
     like_gradient: Callable[[TrainState], list[Any]]  # Arrays of the types of this device's.
+    on_host: frozenset[int]  # The gradients whose sums wait in host memory, by position.
     adds_in_place: bool  # Each gradient is added to its sum as the backward pass makes it.
     is_marked: bool  # The caller weaves its own work into the backward pass, which is the only one.
 
     def __call__(self, state: TrainState, batch: Any, key: jax.Array | None) -> tuple[Any, Loss]:
         """The gradient is a weighted sum, unless there is only one term and `mean` is set."""
-        if self.split.count == 1 and self.sync is None:
+        has_sums = self.split.count > 1 or bool(self.on_host)
+        if not has_sums and self.sync is None:
             return self._alone(state, batch, key)
         shapes, leaves = self.groups[0].shapes, jax.tree.leaves(state.model_state)
         sums = _Sums(
-            self._no_gradient(state) if self.split.count > 1 else None,
+            self._no_gradient(state) if has_sums else None,
             jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), (shapes.value, shapes.metrics)),
             jnp.zeros((), float),
             {at: leaves[at] for group in self.groups for at in group.shapes.model_state},
@@ -69,7 +72,7 @@ class Combiner:
             return self._add(sums, group, (current, rows, own_key), reduce), None
 
         # To be reduced while it is still being computed, the last microbatch leaves the loop.
-        peeled = self.sync is not None and (self.sync.bucket_bytes or self.split.count == 1)
+        peeled = self.split.count == 1 or (self.sync is not None and self.sync.bucket_bytes)
         looped, first = self.split.count - bool(peeled), 0
         for group in self.groups:
             indices = jnp.arange(first, min(first := first + group.trips, looped))
@@ -79,14 +82,18 @@ class Combiner:
             sums, _ = add(self.groups[-1], sums, looped, reduce=True)
         grads, reported, weight, changed = sums
         if self.sync is not None:
-            grads = grads if peeled else self.sync.reduce(grads)
+            grads = grads if peeled else self._placed(self.sync.reduce(grads))
             changed = {at: agree(leaf, weight != 0) for at, leaf in changed.items()}
             reported, weight = jax.lax.psum((reported, weight), DATA)
         value, metrics = mean_of(reported, weight)
         return grads, Loss(value, weight, metrics, changed)
 
     def _no_gradient(self, state: TrainState) -> list[jax.Array]:
-        return self.constrain(empty_sums(self.like_gradient(state)))
+        return self._placed(empty_sums(self.like_gradient(state)))
+
+    def _placed(self, sums: list[jax.Array]) -> list[jax.Array]:
+        pairs = enumerate(self.constrain(sums))
+        return [sum_on_host(total) if at in self.on_host else total for at, total in pairs]
 
     def _alone(self, state: TrainState, batch: Any, key: jax.Array | None) -> tuple[Any, Loss]:
         """One microbatch and nothing to reduce: its gradient needs no accumulator."""
@@ -124,4 +131,4 @@ class Combiner:
             at: jnp.where(weight == 0, sums.changed[at], new) if is_inexact(new) else new
             for at, new in loss.model_state.items()
         }
-        return _Sums(self.constrain(grads), reported, sums.weight + weight, changed)
+        return _Sums(self._placed(grads), reported, sums.weight + weight, changed)

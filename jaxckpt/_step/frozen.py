@@ -1,6 +1,7 @@
 """Which parameters an optimizer leaves alone, as its own jaxpr shows."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jaxckpt import _compat
 from jaxckpt._common.trees import flatten
 from jaxckpt._ir.build import build_graph
-from jaxckpt._ir.graph import Graph
+from jaxckpt._ir.control_flow import Cond
+from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.primitives import Trait
 
 
@@ -32,7 +34,7 @@ class Frozen:
         jaxpr, _ = _compat.open_jaxpr(update)
         _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
         graph = build_graph(update, lambda graph: graph)
-        zeros = _zeros(graph)
+        zeros = _zeros(graph, set(), set(graph.inputs[:count]))
         unread = frozenset(at for at in range(count) if not is_read[at])
         unchanged = frozenset(at for at in range(count) if graph.outputs[at] in zeros)
         return cls(frozenset() if keeps_gradients else unread, unchanged, unread | unchanged)
@@ -56,16 +58,50 @@ class Frozen:
         return counted, [grad for at, grad in pairs if at in self.uncounted]
 
 
-def _zeros(graph: Graph) -> set[int]:
-    """The values that are zero throughout, and stay so when a learning rate scales them."""
-    constants = graph.constants.items()
-    zeros = {
-        value
-        for value, x in constants
-        if not isinstance(x, jax.Array) and np.ndim(x) == 0 and np.asarray(x) == 0
+def _zeros(graph: Graph, given: set[int], of_gradients: set[int]) -> set[int]:
+    """The values that are zero throughout, if the inputs in `given` are. A learning rate of 0
+    freezes nothing, so a single number does not pass its zero on to a gradient."""
+    numbers = {
+        value: np.asarray(x)
+        for value, x in graph.constants.items()
+        if not isinstance(x, jax.Array) and np.ndim(x) == 0
     }
+    zeros, varied = given | {value for value, x in numbers.items() if x == 0}, set(of_gradients)
     for node in graph.nodes:
-        keeps_zero = Trait.KEEPS_CONSTANTS in node.primitive.traits or node.name in ("mul", "neg")
-        if keeps_zero and zeros.intersection(node.inputs):
+        if varied.intersection(node.inputs):
+            varied.update(node.outputs)
+        if node.name == "convert_element_type" and node.inputs[0] in numbers:
+            numbers[node.outputs[0]] = numbers[node.inputs[0]]
+        if isinstance(node.flow, Cond) and node.bodies:
+            found = [_zeros_of_branch(body, node.inputs[1:], zeros, varied) for body in node.bodies]
+            zeros.update(itertools.compress(node.outputs, map(all, zip(*found, strict=True))))
+        elif _keeps_zero(graph, node, zeros, varied, numbers):
             zeros.update(node.outputs)
     return zeros
+
+
+def _zeros_of_branch(
+    body: Graph, operands: Sequence[int], zeros: set[int], varied: set[int]
+) -> list[bool]:
+    pairs = list(zip(body.inputs, operands, strict=True))
+    found = _zeros(body, *({own for own, outer in pairs if outer in x} for x in (zeros, varied)))
+    return [value in found for value in body.outputs]
+
+
+def _keeps_zero(
+    graph: Graph, node: Node, zeros: set[int], varied: set[int], numbers: dict[int, Any]
+) -> bool:
+    zero, others = (
+        [v for v in node.inputs if (v in zeros) == is_zero] for is_zero in (True, False)
+    )
+    if not zero:
+        return False
+    if node.name == "select_n":
+        return zeros.issuperset(node.inputs[1:])
+    if node.name == "mul" or (node.name == "div" and node.inputs[0] in zeros):
+        return any(graph.avals[value].ndim for value in zero) or varied.isdisjoint(others)
+    if node.name in ("max", "min"):  # As in clipping.
+        sign = 1 if node.name == "min" else -1
+        return all(value in numbers and sign * numbers[value] > 0 for value in others)
+    is_linear = Trait.KEEPS_CONSTANTS in node.primitive.traits or node.name in ("neg", "add", "sub")
+    return is_linear and not others

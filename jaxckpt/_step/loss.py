@@ -80,17 +80,23 @@ class StepLoss:
             loss._objectives = self._objectives
         return loss
 
-    def on_each_device(self, fun: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
-        """`fun(state, batch)`, on one device's rows and part of the state if there is a mesh."""
+    def on_each_device(
+        self,
+        fun: Callable[..., Any],
+        out_specs: Any,
+        around: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fun: fun,
+    ) -> Callable[..., Any]:
+        """`fun(state, batch)`, on one device's rows and part of the state if there is a mesh.
+        `around` transforms all that a device runs."""
         if not self.placement.data_parallel:
-            return fun
+            return around(fun)
 
         def on_replica(state: TrainState, batch: Any) -> Any:
             result = fun(jax.tree.map(lambda x: x[0], state), batch)
             return jax.tree.map(lambda x: x[None], result)
 
         return jax.shard_map(
-            on_replica if self.placement.replicas else fun,
+            around(on_replica if self.placement.replicas else fun),
             mesh=self.placement.mesh,
             in_specs=jax.tree.map(data_spec, (self.state, self.batch)),
             out_specs=out_specs,

@@ -1,5 +1,6 @@
 """Parameters given as a function. It is traced, and each leaf is later made in its place."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -11,17 +12,21 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxckpt._common import error_text
-from jaxckpt._common.trees import flatten, replaced
+from jaxckpt._common.shardings import named_sharding
+from jaxckpt._common.trees import flatten, is_array, replaced
 from jaxckpt._errors import FunctionError, JaxckptError
 from jaxckpt._ir.build import build_graph
 from jaxckpt._ir.graph import Graph
 from jaxckpt._ir.interpreter import run_nodes
 from jaxckpt._ir.trace import NEEDS_A_VALUE
+from jaxckpt._step.hosting import making
 
 
 def is_function(given: object) -> bool:
-    """A model that can be called is a pytree, and so is not one."""
-    return callable(given) and jax.tree_util.all_leaves([given])
+    """A model that can be called is a pytree of arrays, and so is not one."""
+    if isinstance(given, jax.tree_util.Partial):
+        return _missing_arguments(given) is None
+    return callable(given) and not any(map(is_array, jax.tree.leaves(given)))
 
 
 class _Unmade(NamedTuple):
@@ -35,7 +40,7 @@ class Makers:
 
     def __init__(self, mesh: Mesh | None) -> None:
         self._unmade: dict[int, _Unmade] = {}
-        self._mesh = mesh
+        self._mesh, self._axes_are_auto = mesh, True
 
     def __contains__(self, leaf: object) -> bool:
         return id(leaf) in self._unmade
@@ -43,12 +48,19 @@ class Makers:
     def result_of(self, fun: Callable[[], Any], name: str) -> Any:
         """What `fun()` returns, with shapes for the arrays that JAX would compute."""
         check_no_arguments(fun, name)
+        if isinstance(jax.lax.neg(0), jax.core.Tracer):  # The caller's own `jit` makes them.
+            return fun()
         try:
             try:
                 return self._traced(fun)
             except NEEDS_A_VALUE:  # It computes with NumPy, so the host must hold the result.
-                with jax.default_device(jax.local_devices(backend="cpu")[0]):
+                with _on_the_cpu():
                     return jax.device_get(fun())
+            except ValueError as error:
+                if not error_text.names_another_mesh(error):
+                    raise
+                self._axes_are_auto = False  # It closes over an array on the step's own mesh.
+                return self._traced(fun)
         except JaxckptError:
             raise
         except Exception as error:
@@ -75,7 +87,7 @@ class Makers:
 
     def _leaf(self, graph: Graph, value: int) -> Any:
         aval, sharding = graph.avals[value], self._asked_for(graph, value)
-        if sharding is None and (loaded := _only_converted(graph, value)) is not None:
+        if sharding is None and (loaded := _from_numpy(graph, value)) is not None:
             return loaded
         shape = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
         self._unmade[id(shape)] = _Unmade(shape, graph, value)
@@ -83,14 +95,16 @@ class Makers:
 
     def _asked_for(self, graph: Graph, value: int) -> NamedSharding | None:
         """The sharding that the function gives a leaf, in its type or by its last operation."""
-        asked: list[Any] = [graph.avals[value].sharding]
+        typed = graph.avals[value].sharding
+        asked: list[Any] = [typed] if any(typed.spec) else []
         if value in graph.makers:
             node = graph.nodes[graph.makers[value]]
             if node.name == "device_put":
                 asked.append(node.params["devices"][node.outputs.index(value)])
-            asked.append(node.params.get("sharding"))
+            elif node.name in ("sharding_constraint", "reshard"):
+                asked.append(node.params.get("sharding", node.params.get("dst_sharding")))
         for each in asked:
-            if isinstance(each, NamedSharding) and any(each.spec):
+            if isinstance(each, NamedSharding):
                 meshes = (self._mesh, each.mesh, jax.sharding.get_mesh())
                 return NamedSharding(next(m for m in meshes if isinstance(m, Mesh)), each.spec)
         return None
@@ -102,10 +116,11 @@ class Makers:
         if mesh.empty and self._mesh is not None:
             types = (AxisType.Auto,) * len(self._mesh.axis_names)
             mesh = Mesh(self._mesh.devices, self._mesh.axis_names, axis_types=types)
+            mesh = mesh if self._axes_are_auto else self._mesh
         return jax.set_mesh(None if mesh.empty else mesh)
 
     def make(
-        self, leaves: Sequence[Any], shapes: Sequence[Any], room: int | None
+        self, leaves: Sequence[Any], shapes: Sequence[Any], room: int | None, part_bytes: int
     ) -> list[jax.Array]:
         """The arrays for `leaves`, as `shapes` has them. They are made by one program, or if that
         needs more than `room` bytes of temporaries, in halves."""
@@ -119,14 +134,16 @@ class Makers:
         with self._context():
             mesh = jax.sharding.get_mesh()
             wanted = [
-                x.sharding if x.sharding is None or mesh.empty else x.sharding.update(mesh=mesh)
+                x.sharding.update(mesh=mesh) if named_sharding(x) and not mesh.empty else x.sharding
                 for x in shapes
             ]
-            compiled = jax.jit(run, out_shardings=wanted).lower().compile()
+            compiled = (
+                jax.jit(making(run, shapes, part_bytes), out_shardings=wanted).lower().compile()
+            )
         sizes: Any = compiled.memory_analysis()
         if room is not None and sizes.temp_size_in_bytes > room and (half := len(leaves) // 2):
-            first = self.make(leaves[:half], shapes[:half], room)
-            return first + self.make(leaves[half:], shapes[half:], room)
+            first = self.make(leaves[:half], shapes[:half], room, part_bytes)
+            return first + self.make(leaves[half:], shapes[half:], room, part_bytes)
         arrays = jax.block_until_ready(compiled())
         return jax.device_put(arrays, [shape.sharding for shape in shapes])
 
@@ -138,6 +155,27 @@ def _values_of(leaves: Sequence[_Unmade]) -> list[Any]:
         nodes = graph.nodes_for((leaf.value for leaf in leaves if leaf.graph is graph), values)
         run_nodes(graph, nodes, values, graph.bind)
     return [known[leaf.graph][leaf.value] for leaf in leaves]
+
+
+def _on_the_cpu() -> Any:
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
+
+
+def _from_numpy(graph: Graph, value: int) -> np.ndarray | None:
+    """`value`, if it is made from a NumPy array as large, which each device would get whole."""
+    if (loaded := _only_converted(graph, value)) is not None:
+        return loaded
+    values, size = dict(graph.constants), graph.avals[value].size
+    nodes = graph.nodes_for([value], values)
+    read = [values[v] for at in nodes for v in graph.nodes[at].inputs if v in values]
+    if any(isinstance(x, jax.Array) for x in read) or max([1, *map(np.size, read)]) < max(size, 2):
+        return None
+    with _on_the_cpu():
+        for node in (graph.nodes[at] for at in nodes):  # Not on the mesh that it was traced on.
+            operands, params = (values[v] for v in node.inputs), node.eqn.params
+            made = node.eqn.primitive.bind(*operands, **node.eqn.primitive.get_bind_params(params))
+            values.update(zip(node.outputs, jax.tree.leaves(made), strict=True))
+    return np.asarray(values[value])
 
 
 def _only_converted(graph: Graph, value: int) -> np.ndarray | None:
@@ -155,13 +193,18 @@ def _only_converted(graph: Graph, value: int) -> np.ndarray | None:
     return functools.reduce(np.asarray, reversed(dtypes), constant)
 
 
-def check_no_arguments(fun: Callable[..., Any], name: str) -> None:
+def _missing_arguments(fun: Callable[..., Any]) -> TypeError | None:
     try:
-        inspect.signature(fun).bind()
-    except ValueError:  # It has no signature to check.
-        return
+        with contextlib.suppress(ValueError):  # It has no signature to check.
+            inspect.signature(fun).bind()
     except TypeError as error:
+        return error
+    return None
+
+
+def check_no_arguments(fun: Callable[..., Any], name: str) -> None:
+    if error := _missing_arguments(fun):
         raise FunctionError(
             f"step.init: the function for {name} is called with no arguments: {error}. "
             "Give them yourself, as in lambda: model.init(key, x)."
-        ) from None
+        )

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt._common.shardings import named_sharding
+from jaxckpt._common.shardings import is_on_host, named_sharding
 
 
 def is_in_place(leaf: Any, shape: Any) -> bool:
     """Whether `leaf` is an array with the sharding of `shape`."""
-    if not isinstance(leaf, jax.Array):
+    if not isinstance(leaf, jax.Array) or is_on_host(leaf) != is_on_host(shape):
         return False
     if shape.sharding is None:
         return named_sharding(leaf) is None or len(leaf.devices()) == 1
@@ -42,8 +42,20 @@ def _has_type(array: jax.Array, shape: Any) -> bool:
     return array.dtype == shape.dtype and not jax.typeof(array).weak_type
 
 
+def _off_the_host(array: jax.Array) -> jax.Array:
+    return jax.device_put(array, array.sharding.with_memory_kind("device"))
+
+
 def _copy(leaf: Any, shape: Any) -> jax.Array:
+    if (
+        isinstance(leaf, jax.Array)
+        and any(map(is_on_host, (leaf, shape)))
+        and not _has_type(leaf, shape)
+    ):
+        leaf = _off_the_host(leaf).astype(shape.dtype)  # Only a device can cast it.
     if shape.sharding is None:
+        if isinstance(leaf, jax.Array) and not is_in_place(leaf, shape):
+            leaf = jax.device_put(_off_the_host(leaf), jax.local_devices()[0])
         array = jnp.array(leaf, copy=True)
     elif isinstance(leaf, jax.Array):
         # JAX honors `may_alias` only where the sharding stays as it is.

@@ -136,9 +136,11 @@ def _on_shards(
                     f'train_step: the loss changes {path}, which is sharded over "data". '
                     "Replicate it, so that the devices' changes can be averaged."
                 )
-        weight = None if shapes.weight is None else early_value(graph, graph.outputs[1], leaves)
-        has_weight = jnp.asarray(weight is None or weight != 0)
-        gatherer = Gatherer(DATA, has_weight, narrows=traced.version is GraphVersion.CURRENT)
+        weight, is_current = None, traced.version is GraphVersion.CURRENT
+        if shapes.weight is not None:
+            ahead = Gatherer(DATA, jnp.asarray(True), narrows=True) if is_current else None
+            weight = early_value(graph, graph.outputs[1], leaves, ahead)
+        gatherer = Gatherer(DATA, jnp.asarray(weight is None or weight != 0), narrows=is_current)
         return traced.result.fill(gatherer.run(graph, leaves))
 
     return gathering

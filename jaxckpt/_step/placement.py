@@ -11,7 +11,14 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxckpt._common.shardings import mesh_of, named_sharding, shape_of, spec_of
+from jaxckpt._common.shardings import (
+    is_lone,
+    is_on_host,
+    mesh_of,
+    named_sharding,
+    shape_of,
+    spec_of,
+)
 from jaxckpt._common.trees import by_path, structure_of
 from jaxckpt._errors import ConfigError
 from jaxckpt._step.rows import BatchRows
@@ -85,7 +92,7 @@ class Placement:
 
     @classmethod
     def of(cls, mesh: Mesh | None, no_sync: bool, arguments: Any) -> "Placement":
-        found = mesh_of(arguments)
+        found = None if is_lone(mesh_of(arguments)) else mesh_of(arguments)
         if no_sync and mesh is None and found is not None and found.size > 1:
             raise ConfigError(
                 "sync: without `mesh` the compiler synchronizes sharded arguments, so NO_SYNC "
@@ -118,7 +125,9 @@ class Placement:
         entries = list(spec)
         while entries and entries[-1] is None:
             entries.pop()
-        return shape if self.mesh is None else shape.update(sharding=self.sharding(P(*entries)))
+        if self.mesh is None and not (is_on_host(shape) or is_lone(mesh_of(shape))):
+            return shape
+        return shape.update(sharding=self.sharding(P(*entries)))
 
     def state_shapes(self, state: Any) -> Any:
         """The shapes of `state`, where what was not placed is on every device."""

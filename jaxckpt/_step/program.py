@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Contents, Program
 from jaxckpt._slicing.parts import part_of
 from jaxckpt._step.combine import Combiner, Group
+from jaxckpt._step.hosting import Hosting, on_host, streaming_step
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.microbatches import Split
 from jaxckpt._step.objective import Objective
@@ -38,18 +39,10 @@ from jaxckpt._sync.prefetch import prefetching
 CHECKS = "jaxckpt.checks"  # Among the metrics, for a loss that calls `checkify.check`.
 
 
-class Storage(NamedTuple):
-    """Where the state waits between steps, if that is not where the step computes with it."""
-
-    shapes: TrainState  # As the compiled step takes and returns it.
-    put: Callable[[TrainState], TrainState]  # Moves a state there, unless it is there already.
-    fetch: Callable[[TrainState], TrainState]  # Within the step, brings it back.
-
-
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class StepProgram(Program):
     loss: StepLoss
-    storage: Storage | None = None
+    hosting: Hosting = Hosting()
     # If it updates during the backward pass: how many of those it takes. Otherwise 0.
     passes: int = 0
     gradient_share: float = 1  # The most of the gradient that exists at once.
@@ -75,10 +68,10 @@ class StepProgram(Program):
         """A check that fails is an exception, after which the caller has only the old state."""
         return self.memory.enable_in_place_operations and not self.objective.has_checks
 
-    @property
+    @functools.cached_property
     def stored_state(self) -> TrainState:
         """The shapes of the state, as the compiled step takes and returns it."""
-        return self.loss.state if self.storage is None else self.storage.shapes
+        return on_host(self.loss.state, self.hosting.state, self.target)
 
     @functools.cached_property
     def gradients(self) -> list[Any]:
@@ -89,8 +82,22 @@ class StepProgram(Program):
 
     @property
     def gradient_bytes(self) -> int:
-        """One device's part of it."""
-        return device_bytes(self.gradients)
+        """What one device holds of it."""
+        return device_bytes(
+            [x for at, x in enumerate(self.gradients) if at not in self.hosting.gradients]
+        )
+
+    @property
+    def host_bytes(self) -> int:
+        state = device_bytes(list(filter(is_on_host, jax.tree.leaves(self.stored_state))))
+        summed = device_bytes([self.gradients[at] for at in self.hosting.gradients])
+        return (1 if self.donates else 2) * state + summed
+
+    @functools.cached_property
+    def transfer_seconds(self) -> float:
+        loss, rate = self.loss, self.target.hardware.host_bytes_per_second
+        given = loss.frozen.unchanged, self.microbatches, self.backward_passes
+        return self.hosting.crossing_bytes(loss.state, self.gradients, *given) / rate if rate else 0
 
     @property
     def backward_passes(self) -> int:
@@ -134,7 +141,8 @@ class StepProgram(Program):
 
     @property
     def contents(self) -> Contents:
-        state, gradients = self.stored_state, self.gradients
+        state = self.stored_state
+        gradients = on_host(self.gradients, self.hosting.gradients, self.target)
         if self.loss.placement.replicas:
             state, gradients = jax.tree.map(one_replica, (state, gradients))
         return Contents(
@@ -175,21 +183,23 @@ class StepProgram(Program):
         for _, size in self.split.sizes:  # The loss is traced by itself, and not within the step.
             loss.objective(self.split, size)
 
-        def on_device(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-            """The whole step, within any `shard_map`."""
+        def on_device(state: TrainState, batch: Any) -> tuple[TrainState, Metrics, Metrics]:
+            """The whole step, within any `shard_map`. Each device has its own checks."""
             step = functools.partial(self._step_on_device, recipe)
             woven = (lambda *args: Interleaved(step, *args).run()) if self.passes else step
             state, metrics = self._gathering_ahead(woven)(state, batch)
-            return state, metrics | ({"drift": sketch(state.params)} if placement.replicas else {})
+            metrics |= {"drift": sketch(state.params)} if placement.replicas else {}
+            checks = {CHECKS: metrics.pop(CHECKS)} if CHECKS in metrics else {}
+            return state, metrics, checks
 
         def train_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-            if self.storage is not None:
-                state = self.storage.fetch(state)
-            if placement.replicas:
-                return loss.on_each_device(on_device, P(DATA))(state, batch)
-            if self.passes:
-                specs = jax.tree.map(data_spec, loss.state), P()
-                return loss.on_each_device(on_device, specs)(state, batch)
+            if placement.replicas or self.passes or self.hosting:
+                specs = jax.tree.map(data_spec, loss.state), P(), P(DATA)
+                run = loss.on_each_device(
+                    on_device, P(DATA) if placement.replicas else specs, self._streaming
+                )
+                state, metrics, checks = run(state, batch)
+                return state, metrics | checks
             # The optimizer sees whole arrays, and the compiler partitions it.
             gradient = self._gathering_ahead(functools.partial(self._gradient, recipe))
             results = [data_spec(leaf) for leaf in self.gradients], P(), P(DATA)
@@ -201,7 +211,10 @@ class StepProgram(Program):
             return state, metrics | checks
 
         donated = (0,) if self.donates else ()
-        shardings = jax.tree.map(lambda shape: shape.sharding, self.stored_state), None
+        shardings = (
+            jax.tree.map(lambda x: self.target.for_result(x.sharding), self.stored_state),
+            None,
+        )
         step = jax.jit(train_step, donate_argnums=donated, out_shardings=shardings)
         return step.trace(self.stored_state, loss.batch)
 
@@ -220,6 +233,10 @@ class StepProgram(Program):
                 raise
             return None  # The optimizer does not work on arrays with shardings in their types.
         return found[0]
+
+    def _streaming(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        is_manual = self.loss.placement.data_parallel
+        return streaming_step(step, self.stored_state, is_manual) if self.hosting else step
 
     def _gathering_ahead(self, fun: Callable[..., Any]) -> Callable[..., Any]:
         """Plans from before this was done may have no room for it."""
@@ -257,15 +274,16 @@ class StepProgram(Program):
 
     @property
     def _update(self) -> Update:
-        settings = self.loss.settings
+        settings, is_taken_apart = self.loss.settings, bool(self.passes or self.hosting)
+        has_sums = self.microbatches > 1 or self._sync is not None or bool(self.hosting.gradients)
         return Update(
             self.loss.optimizer,
             settings,
             self.loss.frozen,
             weighted=self.objective.shapes.weight is not None,
-            averages=settings.takes_mean and (self.split.count > 1 or self._sync is not None),
-            leaf_by_leaf=self.storage is not None or self.passes > 0 or not settings.waits_for_norm,
-            is_taken_apart=self.passes > 0,
+            averages=settings.takes_mean and has_sums,
+            leaf_by_leaf=is_taken_apart or not settings.waits_for_norm,
+            is_taken_apart=is_taken_apart,
         )
 
     @property
@@ -275,7 +293,8 @@ class StepProgram(Program):
             return None
         trained = enumerate(self.loss.frozen.trained(self.loss.state.params))
         scattered = frozenset(at for at, leaf in trained if data_dimension(leaf) is not None)
-        if self.passes or self.scatters:  # Each gradient is reduced as it comes, in no bucket.
+        # Here each gradient is reduced as it comes, in no bucket.
+        if self.passes or self.scatters or self.hosting.gradients:
             return Sync((DATA,), None, scattered, dict(self.scatters), together=False)
         return Sync((DATA,), self.loss.settings.bucket_bytes, scattered)
 
@@ -283,7 +302,8 @@ class StepProgram(Program):
     def _adds_in_place(self) -> bool:
         """Whether each gradient goes to its sum, or its shard, as soon as it is made."""
         in_buckets = self._sync is not None and self._sync.bucket_bytes is not None
-        return not (self.passes or in_buckets) and (self.microbatches > 1 or bool(self.scatters))
+        is_summed = self.microbatches > 1 or bool(self.scatters or self.hosting.gradients)
+        return is_summed and not (self.passes or in_buckets)
 
     def _like_gradient(self, state: TrainState) -> list[Any]:
         leaves = self.loss.frozen.trained(state.params)
@@ -325,6 +345,7 @@ class StepProgram(Program):
             sync=self._sync,
             constrain=self._constrained,
             like_gradient=self._like_gradient,
+            on_host=self.hosting.gradients,
             adds_in_place=self._adds_in_place,
             is_marked=self.passes > 0,
         )

@@ -12,11 +12,12 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt._common.dtypes import sum_dtype
-from jaxckpt._common.shardings import named_sharding, spec_of
+from jaxckpt._common.shardings import is_on_host, named_sharding, spec_of
 from jaxckpt._common.trees import by_path, flatten, is_array, replaced
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss_scale import LossScale
 from jaxckpt._settings import StepSettings
+from jaxckpt._step.hosting import making, part_bytes
 from jaxckpt._step.makers import Makers
 from jaxckpt._step.moving import moved
 from jaxckpt._step.placement import DATA, Placement, data_dimension, one_replica
@@ -48,7 +49,7 @@ class Start:
         """Those of the state, where the optimizer's follows the parameters as they were given."""
         placement = self.placement
         if placement.mesh is None:
-            return jax.eval_shape(self.unplaced, *self.given)
+            return jax.eval_shape(self.unplaced, *jax.tree.map(_on_device, self.given))
         given = Placement(placement.mesh, data_parallel=False, replicas=False).state_shapes(
             self.given
         )
@@ -82,18 +83,23 @@ class Start:
         unmade = [at for at, leaf in enumerate(leaves) if leaf in self.makers]
         others = [at for at, leaf in enumerate(leaves) if leaf not in self.makers]
         arrays = moved([leaves[at] for at in others], [targets[at] for at in others], take=not copy)
-        made = self.makers.make([leaves[at] for at in unmade], [targets[at] for at in unmade], room)
+        size = part_bytes(shapes)
+        made = self.makers.make(
+            [leaves[at] for at in unmade], [targets[at] for at in unmade], room, size
+        )
         given = treedef.unflatten(replaced(replaced(leaves, others, arrays), unmade, made))
         if all(leaf.sharding is None for leaf in jax.tree.leaves(shapes)):
             return self._around(*given)
         # Under `jit`, each device makes its own part only.
-        start = self.unplaced if self.placement.replicas else self._all_but_given
-        shardings = jax.tree.map(lambda shape: shape.sharding, shapes)
+        start, rest = self.unplaced, shapes
+        if not self.placement.replicas:
+            start, rest = self._all_but_given, _without_given(shapes)
         with self.placement.context():
-            if self.placement.replicas:
-                return jax.jit(start, out_shardings=shardings)(*given)
-            rest = jax.jit(start, out_shardings=_without_given(shardings))(*given)
-        return rest.replace(params=given[0], key=given[1], model_state=given[2])
+            start = _with_auto_axes(making(start, rest, size, wanted), rest)
+            state = jax.jit(start, out_shardings=jax.tree.map(lambda x: x.sharding, rest))(*given)
+        if self.placement.replicas:
+            return state
+        return state.replace(params=given[0], key=given[1], model_state=given[2])
 
     def _one_state(self, params: Any, key: Any, model_state: Any) -> TrainState:
         params, key, model_state = jax.tree.map(_own, (params, key, model_state))
@@ -113,6 +119,13 @@ class Start:
 
     def _all_but_given(self, *given: Any) -> TrainState:
         return _without_given(self._around(*given))
+
+
+def _with_auto_axes(fun: Callable[..., TrainState], shapes: TrainState) -> Callable[..., Any]:
+    """Optimizers are not written for shardings in types."""
+    if not (axes := jax.sharding.get_abstract_mesh().explicit_axes):
+        return fun
+    return jax.sharding.auto_axes(fun, out_sharding=jax.tree.map(spec_of, shapes), axes=axes)
 
 
 def _without_given(state: TrainState) -> TrainState:
@@ -162,6 +175,10 @@ def _check(params: Any, key: Any, model_state: Any, placement: Placement) -> Non
         typed = is_array(key) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
         if not (key.ndim == 0 if typed else is_array(key) and key.dtype == np.uint32 and key.ndim):
             raise ConfigError(f"key: {key!r} is not one random key. Give jax.random.key(seed).")
+
+
+def _on_device(leaf: Any) -> Any:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_on_host(leaf) else leaf
 
 
 def _own(leaf: Any) -> jax.Array:

@@ -228,16 +228,17 @@ def _with_arrays(values: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
     return [x.of(a) if isinstance(x, Shard) else a for x, a in zip(values, arrays, strict=True)]
 
 
-def early_value(graph: Graph, value: int, args: Sequence[Any]) -> Any:
-    """`value` by itself, or None if it depends on a shard or on something that runs once."""
-    needed, nodes = {value}, []
-    for at, node in reversed(list(enumerate(graph.nodes))):
-        if needed.intersection(node.outputs):
-            needed.update(node.inputs)
-            nodes.append(at)
+def early_value(graph: Graph, value: int, args: Sequence[Any], gatherer: Gatherer | None) -> Any:
+    """`value` by itself, or None if it depends on something that runs once. If it depends on a
+    shard, that takes a forward pass of its own, and so a `gatherer`."""
     values = first_values(graph, args)
-    reads_shard = any(isinstance(values.get(each), Shard) for each in needed)
-    if reads_shard or any(runs_once(graph.nodes[at].eqn) for at in nodes):
+    nodes = graph.nodes_for([value], values)
+    needed = {value, *(operand for at in nodes for operand in graph.nodes[at].inputs)}
+    if any(runs_once(graph.nodes[at].eqn) for at in nodes):
         return None
-    run_nodes(graph, reversed(nodes), values, lambda at, operands: graph.nodes[at].bind(operands))
-    return values[value]
+    if not any(isinstance(values.get(each), Shard) for each in needed):
+        run_nodes(graph, nodes, values, graph.bind)
+        return values[value]
+    part = dataclasses.replace(graph, nodes=[graph.nodes[at] for at in nodes], outputs=(value,))
+    fixed = _with_arrays(args, jax.lax.stop_gradient(_arrays(args)))
+    return None if gatherer is None else gatherer.run(part, fixed)[0]

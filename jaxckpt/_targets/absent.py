@@ -10,6 +10,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from jax.sharding import NamedSharding
+
 from jaxckpt import _compat
 from jaxckpt._errors import ConfigError
 from jaxckpt._targets.hardware import HARDWARE
@@ -22,6 +24,13 @@ _NO_TPU_HERE = {
     "TPU_WORKER_ID": "0",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # Its lock guards chips, and there are none.
 }
+
+
+class OnAbsentHost(NamedSharding):
+    """An absent GPU lists no memories, so JAX drops a sharding's request for the host's without a
+    word. Its compiler takes that all the same, for arguments."""
+
+    memory_kind = "pinned_host"
 
 
 def prepare(platform: str) -> None:

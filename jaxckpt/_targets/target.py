@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxckpt import _compat
+from jaxckpt._common.shardings import LONE_AXIS
 from jaxckpt._errors import ConfigError, did_you_mean
 from jaxckpt._strategies import GradSyncStrategy, to_member
 from jaxckpt._targets import absent
@@ -36,10 +37,17 @@ class Target:
         """Whether arrays are on it unless they are put elsewhere."""
         return self.present and self.hardware.platform == jax.default_backend()
 
-    @property
-    def takes_host_arguments(self) -> bool:
-        """An absent GPU does not: a request for them is dropped without a word."""
-        return self.present or self.hardware.platform == "tpu"
+    def on_host(self, sharding: Any) -> Any:
+        """The same layout in host memory. Only on a mesh does a shape's type say that."""
+        sharding = sharding or jax.NamedSharding(self.one_device_mesh, jax.P())
+        if self.hardware.platform == "gpu" and not self.present:
+            return absent.OnAbsentHost(sharding.mesh, sharding.spec)
+        return sharding.with_memory_kind("pinned_host")
+
+    def for_result(self, sharding: Any) -> Any:
+        """`sharding`, for `out_shardings`. On an absent GPU, a result's type says where it goes."""
+        is_ours = isinstance(sharding, absent.OnAbsentHost)
+        return jax.NamedSharding(sharding.mesh, sharding.spec) if is_ours else sharding
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -93,7 +101,7 @@ class Target:
 
     @property
     def one_device_mesh(self) -> Mesh:
-        return Mesh(np.array(self.devices[:1]), "device")
+        return Mesh(np.array(self.devices[:1]), LONE_AXIS)
 
     def mesh_like(self, mesh: Mesh | None) -> Mesh | None:
         """`mesh` on this target's devices. With none, one device, unless it is the default."""

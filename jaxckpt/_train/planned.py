@@ -23,16 +23,12 @@ from jaxckpt._verify.comparison import Comparison, comparison_of
 class Planned:
     """Each part is made when it is first asked for."""
 
-    def __init__(
-        self, program: StepProgram, resident_bytes: int, saved: PlanFile | None, places_state: bool
-    ) -> None:
+    def __init__(self, program: StepProgram, resident_bytes: int, saved: PlanFile | None) -> None:
         self._placement = program.loss.placement
         with self._placement.context():
             self._decision = plan_step(program, resident_bytes, saved)
         self._choice = self._decision.choice
         self._program = cast(StepProgram, self._decision.problem.program_for(self._choice.variants))
-        asked, given = (jax.tree.leaves(each.loss.state) for each in (self._program, program))
-        self._places_state = places_state or asked != given
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -72,24 +68,38 @@ class Planned:
         return budget - self._program.fixed_bytes
 
     def is_elsewhere(self, state: TrainState) -> bool:
-        """Whether the planner placed the state, and a leaf of this one is not where it said."""
-        if not self._places_state:
-            return False
+        """Whether a leaf is not where the compiled step wants it."""
         return not all(map(is_in_place, *map(jax.tree.leaves, (state, self._program.stored_state))))
 
-    def put(self, state: TrainState) -> TrainState:
-        """`state` in its place. It is used up if the step would use it up."""
+    def move_and_run(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        """Moving uses the state up, so all that may fail comes first."""
+        program, compiled = self._program, self.compiled
+        batch = self._placed(batch)
         leaves, treedef = flatten(state)
-        shapes = jax.tree.leaves(self._program.stored_state)
-        return treedef.unflatten(moved(leaves, shapes, take=self._program.donates))
+        leaves = moved(leaves, jax.tree.leaves(program.stored_state), take=program.donates)
+        return compiled(treedef.unflatten(leaves), batch)
 
     def run(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        program = self._program
-        if self._placement.data_parallel:
-            batch = jax.device_put(batch, jax.tree.map(lambda x: x.sharding, program.loss.batch))
-        if program.storage is not None:  # It moves once, and then stays.
-            state = program.storage.put(state)
-        return self.compiled(state, batch)
+        return self.compiled(state, self._placed(batch) if self._placement.data_parallel else batch)
+
+    def _placed(self, batch: Any) -> Any:
+        return jax.device_put(batch, jax.tree.map(lambda x: x.sharding, self._program.loss.batch))
+
+
+def check_runnable(state: TrainState, batch: Any) -> None:
+    check_usable(state)
+    for path, leaf in (by_path(state, "state") | by_path(batch, "batch")).items():
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            raise ConfigError(
+                f"train_step: {path} is only a shape. Give the step arrays, or give the shapes to "
+                "step.plan."
+            ) from None
+        if (
+            isinstance(leaf, jax.Array)
+            and not isinstance(leaf, jax.core.Tracer)
+            and leaf.is_deleted()
+        ):
+            raise JaxckptError(f"train_step: {path} has been deleted. Load it again.") from None
 
 
 def check_usable(state: TrainState) -> None:

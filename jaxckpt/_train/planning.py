@@ -14,9 +14,9 @@ from jaxckpt._search.blame import built, despite_faults
 from jaxckpt._search.candidates import alternatives
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.fit import Decision
-from jaxckpt._search.lever import Option, Recipe
+from jaxckpt._search.lever import Option
 from jaxckpt._search.plan_files import Identity, PlanFile
-from jaxckpt._search.problem import Problem, Variants
+from jaxckpt._search.problem import Problem
 from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Choice, Variant
 from jaxckpt._settings import Thresholds
@@ -24,15 +24,15 @@ from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.program import StepProgram
 from jaxckpt._variants.early_update import EarlyUpdate
 from jaxckpt._variants.microbatches import Microbatches
-from jaxckpt._variants.offloaded_optimizer import OffloadedOptimizer
 from jaxckpt._variants.scheduler import LeanSchedule
 from jaxckpt._variants.sharding import Sharding
+from jaxckpt._variants.streaming import Streaming
 
 VARIANTS: list[type[Variant[Any]]] = [
     Sharding,
     Microbatches,
     EarlyUpdate,
-    OffloadedOptimizer,
+    Streaming,
     LeanSchedule,
 ]
 
@@ -54,8 +54,9 @@ def plan_step(program: StepProgram, resident_bytes: int, saved: PlanFile | None)
     if saved is not None:
         return _as_saved(problem, program, saved)
     if settings.memory.max_memory_usage is not None or settings.microbatches is None:
-        return _with_free_update(fit_or_refuse(problem))
-    return _by_thresholds(problem, settings.thresholds)
+        decision = fit_or_refuse(problem)
+        return _no_more_than_plain(decision) if decision.choice == problem.plain else decision
+    return _no_more_than_plain(_by_thresholds(problem, settings.thresholds))
 
 
 def _by_thresholds(problem: Problem, thresholds: Thresholds | None) -> Decision:
@@ -67,36 +68,32 @@ def _by_thresholds(problem: Problem, thresholds: Thresholds | None) -> Decision:
         if thresholds is not None and profile.closure is None:
             search = UncheckedSearch(profile, problem.program.target, problem.levers)
             option = search.by_thresholds(thresholds)
-        candidate = problem.candidate(option, problem.given + _free_update(problem, option.recipe))
+        candidate = problem.candidate(option, problem.given)
         built(candidate.choice, compiler.lower)
         return Decision(candidate.choice, problem.overhead(candidate), None, problem, compiler)
 
     return despite_faults(attempt, problem.plain, problem.graph_for)
 
 
-def _with_free_update(decision: Decision) -> Decision:
-    """Where the plain program fits, the same operations in that order, if it needs less."""
-    problem, compiler = decision.problem, decision.compiler
+def _no_more_than_plain(decision: Decision) -> Decision:
+    """Where nothing waits for the whole gradient, an update during the backward pass costs no time.
+    Whether it needs less, or even whether the recipe does, only the compiler can say."""
+    problem, compiler, recipe = decision.problem, decision.compiler, decision.choice.recipe
+    settings = cast(StepProgram, problem.program).loss.settings
+    # Buckets are exchanged while the backward pass goes on, and the user has asked for that.
+    if settings.waits_for_norm or settings.bucket_bytes is not None:
+        return decision
 
     def attempt() -> Decision:
-        early = Choice(variants=problem.given + _free_update(problem, ()))
-        leaner = min(problem.plain, early, key=lambda choice: compiler.measure(choice).peak)
-        return decision._replace(choice=leaner)
+        found = cast(list[EarlyUpdate], alternatives(problem, EarlyUpdate))
+        early = [(*problem.given, x) for x in found if x.passes == 1 and x.suits(recipe)]
+        ways = [decision, *(decision._replace(choice=Choice(recipe, each)) for each in early)]
+        ways += [decision._replace(choice=problem.plain, overhead=0.0)] * bool(recipe)
+        return (
+            min(ways, key=lambda way: compiler.measure(way.choice).peak) if ways[1:] else decision
+        )
 
-    if decision.choice != problem.plain:
-        return decision
     return despite_faults(attempt, problem.plain, problem.graph_for)
-
-
-def _free_update(problem: Problem, recipe: Recipe) -> Variants:
-    """Where nothing waits for the whole gradient, the update in the backward pass costs no time.
-    Left to itself, a compiler may keep gradients until the norm that is reported has read them."""
-    program = cast(StepProgram, problem.program)
-    # Buckets are exchanged while the backward pass goes on, and the user has asked for that.
-    if program.loss.settings.waits_for_norm or program.loss.settings.bucket_bytes is not None:
-        return ()
-    found = cast(list[EarlyUpdate], alternatives(problem, EarlyUpdate))
-    return tuple(each for each in found if each.passes == 1 and each.suits(recipe))
 
 
 def _as_saved(problem: Problem, program: StepProgram, saved: PlanFile) -> Decision:

@@ -9,7 +9,7 @@ import jax
 import optax
 from jax.sharding import Mesh
 
-from jaxckpt._common.shardings import device_bytes, partitioned_devices
+from jaxckpt._common.shardings import device_bytes, is_on_host, partitioned_devices
 from jaxckpt._common.trees import (
     Skeleton,
     flatten,
@@ -25,6 +25,7 @@ from jaxckpt._plan import Plan
 from jaxckpt._search.plan_files import read_plan
 from jaxckpt._settings import StepSettings
 from jaxckpt._snapshots.store import GradientCheckpointer
+from jaxckpt._step.hosting import Hosting
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.makers import Makers, is_function
 from jaxckpt._step.placement import Placement, check_mesh
@@ -34,7 +35,7 @@ from jaxckpt._step.start import Start
 from jaxckpt._step.state import TrainState, check_arrays
 from jaxckpt._step.update import GRADIENT, UPDATES, Metrics
 from jaxckpt._targets.target import Target, find_target
-from jaxckpt._train.planned import Planned, check_usable
+from jaxckpt._train.planned import Planned, check_runnable, check_usable
 from jaxckpt._train.recording import Recorder
 from jaxckpt._update import with_extra_args
 
@@ -76,7 +77,7 @@ class TrainStep:
             find_target(target)
         self._planned: dict[object, Planned] = {}
         self._recent: dict[object, Planned] = {}
-        self._home: StepLoss | None = None  # As `init` planned it, if that was given a batch.
+        self._home: TrainState | None = None  # Shapes, if `init` planned with a batch.
         self._faults = Faults("train_step")
         self._recorder = None if config.snapshots is None else Recorder(config)
 
@@ -145,14 +146,13 @@ class TrainStep:
         if batch is None:
             abstract = start.is_abstract or is_absent
             return start.shapes if abstract else start.made(start.shapes, copy, room=None)
-        taken = [x for x in jax.tree.leaves(given) if isinstance(x, jax.Array) and not copy]
         program = self._program(start.shapes, batch, start.movable())
-        planned = Planned(program, device_bytes(taken), self._saved, places_state=True)
-        self._home, self._recent = planned.program.loss, {}
-        self._planned[_key(self._home.state, self._home.batch)] = planned
+        planned = Planned(program, 0 if copy else _resident(given), self._saved)
+        self._home, self._recent = planned.program.stored_state, {}
+        self._planned[_key(planned.program.loss)] = planned
         if start.is_abstract or not program.target.present:
-            return planned.program.stored_state
-        return start.made(planned.program.stored_state, copy, planned.spare_bytes)
+            return self._home
+        return start.made(self._home, copy, planned.spare_bytes)
 
     def model(self, state: TrainState) -> Any:
         """What `init` was given as `params`, with the arrays of `state`, which it shares.
@@ -250,7 +250,8 @@ class TrainStep:
                 "`target` out."
             )
         planned = self._recent[kind] = self._plan_for(state, batch)
-        return planned.run(planned.put(state) if planned.is_elsewhere(state) else state, batch)
+        check_runnable(state, batch)
+        return (planned.move_and_run if planned.is_elsewhere(state) else planned.run)(state, batch)
 
     def plan(self, state: TrainState, batch: Any) -> Plan:
         """The plan of the whole step, optimizer included. Arguments may be shapes.
@@ -311,12 +312,25 @@ class TrainStep:
                 "step.init, or keep your own state and step, and use jaxckpt.plan on the loss."
             )
         # Whichever way it lies now, a state like that of `init` goes where `init` planned it.
-        is_home = self._home is not None and _types(state) == _types(self._home.state)
-        program = self._program(self._home.state if self._home and is_home else state, batch)
-        if (key := _key(program.loss.state, program.loss.batch)) not in self._planned:
-            arrays = [x for x in jax.tree.leaves((state, batch)) if isinstance(x, jax.Array)]
-            self._planned[key] = Planned(program, device_bytes(arrays), self._saved, is_home)
+        is_home = self._home is not None and _types(state) == _types(self._home)
+        program = self._program(self._home if self._home and is_home else state, batch)
+        if (key := _key(program.loss)) not in self._planned:
+            try:
+                self._planned[key] = Planned(program, _resident((state, batch)), self._saved)
+            except (AttributeError, TypeError, ValueError):
+                self._check_optimizer_state(program.loss.state)
+                raise
         return self._planned[key]
+
+    def _check_optimizer_state(self, state: TrainState) -> None:
+        params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state.params)
+        if structure_of(jax.eval_shape(self._optimizer.init, params)) != structure_of(
+            state.opt_state
+        ):
+            raise ConfigError(
+                "train_step: state.opt_state is not that of this step's optimizer. To go on with "
+                "the same weights, use step.init(state.params)."
+            )
 
     def _program(
         self, state: TrainState, batch: Any, movable: frozenset[int] = frozenset()
@@ -341,12 +355,19 @@ class TrainStep:
             memory=self._settings.memory,
             devices=partitioned_devices(placement.mesh) // placement.devices,
             loss=loss,
+            hosting=Hosting.as_in(state),
         )
 
 
-def _key(state: TrainState, batch: Any) -> object:
-    leaves, treedef = flatten((state, batch))
+def _key(loss: StepLoss) -> object:
+    leaves, treedef = flatten((loss.state, loss.batch))
     return (treedef, *leaves)
+
+
+def _resident(tree: Any) -> int:
+    """What one device holds of it already."""
+    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
+    return device_bytes([x for x in arrays if not is_on_host(x)])
 
 
 def _types(state: TrainState) -> object:

@@ -42,7 +42,7 @@ class EarlyUpdate(Variant[StepProgram]):
         return [cls(schedule.passes, round(schedule.held_share, 3))]
 
     def goes_with(self, other: Variant[Any]) -> bool:
-        return not (isinstance(other, Microbatches) or other.puts_on_host)
+        return not isinstance(other, Microbatches)
 
     def suits(self, recipe: Recipe) -> bool:
         """A scan that is split in two works on copies of its stacks."""

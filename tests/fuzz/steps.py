@@ -16,7 +16,8 @@ import jaxckpt
 from jaxckpt._targets.hardware import Hardware
 from jaxckpt._variants.early_update import EarlyUpdate
 from jaxckpt._variants.sharding import Sharding
-from tests.forced import forcing, plain_training
+from jaxckpt._variants.streaming import Streaming
+from tests.forced import forcing, plain_training, with_a_host
 
 ROWS = 24
 _rate = optax.cosine_decay_schedule(0.05, 10)
@@ -210,7 +211,10 @@ def run_job(seed):
     kinds = rng.choice(
         [[Sharding, EarlyUpdate], [Sharding, EarlyUpdate], [Sharding], [EarlyUpdate]]
     )
+    # Drawn apart, so that each seed keeps its model.
+    kinds += [Streaming] * (random.Random(-seed).random() < 0.6)
     with (
+        with_a_host(),
         jax.enable_x64(not job.is_narrow),
         mock.patch.object(Hardware, "overlaps_exchanges", rng.random() < 0.7),
         forcing(kinds, rng.choice, rng.choice) as choices,

@@ -1,0 +1,76 @@
+"""Computing lazy values in one loop over their rows, and writing each part to its place."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters.ad import zeros_like_aval
+
+from jaxckpt._ir.axes import Partial
+from jaxckpt._slicing.combining import COMBINING
+from jaxckpt._slicing.window import Window
+from jaxckpt._streaming.values import Deferred, Delay, Lazy, Reader, to_host
+
+_SUM: Any = COMBINING[Partial.SUM]
+
+
+class Wanted(NamedTuple):
+    value: Lazy
+    on_host: bool = False
+    old: Any = None  # An array, in that memory, that it is to overwrite.
+
+
+def computed(wanted: Sequence[Wanted], part_bytes: int | None, delay: Delay) -> list[Any]:
+    """The arrays. Values that are made from the same ones of the host's share each fetch."""
+    units = math.gcd(*(each.value.units for each in wanted))
+    largest = max(x.nbytes for each in wanted for x in (each.value, *each.value.sources))
+    if units == 1 or part_bytes is None or largest <= part_bytes:
+        reader = Reader(None, delay)
+        arrays = [reader.read(each.value) for each in wanted]
+        return [to_host(x) if each.on_host else x for x, each in zip(arrays, wanted, strict=True)]
+    # A power of two keeps the parts in line with the tiles in which a device stores rows.
+    size = 2 ** int(math.log2(max(units * part_bytes // largest, 1)))
+    count, rest = divmod(units, size)
+
+    def add(window: Window, buffers: list[Any]) -> list[Any]:
+        pairs = list(zip(wanted, buffers, strict=True))
+        reader = Reader(window, lambda x: x, {id(each.old): buffer for each, buffer in pairs})
+        parts = [reader.read(each.value) for each in wanted]
+        parts = jax.lax.optimization_barrier(parts)  # All reading is over before any writing.
+        return [_written(*pair, part, window) for pair, part in zip(pairs, parts, strict=True)]
+
+    first = [_empty(each) if each.old is None else delay(each.old) for each in wanted]
+    arrays = jax.lax.fori_loop(
+        0, count, lambda at, x: add(Window(at * size, size, units, 1), x), first
+    )
+    if rest:
+        arrays = add(Window(jnp.int32(count * size), rest, units, 1), arrays)
+    return [
+        _SUM.finish(array, each.value.aval) if _dim(each) is Partial.SUM else array
+        for array, each in zip(arrays, wanted, strict=True)
+    ]
+
+
+def _dim(wanted: Wanted) -> Any:
+    """Along which dimension its parts lie, or how else they combine."""
+    value = wanted.value
+    mapping = value.call.mapping if isinstance(value, Deferred) else None
+    return mapping.outputs[value.position] if mapping and isinstance(value, Deferred) else 0
+
+
+def _empty(wanted: Wanted) -> Any:
+    """On the host, the compiler only allocates it, so every row must be written."""
+    if _dim(wanted) is Partial.SUM:
+        return _SUM.running.empty(wanted.value.aval)
+    zeros = zeros_like_aval(wanted.value.aval)
+    return to_host(zeros) if wanted.on_host else zeros
+
+
+def _written(wanted: Wanted, buffer: Any, part: Any, window: Window) -> Any:
+    if (dim := _dim(wanted)) is Partial.SUM:
+        return _SUM.running.add(buffer, part)
+    start = window.start * (buffer.shape[dim] // window.length)
+    part = to_host(part) if wanted.on_host else part
+    return jax.lax.dynamic_update_slice_in_dim(buffer, part, start, dim)
