@@ -89,11 +89,15 @@ class Combiner:
         return grads, Loss(value, weight, metrics, changed)
 
     def _no_gradient(self, state: TrainState) -> list[jax.Array]:
-        return self._placed(empty_sums(self.like_gradient(state)))
+        """Outside a loop, zeros need no place: the first sum is written where it belongs."""
+        zeros = empty_sums(self.like_gradient(state))
+        return self._placed(zeros) if self.split.count > 1 else self.constrain(zeros)
 
     def _placed(self, sums: list[jax.Array]) -> list[jax.Array]:
-        pairs = enumerate(self.constrain(sums))
-        return [sum_on_host(total) if at in self.on_host else total for at, total in pairs]
+        pairs = enumerate(zip(sums, self.constrain(sums), strict=True))
+        return [
+            sum_on_host(total) if at in self.on_host else placed for at, (total, placed) in pairs
+        ]
 
     def _alone(self, state: TrainState, batch: Any, key: jax.Array | None) -> tuple[Any, Loss]:
         """One microbatch and nothing to reduce: its gradient needs no accumulator."""

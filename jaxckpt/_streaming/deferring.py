@@ -117,8 +117,11 @@ def _results(
         if not isinstance(x, Lazy)
     )
     holds = any(x.holds for x in lazy) or any(_SHRINKS * x.size > avals[0].size for x in arrays)
-    sources, call = frozenset().union(*(x.sources for x in lazy)), Call(node, operands, mapping)
-    return [
-        Deferred(aval=aval, units=units, sources=sources, holds=holds, call=call, position=at)
-        for at, aval in enumerate(avals)
-    ]
+    shared: dict[str, Any] = {
+        "units": units,
+        "widest": max(*map(nbytes, avals), 0, *(x.widest for x in lazy)),
+        "sources": frozenset().union(*(x.sources for x in lazy)),
+        "holds": holds,
+        "call": Call(node, operands, mapping),
+    }
+    return [Deferred(aval=aval, position=at, **shared) for at, aval in enumerate(avals)]

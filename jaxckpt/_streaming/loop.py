@@ -25,7 +25,7 @@ class Wanted(NamedTuple):
 def computed(wanted: Sequence[Wanted], part_bytes: int | None, delay: Delay) -> list[Any]:
     """The arrays. Values that are made from the same ones of the host's share each fetch."""
     units = math.gcd(*(each.value.units for each in wanted))
-    largest = max(x.nbytes for each in wanted for x in (each.value, *each.value.sources))
+    largest = max(each.value.widest for each in wanted)
     if units == 1 or part_bytes is None or largest <= part_bytes:
         reader = Reader(None, delay)
         arrays = [reader.read(each.value) for each in wanted]
@@ -61,11 +61,14 @@ def _dim(wanted: Wanted) -> Any:
 
 
 def _empty(wanted: Wanted) -> Any:
-    """On the host, the compiler only allocates it, so every row must be written."""
+    aval = wanted.value.aval
     if _dim(wanted) is Partial.SUM:
-        return _SUM.running.empty(wanted.value.aval)
-    zeros = zeros_like_aval(wanted.value.aval)
-    return to_host(zeros) if wanted.on_host else zeros
+        return _SUM.running.empty(aval)
+    if not wanted.on_host:
+        return zeros_like_aval(aval)
+    # Zeros would be merged with any of the device's, and then stay there.
+    sharding = aval.sharding if any(aval.sharding.spec) else None
+    return to_host(jax.lax.empty(aval.shape, aval.dtype, out_sharding=sharding))
 
 
 def _written(wanted: Wanted, buffer: Any, part: Any, window: Window) -> Any:

@@ -5,6 +5,7 @@ its scan. A result for the host is written where it is made. Nothing here knows 
 optimizer: `deferring.py` goes by operations and sizes alone.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -67,7 +68,7 @@ def streamed(
         jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*types)
         graph, whole = drop_unused(opened_graph(jaxpr)), set(indivisible)
         given = [
-            _parked(x, graph.avals[value], divisible=at not in whole) if _is_on_host(x) else x
+            Parked.of(x, graph.avals[value], is_divisible=at not in whole) if _is_on_host(x) else x
             for at, (x, value) in enumerate(zip(leaves, graph.inputs, strict=True))
         ]
         hosted = [
@@ -83,12 +84,6 @@ def streamed(
 
 def _is_on_host(array: Any) -> bool:
     return jax.typeof(array).memory_space == jax.memory.Space.Host
-
-
-def _parked(array: Any, aval: Any, divisible: bool = True, is_scratch: bool = False) -> Parked:
-    divisible = divisible and aval.ndim > 0 and not any(aval.sharding.spec[:1])
-    units = aval.shape[0] if divisible else 1
-    return Parked(array=array, aval=aval, units=max(units, 1), is_scratch=is_scratch)
 
 
 def _array_of(value: Any) -> Any:
@@ -151,7 +146,7 @@ class _Run:
             total = self._placed(
                 operands[0], graph.avals[node.outputs[0]], places[0]._replace(on_host=True)
             )
-            return [_parked(total.array, total.aval, total.units > 1, is_scratch=True)]
+            return [dataclasses.replace(total, is_scratch=True)]
         if node.name == "optimization_barrier":
             return self._barrier(node, operands, places)
         if isinstance(node.flow, Scan) and self._streams(node, operands, places):
@@ -208,7 +203,7 @@ class _Run:
             self._compute(value, place)
             return value.stored
         return (
-            value if isinstance(value, Parked) else _parked(to_host(self._on_device(value)), aval)
+            value if isinstance(value, Parked) else Parked.of(to_host(self._on_device(value)), aval)
         )
 
     def _compute(self, value: Deferred, place: Place) -> None:
@@ -221,7 +216,7 @@ class _Run:
         size = self._sizes.part_bytes if all(to.is_divisible for to in group.values()) else None
         arrays = computed(wanted, size, self._after_reads)
         for (each, to), array in zip(group.items(), arrays, strict=True):
-            each.stored = _parked(array, each.aval, each.units > 1) if to.on_host else array
+            each.stored = Parked.of(array, each.aval, each.units > 1) if to.on_host else array
             self._waiting.pop(each, None)
 
     def _reading(
@@ -234,12 +229,13 @@ class _Run:
 
     def _old(self, value: Deferred, place: Place) -> Any:
         """The array that it is to overwrite, if any."""
-        sums = [x for x in value.sources if x.is_scratch and x.aval == value.aval and place.on_host]
-        old = next(iter(sums), None) if place.replaces is None else self._args[place.replaces]
-        if old is None or isinstance(old, Parked) != place.on_host:
-            return None
-        array = _array_of(old)
-        return array if (array.shape, array.dtype) == (value.aval.shape, value.aval.dtype) else None
+        olds: list[Any] = [x for x in value.sources if x.is_scratch]
+        olds = olds if place.replaces is None else [self._args[place.replaces]]
+        arrays = (_array_of(old) for old in olds if isinstance(old, Parked) == place.on_host)
+        wanted = value.aval.shape, value.aval.dtype
+        return next(
+            (x for x in arrays if not isinstance(x, Lazy) and (x.shape, x.dtype) == wanted), None
+        )
 
     # Operations that can work on the host's arrays themselves.
 
@@ -294,10 +290,11 @@ class _Run:
         (consts, carry, xs), (fixed, _, rows) = flow.split(operands), flow.split(body.inputs)
         consts = self._constants(body, dict(zip(fixed, consts, strict=True)))
         stays = [
-            isinstance(x, Parked) and (x.is_scratch or place.on_host)
+            (isinstance(x, Lazy) and place.on_host) or (isinstance(x, Parked) and x.is_scratch)
             for x, place in zip(carry, places, strict=False)
         ]
-        carry = [x if stay else self._on_device(x) for x, stay in zip(carry, stays, strict=True)]
+        pairs = zip(carry, node.outputs, stays, strict=False)
+        carry = [self._placed(x, self._graph.avals[value], Place(stay)) for x, value, stay in pairs]
         inside = [Place(stay, len(consts) + at if stay else None) for at, stay in enumerate(stays)]
         inside += [Place(place.on_host) for place in places[len(carry) :]]
         stacks = _Stacks(body, dict(zip(rows, xs, strict=True)), flow, self._on_device)
@@ -313,7 +310,7 @@ class _Run:
         last, ys = flow.scan(trip, start, (jnp.arange(flow.trips), stacks.on_device), flow.trips)
         self._has_fetched(node, operands, [*last[: len(carry)], *ys])
         stacked = zip(ys, node.outputs[len(carry) :], inside[len(carry) :], strict=True)
-        ys = [_parked(y, self._graph.avals[v]) if to.on_host else y for y, v, to in stacked]
+        ys = [Parked.of(y, self._graph.avals[v]) if to.on_host else y for y, v, to in stacked]
         return [*map(_like, carry, last), *ys]
 
     def _constants(self, body: Graph, consts: dict[int, Any]) -> list[Any]:
@@ -363,9 +360,7 @@ class _Stacks:
 
 def _like(value: Any, array: Any) -> Any:
     """`array`, as a later version of `value`."""
-    if not isinstance(value, Parked):
-        return array
-    return Parked(array=array, aval=value.aval, units=value.units, is_scratch=value.is_scratch)
+    return dataclasses.replace(value, array=array) if isinstance(value, Parked) else array
 
 
 def _is_traced_on_device(value: Any) -> bool:

@@ -25,20 +25,16 @@ def traffic_of(closed: Any) -> Traffic:
 
 def _within(jaxpr: Any) -> Traffic:
     eqns = _compat.open_jaxpr(jaxpr)[0].eqns
-    # A constant that goes to the host only makes room there, for a loop to fill.
-    constants = {id(eqn.outvars[0]) for eqn in eqns if eqn.primitive.name == "broadcast_in_dim"}
-    return _total([_of_equation(eqn, constants) for eqn in eqns])
+    # An empty array that goes to the host only makes room there.
+    empty = {id(eqn.outvars[0]) for eqn in eqns if eqn.primitive.name == "empty"}
+    return _total([_of_equation(eqn, empty) for eqn in eqns])
 
 
-def _of_equation(eqn: Any, constants: set[int]) -> Traffic:
+def _of_equation(eqn: Any, empty: set[int]) -> Traffic:
     if eqn.primitive.name == "device_put":
         pairs = zip(eqn.invars, eqn.outvars, strict=True)
         return _total(
-            [
-                _moved(before.aval, after.aval)
-                for before, after in pairs
-                if id(before) not in constants
-            ]
+            [_moved(before.aval, after.aval) for before, after in pairs if id(before) not in empty]
         )
     flow, inner = control_flow(eqn), list(map(_within, _compat.inner_jaxprs(eqn)))
     return max(inner, key=sum) if isinstance(flow, Cond) else _total(inner, flow.trips)

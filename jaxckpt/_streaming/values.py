@@ -34,6 +34,7 @@ def to_device(array: Any) -> Any:
 class Lazy:
     aval: Any  # Its type on the device.
     units: int  # Into how many equal runs its rows can be cut. With 1, it is only read whole.
+    widest: int  # The bytes of the largest value that it is made from, or its own.
     sources: frozenset["Parked"] = frozenset()  # What reading it fetches.
     holds: bool = False  # Until it is computed, it keeps an array of its size on the device.
 
@@ -54,6 +55,13 @@ class Parked(Lazy):
 
     def __post_init__(self) -> None:
         self.sources = frozenset([self])
+
+    @classmethod
+    def of(cls, array: Any, aval: Any, is_divisible: bool = True) -> "Parked":
+        """Rows that the compiler spreads over devices are never divisible."""
+        is_divisible = is_divisible and aval.ndim > 0 and not any(aval.sharding.spec[:1])
+        units = max(aval.shape[0], 1) if is_divisible else 1
+        return cls(array=array, aval=aval, units=units, widest=nbytes(aval))
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -79,8 +87,16 @@ class Rows(Lazy):
         if source.units != rows or (*leading, *row) != aval.shape or math.prod(leading) != count:
             return None
         units = leading[0] if leading else 1
-        shared = {"sources": source.sources, "holds": source.holds}
-        return cls(aval=aval, units=units, source=source, first=first, count=count, **shared)
+        return cls(
+            aval=aval,
+            units=units,
+            widest=source.widest * count // rows,
+            sources=source.sources,
+            holds=source.holds,
+            source=source,
+            first=first,
+            count=count,
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -12,10 +12,11 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxckpt._common.shardings import device_bytes
+from jaxckpt._common.shardings import device_bytes, spec_of
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._search.variant import Stage, Variant
 from jaxckpt._step.hosting import Hosting, part_bytes
+from jaxckpt._step.placement import data_spec
 from jaxckpt._step.program import StepProgram
 from jaxckpt._step.state import positions_of
 from jaxckpt._variants.early_update import EarlyUpdate
@@ -52,6 +53,9 @@ class Streaming(Variant[StepProgram]):
             found = (at for at in positions if leaves[at].shape and 2 * sizes[at] >= least)
             return sorted(found, key=lambda at: -sizes[at])
 
+        def own_spec(leaf: Any) -> Any:
+            return data_spec(leaf) if loss.placement.synchronizes else jax.P()
+
         def movable(positions: Iterable[int]) -> list[int]:
             return large(loss.movable.intersection(positions) - program.hosting.state)
 
@@ -69,7 +73,8 @@ class Streaming(Variant[StepProgram]):
         first = moments + movable(frozen)
         trained = movable(set(params) - set(frozen))
         gradient_of = {leaf: at for at, leaf in enumerate(loss.frozen.trained(params))}
-        summed = large(gradient_of)
+        # The sums on the host are not partitioned by the compiler.
+        summed = large(at for at in gradient_of if spec_of(leaves[at]) == own_spec(leaves[at]))
         ways = [
             (state, [])
             for state in (*steps(moments), *(moments + x for x in steps(movable(frozen))))

@@ -23,6 +23,10 @@ ROWS = 24
 _rate = optax.cosine_decay_schedule(0.05, 10)
 
 
+def _in_bfloat16(x):
+    return x.astype(jnp.bfloat16) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
 def _matrices(params):
     return jax.tree.map(lambda x: x.ndim > 1, params)
 
@@ -194,6 +198,8 @@ class Job:
             params,
             self.frozen(params),
         )
+        if self.is_narrow:
+            params, batch = jax.tree.map(_in_bfloat16, (params, batch))
         return self.loss(params, batch, model_state).value
 
     def make_mesh(self):
