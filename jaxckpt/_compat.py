@@ -1,6 +1,7 @@
 """Every difference between the JAX releases that jaxckpt runs on."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -116,6 +117,21 @@ def has_tpu_chips() -> bool:
     from jax._src.hardware_utils import num_available_tpu_chips_and_device_id
 
     return num_available_tpu_chips_and_device_id()[0] > 0
+
+
+@contextlib.contextmanager
+def portable_tpu_kernels() -> Iterator[None]:
+    """Pallas kernels are written in the version of Mosaic that JAX exports, which a libtpu as old
+    as this release reads too. JAX can tell that it must only from a TPU that is present."""
+    from jax._src import tpu_custom_call
+
+    hooks = vars(tpu_custom_call)
+    before = hooks.get("ir_version_override")  # 0.10 has none, and goes by the compiler's date.
+    hooks["ir_version_override"] = before or (lambda: hooks["_FWD_COMPAT_VERSION"])
+    try:
+        yield
+    finally:
+        hooks["ir_version_override"] = before
 
 
 def cuda_compiler_is_registered() -> bool:

@@ -169,6 +169,7 @@ class MemoryOptimizationConfig(_Checked):
     enable_lifetime_optimization: bool = _field(True, to_flag)
     enable_memory_pooling: bool = _field(True, to_flag)
     pool_frequency_threshold: int = _field(5, to_count)
+    max_host_memory: int | str | None = _field(None, _optional(to_bytes))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,17 +23,28 @@ def test_running_out_of_memory():
 
 
 @pytest.mark.parametrize(
-    ("text", "size"),
+    ("text", "refusal"),
     [
-        ("the total memory required for HLO temporaries (1.50G) exceeds", 3 * 2**29),
-        ("    HLO temp         12.00M (99.9% utilization)", 12 * 2**20),
-        ("Out of memory while trying to allocate 2.00 GiB.", 2**31),
-        ("Out of memory.", 0),
+        ("RESOURCE_EXHAUSTED: for HLO temporaries (1.50G) exceeds", ("hbm", 3 * 2**29)),
+        ("RESOURCE_EXHAUSTED: in memory space hbm. Used 2.00G of 1.00G hbm.", ("hbm", 2**31)),
+        ("RESOURCE_EXHAUSTED: in memory space host. Used 2.00G of 1.00G host.", ("host", 2**31)),
+        ("RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem while", ("vmem", 0)),
+        ("RESOURCE_EXHAUSTED: E1001: CompileTimeScopedVmemOom:", ("vmem", 0)),
+        ("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2.00 GiB.", ("hbm", 0)),
+        ("INTERNAL: Autotuning failed for HLO: dot with error: Out of memory", ("hbm", 0)),
+        ("NOT_FOUND: All configs failed during profiling.\n  Out of memory while", ("hbm", 0)),
     ],
 )
-def test_the_size_in_an_accelerators_refusal(text, size):
-    """These need those compilers to provoke, which `on_target.py` does."""
-    assert error_text.bytes_asked_for(RuntimeError(text)) == size
+def test_an_accelerators_refusal(text, refusal):
+    """These need the hardware, or its compiler, to provoke."""
+    error = jax.errors.JaxRuntimeError(text)
+    assert error_text.is_out_of_memory(error)
+    assert error_text.refusal_in(error) == refusal
+
+
+def test_autotuning_that_fails_for_another_reason_is_no_refusal():
+    error = jax.errors.JaxRuntimeError("INTERNAL: Autotuning failed: no kernel for this dtype")
+    assert not error_text.is_out_of_memory(error)
 
 
 def test_a_sharding_that_names_a_manual_axis():

@@ -5,10 +5,21 @@ fails when their wording changes.
 """
 
 import re
+from typing import NamedTuple
 
 import jax
 
-_SIZE_IN_REFUSAL = re.compile(r"(?:temporaries \(|HLO temp +|to allocate )([\d.]+) ?([KMGT])")
+# A TPU's compiler says either. Its "temporaries" include the arguments.
+_TPU_TOTAL = re.compile(r"(?:HLO temporaries \(|Used )([\d.]+)([KMGT])")
+_TPU_SPACE = re.compile(r"memory space (\w+)|(?i:(vmem)oom)")
+_AUTOTUNING = re.compile(r"Autotuning failed|All configs failed")
+
+
+class Refusal(NamedTuple):
+    """A compiler's report that some memory ran out."""
+
+    space: str  # "hbm" for the device's own, or else "host", "vmem" and the like.
+    total: int  # What the program would need of that, or 0 if it does not say.
 
 
 def first_line(error: BaseException) -> str:
@@ -16,15 +27,19 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether a compiler or a device ran out of memory."""
-    is_xla = isinstance(error, jax.errors.JaxRuntimeError)
-    return is_xla and str(error).startswith("RESOURCE_EXHAUSTED")
+    """Whether a compiler or a device ran out of memory. A GPU's may, while it times kernels."""
+    text = str(error) if isinstance(error, jax.errors.JaxRuntimeError) else ""
+    in_autotuning = bool(_AUTOTUNING.search(text)) and "out of memory" in text.lower()
+    return text.startswith("RESOURCE_EXHAUSTED") or in_autotuning
 
 
-def bytes_asked_for(refusal: BaseException) -> int:
-    """The temporaries that a compiler's refusal names, or 0."""
-    found = _SIZE_IN_REFUSAL.search(str(refusal))
-    return int(float(found[1]) * 1024 ** (1 + "KMGT".index(found[2]))) if found else 0
+def refusal_in(error: BaseException) -> Refusal:
+    """For an error that `is_out_of_memory`."""
+    space, size = _TPU_SPACE.search(first_line(error)), _TPU_TOTAL.search(str(error))
+    return Refusal(
+        (space[1] or space[2]).lower() if space else "hbm",
+        int(float(size[1]) * 1024 ** (1 + "KMGT".index(size[2]))) if size else 0,
+    )
 
 
 def names_a_manual_axis(error: BaseException) -> bool:

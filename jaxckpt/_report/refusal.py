@@ -7,6 +7,7 @@ from jaxckpt._report.table import CANNOT_OFFLOAD
 from jaxckpt._report.text import printable
 from jaxckpt._report.values import describe
 from jaxckpt._search.fit import Decision
+from jaxckpt._targets.memory import PINNED_VARIABLE, pinned_bytes
 
 
 def refusal(decision: Decision) -> str:
@@ -16,12 +17,17 @@ def refusal(decision: Decision) -> str:
     fixed, needed = least.peak - least.temporaries, format_bytes(least.peak, round_up=True)
     target = problem.program.target
     too_large = least.exceeds(target.room)
-    if too_large or budget is None:
+    if least.crowds_host:
+        verdict = (
+            f"no budget works: even the leanest plan keeps {format_bytes(least.host)} on the host."
+        )
+    elif too_large or budget is None:
         why = (
             "the compiler refuses" if least.refused else f"exceeds its {format_bytes(target.room)}"
         )
+        size = f"over {format_bytes(least.peak)}" if least.is_guess else needed
         verdict = (
-            f"no budget works on {target.name}: even the leanest plan needs {needed}, which {why}."
+            f"no budget works on {target.name}: even the leanest plan needs {size}, which {why}."
         )
     else:
         verdict = (
@@ -30,9 +36,11 @@ def refusal(decision: Decision) -> str:
         )
     program = problem.program_for(decision.choice.variants)
     parts = parts_of(program, decision.choice.recipe, least)
+    listed = "; ".join(f"{part.name} {format_bytes(part.size)}, {part.where}" for part in parts)
     sentences = [
         f"{problem.caller}: {verdict}",
-        f"That is {'; '.join(f'{p.name} {format_bytes(p.size)}, {p.where}' for p in parts)}.",
+        *_on_the_host(decision),
+        f"The leanest plan has {listed}.",
         f"Arguments and results take {format_bytes(fixed)} of it, and temporaries "
         f"{format_bytes(least.temporaries)}.",
     ]
@@ -64,9 +72,29 @@ def refusal(decision: Decision) -> str:
         advice = problem.program.advice_on_state
     else:
         advice = problem.program.advice
+    if complaint := decision.compiler.complaints.get(decision.choice):
+        sentences.append(f"The compiler said: {printable(complaint)}")
     if decision.compiler.offloads_in_vain:
         sentences.append(CANNOT_OFFLOAD)
     otherwise = "use more or larger devices" if too_large else "take that budget"
     if not too_large and program.backward_passes == 1:  # More passes may be too slow for "min".
         otherwise += ' with "min"'
     return " ".join([*sentences, f"{advice}, or {otherwise}."])
+
+
+def _on_the_host(decision: Decision) -> list[str]:
+    """Which of the two memories ran out, wherever a plan could use both."""
+    problem, least = decision.problem, decision.compiler.measure(decision.choice)
+    limit, needed = problem.host_limit, least.host if least.crowds_host else decision.host_needed
+    if not needed:
+        return ["It is the device's memory that ran out."] * bool(least.host)
+    remedy = "Raise max_host_memory if the machine has that much"
+    if problem.program.target.hardware.platform == "gpu" and needed > pinned_bytes():
+        remedy += f", and set {PINNED_VARIABLE} before JAX starts"
+    if needed <= limit:  # The compiler has a limit of its own.
+        remedy = f"The compiler said: {printable(' '.join(decision.compiler.complaints.values()))}"
+    return [
+        f"The host's memory ran out: a plan may keep {format_bytes(limit)} there, and one that "
+        f"has a chance on the device needs {format_bytes(needed, round_up=True)} or more.",
+        f"{remedy}.",
+    ]

@@ -8,6 +8,7 @@ from jaxckpt._ir.source import line_of
 from jaxckpt._model.costs import Profile
 from jaxckpt._report.parts import SPEC_COLUMNS, UNLISTED, parts_of, spec_rows
 from jaxckpt._report.text import printable
+from jaxckpt._report.traffic import host_remarks
 from jaxckpt._report.values import COLUMNS, value_rows
 from jaxckpt._search.lever import Recipe, Remark
 from jaxckpt._search.outcome import Outcome
@@ -55,8 +56,7 @@ def remarks(outcome: Outcome) -> Iterator[Remark]:
     yield from _savings(outcome)
     if outcome.exceeds_device:
         yield "warning", f"more than the {format_bytes(outcome.room)} that JAX gets of this device"
-    if outcome.memory.host:
-        yield "host", f"{format_bytes(outcome.memory.host)} offloaded"
+    yield from host_remarks(outcome)
     if outcome.offloads_in_vain:
         yield "host", CANNOT_OFFLOAD
     for variant in variants:

@@ -10,6 +10,7 @@ from jaxckpt._model.costs import Profile
 from jaxckpt._model.graph_model import Context, Limits
 from jaxckpt._search.graph_search import Search
 from jaxckpt._search.lever import Option, uses
+from jaxckpt._search.measurements import Memory
 from jaxckpt._search.problem import Candidate, Problem, Variants
 from jaxckpt._search.variant import Stage, Variant
 
@@ -39,9 +40,10 @@ def alternatives(problem: Problem, kind: type[Variant[Any]]) -> list[Variant[Any
 class Candidates:
     """The plain program's FLOPs limit the extra work, and its temporaries correct the model."""
 
-    def __init__(self, problem: Problem, plain_flops: int, plain_temporaries: int) -> None:
+    def __init__(self, problem: Problem, plain_flops: int, plain: Memory) -> None:
         self._problem = problem
-        self._plain_flops, self._plain_temporaries = plain_flops, plain_temporaries
+        self._plain_flops = plain_flops
+        self._plain_temporaries = None if plain.is_guess else plain.temporaries
         self._faults = problem.profile.graph.faults
         hardware = problem.program.target.hardware
         self._levers = [each for each in problem.levers if each.suits(hardware)]

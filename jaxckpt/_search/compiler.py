@@ -19,6 +19,8 @@ from jaxckpt._search.lever import Recipe
 from jaxckpt._search.measurements import Measurements, Memory
 from jaxckpt._search.problem import Problem
 from jaxckpt._search.variant import Choice, Program
+from jaxckpt._streaming.traffic import Traffic, traffic_of
+from jaxckpt._targets.memory import of_each_process
 from jaxckpt._targets.target import Target
 
 _SMALL_CONSTANT = 1024  # No JAX release counts closed-over arrays as small as this.
@@ -64,9 +66,9 @@ class Compiler:
         )
         self._uncounted = plain.held_bytes + _uncounted_bytes(traced.jaxpr)
         # By program, since a variant that only sets options for the compiler leaves that as it is.
-        self._lowered: dict[tuple[Program, Recipe], jax.stages.Lowered] = {
-            (plain, ()): traced.lower()
-        }
+        self._lowered: dict[tuple[Program, Recipe], jax.stages.Lowered] = {}
+        self._traffic: dict[tuple[Program, Recipe], Traffic] = {}
+        self._lower(plain, (), traced)
         module: Any = self._lowered[plain, ()].compiler_ir()
         # The values of large constants do not change memory, and would be slow to print.
         text = module.operation.get_asm(large_elements_limit=64, large_resource_limit=64)
@@ -76,6 +78,8 @@ class Compiler:
         self.measurements = Measurements(text, fingerprint, self._uncounted, compiler)
         self._listings: dict[Choice, Listing] = {}
         self._executables: dict[Choice, jax.stages.Compiled] = {}
+        # The compiler's own words, where no figure says it all.
+        self.complaints: dict[Choice, str] = {}
 
     def measure(self, choice: Choice) -> Memory:
         """It compiles only what has not been measured before."""
@@ -84,14 +88,23 @@ class Compiler:
             self._on_compile()
             is_plain = choice == self._problem.plain  # Its errors are the user's own.
             memory, seconds = self._compile(choice) if is_plain else built(choice, self._compile)
-            self.measurements.put(choice, memory, seconds)
-        return memory
+            memory = self._agreed(memory)
+            if choice in self.complaints:  # Another time, there may be room.
+                self.measurements.assume(choice, memory)
+            else:
+                self.measurements.put(choice, memory, seconds)
+        crowds_host = memory.crowds_host or 0 < memory.host > self._problem.host_limit
+        return memory._replace(crowds_host=crowds_host)
 
     def lower(self, choice: Choice) -> jax.stages.Lowered:
         program = self._problem.program_for(choice.variants)
         if (program, choice.recipe) not in self._lowered:
-            self._lowered[program, choice.recipe] = program.trace(choice.recipe).lower()
+            self._lower(program, choice.recipe, program.trace(choice.recipe))
         return self._lowered[program, choice.recipe]
+
+    def traffic(self, choice: Choice) -> Traffic:
+        self.lower(choice)
+        return self._traffic[self._problem.program_for(choice.variants), choice.recipe]
 
     def listing(self, choice: Choice) -> Listing:
         if choice not in self._listings:
@@ -107,6 +120,18 @@ class Compiler:
     def options_for_user(self, choice: Choice) -> dict[str, Any]:
         """What the user's outermost `jit` must be given."""
         return self._target(choice).compiler_options | _variant_options(choice)
+
+    def _lower(self, program: Program, recipe: Recipe, traced: jax.stages.Traced) -> None:
+        with program.target.lowering():
+            self._lowered[program, recipe] = traced.lower()
+        moved = traffic_of(traced.jaxpr) if program.target.hardware.host_bytes_per_second else ()
+        self._traffic[program, recipe] = Traffic(*(size // program.devices for size in moved))
+
+    def _agreed(self, memory: Memory) -> Memory:
+        """The worst that any process found, so that all go on to the same program."""
+        if not self._problem.spans_processes:
+            return memory
+        return max(map(Memory._make, of_each_process(memory)), key=lambda each: each.rank)
 
     def _target(self, choice: Choice) -> Target:
         has_barriers = self._has_barriers or choice != self._problem.plain
@@ -134,13 +159,18 @@ class Compiler:
         host += sizes.host_temp_size_in_bytes - sizes.host_alias_size_in_bytes
         return Memory(fixed + temporaries - aliased, temporaries, aliased, host)
 
-    def _refused(self, choice: Choice, refusal: Exception) -> Memory:
+    def _refused(self, choice: Choice, error: Exception) -> Memory:
         """The compiler's own account, or at least more than the device holds."""
-        program = self._problem.program_for(choice.variants)
-        fixed = program.fixed_bytes + self._uncounted
-        too_much = program.target.hardware.memory_bytes + 1 - fixed
-        temporaries = max(error_text.bytes_asked_for(refusal), too_much, 1)
-        return Memory(fixed + temporaries, temporaries, refused=True)
+        program, refusal = self._problem.program_for(choice.variants), error_text.refusal_in(error)
+        fixed, is_of_device = program.fixed_bytes + self._uncounted, refusal.space == "hbm"
+        if choice == self._problem.plain and not is_of_device:
+            raise error  # As of a kernel's VMEM, which no plan changes.
+        if is_of_device and refusal.total > fixed:
+            return Memory(refusal.total, refusal.total - fixed, refused=True)
+        self.complaints[choice] = error_text.first_line(error)
+        peak, is_of_host = max(program.target.room, fixed) + 1, refusal.space == "host"
+        host = refusal.total * is_of_host
+        return Memory(peak, peak - fixed, 0, host, True, is_guess=True, crowds_host=is_of_host)
 
 
 def _variant_options(choice: Choice) -> dict[str, Any]:

@@ -21,6 +21,8 @@ class Decision(NamedTuple):
     budget: int | None  # In bytes. None for "min", and where there is no budget.
     problem: Problem
     compiler: Compiler
+    # If no plan fits: the least on the host with which one might, where that is more than it has.
+    host_needed: int = 0
 
 
 def fit(problem: Problem, budget: Budget) -> Decision:
@@ -38,22 +40,24 @@ def fit(problem: Problem, budget: Budget) -> Decision:
         leave=False,
     ) as progress:
         compiler = Compiler(problem, on_compile=progress.update)
-        best = despite_faults(
+        best, host_needed = despite_faults(
             lambda: _best(problem, compiler, limit), problem.plain, problem.graph_for
         )
-    return Decision(best.choice, problem.overhead(best), limit, problem, compiler)
+    return Decision(best.choice, problem.overhead(best), limit, problem, compiler, host_needed)
 
 
-def _best(problem: Problem, compiler: Compiler, limit: int | None) -> Candidate:
+def _best(problem: Problem, compiler: Compiler, limit: int | None) -> tuple[Candidate, int]:
+    """With its `Decision.host_needed`."""
     plain = compiler.measure(problem.plain)
     if limit is not None and plain.fits(limit):
-        return Candidate(Estimate(), problem.plain)
-    candidates = Candidates(problem, compiler.plain_flops, plain.temporaries)
+        return Candidate(Estimate(), problem.plain), 0
+    candidates = Candidates(problem, compiler.plain_flops, plain)
     # "min" stops at twice the plain work. To meet a size, a variant may go further.
     ladders = Ladders(problem, candidates, compiler, limits_work=limit is None)
     if limit is not None and (best := ladders.fastest(limit)) is not None:
-        return best
-    return _with_last_resorts(ladders.least(), candidates, problem, compiler)
+        return best, 0
+    least = _with_last_resorts(ladders.least(), candidates, problem, compiler)
+    return least, min(ladders.wanted_on_host, default=0)
 
 
 def _with_last_resorts(
@@ -64,7 +68,7 @@ def _with_last_resorts(
     for more in candidates.combinations(Stage.LAST_RESORT)[1:]:
         if all(variant.suits(recipe) for variant in more):
             choice = Choice(recipe, problem.in_order([*least.choice.variants, *more]))
-            if compiler.measure(choice).peak < compiler.measure(best).peak:
+            if compiler.measure(choice).rank < compiler.measure(best).rank:
                 best = choice
     compiler.measure(best)  # So that a fault in it is met while the search can still go on.
     return least._replace(choice=best)

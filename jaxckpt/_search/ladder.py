@@ -31,7 +31,7 @@ def pareto_candidates(pool: Sequence[Candidate]) -> list[Candidate]:
 
 def model_scale(compiled: Memory, plain: Candidate) -> float:
     """Where the compiler needs less than the model (sharded values, say), it does throughout."""
-    return min(compiled.temporaries / max(plain.estimate.peak, 1), 1)
+    return 1 if compiled.is_guess else min(compiled.temporaries / max(plain.estimate.peak, 1), 1)
 
 
 class Ladder:
@@ -65,10 +65,10 @@ class Ladder:
     def least(self) -> Candidate:
         """The candidate that needs the least memory."""
         rung = self._stations[self._least_station()]
-        peak = self._memory(rung).peak
+        found = self._memory(rung)
         # The last rung is the fastest of several. Where the model is off, try the leanest of them.
-        is_off = peak > self._expect(len(self._rungs) - 1, _LARGE_ERROR)
-        if is_off and self._measure(self._leanest.choice).peak < peak:
+        is_off = not found.fits(int(self._expect(len(self._rungs) - 1, _LARGE_ERROR)))
+        if is_off and self._measure(self._leanest.choice).rank < found.rank:
             return self._leanest
         return self._rungs[rung]
 
@@ -101,15 +101,20 @@ class Ladder:
 
     def _least_station(self) -> int:
         """The leanest station, unless the model is so wrong there that a faster one may beat it."""
-        peaks = {0: self._memory(0).peak}
+        found = {0: self._memory(0)}
+
+        def leanest() -> int:
+            """Among guesses, which are all alike, that is the model's leanest."""
+            return min(found, key=lambda at: (found[at].rank, -at if found[at].is_guess else at))
+
         for station in range(len(self._stations) - 1, 0, -1)[:_MOST_TRIES_FOR_LEAST]:
-            rung, best = self._stations[station], min(peaks, key=peaks.__getitem__)
-            if len(peaks) > 1 and (
-                self._expect(rung, _LARGE_ERROR) >= peaks[best] or best > station + 2
-            ):
+            rung, best = self._stations[station], leanest()
+            is_hopeless = self._expect(rung, _LARGE_ERROR) >= found[best].peak or best > station + 2
+            # A leaner rung may fail where a faster one does not, by what it keeps on the host.
+            if len(found) > 1 and is_hopeless and not found[station + 1].crowds_host:
                 break
-            peaks[station] = self._memory(rung).peak
-        return min(sorted(peaks), key=peaks.__getitem__)
+            found[station] = self._memory(rung)
+        return leanest()
 
     def _fits(self, rung: int, budget: int, known: int) -> bool:
         """Whether `rung` fits. It is compiled only if the error at the `known` rung gives hope."""

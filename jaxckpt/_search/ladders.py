@@ -6,10 +6,12 @@ import functools
 from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.ladder import Ladder
+from jaxckpt._search.measurements import Memory
 from jaxckpt._search.problem import Candidate, Problem, Variants
-from jaxckpt._search.variant import Stage
+from jaxckpt._search.variant import Choice, Stage
 
 _WORTH_A_FALLBACK = 0.95  # For the least memory, a fallback must buy more than a few bytes.
+_LEAST_SHARE = 0.45  # Of the model's temporaries. Gradients may stay in 16 bits, say.
 _MOST_GAIN = 2  # Copies of the state shrink with it, so a variant may save this much per byte.
 
 
@@ -19,33 +21,45 @@ class Ladders:
     ) -> None:
         self._problem, self._candidates, self._compiler = problem, candidates, compiler
         self._limits_work = limits_work
-        self._in_variants: dict[Variants, Ladder | None] = {}
+        self._pools: dict[Variants, list[Candidate]] = {}
+        self._measured: set[Memory] = set()
+        # What would be on the host in those that `fastest` left out for that reason alone.
+        self.wanted_on_host: list[int] = []
 
     def fastest(self, budget: int) -> Candidate | None:
         """The fastest candidate found within `budget`. Each test that leaves a ladder out is one
         that a larger budget passes too, so a larger budget never ends on a slower candidate."""
-        problem, best, unmet = self._problem, None, None
+        problem, best, unmet = self._problem, None, []
         if problem.program_for(problem.given).fixed_bytes <= budget or not self._fallback_variants:
             best = self._fastest_usual(budget)
             if best is not None and not best.estimate.seconds:
                 return best
-            unmet = self._least_usual if best is None else None
+            unmet += [self._least_usual] if best is None else []
         for variants in sorted(self._fallback_variants, key=problem.least_seconds):
             if not _may_win(problem.least_seconds(variants), best):
                 break
-            if problem.program_for(variants).fixed_bytes > budget:
+            if any(self._least_hope(variants, known) > budget for known in unmet):
                 continue
-            if unmet is not None and self._least_hope(variants, unmet) > budget:
+            if not self._has_room(variants, budget):
                 continue
-            if ladder := self._ladder(variants):
+            if (host := problem.program_for(variants).host_bytes) > problem.host_limit:
+                self.wanted_on_host.append(host)
+            elif ladder := self._ladder(variants):
                 best = ladder.improve(best, budget)
+                unmet += [ladder.least()] if best is None else []
+        crowding = (each for each in self._measured if each.crowds_host)
+        self.wanted_on_host += [
+            each.host for each in crowding if each.refused or each.peak <= budget
+        ]
         return best
 
     def least(self) -> Candidate:
         """The candidate that needs the least memory, or a faster one that comes close."""
-        found = [leanest := self._least_usual]
+        problem, found = self._problem, [leanest := self._least_usual]
         for variants in sorted(self._fallback_variants, key=self._lasting_bytes):
             peak = self._peak(leanest)
+            if 0 < problem.program_for(variants).host_bytes > problem.host_limit:
+                continue
             if self._lasting_bytes(variants) < self._lasting_bytes(leanest.choice.variants):
                 has_chance = self._least_hope(variants, leanest) < _WORTH_A_FALLBACK * peak
             else:
@@ -54,8 +68,8 @@ class Ladders:
                 has_chance = is_close and self._is_faster(variants, leanest)
             if has_chance and (ladder := self._ladder(variants)):
                 found.append(ladder.least())
-                leanest = min(found, key=self._peak)
-        close = [c for c in found if _WORTH_A_FALLBACK * self._peak(c) <= self._peak(leanest)]
+                leanest = min(found, key=lambda each: self._measure(each.choice).rank)
+        close = [each for each in found if not self._is_leaner(leanest, each)]
         return found[0] if close[0] is found[0] else min(close, key=lambda c: c.estimate.seconds)
 
     def _fastest_usual(self, budget: int) -> Candidate | None:
@@ -67,23 +81,21 @@ class Ladders:
 
     @functools.cached_property
     def _usual(self) -> Ladder:
-        return Ladder(self._candidates.usual(), self._compiler.measure)
+        return Ladder(self._candidates.usual(), self._measure)
 
     @functools.cached_property
     def _with_levers(self) -> list[Ladder]:
         """The ladder with fallback levers, if there are any."""
         fallbacks = self._candidates.with_fallback_levers()
         plain = [each for each in self._candidates.usual() if not each.estimate.seconds]
-        return (
-            [Ladder(plain + fallbacks, self._compiler.measure, optional=True)] if fallbacks else []
-        )
+        return [Ladder(plain + fallbacks, self._measure, optional=True)] if fallbacks else []
 
     @functools.cached_property
     def _least_usual(self) -> Candidate:
         """The leanest candidate with no fallback variant."""
         best = self._usual.least()
         for other in (ladder.least() for ladder in self._with_levers):
-            best = other if self._peak(other) < _WORTH_A_FALLBACK * self._peak(best) else best
+            best = other if self._is_leaner(other, best) else best
         return best
 
     @functools.cached_property
@@ -92,15 +104,36 @@ class Ladders:
         problem, ways = self._problem, self._candidates.combinations(Stage.FALLBACK)[1:]
         return [problem.in_order([*problem.given, *variants]) for variants in ways]
 
-    def _ladder(self, variants: Variants) -> Ladder | None:
-        if variants not in self._in_variants:
+    def _pool(self, variants: Variants) -> list[Candidate]:
+        if variants not in self._pools:
             more = tuple(each for each in variants if each not in self._problem.given)
             pool = self._candidates.usual(more) + self._candidates.with_fallback_levers(more)
             if self._limits_work and self._problem.program_for(variants).backward_passes > 1:
                 pool = [each for each in pool if each.estimate.flops <= self._compiler.plain_flops]
-            ladder = Ladder(pool, self._compiler.measure, optional=True) if pool else None
-            self._in_variants[variants] = ladder
-        return self._in_variants[variants]
+            self._pools[variants] = pool
+        return self._pools[variants]
+
+    def _ladder(self, variants: Variants) -> Ladder | None:
+        pool = self._pool(variants)
+        return Ladder(pool, self._measure, optional=True) if pool else None
+
+    def _has_room(self, variants: Variants, budget: int) -> bool:
+        """Whether the model gives any recipe a chance beside what is fixed."""
+        program = self._problem.program_for(variants)
+        room = (budget - program.fixed_bytes) * program.devices
+        return room >= 0 and any(
+            _LEAST_SHARE * x.estimate.peak <= room for x in self._pool(variants)
+        )
+
+    def _is_leaner(self, candidate: Candidate, other: Candidate) -> bool:
+        """By enough to be worth a fallback."""
+        (fails, peak), rank = self._measure(other.choice).rank, self._measure(candidate.choice).rank
+        return rank < (fails, _WORTH_A_FALLBACK * peak)
+
+    def _measure(self, choice: Choice) -> Memory:
+        memory = self._compiler.measure(choice)
+        self._measured.add(memory)
+        return memory
 
     def _least_hope(self, variants: Variants, known: Candidate) -> int:
         """The least peak to hope for in `variants`, if `known` is the leanest of another ladder."""

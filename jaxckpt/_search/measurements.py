@@ -44,9 +44,16 @@ class Memory(NamedTuple):
     aliased: int = 0  # Results that take the place of donated arguments.
     host: int = 0
     refused: bool = False  # The compiler ran out of device memory, and `peak` is its own account.
+    is_guess: bool = False  # It gave no account, so `peak` is only a little more than the device.
+    crowds_host: bool = False  # It keeps more on the host than it may.
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """The leanest comes first, and one that cannot run comes after all that can."""
+        return not self.fits(None), self.peak
 
     def fits(self, budget: int | None) -> bool:
-        return (budget is None or self.peak <= budget) and not self.refused
+        return (budget is None or self.peak <= budget) and not (self.refused or self.crowds_host)
 
     def exceeds(self, room: int) -> bool:
         """Whether it is too much for a device that holds `room` bytes, or 0 if that is unknown."""
@@ -96,7 +103,7 @@ class Measurements:
         self._write()
 
     def assume(self, choice: Choice, memory: Memory) -> None:
-        """Take `memory` for a choice that has not been measured. It is not stored."""
+        """Take `memory` for a choice that has not been measured for good. It is not stored."""
         self._assumed[choice] = memory
 
     @property

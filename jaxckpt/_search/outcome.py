@@ -10,6 +10,7 @@ from jaxckpt._search.fit import Decision
 from jaxckpt._search.measurements import Measurements, Memory
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice, Program, Stage
+from jaxckpt._streaming.traffic import Traffic
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -25,6 +26,8 @@ class Outcome:
     plain_memory: Memory
     memory_before_last_resort: Memory
     room: int  # What the device holds, or 0 if that is not known.
+    host_limit: int
+    traffic: Traffic
     offloads_in_vain: bool
     plain_flops: int
     measurements: Measurements  # Of the other choices that were tried too.
@@ -44,6 +47,8 @@ class Outcome:
             plain_memory=compiler.measure(problem.plain),
             memory_before_last_resort=compiler.measure(choice._replace(variants=usual)),
             room=problem.program.target.room,
+            host_limit=problem.host_limit,
+            traffic=compiler.traffic(choice),
             offloads_in_vain=compiler.offloads_in_vain,
             plain_flops=compiler.plain_flops,
             measurements=compiler.measurements,
@@ -65,4 +70,4 @@ class Outcome:
 
     def usual_candidates(self) -> list[Candidate]:
         """What else the model offers. This repeats the search, and compiles nothing."""
-        return Candidates(self.problem, self.plain_flops, self.plain_memory.temporaries).usual()
+        return Candidates(self.problem, self.plain_flops, self.plain_memory).usual()

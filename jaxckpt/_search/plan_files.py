@@ -23,9 +23,10 @@ from jaxckpt._search.measurements import Memory, digest
 from jaxckpt._search.outcome import Outcome
 from jaxckpt._search.problem import Problem
 from jaxckpt._search.variant import Choice, Variant
+from jaxckpt._targets.hardware import is_same_hardware
 
-# 2 added slices and ordered segments, and 3 sharding and the update in the backward pass. A field
-# that a file lacks takes its default.
+# 2 added slices and ordered segments, and 3 sharding, streaming and the update in the backward
+# pass. A field that a file lacks takes its default.
 FORMAT = 3
 
 Identity = dict[str, Any]  # What a plan was made for, by the names that a refusal uses.
@@ -123,7 +124,8 @@ class PlanFile:
         """Raise unless the plan was made for the same value of each thing in `identity`."""
         made_for = self.document["made_for"]
         for name in (*identity, *(name for name in made_for if name != "program")):
-            if (then := made_for.get(name, "absent")) != (value := identity.get(name, "absent")):
+            then, value = made_for.get(name, "absent"), identity.get(name, "absent")
+            if not (is_same_hardware(then, value) if name == "the hardware" else then == value):
                 what = f"{name} was {then}, and is {value} here"
                 if name == "program":
                     what = "the loss has other operations here, or JAX traces it differently"
@@ -157,6 +159,13 @@ class PlanFile:
         memory, target = decision.compiler.measure(decision.choice), problem.program.target
         if memory.fits(limit):
             return decision
+        if memory.crowds_host:
+            raise BudgetError(
+                f"{problem.caller}: the plan {self.name} keeps {format_bytes(memory.host)} on the "
+                f"host, which may hold {format_bytes(problem.host_limit)}. Raise max_host_memory "
+                "if the machine has more, or plan again.",
+                memory.peak,
+            )
         verdict = "over its budget. Give a larger budget, or plan again"
         if memory.exceeds(target.room):
             verdict = "more than the device holds, so no budget works for it there. Plan again"

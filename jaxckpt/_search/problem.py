@@ -1,14 +1,20 @@
 """What is to be planned: a program, and the levers and variants that may be used on it."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import jax
+
+from jaxckpt import _compat
+from jaxckpt._common.shardings import device_bytes, is_on_host
 from jaxckpt._ir.graph import Graph
 from jaxckpt._model.costs import Profile
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._search.lever import Lever, Option
 from jaxckpt._search.variant import Choice, Program, Variant
+from jaxckpt._targets.memory import of_each_process
 
 Variants = tuple[Variant[Any], ...]
 
@@ -62,7 +68,25 @@ class Problem:
 
     def device_budget(self) -> int:
         """What the budget `"device"` stands for."""
-        return self.program.target.memory_limit(self.resident_bytes, self.spans_processes)
+        resident = self.resident_bytes
+        if _compat.counts_closed_over_arrays():  # Otherwise the program holds copies of them.
+            constants = (x for graph in self.profile.graph.walk() for x in graph.constants.values())
+            arrays = {id(x): x for x in constants if _is_on_device(x)}
+            resident += device_bytes(list(arrays.values()))
+        return self._least_of_processes(self.program.target.memory_limit(resident))
+
+    @functools.cached_property
+    def host_limit(self) -> int:
+        """The most that a program may keep in host memory."""
+        given = cast(int | None, self.program.memory.max_host_memory)
+        return self._least_of_processes(self.program.target.host_limit(given))
+
+    def _least_of_processes(self, limit: int) -> int:
+        return min(of_each_process([limit]))[0] if self.spans_processes else limit
+
+    @property
+    def plain_seconds(self) -> float:
+        return _seconds(self.program_for(self.given))
 
     def candidate(self, option: Option, variants: Variants) -> Candidate:
         """`option` is for one run of the graph that `variants` give."""
@@ -88,7 +112,13 @@ class Problem:
     def overhead(self, candidate: Candidate) -> float:
         """Its extra time, as a fraction of the plain program's."""
         extra = float(candidate.estimate.seconds)
-        return extra / _seconds(self.program_for(self.given)) if extra else 0.0
+        return extra / self.plain_seconds if extra else 0.0
+
+
+def _is_on_device(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not (
+        isinstance(array, jax.core.Tracer) or is_on_host(array)
+    )
 
 
 def _seconds(program: Program) -> float:

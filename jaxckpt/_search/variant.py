@@ -94,6 +94,11 @@ class Program(abc.ABC):
         return 0
 
     @property
+    def batch_size(self) -> tuple[int, str]:
+        """A count and its unit, for reports. It is 0 where no argument is known to be a batch."""
+        return 0, "rows"
+
+    @property
     def advice(self) -> str:
         """What to try if no plan fits, and nothing more particular is known."""
         return "Try a smaller batch or a narrower dtype"

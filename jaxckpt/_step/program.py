@@ -30,6 +30,7 @@ from jaxckpt._step.microbatches import Split
 from jaxckpt._step.objective import Objective
 from jaxckpt._step.placement import DATA, data_dimension, data_spec, one_replica, sharded_along
 from jaxckpt._step.replicas import sketch
+from jaxckpt._step.rows import BatchRows
 from jaxckpt._step.state import TrainState, positions_of
 from jaxckpt._step.update import GRADIENT, Metrics, Update
 from jaxckpt._sync.gradient import Sync
@@ -115,7 +116,7 @@ class StepProgram(Program):
 
     @property
     def lasting_bytes(self) -> int:
-        return self.fixed_bytes + (0 if self.passes else self.gradient_bytes)
+        return self.fixed_bytes + int(self.gradient_share * self.gradient_bytes)
 
     @functools.cached_property
     def exchange_seconds(self) -> float:
@@ -157,11 +158,19 @@ class StepProgram(Program):
         )
 
     @property
+    def batch_size(self) -> tuple[int, str]:
+        rows, leaves = BatchRows(self.loss.batch), jax.tree.leaves(self.loss.batch)
+        tokens = [x.size for x in leaves if x.ndim == 2 and jnp.issubdtype(x.dtype, jnp.integer)]
+        return (max(tokens), "tokens") if tokens else (rows.count, "rows")
+
+    @property
     def advice_on_state(self) -> str:
         loss, smaller = self.loss, "a leaner optimizer such as Adafactor, or a smaller model"
         weights = jax.tree.leaves(positions_of(loss.state).params)
         if loss.placement.replicas:
             remedy = 'sync="synchronous", under which it can be sharded'
+        elif self.target.hardware.host_bytes_per_second and not loss.movable:
+            remedy = "step.init(..., batch=batch), which lets the planner shard it or stream it"
         elif loss.placement.devices == 1:
             remedy = "sharding it, by giving train_step a mesh and step.init a batch"
         elif not loss.movable:

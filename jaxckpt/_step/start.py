@@ -12,12 +12,12 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt._common.dtypes import sum_dtype
-from jaxckpt._common.shardings import is_on_host, named_sharding, spec_of
+from jaxckpt._common.shardings import is_lone, is_on_host, mesh_of, named_sharding, spec_of
 from jaxckpt._common.trees import by_path, flatten, is_array, replaced
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss_scale import LossScale
 from jaxckpt._settings import StepSettings
-from jaxckpt._step.hosting import making, part_bytes
+from jaxckpt._step.hosting import Hosting, making, part_bytes
 from jaxckpt._step.makers import Makers
 from jaxckpt._step.moving import moved
 from jaxckpt._step.placement import DATA, Placement, data_dimension, one_replica
@@ -62,8 +62,15 @@ class Start:
         positions, (params, _, model_state) = positions_of(self.shapes), self.given
         places = jax.tree.leaves((positions.params, positions.model_state))
         pairs = zip(places, jax.tree.leaves((params, model_state)), strict=True)
-        free = [at for at, leaf in pairs if named_sharding(leaf) is None]
+        free = [at for at, leaf in pairs if named_sharding(leaf) is None or is_lone(mesh_of(leaf))]
         return frozenset(free + jax.tree.leaves(positions.opt_state))
+
+    def pinned(self) -> Hosting:
+        """The leaves that the user gave a sharding in host memory."""
+        positions, (params, _, model_state) = positions_of(self.shapes), self.given
+        places = jax.tree.leaves((positions.params, positions.model_state))
+        pairs = zip(places, jax.tree.leaves((params, model_state)), strict=True)
+        return Hosting(frozenset(at for at, leaf in pairs if is_on_host(leaf)) - self.movable())
 
     def unplaced(self, *given: Any) -> TrainState:
         """The state as a plain function of what was given."""

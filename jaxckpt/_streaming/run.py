@@ -240,7 +240,7 @@ class _Run:
     # Operations that can work on the host's arrays themselves.
 
     def _barrier(self, node: Node, operands: list[Any], places: list[Place]) -> list[Any]:
-        """It holds what is written or computed. What is only read has its own, in `_delayed`."""
+        """It holds what is written or computed. What is only read waits for it in `_delayed`."""
         held = {}
         for at, (operand, place) in enumerate(zip(operands, places, strict=True)):
             if place.on_host:
@@ -250,6 +250,8 @@ class _Run:
         after = barrier(list(map(_array_of, held.values())))
         for (at, before), array in zip(held.items(), after, strict=True):
             operands[at] = _like(before, array)
+        if len(held) < len(operands):
+            self._started = next(filter(_is_traced_on_device, after), self._started)
         return operands
 
     def _moved_rows(self, node: Node, operands: list[Any], places: list[Place]) -> list[Any] | None:
@@ -364,4 +366,4 @@ def _like(value: Any, array: Any) -> Any:
 
 
 def _is_traced_on_device(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer) and not _is_on_host(value)
+    return isinstance(value, jax.core.Tracer) and value.ndim > 0 and not _is_on_host(value)

@@ -55,7 +55,8 @@ def absent_devices(kind: str, shape: tuple[int, ...]) -> list[Any]:
     if importlib.util.find_spec("libtpu") is None and "TPU_LIBRARY_PATH" not in os.environ:
         raise _missing(kind, "tpu")
     prepare("tpu")
-    name = f"{kind.removeprefix('tpu-')}:{'x'.join(map(str, shape or [hardware.description]))}"
+    generation = "tpu7x" if kind == "tpu-v7x" else kind.removeprefix("tpu-")
+    name = f"{generation}:{'x'.join(map(str, shape or [hardware.description]))}"
     # A chip with two cores is one device to a program, as it is on a real machine.
     cores = {"chip_config_name": "megacore"} if kind in ("tpu-v4", "tpu-v5p") else {}
     try:

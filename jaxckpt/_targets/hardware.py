@@ -1,6 +1,7 @@
 """What is known of each kind of device. A new one is a row here."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,9 @@ class Hardware:
     # To compile for it when it is absent: a TPU's smallest slice, or XLA's description of a GPU.
     description: str = ""
     links: Links = Links(1e10)
+    host_bytes: float = 0  # One device's share of the memory of its usual machine.
+    matrix_unit: int = 1  # To which multiple a matmul's dimensions are padded while it runs.
+    devices_per_chip: int = 1
 
     @property
     def overlaps_exchanges(self) -> bool:
@@ -46,11 +50,6 @@ class Hardware:
     def tile(self) -> tuple[int, int]:
         """To which multiples two dimensions of an array are padded in memory."""
         return (8, 128) if self.platform == "tpu" else (1, 1)
-
-    @property
-    def matrix_unit(self) -> int:
-        """To which multiple a matmul's dimensions are padded while it runs."""
-        return {"tpu": 128, "gpu": 16}.get(self.platform, 1)
 
     def launch_seconds(self, primitive: str) -> float:
         """What a kernel takes however little it does."""
@@ -120,6 +119,7 @@ def _gpu(
     host: float,
     links: Links,
     *,
+    host_gb: float,
     cores: int,
     lanes: int,
     threads: int,
@@ -144,41 +144,72 @@ def _gpu(
         device_description_str: "{name}"
     """
     usable = memory_mib * 2**20 * 3 // 4  # JAX's default share of the card.
-    kind = rf".*\b{name.split()[1]}\b.*"
-    return Hardware("gpu", kind, usable, flops, bandwidth, host, _GPU_OVERLAP, description, links)
+    kind = "".join(rf".*\b{word}\b" for word in name.split()[1].split("-")) + ".*"
+    speeds = flops, bandwidth, host
+    return Hardware(
+        "gpu", kind, usable, *speeds, _GPU_OVERLAP, description, links, host_gb * 1e9, 16
+    )
 
 
 # A TPU receives over one link for each axis of its mesh, since small slices do not wrap around. The
 # T4 and L4 have PCIe and a machine's 100 Gb/s, and the others NVLink and DGX's eight network cards.
+# The L40S and A10G are as the L4. The usual machine is Colab's for the T4, AWS's 2xlarge for the
+# L40S and A10G, and Google Cloud's for the others. The first row that matches a device names it.
 # fmt: off
 HARDWARE = {
     "cpu": Hardware("cpu", "cpu", 0, 1e11, 1e10),
     "tpu-v4": Hardware(
         "tpu", "TPU v4", int(30.74 * _GIB), 275e12, 1200e9, 16e9, _UNMERGED, "1x1x1",
-        Links(3 * 45e9)),
+        Links(3 * 45e9), 100e9, 128),
     "tpu-v5e": Hardware(
         "tpu", "TPU v5 lite|TPU v5e", int(15.74 * _GIB), 197e12, 819e9, 16e9,
-        _ASYNC_FUSION | _UNMERGED, "1x1", Links(2 * 45e9)),
+        _ASYNC_FUSION | _UNMERGED, "1x1", Links(2 * 45e9), 48e9, 128),
     "tpu-v5p": Hardware(
         "tpu", "TPU v5p?", int(95.72 * _GIB), 459e12, 2765e9, 16e9,
-        _ON_SPARSE_CORES | _UNMERGED, "1x1x1", Links(3 * 90e9)),
+        _ON_SPARSE_CORES | _UNMERGED, "1x1x1", Links(3 * 90e9), 112e9, 128),
     "tpu-v6e": Hardware(
         "tpu", "TPU v6 lite|TPU v6e", int(31.24 * _GIB), 918e12, 1640e9, 32e9,
-        _ON_SPARSE_CORES | _UNMERGED, "1x1", Links(2 * 90e9)),
+        _ON_SPARSE_CORES | _UNMERGED, "1x1", Links(2 * 90e9), 176e9, 256),
+    "tpu-v7x": Hardware(
+        "tpu", "TPU7x?", int(94.74 * _GIB), 1155e12, 3700e9, 32e9,
+        _UNMERGED, "1x1x1", Links(3 * 45e9), 120e9, 256, devices_per_chip=2),
     "gpu-t4": _gpu(
         "Tesla T4", (7, 5), 15095, 65e12, 320e9, 12e9, Links(12e9, 5e-6, 4, 12e9),
-        cores=40, lanes=64, threads=1024, shared_kib=64, l2_mib=4, ghz=1.59),
+        host_gb=12.7, cores=40, lanes=64, threads=1024, shared_kib=64, l2_mib=4, ghz=1.59),
     "gpu-l4": _gpu(
         "NVIDIA L4", (8, 9), 22478, 121e12, 300e9, 25e9, Links(25e9, 5e-6, 8, 12e9),
-        cores=58, lanes=128, threads=1536, shared_kib=100, l2_mib=48, ghz=2.04),
+        host_gb=48, cores=58, lanes=128, threads=1536, shared_kib=100, l2_mib=48, ghz=2.04),
+    "gpu-a10g": _gpu(
+        "NVIDIA A10G", (8, 6), 22502, 70e12, 600e9, 25e9, Links(25e9, 5e-6, 8, 12e9),
+        host_gb=32, cores=80, lanes=128, threads=1536, shared_kib=100, l2_mib=6, ghz=1.71),
+    "gpu-l40s": _gpu(
+        "NVIDIA L40S", (8, 9), 45458, 362e12, 864e9, 25e9, Links(25e9, 5e-6, 8, 12e9),
+        host_gb=64, cores=142, lanes=128, threads=1536, shared_kib=100, l2_mib=96, ghz=2.52),
+    "gpu-a100-80gb": _gpu(
+        "NVIDIA A100-80GB", (8, 0), 81037, 312e12, 2039e9, 25e9, Links(300e9, 2e-6, 8, 200e9),
+        host_gb=170, cores=108, lanes=64, threads=2048, shared_kib=164, l2_mib=40, ghz=1.41),
     "gpu-a100": _gpu(
         "NVIDIA A100 40GB", (8, 0), 40326, 312e12, 1555e9, 25e9, Links(300e9, 2e-6, 8, 200e9),
-        cores=108, lanes=64, threads=2048, shared_kib=164, l2_mib=40, ghz=1.41),
+        host_gb=85, cores=108, lanes=64, threads=2048, shared_kib=164, l2_mib=40, ghz=1.41),
     "gpu-h100": _gpu(
         "NVIDIA H100 80GB HBM3", (9, 0), 81041, 989e12, 3352e9, 50e9, Links(450e9, 2e-6, 8, 400e9),
-        cores=132, lanes=128, threads=2048, shared_kib=228, l2_mib=50, ghz=1.98),
+        host_gb=234, cores=132, lanes=128, threads=2048, shared_kib=228, l2_mib=50, ghz=1.98),
+    "gpu-h200": _gpu(
+        "NVIDIA H200", (9, 0), 143156, 989e12, 4800e9, 50e9, Links(450e9, 2e-6, 8, 400e9),
+        host_gb=369, cores=132, lanes=128, threads=2048, shared_kib=228, l2_mib=50, ghz=1.98),
+    "gpu-b200": _gpu(
+        "NVIDIA B200", (10, 0), 182631, 2250e12, 7672e9, 50e9, Links(900e9, 2e-6, 8, 400e9),
+        host_gb=496, cores=148, lanes=128, threads=2048, shared_kib=228, l2_mib=126, ghz=1.965),
 }
 # fmt: on
+
+
+def is_same_hardware(then: str, now: str) -> bool:
+    """Whether a plan file's name for its hardware is `now`. Before a device had a row, it went by
+    JAX's name, and the larger A100 by the smaller one's."""
+    by_jax = now in HARDWARE and re.fullmatch(HARDWARE[now].device_kind, then)
+    return then == now or bool(by_jax) or (then, now) == ("gpu-a100", "gpu-a100-80gb")
+
 
 # For a device that is present but not listed. It reports its own memory.
 UNLISTED = {

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import re
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from jaxckpt._errors import ConfigError, did_you_mean
 from jaxckpt._strategies import GradSyncStrategy, to_member
 from jaxckpt._targets import absent
 from jaxckpt._targets.hardware import HARDWARE, UNLISTED, Hardware
+from jaxckpt._targets.memory import allocator_bytes, available_bytes, machine_bytes, pinned_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +59,14 @@ class Target:
 
     @property
     def final_options(self) -> dict[str, Any]:
-        """What a program is compiled with here. An absent GPU cannot time its kernels."""
-        untimed = self.hardware.platform == "gpu" and not self.present
-        return self.compiler_options | ({"xla_gpu_autotune_level": 0} if untimed else {})
+        """What a program is compiled with here."""
+        options = self.compiler_options
+        if self.hardware.platform == "gpu" and not self.present:  # It cannot time its kernels.
+            options["xla_gpu_autotune_level"] = 0
+        elif self.hardware.platform == "gpu" and jax.process_count() > 1:
+            # If hosts share that work and one runs out of memory, the others wait for it.
+            options["xla_gpu_shard_autotuning"] = False
+        return options
 
     @property
     def probe_options(self) -> dict[str, Any]:
@@ -81,23 +86,39 @@ class Target:
         here = self.devices if self.present else ()
         return [d.memory_stats() or {} for d in here if d.process_index == jax.process_index()]
 
-    def memory_limit(self, resident: int = 0, of_all_processes: bool = False) -> int:
-        """What the budget `"device"` stands for, if `resident` bytes of the program's arguments are
-        on the device already. Processes that share a plan take the least."""
-        if of_all_processes:
-            from jax.experimental.multihost_utils import process_allgather
-
-            return int(process_allgather(np.int32(self.memory_limit(resident) >> 20)).min()) << 20
+    def memory_limit(self, resident: int = 0) -> int:
+        """What the budget `"device"` stands for, if `resident` bytes of what the program's peak
+        counts are on the device already."""
         if not self.present:
             return self.hardware.memory_bytes
         if self.hardware.platform == "cpu":
-            return _host_memory()
+            return available_bytes()
         stats = self._memory_stats()
-        if not all("bytes_limit" in each for each in stats):
+        # Some of a GPU's allocators have no limit of their own.
+        limits = [allocator_bytes(each) or self.hardware.memory_bytes for each in stats]
+        if not all(limits):
             raise ConfigError(
                 'budget: this device does not report its memory. Give a size such as "8GiB".'
             )
-        return min(s["bytes_limit"] - max(s.get("bytes_in_use", 0) - resident, 0) for s in stats)
+        in_use = (max(each.get("bytes_in_use", 0) - resident, 0) for each in stats)
+        return min(limit - used for limit, used in zip(limits, in_use, strict=True))
+
+    def host_limit(self, given: int | None) -> int:
+        """The most that one device's program may keep on the host. `given` is the user's limit."""
+        share = (
+            machine_bytes() // jax.local_device_count()
+            if self.present
+            else self.hardware.host_bytes
+        )
+        limit = int(share) if given is None else given
+        # For a GPU that is absent, the job can still be told to pin more.
+        is_pinned = self.hardware.platform == "gpu" and (self.present or given is None)
+        return min(limit, pinned_bytes()) if is_pinned else limit
+
+    def lowering(self) -> contextlib.AbstractContextManager[None]:
+        """While this is entered, programs are lowered in a form that its compiler reads."""
+        is_absent_tpu = self.hardware.platform == "tpu" and not self.present
+        return _compat.portable_tpu_kernels() if is_absent_tpu else contextlib.nullcontext()
 
     @property
     def one_device_mesh(self) -> Mesh:
@@ -132,8 +153,9 @@ def find_target(
     hardware, label = HARDWARE[kind], name.strip().lower()
     absent.prepare(hardware.platform)
     here = jax.devices("cpu" if kind == "cpu" else None)
-    if _kind_of(here[0]) == kind and math.prod(shape) <= len(here):
-        devices = tuple(here[: math.prod(shape)] if shape else here)
+    count = math.prod(shape) * hardware.devices_per_chip
+    if re.fullmatch(hardware.device_kind, here[0].device_kind) and count <= len(here):
+        devices = tuple(here[:count] if shape else here)
         return Target(label, hardware, devices, present=True, overlapped=overlapped)
     devices = tuple(absent.absent_devices(kind, shape))
     return Target(label, hardware, devices, present=False, overlapped=overlapped)
@@ -200,15 +222,3 @@ def compiler_options(
     """
     overlapped = to_member(sync, "sync", GradSyncStrategy) is GradSyncStrategy.OVERLAPPED
     return find_target(overlapped=overlapped).compiler_options
-
-
-def _host_memory() -> int:
-    """The memory available to this process, within its container's limit if it has one."""
-    import psutil
-
-    available = int(psutil.virtual_memory().available)
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):  # Absent, or the word "max".
-            left = int(Path(limit).read_text()) - psutil.Process().memory_info().rss
-            available = min(available, left)
-    return available

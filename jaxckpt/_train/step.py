@@ -147,6 +147,7 @@ class TrainStep:
             abstract = start.is_abstract or is_absent
             return start.shapes if abstract else start.made(start.shapes, copy, room=None)
         program = self._program(start.shapes, batch, start.movable())
+        program = dataclasses.replace(program, hosting=start.pinned())
         planned = Planned(program, 0 if copy else _resident(given), self._saved)
         self._home, self._recent = planned.program.stored_state, {}
         self._planned[_key(planned.program.loss)] = planned

@@ -1,0 +1,60 @@
+"""What a machine that is present can really give, on its devices and on its host."""
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+PINNED_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+
+
+def allocator_bytes(stats: Mapping[str, int]) -> int:
+    """What a device's allocator is sure to give, by its `memory_stats()`, or 0 if it does not say.
+
+    A GPU's pool that may grow has the whole card as its limit, but cuDNN, NCCL and other processes
+    can take the rest first. Only what the pool holds is certain. A pool that was not preallocated
+    holds next to nothing, and has a fixed limit.
+    """
+    limit, held = stats.get("bytes_limit", 0), stats.get("pool_bytes", 0)
+    is_preallocated = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") not in ("false", "False", "0")
+    return min(limit, held) if is_preallocated and held else limit
+
+
+def pinned_bytes() -> int:
+    """The most host memory that XLA pins for one GPU."""
+    with contextlib.suppress(KeyError, ValueError):
+        return int(os.environ[PINNED_VARIABLE]) * 2**30
+    return 64 * 2**30
+
+
+def machine_bytes() -> int:
+    """All of the host's memory, within this process's container if it has a limit."""
+    import psutil
+
+    return min([int(psutil.virtual_memory().total), *_container_limits()])
+
+
+def available_bytes() -> int:
+    """What is left of it."""
+    import psutil
+
+    used = psutil.Process().memory_info().rss
+    return min([int(psutil.virtual_memory().available), *(x - used for x in _container_limits())])
+
+
+def _container_limits() -> list[int]:
+    limits = []
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # Absent, or the word "max".
+            limits.append(int(Path(path).read_text()))
+    return limits
+
+
+def of_each_process(numbers: Sequence[int]) -> list[list[int]]:
+    """Every process's `numbers`. They travel as pairs, since JAX may have only 32 bits."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    pairs = process_allgather(np.array([divmod(int(x), 2**30) for x in numbers], np.int32))
+    return (np.asarray(pairs, np.int64) @ [2**30, 1]).tolist()
