@@ -207,6 +207,7 @@ def lstm(wrap=unchanged, abstract=False, *, length=2039, scan=jax.lax.scan):
 # Layers, width, hidden width, heads, key heads and vocabulary.
 LLAMAS = {
     "tiny": (4, 256, 1024, 4, 2, 2048),
+    "1.5b": (16, 2048, 8192, 32, 8, 128256),
     "3.6b": (28, 3072, 8192, 24, 8, 128256),
     "8b": (32, 4096, 14336, 32, 8, 128256),
 }

@@ -115,6 +115,8 @@ def replace(settings: Settings, changes: Mapping[str, Any], caller: str) -> Sett
     for name in changes:
         if name not in names:
             hint = did_you_mean(str(name), names) or f" The settings are {', '.join(names)}."
+            if "memory" in names and hasattr(MemoryOptimizationConfig, str(name)):
+                hint = f" It is a field of `memory`: MemoryOptimizationConfig({name}=...)."
             raise ConfigError(f"{caller}: there is no setting {name!r}.{hint}")
     return dataclasses.replace(settings, **changes)
 

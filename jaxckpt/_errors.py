@@ -36,5 +36,6 @@ class FunctionError(JaxckptError, TypeError, ValueError):
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the choice nearest to `word`, or nothing if none is near."""
     spelling = {choice.lower(): choice for choice in choices}
-    near = difflib.get_close_matches(word.lower(), spelling, n=1)
+    near = difflib.get_close_matches(word.lower(), spelling)
+    near.sort(key=lambda choice: not choice.startswith(word.lower()))
     return f" Did you mean {spelling[near[0]]!r}?" if near else ""

@@ -67,7 +67,7 @@ def test_a_missing_compiler_names_its_extra(target, extra, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("target", "says"), [("tpu-v5", "cpu, tpu-v4.*gpu-h100. Did you mean"), ("tpu-v4:two", "2x4")]
+    ("target", "says"), [("tpu-v5", "cpu, tpu-v4.*gpu-b200. Did you mean"), ("tpu-v4:two", "2x4")]
 )
 def test_an_unknown_target_lists_the_known_ones(target, says):
     with pytest.raises(ConfigError, match=says):
@@ -99,7 +99,7 @@ def test_a_program_that_the_compiler_refuses_is_a_step_of_the_search(monkeypatch
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", compile_within_1_mib)
     plan = jaxckpt.plan(loss, *args, budget="1GiB")
-    assert plan.peak_bytes <= 2**20 < 2 * 2**20 < plan.baseline_bytes
+    assert plan.peak_bytes <= 2**20 < 2 * 2**20 == plan.baseline_bytes  # With the arguments.
     assert "which the compiler refuses" in str(plan)
 
 
