@@ -1,5 +1,7 @@
 """Steps whose state waits in host memory. The CPU runs the very programs that a chip would."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,11 @@ import jaxckpt
 from benchmarks.measure import error
 from jaxckpt._common.shardings import is_on_host
 from jaxckpt._ir.equations import equations_of
+from jaxckpt._levers.scan import ScanRuns
+from jaxckpt._levers.slices import Slices
 from jaxckpt._plan import outcome_of
+from jaxckpt._search.lever import uses
+from jaxckpt._targets.target import Target
 from jaxckpt._variants.early_update import EarlyUpdate
 from jaxckpt._variants.sharding import Sharding
 from jaxckpt._variants.streaming import Streaming
@@ -62,7 +68,7 @@ def transfers(step, state, batch=BATCH):
     with outcome.program.loss.placement.context():
         jaxpr = outcome.program.trace(outcome.choice.recipe).jaxpr
     moves = (eqn for eqn in equations_of(jaxpr) if eqn.primitive.name == "device_put")
-    return [nbytes(var.aval) for eqn in moves for var in eqn.outvars]
+    return [var.aval.size * var.aval.dtype.itemsize for eqn in moves for var in eqn.outvars]
 
 
 @pytest.mark.parametrize(
@@ -94,3 +100,130 @@ def test_it_gives_the_update_of_plain_optax(kinds, optimizer, fields):
     assert error(*(jax.tree.map(np.subtract, each, PARAMS) for each in (got[0], params))) < 2e-3
     assert error(got[1], opt_state) < 1e-3
     np.testing.assert_allclose(metrics["grad_norm"], figures[-1][1], rtol=1e-4)
+
+
+def assert_trains_like_plain(step, state, fun=loss, params=PARAMS, batches=BATCHES[::2]):
+    for batch in batches:
+        state, _ = step(state, batch)
+    wanted = plain_training(fun, ADAMW, params, batches)[0]
+    changes = (jax.tree.map(np.subtract, x, params) for x in (jax.device_get(state.params), wanted))
+    assert error(*changes) < 2e-3
+    return state
+
+
+@pytest.mark.parametrize("kinds", [[EarlyUpdate], pytest.param([], marks=pytest.mark.slow)])
+def test_a_stack_and_an_embedding_cross_in_parts(kinds):
+    step, state = streaming(kinds)
+    assert max(transfers(step, state)) <= nbytes(PARAMS["stack"][0]) < nbytes(PARAMS) / 64
+
+
+def test_a_function_makes_the_state_on_the_host_in_parts(compilations):
+    def make():
+        return {"w": jax.random.normal(jax.random.key(0), (64, 32, 32)), "ones": jnp.ones((32, 32))}
+
+    def fun(params, x):
+        return (jax.lax.scan(layer, x @ params["ones"], params["w"])[0] ** 2).mean()
+
+    step, state = streaming([EarlyUpdate], params=make, batch=normal(8, 32), fun=fun)
+    assert all(is_on_host(x) for x in jax.tree.leaves((state.params, state.opt_state)) if x.ndim)
+    np.testing.assert_allclose(state.params["w"], make()["w"], atol=1e-6)
+    assert not np.any(state.opt_state[0].nu["w"])
+    assert "stablehlo.while" in compilations[-1].as_text()
+
+
+def test_a_short_last_batch_leaves_the_state_on_the_host():
+    short = jax.tree.map(lambda x: x[:3], BATCH)
+    state = assert_trains_like_plain(*streaming([EarlyUpdate]), batches=[BATCH, short, BATCH])
+    assert is_on_host(state.params["embed"])
+
+
+@pytest.mark.slow
+def test_a_short_last_batch_after_moments_that_moved_at_the_first_step():
+    with forcing([Streaming]):
+        step = jaxckpt.train_step(loss, ADAMW, budget="1GiB")
+        state, _ = step(step.init(PARAMS), BATCH)
+    assert is_on_host(state.opt_state[0].mu["embed"]) and not is_on_host(state.params["embed"])
+    short = jax.tree.map(lambda x: x[:3], BATCH)
+    state = step(step(state, short)[0], BATCH)[0]
+    assert error(state.params, plain_training(loss, ADAMW, PARAMS, [BATCH, short, BATCH])[0]) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lever", [Slices, ScanRuns])
+def test_it_combines_with_slices_and_nested_scans(lever):
+    batch = {"tokens": np.arange(512, dtype=np.int32), "y": normal(512, WIDTH)}
+
+    def leanest(recipes):
+        return next(recipe for recipe in recipes if uses(recipe, lever))
+
+    with forcing([Streaming], pick_recipe=leanest):
+        step = jaxckpt.train_step(loss, ADAMW, budget="1GiB")
+        state = step.init(PARAMS, batch=batch)
+    assert max(transfers(step, state, batch)) < nbytes(PARAMS["stack"])
+    assert_trains_like_plain(step, state, batches=[batch, batch])
+
+
+def test_frozen_weights_are_fetched_and_never_written():
+    def fun(params, batch, *, model_state):
+        return loss(model_state | params, batch)
+
+    own, frozen = {"unrolled": PARAMS["unrolled"]}, {k: PARAMS[k] for k in ("embed", "stack")}
+    with forcing([Streaming], pick=lambda found: next(x for x in found if len(x.state) == 6)):
+        step = jaxckpt.train_step(fun, ADAMW, budget="1GiB")
+        state = step.init(own, model_state=frozen, batch=BATCH)
+    assert all(map(is_on_host, state.model_state.values()))
+    assert outcome_of(step.plan(state, BATCH)).traffic.to_host == nbytes(state.opt_state[0][1:])
+    plain = partial(fun, model_state=jax.device_put(frozen))
+    state = assert_trains_like_plain(step, state, plain, own)
+    jax.tree.map(np.testing.assert_array_equal, state.model_state, frozen)
+
+
+@pytest.mark.slow
+def test_a_leaf_that_the_user_put_on_the_host_stays_there():
+    mesh = make_mesh(2)
+    there = jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host")
+    params = PARAMS | {"embed": jax.device_put(PARAMS["embed"], there)}
+    step = jaxckpt.train_step(loss, ADAMW, mesh=mesh, budget="1GiB")
+    state = assert_trains_like_plain(step, step.init(params, batch=BATCH))
+    assert is_on_host(state.params["embed"]) and not is_on_host(state.params["stack"])
+
+
+@pytest.mark.slow
+def test_its_state_is_recorded_verified_saved_and_restored(tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    step, state = streaming(snapshots=jaxckpt.CheckpointerConfig())
+    assert step.plan(state, BATCH).verify(state, BATCH).gradient_error < 1e-4
+    step.plan(state, BATCH).save(tmp_path / "plan.json")
+    state, _ = step(state, BATCH)
+    recorded = step.snapshots.replay(step.snapshots.latest().id, PARAMS)
+    assert error(recorded, jax.grad(loss)(PARAMS, BATCH)) < 1e-4
+    step = jaxckpt.train_step(loss, ADAMW, step.config, saved=tmp_path / "plan.json")
+    shapes = step.init(jax.eval_shape(make_params), batch=BATCH)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        state = checkpointer.restore(tmp_path / "state", shapes)
+    assert is_on_host(state.params["embed"])
+    wanted = plain_training(loss, ADAMW, PARAMS, [BATCH, BATCH])[0]
+    assert error(jax.device_get(step(state, BATCH)[0].params), wanted) < 1e-4
+
+
+@pytest.mark.slow
+def test_a_gradient_that_does_not_fit_the_device_is_left_unchecked(monkeypatch):
+    step, state = streaming([EarlyUpdate])
+    monkeypatch.setattr(Target, "memory_limit", lambda *_: int(1.5 * nbytes(PARAMS)))
+    found = step.plan(state, BATCH).verify(state, BATCH)
+    assert found.value_error < 1e-5 and found.gradient_error is None
+    assert found.unchecked == ("The gradient: as a whole, it does not fit the device.",)
+
+
+@pytest.mark.slow
+def test_replicas_keep_their_moments_on_the_host():
+    def trained(kinds):
+        with forcing(kinds):
+            step = jaxckpt.train_step(loss, ADAMW, budget="1GiB", mesh=make_mesh(2), sync="no_sync")
+            return step(step.init(PARAMS, batch=BATCH), BATCH)[0]
+
+    ours, plain = trained([Streaming]), trained([])
+    assert is_on_host(ours.opt_state[0].mu["embed"])
+    assert error(*jax.device_get((ours.params, plain.params))) < 1e-5

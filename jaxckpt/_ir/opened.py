@@ -1,4 +1,5 @@
-"""A traced gradient with its checkpoints opened, so that their work is in the graph itself."""
+"""A traced gradient with its checkpoints and custom derivatives opened, so that their work is in
+the graph itself."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxckpt._ir.build import build_graph
 from jaxckpt._ir.control_flow import Checkpoint
+from jaxckpt._ir.custom import CUSTOM_DERIVATIVES, primal
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.interpreter import run_graph
 
@@ -25,23 +27,25 @@ def behind_barrier(checkpoint: Node, operands: Sequence[Any]) -> list[Any]:
 def opened_graph(jaxpr: Any) -> Graph:
     """The graph of `jaxpr`, which is not to be differentiated again."""
     graph = build_graph(jaxpr, lambda graph: graph)
-    if not any(map(_is_checkpoint, graph.nodes)):
+    if not any(map(_opens, graph.nodes)):
         return graph
     types = [graph.avals[value] for value in graph.inputs]
     opened = jax.make_jaxpr(lambda *args: _run_opened(graph, args))(*types)
     return build_graph(opened, lambda graph: graph)
 
 
-def _is_checkpoint(node: Node) -> bool:
-    return isinstance(node.flow, Checkpoint)
+def _opens(node: Node) -> bool:
+    return isinstance(node.flow, Checkpoint) or node.name in CUSTOM_DERIVATIVES
 
 
 def _run_opened(graph: Graph, args: Sequence[Any]) -> list[Any]:
     def apply(at: int, operands: list[Any]) -> Sequence[Any]:
         node = graph.nodes[at]
-        if not _is_checkpoint(node):
+        if not _opens(node):
             return node.bind(operands)
         with node.context():
+            if node.name in CUSTOM_DERIVATIVES:
+                return _run_opened(primal(node), operands)
             body = build_graph(node.params["jaxpr"], lambda graph: graph)
             return _run_opened(body, behind_barrier(node, operands))
 

@@ -77,7 +77,10 @@ def streamed(
         hosted += _destinations(graph, places, only_host=True)
         sizes = Sizes(part_bytes, frozenset(graph.avals[value].shape for value in hosted))
         results = _Run(graph, given, places, sizes, None).results()
-        return flatten(shapes)[1].unflatten(map(_array_of, results))
+        # For an absent GPU, JAX takes a program that never mentions the host to have nothing there.
+        unchanged = {id(x) for x in given if isinstance(x, Parked)}
+        arrays = (to_host(x.array) if id(x) in unchanged else _array_of(x) for x in results)
+        return flatten(shapes)[1].unflatten(arrays)
 
     return run
 

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxckpt._common.trees import difference, flatten
 from jaxckpt._errors import ConfigError
 from jaxckpt._search.lever import Recipe
+from jaxckpt._step.hosting import making, part_bytes
 from jaxckpt._step.placement import DATA
 from jaxckpt._step.program import StepProgram
 from jaxckpt._step.state import TrainState
@@ -57,6 +58,7 @@ def step_comparison(
     rest = state.replace(params=None, opt_state=None), batch
     others = f"Microbatches 2 to {split.count}, and their sum: only the first was run."
     left_out = (others,) if split.count > 1 else ()
+    size = part_bytes(program.loss.state)
     return Comparison(
         planned,
         plain,
@@ -65,4 +67,6 @@ def step_comparison(
         types={},
         context=placement.context,
         left_out=left_out,
+        fetching=lambda fun: making(fun, (), size, (leaves, rest)),
+        has_whole_gradient=not (program.passes or program.hosting or program.scatters),
     )

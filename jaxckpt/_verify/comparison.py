@@ -25,6 +25,9 @@ class Comparison(NamedTuple):
     types: dict[str, str]  # Of the arguments, as a saved plan names them.
     context: Callable[[], Any] = contextlib.nullcontext  # What they are traced in, such as a mesh.
     left_out: tuple[str, ...] = ()  # A sentence for each part of the plan that they do not run.
+    # Turns a function of `(params, rest, ...)` into one that takes them where they lie.
+    fetching: Callable[[Any], Any] = lambda fun: fun
+    has_whole_gradient: bool = True  # If the plan never holds one, it may not fit the device.
 
 
 def comparison_of(

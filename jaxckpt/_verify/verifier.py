@@ -83,29 +83,43 @@ class _Verifier:
         self.planned, self.plain = comparison.planned, comparison.plain
         self.arguments = comparison.params, comparison.rest
         self.options, self.room, self.unchecked = options, room, list(comparison.left_out)
-        jaxpr = jax.make_jaxpr(self.plain)(*self.arguments)
+        self.fetching, self.has_whole_gradient = comparison.fetching, comparison.has_whole_gradient
+        jaxpr = jax.make_jaxpr(self.fetching(self.plain))(*self.arguments)
         self.has_checks = makes_checks(jaxpr)
         self.of_loss, self.of_others = _precision(jaxpr, 1), _precision(jaxpr, len(jaxpr.out_avals))
 
     def run(self) -> Verification:
-        results, gradient = self._compile(jax.value_and_grad(self.planned, has_aux=True), room=0)()
+        both = jax.value_and_grad(self.planned, has_aux=True)
+        try:
+            if self.has_whole_gradient:
+                results, gradient = self._compile(both, room=0)()
+            else:
+                results, gradient = self._run_if_it_fits(both, [()])[0]
+        except _UncheckedError:
+            self.unchecked.append("The gradient: as a whole, it does not fit the device.")
+            value_error = self._checked_value(self._compile(self.planned, room=0)())
+            return Verification(value_error, None, tuple(self.unchecked))
         probes = _Probes(np.asarray(finite_norms(gradient), float), self.of_loss)
         slopes = probes.slopes_of(gradient)
         del gradient  # Its room goes to the directions.
 
-        value_error = gradient_error = None
-        try:
-            value_error = self._value_error(results)
-        except _UncheckedError as cause:
-            self.unchecked.append(f"The value: the plain loss {cause}.")
+        value_error, gradient_error = self._checked_value(results), None
         try:
             gradient_error = self._gradient_error(probes, slopes)
         except _UncheckedError as cause:
             self.unchecked.append(f"The gradient: {cause}.")
         return Verification(value_error, gradient_error, tuple(self.unchecked))
 
+    def _checked_value(self, results: Any) -> float | None:
+        try:
+            return self._value_error(results)
+        except _UncheckedError as cause:
+            self.unchecked.append(f"The value: the plain loss {cause}.")
+            return None
+
     def _compile(self, fun: Callable[..., Any], *more: Any, room: int) -> Callable[..., Any]:
         """`fun(params, rest, *more)` as a function of `more`, if it fits in `room` or that is 0."""
+        fun = self.fetching(fun)
         checked = checkify.checkify(fun) if self.has_checks else fun
         compiled = jax.jit(checked).lower(*self.arguments, *more).compile(self.options)
         sizes: Any = compiled.memory_analysis()
@@ -122,8 +136,8 @@ class _Verifier:
 
         return run
 
-    def _run_plain(self, fun: Callable[..., Any], calls: list[tuple[Any, ...]]) -> list[Any]:
-        """What a plain program gives for each of `calls`."""
+    def _run_if_it_fits(self, fun: Callable[..., Any], calls: list[tuple[Any, ...]]) -> list[Any]:
+        """What a program that no plan has confirmed gives for each of `calls`."""
         try:
             run = self._compile(fun, *calls[0], room=self.room)
             return [run(*more) for more in calls]
@@ -141,9 +155,9 @@ class _Verifier:
         return nearby
 
     def _value_error(self, results: Any) -> float | None:
-        ours, plain = _named(results), _named(self._run_plain(self.plain, [()])[0])
+        ours, plain = _named(results), _named(self._run_if_it_fits(self.plain, [()])[0])
         calls = [(seed,) for seed in _SEEDS]
-        nearby = functools.cache(lambda: self._run_plain(self._nearby(self.plain), calls))
+        nearby = functools.cache(lambda: self._run_if_it_fits(self._nearby(self.plain), calls))
         errors = []
         for name, expected in plain.items():
             error, what = distance(ours[name], expected), name
@@ -212,9 +226,11 @@ class _Verifier:
         calls = [(seed, probes.steps * group) for seed in _SEEDS for group in probes.groups]
         try:
             if nearby:
-                found = self._run_plain(self._nearby(slope), [(call[0], *call) for call in calls])
+                found = self._run_if_it_fits(
+                    self._nearby(slope), [(call[0], *call) for call in calls]
+                )
             else:
-                found = self._run_plain(slope, calls)
+                found = self._run_if_it_fits(slope, calls)
         except (TypeError, NotImplementedError) as error:  # The loss itself has been traced.
             cause = error_text.first_line(error).rstrip(".")
             raise _UncheckedError(f"is not defined for this loss ({cause})") from error
@@ -222,7 +238,11 @@ class _Verifier:
 
     def _reverse_slopes(self, probes: "_Probes", nearby: bool) -> np.ndarray:
         fun = jax.grad(self.plain, has_aux=True)
-        found = self._run_plain(self._nearby(fun), [(0,)]) if nearby else self._run_plain(fun, [()])
+        found = (
+            self._run_if_it_fits(self._nearby(fun), [(0,)])
+            if nearby
+            else self._run_if_it_fits(fun, [()])
+        )
         return probes.slopes_of(found[0][0])
 
 
