@@ -1,5 +1,6 @@
 """Steps whose state waits in host memory. The CPU runs the very programs that a chip would."""
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -11,11 +12,13 @@ import pytest
 import jaxckpt
 from benchmarks.measure import error
 from jaxckpt._common.shardings import is_on_host
-from jaxckpt._ir.equations import equations_of
 from jaxckpt._levers.scan import ScanRuns
 from jaxckpt._levers.slices import Slices
 from jaxckpt._plan import outcome_of
+from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.lever import uses
+from jaxckpt._streaming.traffic import transfers_in
+from jaxckpt._targets.hardware import HARDWARE
 from jaxckpt._targets.target import Target
 from jaxckpt._variants.early_update import EarlyUpdate
 from jaxckpt._variants.sharding import Sharding
@@ -67,8 +70,7 @@ def transfers(step, state, batch=BATCH):
     outcome = outcome_of(step.plan(state, batch))
     with outcome.program.loss.placement.context():
         jaxpr = outcome.program.trace(outcome.choice.recipe).jaxpr
-    moves = (eqn for eqn in equations_of(jaxpr) if eqn.primitive.name == "device_put")
-    return [var.aval.size * var.aval.dtype.itemsize for eqn in moves for var in eqn.outvars]
+    return [size for size, _, _ in transfers_in(jaxpr)]
 
 
 @pytest.mark.parametrize(
@@ -124,11 +126,30 @@ def test_a_function_makes_the_state_on_the_host_in_parts(compilations):
     def fun(params, x):
         return (jax.lax.scan(layer, x @ params["ones"], params["w"])[0] ** 2).mean()
 
-    step, state = streaming([EarlyUpdate], params=make, batch=normal(8, 32), fun=fun)
+    _, state = streaming([EarlyUpdate], params=make, batch=normal(8, 32), fun=fun)
     assert all(is_on_host(x) for x in jax.tree.leaves((state.params, state.opt_state)) if x.ndim)
     np.testing.assert_allclose(state.params["w"], make()["w"], atol=1e-6)
     assert not np.any(state.opt_state[0].nu["w"])
     assert "stablehlo.while" in compilations[-1].as_text()
+
+
+def test_a_loop_over_slices_is_charged_for_fetching_the_weights_again():
+    batch = {"tokens": np.arange(4096, dtype=np.int32), "y": normal(4096, WIDTH)}
+    outcome = outcome_of((step := jaxckpt.train_step(loss, ADAMW)).plan(step.init(PARAMS), batch))
+    slow = dataclasses.replace(HARDWARE["cpu"], host_bytes_per_second=1e6)
+
+    def slices_embedding(variant):
+        program = outcome.problem.program
+        program = dataclasses.replace(
+            program, target=dataclasses.replace(program.target, hardware=slow)
+        )
+        problem = dataclasses.replace(outcome.problem, program=program)
+        found = Candidates(problem, outcome.plain_flops, outcome.plain_memory).usual((variant,))
+        lookup = next(at for at, x in enumerate(outcome.profile.graph.nodes) if x.name == "gather")
+        levers = (lever for each in found for lever in each.choice.recipe)
+        return any(isinstance(x, Slices) and lookup in x.span for x in levers)
+
+    assert slices_embedding(Streaming(())) and not slices_embedding(Streaming((0,)))
 
 
 def test_a_short_last_batch_leaves_the_state_on_the_host():
@@ -191,7 +212,7 @@ def test_a_leaf_that_the_user_put_on_the_host_stays_there():
 @pytest.mark.slow
 def test_its_state_is_recorded_verified_saved_and_restored(tmp_path):
     ocp = pytest.importorskip("orbax.checkpoint")
-    step, state = streaming(snapshots=jaxckpt.CheckpointerConfig())
+    step, state = streaming(snapshots=jaxckpt.CheckpointerConfig(), snapshot_every=1)
     assert step.plan(state, BATCH).verify(state, BATCH).gradient_error < 1e-4
     step.plan(state, BATCH).save(tmp_path / "plan.json")
     state, _ = step(state, BATCH)

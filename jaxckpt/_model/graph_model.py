@@ -18,6 +18,7 @@ from jaxckpt._model import memory
 from jaxckpt._model.costs import Profile
 from jaxckpt._model.cuts import choose_cuts, narrowest
 from jaxckpt._model.estimate import Estimate
+from jaxckpt._model.fetches import Fetches
 from jaxckpt._model.min_cut import least_saves, save_sets
 from jaxckpt._settings import Thresholds
 from jaxckpt._targets.hardware import Hardware
@@ -51,6 +52,7 @@ class Context:
     carries: tuple[int, ...] = ()  # Its inputs that a loop keeps for each trip.
     enclosure: Enclosure = Enclosure()
     plain_peak: float | None = None  # What the compiler made of it with no recomputation, if known.
+    fetches: Fetches = Fetches()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,6 +173,11 @@ class GraphModel:
             seconds=self._seconds[end] - self._seconds[start],
             flops=self._flops[end] - self._flops[start],
         )
+
+    @functools.cached_property
+    def fetched_bytes(self) -> dict[int, float]:
+        """What reading each value brings from the host."""
+        return self.context.fetches.bytes_by_value(self.graph)
 
     @functools.cached_property
     def gradient_bytes(self) -> np.ndarray:

@@ -90,8 +90,12 @@ class AxisCosts:
 
     def between(self, start: int, end: int) -> SpanCosts:
         a, b = start - self.first, end - self.first
+        per_slice, fetched = Estimate(*self._per_slice[a:b].sum(0)), self._fetched[a:b].sum()
+        if fetched > self.model.context.fetches.most_kept:  # Once in each pass.
+            rate = self.model.hardware.host_bytes_per_second
+            per_slice = per_slice.plus(seconds=2 * fetched / rate)
         return SpanCosts(
-            per_slice=Estimate(*self._per_slice[a:b].sum(0)),
+            per_slice=per_slice,
             summed=self._summed[a, b],
             new_sums=self._new_sums[a, b],
             summed_matrices=self._summed_matrices[a, b],
@@ -180,7 +184,11 @@ class AxisCosts:
 
     def _measure_repeats(self) -> None:
         self._per_slice = np.zeros((len(self._cuts), len(Estimate._fields)))
+        self._fetched, fetched = self._zeros(), self.model.fetched_bytes
         for at in self.region.mappings:
+            self._fetched[self._stretch_of(at)] += sum(
+                fetched.get(value, 0) for value in self._used_whole(at)
+            )
             repeated = _per_slice(self._profile, self.region, at, self.model.hardware)
             self._per_slice[self._stretch_of(at)] += repeated
 

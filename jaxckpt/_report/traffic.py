@@ -16,19 +16,17 @@ def host_remarks(outcome: Outcome) -> Iterator[Remark]:
         yield "host", f"{format_bytes(held)} offloaded, of {format_bytes(outcome.host_limit)}"
     if hardware.platform == "gpu" and held > pinned_bytes():
         yield "warning", f"the job must set {PINNED_VARIABLE}={held // 2**30 + 1} or more"
-    if any(outcome.traffic):
+    if outcome.traffic.to_device or outcome.traffic.to_host:
         yield from _of_traffic(outcome, hardware.host_bytes_per_second)
 
 
 def _of_traffic(outcome: Outcome, rate: float) -> Iterator[Remark]:
-    program, (to_device, to_host) = outcome.program, outcome.traffic
+    program, (to_device, to_host, working) = outcome.program, outcome.traffic
     moving = (to_device + to_host) / rate
     values = fates(outcome.profile, outcome.choice.recipe)
     activations = sum(v.size * v.copies for v in values if v.fate == Fate.OFFLOADED)
     # These grow with the batch, and the state's transfers do not.
     growing = min(2 * activations * program.microbatches / rate, moving)
-    estimated = outcome.problem.plain_seconds * (1 + outcome.overhead)
-    working = max(estimated - program.transfer_seconds - growing, 1e-9)
     yield (
         "traffic",
         f"{format_bytes(to_device)} to the device and {format_bytes(to_host)} back in each step: "

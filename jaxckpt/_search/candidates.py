@@ -6,7 +6,6 @@ from typing import Any
 
 from jaxckpt._errors import JaxckptError
 from jaxckpt._ir.faults import PlannerWarning
-from jaxckpt._model.costs import Profile
 from jaxckpt._model.graph_model import Context, Limits
 from jaxckpt._search.graph_search import Search
 from jaxckpt._search.lever import Option, uses
@@ -52,7 +51,7 @@ class Candidates:
             for each in self._levers
             if each.is_fallback and not self._faults.bans(each.activity)
         )
-        self._options: dict[tuple[Profile, int, bool, bool], list[Option]] = {}
+        self._options: dict[object, list[Option]] = {}
 
     def usual(self, more: Variants = ()) -> list[Candidate]:
         """Those with no fallback, but for the variants in `more`."""
@@ -83,16 +82,18 @@ class Candidates:
     def _frontier(self, variants: Variants, with_fallback_levers: bool) -> list[Option]:
         program = self._problem.program_for(variants)
         profile = program.profile  # This traces the loss, so an error here is the user's.
-        key = (profile, program.microbatches, program.holds_gradients, with_fallback_levers)
+        shape = profile, program.microbatches, program.holds_gradients
+        key = shape, program.fetches, with_fallback_levers
         if key not in self._options:
             levers = [each for each in self._levers if with_fallback_levers or not each.is_fallback]
             most_flops = self._plain_flops / program.microbatches
             limits = Limits(program.target.hardware, most_flops, program.devices)
             plain = self._problem.program_for(self._problem.given)
-            is_like_plain = key[:3] == (plain.profile, plain.microbatches, plain.holds_gradients)
+            is_like_plain = shape == (plain.profile, plain.microbatches, plain.holds_gradients)
             context = Context(
                 holds_gradients=program.holds_gradients,
                 plain_peak=self._plain_temporaries if is_like_plain else None,
+                fetches=program.fetches,
             )
             options = Search(levers, limits).options(profile, context)
             may_recompute = self._problem.may_recompute and profile.closure is None

@@ -124,8 +124,8 @@ class Compiler:
     def _lower(self, program: Program, recipe: Recipe, traced: jax.stages.Traced) -> None:
         with program.target.lowering():
             self._lowered[program, recipe] = traced.lower()
-        moved = traffic_of(traced.jaxpr) if program.target.hardware.host_bytes_per_second else ()
-        self._traffic[program, recipe] = Traffic(*(size // program.devices for size in moved))
+        hardware = program.target.hardware
+        self._traffic[program, recipe] = traffic_of(traced.jaxpr, hardware, program.devices)
 
     def _agreed(self, memory: Memory) -> Memory:
         """The worst that any process found, so that all go on to the same program."""

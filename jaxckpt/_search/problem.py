@@ -84,10 +84,6 @@ class Problem:
     def _least_of_processes(self, limit: int) -> int:
         return min(of_each_process([limit]))[0] if self.spans_processes else limit
 
-    @property
-    def plain_seconds(self) -> float:
-        return _seconds(self.program_for(self.given))
-
     def candidate(self, option: Option, variants: Variants) -> Candidate:
         """`option` is for one run of the graph that `variants` give."""
         program, plain = self.program_for(variants), self.program_for(self.given)
@@ -112,7 +108,7 @@ class Problem:
     def overhead(self, candidate: Candidate) -> float:
         """Its extra time, as a fraction of the plain program's."""
         extra = float(candidate.estimate.seconds)
-        return extra / self.plain_seconds if extra else 0.0
+        return extra / _seconds(self.program_for(self.given)) if extra else 0.0
 
 
 def _is_on_device(array: Any) -> bool:

@@ -16,6 +16,7 @@ import jax
 from jaxckpt._config import MemoryOptimizationConfig
 from jaxckpt._model.costs import Profile
 from jaxckpt._model.estimate import Estimate
+from jaxckpt._model.fetches import Fetches
 from jaxckpt._search.lever import Recipe, Remark
 from jaxckpt._targets.target import Target
 
@@ -77,6 +78,11 @@ class Program(abc.ABC):
     def host_bytes(self) -> int:
         """What it keeps in host memory whatever the recipe, by its shapes."""
         return 0
+
+    @property
+    def fetches(self) -> Fetches:
+        """Which of that its loss reads."""
+        return Fetches()
 
     @property
     def backward_passes(self) -> int:

@@ -36,6 +36,11 @@ def _keywords(key: Any, model_state: Any) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
+def inputs_of(state: TrainState, batch: Any, key: Any) -> list[Any]:
+    """The arrays that the loss gets, in the order of its graph's inputs."""
+    return jax.tree.leaves(((state.params, batch), _keywords(key, state.model_state)))
+
+
 class Objective:
     """The gradient of the loss, by any recipe.
 
@@ -89,8 +94,7 @@ class Objective:
         self._frozen = frozen
 
     def loss(self, recipe: Recipe, state: TrainState, batch: Any, key: jax.Array | None) -> Loss:
-        arrays = jax.tree.leaves(((state.params, batch), _keywords(key, state.model_state)))
-        return run_traced(self._trace, recipe, arrays)
+        return run_traced(self._trace, recipe, inputs_of(state, batch, key))
 
     def forward(
         self, recipe: Recipe, state: TrainState, batch: Any, key: jax.Array | None

@@ -19,20 +19,22 @@ from jaxckpt._errors import FunctionError
 from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._levers import LEVERS
 from jaxckpt._model.costs import Profile
+from jaxckpt._model.fetches import Fetches
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Contents, Program
 from jaxckpt._slicing.parts import part_of
 from jaxckpt._step.combine import Combiner, Group
-from jaxckpt._step.hosting import Hosting, on_host, streaming_step
+from jaxckpt._step.hosting import Hosting, on_host, part_bytes, streaming_step
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.microbatches import Split
-from jaxckpt._step.objective import Objective
+from jaxckpt._step.objective import Objective, inputs_of
 from jaxckpt._step.placement import DATA, data_dimension, data_spec, one_replica, sharded_along
 from jaxckpt._step.replicas import sketch
 from jaxckpt._step.rows import BatchRows
 from jaxckpt._step.state import TrainState, positions_of
 from jaxckpt._step.update import GRADIENT, Metrics, Update
+from jaxckpt._streaming.run import MOST_KEPT
 from jaxckpt._sync.gradient import Sync
 from jaxckpt._sync.partition import on_shards
 from jaxckpt._sync.prefetch import prefetching
@@ -99,6 +101,15 @@ class StepProgram(Program):
         loss, rate = self.loss, self.target.hardware.host_bytes_per_second
         given = loss.frozen.unchanged, self.microbatches, self.backward_passes
         return self.hosting.crossing_bytes(loss.state, self.gradients, *given) / rate if rate else 0
+
+    @functools.cached_property
+    def fetches(self) -> Fetches:
+        state = self.stored_state
+        pairs = zip(
+            self.profile.graph.inputs, inputs_of(state, self.loss.batch, state.key), strict=False
+        )
+        hosted = frozenset(value for value, leaf in pairs if is_on_host(leaf))
+        return Fetches(hosted, MOST_KEPT * part_bytes(state)) if hosted else Fetches()
 
     @property
     def backward_passes(self) -> int:

@@ -34,7 +34,7 @@ from jaxckpt._streaming.values import (
 )
 
 _SUM_ON_HOST = "jaxckpt.sum_on_host"
-_MOST_KEPT = 32  # In parts: a loop that reads more than this of the host's fetches in each trip.
+MOST_KEPT = 32  # In parts: a loop that reads more than this of the host's fetches in each trip.
 
 
 def sum_on_host(total: Any) -> Any:
@@ -326,7 +326,7 @@ class _Run:
             for value in views
             if any(body.nodes[at].name != "dynamic_slice" for at in body.readers.get(value, ()))
         ]
-        is_much = sum(views[v].nbytes for v in read_whole) > _MOST_KEPT * self._sizes.part_bytes
+        is_much = sum(views[v].nbytes for v in read_whole) > MOST_KEPT * self._sizes.part_bytes
         stay = views.keys() - ([] if is_much else read_whole)
         return [x if value in stay else self._on_device(x) for value, x in consts.items()]
 

@@ -1,13 +1,19 @@
-"""How many bytes a program moves between the host's memory and the device's."""
+"""What a program moves between the host's memory and the device's, and what it does meanwhile."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxckpt import _compat
-from jaxckpt._ir.control_flow import Cond, control_flow
+from jaxckpt._ir.control_flow import control_flow
+from jaxckpt._ir.equations import KERNEL
 from jaxckpt._ir.graph import nbytes
+from jaxckpt._ir.primitives import Trait, primitive_named
+from jaxckpt._model.roofline import seconds
+from jaxckpt._targets.hardware import Hardware
 
 
 class Traffic(NamedTuple):
@@ -15,35 +21,51 @@ class Traffic(NamedTuple):
 
     to_device: int = 0
     to_host: int = 0
+    working_seconds: float = 0  # An estimate for all but the transfers, if there are any.
 
 
-def traffic_of(closed: Any) -> Traffic:
-    """Every trip of a scan counts, and the busiest branch of a `cond`."""
+def traffic_of(closed: Any, hardware: Hardware, devices: int) -> Traffic:
+    """For a program that the compiler spreads over `devices`."""
+    moves = list(transfers_in(closed)) if hardware.host_bytes_per_second else []
+    if not moves:
+        return Traffic()
+    there = sum(size * times for size, times, to_host in moves if to_host)
+    here = sum(size * times for size, times, to_host in moves if not to_host)
+    working = sum(
+        times * seconds(eqn, hardware)
+        for eqn, times in _operations(_live(closed))
+        if eqn.primitive.name != "device_put" and not any(map(_is_on_host, eqn.outvars))
+    )
+    return Traffic(here // devices, there // devices, working / devices)
+
+
+def transfers_in(closed: Any) -> Iterator[tuple[int, int, bool]]:
+    """The bytes of each, how often it runs, and whether it goes to the host."""
+    empty = set()  # Such an array only makes room on the host.
+    for eqn, times in _operations(_live(closed)):
+        if eqn.primitive.name == "empty":
+            empty.add(id(eqn.outvars[0]))
+        elif eqn.primitive.name == "device_put":
+            for before, after in zip(eqn.invars, eqn.outvars, strict=True):
+                if _is_on_host(before) != _is_on_host(after) and id(before) not in empty:
+                    yield nbytes(after.aval), times, _is_on_host(after)
+
+
+def _live(closed: Any) -> Any:
     jaxpr, _ = _compat.open_jaxpr(closed)
-    return _within(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
-def _within(jaxpr: Any) -> Traffic:
-    eqns = _compat.open_jaxpr(jaxpr)[0].eqns
-    # An empty array that goes to the host only makes room there.
-    empty = {id(eqn.outvars[0]) for eqn in eqns if eqn.primitive.name == "empty"}
-    return _total([_of_equation(eqn, empty) for eqn in eqns])
+def _operations(jaxpr: Any, times: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
+    """The innermost equations, and how often each runs. Every branch of a `cond` counts."""
+    for eqn in _compat.open_jaxpr(jaxpr)[0].eqns:
+        name = _compat.name_of(eqn)
+        is_whole = name == KERNEL or Trait.PURE in primitive_named(name).traits
+        if not (bodies := [] if is_whole else _compat.inner_jaxprs(eqn)):
+            yield eqn, times
+        for body in bodies:
+            yield from _operations(body, times * control_flow(eqn).trips)
 
 
-def _of_equation(eqn: Any, empty: set[int]) -> Traffic:
-    if eqn.primitive.name == "device_put":
-        pairs = zip(eqn.invars, eqn.outvars, strict=True)
-        return _total(
-            [_moved(before.aval, after.aval) for before, after in pairs if id(before) not in empty]
-        )
-    flow, inner = control_flow(eqn), list(map(_within, _compat.inner_jaxprs(eqn)))
-    return max(inner, key=sum) if isinstance(flow, Cond) else _total(inner, flow.trips)
-
-
-def _moved(before: Any, after: Any) -> Traffic:
-    was, is_now = (aval.memory_space == jax.memory.Space.Host for aval in (before, after))
-    return Traffic(nbytes(after) * (was and not is_now), nbytes(after) * (is_now and not was))
-
-
-def _total(each: list[Traffic], times: int = 1) -> Traffic:
-    return Traffic(*(times * sum(column) for column in zip(*each, strict=True)))
+def _is_on_host(var: Any) -> bool:
+    return getattr(var.aval, "memory_space", None) == jax.memory.Space.Host
