@@ -117,6 +117,9 @@ def assert_trains_like_plain(step, state, fun=loss, params=PARAMS, batches=BATCH
 def test_a_stack_and_an_embedding_cross_in_parts(kinds):
     step, state = streaming(kinds)
     assert max(transfers(step, state)) <= nbytes(PARAMS["stack"][0]) < nbytes(PARAMS) / 64
+    outcome = outcome_of(step.plan(state, BATCH))
+    estimated = outcome.program.transfer_seconds * HARDWARE["cpu"].host_bytes_per_second
+    assert 0.7 < (outcome.traffic.to_device + outcome.traffic.to_host) / estimated < 1.2
 
 
 def test_a_function_makes_the_state_on_the_host_in_parts(compilations):

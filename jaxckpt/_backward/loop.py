@@ -25,12 +25,18 @@ class FusedScan:
 
     `candidates` are the nodes that wait for this scan and for nothing later. A stack that one of
     them replaces is carried through the trips, and each overwrites its own rows after reading them.
+    If that stack is `on_host`, each trip reads the next one's layer while it works.
     """
 
     def __init__(
-        self, schedule: Schedule, at: int, candidates: Sequence[int], known: Values
+        self,
+        schedule: Schedule,
+        at: int,
+        candidates: Sequence[int],
+        known: Values,
+        on_host: set[int],
     ) -> None:
-        self._schedule, self._graph = schedule, schedule.graph
+        self._schedule, self._graph, self._on_host = schedule, schedule.graph, on_host
         self._node = self._graph.nodes[at]
         self._flow = Scan(self._node.params)
         self.mappings: dict[int, AxisMapping] = {}  # Of the nodes that join it.
@@ -75,11 +81,18 @@ class FusedScan:
         # A stack that is being overwritten must be read from the carry, or it would be copied.
         rows = {x: whole(x) for x in xs if trip.carried.get(self._schedule.source_of(x)) != 0}
         constants, (inner,) = [whole(value) for value in consts], self._node.bodies
+        early = sorted(self._on_host & {self._schedule.source_of(x) for x in xs if x not in rows})
+        step, first_index = (-1, flow.trips - 1) if flow.params["reverse"] else (1, 0)
+
+        def read_early(stacks: Values, index: Any) -> list[Any]:
+            at = jnp.clip(index, 0, flow.trips - 1)
+            return [part_of(stacks[stack], 0, at, flow.trips) for stack in early]
 
         def body(carry: list[Any], given: tuple[Any, Values]) -> list[Any]:
-            (index, rows), own = given, carry[: len(first)]
-            stacks = dict(zip(in_place, carry[len(first) :], strict=True))
-            parts = _Parts(trip, index, stacks)
+            (index, rows), own, others = given, carry[: len(first)], carry[len(first) :]
+            stacks = dict(zip(in_place, others, strict=False))
+            parts, ahead = _Parts(trip, index, stacks), read_early(stacks, index + step)
+            parts.made |= {(x, 0): row for x, row in zip(early, others[len(stacks) :], strict=True)}
             layer = [rows[x] if x in rows else parts.row_of_view(x) for x in xs]
             made = run_graph(inner, [*constants, *own, *layer], inner.bind)
             ys = zip(stacked_results(self._node), made[len(first) :], strict=True)
@@ -87,16 +100,19 @@ class FusedScan:
             for at, mapping in self.mappings.items():
                 parts.run(at, mapping)
             # With this, all reading of the stacks is over before any of them is written.
-            held = barrier([*made[: len(first)], *(parts.made[v, states[v]] for v in results)])
-            new = dict(zip(results, held[len(first) :], strict=True))
+            ready = [parts.made[value, states[value]] for value in results]
+            held = barrier([*made[: len(first)], *ready, *ahead])
+            new = dict(zip(results, held[len(first) :], strict=False))
+            ahead = held[len(first) + len(ready) :]
             written = [parts.written(old, new[value]) for old, value in in_place.items()]
-            return [*held[: len(first)], *written, *(new[value] for value in stacked)]
+            return [*held[: len(first)], *written, *ahead, *(new[value] for value in stacked)]
 
         start = [whole(value) for value in (*first, *in_place)]
+        start += read_early({stack: whole(stack) for stack in early}, first_index)
         with self._node.context():
             last, ys = flow.scan(body, start, (jnp.arange(flow.trips), rows), flow.trips)
         found = dict(
-            zip((*self._node.outputs[: len(first)], *in_place.values()), last, strict=True)
+            zip((*self._node.outputs[: len(first)], *in_place.values()), last, strict=False)
         )
         pairs = zip(stacked, ys, strict=True)
         return found | {v: joined(y, states[v], graph.avals[v]) for v, y in pairs}
@@ -173,8 +189,7 @@ class _Parts:
         self.made.update(zip(zip(node.outputs, mapping.outputs, strict=True), results, strict=True))
 
     def row_of_view(self, value: int) -> jax.Array:
-        stack = self._stacks[self._trip.schedule.source_of(value)]
-        part = part_of(stack, 0, self._index, self._trip.count)
+        part = self._read(self._trip.schedule.source_of(value), 0)
         return part.reshape(self._graph.avals[value].shape[1:])
 
     def written(self, stack: int, part: jax.Array) -> jax.Array:
@@ -193,4 +208,5 @@ class _Parts:
             return self.made[value, dim]
         # Along another dimension, earlier trips have overwritten some of what this one would read.
         whole = self._stacks[value] if trip.carried.get(value) == dim else trip.wholes[value]
-        return part_of(whole, dim, self._index, trip.count)
+        self.made[value, dim] = part_of(whole, dim, self._index, trip.count)
+        return self.made[value, dim]

@@ -38,13 +38,14 @@ class Interleaved:
         }
         return Schedule.of(graph, replaced)
 
-    def run(self) -> Any:
+    def run(self, on_host: Iterable[int] = ()) -> Any:
+        """The leaves of `old` at the positions `on_host` are slow to read."""
         graph, schedule = self._graph, self.schedule
         values = first_values(graph, self._args)
         forward = range(len(graph.nodes) if schedule is None else schedule.start + 1)
         run_nodes(graph, forward, values, graph.bind)
         if schedule is not None:
-            values = _run_passes(schedule, values)
+            values = _run_passes(schedule, values, {graph.inputs[at] for at in on_host})
         return self._treedef.unflatten(graph.results(values))
 
 
@@ -59,14 +60,14 @@ def _tie(values: Values, tied: Iterable[int]) -> None:
         values.update(zip(arrays, barrier([values[value] for value in arrays]), strict=True))
 
 
-def _run_passes(schedule: Schedule, values: Values) -> Values:
+def _run_passes(schedule: Schedule, values: Values, on_host: set[int]) -> Values:
     kept = _reduce_inputs(schedule, values)
     for run in range(schedule.passes):
         if kept:  # The compiler must neither merge two passes nor run them side by side.
             _tie(values, [schedule.seed, *kept, *schedule.replaced.values()])
         is_last = run + 1 == schedule.passes
         kept = list(schedule.graph.outputs) if is_last else schedule.kept_from(run)
-        found = _Pass(schedule, values, kept).run()
+        found = _Pass(schedule, values, kept, on_host).run()
         values |= {value: found[value] for value in kept}
     return values
 
@@ -89,8 +90,10 @@ def _reduce_inputs(schedule: Schedule, values: Values) -> list[int]:
 class _Pass:
     """As much of one backward pass and the tail as it takes to make the `wanted` values."""
 
-    def __init__(self, schedule: Schedule, values: Values, wanted: Sequence[int]) -> None:
-        self._schedule, self._graph = schedule, schedule.graph
+    def __init__(
+        self, schedule: Schedule, values: Values, wanted: Sequence[int], on_host: set[int]
+    ) -> None:
+        self._schedule, self._graph, self._on_host = schedule, schedule.graph, on_host
         self._values, self._wanted = dict(values), set(wanted)
         self._nodes = self._graph.nodes_for(wanted, values)
         self._waiting = set(self._nodes)
@@ -121,7 +124,7 @@ class _Pass:
     def _run_backward(self, at: int, candidates: list[int]) -> None:
         node = self._graph.nodes[at]
         fused = (
-            FusedScan(self._schedule, at, candidates, self._values)
+            FusedScan(self._schedule, at, candidates, self._values, self._on_host)
             if stacked_results(node)
             else None
         )

@@ -206,7 +206,11 @@ class StepProgram(Program):
         def on_device(state: TrainState, batch: Any) -> tuple[TrainState, Metrics, Metrics]:
             """The whole step, within any `shard_map`. Each device has its own checks."""
             step = functools.partial(self._step_on_device, recipe)
-            woven = (lambda *args: Interleaved(step, *args).run()) if self.passes else step
+            woven = (
+                (lambda *args: Interleaved(step, *args).run(self.hosting.state))
+                if self.passes
+                else step
+            )
             state, metrics = self._gathering_ahead(woven)(state, batch)
             metrics |= {"drift": sketch(state.params)} if placement.replicas else {}
             checks = {CHECKS: metrics.pop(CHECKS)} if CHECKS in metrics else {}
