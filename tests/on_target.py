@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from jax.experimental import pallas
 
 import jaxckpt
 from benchmarks.measure import peak
 from benchmarks.targets import compile_for
+from jaxckpt._targets.hardware import HARDWARE
 
 ASYNCHRONOUS = r"all-reduce-start\(|(async|call)-start\(|(?i:async.?collective.?start)"
 
@@ -63,6 +65,52 @@ def check_that_the_planner_shards_the_state(target):
     assert peak(step.compile(state, x)) <= 700 * 2**20 and not step.plan(state, x).host_bytes
 
 
+def check_that_a_model_is_streamed(target):
+    def embedded(params, tokens, *, model_state):
+        return loss(params, model_state[tokens])
+
+    stack = jax.ShapeDtypeStruct((64, 1024, 1024), jnp.float32)  # 256 MiB, as the table is.
+    table, tokens = shape(2**17, 1024), jax.ShapeDtypeStruct((64,), jnp.int32)
+
+    def planned(host):
+        fields = {"accumulation": "mixed_precision", "memory": {"max_host_memory": host}}
+        step = jaxckpt.train_step(
+            embedded, optax.adamw(1e-3), target=target, budget="200MiB", clip_norm=1.0, **fields
+        )
+        return step.plan(step.init(stack, model_state=table, batch=tokens), tokens)
+
+    plan = planned("2GiB")
+    assert plan.peak_bytes <= 200 * 2**20 and plan.host_bytes >= 2**30, plan
+    with pytest.raises(jaxckpt.BudgetError, match="host's memory ran out"):
+        planned("512MiB")
+
+
+def check_that_frozen_weights_alone_are_streamed(target):
+    def adapted(bias, x, *, model_state):
+        return loss(model_state, x + bias)
+
+    step = jaxckpt.train_step(adapted, optax.adam(1e-3), target=target, budget="64MiB")
+    state = step.init(shape(1024), model_state=shape(64, 1024, 1024), batch=(x := shape(64, 1024)))
+    assert step.plan(state, x).host_bytes == 2**27
+
+
+def check_the_other_targets(target):
+    platform = HARDWARE[target].platform
+    for name in (name for name, each in HARDWARE.items() if each.platform == platform):
+        args = [jax.ShapeDtypeStruct(sizes, jnp.float32) for sizes in ((2, 128, 128), (8, 128))]
+        assert jaxckpt.plan(loss, *args, target=name).peak_bytes > 0
+
+
+def check_a_pallas_kernel(target):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = 2 * x_ref[...]
+
+    def scaled(w, x):
+        return (pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x) @ w).sum()
+
+    assert jaxckpt.plan(scaled, shape(128, 128), shape(128, 128), target=target).peak_bytes > 0
+
+
 def check_a_sharded_step(target):
     step = jaxckpt.train_step(
         lambda ws, x: sum(jnp.tanh(x := x @ w).astype(jnp.float32).mean() for w in ws),
@@ -95,5 +143,10 @@ if __name__ == "__main__":
     check_that_logits_are_sliced(sys.argv[1])
     check_a_sharded_step(sys.argv[1])
     check_that_the_planner_shards_the_state(sys.argv[1])
+    check_that_a_model_is_streamed(sys.argv[1])
+    check_that_frozen_weights_alone_are_streamed(sys.argv[1])
     check_that_a_step_travels(sys.argv[1])
+    check_the_other_targets(sys.argv[1])
+    if sys.argv[1].startswith("tpu"):
+        check_a_pallas_kernel(sys.argv[1])
     assert jnp.ones(2).sum() == 2  # The process's own devices still work.

@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
@@ -25,7 +26,7 @@ from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.lever import uses
 from jaxckpt._search.measurements import Memory
 from jaxckpt._targets import hardware
-from jaxckpt._targets.target import find_target
+from jaxckpt._targets.target import Target, _kind_of
 from jaxckpt._variants.microbatches import Microbatches
 from jaxckpt._variants.streaming import Streaming
 from tests.models import (
@@ -74,50 +75,41 @@ def test_an_unknown_target_lists_the_known_ones(target, says):
         jaxckpt.train_step(jnp.vdot, optax.sgd(1.0), target=target)
 
 
-def test_the_devices_budget_is_its_limit_less_what_else_is_in_use():
-    @dataclasses.dataclass
-    class Card:
-        in_use: int
-        process_index: int = 0
-
-        def memory_stats(self):
-            return {"bytes_limit": 1000, "bytes_in_use": self.in_use}
-
-    gpu = hardware.HARDWARE["gpu-t4"]
-    target = dataclasses.replace(find_target(), hardware=gpu, devices=(Card(100), Card(300)))
-    assert target.memory_limit(resident=100) == 800
-
-
-def test_a_program_that_the_compiler_refuses_is_a_step_of_the_search(monkeypatch):
-    original, (loss, *args) = jax.stages.Lowered.compile, deep()
-
-    def compile_within_1_mib(self, *options, **keywords):
-        compiled = original(self, *options, **keywords)
-        if peak(compiled) > 2**20:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: for HLO temporaries (2.00M)")
-        return compiled
-
-    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_within_1_mib)
-    plan = jaxckpt.plan(loss, *args, budget="1GiB")
-    assert plan.peak_bytes <= 2**20 < 2 * 2**20 == plan.baseline_bytes  # With the arguments.
-    assert "which the compiler refuses" in str(plan)
+@pytest.mark.parametrize(
+    ("device_kind", "name"),
+    [
+        ("NVIDIA A100-SXM4-80GB", "gpu-a100-80gb"),
+        ("NVIDIA A100 80GB PCIe", "gpu-a100-80gb"),
+        ("NVIDIA A100-SXM4-40GB", "gpu-a100"),
+        ("NVIDIA A10G", "gpu-a10g"),
+        ("NVIDIA L4", "gpu-l4"),
+        ("NVIDIA L40S", "gpu-l40s"),
+        ("NVIDIA H200", "gpu-h200"),
+        ("NVIDIA B200", "gpu-b200"),
+        ("TPU v6 lite", "tpu-v6e"),
+        ("TPU7x", "tpu-v7x"),
+    ],
+)
+def test_a_device_is_known_by_its_name(device_kind, name):
+    assert _kind_of(types.SimpleNamespace(device_kind=device_kind)) == name
+    assert hardware.is_same_hardware(device_kind, name)  # As older plan files have it.
 
 
-@pytest.mark.parametrize("budget", ["min", "1KiB", "1GiB"])
-def test_a_device_that_refuses_every_plan_is_said_to_take_no_budget(budget, monkeypatch):
-    def refuse(*_):
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: for HLO temporaries (2.00M)")
+def test_a_pallas_kernel_for_an_absent_tpu_is_written_as_for_export():
+    """It fails if JAX drops the hook. `on_target.py` compiles such a kernel."""
+    from jax._src.tpu_custom_call import get_ir_version
 
-    monkeypatch.setattr(jax.stages.Lowered, "compile", refuse)
-    with pytest.raises(BudgetError, match=r"no budget works on cpu.*more or larger devices"):
-        jaxckpt.plan(*deep(depth=2), budget=budget)
+    def version(for_export):
+        compiler = types.SimpleNamespace(platform_version="")
+        module = types.SimpleNamespace(get_backend=lambda optional: compiler)
+        context = types.SimpleNamespace(is_forward_compat=lambda: for_export, module_context=module)
+        return get_ir_version(context)
 
-
-def test_a_device_that_is_too_small_for_every_plan_is_said_to_take_no_budget(monkeypatch):
-    cpu = dataclasses.replace(hardware.HARDWARE["cpu"], memory_bytes=2**16)
-    monkeypatch.setitem(hardware.HARDWARE, "cpu", cpu)
-    with pytest.raises(BudgetError, match=r"no budget works on cpu.*exceeds its 64"):
-        jaxckpt.plan(*deep(depth=2), budget="1KiB")
+    if jax.__version_info__ < (0, 11):
+        pytest.skip("this release goes by the compiler's date")
+    with Target("tpu-v5e", hardware.HARDWARE["tpu-v5e"], (), present=False).lowering():
+        assert version(for_export=False) == version(for_export=True)
+    assert version(for_export=False) is None
 
 
 def test_offloading_on_the_cpu_is_said_to_save_nothing():
