@@ -53,6 +53,7 @@ nav:
   - Guide:
       - training.md
       - large-models.md
+      - streaming.md
       - recomputation.md
       - slicing.md
       - verifying.md

@@ -259,11 +259,10 @@ class _Run:
 
     def _moved_rows(self, node: Node, operands: list[Any], places: list[Place]) -> list[Any] | None:
         """The result of reading or writing some rows of a stack, at a position that varies."""
-        stack, aval = operands[0], self._graph.avals[node.outputs[0]] if node.outputs else None
-        if node.name not in ("dynamic_slice", "dynamic_update_slice") or not isinstance(
-            stack, Lazy
-        ):
+        stack, is_move = operands[0], node.name in ("dynamic_slice", "dynamic_update_slice")
+        if not (is_move and isinstance(stack, Lazy)):
             return None
+        aval = self._graph.avals[node.outputs[0]]
         if node.name == "dynamic_slice":
             count = aval.shape[0] if aval.ndim and aval.shape[1:] == stack.aval.shape[1:] else 0
             first = jnp.clip(operands[1], 0, stack.aval.shape[0] - count) if count else 0

@@ -81,7 +81,7 @@ class Rows(Lazy):
             scale, rest = divmod(source.count, source.aval.shape[0])
             if rest or source.aval.ndim < source.source.aval.ndim:
                 return None
-            source, first, count = source.source, source.first + first * scale, count * scale
+            first, count, source = source.first + first * scale, count * scale, source.source
         rows, *row = source.aval.shape
         leading = aval.shape[: max(aval.ndim - len(row), 0)]
         if source.units != rows or (*leading, *row) != aval.shape or math.prod(leading) != count:
@@ -130,7 +130,7 @@ class Reader:
         self, window: Window | None, delay: Delay, buffers: dict[int, Any] | None = None
     ) -> None:
         self._window, self._delay, self._buffers = window, delay, buffers or {}
-        self._known: dict[Parked | Call | Rows, Any] = {}
+        self._known: dict[Lazy | Call, Any] = {}
 
     def read(self, value: Any, dim: int = 0) -> Any:
         value = settled(value)
@@ -142,7 +142,7 @@ class Reader:
             self._known[key] = self._made(key)
         return self._known[key][value.position] if isinstance(value, Deferred) else self._known[key]
 
-    def _made(self, value: Parked | Call | Rows) -> Any:
+    def _made(self, value: Any) -> Any:
         window = self._window
         if isinstance(value, Call):
             return self._results(value)
@@ -181,17 +181,21 @@ def looks_up_rows(node: Node) -> bool:
     """Whether it is an embedding's lookup, or the gradient of one."""
     if node.name not in ("gather", "scatter-add"):
         return False
-    numbers, table = node.params["dimension_numbers"], node.eqn.invars[0].aval
-    _, single_rows, indexed, *batched = numbers
+    table, indices = _types(node)[:2]
+    _, single_rows, indexed, *batched = node.params["dimension_numbers"]
     if node.name == "gather" and node.params["slice_sizes"][1:] != table.shape[1:]:
         return False
-    is_signed = node.eqn.invars[1].aval.dtype in (jnp.int32, jnp.int64)
+    is_signed = indices.dtype in (jnp.int32, jnp.int64)
     return tuple(single_rows) == tuple(indexed) == (0,) and not any(batched) and is_signed
+
+
+def _types(node: Node) -> list[Any]:
+    return [var.aval for var in node.eqn.invars]
 
 
 def _on_rows(node: Node, operands: Sequence[Any], window: Window) -> Any:
     """That operation, for the indices that lie in `window`. A lookup has zeros for the others."""
-    (part, indices, *updates), rows = operands, node.eqn.invars[0].aval.shape[0]
+    (part, indices, *updates), rows = operands, _types(node)[0].shape[0]
     nearest, modes = jnp.clip(indices, 0, rows - 1), jax.lax.GatherScatterMode
     local, here = window.from_whole(nearest, rows)
     unpromised = {"unique_indices": False, "indices_are_sorted": False}

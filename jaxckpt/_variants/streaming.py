@@ -62,10 +62,8 @@ class Streaming(Variant[StepProgram]):
         def steps(positions: Sequence[int]) -> Iterator[list[int]]:
             """Ever longer beginnings of `positions`."""
             levels = np.cumsum([sizes[at] for at in positions]) // (_STEP * weights.sum())
-            for count in range(1, len(positions) + 1):
-                if count == len(positions) or levels[count - 1] > (
-                    levels[count - 2] if count > 1 else 0
-                ):
+            for count, rise in enumerate(np.diff(levels, prepend=0), 1):
+                if rise or count == len(positions):
                     yield list(positions[:count])
 
         # Unless `init` planned the step, the user's code may expect the weights on the device.
@@ -75,11 +73,9 @@ class Streaming(Variant[StepProgram]):
         gradient_of = {leaf: at for at, leaf in enumerate(loss.frozen.trained(params))}
         # The sums on the host are not partitioned by the compiler.
         summed = large(at for at in gradient_of if spec_of(leaves[at]) == own_spec(leaves[at]))
-        ways = [
-            (state, [])
-            for state in (*steps(moments), *(moments + x for x in steps(movable(frozen))))
-        ]
-        ways += [(first + x, []) for x in steps(trained)]
+        states = [*steps(moments), *(moments + x for x in steps(movable(frozen)))]
+        states += [first + x for x in steps(trained)]
+        ways = [(state, list[int]()) for state in states]
         if not loss.settings.returns_gradient:
             ways += [(first, x) for x in steps(summed)]
             ways += [(first + x, summed) for x in steps(trained)]
