@@ -85,7 +85,7 @@ def in_rounds(programs, args, rounds=7):
 def error(tree, reference):
     """The worst leaf's relative L2 distance. A leaf near zero is judged by the whole tree."""
     got, expected = (
-        [np.asarray(leaf, np.float64).ravel() for leaf in jax.tree.leaves(t)]
+        [np.asarray(leaf, np.complex128).ravel() for leaf in jax.tree.leaves(t)]
         for t in (tree, reference)
     )
     floor = 1e-4 * np.linalg.norm(np.concatenate(expected))

@@ -9,13 +9,14 @@ import pytest
 from jax import lax
 
 from jaxckpt import MemoryOptimizationConfig
-from jaxckpt._ir.primitives import PRIMITIVES
+from jaxckpt._ir.primitives import PRIMITIVES, primitive_named
 from jaxckpt._ir.trace import trace
 from jaxckpt._levers.slices import Slices
 from jaxckpt._search.rewrite import run_traced
 from jaxckpt._slicing.bodies import axes_of
 from jaxckpt._slicing.paths import axis_ids, path_of
 from jaxckpt._slicing.regions import checked_region
+from tests.fuzz.operations import PRIMITIVES as FUZZED
 from tests.fuzz.operations import Scope, operations, primitives_in
 from tests.fuzz.written import MESH_NEEDED
 from tests.models import normal
@@ -64,6 +65,10 @@ def recurrent(x):
     return lax.scan(cell, (jnp.zeros((6, 5)), 1.0), x)
 
 
+def doubled(x):
+    return lax.while_loop(lambda x: jnp.abs(x).max() < 7, lambda x: 2 * x, x)
+
+
 def per_row_keys(x):
     def drop(key, row):
         key = jax.random.wrap_key_data(jax.random.key_data(jax.random.split(key)[1]))
@@ -87,7 +92,7 @@ CASES = {
     "pairs of rows": (lambda x: jnp.einsum("abc,dbc->ad", x, x), {1, 2}),
     "convolution": (lambda x: lax.conv(x, normal(2, 6, 3), (2,), "SAME"), {0, 1}),
     "kernel": (lambda x: lax.conv(normal(2, 6, 9), x, (1,), "VALID"), {0, 1}),
-    "take": (lambda x: jnp.take_along_axis(x, INDICES[..., None], 2), {0, 1}),
+    "take": (lambda x: jnp.take_along_axis(x, INDICES[..., None], 2), {0, 1, 2}),
     "lookup": (lambda x: x[np.arange(4), INDICES[:, 0]], {0, 1, 2}),
     "out of bounds": (
         lambda x: x.at[np.array([9, 1, 3]), np.array([0, 7, 2])].get(mode="fill", fill_value=2),
@@ -138,7 +143,46 @@ CASES = {
     "cond": (lambda x: lax.cond(True, lambda x: x.cumsum(0), jnp.zeros_like, x), {1, 2}),
     "checkpoint": (jax.checkpoint(lambda x: jnp.sin(x).cumsum(2)), {0, 1}),
     "barrier": (lambda x: lax.optimization_barrier((x, x.cumsum(0), normal(3))), {1, 2}),
-    "unknown": (lambda x: jnp.fft.rfft(x).real, set()),
+    "no rule": (lambda x: lax.approx_max_k(x, 2)[0], set()),
+    "empty": (
+        lambda x: lax.associative_scan(jnp.add, x[:, :2], axis=1) + x[:, :0].sum(1, keepdims=True),
+        {0, 2},
+    ),
+    "segments": (
+        lambda x: (x[0, :3].at[INDICES].add(x), jnp.ones((4, 5)).at[INDICES].subtract(x)),
+        {2},
+    ),
+    "segment_sum": (lambda x: jax.ops.segment_sum(x, INDICES[:, 0], 3), {0, 1, 2}),
+    "other scatters": (
+        lambda x: (
+            x.at[INDICES[0]]
+            .max(0.1)
+            .at[INDICES[1]]
+            .min(0.5)
+            .at[1]
+            .multiply(x[0], unique_indices=True)
+        ),
+        {1, 2},
+    ),
+    "depthwise": (
+        lambda x: lax.conv_general_dilated(
+            x, normal(12, 1, 3), (1,), "SAME", feature_group_count=6
+        ),
+        {0, 1},
+    ),
+    "fft": (lambda x: jnp.fft.irfft(jnp.fft.rfft(x) ** 2), {0, 1}),
+    "ragged": (
+        lambda x: lax.ragged_dot(x.reshape(24, 5), normal(3, 5, 2), jnp.array([7, 0, 15])),
+        {0, 2},
+    ),
+    "diagonal": (lambda x: jax.vmap(jnp.diagonal)(x[:, :5]), {0, 2}),
+    "solve": (lambda x: jnp.linalg.solve(x.mT @ x + jnp.eye(5), x.mT), {0}),
+    "many right sides": (
+        lambda x: jnp.linalg.solve(normal(4, 4) + 4 * jnp.eye(4), x.reshape(4, 30)),
+        {1},
+    ),
+    "rows of a while_loop": (lambda x: x * jax.vmap(doubled)(lax.stop_gradient(x)), {0}),
+    "one while_loop": (lambda x: x * doubled(lax.stop_gradient(x)), set()),
 }
 
 
@@ -186,23 +230,54 @@ def check_every_axis(program):
 
 
 @pytest.mark.parametrize(
-    "name", [n for n, each in PRIMITIVES.items() if each.is_elementwise and n not in MESH_NEEDED]
+    "name", [n for n in FUZZED if primitive_named(n).is_elementwise and n not in MESH_NEEDED]
 )
 def test_every_axis_passes_an_elementwise_operation(name):
+    program = through(name)
+    assert name in primitives_in(program.jaxpr.eqns)
+    assert check_every_axis(program) == {0, 1, 2}
+
+
+# The fuzzer's operations serve for these.
+BATCHED = [
+    "cholesky",
+    "qr",
+    "eigh",
+    "eig",
+    "svd",
+    "schur",
+    "hessenberg",
+    "tridiagonal",
+    "symmetric_product",
+    "geqrf",
+    "triangular_solve",
+    "tridiagonal_solve",
+    "lu_pivots_to_permutation",
+    "device_put",
+]
+ALONG_SOME = ["reduce", "reduce_window", "select_and_scatter_add"]
+
+
+def through(name):
     operation = operations(name)[0]
 
     def fun(x):
         x = x * 1.5
         # Among other things, this seed picks a float that has 16 bits rather than 8.
-        result = operation(Scope(random.Random(1), None, KEY, True, None), x, jnp.cos(x))
-        return [jnp.abs(result + 2).astype(jnp.float32)]
+        results = operation(Scope(random.Random(1), None, KEY, True, None), x, jnp.cos(x))
+        return [jnp.abs(each + 2).astype(jnp.float32) for each in jax.tree.leaves(results)]
 
-    program = trace(fun, [normal(4, 6, 5)], {}, MemoryOptimizationConfig(), "test")
-    assert name in primitives_in(program.jaxpr.eqns)
-    assert check_every_axis(program) == {0, 1, 2}
+    return trace(fun, [normal(4, 6, 5)], {}, MemoryOptimizationConfig(), "test")
+
+
+@pytest.mark.parametrize("name", BATCHED + ALONG_SOME)
+def test_a_batch_passes_linear_algebra_and_general_reductions(name):
+    passing = check_every_axis(through(name))
+    assert passing >= {0, 1} if name in BATCHED else passing
 
 
 def test_the_cases_cover_the_registry():
-    seen = primitives_in(eqn for name in CASES for eqn in traced(name).jaxpr.eqns)
+    programs = [*map(traced, CASES), *map(through, BATCHED + ALONG_SOME)]
+    seen = primitives_in(eqn for program in programs for eqn in program.jaxpr.eqns)
     others = {n for n, each in PRIMITIVES.items() if each.axis_rule and not each.is_elementwise}
     assert others - seen == {"psum", "psum_invariant"}  # The fuzzer runs those that need a mesh.

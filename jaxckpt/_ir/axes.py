@@ -22,6 +22,7 @@ class Partial(enum.Enum):
     SUM = enum.auto()  # A term of it.
     MAX = enum.auto()  # A candidate for it.
     MIN = enum.auto()
+    SHIFTED_SUM = enum.auto()  # A sum of exponentials, with the shift that this slice took.
     COPY = enum.auto()  # All of it, made again in each slice.
 
 
@@ -114,7 +115,7 @@ def transpose(op: Operation) -> Iterator[AxisMapping]:
 
 def reshape(op: Operation) -> Iterator[AxisMapping]:
     """Dimensions with as many elements before them begin a group that is merged or split."""
-    if op.params.get("dimensions") is None:
+    if op.params.get("dimensions") is None and math.prod(op.inputs[0]):
         before, after = (
             {math.prod(shape[:dim]): dim for dim, size in enumerate(shape) if size > 1}
             for shape in (op.inputs[0], op.outputs[0])
@@ -163,7 +164,7 @@ def pad(op: Operation) -> Iterator[AxisMapping]:
 
 
 def window(op: Operation) -> Iterator[AxisMapping]:
-    names = ("window_dimensions", "window_strides", "base_dilation")
+    names = {"window_dimensions", "window_strides", "base_dilation"} & op.params.keys()
     return op.alike(
         [
             dim
@@ -171,6 +172,52 @@ def window(op: Operation) -> Iterator[AxisMapping]:
             if any(edges) or any(op.params[name][dim] != 1 for name in names)
         ]
     )
+
+
+def general_reduction(op: Operation) -> Iterator[AxisMapping]:
+    """`lax.reduce`, whose arrays are followed by a first value for each."""
+    for mapping in dropping("dimensions")(op):
+        count = len(op.outputs)
+        yield mapping._replace(inputs=mapping.inputs * count + (None,) * count)
+
+
+def fft(op: Operation) -> Iterator[AxisMapping]:
+    rank = len(op.inputs[0])
+    return op.alike(range(rank - len(op.params["fft_lengths"]), rank))
+
+
+def batched(own: int) -> AxisRule:
+    """For linear algebra. All but the last `own` dimensions of the first operand are a batch."""
+
+    def rule(op: Operation) -> Iterator[AxisMapping]:
+        for dim in range(len(op.inputs[0]) - own):
+            yield AxisMapping((dim,) * len(op.inputs), (dim,) * len(op.outputs))
+
+    return rule
+
+
+def triangular_solve(op: Operation) -> Iterator[AxisMapping]:
+    yield from batched(2)(op)
+    each_vector = len(op.inputs[1]) - (1 if op.params["left_side"] else 2)
+    yield AxisMapping((None, each_vector), (each_vector,))
+
+
+def placement(op: Operation) -> Iterator[AxisMapping]:
+    """A `device_put` that asks for no place."""
+    if tuple(op.params["devices"]) == (None,):
+        yield from op.alike()
+
+
+def ragged_dot(op: Operation) -> Iterator[AxisMapping]:
+    """For consecutive groups of rows, with a matrix each. A slice counts its own rows of each."""
+    numbers = op.params["ragged_dot_dimension_numbers"]
+    (left, right), batch = numbers.dot_dimension_numbers
+    groups, (rows,) = numbers.rhs_group_dimensions, numbers.lhs_ragged_dimensions
+    is_plain = list(map(len, op.inputs)) == [2, 3, 1] and op.params["group_offset"] is None
+    if is_plain and len(groups) == 1 and tuple(left) == (1 - rows,) and not any(map(len, batch)):
+        yield AxisMapping((rows, None, None), (0,))
+        yield AxisMapping((None, _others(3, groups, right)[0], None), (1,))
+        yield AxisMapping((left[0], right[0], None), (Partial.SUM,))
 
 
 def dot(op: Operation) -> Iterator[AxisMapping]:
@@ -189,6 +236,8 @@ def convolution(op: Operation) -> Iterator[AxisMapping]:
         if op.params["feature_group_count"] == 1:
             yield AxisMapping((None, kernel[0]), (result[1],))
             yield AxisMapping((image[1], kernel[1]), (Partial.SUM,))
+        elif op.params["feature_group_count"] == op.inputs[0][image[1]]:  # Depthwise.
+            yield AxisMapping((image[1], kernel[0]), (result[1],))
 
 
 def gather(op: Operation) -> Iterator[AxisMapping]:
@@ -203,7 +252,8 @@ def gather(op: Operation) -> Iterator[AxisMapping]:
             yield AxisMapping((source, None), (dim,))
     # As in `scores[arange(n), labels]`: each slice looks up the rows that it has, and adds zeros.
     floating = jnp.issubdtype(_dtype(op.eqn.outvars[0]), jnp.floating)
-    if floating and indices[-1] > 1 and _dtype(op.eqn.invars[1]) in (jnp.int32, jnp.int64):
+    picks = indices[-1] > 1 or bool(batching)  # Or else it looks up a table, which stays whole.
+    if floating and picks and _dtype(op.eqn.invars[1]) in (jnp.int32, jnp.int64):
         for source in set(numbers.start_index_map).intersection(numbers.collapsed_slice_dims):
             yield AxisMapping((source, None), (Partial.SUM,))
 
@@ -218,6 +268,16 @@ def scatter(op: Operation) -> Iterator[AxisMapping]:
     for dim, source in zip(windows, numbers.update_window_dims, strict=True):
         if updates[source] == operand[dim] and dim not in numbers.scatter_dims_to_operand_dims:
             yield AxisMapping((dim, None, source), (dim,))
+
+
+def scatter_sum(op: Operation) -> Iterator[AxisMapping]:
+    """As in `segment_sum`, each slice may also add its own updates. The first has the operand."""
+    yield from scatter(op)
+    numbers = op.params["dimension_numbers"]
+    if jnp.issubdtype(_dtype(op.eqn.outvars[0]), jnp.number):
+        for source, dim in enumerate(_others(len(op.inputs[2]), numbers.update_window_dims)):
+            if source not in numbers.scatter_indices_batching_dims:
+                yield AxisMapping((None, source, dim), (Partial.SUM,))
 
 
 def from_keys(op: Operation) -> Iterator[AxisMapping]:

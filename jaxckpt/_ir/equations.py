@@ -59,6 +59,11 @@ def flops(eqn: JaxprEqn) -> int:
     if name == "dot_general":
         (contracted, _), _ = params["dimension_numbers"]
         return 2 * results[0].size * math.prod(operands[0].shape[axis] for axis in contracted)
+    if name == "ragged_dot_general":
+        (contracted, _), _ = params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+        is_by_group = not params["ragged_dot_dimension_numbers"].rhs_group_dimensions
+        size = results[0].size // max(operands[2].shape[-1], 1) if is_by_group else results[0].size
+        return 2 * size * math.prod(operands[0].shape[axis] for axis in contracted)
     if name == "conv_general_dilated":
         features = operands[1].shape[params["dimension_numbers"].rhs_spec[0]]
         depth = operands[1].size // max(features, 1)

@@ -1,5 +1,5 @@
 """The registry of primitives. One that is not in it is safe: it is left as it is, and taken to be
-costly.
+costly. `without_rules.py` says why each of JAX's own is missing.
 
 An entry has three parts, and a mistake in each has a different price.
 
@@ -120,6 +120,7 @@ _REDUCTION = CostRule(Fusion.REDUCE, Reads.NOTHING, passes=0.5)
 _SELECTION = CostRule(Fusion.REDUCE, Reads.BOTH, passes=0.5)
 _RANDOM = CostRule(Fusion.REDUCE, Reads.NOTHING, passes=8)
 _PRODUCT = CostRule(Fusion.HEAVY, Reads.OTHER, passes=1)
+_SCATTER = CostRule(Fusion.HEAVY, Reads.FIXED, passes=3)
 _TRANSFER = CostRule(Fusion.HEAVY, Reads.NOTHING, passes=10)
 
 _PASSES = Trait.PASSES_COTANGENT
@@ -155,6 +156,18 @@ _tidied(
     "log log1p sin cos sinh cosh asin acos atan atan2 asinh acosh atanh erf erfc lgamma digamma "
     "nextafter",
     CostRule(Fusion.COSTLY, Reads.OPERANDS, 0.6),
+    _each,
+)
+_pure("clz population_count mulhi", _CHEAP, _each)
+_pure("one_minus_square fma fmuladd polynomial", CostRule(Fusion.CHEAP, Reads.OPERANDS), _each)
+_pure(
+    "log2 log2p1 exp2m1 sinpi cospi tanpi asinpi acospi atanpi atan2pi",
+    CostRule(Fusion.COSTLY, Reads.OPERANDS, 0.6),
+    _each,
+)
+_pure(
+    "bessel_i0e bessel_i1e igamma igammac igamma_grad_a polygamma zeta regularized_incomplete_beta",
+    UNKNOWN_COST,
     _each,
 )
 
@@ -197,7 +210,10 @@ _tidied(
     axes.gather,
     shape_param=("slice_sizes", "operand"),
 )
-_tidied("scatter scatter-add", CostRule(Fusion.HEAVY, Reads.FIXED, passes=3), axes.scatter)
+_tidied("scatter", _SCATTER, axes.scatter)
+_tidied("scatter-add", _SCATTER, axes.scatter_sum)
+_pure("scatter-sub", _SCATTER, axes.scatter_sum)
+_pure("scatter-mul scatter-min scatter-max", UNKNOWN_COST, axes.scatter)
 
 # Reductions, and other operations along an axis.
 _tidied("reduce_sum", _REDUCTION, axes.reduce_sum, _PASSES, sums=_FIRST)
@@ -206,6 +222,8 @@ _tidied("reduce_min", _SELECTION, axes.reduce_min)
 _tidied("reduce_or", _REDUCTION, axes.reduce_or)
 _tidied("reduce_and", _REDUCTION, axes.reduce_and)
 _tidied("reduce_prod", _SELECTION, axes.dropping("axes"))
+_pure("reduce_xor", _REDUCTION, axes.dropping("axes"))
+_pure("reduce", UNKNOWN_COST, axes.general_reduction)
 _tidied("argmax argmin", _REDUCTION, axes.dropping("axes"))
 _tidied("cumsum", _REDUCTION, axes.along("axis"))
 _pure("cumlogsumexp cummax cummin cumprod top_k", UNKNOWN_COST, axes.along("axis"))
@@ -216,10 +234,23 @@ _tidied(
     CostRule(Fusion.REDUCE, Reads.OPERANDS, passes=2),
     axes.window,
 )
+_pure("reduce_window select_and_scatter_add select_and_gather_add", UNKNOWN_COST, axes.window)
+_pure("fft", CostRule(Fusion.HEAVY, Reads.NOTHING, passes=4), axes.fft)
 
 # Products.
 _tidied("dot_general", _PRODUCT, axes.dot, Trait.SCALES, sums=_EITHER)
 _tidied("conv_general_dilated", _PRODUCT, axes.convolution)
+_pure("ragged_dot_general", CostRule(Fusion.HEAVY, Reads.OPERANDS, passes=1), axes.ragged_dot)
+
+# Linear algebra.
+_pure(
+    "cholesky lu qr geqrf geqp3 householder_product ormqr eig eigh svd schur hessenberg "
+    "tridiagonal symmetric_product",
+    UNKNOWN_COST,
+    axes.batched(2),
+)
+_pure("tridiagonal_solve lu_pivots_to_permutation", UNKNOWN_COST, axes.batched(1))
+_pure("triangular_solve", UNKNOWN_COST, axes.triangular_solve)
 
 # Random numbers.
 _tidied("random_wrap random_unwrap", _VIEW, axes.leading)
@@ -231,6 +262,9 @@ _tidied("pvary", _VIEW, _each, _PASSES | Trait.KEEPS_CONSTANTS | Trait.COMMUNICA
 _tidied("reshard", _TRANSFER, _each, _PASSES)
 _tidied("psum psum_invariant", _TRANSFER, axes.collective, _PASSES | Trait.COMMUNICATES)
 _tidied("all_gather all_to_all ppermute reduce_scatter", _TRANSFER, None, Trait.COMMUNICATES)
+
+_pure("device_put", _TRANSFER, axes.placement)
+_pure("platform_index", _GENERATED, None)
 
 # What is not pure.
 PRIMITIVES.update(dict.fromkeys(["rng_uniform", "new_ref", "freeze"], Primitive(Trait.RUNS_ONCE)))

@@ -2,10 +2,11 @@
 
 from jaxckpt._levers.call import Call
 from jaxckpt._levers.offload import OffloadedSegment
+from jaxckpt._levers.passes import Passes
 from jaxckpt._levers.scan import ScanRuns
 from jaxckpt._levers.segment import Segment
 from jaxckpt._levers.slices import Slices
 from jaxckpt._search.lever import Lever
 
 # Of moves with equal estimates, the search takes that of the earlier lever.
-LEVERS: list[type[Lever]] = [Segment, OffloadedSegment, ScanRuns, Call, Slices]
+LEVERS: list[type[Lever]] = [Segment, OffloadedSegment, ScanRuns, Call, Slices, Passes]

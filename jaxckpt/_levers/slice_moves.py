@@ -129,7 +129,7 @@ class _LoopMaker:
         """The thinnest slices of `axis`, around chains with `flat` loops along other axes."""
         model, region = self.model, axis.region
         length = region.length // math.gcd(region.length, model.devices)
-        count = length // min(_slice_sizes(length), default=length)
+        count = length // min(slice_sizes(length), default=length)
         crosses = functools.cache(lambda other: not region.overlaps(other.region))
         nested = [
             loop.within(count)
@@ -138,7 +138,7 @@ class _LoopMaker:
             and axis.first <= loop.start
             and loop.end <= axis.last
             # Loops within loops are slow to compile too, so they must be twice as quick.
-            and _is_quick(2 * count * loop.own_seconds, model.forward_pass(loop.start, loop.end))
+            and is_quick(2 * count * loop.own_seconds, model.forward_pass(loop.start, loop.end))
             and crosses(loop.axis)
         ]
         if not (nested or any(model.profile.costs[at].bodies for at in region.mappings)):
@@ -187,14 +187,14 @@ class _LoopMaker:
         fixed = held + at_ends + model.gradient_bytes[start] + costs.slice_gradient
 
         blocks, seconds_per_slice = math.gcd(length, model.devices), self._seconds_per_slice(costs)
-        sizes = [blocks * size for size in _slice_sizes(length // blocks)]
+        sizes = [blocks * size for size in slice_sizes(length // blocks)]
         for size in sizes[-1:] if only_thinnest else sizes:
             further_slices, has_remainder = (length - 1) // size, length % size > 0
             copied = at_ends if has_remainder or blocks > 1 else costs.transposed
             # A remainder is a second copy of the code, which is counted as two more slices.
             own_seconds = (further_slices + 2 * has_remainder) * seconds_per_slice
             own_seconds += _PASSES * (at_ends + 2 * copied) / model.hardware.bytes_per_second
-            if not _is_quick(own_seconds, forward):
+            if not is_quick(own_seconds, forward):
                 break
             share = axis.share_of_memory(size, length)
             padding = share * length / size - 1
@@ -248,13 +248,13 @@ class _LoopMaker:
         return (lever,)
 
 
-def _is_quick(loop_seconds: float, forward: Estimate) -> bool:
+def is_quick(loop_seconds: float, forward: Estimate) -> bool:
     """Even "min" takes no loop that costs more than twice the gradient of the span within it."""
     return loop_seconds <= max(2 * _PASSES * forward.seconds, _NEGLIGIBLE_SECONDS)
 
 
 @functools.cache
-def _slice_sizes(length: int) -> list[int]:
+def slice_sizes(length: int) -> list[int]:
     """Largest first. A remainder doubles the code, so a divisor near the ideal is preferred."""
     sizes = {1} if length <= _COUNTS[-1] else set()
     small = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]

@@ -12,6 +12,7 @@ from typing import Any, Self
 import jax
 
 from jaxckpt._common.shardings import explicit_devices
+from jaxckpt._ir.axes import AxisMapping
 from jaxckpt._ir.graph import Graph, Node, type_text
 from jaxckpt._ir.interpreter import Values, run_nodes
 from jaxckpt._levers.ordering import fenced, gradients_together
@@ -26,7 +27,7 @@ from jaxckpt._slicing.bodies import axes_of
 from jaxckpt._slicing.early import EarlyGradient, may_go_early
 from jaxckpt._slicing.loop import SliceLoop
 from jaxckpt._slicing.paths import AxisId, path_of
-from jaxckpt._slicing.regions import SliceRegion, checked_region, scaling_nodes
+from jaxckpt._slicing.regions import checked_region, scaling_nodes
 from jaxckpt._slicing.sliced_graph import slice_context
 from jaxckpt._slicing.window import Window
 
@@ -67,7 +68,9 @@ class Slices(SpanLever):
             run_span(graph, self.span, self.inner, values)
 
         looped = region.deferring(scaling_nodes(axes.graph, region))
-        loop = SliceLoop(graph, self.span, looped, self._first_slice(graph, region), run_slice)
+        loop = SliceLoop(
+            graph, self.span, looped, self._first_slice(graph, region.length), run_slice
+        )
         scalar = None if outer_loops else self.early
         if scalar is not None and may_go_early(axes, region, self.span, scalar):
             early = EarlyGradient(loop, region, scalar)
@@ -75,25 +78,27 @@ class Slices(SpanLever):
             results = early.run([values[value] for value in early.inputs])
             values.update(zip(early.outputs, results, strict=True))
             return run_nodes(graph, region.after, values)
-        self._run_in_checkpoint(loop, values)
+        leaving = looped.leaving(graph, looped.before, self.span)
+        self._run_in_checkpoint(loop, values, looped.before, leaving)
         return run_nodes(graph, looped.after, values)
 
-    def _first_slice(self, graph: Graph, region: SliceRegion) -> Window:
+    def _first_slice(self, graph: Graph, length: int) -> Window:
         """On an axis of another length, as a smaller microbatch has, it is no larger than the one
         that was planned."""
-        length = region.length if region.length % self.length else self.length
+        length = length if length % self.length else self.length
         blocks = math.gcd(length, math.lcm(self.blocks, explicit_devices(graph.avals)))
         size = max(min(self.size, length) // blocks, 1)
         return Window(start=0, size=size, length=length // blocks, blocks=blocks)
 
-    def _run_in_checkpoint(self, loop: SliceLoop, values: Values) -> None:
-        """Run the loop and the nodes before it, keeping only what they read: not its slices, nor
-        what those nodes make."""
-        graph, before = loop.graph, loop.region.before
+    def _run_in_checkpoint(
+        self, loop: SliceLoop, values: Values, before: list[int], leaving: list[int]
+    ) -> None:
+        """Run the loop and the nodes `before` it, keeping only what they read: not its slices, nor
+        what those nodes make. Of that, the `leaving` values are read later."""
+        graph = loop.graph
         made = {value for at in before for value in graph.nodes[at].outputs}
         read = [*(value for at in before for value in graph.nodes[at].inputs), *loop.inputs]
         inputs = [v for v in dict.fromkeys(read) if v not in made and v not in loop.axes.formulas]
-        leaving = loop.region.leaving(graph, before, self.span)
         kept = [value for value in leaving if value not in graph.constants]
 
         def whole(*args: Any) -> list[Any]:
@@ -124,12 +129,15 @@ class Slices(SpanLever):
     def fates(self, profile: Profile) -> Mapping[int, Fate]:
         return dict.fromkeys(self._sliced_values(profile.graph), Fate.SLICED)
 
+    def _mappings(self, graph: Graph) -> Mapping[int, AxisMapping]:
+        mappings = path_of(axes_of(graph), AxisId(*self.axis)).mappings
+        return {at: mapping for at, mapping in mappings.items() if at in self.span}
+
     def _sliced_values(self, graph: Graph) -> dict[int, int]:
         """The values that the loop makes a slice at a time, with the dimension that it slices."""
         return {
             value: dim
-            for at, mapping in path_of(axes_of(graph), AxisId(*self.axis)).mappings.items()
-            if at in self.span
+            for at, mapping in self._mappings(graph).items()
             for value, dim in zip(graph.nodes[at].outputs, mapping.outputs, strict=True)
             if isinstance(dim, int)
         }

@@ -6,7 +6,8 @@ Here and in the levers, `start` and `end` are indices into `cuts`, and `at` is a
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,8 @@ from jaxckpt._model.fetches import Fetches
 from jaxckpt._model.min_cut import least_saves, save_sets
 from jaxckpt._settings import Thresholds
 from jaxckpt._targets.hardware import Hardware
+
+T = TypeVar("T")
 
 # After a fault in this activity, a node does not run again under any lever.
 RECOMPUTING = "recomputing"
@@ -95,6 +98,7 @@ class GraphModel:
     def __init__(self, profile: Profile, context: Context, limits: Limits) -> None:
         self.profile, self.context, self.limits = profile, context, limits
         self.graph, self.hardware = graph, hardware = profile.graph, limits.hardware
+        self._analyses: dict[object, Any] = {}
         self.in_loop = context.trips > 1
         self.most_flops = limits.most_flops / context.trips  # For one run of the graph.
         self.devices = max(limits.devices, explicit_devices(graph.avals))
@@ -145,6 +149,12 @@ class GraphModel:
             return spans
         plain = memory.calibrated(spans.plain, self.hardware, self.context.plain_peak)
         return spans._replace(plain=plain)
+
+    def cached(self, analysis: Callable[["GraphModel"], T]) -> T:
+        """`analysis(self)`, worked out once for all levers."""
+        if analysis not in self._analyses:
+            self._analyses[analysis] = analysis(self)
+        return self._analyses[analysis]
 
     def sums_before(self, by_node: Sequence[float]) -> np.ndarray:
         """For each cut, the sum over the nodes before it."""

@@ -9,12 +9,13 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxckpt._common.dtypes import is_coarse, sum_dtype
-from jaxckpt._ir.axes import Partial
+from jaxckpt._ir.axes import AxisMapping, Partial
 from jaxckpt._ir.graph import Node, nbytes
 from jaxckpt._ir.primitives import Fusion
 from jaxckpt._model.costs import Profile
@@ -90,12 +91,12 @@ class AxisCosts:
 
     def between(self, start: int, end: int) -> SpanCosts:
         a, b = start - self.first, end - self.first
-        per_slice, fetched = Estimate(*self._per_slice[a:b].sum(0)), self._fetched[a:b].sum()
+        repeated, fetched = Estimate(*self._per_slice[a:b].sum(0)), self._fetched[a:b].sum()
         if fetched > self.model.context.fetches.most_kept:  # Once in each pass.
             rate = self.model.hardware.host_bytes_per_second
-            per_slice = per_slice.plus(seconds=2 * fetched / rate)
+            repeated = repeated.plus(seconds=2 * fetched / rate)
         return SpanCosts(
-            per_slice=per_slice,
+            per_slice=repeated,
             summed=self._summed[a, b],
             new_sums=self._new_sums[a, b],
             summed_matrices=self._summed_matrices[a, b],
@@ -189,7 +190,7 @@ class AxisCosts:
             self._fetched[self._stretch_of(at)] += sum(
                 fetched.get(value, 0) for value in self._used_whole(at)
             )
-            repeated = _per_slice(self._profile, self.region, at, self.model.hardware)
+            repeated = per_slice(self._profile, self.region.mappings, at, self.model.hardware)
             self._per_slice[self._stretch_of(at)] += repeated
 
     def _used_whole(self, at: int) -> list[int]:
@@ -256,15 +257,20 @@ class AxisCosts:
         self._summed_matrices = matrices.cumsum(-1)
 
 
-def _per_slice(profile: Profile, region: SliceRegion, at: int, hardware: Hardware) -> Estimate:
+def per_slice(
+    profile: Profile, mappings: Mapping[int, AxisMapping], at: int, hardware: Hardware
+) -> Estimate:
     """The time and FLOPs of a node's gradient that every slice spends anew."""
-    node, cost, mapping = profile.graph.nodes[at], profile.costs[at], region.mappings.get(at)
+    node, cost, mapping = profile.graph.nodes[at], profile.costs[at], mappings.get(at)
     if mapping is None or all(state is Partial.COPY for state in mapping.outputs):
         passes = 1 if profile.active.isdisjoint(node.outputs) else _PASSES_IN_GRADIENT
         return Estimate(seconds=passes * cost.seconds, flops=passes * float(cost.flops))
     if cost.bodies and mapping.inside:
         bodies = [
-            [_per_slice(body, inside.region, inner, hardware) for inner in range(len(body.costs))]
+            [
+                per_slice(body, inside.region.mappings, inner, hardware)
+                for inner in range(len(body.costs))
+            ]
             for body, inside in zip(cost.bodies, mapping.inside.bodies, strict=True)
         ]
         return Estimate(
@@ -281,6 +287,10 @@ def _per_slice(profile: Profile, region: SliceRegion, at: int, hardware: Hardwar
 
 def useful_axes(model: GraphModel) -> list[AxisCosts]:
     """The axes that pass through values large enough to matter."""
+    return model.cached(_useful_axes)
+
+
+def _useful_axes(model: GraphModel) -> list[AxisCosts]:
     graph, profile, cuts = model.graph, model.profile, model.cuts
     enclosure = model.context.enclosure
     axes, found = axes_of(graph), []

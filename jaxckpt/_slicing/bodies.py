@@ -5,14 +5,17 @@ An axis passes such an operation if it passes the whole of each of its programs.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxckpt import _compat
 from jaxckpt._ir import custom
 from jaxckpt._ir.axes import AxisMapping, Partial, SliceState
+from jaxckpt._ir.build import build_graph
 from jaxckpt._ir.control_flow import Checkpoint, Cond, ControlFlow, Scan
 from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._ir.held import ByPlatform, LinearSolve, While, held_by
+from jaxckpt._ir.tidy import drop_unused
 from jaxckpt._slicing.combining import has_own_type
 from jaxckpt._slicing.graph_axes import Dims, GraphAxes, most_slices
 from jaxckpt._slicing.regions import SliceRegion, body_region, scales_by_data
@@ -163,6 +166,82 @@ def _shifted(states: Sequence[SliceState], by: int) -> list[SliceState]:
     return [state + by if isinstance(state, int) else state for state in states]
 
 
+class _Held(_OneBody):
+    """An operation of `held.py`."""
+
+    @functools.cached_property
+    def held(self) -> Any:
+        return held_by(self.node)
+
+    @functools.cached_property
+    def bodies(self) -> list[GraphAxes]:
+        graphs = (build_graph(jaxpr, drop_unused) for jaxpr in self.held.jaxprs)
+        return [_new_axes(graph, self.in_rule) for graph in graphs]
+
+    def _settled(
+        self, dims: Dims, fed_back: Mapping[int, int]
+    ) -> tuple[Dims, list[BodyMapping]] | None:
+        """The operands' states, once all programs agree on which to slice. By program, `fed_back`
+        has the operand from which on its results take the operands' places."""
+        states = list[Any](dims)
+        while True:
+            before, bodies = list(states), []
+            for index, own in enumerate(self.held.operands(range(len(dims)))):
+                body = _through(self.bodies[index], [states[at] for at in own], may_slice_more=True)
+                if body is None:
+                    return None
+                bodies.append(body)
+                places = range(fed_back.get(index, len(dims)), len(dims))
+                for at, state in (
+                    *zip(own, body.operands, strict=True),
+                    *zip(places, body.results, strict=False),
+                ):
+                    states[at] = (
+                        state if states[at] is None and isinstance(state, int) else states[at]
+                    )
+            if states == before:
+                return tuple(states), bodies
+
+
+class _Platforms(_Held, _Branches):
+    pass
+
+
+class _Iterations(_Held):
+    """A `while_loop`. Each row stops by itself, or all by a condition that reads no slice."""
+
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        first = self.held.first_carry
+        if (settled := self._settled(dims, {1: first})) is None:
+            return None
+        states, (condition, body) = settled
+        (stops,), rank = condition.results, self.held.jaxprs[0].out_avals[0].ndim
+        carried = [Partial.COPY if state is None else state for state in states[first:]]
+        # A condition's dimensions are the first ones of every carry.
+        leading = {
+            state if isinstance(state, int) and state < rank else Partial.COPY for state in carried
+        }
+        stepping = _giving(body, carried)
+        if stepping is None or leading != {stops}:
+            return None
+        return AxisMapping(states, tuple(carried), BodyMappings((condition, stepping)))
+
+
+class _Solve(_Held):
+    """The axis must pass the product with the matrix too, which only derivatives run."""
+
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        first = self.held.first_vector
+        if (settled := self._settled(dims, dict.fromkeys(range(3), first))) is None:
+            return None
+        states, bodies = settled
+        vector = states[first:]
+        # What else a solver returns, such as a count of steps, belongs to no slice.
+        if None in vector or any(body.results != vector for body in bodies):
+            return None
+        return AxisMapping(states, vector, BodyMappings(tuple(bodies)))
+
+
 class _Custom(_OneBody):
     """The axis must pass through the function and through its rule, which may mix on its own."""
 
@@ -219,6 +298,11 @@ _BY_CONTROL_FLOW: dict[type[ControlFlow], type[_OneBody]] = {
     Checkpoint: _OneBody,
     Scan: _Trips,
 }
+_BY_HELD: dict[type, type[_OneBody]] = {
+    ByPlatform: _Platforms,
+    While: _Iterations,
+    LinearSolve: _Solve,
+}
 
 
 def _open_bodies(node: Node, in_rule: bool) -> _OneBody | None:
@@ -230,5 +314,7 @@ def _open_bodies(node: Node, in_rule: bool) -> _OneBody | None:
     if node.name in custom.CUSTOM_DERIVATIVES:
         # A rule that is told which tangents are zero is another program for each set of them.
         return None if node.params["symbolic_zeros"] else _Custom(node, in_rule)
+    if (held := held_by(node)) is not None:
+        return _BY_HELD[type(held)](node, in_rule)
     kind = _BY_CONTROL_FLOW.get(type(node.flow))
     return kind(node, in_rule) if kind and node.bodies else None

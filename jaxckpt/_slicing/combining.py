@@ -11,6 +11,7 @@ from jax.interpreters.ad import zeros_like_aval
 from jaxckpt._common.dtypes import in_sum_dtype, is_inexact, sum_dtype
 from jaxckpt._ir.axes import Partial
 from jaxckpt._ir.graph import Node
+from jaxckpt._slicing import shifted_sums
 
 
 class RunningTotal(NamedTuple):
@@ -92,6 +93,11 @@ COMBINING = {
     ),
     Partial.MAX: _extreme(jnp.max),
     Partial.MIN: _extreme(jnp.min),
+    Partial.SHIFTED_SUM: CombiningRule(
+        merge=lambda parts: functools.reduce(shifted_sums.merged, parts),
+        finish=lambda part, aval: part,  # It takes the true shift, which comes later.
+        running=RunningTotal(empty=shifted_sums.no_terms, add=shifted_sums.merged),
+    ),
     Partial.COPY: CombiningRule(merge=lambda parts: parts[0], finish=lambda part, aval: part),
 }
 

@@ -18,6 +18,10 @@ from jaxckpt._ir.graph import Node
 
 def convolve(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
     params = node.eqn.params
+    if (channels := operands[0].shape[params["dimension_numbers"].lhs_spec[1]]) < params[
+        "feature_group_count"
+    ]:
+        return node.with_params(feature_group_count=channels).bind(operands)  # Some of a depthwise.
     # JAX infers a result's Explicit sharding by position, and so only in the layout as written.
     types: list[Any] = [var.aval for var in (*node.eqn.invars, *node.eqn.outvars)]
     sharded = params["out_sharding"] is not None or any(any(t.sharding.spec) for t in types)

@@ -127,7 +127,7 @@ class GraphAxes:
     def _rounds(self, node: Node, mapping: AxisMapping) -> bool:
         """Whether it would round each term of a sum to 16 bits or fewer, where the whole rounds
         once. Only a 16-bit weight's gradient, in a rule, has to. A gather's terms are zeros but
-        for one."""
+        for one, and a scatter rounds as it goes."""
         for value, state in zip(node.outputs, mapping.outputs, strict=True):
             aval = self.graph.avals[value]
             is_narrow = is_inexact(aval) and sum_dtype(aval.dtype) != aval.dtype
@@ -137,7 +137,7 @@ class GraphAxes:
                 return True
             if self.in_rule and node.name == "convert_element_type":
                 return not self._is_final(value)
-            if not self.in_rule and node.name != "gather":
+            if not self.in_rule and node.name not in ("gather", "scatter-add", "scatter-sub"):
                 return True
         return False
 
@@ -160,7 +160,7 @@ def most_slices(eqn: JaxprEqn, mapping: AxisMapping) -> int:
     variables: list[Any] = [*eqn.invars, *eqn.outvars]
     pairs = zip(variables, (*mapping.inputs, *mapping.outputs), strict=True)
     sizes = [var.aval.shape[state] for var, state in pairs if isinstance(state, int)]
-    return math.gcd(*sizes, mapping.inside.length if mapping.inside else 0)
+    return all(sizes) * math.gcd(*sizes, mapping.inside.length if mapping.inside else 0)
 
 
 def _by_rule(node: Node) -> list[AxisMapping]:
@@ -186,7 +186,7 @@ def _may_be_sliced(aval: Any) -> bool:
     """An 8-bit gradient is too coarse to sum from parts, and one that awaits a reduction over
     devices has a type that no sum can start from."""
     spec = aval.sharding.spec
-    return aval.size > 0 and not (is_coarse(aval.dtype) or spec.reduced or spec.unreduced)
+    return not (is_coarse(aval.dtype) or spec.reduced or spec.unreduced)
 
 
 def _is_floating(aval: Any) -> bool:

@@ -17,12 +17,13 @@ from jaxckpt._ir import custom
 from jaxckpt._ir.control_flow import ADAPTERS, ShardMap
 from jaxckpt._ir.equations import communicates, equations, runs_once
 from jaxckpt._ir.graph import Node
+from jaxckpt._ir.held import HELD
 from jaxckpt._ir.primitives import Trait, primitive_named
 
 # These do nothing to a cotangent but what the operations within them do.
 _WRAPPERS = frozenset(
     {name for name, adapter in ADAPTERS.items() if adapter is not ShardMap}
-    | {"optimization_barrier", *custom.CUSTOM_DERIVATIVES}
+    | {"optimization_barrier", *HELD, *custom.CUSTOM_DERIVATIVES}
 )
 _WIDE_RANGE = frozenset(np.dtype(kind) for kind in (jnp.bfloat16, "float32", "float64"))
 # The file and the first line of each function that `has_linear_vjp` marks.
@@ -88,4 +89,6 @@ def _distorts_cotangents(eqn: JaxprEqn) -> bool:
     if name == "reduce_precision":
         own = jnp.finfo(results[0].dtype)
         return eqn.params["mantissa_bits"] < own.nmant or eqn.params["exponent_bits"] < own.nexp
+    if name == "custom_linear_solve":  # An iterative solver stops by the size of what is left.
+        return any(inner.primitive.name == "while" for inner in equations(eqn))
     return name == "linear_call"  # Its transpose is the user's own.

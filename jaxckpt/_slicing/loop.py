@@ -27,6 +27,7 @@ class SliceLoop:
 
     The region covers `span`, and `window` is its first slice. `run_span` runs that span of one
     slice's graph, by whatever recipe it has, and adds the results to the values that it is given.
+    By default, the `outputs` are all that is read after the loop.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class SliceLoop:
         region: SliceRegion,
         window: Window,
         run_span: Callable[[Graph, Values], None],
+        outputs: list[int] | None = None,
     ) -> None:
         self.graph, self.span, self.region, self.window = graph, span, region, window
         self._run_span = run_span
@@ -44,7 +46,7 @@ class SliceLoop:
         made = {value for node in nodes for value in node.outputs}
         read = dict.fromkeys(value for node in nodes for value in node.inputs)
         self.inputs = [v for v in read if v not in made and v not in self.axes.formulas]
-        self.outputs = region.leaving(graph, region.mappings, span)
+        self.outputs = outputs or region.leaving(graph, region.mappings, span)
         self.input_dims: list[Any] = [region.states.get(value) for value in self.inputs]
         self.output_states = [region.states[value] for value in self.outputs]
 
@@ -67,7 +69,7 @@ class SliceLoop:
         args = [jax.lax.stop_gradient(x) if at in widened else x for at, x in enumerate(args)]
 
         def one_slice(window: Window, pieces: list[Any]) -> list[Any]:
-            narrow = [_with_derivative_of(pieces[at], copy) for at, copy in widened.items()]
+            narrow = [with_derivative_of(pieces[at], copy) for at, copy in widened.items()]
             return self.one_slice(window, replaced(pieces, list(widened), narrow))
 
         def checkpointed(window: Window, pieces: list[Any]) -> list[Any]:
@@ -146,12 +148,12 @@ class SliceLoop:
         return has_no_cotangent and is_inexact(aval) and aval.size <= _LARGEST_STACKED_METRIC
 
     def finished(self, merged: list[Any]) -> list[Any]:
-        """The outputs, from what `over_slices` made of them."""
+        """The outputs, or the first ones, from what `over_slices` made of them."""
         return [
             COMBINING[state].finish(x, self.graph.avals[value])
             if isinstance(state, Partial) and not self._outer_part_type(value)
             else x
-            for value, state, x in zip(self.outputs, self.output_states, merged, strict=True)
+            for value, state, x in zip(self.outputs, self.output_states, merged, strict=False)
         ]
 
 
@@ -160,11 +162,11 @@ def _is_narrow(aval: Any) -> bool:
 
 
 @jax.custom_jvp
-def _with_derivative_of(x: jax.Array, widened: jax.Array) -> jax.Array:
-    """`x`, with the derivative of its wider copy, which is itself never read and so never made."""
+def with_derivative_of(x: jax.Array, other: jax.Array) -> jax.Array:
+    """`x`, with the derivative of an equal value, which is itself never read and so never made."""
     return x
 
 
-_with_derivative_of.defjvp(
-    lambda args, tangents: (_with_derivative_of(*args), tangents[1].astype(args[0].dtype))
+with_derivative_of.defjvp(
+    lambda args, tangents: (with_derivative_of(*args), tangents[1].astype(args[0].dtype))
 )

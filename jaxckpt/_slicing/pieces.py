@@ -35,6 +35,10 @@ def bind_piece(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) 
         return [_gather(node, operands, axes)]
     if node.name == "conv_general_dilated":
         return convolve(node, operands)
+    if node.name in ("scatter-add", "scatter-sub"):
+        operands = [_counted_once(node, operands[0], axes), *operands[1:]]
+    if node.name == "ragged_dot_general":
+        operands = [*operands[:2], _group_sizes(node, operands[2], axes)]
     results = _bind_resized(node, operands, axes)
     for mapping, _ in axes:
         partial = mapping.outputs[0] if mapping.outputs else None
@@ -92,6 +96,28 @@ def _random_bits(node: Node, keys: jax.Array, axes: Sequence[SlicedAxis]) -> jax
     operands = [*(word + zeros for word in words), zeros, counts]
     first, second = threefry2x32_p.bind(*(vary(x, varying(whole)) for x in operands))
     return (first ^ second).astype(whole.dtype)
+
+
+def _counted_once(node: Node, operand: Any, axes: Sequence[SlicedAxis]) -> Any:
+    """What a scatter adds to, where each slice makes a term of the result."""
+    with node.context():
+        for mapping, window in axes:
+            if mapping.outputs[0] is Partial.SUM and mapping.inputs[0] is None:
+                operand = jnp.where(window.start == 0, operand, jnp.zeros_like(operand))
+    return operand
+
+
+def _group_sizes(node: Node, sizes: Any, axes: Sequence[SlicedAxis]) -> Any:
+    """How many rows of each group of a `ragged_dot` lie in the slice."""
+    rows = _result(node).shape[0]
+    for mapping, window in axes:
+        if mapping.outputs[0] == 0:
+            with node.context():
+                own = window.to_whole(jnp.arange(window.narrow(rows), dtype=jnp.int32), rows)
+                ends = jnp.cumsum(sizes, dtype=jnp.int32)
+                before_end = (own < ends[:, None]).sum(1, dtype=sizes.dtype)
+                return before_end - jnp.pad(before_end[:-1], (1, 0))
+    return sizes
 
 
 def _gather(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) -> jax.Array:

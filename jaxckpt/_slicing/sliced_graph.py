@@ -13,6 +13,7 @@ from jaxckpt._errors import FunctionError
 from jaxckpt._ir import custom
 from jaxckpt._ir.axes import Partial, SliceState
 from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._ir.held import held_by
 from jaxckpt._ir.in_place import without_overlap
 from jaxckpt._ir.interpreter import run_graph
 from jaxckpt._ir.source import user_line
@@ -70,7 +71,7 @@ class SlicedGraph(Graph):
             return without_overlap(node.name, lambda xs: bind_piece(node, xs, axes), operands)
         with node.context(), node.eqn.ctx.manager:
             if not node.bodies:
-                return _call_custom(node, operands, [a for a in axes if a.mapping.inside])
+                return _call_held(node, operands, [a for a in axes if a.mapping.inside])
             bodies = [lambda *args, body=body: run_graph(body, args) for body in node.bodies]
             return node.flow.rebuild(bodies, operands)
 
@@ -153,7 +154,7 @@ def bind_slice(node: Node, operands: Sequence[Any], axis: SlicedAxis) -> Sequenc
         return bind_piece(node, operands, [axis])
     with node.context(), node.eqn.ctx.manager:
         if not node.bodies:
-            return _call_custom(node, operands, [axis])
+            return _call_held(node, operands, [axis])
         pairs = zip(node.bodies, inside.bodies, strict=True)
         graphs = (_body_within(body, mapping, axis.window) for body, mapping in pairs)
         bodies = [lambda *args, graph=graph: run_graph(graph, args) for graph in graphs]
@@ -164,14 +165,13 @@ def _body_within(graph: Graph, body: BodyMapping, window: Window) -> SlicedGraph
     return within_slice(graph, body.axes, RunningSlice(body.region, window, body.results))
 
 
-def _call_custom(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) -> Sequence[Any]:
-    """The custom derivative again, around its function and rules in slices."""
-    varied, results = custom.differentiable(node)
+def _call_held(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) -> Sequence[Any]:
+    """An operation that has programs but no `bodies`, again, around those programs in slices."""
     # The windows are an argument, because a rule is traced late and must not close over tracers.
     insides, windows = [axis.mapping.inside for axis in axes], [axis.window for axis in axes]
 
     def program(index: int) -> Callable[..., list[Any]]:
-        """The function for 0, and for 1 and 2 the graphs of `custom.rules`."""
+        """Of a custom derivative, the function is 0, and the graphs of `custom.rules` follow."""
 
         def run(windows: list[Window], *args: Any) -> list[Any]:
             graph = None
@@ -186,6 +186,17 @@ def _call_custom(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]
             return run_graph(graph, args) if graph else []
 
         return run
+
+    if (held := held_by(node)) is None:
+        return _call_custom(node, program, windows, operands)
+    programs = [functools.partial(program(at), windows) for at in range(len(held.jaxprs))]
+    return held.rebuild(programs, operands)
+
+
+def _call_custom(
+    node: Node, program: Callable[[int], Any], windows: list[Window], operands: Sequence[Any]
+) -> Sequence[Any]:
+    varied, results = custom.differentiable(node)
 
     def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
         made = program(1)(*primals, *(tangents[1 + at] for at in varied))

@@ -8,6 +8,7 @@ rule is fuzzed as soon as it is in the registry. `tests/test_fuzz.py` fails if t
 import contextlib
 import dataclasses
 import functools
+import gc
 import inspect
 import itertools
 import random
@@ -18,18 +19,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
 
 from jaxckpt import _compat
 from jaxckpt._ir import primitives
 from jaxckpt._ir.control_flow import ADAPTERS
 from jaxckpt._ir.custom import CUSTOM_DERIVATIVES
 from jaxckpt._ir.equations import equations
+from jaxckpt._ir.held import HELD
 from tests.fuzz.written import WRITTEN
 
 _PURE = {n for n, each in primitives.PRIMITIVES.items() if primitives.Trait.PURE in each.traits}
-_WITH_BODIES = {*ADAPTERS, *CUSTOM_DERIVATIVES, "optimization_barrier"}
-# `lax.expand_dims` is a broadcast in every supported release, so no program has that primitive.
-PRIMITIVES = sorted((_PURE | _WITH_BODIES) - {"expand_dims"})
+_WITH_BODIES = {*ADAPTERS, *CUSTOM_DERIVATIVES, *HELD, "optimization_barrier"}
+# Those that this release of JAX has. `lax.expand_dims` is a broadcast in every one.
+_KNOWN = {each.name for each in gc.get_objects() if type(each) is Primitive}
+PRIMITIVES = sorted(_PURE & _KNOWN | _WITH_BODIES)
 
 
 @dataclasses.dataclass

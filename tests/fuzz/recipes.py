@@ -2,17 +2,20 @@
 
 import contextlib
 import itertools
+import math
 from dataclasses import replace
 from unittest import mock
 
 from jaxckpt._ir.axes import Partial
 from jaxckpt._ir.control_flow import Scan, ShardMap
 from jaxckpt._ir.cotangents import UNKNOWN, flow_back
-from jaxckpt._levers import Call, ScanRuns, Segment, Slices
+from jaxckpt._levers import Call, Passes, ScanRuns, Segment, Slices
 from jaxckpt._levers.scan import Run
 from jaxckpt._slicing.bodies import axes_of
 from jaxckpt._slicing.early import EarlyGradient, may_go_early
+from jaxckpt._slicing.graph_axes import most_slices
 from jaxckpt._slicing.loop import SliceLoop
+from jaxckpt._slicing.passes import passes_of, path_in_passes
 from jaxckpt._slicing.paths import axis_ids, path_of
 from jaxckpt._slicing.regions import checked_region, scaling_nodes
 from jaxckpt._slicing.sliced_graph import SlicedGraph
@@ -62,6 +65,22 @@ def _slices(rng, graph, primitive, lever):
         axis, end, inner = rng.choice(others)
         return (replace(use, inner=(_sized(rng, start, end, axis, inner.length),)),)
     return (replace(use, inner=rng.choice([(), _segments(rng, graph, start, stop)])),)
+
+
+def _passes(rng, graph):
+    axes, found = axes_of(graph), []
+    for axis in axis_ids(axes):
+        mappings, stop = path_in_passes(axes, axis)
+        span = range(rng.randint(0, axis.node), stop - rng.choice([0, 0, 0, 1, 3]))
+        lengths = [most_slices(graph.nodes[at].eqn, m) for at, m in mappings.items() if at in span]
+        passes = passes_of(axes, mappings, span)
+        # A total and a slice that one operation makes need passes of their own.
+        is_whole = all(checked_region(axes, mappings, each.nodes) for each in passes)
+        if len(passes) > 1 and is_whole and math.gcd(*lengths) > 1:
+            found.append(
+                Passes(**vars(_sized(rng, span.start, span.stop, axis, math.gcd(*lengths))))
+            )
+    return tuple(rng.sample(found, min(len(found), 1)))
 
 
 def _early_results(graph, stop, region):
@@ -127,6 +146,8 @@ def random_recipe(rng, graph, primitive, lever):
             return (Call(at, (inner,)),) if inner else ()
     if lever == "checkpoint":
         return _segments(rng, graph, 0, len(nodes))
+    if lever == "passes":
+        return _passes(rng, graph)
     if lever in ("scan", "call"):
         places = [at for at, node in enumerate(nodes) if node.bodies and node.flow.trips]
         places = [at for at in places if isinstance(nodes[at].flow, Scan) == (lever == "scan")]
@@ -159,6 +180,7 @@ def watching():
     spies = [
         (SliceLoop, "over_slices", on_loop),
         (EarlyGradient, "_with_gradients", noting("early")),
+        (Passes, "_run_in_checkpoint", noting("passes")),
         (Segment, "run", noting("checkpoint")),
         (ScanRuns, "rebuild", noting("scan")),
         (Call, "rebuild", noting("call")),

@@ -19,6 +19,7 @@ from tests.fuzz.programs import Program
 from tests.fuzz.recipes import random_recipe, watching
 
 _FORCED = ["slices"] * 4 + ["early", "early", "nested", "checkpoint", "checkpoint", "scan", "call"]
+_FORCED += ["passes"] * 2
 _SEARCHED = ["plan", "remat"]  # These are slower, so they are drawn less often.
 LEVERS = _FORCED * 2 + _SEARCHED
 _MOST_DRAWS = 60
@@ -102,7 +103,8 @@ def run_trial(seed):
         if draw % 10 == 0:  # Some do not go together, as an early gradient and a `custom_vjp`.
             lever = rng.choice(LEVERS)
             transformation = rng.choice([*TRANSFORMATIONS, *["grad"] * 5])
-        also = {"scan": ["scan"], "call": [rng.choice(["cond", "remat2"])]}.get(lever, [])
+        call = rng.choice(["cond", "remat2"])
+        also = {"scan": ["scan"], "call": [call], "passes": ["totals"]}.get(lever, [])
         program = Program.around(primitive, rng, also, scale=64 if lever == "plan" else 1)
         trial = Trial(primitive, lever, transformation, program)
         try:
@@ -146,7 +148,11 @@ def _compare(trial, rng):
         return False
     # A `shard_map` hides from the recipe which of its inputs are constants, and if it is checked,
     # that an axis passes a custom rule. Either can rule these levers out when the region runs.
-    hidden = program.mesh in ("checked", "unchecked") and trial.lever in ("early", "nested")
+    hidden = program.mesh in ("checked", "unchecked") and trial.lever in (
+        "early",
+        "nested",
+        "passes",
+    )
     if hidden and trial.lever not in fired:
         return False
     assert fired if trial.lever in _SEARCHED else trial.lever in fired, "It did not fire."

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax._src.lax import linalg
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.random import threefry2x32_p
 
@@ -57,6 +58,25 @@ uses("integer_pow")(lambda s, a, b: lax.integer_pow(jnp.tanh(a) + 2, s.pick(-2, 
 uses("select_n")(lambda s, a, b: jnp.where(s.pick(a > b, s.flag), a, b))
 uses("add_any")(lambda s, a, b: jax.jvp(lambda x: x * jnp.sin(x), (a,), (b,))[1])
 uses("name")(lambda s, a, b: checkpoint_name(a, "mine"))
+uses("device_put")(lambda s, a, b: jax.device_put(a))
+uses("polynomial")(lambda s, a, b: lax.polynomial(jnp.tanh(a), [b, 2.0, a]))
+uses("polygamma", "zeta")(
+    lambda s, a, b: (
+        lax.polygamma(1.0, x := jnp.tanh(a.astype(float)) + 2) + lax.zeta(3.0, lax.stop_gradient(x))
+    )
+)
+uses("igamma", "igammac", "regularized_incomplete_beta")(
+    lambda s, a, b: (
+        lax.igamma(2.0, x := jnp.tanh(a.astype(float)) / 3 + 0.5)
+        - lax.igammac(3.0, x)
+        + lax.betainc(2.0, 3.0, x)
+    )
+)
+uses("igamma_grad_a")(
+    lambda s, a, b: lax.igamma_grad_a(
+        *lax.stop_gradient([jnp.tanh(x.astype(float)) + 2 for x in (a, b)])
+    )
+)
 uses("copy")(lambda s, a, b: jnp.copy(a))
 uses("stop_gradient")(lambda s, a, b: a * lax.stop_gradient(b))
 uses("nextafter")(lambda s, a, b: lax.nextafter(lax.stop_gradient(a), lax.stop_gradient(b)))
@@ -138,7 +158,146 @@ def _scatter(s, a, b):
     return jax.vmap(lambda x, y, i: x.at[i].add(y))(a, b, s.indices(a.shape[:2], 0, a.shape[1]))
 
 
+@uses("scatter-add", "scatter-sub")
+def _segment_sum(s, a, b):
+    segments = s.indices(a.shape[: s.pick(1, 2)], -1, 5)  # Some are out of bounds.
+    updates = a if segments.ndim == 1 else a[:, :, None] * b[0]
+    start = b[:3].at[segments]
+    return start.add(updates), start.subtract(jnp.sin(updates), mode="clip")
+
+
+@uses("scatter-mul", "scatter-min", "scatter-max")
+def _other_scatters(s, a, b):
+    rows = a.at[np.array([2, 0])]
+    return (
+        rows.multiply(b[:2], unique_indices=True),
+        rows.min(b[:2]),
+        a.at[np.array([1, 1])].max(b[:2]),
+    )
+
+
+@uses("reduce", "reduce_xor")
+def _general_reduction(s, a, b):
+    def both(x, y):
+        return x[0] + y[0], jnp.maximum(x[1], y[1])
+
+    first = np.zeros((), a.dtype), np.full((), -np.inf, a.dtype)
+    return lax.reduce((a, b), first, both, [s.axis()]), lax.reduce_xor(a > b, [s.axis()])
+
+
+@uses("reduce_window")
+def _general_window(s, a, b):
+    return _window(np.ones((), a.dtype), lambda x, y: x * y)(s, lax.stop_gradient(jnp.tanh(a)), b)
+
+
+@uses("select_and_scatter_add", "select_and_gather_add")
+def _derivatives_of_pooling(s, a, b):
+    sizes = s.rng.sample([1, 1, 2], 3)
+
+    def pool(x):
+        return lax.reduce_window(x, -np.inf, lax.max, sizes, (1, 1, 1), "SAME")
+
+    a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+    return jax.vjp(pool, a)[1](b), jax.jvp(pool, (a,), (b,))[1]
+
+
+@uses("fft")
+def _spectrum(s, a, b):
+    axes = s.pick((2,), (1, 2), (0,))
+    spectrum = jnp.fft.rfftn(a.astype(float), axes=axes)
+    return (
+        jnp.fft.irfftn(
+            spectrum * jnp.tanh(spectrum.real).astype(spectrum.dtype),
+            [a.shape[at] + 1 for at in axes],
+            axes,
+        )
+        / 8
+    )
+
+
+# Linear algebra.
+
+
+def _matrices(a):
+    """Symmetric and positive, with eigenvalues that lie well apart."""
+    x = jnp.tanh(a.astype(float)).sum(2, keepdims=True) * jnp.cos(np.arange(3.0)) / a.shape[2]
+    return x[..., None] * x[..., None, :] / 4 + jnp.diag(jnp.arange(1.0, 4.0))
+
+
+def _vectors(b):
+    return jnp.tanh(b.astype(float))[..., None, :] * jnp.arange(1.0, 4.0)[:, None]
+
+
+def _constant(a):
+    return lax.stop_gradient(_matrices(a))
+
+
+uses("cholesky")(lambda s, a, b: jnp.linalg.cholesky(_matrices(a)))
+uses("qr")(lambda s, a, b: jnp.linalg.qr(_matrices(a)))
+uses("eigh")(lambda s, a, b: jnp.linalg.eigvalsh(_matrices(a)))
+uses("eig")(lambda s, a, b: jnp.linalg.eigvals(_matrices(a)).prod(-1))
+uses("svd")(lambda s, a, b: jnp.linalg.svdvals(_matrices(a)))
+uses("schur")(lambda s, a, b: jnp.abs(lax.linalg.schur(_constant(a))[0]).sum((2, 3)))
+uses("hessenberg")(lambda s, a, b: lax.linalg.hessenberg(_constant(a))[0][..., 0, :])
+uses("tridiagonal")(lambda s, a, b: lax.linalg.tridiagonal(_constant(a))[1])
+uses("symmetric_product")(
+    lambda s, a, b: lax.linalg.symmetric_product(_constant(a), _constant(b), symmetrize_output=True)
+)
+uses("lu", "custom_linear_solve")(lambda s, a, b: jnp.linalg.solve(_matrices(a), _vectors(b)))
+uses("custom_linear_solve")(
+    lambda s, a, b: jnp.linalg.solve(
+        _matrices(s.w[None])[0, 0], _vectors(b)[..., 0].reshape(-1, 3).T
+    )
+)
+uses("lu_pivots_to_permutation")(
+    lambda s, a, b: lax.linalg.lu_pivots_to_permutation(
+        jnp.where(a > 0, a.shape[2] - 1, 0).astype(jnp.int32), a.shape[2]
+    )
+)
+
+
+@uses("geqrf", "householder_product", "ormqr", "geqp3")
+def _reflectors(s, a, b):
+    packed, scales = linalg.geqrf(_constant(a))
+    pivoted = linalg.geqp3(_constant(a), jnp.zeros((*a.shape[:2], 3), jnp.int32))[0]
+    product = linalg.ormqr(packed, scales, _constant(b))
+    return lax.linalg.householder_product(packed, scales), product, pivoted
+
+
+@uses("triangular_solve")
+def _triangular(s, a, b):
+    left = s.pick(False, True)
+    vectors = _vectors(b) if left else _vectors(b).mT
+    return lax.linalg.triangular_solve(_matrices(a), vectors, left_side=left, lower=True)
+
+
+@uses("tridiagonal_solve")
+def _banded(s, a, b):
+    matrices = _matrices(a)
+    lower, upper = (
+        matrices[..., 0] * np.array([0, 1, 1.0], np.float32),
+        matrices[..., 2] * np.array([1, 1, 0.0], np.float32),
+    )
+    return lax.linalg.tridiagonal_solve(lower, matrices.sum(-1) + 4, upper, _vectors(b))
+
+
 # Products.
+
+
+@uses("ragged_dot_general")
+def _experts(s, a, b):
+    rows = a.reshape(-1, a.shape[2])
+    sizes = jnp.asarray(s.indices(3, 0, len(rows) // 3 + 1)) * jnp.array(
+        [1, s.pick(0, 1), 1], jnp.int32
+    )
+    return lax.ragged_dot(rows, jnp.stack([s.w, -s.w.T, s.w / 2]), sizes).reshape(a.shape)
+
+
+@uses("conv_general_dilated")
+def _depthwise(s, a, b):
+    kernel, layout = jnp.tile(s.w[:2, None], (1, 1, s.pick(1, 2))), ("NWC", "WIO", "NWC")
+    return lax.conv_general_dilated(a, kernel, (1,), "SAME", None, None, layout, a.shape[2])
+
 
 uses("dot_general")(lambda s, a, b: a @ s.w)
 uses("dot_general")(lambda s, a, b: jnp.sum(jnp.sin(a), (0, 1)) @ s.w)
@@ -205,6 +364,22 @@ def _hash(s, a, b):
     return threefry2x32_p.bind(*[(a > 0).astype(jnp.uint32)] * 4)[0] % 5
 
 
+@uses("totals")
+def _total_that_feeds_back(s, a, b):
+    """For the lever of passes. It is no primitive."""
+    axis, h = s.pick(0, 0, 1, 2, (0, 1)), s.body(a, s.w)
+    masked = jnp.where(np.arange(len(h))[:, None, None] < s.pick(0, 2), -np.inf, h)
+    return s.pick(
+        lambda: jax.nn.standardize(h, axis),
+        lambda: h - h.mean(axis, keepdims=True),
+        lambda: jax.nn.softmax(masked, 0) * b,
+        lambda: jax.nn.log_softmax(h, axis),
+        lambda: (jax.nn.logsumexp(masked, 0), h.sum(0)),
+        lambda: jax.nn.logsumexp(h, axis, keepdims=True),
+        lambda: h / (1 + jnp.abs(h).max(axis, keepdims=True)),
+    )()
+
+
 # Control flow.
 
 
@@ -245,6 +420,39 @@ def _checkpoint(s, a, b):
 
 
 uses("jit")(lambda s, a, b: jax.jit(lambda a, w: s.body(a, w))(a, s.w))
+
+
+@uses("while")
+def _iterations(s, a, b):
+    """It has no reverse derivative, so none passes it."""
+
+    def grow(x, start):
+        def goes_on(carry):
+            return (carry[1] < 5) & (jnp.abs(carry[0]).sum() < 3 * x.size)
+
+        return lax.while_loop(goes_on, lambda c: (c[0] + jnp.sign(x), c[1] + 1), (start, 0))
+
+    x, start = lax.stop_gradient((a, jnp.sign(b)))
+    if s.pick(False, False, True):
+        return (
+            a
+            * lax.while_loop(
+                lambda c: c[1] < 2, lambda c: (jnp.sin(c[0] + x), c[1] + 1), (start, 0)
+            )[0]
+        )
+    last, trips = s.pick(jax.vmap, jax.vmap, lambda f: jax.vmap(jax.vmap(f)), lambda f: f)(grow)(
+        x, start
+    )
+    return a * last.astype(a.dtype) / 4, trips
+
+
+@uses("cond", "platform_index")
+def _by_platform(s, a, b):
+    square = a[..., None] * b[:, :, None]
+    mixing = s.pick(jnp.cos, lambda x: x.cumsum(0))
+    return jnp.diagonal(square, axis1=2, axis2=3), lax.platform_dependent(
+        a, tpu=jnp.sin, default=mixing
+    )
 
 
 # Custom derivatives. Each is the derivative of nothing, so that it shows if it is lost.

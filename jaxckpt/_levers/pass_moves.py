@@ -1,0 +1,111 @@
+"""Which spans to offer the search in several passes, and at what estimates.
+
+Passes repeat work, so they are offered only for a large value that no single loop can keep sliced.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxckpt._ir.axes import AxisMapping
+from jaxckpt._levers.slice_moves import is_quick, slice_sizes
+from jaxckpt._model.estimate import Estimate
+from jaxckpt._model.graph_model import Enclosure, GraphModel
+from jaxckpt._model.pass_costs import PassCosts
+from jaxckpt._model.slice_costs import AxisCosts, useful_axes
+from jaxckpt._search.chain import Moves
+from jaxckpt._search.lever import Recipe
+from jaxckpt._slicing.bodies import axes_of
+from jaxckpt._slicing.graph_axes import most_slices
+from jaxckpt._slicing.passes import passes_of, path_in_passes
+from jaxckpt._slicing.paths import AxisId, axis_ids, path_of
+
+_LEAST_SHARE = 1 / 8  # Of the graph's largest value.
+_ENOUGH_SLICES = 16  # A single loop of so many leaves little to gain,
+_NARROW = 1 / 4  # if what crosses its ends is no more than this share of the value.
+_MOST_STARTS, _MOST_ENDS = 3, 4
+_LEAD = 6  # A span may start so many cuts before its axis does,
+_TRAIL = 16  # and end so many nodes after it.
+_WORTH_IT = 0.9  # More slices must leave at most this share of the memory.
+
+
+def pass_moves(lever: Any, model: GraphModel) -> Iterator[Moves]:
+    """`lever` is the class `Passes`."""
+    if model.context.enclosure != Enclosure():
+        return
+    graph, axes = model.graph, axes_of(model.graph)
+    largest = max((graph.total_size(node.outputs) for node in graph.nodes), default=0)
+    for axis in axis_ids(axes):
+        single = path_of(axes, axis)
+        made = (value for at in single.mappings for value in graph.nodes[at].outputs)
+        waiting = [value for value in made if graph.last_use.get(value, -1) >= single.stop]
+        value = max(waiting, key=graph.sizes.__getitem__, default=None)
+        if value is None or graph.sizes[value] < _LEAST_SHARE * largest:
+            continue
+        if any(_keeps_sliced(other, value) for other in useful_axes(model)):
+            continue
+        mappings, stop = path_in_passes(axes, axis)
+        if stop <= single.stop:
+            continue
+        starts = _narrowest(model, min(mappings), graph.makers[value], _MOST_STARTS, _LEAD)
+        last = min(stop, max(mappings) + _TRAIL)
+        ends = _narrowest(model, single.stop + 1, last, _MOST_ENDS)
+        for start in starts:
+            for end in (end for end in ends if model.may_checkpoint(start, end)):
+                yield from _moves(lever, model, axis, mappings, start, end)
+
+
+def _keeps_sliced(axis: AxisCosts, value: int) -> bool:
+    model = axis.model
+    made_at, read_at = model.graph.makers[value], model.graph.last_use[value]
+    if not {made_at, read_at} <= axis.region.mappings.keys():
+        return False
+    first, last = model.cuts.searchsorted([made_at, read_at], "right")
+    sides = model.widths[axis.first : first], model.widths[last : axis.last + 1]
+    is_narrow = all(
+        side.min(initial=np.inf) <= _NARROW * model.graph.sizes[value] for side in sides
+    )
+    return is_narrow and axis.length_between(int(first) - 1, int(last)) >= _ENOUGH_SLICES
+
+
+def _narrowest(model: GraphModel, first: int, last: int, most: int, lead: int = 0) -> list[int]:
+    """The narrowest of the cuts from node `first` to node `last`, and `lead` more before."""
+    low, high = model.cuts.searchsorted(first), model.cuts.searchsorted(last, "right")
+    cuts = np.arange(max(low - lead, 0), high)
+    padded = np.pad(model.widths[cuts], 1, constant_values=np.inf)
+    dips = cuts[(padded[1:-1] < padded[:-2]) & (padded[1:-1] <= padded[2:])]
+    return dips[np.argsort(model.widths[dips], kind="stable")[:most]].tolist()
+
+
+def _moves(
+    lever: Any,
+    model: GraphModel,
+    axis: AxisId,
+    mappings: Mapping[int, AxisMapping],
+    start: int,
+    end: int,
+) -> Iterator[Moves]:
+    graph, span = model.graph, model.nodes(start, end)
+    mappings = {at: mapping for at, mapping in mappings.items() if at in span}
+    if len(passes := passes_of(axes_of(graph), mappings, span)) < 2:
+        return
+    length = math.gcd(*(most_slices(graph.nodes[at].eqn, m) for at, m in mappings.items()))
+    costs, blocks = PassCosts(model, start, end, mappings, passes), math.gcd(length, model.devices)
+
+    def recipe(size: int) -> Recipe:
+        flags = model.ordered, model.hardware.allocates_loops_early
+        return (lever(span.start, span.stop, tuple(axis), length, size, blocks, *flags),)
+
+    estimates, recipes = list[Estimate](), []
+    for size in (blocks * size for size in slice_sizes(length // blocks)):
+        estimate, own_seconds = costs.estimate(size, length)
+        if not is_quick(own_seconds / len(passes), model.forward_pass(start, end)):
+            break
+        if not estimates or estimate.peak < _WORTH_IT * estimates[-1].peak:
+            estimates.append(estimate)
+            recipes.append(functools.partial(recipe, size))
+    if estimates:
+        yield Moves.between(start, end, Estimate.stack(estimates), recipes)

@@ -1,0 +1,121 @@
+"""The lever of passes: loops over the slices of one axis, of which each needs the totals of those
+before. `_slicing/passes.py` finds them, and `pass_moves.py` says which the search is offered."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+
+from jaxckpt._ir.axes import AxisMapping, Partial
+from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._ir.interpreter import Values, run_nodes
+from jaxckpt._levers.pass_moves import pass_moves
+from jaxckpt._levers.segment import Segment
+from jaxckpt._levers.slices import Slices
+from jaxckpt._model.costs import Profile
+from jaxckpt._model.graph_model import Enclosure, GraphModel
+from jaxckpt._search.chain import Moves, MoveTable
+from jaxckpt._search.lever import Remark
+from jaxckpt._slicing.bodies import axes_of
+from jaxckpt._slicing.graph_axes import most_slices
+from jaxckpt._slicing.loop import SliceLoop, with_derivative_of
+from jaxckpt._slicing.passes import Pass, passes_of, path_in_passes
+from jaxckpt._slicing.paths import AxisId
+from jaxckpt._slicing.regions import checked_region
+from jaxckpt._slicing.sliced_graph import slice_context
+from jaxckpt._slicing.window import Window
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes(Slices):
+    """It holds no recipe, and takes no gradient early."""
+
+    activity = "slicing in several passes"
+    stored_as = "Passes"
+
+    @classmethod
+    def enclosing_moves(
+        cls, model: GraphModel, table: MoveTable, table_within: Callable[[Enclosure], MoveTable]
+    ) -> Iterable[Moves]:
+        return pass_moves(cls, model)
+
+    def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
+        """As with one pass, the axis is checked anew, and the fallback is a checkpoint."""
+        passes = [] if slice_context(graph).loops else self._passes(graph)
+        loops = [self._loop(graph, each.nodes, each.outputs) for each in passes]
+        if not (loops and all(loops)):
+            return Segment(self.start, self.stop).run(graph, values, needs_barrier)
+        made: set[int] = set(self._mappings(graph))
+        parts: Values = {}  # What an earlier pass has taken for later ones.
+        for index, loop in enumerate(filter(None, loops)):
+            before = graph.nodes_for(loop.inputs, values)
+            made.update(before)
+            results = (value for at in before for value in graph.nodes[at].outputs)
+            kept = [
+                v
+                for v in results
+                if v in graph.outputs or set(graph.readers.get(v, ())) - {*before}
+            ]
+            self._run_in_checkpoint(loop, values, before, kept)
+            if index + 1 < len(passes) and passes[index + 1].taken_early:
+                parts = self._early_parts(graph, values, *passes[index : index + 2])
+            for value in parts.keys() & loop.outputs:
+                part, running = parts.pop(value), (passes[index].taken_early or {}).get(value)
+                if running:
+                    part = running.value(part, jax.lax.stop_gradient(values[running.shift]))
+                values[value] = with_derivative_of(part, values[value])
+        return run_nodes(graph, [at for at in self.span if at not in made], values)
+
+    def _mappings(self, graph: Graph) -> Mapping[int, AxisMapping]:
+        mappings = path_in_passes(axes_of(graph), AxisId(*self.axis)).mappings
+        return {at: mapping for at, mapping in mappings.items() if at in self.span}
+
+    def _passes(self, graph: Graph) -> list[Pass]:
+        return passes_of(axes_of(graph), self._mappings(graph), self.span)
+
+    def _loop(self, graph: Graph, nodes: list[int], outputs: list[int]) -> SliceLoop | None:
+        mappings = self._mappings(graph)
+        length = math.gcd(*(most_slices(graph.nodes[at].eqn, m) for at, m in mappings.items()))
+        if not length or not (region := checked_region(axes_of(graph), mappings, nodes)):
+            return None
+        others = [at for at in self.span if at not in region.mappings]
+        region, window = (
+            dataclasses.replace(region, before=others),
+            self._first_slice(graph, length),
+        )
+        run = functools.partial(_run_nodes, nodes)
+        return SliceLoop(graph, self.span, region, window, run, outputs)
+
+    def _early_parts(self, graph: Graph, values: Values, first: Pass, second: Pass) -> Values:
+        """One loop with no derivative, for the outputs of both passes. Their own loops are then
+        needed only for derivatives, and the compiler drops their forward halves."""
+        running = second.taken_early or {}
+        plain = [value for value in (*first.outputs, *second.outputs) if value not in running]
+        nodes = sorted({*first.nodes, *(graph.makers[value] for value in plain)})
+        loop = self._loop(graph, nodes, [*plain, *(each.terms for each in running.values())])
+        if loop is None:
+            return {}
+        known = dict(values)
+        run_nodes(graph, graph.nodes_for(loop.inputs, known), known)
+
+        def one_slice(window: Window, pieces: list[Any]) -> list[Any]:
+            made = loop.one_slice(window, pieces)
+            pairs = zip(running.values(), made[len(plain) :], strict=True)
+            return [*made[: len(plain)], *(each.part(terms) for each, terms in pairs)]
+
+        args = [jax.lax.stop_gradient(known[value]) for value in loop.inputs]
+        states = [*loop.output_states[: len(plain)], *[Partial.SHIFTED_SUM] * len(running)]
+        merged = loop.over_slices(one_slice, args, states, loop.types([*plain, *running]))
+        finished = loop.finished(merged[: len(plain)])
+        return dict(zip([*plain, *running], [*finished, *merged[len(plain) :]], strict=True))
+
+    def remarks(self, profile: Profile, place: Callable[[Node], str]) -> Iterator[Remark]:
+        for heading, text in super().remarks(profile, place):
+            yield heading, f"{text}, in {len(self._passes(profile.graph))} passes"
+
+
+def _run_nodes(nodes: list[int], graph: Graph, values: Values) -> None:
+    run_nodes(graph, nodes, values)

@@ -1,0 +1,117 @@
+"""What a span needs and repeats when it runs in several passes over slices."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from jaxckpt._ir.axes import AxisMapping
+from jaxckpt._ir.primitives import Fusion
+from jaxckpt._model.estimate import Estimate
+from jaxckpt._model.graph_model import GraphModel
+from jaxckpt._model.slice_costs import per_slice
+from jaxckpt._slicing.bodies import axes_of
+from jaxckpt._slicing.passes import Pass
+
+
+class _Needs(NamedTuple):
+    """Those of one pass, in bytes."""
+
+    shrinking: float  # With the size of a slice.
+    whole: float
+
+
+class PassCosts:
+    def __init__(
+        self,
+        model: GraphModel,
+        start: int,
+        end: int,
+        mappings: Mapping[int, AxisMapping],
+        passes: Sequence[Pass],
+    ) -> None:
+        self._model, self._profile, self._graph = model, model.profile, model.graph
+        self._mappings, self._span = mappings, model.nodes(start, end)
+        self._known: set[int] = set()  # The whole values of the span that some pass has read.
+        self._repeated, self._per_slice = Estimate(), Estimate()
+        self._derivatives = collections.Counter[int]()  # For each node, how often its own runs.
+        self._needs = list(map(self._add_pass, passes))
+        for at, count in self._derivatives.items():
+            self._repeat(
+                [at], (count - 1) * len(self._profile.active & {*self._graph.nodes[at].inputs})
+            )
+        # Each has run once in the plain program. The last nodes run as they do there.
+        self._repeat({at for each in passes for at in each.nodes}, -1)
+        early = (each for each in passes if each.taken_early)
+        self._repeat((at for each in early for at in each.nodes), -1)
+        self._kept = self._graph.total_size(self._known) + model.spans.crossing[start, end]
+        self._fixed = model.widths[start] + model.widths[end] + model.gradient_bytes[start]
+
+    def estimate(self, size: int, length: int) -> tuple[Estimate, float]:
+        """For slices of `size`, with the part of its time that is the loops' own."""
+        further = (length - 1) // size + 2 * (length % size > 0)
+        most = max(needs.shrinking * size / length + needs.whole for needs in self._needs)
+        own_seconds = further * self._per_slice.seconds
+        estimate = self._repeated.plus(
+            kept=self._kept,
+            peak=self._kept + self._fixed + most,
+            seconds=own_seconds,
+            flops=further * self._per_slice.flops,
+        )
+        return estimate, own_seconds
+
+    def _add_pass(self, each: Pass) -> _Needs:
+        graph, profile, hardware = self._graph, self._profile, self._model.hardware
+        nodes, formulas = [graph.nodes[at] for at in each.nodes], axes_of(graph).formulas
+        made = {value for node in nodes for value in node.outputs}
+        read = {v for node in nodes for v in node.inputs if v not in made and v not in formulas}
+        self._known |= {value for value in read if graph.makers.get(value, -1) in self._span}
+        largest = max(
+            graph.total_size(node.outputs)
+            for node in nodes
+            if node.outputs[0] not in each.outputs or len(nodes) == 1
+        )
+        self._repeat(each.nodes, 1)
+        own = sum(per_slice(profile, self._mappings, at, hardware).seconds for at in each.nodes)
+        if not each.is_differentiated:
+            self._per_slice = self._per_slice.plus(seconds=own / 3)
+            return _Needs(2 * largest, graph.total_size(each.outputs))
+        again = self._run_again(each.nodes)
+        self._repeat(again, 1)
+        self._derivatives.update(
+            at for at in each.nodes if not profile.active.isdisjoint(graph.nodes[at].outputs)
+        )
+        stored = sum(
+            profile.costs[at].residual_bytes + graph.total_size(graph.nodes[at].outputs)
+            for at in again
+            if profile.costs[at].fusion >= Fusion.COSTLY
+        )
+        # A cotangent is summed within the loop, and then added to those of the other passes.
+        cotangents = graph.total_size(profile.active & read)
+        sliced = {
+            v
+            for at in each.nodes
+            for v, s in zip(graph.nodes[at].inputs, self._mappings[at].inputs, strict=True)
+            if s is not None
+        }
+        summed = graph.total_size(profile.active & read - sliced)
+        self._per_slice = self._per_slice.plus(seconds=own + 3 * summed / hardware.bytes_per_second)
+        self._repeated = self._repeated.plus(seconds=3 * cotangents / hardware.bytes_per_second)
+        return _Needs(stored + 2 * largest, cotangents + summed + graph.total_size(each.outputs))
+
+    def _run_again(self, nodes: Sequence[int]) -> list[int]:
+        """Those of a pass's nodes that its backward half needs."""
+        needed, found = set[int](), []
+        for at in reversed(nodes):
+            node, cost = self._graph.nodes[at], self._profile.costs[at]
+            if cost.reruns or not needed.isdisjoint(node.outputs):
+                found.append(at)
+                needed.update(node.inputs)
+            needed.update(cost.reads)
+        return found
+
+    def _repeat(self, nodes: Iterable[int], times: int) -> None:
+        costs = [self._profile.costs[at] for at in nodes]
+        self._repeated = self._repeated.plus(
+            seconds=times * sum(cost.seconds for cost in costs),
+            flops=times * float(sum(cost.flops for cost in costs)),
+        )

@@ -1,0 +1,215 @@
+"""Following an axis past a total that feeds back into it, as batch statistics do.
+
+One pass over the slices takes the total. A later one gets it whole, and makes again the slices that
+it needs. Nothing is approximated, and the derivative is JAX's own, of one loop after another.
+"""
+
+import collections
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from jaxckpt._common.dtypes import is_inexact
+from jaxckpt._ir.axes import AxisMapping
+from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._slicing.graph_axes import GraphAxes, can_read, most_slices
+from jaxckpt._slicing.paths import AxisId, AxisPath, follow_backward, path_of
+from jaxckpt._slicing.shifted_sums import ShiftedSum, shifted_sum
+
+_MOST_REPEATS = 4  # A path ends where its first slices would be made more often than this.
+_LEAST_SHARE = 1 / 4  # Of the largest value so far. Only so large a one is taken in on a guess.
+_WITH_DERIVATIVE = 4  # What a pass with a derivative costs, in passes without.
+
+
+class Pass(NamedTuple):
+    nodes: list[int]  # Those that run for each slice.
+    outputs: list[int]  # The totals that it takes, and the sliced values that it joins.
+    is_differentiated: bool
+    # If the pass before can take all of its outputs' values too, so that it runs only for their
+    # derivatives: how, for those that depend on that pass's totals. Otherwise None.
+    taken_early: dict[int, ShiftedSum] | None = None
+
+
+class _Levels:
+    """For each value so far, the first pass that can make its slices or read the whole of it."""
+
+    def __init__(self) -> None:
+        self.dims: dict[int, int] = {}  # Of the sliced ones.
+        self.first = collections.defaultdict[int, int](int)
+        self.of_node: dict[int, int] = {}
+
+    def held(self, node: Node) -> list[Any]:
+        return [self.dims.get(value) for value in node.inputs]
+
+    def add(self, at: int, node: Node, mapping: AxisMapping | None) -> None:
+        self.of_node[at] = level = max((self.first[value] for value in node.inputs), default=0)
+        for position, value in enumerate(node.outputs):
+            state = mapping and mapping.outputs[position]
+            if isinstance(state, int):
+                self.dims[value] = state
+            self.first[value] = level + (mapping is not None and value not in self.dims)
+
+
+def path_in_passes(axes: GraphAxes, axis: AxisId) -> AxisPath:
+    """`path_of`, and on from where it ends, if a total was all that stood in its way."""
+    known = axes.graph.cached(_known_paths)
+    if axis not in known:
+        known[axis] = _longer_path(axes, axis)
+    return known[axis]
+
+
+def _known_paths(graph: Graph) -> dict[AxisId, AxisPath]:
+    return {}
+
+
+def _longer_path(axes: GraphAxes, axis: AxisId) -> AxisPath:
+    graph, path = axes.graph, path_of(axes, axis)
+    mappings, levels, repeats = dict(path.mappings), _Levels(), dict[int, int]()
+    length = largest = 0
+    at = path.stop
+    last_read = -1  # Of any slice.
+    for at in range(min(mappings, default=path.stop), len(graph.nodes)):
+        node, mapping = graph.nodes[at], mappings.get(at)
+        if at >= path.stop:
+            if at > last_read:  # Nothing after this is any concern of the axis.
+                at = len(graph.nodes)
+                break
+            if any(dim is not None for dim in levels.held(node)):
+                mapping = axes.mapping_for(node, levels.held(node))
+                if mapping is None or math.gcd(length, most_slices(node.eqn, mapping)) < 2:
+                    break
+            elif graph.total_size(node.outputs) >= _LEAST_SHARE * largest:
+                mapping = _like(axes, node, length)
+        levels.add(at, node, mapping)
+        if mapping is None:
+            continue
+        sliced = [value for value in node.inputs if value in levels.dims]
+        count = max(
+            (repeats[v] + (levels.first[v] < levels.of_node[at]) for v in sliced), default=1
+        )
+        if count > _MOST_REPEATS:
+            break
+        mappings[at], length = mapping, math.gcd(length, most_slices(node.eqn, mapping))
+        for value in levels.dims.keys() & node.outputs:
+            repeats[value], largest = count, max(largest, graph.sizes[value])
+            last_read = max(last_read, graph.last_use.get(value, -1))
+    else:
+        at = len(graph.nodes)
+    return (
+        follow_backward(axes, AxisPath(dict(sorted(mappings.items())), at))
+        if at > path.stop
+        else path
+    )
+
+
+def _like(axes: GraphAxes, node: Node, length: int) -> AxisMapping | None:
+    """The one axis of that `length` through a node that reads no slice, if it has exactly one."""
+    found = (m for m in axes.mappings(node) if all(isinstance(state, int) for state in m.outputs))
+    alike = [mapping for mapping in found if most_slices(node.eqn, mapping) == length]
+    return alike[0] if len(alike) == 1 and not axes.is_formula(node) else None
+
+
+def passes_of(axes: GraphAxes, mappings: Mapping[int, AxisMapping], span: range) -> list[Pass]:
+    """The passes that run `span` by `mappings`, or none if that would change a result."""
+    graph, levels = axes.graph, _Levels()
+    for at in span:
+        node, mapping = graph.nodes[at], mappings.get(at)
+        held = levels.held(node)
+        if not (can_read(mapping, held) if mapping else all(dim is None for dim in held)):
+            return []
+        levels.add(at, node, mapping)
+    passes = _Schedule(graph, levels, [at for at in span if at in mappings], span).passes()
+    # A node that is in two passes gets its cotangent in two parts.
+    counts = collections.Counter(at for each in passes for at in each.nodes)
+    if not all(n == 1 or axes.linearity(graph.nodes[at]).in_parts for at, n in counts.items()):
+        return []
+    for index in range(1, len(passes)):
+        if passes[index - 1].taken_early is None:
+            early = _early(graph, levels, passes[index - 1], passes[index])
+            passes[index] = passes[index]._replace(taken_early=early)
+    return passes
+
+
+def _early(
+    graph: Graph, levels: _Levels, before: Pass, after: Pass
+) -> dict[int, ShiftedSum] | None:
+    made = {value for at in before.nodes for value in graph.nodes[at].outputs}
+    level, found = max(levels.of_node[at] for at in before.nodes), {}
+    for value in after.outputs:
+        if value in levels.dims:
+            return None
+        if levels.of_node[graph.makers[value]] > level:
+            running = shifted_sum(graph, value, levels.dims)
+            if running is None or running.terms not in made:
+                return None
+            found[value] = running
+        elif not made.issuperset(levels.dims.keys() & graph.nodes[graph.makers[value]].inputs):
+            return None
+    return found or None
+
+
+class _Schedule:
+    """Which pass makes each value that is needed whole. One that has a choice goes where the most
+    of its work is done already."""
+
+    def __init__(self, graph: Graph, levels: _Levels, nodes: list[int], span: range) -> None:
+        self._graph, self._levels = graph, levels
+        self._wanted = [
+            value
+            for at in nodes
+            for value in graph.nodes[at].outputs
+            if graph.is_read_after(value, span)
+            or (value not in levels.dims and value in graph.readers)
+        ]
+        self._count = 1 + max((self._earliest(value) for value in self._wanted), default=-1)
+        # For a whole value, the first pass that reads it or anything made from it.
+        self._due = collections.defaultdict[int, int](lambda: self._count)
+        in_loops = set(nodes)
+        for at in reversed(span):
+            node = graph.nodes[at]
+            due = min((self._due[value] for value in node.outputs), default=self._count)
+            due = levels.of_node[at] if at in in_loops else due
+            for value in node.inputs:
+                self._due[value] = min(self._due[value], due)
+
+    def passes(self) -> list[Pass]:
+        count = self._count
+        nodes, differentiated = ([set[int]() for _ in range(count)] for _ in range(2))
+        outputs: list[list[int]] = [[] for _ in range(count)]
+        for value in sorted(self._wanted, key=lambda value: len(self._choices(value))):
+            needed, has_derivative = self._ancestors(value), self._has_derivative(value)
+            costs = {
+                index: self._size(needed - nodes[index])
+                + has_derivative
+                * (_WITH_DERIVATIVE - 1)
+                * self._size(needed - differentiated[index])
+                for index in self._choices(value)
+            }
+            index = min(costs, key=costs.__getitem__)
+            nodes[index] |= needed
+            differentiated[index] |= needed if has_derivative else set()
+            outputs[index].append(value)
+        found = zip(map(sorted, nodes), outputs, map(bool, differentiated), strict=True)
+        return [Pass(*each) for each in found if each[1]]
+
+    def _earliest(self, value: int) -> int:
+        return self._levels.of_node[self._graph.makers[value]]
+
+    def _choices(self, value: int) -> range:
+        is_total = value not in self._levels.dims
+        return range(self._earliest(value), self._due[value] if is_total else self._count)
+
+    def _has_derivative(self, value: int) -> bool:
+        return is_inexact(self._graph.avals[value]) and self._graph.cotangents.get(value) != 0
+
+    def _ancestors(self, value: int) -> set[int]:
+        """The node that makes `value`, and those that make the slices that it needs."""
+        graph, found, stack = self._graph, set[int](), [value]
+        while stack:
+            if (at := graph.makers[stack.pop()]) not in found:
+                found.add(at)
+                stack += self._levels.dims.keys() & graph.nodes[at].inputs
+        return found
+
+    def _size(self, nodes: Iterable[int]) -> int:
+        return sum(self._graph.total_size(self._graph.nodes[at].outputs) for at in nodes)
