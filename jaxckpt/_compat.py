@@ -87,6 +87,11 @@ def counts_closed_over_arrays() -> bool:
     return bool(jax.config.values.get("jax_use_simplified_jaxpr_constants", True))
 
 
+def misplaces_factors() -> bool:
+    """Whether programs run on a CPU compiler that has that bug: see `_ir/guards.py`."""
+    return jax.__version_info__ >= (0, 11, 1) and jax.default_backend() == "cpu"
+
+
 def is_threefry(dtype: Any) -> bool:
     """No release has a public way from a key's dtype to its generator."""
     return getattr(dtype, "_impl", None) is threefry_prng_impl

@@ -316,3 +316,20 @@ def test_a_step_raises_a_failed_check_and_keeps_the_state(devices):
     assert set(metrics) == {"loss", "grad_norm", "skipped"}
     moved = jax.tree.map(np.subtract, params, jax.device_get(state.params))
     assert error(moved, jax.grad(loss)(params, x)) < 1e-4
+
+
+@pytest.mark.parametrize("function", [jax.lax.rsqrt, jnp.sqrt, jnp.log])
+def test_a_recomputed_normalization_of_many_rows(function):
+    """With no guard, jaxlib 0.12's CPU compiler gets the first one's gradient wrong by half."""
+
+    def loss(x, weights):
+        centered = x - x.mean(-1, keepdims=True)
+        return (weights * centered * function((centered**2).mean(-1, keepdims=True))).sum()
+
+    args = normal(4096, 32), normal(4096, 32, seed=1)
+    program = trace(loss, args, {}, jaxckpt.MemoryOptimizationConfig(), "test")
+    recipe = (Segment(0, len(program.graph.nodes)),)
+    ours = jax.jit(jax.grad(lambda *arrays: run_traced(program, recipe, arrays)))
+    with jax.disable_jit():
+        expected = jax.grad(loss)(*args)
+    assert error(ours(*args), expected) < 1e-4

@@ -60,7 +60,9 @@ def test_the_report_has_the_traffic_the_time_and_what_would_hide_it():
 
 
 def test_a_refusal_says_which_memory_ran_out():
-    with pytest.raises(BudgetError, match=r"host's memory ran out.*64.0 KiB.*max_host_memory"):
+    with pytest.raises(
+        BudgetError, match=r"^train_step: The host's memory ran out.*64.0 KiB.*max_host_memory"
+    ):
         planned(0.9, host=1)
     with pytest.raises(BudgetError, match="the device's memory that ran out"):
         planned(0.05)

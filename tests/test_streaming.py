@@ -104,10 +104,12 @@ def test_it_gives_the_update_of_plain_optax(kinds, optimizer, fields):
     np.testing.assert_allclose(metrics["grad_norm"], figures[-1][1], rtol=1e-4)
 
 
-def assert_trains_like_plain(step, state, fun=loss, params=PARAMS, batches=BATCHES[::2]):
+def assert_trains_like_plain(
+    step, state, fun=loss, params=PARAMS, batches=BATCHES[::2], optimizer=ADAMW
+):
     for batch in batches:
         state, _ = step(state, batch)
-    wanted = plain_training(fun, ADAMW, params, batches)[0]
+    wanted = plain_training(fun, optimizer, params, batches)[0]
     changes = (jax.tree.map(np.subtract, x, params) for x in (jax.device_get(state.params), wanted))
     assert error(*changes) < 2e-3
     return state
@@ -120,6 +122,43 @@ def test_a_stack_and_an_embedding_cross_in_parts(kinds):
     outcome = outcome_of(step.plan(state, BATCH))
     estimated = outcome.program.transfer_seconds * HARDWARE["cpu"].host_bytes_per_second
     assert 0.7 < (outcome.traffic.to_device + outcome.traffic.to_host) / estimated < 1.2
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        jaxckpt.accumulate(ADAMW, 2),
+        pytest.param(optax.MultiSteps(ADAMW, 2).gradient_transformation(), marks=pytest.mark.slow),
+        pytest.param(optax.apply_if_finite(ADAMW, 2), marks=pytest.mark.slow),
+    ],
+)
+def test_an_optimizer_that_updates_only_sometimes_is_streamed_too(optimizer):
+    step, state = streaming(optimizer=optimizer)
+    assert max(transfers(step, state)) < nbytes(PARAMS["stack"])
+    assert_trains_like_plain(step, state, batches=[BATCH] * 3, optimizer=optimizer)
+
+
+@pytest.mark.slow
+def test_rows_are_picked_by_a_narrow_index_and_keys_are_looked_up():
+    def fun(params, batch, *, model_state):
+        rows = jax.lax.dynamic_slice_in_dim(params["embed"], batch["start"][0], 8)
+        noise = jax.vmap(jax.random.uniform)(model_state[batch["tokens"]])
+        return ((rows - batch["y"]) ** 2 * noise[:, None]).mean()
+
+    keys, params = jax.random.split(jax.random.key(0), 4096), {"embed": PARAMS["embed"]}
+    batch = BATCH | {"start": np.full(8, 251, np.uint8)}
+    with forcing([Streaming]):
+        step = jaxckpt.train_step(fun, ADAMW, budget="1GiB")
+        state = step.init(params, model_state=keys, batch=batch)
+    assert_trains_like_plain(step, state, partial(fun, model_state=keys), params, [batch])
+
+
+@pytest.mark.slow
+def test_explicit_axes_and_starting_again_from_streamed_weights():
+    step, state = streaming(mesh=jax.make_mesh((2, 2), ("data", "model")))
+    state = assert_trains_like_plain(step, state)
+    again = step.init(state.params, batch=BATCH)
+    jax.tree.map(np.testing.assert_array_equal, again.params, state.params)
 
 
 def test_a_function_makes_the_state_on_the_host_in_parts(compilations):

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from jaxckpt import _compat
 from jaxckpt._ir.control_flow import ControlFlow, control_flow
 from jaxckpt._ir.faults import Faults
-from jaxckpt._ir.in_place import without_overlap
+from jaxckpt._ir.guards import guarded
 from jaxckpt._ir.primitives import Primitive, primitive_named
 from jaxckpt._ir.source import Places, line_of
 
@@ -191,8 +191,7 @@ class Graph:
         return [values[value] for value in self.nodes[at].inputs]
 
     def apply(self, at: int, operands: Sequence[Any]) -> Sequence[Any]:
-        node = self.nodes[at]
-        return without_overlap(node.name, node.bind, operands)
+        return guarded(self, at, self.nodes[at].bind, operands)
 
     def bind(self, at: int, operands: Sequence[Any]) -> Sequence[Any]:
         """The hook that runs each node exactly as it was traced."""

@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jaxckpt._common import error_text
+from jaxckpt._common.shardings import is_on_host
 from jaxckpt._common.trees import Skeleton, split_arrays
 from jaxckpt._config import MemoryOptimizationConfig
 from jaxckpt._errors import FunctionError
@@ -99,6 +100,10 @@ def trace(
     except Exception as error:
         if error_text.changes_a_closed_over_module(error):
             raise _stateful_module(caller) from error
+        if any(map(is_on_host, arrays)):
+            error.add_note(
+                f"{caller}: some arguments are in host memory. Try jax.device_get on them."
+            )
         raise
     return Trace(
         jaxpr, arrays, result=results[0], memory=memory, function=flat, faults=Faults(caller)

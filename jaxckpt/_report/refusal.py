@@ -35,11 +35,14 @@ def refusal(decision: Decision) -> str:
             f"{needed} ({least.peak} bytes)."
         )
     program = problem.program_for(decision.choice.variants)
+    blames_host = least.crowds_host or bool(decision.host_needed)
     parts = parts_of(program, decision.choice.recipe, least)
     listed = "; ".join(f"{part.name} {format_bytes(part.size)}, {part.where}" for part in parts)
     sentences = [
-        f"{problem.caller}: {verdict}",
+        f"{problem.caller}:",
         *_on_the_host(decision),
+        verdict[0].upper() + verdict[1:] if blames_host else verdict,
+        *["It is the device's memory that ran out."] * (bool(least.host) and not blames_host),
         f"The leanest plan has {listed}.",
         f"Arguments and results take {format_bytes(fixed)} of it, and temporaries "
         f"{format_bytes(least.temporaries)}.",
@@ -63,6 +66,8 @@ def refusal(decision: Decision) -> str:
             f"Nothing can be recomputed, because the custom derivative at {place} "
             "has a rule that closes over a traced value: pass that value to it as an argument"
         )
+    elif blames_host:
+        advice = "Try a host with more memory, a leaner optimizer such as Adafactor, or LoRA"
     elif not problem.may_recompute:
         advice = (
             'Recomputation is off: try checkpointing="balanced" and '
@@ -83,11 +88,11 @@ def refusal(decision: Decision) -> str:
 
 
 def _on_the_host(decision: Decision) -> list[str]:
-    """Which of the two memories ran out, wherever a plan could use both."""
+    """What to say if it is the host's memory that ran out."""
     problem, least = decision.problem, decision.compiler.measure(decision.choice)
     limit, needed = problem.host_limit, least.host if least.crowds_host else decision.host_needed
     if not needed:
-        return ["It is the device's memory that ran out."] * bool(least.host)
+        return []
     remedy = "Raise max_host_memory if the machine has that much"
     if problem.program.target.hardware.platform == "gpu" and needed > pinned_bytes():
         remedy += f", and set {PINNED_VARIABLE} before JAX starts"
@@ -96,5 +101,5 @@ def _on_the_host(decision: Decision) -> list[str]:
     return [
         f"The host's memory ran out: a plan may keep {format_bytes(limit)} there, and one that "
         f"has a chance on the device needs {format_bytes(needed, round_up=True)} or more.",
-        f"{remedy}.",
+        f"{remedy.rstrip('.')}.",
     ]

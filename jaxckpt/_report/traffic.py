@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
+from jaxckpt._common.shardings import device_bytes
 from jaxckpt._common.sizes import format_bytes
 from jaxckpt._report.values import fates
 from jaxckpt._search.lever import Fate, Remark
 from jaxckpt._search.outcome import Outcome
 from jaxckpt._targets.memory import PINNED_VARIABLE, pinned_bytes
+
+_UPDATE_PASSES = 10  # Over the weights. Like reading them, that takes as long for any batch.
 
 
 def host_remarks(outcome: Outcome) -> Iterator[Remark]:
@@ -21,7 +24,7 @@ def host_remarks(outcome: Outcome) -> Iterator[Remark]:
 
 
 def _of_traffic(outcome: Outcome, rate: float) -> Iterator[Remark]:
-    program, (to_device, to_host, working) = outcome.program, outcome.traffic
+    program, (to_device, to_host, working, matmuls) = outcome.program, outcome.traffic
     moving = (to_device + to_host) / rate
     values = fates(outcome.profile, outcome.choice.recipe)
     activations = sum(v.size * v.copies for v in values if v.fate == Fate.OFFLOADED)
@@ -38,10 +41,13 @@ def _of_traffic(outcome: Outcome, rate: float) -> Iterator[Remark]:
         "transfers overlap fully",
     )
     count, unit = program.batch_size
+    weights = device_bytes(program.contents.state["weights"])
+    reads = 3 * program.backward_passes * program.microbatches + _UPDATE_PASSES
+    fixed = min(reads * weights / program.target.hardware.bytes_per_second, working - matmuls)
     if working >= moving:
         yield "hidden", "the step's work takes longer than its transfers, and can hide them"
-    elif count and working > growing:
-        enough = float(f"{count * (moving - growing) / (working - growing):.2g}")
+    elif count and working - fixed > growing:
+        enough = float(f"{count * (moving - growing - fixed) / (working - growing - fixed):.2g}")
         yield (
             "hidden",
             f"a step of {enough:,.0f} {unit} would hide the transfers; this has {count:,}",

@@ -13,7 +13,7 @@ from jaxckpt._errors import FunctionError
 from jaxckpt._ir import custom
 from jaxckpt._ir.axes import Partial, SliceState
 from jaxckpt._ir.graph import Graph, Node
-from jaxckpt._ir.in_place import without_overlap
+from jaxckpt._ir.guards import guarded
 from jaxckpt._ir.interpreter import run_graph
 from jaxckpt._ir.source import user_line
 from jaxckpt._slicing.bodies import BodyMapping, axes_of
@@ -67,7 +67,8 @@ class SlicedGraph(Graph):
         loops = (loop for loop in self.context.loops if at in loop.region.mappings)
         axes = [SlicedAxis(loop.region.mappings[at], loop.window) for loop in loops]
         if not any(axis.mapping.inside for axis in axes):
-            return without_overlap(node.name, lambda xs: bind_piece(node, xs, axes), operands)
+            whole = self.context.axes.graph
+            return guarded(whole, at, lambda xs: bind_piece(node, xs, axes), operands)
         with node.context(), node.eqn.ctx.manager:
             if not node.bodies:
                 return _call_custom(node, operands, [a for a in axes if a.mapping.inside])

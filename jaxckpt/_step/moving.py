@@ -47,12 +47,12 @@ def _off_the_host(array: jax.Array) -> jax.Array:
 
 
 def _copy(leaf: Any, shape: Any) -> jax.Array:
-    if (
-        isinstance(leaf, jax.Array)
-        and any(map(is_on_host, (leaf, shape)))
-        and not _has_type(leaf, shape)
-    ):
-        leaf = _off_the_host(leaf).astype(shape.dtype)  # Only a device can cast it.
+    if isinstance(leaf, jax.Array) and any(map(is_on_host, (leaf, shape))):
+        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        if is_on_host(leaf) and leaf.is_fully_addressable and not is_key:
+            leaf = np.asarray(leaf)  # The CPU cannot copy a program's result within its host.
+        elif not _has_type(leaf, shape):
+            leaf = _off_the_host(leaf).astype(shape.dtype)  # Only a device can cast it.
     if shape.sharding is None:
         if isinstance(leaf, jax.Array) and not is_in_place(leaf, shape):
             leaf = jax.device_put(_off_the_host(leaf), jax.local_devices()[0])

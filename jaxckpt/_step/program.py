@@ -183,7 +183,9 @@ class StepProgram(Program):
         elif self.target.hardware.host_bytes_per_second and not loss.movable:
             remedy = "step.init(..., batch=batch), which lets the planner shard it or stream it"
         elif loss.placement.devices == 1:
-            remedy = "sharding it, by giving train_step a mesh and step.init a batch"
+            remedy = "sharding it, by giving train_step a mesh" + " and step.init a batch" * (
+                not loss.movable
+            )
         elif not loss.movable:
             remedy = "step.init(..., batch=batch), which lets the planner shard it"
         elif not loss.movable.issuperset(weights):

@@ -72,7 +72,7 @@ def deferred(graph: Graph, node: Node, operands: Sequence[Any], sizes: Sizes) ->
     used = [at for at, v in enumerate(node.outputs) if is_used(graph, v)]
     states = {mapping.outputs[at] for at in used}
     if all(_SHRINKS * avals[at].size <= size for at in used):
-        can_wait = is_light and all(isinstance(x, int) or x is Partial.SUM for x in states)
+        can_wait = is_light and Partial.COPY not in states
     else:  # What a model does with a weight runs whole, and what an optimizer does by layers.
         is_by_layer = all(x.aval.ndim > 2 and not x.is_view for x in lazy)
         can_wait = states == {0} and (is_by_layer or (avals[0].size == size and not node.bodies))

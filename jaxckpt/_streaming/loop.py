@@ -14,6 +14,7 @@ from jaxckpt._slicing.window import Window
 from jaxckpt._streaming.values import Deferred, Delay, Lazy, Reader, to_host
 
 _SUM: Any = COMBINING[Partial.SUM]
+_EXTREMES = {Partial.MAX: jnp.maximum, Partial.MIN: jnp.minimum}
 
 
 class Wanted(NamedTuple):
@@ -36,21 +37,26 @@ def computed(wanted: Sequence[Wanted], part_bytes: int | None, delay: Delay) -> 
 
     def add(window: Window, buffers: list[Any]) -> list[Any]:
         pairs = list(zip(wanted, buffers, strict=True))
-        reader = Reader(window, lambda x: x, {id(each.old): buffer for each, buffer in pairs})
+        olds = {id(x.old): buffer for x, buffer in pairs if not isinstance(_dim(x), Partial)}
+        reader = Reader(window, lambda x: x, olds)
         parts = [reader.read(each.value) for each in wanted]
         parts = jax.lax.optimization_barrier(parts)  # All reading is over before any writing.
         return [_written(*pair, part, window) for pair, part in zip(pairs, parts, strict=True)]
 
-    first = [_empty(each) if each.old is None else delay(each.old) for each in wanted]
+    is_new = [each.old is None or isinstance(_dim(each), Partial) for each in wanted]
+    first = [_empty(x) if new else delay(x.old) for x, new in zip(wanted, is_new, strict=True)]
     arrays = jax.lax.fori_loop(
         0, count, lambda at, x: add(Window(at * size, size, units, 1), x), first
     )
     if rest:
         arrays = add(Window(jnp.int32(count * size), rest, units, 1), arrays)
-    return [
-        _SUM.finish(array, each.value.aval) if _dim(each) is Partial.SUM else array
-        for array, each in zip(arrays, wanted, strict=True)
-    ]
+    return [_finished(each, array) for each, array in zip(wanted, arrays, strict=True)]
+
+
+def _finished(wanted: Wanted, array: Any) -> Any:
+    """A reduction is made on the device."""
+    array = _SUM.finish(array, wanted.value.aval) if _dim(wanted) is Partial.SUM else array
+    return to_host(array) if wanted.on_host and isinstance(_dim(wanted), Partial) else array
 
 
 def _dim(wanted: Wanted) -> Any:
@@ -64,16 +70,19 @@ def _empty(wanted: Wanted) -> Any:
     aval = wanted.value.aval
     if _dim(wanted) is Partial.SUM:
         return _SUM.running.empty(aval)
-    if not wanted.on_host:
+    if not wanted.on_host or _dim(wanted) in _EXTREMES:
         return zeros_like_aval(aval)
     # Zeros would be merged with any of the device's, and then stay there.
-    sharding = aval.sharding if any(aval.sharding.spec) else None
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
     return to_host(jax.lax.empty(aval.shape, aval.dtype, out_sharding=sharding))
 
 
 def _written(wanted: Wanted, buffer: Any, part: Any, window: Window) -> Any:
     if (dim := _dim(wanted)) is Partial.SUM:
         return _SUM.running.add(buffer, part)
+    if dim in _EXTREMES:
+        part = COMBINING[dim].finish(part, wanted.value.aval)
+        return jnp.where(window.start == 0, part, _EXTREMES[dim](buffer, part))
     start = window.start * (buffer.shape[dim] // window.length)
     part = to_host(part) if wanted.on_host else part
     return jax.lax.dynamic_update_slice_in_dim(buffer, part, start, dim)

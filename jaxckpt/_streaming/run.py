@@ -16,10 +16,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxckpt._common.barriers import barrier
 from jaxckpt._common.trees import flatten
 from jaxckpt._ir.control_flow import Scan
-from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._ir.graph import Graph, Node, nbytes
 from jaxckpt._ir.interpreter import first_values
 from jaxckpt._ir.opened import opened_graph
 from jaxckpt._ir.tidy import drop_unused
+from jaxckpt._streaming.branches import without_branches
 from jaxckpt._streaming.deferring import Sizes, as_rows, deferred, is_used, shrinks
 from jaxckpt._streaming.loop import Wanted, computed
 from jaxckpt._streaming.values import (
@@ -66,7 +67,9 @@ def streamed(
         leaves, treedef = flatten(args)
         types = treedef.unflatten(jax.eval_shape(to_device, leaves))
         jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*types)
-        graph, whole = drop_unused(opened_graph(jaxpr)), set(indivisible)
+        graph, whole = opened_graph(jaxpr), set(indivisible)
+        large = {x.shape for x in leaves if _is_on_host(x) and nbytes(x) > part_bytes}
+        graph = drop_unused(without_branches(graph, lambda x: getattr(x, "shape", ()) in large))
         given = [
             Parked.of(x, graph.avals[value], is_divisible=at not in whole) if _is_on_host(x) else x
             for at, (x, value) in enumerate(zip(leaves, graph.inputs, strict=True))
@@ -265,7 +268,7 @@ class _Run:
         aval = self._graph.avals[node.outputs[0]]
         if node.name == "dynamic_slice":
             count = aval.shape[0] if aval.ndim and aval.shape[1:] == stack.aval.shape[1:] else 0
-            first = jnp.clip(operands[1], 0, stack.aval.shape[0] - count) if count else 0
+            first = _clamped(operands[1], stack.aval.shape[0] - count) if count else 0
             if not count or (rows := Rows.of(stack, first, count, aval)) is None:
                 return None
             # The rows that a trip updates can come while its backward pass runs.
@@ -275,7 +278,7 @@ class _Run:
         if isinstance(stack, Parked) and places[0].on_host and part.shape[1:] == aval.shape[1:]:
             rows_to_write = to_host(self._on_device(operands[1]))
             written = jax.lax.dynamic_update_slice_in_dim(
-                stack.array, rows_to_write, operands[2], 0
+                stack.array, rows_to_write, _clamped(operands[2], aval.shape[0] - part.shape[0]), 0
             )
             return [_like(stack, written)]
         return None
@@ -291,11 +294,12 @@ class _Run:
 
     def _scan(self, node: Node, operands: list[Any], places: list[Place]) -> list[Any]:
         flow, body = Scan(node.params), drop_unused(opened_graph(node.params["jaxpr"]))
-        (consts, carry, xs), (fixed, _, rows) = flow.split(operands), flow.split(body.inputs)
+        (consts, carry, xs), (fixed, carried, rows) = flow.split(operands), flow.split(body.inputs)
         consts = self._constants(body, dict(zip(fixed, consts, strict=True)))
         stays = [
-            (isinstance(x, Lazy) and place.on_host) or (isinstance(x, Parked) and x.is_scratch)
-            for x, place in zip(carry, places, strict=False)
+            (isinstance(x, Lazy) and place.on_host and _is_written_by_rows(body, value))
+            or (isinstance(x, Parked) and x.is_scratch)
+            for x, value, place in zip(carry, carried, places, strict=False)
         ]
         pairs = zip(carry, node.outputs, stays, strict=False)
         carry = [self._placed(x, self._graph.avals[value], Place(stay)) for x, value, stay in pairs]
@@ -303,8 +307,8 @@ class _Run:
         inside += [Place(place.on_host) for place in places[len(carry) :]]
         stacks = _Stacks(body, dict(zip(rows, xs, strict=True)), flow, self._on_device)
 
-        def trip(carried: list[Any], given: tuple[Any, dict[int, Any]]) -> list[Any]:
-            (index, arrays), own, fetched = given, carried[: len(carry)], carried[len(carry) :]
+        def trip(last: list[Any], given: tuple[Any, dict[int, Any]]) -> list[Any]:
+            (index, arrays), own, fetched = given, last[: len(carry)], last[len(carry) :]
             ahead = stacks.fetch(stacks.after(index), lambda x: x)
             args = [*consts, *map(_like, carry, own), *stacks.rows(index, arrays, fetched)]
             made = list(map(_array_of, _Run(body, args, inside, self._sizes, index).results()))
@@ -360,6 +364,19 @@ class _Stacks:
     def rows(self, index: Any, arrays: dict[int, Any], fetched: list[Any]) -> list[Any]:
         known = arrays | dict(zip(self._fetched, fetched, strict=True))
         return [known[v] if v in known else self._row(v, index) for v in self._stacks]
+
+
+def _clamped(start: Any, most: int) -> jax.Array:
+    """As a dynamic slice takes it, in a dtype that has room for any row."""
+    start = jnp.asarray(start)
+    return jnp.clip(start, 0, min(most, jnp.iinfo(start.dtype).max)).astype(jnp.int32)
+
+
+def _is_written_by_rows(body: Graph, stack: int) -> bool:
+    """Otherwise each trip would move the whole of it to write a part."""
+    readers = (body.nodes[at] for at in body.readers.get(stack, ()))
+    parts = (body.avals[node.inputs[1]] for node in readers if node.name == "dynamic_update_slice")
+    return all(part.shape[1:] == body.avals[stack].shape[1:] for part in parts)
 
 
 def _like(value: Any, array: Any) -> Any:

@@ -9,11 +9,13 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxckpt import _compat
 from jaxckpt._ir.control_flow import control_flow
-from jaxckpt._ir.equations import KERNEL
+from jaxckpt._ir.equations import KERNEL, live_flops
 from jaxckpt._ir.graph import nbytes
 from jaxckpt._ir.primitives import Trait, primitive_named
 from jaxckpt._model.roofline import seconds
 from jaxckpt._targets.hardware import Hardware
+
+_NO_WORK = frozenset({"device_put", "empty", "optimization_barrier"})
 
 
 class Traffic(NamedTuple):
@@ -22,6 +24,7 @@ class Traffic(NamedTuple):
     to_device: int = 0
     to_host: int = 0
     working_seconds: float = 0  # An estimate for all but the transfers, if there are any.
+    matmul_seconds: float = 0  # The part of that which is arithmetic.
 
 
 def traffic_of(closed: Any, hardware: Hardware, devices: int) -> Traffic:
@@ -34,9 +37,10 @@ def traffic_of(closed: Any, hardware: Hardware, devices: int) -> Traffic:
     working = sum(
         times * seconds(eqn, hardware)
         for eqn, times in _operations(_live(closed))
-        if eqn.primitive.name != "device_put" and not any(map(_is_on_host, eqn.outvars))
+        if eqn.primitive.name not in _NO_WORK and not any(map(_is_on_host, eqn.outvars))
     )
-    return Traffic(here // devices, there // devices, working / devices)
+    matmuls = live_flops(closed) / hardware.flops_per_second
+    return Traffic(here // devices, there // devices, working / devices, matmuls / devices)
 
 
 def transfers_in(closed: Any) -> Iterator[tuple[int, int, bool]]:

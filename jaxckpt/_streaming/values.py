@@ -185,6 +185,8 @@ def looks_up_rows(node: Node) -> bool:
     _, single_rows, indexed, *batched = node.params["dimension_numbers"]
     if node.name == "gather" and node.params["slice_sizes"][1:] != table.shape[1:]:
         return False
+    if jax.dtypes.issubdtype(table.dtype, jax.dtypes.prng_key):  # Keys cannot be added up.
+        return False
     is_signed = indices.dtype in (jnp.int32, jnp.int64)
     return tuple(single_rows) == tuple(indexed) == (0,) and not any(batched) and is_signed
 

@@ -1,0 +1,52 @@
+"""Barriers against two bugs of XLA's CPU compiler, which a rewritten program could meet where the
+plain one does not.
+
+It may fuse `x.at[1:].set(x[:-1])` into one loop that runs in place, and so reads what it has just
+written (github.com/openxla/xla/issues/49176). It takes a reshape beside the update, which slices
+and nested scans add. With a barrier, the update is made before it is written.
+
+From jaxlib 0.12, it may fold the factor of a mean into a function such as `rsqrt`, and take it away
+from the mean's other readers in that fusion. A layer norm's derivative is one, once it is
+recomputed, from 4096 rows on. With a barrier, the mean is made apart.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxckpt import _compat
+from jaxckpt._common.barriers import cotangent_barrier
+
+_TAKE_FACTORS = frozenset({"rsqrt", "sqrt", "exp", "expm1", "log", "log1p", "logistic", "erf"})
+_MOST_STEPS = 8  # From a reduction to such a function.
+
+
+def guarded(
+    graph: Any, at: int, bind: Callable[[Sequence[Any]], Sequence[Any]], operands: Sequence[Any]
+) -> Sequence[Any]:
+    """`bind(operands)`, which applies the node at `at` of a whole `graph`, or a slice of it."""
+    node, operands = graph.nodes[at], list(operands)
+    if node.name == "dynamic_slice":  # Its transpose is an update.
+        return cotangent_barrier(list(bind(operands)))
+    if node.name == "dynamic_update_slice" or node.name.startswith("scatter"):
+        update = 1 if node.name == "dynamic_update_slice" else 2
+        operands[update] = jax.lax.optimization_barrier(operands[update])
+    elif node.name in _TAKE_FACTORS and _compat.misplaces_factors() and _is_mean(graph, node):
+        operands[0] = jax.lax.optimization_barrier(operands[0])
+    return bind(operands)
+
+
+def _is_mean(graph: Any, reader: Any) -> bool:
+    """Whether it reads many scaled reductions, or what little else is made from them."""
+    size, names, values = graph.avals[reader.inputs[0]].size, set[str](), set(reader.inputs)
+    for _ in range(_MOST_STEPS * (size > 1)):
+        makers = [graph.nodes[graph.makers[value]] for value in values if value in graph.makers]
+        names.update(node.name for node in makers)
+        values = {
+            v
+            for node in makers
+            for v in node.inputs
+            if graph.sizes[v] and graph.avals[v].size == size
+        }
+    return bool(names & {"mul", "div"}) and any(name.startswith("reduce_") for name in names)
