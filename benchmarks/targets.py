@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import jaxckpt
 from benchmarks.measure import MIB, compile_gradient, peak, report, temporaries, work
 from benchmarks.workloads import gpt, gpt2_small
-from jaxckpt._ir.trace import trace
 from jaxckpt._levers import LEVERS
 from jaxckpt._model.costs import Profiler
 from jaxckpt._model.graph_model import Context, Limits
 from jaxckpt._search.graph_search import Search
 from jaxckpt._search.rewrite import run_traced
 from jaxckpt._targets.target import find_target
+from jaxckpt._tracing.trace import trace
 
 # The budget in MiB, the most work (None for that of checkpoints by hand), and the most M cycles.
 GOALS = {

@@ -1,6 +1,7 @@
 """Every difference between the JAX releases that jaxckpt runs on."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -90,6 +91,19 @@ def counts_closed_over_arrays() -> bool:
 def misplaces_factors() -> bool:
     """Whether programs run on a CPU compiler that has that bug: see `_ir/guards.py`."""
     return jax.__version_info__ >= (0, 11, 1) and jax.default_backend() == "cpu"
+
+
+def normalizer_in(eqn: Any) -> str | None:
+    """ "softmax" or "logsumexp", for JAX's own. From 0.12, each is one custom derivative."""
+    if name_of(eqn) != "custom_jvp_call":
+        return None
+    function = open_jaxpr(params_of(eqn)["call_jaxpr"])[0].debug_info
+    is_own = (function.func_filename or "").startswith(os.path.dirname(jax.__file__) + os.sep)
+    return (
+        {"_softmax": "softmax", "_logsumexp_impl": "logsumexp"}.get(function.func_name)
+        if is_own
+        else None
+    )
 
 
 def is_threefry(dtype: Any) -> bool:

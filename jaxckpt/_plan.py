@@ -26,11 +26,9 @@ from jaxckpt._common.sizes import to_budget
 from jaxckpt._common.trees import is_array, split_arrays, types_by_path
 from jaxckpt._config import MemoryOptimizationConfig, memory_settings
 from jaxckpt._errors import BudgetError, ConfigError, FunctionError
-from jaxckpt._ir.trace import Trace, trace
 from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._levers import LEVERS
 from jaxckpt._loss import USE_HAS_AUX, check_pair, check_scalar
-from jaxckpt._model.costs import Profiler
 from jaxckpt._remat import rewritten
 from jaxckpt._search.fit import Decision, fit
 from jaxckpt._search.gradient import GradientProgram
@@ -41,6 +39,8 @@ from jaxckpt._search.problem import Problem
 from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Variant
 from jaxckpt._targets.target import Target, find_target
+from jaxckpt._tracing.trace import Trace, trace
+from jaxckpt._variants.remaking import Remaking
 from jaxckpt._variants.scheduler import LeanSchedule
 from jaxckpt._verify.comparison import Comparison, comparison_of
 from jaxckpt._verify.verifier import Verification, verify
@@ -48,7 +48,7 @@ from jaxckpt._verify.verifier import Verification, verify
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-VARIANTS: list[type[Variant[Any]]] = [LeanSchedule]
+VARIANTS: list[type[Variant[Any]]] = [Remaking, LeanSchedule]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -227,16 +227,17 @@ def fit_or_refuse(problem: Problem) -> Decision:
     raise BudgetError(refusal(decision), needed.peak)
 
 
-def make_plan(
-    fun: Callable[..., Any], decision: Decision, identity: Identity, version: GraphVersion
-) -> Plan:
-    """`identity` is what it was made for besides its graph, which is of that `version`."""
+def make_plan(fun: Callable[..., Any], decision: Decision, identity: Identity) -> Plan:
+    """`identity` is what it was made for besides its graph."""
     outcome = Outcome.of(decision)
     graph, recipe, memory = outcome.profile.graph, outcome.choice.recipe, outcome.program.memory
 
+    tidying = outcome.program.tidying
+    rewrites: dict[str, Any] = {"version": tidying.version, "at_any_cost": tidying.at_any_cost}
+
     def trace_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
         traced = trace(fun, args, kwargs, memory, "plan")
-        return dataclasses.replace(traced, faults=graph.faults, version=version)
+        return dataclasses.replace(traced, faults=graph.faults, **rewrites)
 
     def for_other_shapes(search: UncheckedSearch) -> Recipe:
         return search.by_overhead(overhead).recipe
@@ -334,9 +335,10 @@ def plan(
         if file is None:
             decision = fit_or_refuse(problem)
         else:
-            file.check_made_for(identity | {"program": traced.graph.fingerprint}, "plan")
+            graph = problem.graph_for(file.choice(LEVERS, VARIANTS))
+            file.check_made_for(identity | {"program": graph.fingerprint}, "plan")
             decision = file.confirm(problem, settings.max_memory_usage)
-        made = make_plan(fun, decision, identity, traced.version)
+        made = make_plan(fun, decision, identity)
     if numbers_vary and decision.choice.recipe:
         return dataclasses.replace(made, fn=_with_numbers_as_arrays(made.fn))
     return made
@@ -346,9 +348,8 @@ def _gradient_program(
     traced: Trace, params: Any, target: Target, mesh: jax.sharding.Mesh | None, has_aux: bool
 ) -> GradientProgram:
     """`mesh` is where to place the arguments, if they are not on the target's devices."""
-    graph, arguments = traced.graph, traced.arrays
-    first = graph.inputs[: len(split_arrays(params)[0])]
-    varied = tuple(at for at, value in enumerate(first) if is_inexact(graph.avals[value]))
+    arguments, first = traced.arrays, traced.jaxpr.in_avals[: len(split_arrays(params)[0])]
+    varied = tuple(at for at, aval in enumerate(first) if is_inexact(aval))
     if not varied:
         raise FunctionError(
             "plan: the first argument holds no floating-point array, so there is no gradient to "
@@ -358,14 +359,12 @@ def _gradient_program(
         arguments = [
             shape_of(x).update(sharding=jax.NamedSharding(mesh, spec_of(x))) for x in arguments
         ]
-    profile = Profiler(target).profile(graph, set(first), set(graph.outputs[:1]))
     return GradientProgram(
         target=target,
         memory=traced.memory,
         devices=partitioned_devices(mesh_of(arguments) or jax.sharding.get_abstract_mesh()),
-        loss=dataclasses.replace(traced, arrays=[], replays=profile.closure is None),
+        loss=dataclasses.replace(traced, arrays=[]),
         arguments=arguments,
-        loss_profile=profile,
         varied=varied,
         has_aux=has_aux,
     )
@@ -373,9 +372,15 @@ def _gradient_program(
 
 def _as_saved_for(traced: Trace, file: PlanFile) -> tuple[Trace, PlanFile]:
     """The trace whose graph a saved plan indexes, and the plan, migrated to it."""
-    in_version = functools.cache(lambda version: dataclasses.replace(traced, version=version))
-    file, version = file.migrated(lambda version: in_version(version).graph.fingerprint)
-    return in_version(version), file
+    at_any_cost = Remaking() in file.choice(LEVERS, VARIANTS).variants
+
+    def fingerprint(version: GraphVersion) -> str:
+        return dataclasses.replace(
+            traced, version=version, at_any_cost=at_any_cost
+        ).graph.fingerprint
+
+    file, version = file.migrated(fingerprint)
+    return dataclasses.replace(traced, version=version), file
 
 
 def _trace_as_jit_would(

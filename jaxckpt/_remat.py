@@ -12,7 +12,6 @@ from jaxckpt._common.sizes import to_budget
 from jaxckpt._config import MemoryOptimizationConfig, memory_settings
 from jaxckpt._errors import ConfigError
 from jaxckpt._ir.faults import Faults
-from jaxckpt._ir.trace import Trace, trace
 from jaxckpt._levers import LEVERS
 from jaxckpt._model.costs import Profiler
 from jaxckpt._search.blame import BrokenChoice, built, despite_faults
@@ -28,6 +27,7 @@ from jaxckpt._strategies import (
     to_member,
 )
 from jaxckpt._targets.target import find_target
+from jaxckpt._tracing.trace import Trace, trace
 
 P = ParamSpec("P")
 R = TypeVar("R")

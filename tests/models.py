@@ -6,7 +6,6 @@ import numpy as np
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak, temporaries
-from jaxckpt._ir.trace import trace
 from jaxckpt._levers.slices import Slices
 from jaxckpt._plan import outcome_of
 from jaxckpt._search.lever import uses
@@ -14,6 +13,7 @@ from jaxckpt._search.rewrite import run_traced
 from jaxckpt._slicing.bodies import axes_of
 from jaxckpt._slicing.paths import axis_ids, path_of
 from jaxckpt._slicing.regions import checked_region
+from jaxckpt._tracing.trace import trace
 
 EVERYTHING = jaxckpt.MemoryOptimizationConfig(checkpoint_memory_threshold=0)
 

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from benchmarks.measure import work
-from jaxckpt._ir.trace import trace
 from jaxckpt._levers.segment import segment_for
 from jaxckpt._model.costs import Profiler
 from jaxckpt._model.estimate import Estimate, frontier
@@ -21,6 +20,7 @@ from jaxckpt._search.chain import Chain, Moves, MoveTable
 from jaxckpt._search.rewrite import run_traced
 from jaxckpt._targets.hardware import HARDWARE
 from jaxckpt._targets.target import find_target
+from jaxckpt._tracing.trace import trace
 from tests import memory_oracle
 from tests.models import EVERYTHING, deep_loss, normal, weights
 

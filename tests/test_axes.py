@@ -10,12 +10,12 @@ from jax import lax
 
 from jaxckpt import MemoryOptimizationConfig
 from jaxckpt._ir.primitives import PRIMITIVES, primitive_named
-from jaxckpt._ir.trace import trace
 from jaxckpt._levers.slices import Slices
 from jaxckpt._search.rewrite import run_traced
 from jaxckpt._slicing.bodies import axes_of
 from jaxckpt._slicing.paths import axis_ids, path_of
 from jaxckpt._slicing.regions import checked_region
+from jaxckpt._tracing.trace import trace
 from tests.fuzz.operations import PRIMITIVES as FUZZED
 from tests.fuzz.operations import Scope, operations, primitives_in
 from tests.fuzz.written import MESH_NEEDED

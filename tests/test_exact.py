@@ -11,9 +11,9 @@ from jax.experimental import checkify
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, work
-from jaxckpt._ir.trace import trace
 from jaxckpt._levers.segment import Segment
 from jaxckpt._search.rewrite import run_traced
+from jaxckpt._tracing.trace import trace
 from tests.models import EVERYTHING, deep, gradient, in_slices, is_sliced, normal, recipe_of
 
 W, X = normal(8, 256) * 0.3, normal(1024, 8, seed=1)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import pytest
 
 import jaxckpt
-from jaxckpt._ir.trace import trace
 from jaxckpt._levers.slices import Slices
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._search.ladder import Ladder
@@ -18,6 +17,7 @@ from jaxckpt._search.problem import Candidate
 from jaxckpt._search.rewrite import run_traced
 from jaxckpt._slicing.bodies import axes_of
 from jaxckpt._slicing.paths import axis_ids, path_of
+from jaxckpt._tracing.trace import trace
 from tests.fuzz.recipes import watching
 from tests.models import EVERYTHING, assert_same_gradient, check_plan, normal, weights
 

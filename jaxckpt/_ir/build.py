@@ -13,9 +13,11 @@ from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.source import is_user_file
 
 
-def build_graph(jaxpr: Any, tidy: Callable[[Graph], Graph]) -> Graph:
-    """The graph of `jaxpr`, with `tidy` applied to it and to each body."""
-    return _Builder(tidy).build(jaxpr)
+def build_graph(
+    jaxpr: Any, tidy: Callable[[Graph], Graph], tidy_bodies: Callable[[Graph], Graph] | None = None
+) -> Graph:
+    """The graph of `jaxpr`, with `tidy` applied to it, and by default to each body too."""
+    return tidy(_Builder(tidy_bodies or tidy).build(jaxpr))
 
 
 class _Builder:
@@ -30,7 +32,7 @@ class _Builder:
         jaxpr, _ = _compat.open_jaxpr(closed)
         inputs = tuple(self.value(var.aval) for var in jaxpr.invars)
         outputs = self.inline(closed, inputs, None)
-        return self.tidy(Graph(self.avals, inputs, self.constants, self.nodes, outputs))
+        return Graph(self.avals, inputs, self.constants, self.nodes, outputs)
 
     def value(self, aval: Any) -> int:
         self.avals.append(aval)

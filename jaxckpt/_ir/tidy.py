@@ -1,43 +1,13 @@
 """Rewrites of a graph that keep its results and leave fewer bytes alive between operations."""
 
-import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable
 
-from jaxckpt._ir.casts import cast_within_scans
 from jaxckpt._ir.equations import runs_once
-from jaxckpt._ir.faults import Faults
 from jaxckpt._ir.graph import Graph, Node
-from jaxckpt._ir.heads import reshape_before_heads
 from jaxckpt._ir.primitives import Fusion
-from jaxckpt._ir.versions import GraphVersion
 
 # Sharing these would store an array that the compiler otherwise never makes.
 _NEVER_SHARED = frozenset({"broadcast_in_dim", "iota"})
-
-
-def tidy(
-    graph: Graph, *, reuse: bool, make_late: bool, version: GraphVersion, faults: Faults
-) -> Graph:
-    again = functools.partial(
-        tidy, reuse=reuse, make_late=make_late, version=version, faults=faults
-    )
-    moves_casts = make_late and version is GraphVersion.CURRENT
-    passes: list[Callable[[Graph], Graph]] = [
-        drop_unused,
-        *([lambda graph: drop_unused(cast_within_scans(graph, again))] if moves_casts else []),
-        *([share_equal_values] if reuse else []),
-        functools.partial(reshape_before_heads, version=version),
-        *([delay_derived_inputs] if make_late else []),
-    ]
-    graph = dataclasses.replace(graph, faults=faults)
-    for rewrite in passes:
-        guard = faults.tolerated("tidying the program", graph.nodes)
-        # That graph is wrong on purpose, so a failure to make it is no fault.
-        with contextlib.nullcontext() if version is GraphVersion.MISCUT_HEADS else guard:
-            graph = rewrite(graph)
-    return graph
 
 
 def drop_unused(graph: Graph) -> Graph:

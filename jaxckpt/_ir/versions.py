@@ -9,9 +9,10 @@ import enum
 
 class GraphVersion(enum.Enum):
     CURRENT = enum.auto()
-    # Casts stay before a scan (see `casts.py`), and after a gather (see `_sync/gather.py`).
+    # Casts stay after a gather (see `_sync/gather.py`). Of the rewrites in `_tracing`, it has only
+    # that of `heads.py`.
     FORMAT_2 = enum.auto()
-    FORMAT_1 = enum.auto()  # Nor does anything move before a head: see `heads.py`.
+    FORMAT_1 = enum.auto()  # Nor does anything move before a head: see `_tracing/heads.py`.
     # For `z @ z.T`, the first files of format 2 have the fingerprint of a wrong graph, in which
     # both operands were cut. It has that format's nodes, and is only made to recognize those files.
     MISCUT_HEADS = enum.auto()

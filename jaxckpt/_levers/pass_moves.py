@@ -5,12 +5,11 @@ Passes repeat work, so they are offered only for a large value that no single lo
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from jaxckpt._ir.axes import AxisMapping
 from jaxckpt._levers.slice_moves import is_quick, slice_sizes
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._model.graph_model import Enclosure, GraphModel
@@ -20,13 +19,13 @@ from jaxckpt._search.chain import Moves
 from jaxckpt._search.lever import Recipe
 from jaxckpt._slicing.bodies import axes_of
 from jaxckpt._slicing.graph_axes import most_slices
-from jaxckpt._slicing.passes import passes_of, path_in_passes
+from jaxckpt._slicing.passes import mappings_within, passes_of, path_in_passes
 from jaxckpt._slicing.paths import AxisId, axis_ids, path_of
 
 _LEAST_SHARE = 1 / 8  # Of the graph's largest value.
-_ENOUGH_SLICES = 16  # A single loop of so many leaves little to gain,
+_ENOUGH_SLICES = 32  # A single loop of so many leaves little to gain,
 _NARROW = 1 / 4  # if what crosses its ends is no more than this share of the value.
-_MOST_STARTS, _MOST_ENDS = 3, 4
+_MOST_STARTS, _MOST_ENDS = 2, 3
 _LEAD = 6  # A span may start so many cuts before its axis does,
 _TRAIL = 16  # and end so many nodes after it.
 _WORTH_IT = 0.9  # More slices must leave at most this share of the memory.
@@ -55,7 +54,7 @@ def pass_moves(lever: Any, model: GraphModel) -> Iterator[Moves]:
         ends = _narrowest(model, single.stop + 1, last, _MOST_ENDS)
         for start in starts:
             for end in (end for end in ends if model.may_checkpoint(start, end)):
-                yield from _moves(lever, model, axis, mappings, start, end)
+                yield from _moves(lever, model, axis, start, end)
 
 
 def _keeps_sliced(axis: AxisCosts, value: int) -> bool:
@@ -64,7 +63,7 @@ def _keeps_sliced(axis: AxisCosts, value: int) -> bool:
     if not {made_at, read_at} <= axis.region.mappings.keys():
         return False
     first, last = model.cuts.searchsorted([made_at, read_at], "right")
-    sides = model.widths[axis.first : first], model.widths[last : axis.last + 1]
+    sides = model.widths[axis.opening : first], model.widths[last : axis.last + 1]
     is_narrow = all(
         side.min(initial=np.inf) <= _NARROW * model.graph.sizes[value] for side in sides
     )
@@ -72,24 +71,26 @@ def _keeps_sliced(axis: AxisCosts, value: int) -> bool:
 
 
 def _narrowest(model: GraphModel, first: int, last: int, most: int, lead: int = 0) -> list[int]:
-    """The narrowest of the cuts from node `first` to node `last`, and `lead` more before."""
+    """The narrowest of the cuts from node `first` to node `last`, and `lead` more before. The last
+    narrow one is always among them."""
     low, high = model.cuts.searchsorted(first), model.cuts.searchsorted(last, "right")
     cuts = np.arange(max(low - lead, 0), high)
     padded = np.pad(model.widths[cuts], 1, constant_values=np.inf)
     dips = cuts[(padded[1:-1] < padded[:-2]) & (padded[1:-1] <= padded[2:])]
-    return dips[np.argsort(model.widths[dips], kind="stable")[:most]].tolist()
+    return sorted(
+        {*dips[np.argsort(model.widths[dips], kind="stable")[:most]].tolist(), *dips[-1:].tolist()}
+    )
 
 
 def _moves(
     lever: Any,
     model: GraphModel,
     axis: AxisId,
-    mappings: Mapping[int, AxisMapping],
     start: int,
     end: int,
 ) -> Iterator[Moves]:
     graph, span = model.graph, model.nodes(start, end)
-    mappings = {at: mapping for at, mapping in mappings.items() if at in span}
+    mappings = mappings_within(axes_of(graph), axis, span)
     if len(passes := passes_of(axes_of(graph), mappings, span)) < 2:
         return
     length = math.gcd(*(most_slices(graph.nodes[at].eqn, m) for at, m in mappings.items()))

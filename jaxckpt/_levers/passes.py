@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -20,13 +20,15 @@ from jaxckpt._model.graph_model import Enclosure, GraphModel
 from jaxckpt._search.chain import Moves, MoveTable
 from jaxckpt._search.lever import Remark
 from jaxckpt._slicing.bodies import axes_of
+from jaxckpt._slicing.early import with_known_results
 from jaxckpt._slicing.graph_axes import most_slices
-from jaxckpt._slicing.loop import SliceLoop, with_derivative_of
-from jaxckpt._slicing.passes import Pass, passes_of, path_in_passes
+from jaxckpt._slicing.loop import SliceLoop
+from jaxckpt._slicing.passes import Early, Pass, mappings_within, passes_of
 from jaxckpt._slicing.paths import AxisId
 from jaxckpt._slicing.regions import checked_region
 from jaxckpt._slicing.sliced_graph import slice_context
 from jaxckpt._slicing.window import Window
+from jaxckpt._tracing.editing import leaving
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,30 +50,19 @@ class Passes(Slices):
         loops = [self._loop(graph, each.nodes, each.outputs) for each in passes]
         if not (loops and all(loops)):
             return Segment(self.start, self.stop).run(graph, values, needs_barrier)
-        made: set[int] = set(self._mappings(graph))
-        parts: Values = {}  # What an earlier pass has taken for later ones.
+        done = set(self._mappings(graph))
+        parts: Values = {}  # What one loop has taken for the outputs of two passes.
         for index, loop in enumerate(filter(None, loops)):
-            before = graph.nodes_for(loop.inputs, values)
-            made.update(before)
-            results = (value for at in before for value in graph.nodes[at].outputs)
-            kept = [
-                v
-                for v in results
-                if v in graph.outputs or set(graph.readers.get(v, ())) - {*before}
-            ]
-            self._run_in_checkpoint(loop, values, before, kept)
             if index + 1 < len(passes) and passes[index + 1].taken_early:
                 parts = self._early_parts(graph, values, *passes[index : index + 2])
-            for value in parts.keys() & loop.outputs:
-                part, running = parts.pop(value), (passes[index].taken_early or {}).get(value)
-                if running:
-                    part = running.value(part, jax.lax.stop_gradient(values[running.shift]))
-                values[value] = with_derivative_of(part, values[value])
-        return run_nodes(graph, [at for at in self.span if at not in made], values)
+            before = graph.nodes_for(loop.inputs, values)
+            done.update(before)
+            run = functools.partial(_outputs, loop, passes[index], parts)
+            self._run_in_checkpoint(loop, values, before, leaving(graph, before), run)
+        return run_nodes(graph, [at for at in self.span if at not in done], values)
 
     def _mappings(self, graph: Graph) -> Mapping[int, AxisMapping]:
-        mappings = path_in_passes(axes_of(graph), AxisId(*self.axis)).mappings
-        return {at: mapping for at, mapping in mappings.items() if at in self.span}
+        return mappings_within(axes_of(graph), AxisId(*self.axis), self.span)
 
     def _passes(self, graph: Graph) -> list[Pass]:
         return passes_of(axes_of(graph), self._mappings(graph), self.span)
@@ -91,10 +82,9 @@ class Passes(Slices):
 
     def _early_parts(self, graph: Graph, values: Values, first: Pass, second: Pass) -> Values:
         """One loop with no derivative, for the outputs of both passes. Their own loops are then
-        needed only for derivatives, and the compiler drops their forward halves."""
-        running = second.taken_early or {}
+        needed only for derivatives, and their forward halves are dead code."""
+        nodes, running = cast(Early, second.taken_early)
         plain = [value for value in (*first.outputs, *second.outputs) if value not in running]
-        nodes = sorted({*first.nodes, *(graph.makers[value] for value in plain)})
         loop = self._loop(graph, nodes, [*plain, *(each.terms for each in running.values())])
         if loop is None:
             return {}
@@ -115,6 +105,18 @@ class Passes(Slices):
     def remarks(self, profile: Profile, place: Callable[[Node], str]) -> Iterator[Remark]:
         for heading, text in super().remarks(profile, place):
             yield heading, f"{text}, in {len(self._passes(profile.graph))} passes"
+
+
+def _outputs(loop: SliceLoop, own: Pass, parts: Values, values: Values) -> list[Any]:
+    args = [values[value] for value in loop.inputs]
+    if not parts.keys() >= set(loop.outputs):
+        return loop.run(args)
+    running, fixed = own.taken_early.running if own.taken_early else {}, jax.lax.stop_gradient
+    known = [
+        running[v].value(parts[v], fixed(values[running[v].shift])) if v in running else parts[v]
+        for v in loop.outputs
+    ]
+    return with_known_results(loop.run, args, known)
 
 
 def _run_nodes(nodes: list[int], graph: Graph, values: Values) -> None:

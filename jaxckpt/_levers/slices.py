@@ -91,10 +91,16 @@ class Slices(SpanLever):
         return Window(start=0, size=size, length=length // blocks, blocks=blocks)
 
     def _run_in_checkpoint(
-        self, loop: SliceLoop, values: Values, before: list[int], leaving: list[int]
+        self,
+        loop: SliceLoop,
+        values: Values,
+        before: list[int],
+        leaving: list[int],
+        outputs_of: Callable[[Values], list[Any]] | None = None,
     ) -> None:
         """Run the loop and the nodes `before` it, keeping only what they read: not its slices, nor
-        what those nodes make. Of that, the `leaving` values are read later."""
+        what those nodes make. Of that, the `leaving` values are read later. `outputs_of` runs
+        the loop in another way."""
         graph = loop.graph
         made = {value for at in before for value in graph.nodes[at].outputs}
         read = [*(value for at in before for value in graph.nodes[at].inputs), *loop.inputs]
@@ -104,7 +110,8 @@ class Slices(SpanLever):
         def whole(*args: Any) -> list[Any]:
             local = values | dict(zip(inputs, args, strict=True))
             run_nodes(graph, before, local)
-            return [*(local[v] for v in kept), *loop.run([local[v] for v in loop.inputs])]
+            made = outputs_of(local) if outputs_of else loop.run([local[v] for v in loop.inputs])
+            return [*(local[value] for value in kept), *made]
 
         args = [values[value] for value in inputs]
         args = gradients_together(graph, inputs, args) if self.ordered else args

@@ -1,6 +1,7 @@
 """What a span needs and repeats when it runs in several passes over slices."""
 
 import collections
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,8 @@ class PassCosts:
         self._model, self._profile, self._graph = model, model.profile, model.graph
         self._mappings, self._span = mappings, model.nodes(start, end)
         self._known: set[int] = set()  # The whole values of the span that some pass has read.
+        self._made = {*self._graph.inputs, *self._graph.constants}  # The whole ones so far.
+        self._made.update(v for v, at in self._graph.makers.items() if at < self._span.start)
         self._repeated, self._per_slice = Estimate(), Estimate()
         self._derivatives = collections.Counter[int]()  # For each node, how often its own runs.
         self._needs = list(map(self._add_pass, passes))
@@ -41,9 +44,17 @@ class PassCosts:
             )
         # Each has run once in the plain program. The last nodes run as they do there.
         self._repeat({at for each in passes for at in each.nodes}, -1)
-        early = (each for each in passes if each.taken_early)
-        self._repeat((at for each in early for at in each.nodes), -1)
-        self._kept = self._graph.total_size(self._known) + model.spans.crossing[start, end]
+        for first, second in itertools.pairwise(passes):
+            if second.taken_early:
+                self._repeat(second.taken_early.nodes, 1)
+                self._repeat([*first.nodes, *second.nodes], -1)
+        rest = [
+            at
+            for at in self._span
+            if at not in mappings and self._made.isdisjoint(self._graph.nodes[at].outputs)
+        ]
+        self._kept = self._stored(self._run_again(rest))
+        self._kept += self._graph.total_size(self._known) + model.spans.crossing[start, end]
         self._fixed = model.widths[start] + model.widths[end] + model.gradient_bytes[start]
 
     def estimate(self, size: int, length: int) -> tuple[Estimate, float]:
@@ -70,20 +81,20 @@ class PassCosts:
             for node in nodes
             if node.outputs[0] not in each.outputs or len(nodes) == 1
         )
-        self._repeat(each.nodes, 1)
+        # The whole nodes that it waits for run again in its checkpoint.
+        before = graph.nodes_for(read, self._made)
+        self._made.update(each.outputs, *(graph.nodes[at].outputs for at in before))
+        again = self._run_again(before)
+        around = graph.total_size(each.outputs) + 2 * self._stored(again)
+        self._repeat([*each.nodes, *again], 1)
         own = sum(per_slice(profile, self._mappings, at, hardware).seconds for at in each.nodes)
         if not each.is_differentiated:
             self._per_slice = self._per_slice.plus(seconds=own / 3)
-            return _Needs(2 * largest, graph.total_size(each.outputs))
+            return _Needs(2 * largest, around)
         again = self._run_again(each.nodes)
         self._repeat(again, 1)
         self._derivatives.update(
             at for at in each.nodes if not profile.active.isdisjoint(graph.nodes[at].outputs)
-        )
-        stored = sum(
-            profile.costs[at].residual_bytes + graph.total_size(graph.nodes[at].outputs)
-            for at in again
-            if profile.costs[at].fusion >= Fusion.COSTLY
         )
         # A cotangent is summed within the loop, and then added to those of the other passes.
         cotangents = graph.total_size(profile.active & read)
@@ -96,10 +107,18 @@ class PassCosts:
         summed = graph.total_size(profile.active & read - sliced)
         self._per_slice = self._per_slice.plus(seconds=own + 3 * summed / hardware.bytes_per_second)
         self._repeated = self._repeated.plus(seconds=3 * cotangents / hardware.bytes_per_second)
-        return _Needs(stored + 2 * largest, cotangents + summed + graph.total_size(each.outputs))
+        return _Needs(self._stored(again) + 2 * largest, cotangents + summed + around)
+
+    def _stored(self, nodes: Iterable[int]) -> float:
+        pairs = ((self._graph.nodes[at], self._profile.costs[at]) for at in nodes)
+        return sum(
+            cost.residual_bytes + self._graph.total_size(node.outputs)
+            for node, cost in pairs
+            if cost.fusion >= Fusion.COSTLY
+        )
 
     def _run_again(self, nodes: Sequence[int]) -> list[int]:
-        """Those of a pass's nodes that its backward half needs."""
+        """Those of `nodes` that their backward pass needs."""
         needed, found = set[int](), []
         for at in reversed(nodes):
             node, cost = self._graph.nodes[at], self._profile.costs[at]

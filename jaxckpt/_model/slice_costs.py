@@ -281,6 +281,7 @@ def per_slice(
         return Estimate()
     # It reads its whole operands in both passes, and each of its kernels takes time to start.
     whole = [v for v, state in zip(node.inputs, mapping.inputs, strict=True) if state is None]
+    whole = [value for value in whole if value not in axes_of(profile.graph).formulas]
     reading = 2 * profile.graph.total_size(whole) / hardware.bytes_per_second
     return Estimate(seconds=reading + _PASSES_IN_GRADIENT * hardware.launch_seconds(node.name))
 

@@ -84,9 +84,12 @@ class Candidates:
         profile = program.profile  # This traces the loss, so an error here is the user's.
         shape = profile, program.microbatches, program.holds_gradients
         key = shape, program.fetches, with_fallback_levers
+        if self._problem.added_flops(variants) * program.microbatches > self._plain_flops:
+            return []
         if key not in self._options:
             levers = [each for each in self._levers if with_fallback_levers or not each.is_fallback]
             most_flops = self._plain_flops / program.microbatches
+            most_flops -= self._problem.added_flops(variants)
             limits = Limits(program.target.hardware, most_flops, program.devices)
             plain = self._problem.program_for(self._problem.given)
             is_like_plain = shape == (plain.profile, plain.microbatches, plain.holds_gradients)

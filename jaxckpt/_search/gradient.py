@@ -1,6 +1,7 @@
 """The program that `plan` fits to a budget: the value and gradient of one function."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 import jax
@@ -9,26 +10,35 @@ from jax.experimental import checkify
 from jaxckpt._common.shardings import device_bytes, shape_of
 from jaxckpt._common.trees import split_arrays
 from jaxckpt._ir.equations import makes_checks
-from jaxckpt._ir.trace import Trace
-from jaxckpt._model.costs import Profile
+from jaxckpt._model.costs import Profile, Profiler
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.rewrite import run_traced
 from jaxckpt._search.variant import Contents, Program
+from jaxckpt._tracing.tidying import Tidying
+from jaxckpt._tracing.trace import Trace
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class GradientProgram(Program):
     loss: Trace
     arguments: list[Any]  # The arrays that it is called on, or their shapes.
-    loss_profile: Profile
     varied: tuple[int, ...]  # The positions of the arrays that are differentiated.
     has_aux: bool
 
     returns_gradients = True
 
-    @property
+    @functools.cached_property
     def profile(self) -> Profile:
-        return self.loss_profile
+        graph = self.loss.graph
+        varied = {graph.inputs[at] for at in self.varied}
+        return Profiler(self.target).profile(graph, varied, set(graph.outputs[:1]))
+
+    @property
+    def tidying(self) -> Tidying:
+        return self.loss.tidying
+
+    def at_any_cost(self) -> Self:
+        return dataclasses.replace(self, loss=dataclasses.replace(self.loss, at_any_cost=True))
 
     @property
     def fixed_bytes(self) -> int:
@@ -41,6 +51,8 @@ class GradientProgram(Program):
 
     def trace(self, recipe: Recipe) -> jax.stages.Traced:
         traced, has_aux = self.loss, self.has_aux
+        if self.profile.closure is not None:
+            traced = dataclasses.replace(traced, replays=False)
 
         def loss(params: dict[int, Any], rest: dict[int, Any]) -> Any:
             arrays = [array for _, array in sorted((params | rest).items())]
@@ -54,4 +66,6 @@ class GradientProgram(Program):
         return jax.jit(checked).trace(params, rest)
 
     def without_arrays(self) -> Self:
-        return dataclasses.replace(self, arguments=list(map(shape_of, self.arguments)))
+        program = dataclasses.replace(self, arguments=list(map(shape_of, self.arguments)))
+        vars(program)["profile"] = self.profile
+        return program

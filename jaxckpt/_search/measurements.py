@@ -29,6 +29,7 @@ _CODE_OF_PROGRAMS = [
     *(f"_search/{name}.py" for name in ("chain", "graph_search", "unchecked")),
     "_backward/*.py",
     "_streaming/*.py",
+    "_tracing/*.py",
     "_model/*.py",
     "_targets/hardware.py",
     "_compat.py",

@@ -54,7 +54,11 @@ class Problem:
         if variants not in self._programs:
             before = self.program_for(variants[:-1])
             built = variants[-1].build(before)
-            if built is not before and before.returns_gradients:
+            if (
+                built is not before
+                and before.returns_gradients
+                and not variants[-1].changes_loss_alone
+            ):
                 raise TypeError("The user builds this program, so only compiler options reach it.")
             self._programs[variants] = built
         return self._programs[variants]
@@ -92,6 +96,7 @@ class Problem:
         # Each backward pass recomputes, and does twice the work of a forward pass.
         recomputing = passes * slowdown * _loss_seconds(program)
         flops = passes * option.estimate.flops + (passes - 1) * 2 * program.profile.flops
+        flops += self.added_flops(variants)
         estimate = option.estimate._replace(
             seconds=recomputing + max(_seconds(program) - _seconds(plain), 0),
             flops=flops * program.microbatches,
@@ -100,6 +105,13 @@ class Problem:
             if variant not in self.given:
                 estimate = variant.estimate(program).then(estimate)
         return Candidate(estimate, Choice(option.recipe, variants))
+
+    def added_flops(self, variants: Variants) -> float:
+        """Those that rewrites of its graph add to one gradient of the loss, whatever the recipe."""
+        others = tuple(each for each in variants if not each.changes_loss_alone)
+        return 3 * max(
+            self.program_for(variants).profile.flops - self.program_for(others).profile.flops, 0
+        )
 
     def least_seconds(self, variants: Variants) -> float:
         """The time that `variants` add, whatever the recipe."""

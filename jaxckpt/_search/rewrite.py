@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jaxckpt._ir.graph import Graph
 from jaxckpt._ir.interpreter import Apply, Values, first_values, run_nodes
-from jaxckpt._ir.trace import Trace
 from jaxckpt._search.lever import Recipe
+from jaxckpt._tracing.trace import Trace
 
 
 def run_traced(trace: Trace, recipe: Recipe, arrays: Sequence[Any], forgiving: bool = False) -> Any:

@@ -19,6 +19,7 @@ from jaxckpt._model.estimate import Estimate
 from jaxckpt._model.fetches import Fetches
 from jaxckpt._search.lever import Recipe, Remark
 from jaxckpt._targets.target import Target
+from jaxckpt._tracing.tidying import Tidying
 
 
 class Contents(NamedTuple):
@@ -117,6 +118,15 @@ class Program(abc.ABC):
             "dtype or a smaller model"
         )
 
+    @property
+    @abc.abstractmethod
+    def tidying(self) -> Tidying:
+        """The rewrites that its graph has been through."""
+
+    @abc.abstractmethod
+    def at_any_cost(self) -> Self:
+        """The same program, with the rewrites that add work too."""
+
     def without_arrays(self) -> Self:
         """The same program, but holding none of the caller's arrays, so that a plan may keep it."""
         return self
@@ -139,6 +149,7 @@ class Variant(Generic[P], abc.ABC):
     stored_as: ClassVar[str]  # Its key in plan files.
     stage: ClassVar[Stage] = Stage.USUAL
     saves_by: ClassVar[str] = ""  # For the report, if it is a last resort: how it saves memory.
+    changes_loss_alone: ClassVar[bool] = False  # So it can go into a program that the user builds.
 
     # Its place in the search.
 

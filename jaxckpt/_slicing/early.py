@@ -145,6 +145,17 @@ def _sealed(fun: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return sealed
 
 
+def with_known_results(fun: Callable[[list[Any]], Any], args: list[Any], known: list[Any]) -> Any:
+    """`fun(args)`, which is `known` already. It runs only for its derivative."""
+
+    def jvp(primals: Sequence[Any], changes: Sequence[Any]) -> tuple[Any, Any]:
+        return results(*primals), _jvp_in(fun, primals[0], changes[0], _varied(changes[0]))[1]
+
+    results = jax.custom_jvp(lambda args, known: known)
+    results.defjvp(jvp, symbolic_zeros=True)
+    return results(args, known)
+
+
 def _varied(tangents: Sequence[Any]) -> list[int]:
     return [at for at, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 

@@ -49,7 +49,7 @@ class Linearity(NamedTuple):
 def linearity(eqn: JaxprEqn) -> Linearity:
     if runs_once(eqn) or not all(map(_is_known, equations(eqn))):
         return Linearity(in_parts=False, at_any_scale=False)
-    eqns = list(_with_rules(eqn, seen=frozenset()))
+    eqns = list(with_rules(eqn))
     in_parts = not any(map(_distorts_cotangents, eqns))
     variables: list[Any] = [var for inner in eqns for var in (*inner.invars, *inner.outvars)]
     floats = {var.aval.dtype for var in variables if is_inexact(var.aval)}
@@ -62,7 +62,7 @@ def _is_known(eqn: JaxprEqn) -> bool:
     return name in _WRAPPERS or Trait.PURE in primitive_named(name).traits
 
 
-def _with_rules(eqn: JaxprEqn, seen: frozenset[str]) -> Iterator[JaxprEqn]:
+def with_rules(eqn: JaxprEqn, seen: frozenset[str] = frozenset()) -> Iterator[JaxprEqn]:
     """Every equation in `eqn` and in the rules of its `custom_jvp`s, which may call themselves."""
     for inner in equations(eqn):
         yield inner
@@ -70,7 +70,7 @@ def _with_rules(eqn: JaxprEqn, seen: frozenset[str]) -> Iterator[JaxprEqn]:
             function = _function(inner).func_src_info
             rules = [] if function in seen else custom.rules(Node(inner, (), (), inner.source_info))
             for node in (node for rule in rules for node in rule.nodes):
-                yield from _with_rules(node.eqn, seen | {function})
+                yield from with_rules(node.eqn, seen | {function})
 
 
 def _function(eqn: JaxprEqn) -> Any:

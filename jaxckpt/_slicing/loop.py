@@ -69,7 +69,7 @@ class SliceLoop:
         args = [jax.lax.stop_gradient(x) if at in widened else x for at, x in enumerate(args)]
 
         def one_slice(window: Window, pieces: list[Any]) -> list[Any]:
-            narrow = [with_derivative_of(pieces[at], copy) for at, copy in widened.items()]
+            narrow = [_with_derivative_of(pieces[at], copy) for at, copy in widened.items()]
             return self.one_slice(window, replaced(pieces, list(widened), narrow))
 
         def checkpointed(window: Window, pieces: list[Any]) -> list[Any]:
@@ -162,11 +162,11 @@ def _is_narrow(aval: Any) -> bool:
 
 
 @jax.custom_jvp
-def with_derivative_of(x: jax.Array, other: jax.Array) -> jax.Array:
-    """`x`, with the derivative of an equal value, which is itself never read and so never made."""
+def _with_derivative_of(x: jax.Array, widened: jax.Array) -> jax.Array:
+    """`x`, with the derivative of its wider copy, which is itself never read and so never made."""
     return x
 
 
-with_derivative_of.defjvp(
-    lambda args, tangents: (with_derivative_of(*args), tangents[1].astype(args[0].dtype))
+_with_derivative_of.defjvp(
+    lambda args, tangents: (_with_derivative_of(*args), tangents[1].astype(args[0].dtype))
 )

@@ -18,16 +18,22 @@ from jaxckpt._slicing.shifted_sums import ShiftedSum, shifted_sum
 
 _MOST_REPEATS = 4  # A path ends where its first slices would be made more often than this.
 _LEAST_SHARE = 1 / 4  # Of the largest value so far. Only so large a one is taken in on a guess.
+_SMALL_SHARE = 1 / 16
 _WITH_DERIVATIVE = 4  # What a pass with a derivative costs, in passes without.
+
+
+class Early(NamedTuple):
+    """One loop that takes the outputs of two passes, which then run only for their derivatives."""
+
+    nodes: list[int]
+    running: dict[int, ShiftedSum]  # The second pass's outputs that need the first one's.
 
 
 class Pass(NamedTuple):
     nodes: list[int]  # Those that run for each slice.
     outputs: list[int]  # The totals that it takes, and the sliced values that it joins.
     is_differentiated: bool
-    # If the pass before can take all of its outputs' values too, so that it runs only for their
-    # derivatives: how, for those that depend on that pass's totals. Otherwise None.
-    taken_early: dict[int, ShiftedSum] | None = None
+    taken_early: Early | None = None  # With the pass before.
 
 
 class _Levels:
@@ -41,8 +47,19 @@ class _Levels:
     def held(self, node: Node) -> list[Any]:
         return [self.dims.get(value) for value in node.inputs]
 
+    def ancestors(self, graph: Graph, value: int) -> set[int]:
+        """The node that makes `value`, and those that make the slices that it needs."""
+        found, stack = set[int](), [value]
+        while stack:
+            if (at := graph.makers[stack.pop()]) not in found:
+                found.add(at)
+                stack += self.dims.keys() & graph.nodes[at].inputs
+        return found
+
     def add(self, at: int, node: Node, mapping: AxisMapping | None) -> None:
-        self.of_node[at] = level = max((self.first[value] for value in node.inputs), default=0)
+        joined = self.dims if mapping is None else ()
+        ready = (self.first[value] + (value in joined) for value in node.inputs)
+        self.of_node[at] = level = max(ready, default=0)
         for position, value in enumerate(node.outputs):
             state = mapping and mapping.outputs[position]
             if isinstance(state, int):
@@ -109,13 +126,33 @@ def _like(axes: GraphAxes, node: Node, length: int) -> AxisMapping | None:
     return alike[0] if len(alike) == 1 and not axes.is_formula(node) else None
 
 
+def mappings_within(axes: GraphAxes, axis: AxisId, span: range) -> dict[int, AxisMapping]:
+    """Those of `path_in_passes`, less the small nodes that lead to no large one. Their operands are
+    joined, which is cheaper than making all that they come from again in a later pass."""
+    graph = axes.graph
+    found = {at: each for at, each in path_in_passes(axes, axis).mappings.items() if at in span}
+    sizes = {
+        at: graph.total_size([*graph.nodes[at].inputs, *graph.nodes[at].outputs]) for at in found
+    }
+    small = _SMALL_SHARE * max(
+        (graph.total_size(graph.nodes[at].outputs) for at in found), default=0
+    )
+    for at in sorted(found, reverse=True):
+        outputs = zip(graph.nodes[at].outputs, found[at].outputs, strict=True)
+        readers = (
+            x for v, dim in outputs if isinstance(dim, int) for x in graph.readers.get(v, ())
+        )
+        if sizes[at] <= small and found.keys().isdisjoint(readers):
+            del found[at]
+    return found
+
+
 def passes_of(axes: GraphAxes, mappings: Mapping[int, AxisMapping], span: range) -> list[Pass]:
     """The passes that run `span` by `mappings`, or none if that would change a result."""
     graph, levels = axes.graph, _Levels()
     for at in span:
         node, mapping = graph.nodes[at], mappings.get(at)
-        held = levels.held(node)
-        if not (can_read(mapping, held) if mapping else all(dim is None for dim in held)):
+        if mapping and not can_read(mapping, levels.held(node)):
             return []
         levels.add(at, node, mapping)
     passes = _Schedule(graph, levels, [at for at in span if at in mappings], span).passes()
@@ -130,22 +167,23 @@ def passes_of(axes: GraphAxes, mappings: Mapping[int, AxisMapping], span: range)
     return passes
 
 
-def _early(
-    graph: Graph, levels: _Levels, before: Pass, after: Pass
-) -> dict[int, ShiftedSum] | None:
-    made = {value for at in before.nodes for value in graph.nodes[at].outputs}
-    level, found = max(levels.of_node[at] for at in before.nodes), {}
+def _early(graph: Graph, levels: _Levels, before: Pass, after: Pass) -> Early | None:
+    level, running, wanted = (
+        max(levels.of_node[at] for at in before.nodes),
+        {},
+        list(before.outputs),
+    )
     for value in after.outputs:
-        if value in levels.dims:
-            return None
         if levels.of_node[graph.makers[value]] > level:
-            running = shifted_sum(graph, value, levels.dims)
-            if running is None or running.terms not in made:
+            if (found := shifted_sum(graph, value, levels.dims)) is None:
                 return None
-            found[value] = running
-        elif not made.issuperset(levels.dims.keys() & graph.nodes[graph.makers[value]].inputs):
+            running[value], value = found, found.terms
+        if value not in graph.makers or levels.of_node.get(graph.makers[value], level + 1) > level:
             return None
-    return found or None
+        wanted.append(value)
+    if not running or not all(each.terms in levels.dims for each in running.values()):
+        return None
+    return Early(sorted(set().union(*(levels.ancestors(graph, v) for v in wanted))), running)
 
 
 class _Schedule:
@@ -154,22 +192,24 @@ class _Schedule:
 
     def __init__(self, graph: Graph, levels: _Levels, nodes: list[int], span: range) -> None:
         self._graph, self._levels = graph, levels
+        in_loops = set(nodes)
         self._wanted = [
             value
             for at in nodes
             for value in graph.nodes[at].outputs
-            if graph.is_read_after(value, span)
-            or (value not in levels.dims and value in graph.readers)
+            if value in graph.outputs
+            or any(
+                value not in levels.dims or x not in in_loops for x in graph.readers.get(value, ())
+            )
         ]
         self._count = 1 + max((self._earliest(value) for value in self._wanted), default=-1)
         # For a whole value, the first pass that reads it or anything made from it.
         self._due = collections.defaultdict[int, int](lambda: self._count)
-        in_loops = set(nodes)
         for at in reversed(span):
             node = graph.nodes[at]
             due = min((self._due[value] for value in node.outputs), default=self._count)
             due = levels.of_node[at] if at in in_loops else due
-            for value in node.inputs:
+            for value in (v for v in node.inputs if at not in in_loops or v not in levels.dims):
                 self._due[value] = min(self._due[value], due)
 
     def passes(self) -> list[Pass]:
@@ -177,7 +217,10 @@ class _Schedule:
         nodes, differentiated = ([set[int]() for _ in range(count)] for _ in range(2))
         outputs: list[list[int]] = [[] for _ in range(count)]
         for value in sorted(self._wanted, key=lambda value: len(self._choices(value))):
-            needed, has_derivative = self._ancestors(value), self._has_derivative(value)
+            needed, has_derivative = (
+                self._levels.ancestors(self._graph, value),
+                self._has_derivative(value),
+            )
             costs = {
                 index: self._size(needed - nodes[index])
                 + has_derivative
@@ -196,20 +239,10 @@ class _Schedule:
         return self._levels.of_node[self._graph.makers[value]]
 
     def _choices(self, value: int) -> range:
-        is_total = value not in self._levels.dims
-        return range(self._earliest(value), self._due[value] if is_total else self._count)
+        return range(self._earliest(value), self._due[value])
 
     def _has_derivative(self, value: int) -> bool:
         return is_inexact(self._graph.avals[value]) and self._graph.cotangents.get(value) != 0
-
-    def _ancestors(self, value: int) -> set[int]:
-        """The node that makes `value`, and those that make the slices that it needs."""
-        graph, found, stack = self._graph, set[int](), [value]
-        while stack:
-            if (at := graph.makers[stack.pop()]) not in found:
-                found.add(at)
-                stack += self._levels.dims.keys() & graph.nodes[at].inputs
-        return found
 
     def _size(self, nodes: Iterable[int]) -> int:
         return sum(self._graph.total_size(self._graph.nodes[at].outputs) for at in nodes)

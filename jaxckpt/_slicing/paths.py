@@ -5,15 +5,17 @@ guess costs memory and never a result.
 """
 
 import heapq
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._ir.axes import AxisMapping, SliceState
+from jaxckpt._ir.equations import runs_once
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._slicing.graph_axes import GraphAxes, Late, most_slices
 
 _VISITS_PER_NODE = 40  # Keeps the hunt for axes linear in the graph's size.
+_MUCH_SMALLER = 16
 
 
 class AxisId(NamedTuple):
@@ -99,8 +101,11 @@ def follow_forward(
         if any(isinstance(state, int) for state in held):
             mapping = axes.mapping_for(node, held)
             if mapping is None or most_slices(node.eqn, mapping) % length:
-                return AxisPath(mappings, at)
-            mappings[at] = mapping
+                if not _can_wait(graph, node, states, due):
+                    return AxisPath(mappings, at)
+                mapping = None
+            else:
+                mappings[at] = mapping
         else:
             mapping = axes.mapping_for_parts(node, held)
             # Once no slice is left to read, the rest of the graph is no concern of this axis.
@@ -112,6 +117,21 @@ def follow_forward(
             for reader in graph.readers.get(value, ()):
                 heapq.heappush(due, reader)
     return AxisPath(mappings, len(graph.nodes))
+
+
+def _can_wait(graph: Graph, node: Node, states: Mapping[int, Any], due: list[int]) -> bool:
+    """Whether a node that mixes slices should run after the loop, rather than end it. So does one
+    whose operands are small beside what is still to be read, or are small and only for a metric."""
+
+    def largest(nodes: Iterable[Node]) -> int:
+        read = (value for each in nodes for value in each.inputs)
+        return max((graph.sizes[v] for v in read if isinstance(states.get(v), int)), default=0)
+
+    later = (graph.nodes[at] for at in due if graph.nodes[at] is not node)
+    limit = largest(later)
+    if limit and all(graph.cotangents.get(value) == 0 for value in node.outputs):
+        limit = max(graph.sizes[value] for value, state in states.items() if isinstance(state, int))
+    return _MUCH_SMALLER * largest([node]) <= limit and not runs_once(node.eqn)
 
 
 def _reads_loop(node: Node, states: Mapping[int, Any]) -> bool:

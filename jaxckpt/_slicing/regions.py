@@ -21,7 +21,7 @@ class SliceRegion:
     mappings: dict[int, AxisMapping]  # For the nodes in the loop, in order.
     states: dict[int, SliceState]  # Of the values that they make, or read in slices.
     before: list[int]  # The nodes that read nothing from a slice.
-    after: list[int]  # The nodes that read what the slices add up to.
+    after: list[int]  # The nodes that read what the slices add up to, or make together.
     lengths: dict[int, int]  # Into how many slices each node can be cut at most.
 
     @functools.cached_property
@@ -71,12 +71,10 @@ def checked_region(
             if not can_read(mapping, [None if s is Partial.COPY else s for s in held]):
                 return None
             lengths[at] = most_slices(node.eqn, mapping)
-        elif any(isinstance(state, int) for state in held):
-            return None
-        elif not any(held):
+        elif all(state is None for state in held):
             before.append(at)
             continue
-        elif (mapping := axes.mapping_for_parts(node, held)) is None:
+        elif (mapping := axes.mapping_for_parts(node, held)) is None:  # It gets slices joined.
             after.append(at)
             states.update(dict.fromkeys(node.outputs, Late.LATE))
             continue

@@ -151,15 +151,21 @@ def within_slice(
 
 def bind_slice(node: Node, operands: Sequence[Any], axis: SlicedAxis) -> Sequence[Any]:
     """One slice of the results of `node`, which is of a whole graph."""
-    if not (inside := axis.mapping.inside):
-        return bind_piece(node, operands, [axis])
+    if not (node.bodies and (inside := axis.mapping.inside)):
+        return bind_slices(node, operands, [axis])
     with node.context(), node.eqn.ctx.manager:
-        if not node.bodies:
-            return _call_held(node, operands, [axis])
         pairs = zip(node.bodies, inside.bodies, strict=True)
         graphs = (_body_within(body, mapping, axis.window) for body, mapping in pairs)
         bodies = [lambda *args, graph=graph: run_graph(graph, args) for graph in graphs]
         return node.flow.rebuild(bodies, operands)
+
+
+def bind_slices(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) -> Sequence[Any]:
+    """The same along several axes, for a node with no `bodies`."""
+    if not any(axis.mapping.inside for axis in axes):
+        return bind_piece(node, operands, axes)
+    with node.context(), node.eqn.ctx.manager:
+        return _call_held(node, operands, axes)
 
 
 def _body_within(graph: Graph, body: BodyMapping, window: Window) -> SlicedGraph:

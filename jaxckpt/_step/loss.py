@@ -10,7 +10,6 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt._ir.faults import Faults
-from jaxckpt._ir.trace import Trace, trace
 from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.frozen import Frozen
@@ -20,6 +19,7 @@ from jaxckpt._step.placement import DATA, Placement, data_spec
 from jaxckpt._step.state import TrainState
 from jaxckpt._step.update import frozen_by
 from jaxckpt._targets.target import Target
+from jaxckpt._tracing.trace import Trace, trace
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -36,6 +36,7 @@ class StepLoss:
     faults: Faults
     movable: frozenset[int] = frozenset()  # The leaves of `state` that the planner may shard.
     version: GraphVersion = GraphVersion.CURRENT
+    at_any_cost: bool = False  # As in `Tidying`.
     _objectives: dict[int, Objective] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
@@ -69,7 +70,9 @@ class StepLoss:
 
     def _trace(self, fun: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
         traced = trace(fun, args, kwargs, self.settings.memory, "train_step")
-        return dataclasses.replace(traced, faults=self.faults, version=self.version)
+        return dataclasses.replace(
+            traced, faults=self.faults, version=self.version, at_any_cost=self.at_any_cost
+        )
 
     def placed(self, state: TrainState) -> "StepLoss":
         """The same loss, for a state with other shardings."""

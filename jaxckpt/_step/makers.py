@@ -18,8 +18,8 @@ from jaxckpt._errors import FunctionError, JaxckptError
 from jaxckpt._ir.build import build_graph
 from jaxckpt._ir.graph import Graph
 from jaxckpt._ir.interpreter import run_nodes
-from jaxckpt._ir.trace import NEEDS_A_VALUE
 from jaxckpt._step.hosting import making
+from jaxckpt._tracing.trace import NEEDS_A_VALUE
 
 
 def is_function(given: object) -> bool:

@@ -15,7 +15,6 @@ from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._common.trees import by_path, difference, flatten
 from jaxckpt._errors import FunctionError
 from jaxckpt._ir.equations import makes_checks
-from jaxckpt._ir.trace import Trace
 from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._loss import Loss, check_scalar, check_weight
 from jaxckpt._model.costs import Profiler
@@ -26,6 +25,7 @@ from jaxckpt._step.placement import DATA, data_dimension
 from jaxckpt._step.state import TrainState
 from jaxckpt._sync.gather import Gatherer, Shard, early_value
 from jaxckpt._targets.target import Target
+from jaxckpt._tracing.trace import Trace
 from jaxckpt._update import times
 
 OWN_METRICS = ("loss", "grad_norm", "skipped", "loss_scale", "drift")
@@ -89,6 +89,7 @@ class Objective:
         self.profile = Profiler(target).profile(graph, varied, set(graph.outputs[:1]))
         # What it was traced on is of no further use, and holds tracers.
         self._trace = dataclasses.replace(traced, arrays=[], replays=self.profile.closure is None)
+        self.tidying = traced.tidying
         self.shapes: Loss = self._trace.result_shapes
         self.has_checks = makes_checks(traced.jaxpr)
         self._frozen = frozen

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,7 @@ from jaxckpt._streaming.run import MOST_KEPT
 from jaxckpt._sync.gradient import Sync
 from jaxckpt._sync.partition import on_shards
 from jaxckpt._sync.prefetch import prefetching
+from jaxckpt._tracing.tidying import Tidying
 
 CHECKS = "jaxckpt.checks"  # Among the metrics, for a loss that calls `checkify.check`.
 
@@ -65,6 +66,13 @@ class StepProgram(Program):
     @property
     def profile(self) -> Profile:
         return self.objective.profile
+
+    @property
+    def tidying(self) -> Tidying:
+        return self.objective.tidying
+
+    def at_any_cost(self) -> Self:
+        return dataclasses.replace(self, loss=dataclasses.replace(self.loss, at_any_cost=True))
 
     @property
     def donates(self) -> bool:

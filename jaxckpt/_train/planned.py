@@ -34,7 +34,7 @@ class Planned:
     def plan(self) -> Plan:
         program, recipe, loss = self._program, self._choice.recipe, self._program.loss
         with self._placement.context():
-            plan = make_plan(loss.function, self._decision, identity(loss), loss.version)
+            plan = make_plan(loss.function, self._decision, identity(loss))
 
         def compare(planned: Callable[..., Any], args: Any, kwargs: Any) -> Comparison:
             if len(args) == 2 and isinstance(args[0], TrainState) and not kwargs:

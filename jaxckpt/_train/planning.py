@@ -24,11 +24,13 @@ from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.program import StepProgram
 from jaxckpt._variants.early_update import EarlyUpdate
 from jaxckpt._variants.microbatches import Microbatches
+from jaxckpt._variants.remaking import Remaking
 from jaxckpt._variants.scheduler import LeanSchedule
 from jaxckpt._variants.sharding import Sharding
 from jaxckpt._variants.streaming import Streaming
 
 VARIANTS: list[type[Variant[Any]]] = [
+    Remaking,
     Sharding,
     Microbatches,
     EarlyUpdate,

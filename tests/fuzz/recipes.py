@@ -15,7 +15,7 @@ from jaxckpt._slicing.bodies import axes_of
 from jaxckpt._slicing.early import EarlyGradient, may_go_early
 from jaxckpt._slicing.graph_axes import most_slices
 from jaxckpt._slicing.loop import SliceLoop
-from jaxckpt._slicing.passes import passes_of, path_in_passes
+from jaxckpt._slicing.passes import mappings_within, passes_of, path_in_passes
 from jaxckpt._slicing.paths import axis_ids, path_of
 from jaxckpt._slicing.regions import checked_region, scaling_nodes
 from jaxckpt._slicing.sliced_graph import SlicedGraph
@@ -70,9 +70,10 @@ def _slices(rng, graph, primitive, lever):
 def _passes(rng, graph):
     axes, found = axes_of(graph), []
     for axis in axis_ids(axes):
-        mappings, stop = path_in_passes(axes, axis)
+        stop = path_in_passes(axes, axis).stop
         span = range(rng.randint(0, axis.node), stop - rng.choice([0, 0, 0, 1, 3]))
-        lengths = [most_slices(graph.nodes[at].eqn, m) for at, m in mappings.items() if at in span]
+        mappings = mappings_within(axes, axis, span)
+        lengths = [most_slices(graph.nodes[at].eqn, m) for at, m in mappings.items()]
         passes = passes_of(axes, mappings, span)
         # A total and a slice that one operation makes need passes of their own.
         is_whole = all(checked_region(axes, mappings, each.nodes) for each in passes)

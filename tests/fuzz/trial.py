@@ -11,9 +11,9 @@ import numpy as np
 
 import jaxckpt
 from jaxckpt._ir.equations import equations
-from jaxckpt._ir.trace import trace
 from jaxckpt._plan import outcome_of
 from jaxckpt._search.rewrite import run_traced
+from jaxckpt._tracing.trace import trace
 from tests.fuzz.operations import PRIMITIVES, primitives_in
 from tests.fuzz.programs import Program
 from tests.fuzz.recipes import random_recipe, watching

@@ -1,7 +1,7 @@
 """Moving a shift or a flattening of logits to before the matmul that makes them.
 
-`logits[:, :-1]` ends the axis of tokens, and `logits.reshape(-1, vocabulary)` hides it behind the
-rows. Done to the matmul's narrow operand instead, neither stands in the way of slicing.
+This is only for the graphs that plan files of format 2 index, and must not change. Later graphs
+get the general rules of `crops.py` and `merges.py`.
 """
 
 import collections

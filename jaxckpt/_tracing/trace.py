@@ -18,8 +18,8 @@ from jaxckpt._ir.build import build_graph
 from jaxckpt._ir.cotangents import UNKNOWN, with_cotangents
 from jaxckpt._ir.faults import Faults
 from jaxckpt._ir.graph import Graph
-from jaxckpt._ir.tidy import tidy
 from jaxckpt._ir.versions import GraphVersion
+from jaxckpt._tracing.tidying import Tidying
 
 NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -42,17 +42,21 @@ class Trace:
     replays: bool = True  # Or else, to run unchanged, the function is called again.
     is_loss: bool = True  # Its first result is what is differentiated, and the others are metrics.
     version: GraphVersion = GraphVersion.CURRENT
+    at_any_cost: bool = False  # As in `Tidying`.
 
-    @functools.cached_property
-    def graph(self) -> Graph:
-        tidied = functools.partial(
-            tidy,
+    @property
+    def tidying(self) -> Tidying:
+        return Tidying(
             reuse=self.memory.enable_tensor_reuse,
             make_late=self.memory.enable_lifetime_optimization,
             version=self.version,
             faults=self.faults,
+            at_any_cost=self.at_any_cost,
         )
-        graph = build_graph(self.jaxpr, tidied)
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        graph = build_graph(self.jaxpr, self.tidying)
         given = [float(at == 0) if self.is_loss else UNKNOWN for at in range(len(graph.outputs))]
         with self.faults.tolerated("following the gradient", graph.nodes):
             graph = with_cotangents(graph, given)

@@ -1,0 +1,66 @@
+"""The rewrites that every graph goes through, in their order."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+
+from jaxckpt._ir.faults import Faults
+from jaxckpt._ir.graph import Graph
+from jaxckpt._ir.tidy import delay_derived_inputs, drop_unused, share_equal_values
+from jaxckpt._ir.versions import GraphVersion
+from jaxckpt._tracing.casts import cast_within_scans
+from jaxckpt._tracing.crops import cut_where_narrow
+from jaxckpt._tracing.heads import reshape_before_heads
+from jaxckpt._tracing.merges import merge_where_narrow
+from jaxckpt._tracing.order import make_wide_values_late
+from jaxckpt._tracing.remaking import remake_for_readers
+from jaxckpt._tracing.softmax import open_softmaxes
+from jaxckpt._tracing.stacks import read_within_scans
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tidying:
+    reuse: bool
+    make_late: bool
+    version: GraphVersion
+    faults: Faults
+    at_any_cost: bool = False  # With those that add work too, which a plan must weigh.
+
+    def __call__(self, graph: Graph) -> Graph:
+        graph = dataclasses.replace(graph, faults=self.faults)
+        for rewrite in self._rewrites():
+            guard = self.faults.tolerated("tidying the program", graph.nodes)
+            # That graph is wrong on purpose, so a failure to make it is no fault.
+            with contextlib.nullcontext() if self.version is GraphVersion.MISCUT_HEADS else guard:
+                graph = rewrite(graph)
+        return graph
+
+    def _rewrites(self) -> list[Callable[[Graph], Graph]]:
+        sharing = [share_equal_values] * self.reuse
+        delaying = [delay_derived_inputs] * self.make_late
+        if self.version is not GraphVersion.CURRENT:
+            return [
+                drop_unused,
+                *sharing,
+                lambda g: reshape_before_heads(g, self.version),
+                *delaying,
+            ]
+        return [
+            drop_unused,
+            *[lambda graph: drop_unused(cast_within_scans(graph, self))] * self.make_late,
+            *sharing,
+            lambda graph: cut_where_narrow(graph, self),
+            lambda graph: merge_where_narrow(graph, self),
+            lambda graph: read_within_scans(graph, self, self.at_any_cost),
+            lambda graph: remake_for_readers(graph, self, self.at_any_cost),
+            lambda graph: open_softmaxes(graph, self),
+            *delaying,
+            *[make_wide_values_late] * self.make_late,
+        ]
+
+    def adds_work_to(self, graph: Graph) -> bool:
+        """Whether `at_any_cost` would change `graph`, which has been through this."""
+        if self.version is not GraphVersion.CURRENT:
+            return False
+        rewrites = (read_within_scans, remake_for_readers)
+        return any(each(body, self, True) is not body for body in graph.walk() for each in rewrites)
