@@ -29,6 +29,7 @@ class CombiningRule(NamedTuple):
     # From the value's type to a part's, if a part holds more than the value does.
     part_type: Callable[[Any], Any] | None = None
     running: RunningTotal | None = None
+    running_if_constant: RunningTotal | None = None  # For floats that no gradient comes through.
 
 
 def _zeros_for_sum(aval: Any) -> Any:
@@ -76,8 +77,15 @@ def _merge_extremes(best: Callable[..., Any], parts: Any) -> Any:
     return jnp.stack([extreme(values, shares), total[0]], -1)
 
 
-def _extreme(best: Callable[..., Any]) -> CombiningRule:
+def _extreme(best: Callable[..., Any], worst: float) -> CombiningRule:
+    def empty(aval: Any) -> Any:
+        zeros = _zeros_for_sum(aval)
+        return jnp.stack([zeros + worst, zeros], -1)
+
     return CombiningRule(
+        running_if_constant=RunningTotal(
+            empty, lambda *pair: _merge_extremes(best, jnp.stack(pair))
+        ),
         start=_with_ties,
         merge=functools.partial(_merge_extremes, best),
         finish=_without_ties,
@@ -91,8 +99,8 @@ COMBINING = {
         finish=lambda total, aval: total.astype(aval.dtype),
         running=RunningTotal(empty=_zeros_for_sum, add=_add),
     ),
-    Partial.MAX: _extreme(jnp.max),
-    Partial.MIN: _extreme(jnp.min),
+    Partial.MAX: _extreme(jnp.max, -jnp.inf),
+    Partial.MIN: _extreme(jnp.min, jnp.inf),
     Partial.SHIFTED_SUM: CombiningRule(
         merge=lambda parts: functools.reduce(shifted_sums.merged, parts),
         finish=lambda part, aval: part,  # It takes the true shift, which comes later.

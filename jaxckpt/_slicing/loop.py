@@ -138,9 +138,19 @@ class SliceLoop:
         # Under `jax_remat3` a carry that has no cotangent is given zeros, and times an infinite
         # derivative those are NaN.
         metrics = {at for at, value in enumerate(self.outputs) if self._is_small_metric(value)}
-        return {
-            at: rule.running for at, rule in rules.items() if rule.running and at not in metrics
+        constant = {at for at, value in enumerate(self.outputs) if self._is_constant(value)}
+        found = {
+            at: rule.running or (rule.running_if_constant if at in constant else None)
+            for at, rule in rules.items()
+            if at not in metrics or states[at] is Partial.SHIFTED_SUM
         }
+        return {at: total for at, total in found.items() if total}
+
+    def _is_constant(self, value: int) -> bool:
+        has_no_cotangent = self.graph.cotangents.get(value) == 0 and not self._outer_part_type(
+            value
+        )
+        return has_no_cotangent and is_inexact(self.graph.avals[value])
 
     def _is_small_metric(self, value: int) -> bool:
         aval = self.graph.avals[value]
