@@ -6,13 +6,13 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxckpt import _compat
-from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._common.files import to_destination, write_text
 from jaxckpt._common.shardings import (
     device_bytes,
@@ -23,7 +23,7 @@ from jaxckpt._common.shardings import (
     spec_of,
 )
 from jaxckpt._common.sizes import to_budget
-from jaxckpt._common.trees import is_array, split_arrays, types_by_path
+from jaxckpt._common.trees import is_array, types_by_path
 from jaxckpt._config import MemoryOptimizationConfig, memory_settings
 from jaxckpt._errors import BudgetError, ConfigError, FunctionError
 from jaxckpt._ir.versions import GraphVersion
@@ -42,7 +42,7 @@ from jaxckpt._targets.target import Target, find_target
 from jaxckpt._tracing.trace import Trace, trace
 from jaxckpt._variants.remaking import Remaking
 from jaxckpt._variants.scheduler import LeanSchedule
-from jaxckpt._verify.comparison import Comparison, comparison_of
+from jaxckpt._verify.comparison import Comparison, comparison_of, differentiated
 from jaxckpt._verify.verifier import Verification, verify
 
 if TYPE_CHECKING:
@@ -227,7 +227,9 @@ def fit_or_refuse(problem: Problem) -> Decision:
     raise BudgetError(refusal(decision), needed.peak)
 
 
-def make_plan(fun: Callable[..., Any], decision: Decision, identity: Identity) -> Plan:
+def make_plan(
+    fun: Callable[..., Any], decision: Decision, identity: Identity, argnums: tuple[int, ...] = (0,)
+) -> Plan:
     """`identity` is what it was made for besides its graph."""
     outcome = Outcome.of(decision)
     graph, recipe, memory = outcome.profile.graph, outcome.choice.recipe, outcome.program.memory
@@ -237,7 +239,7 @@ def make_plan(fun: Callable[..., Any], decision: Decision, identity: Identity) -
 
     def trace_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
         traced = trace(fun, args, kwargs, memory, "plan")
-        return dataclasses.replace(traced, faults=graph.faults, **rewrites)
+        return dataclasses.replace(traced, faults=graph.faults, is_loss=bool(argnums), **rewrites)
 
     def for_other_shapes(search: UncheckedSearch) -> Recipe:
         return search.by_overhead(overhead).recipe
@@ -253,7 +255,7 @@ def make_plan(fun: Callable[..., Any], decision: Decision, identity: Identity) -
         host_bytes=outcome.memory.host,
         _outcome=outcome,
         _made_for=identity | {"program": graph.fingerprint},
-        _compare=lambda planned, args, kwargs: comparison_of(planned, fun, args, kwargs),
+        _compare=lambda planned, args, kwargs: comparison_of(planned, fun, args, kwargs, argnums),
     )
 
 
@@ -265,11 +267,12 @@ def plan(
     has_aux: bool = False,
     memory: MemoryOptimizationConfig | None = None,
     saved: str | os.PathLike[str] | None = None,
+    argnums: int | Sequence[int] = 0,
 ) -> Plan:
     """The fastest plan found for which `jax.jit(jax.value_and_grad(plan.fn))` fits `budget`.
 
     Args:
-        fun: A loss function, to be differentiated in its first argument.
+        fun: A loss function, or with `argnums=()`, any jittable function.
         *args: Its arguments, or `jax.ShapeDtypeStruct`s for them. They are never computed with.
         budget: Bytes per device: a number, text such as `"8GiB"`, `"min"` or `"device"`. The
             default is `memory.max_memory_usage`, or else `"device"`.
@@ -278,6 +281,8 @@ def plan(
         has_aux: Whether `fun` returns a pair of the loss and something else.
         memory: What may be done to save memory.
         saved: A file from `Plan.save`, to use in place of a search.
+        argnums: The arguments to differentiate in, as in `jax.grad`. With `()` the budget covers
+            `jax.jit(plan.fn)` itself, as for evaluation or inference.
 
     Returns:
         A `Plan`. Differentiate its `fn` in place of `fun`.
@@ -303,8 +308,12 @@ def plan(
         raise ConfigError(
             "plan: give a function and its arguments, as in plan(loss_fn, params, batch)."
         )
+    argnums = _to_argnums(argnums, len(args))
     traced, args, numbers_vary = _trace_as_jit_would(fun, args, settings)
-    _check_result(traced.result_shapes, has_aux)
+    if argnums:
+        _check_result(traced.result_shapes, has_aux)
+    else:
+        traced = dataclasses.replace(traced, is_loss=False)
     if _compat.uses_named_axes(traced.jaxpr.effects):
         raise FunctionError(
             "plan: the loss uses an axis of a pmap or shard_map around it, so it cannot be "
@@ -323,7 +332,7 @@ def plan(
     mesh = None if hardware.is_default else hardware.mesh_like(mesh_of(traced.arrays))
     problem = Problem(
         caller="plan",
-        program=_gradient_program(traced, args[0], hardware, mesh, has_aux),
+        program=_gradient_program(traced, args, argnums, hardware, mesh, has_aux),
         levers=LEVERS,
         variants=VARIANTS,
         may_recompute=settings.enable_gradient_checkpointing,
@@ -331,6 +340,7 @@ def plan(
         resident_bytes=device_bytes([x for x in traced.arrays if isinstance(x, jax.Array)]),
     )
     identity = types_by_path(args, "args") | {"the hardware": hardware.kind}
+    identity |= {} if argnums == (0,) else {"argnums": str(argnums)}
     with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
         if file is None:
             decision = fit_or_refuse(problem)
@@ -338,22 +348,42 @@ def plan(
             graph = problem.graph_for(file.choice(LEVERS, VARIANTS))
             file.check_made_for(identity | {"program": graph.fingerprint}, "plan")
             decision = file.confirm(problem, settings.max_memory_usage)
-        made = make_plan(fun, decision, identity)
+        made = make_plan(fun, decision, identity, argnums)
     if numbers_vary and decision.choice.recipe:
         return dataclasses.replace(made, fn=_with_numbers_as_arrays(made.fn))
     return made
 
 
+def _to_argnums(argnums: Any, count: int) -> tuple[int, ...]:
+    """In order, and none negative."""
+    given = list(argnums) if isinstance(argnums, tuple | list | range) else [argnums]
+    are_places = all(
+        isinstance(x, Integral) and not isinstance(x, bool) and -count <= int(x) < count
+        for x in given
+    )
+    if not are_places or len({x % count for x in given}) < len(given):
+        raise ConfigError(
+            f"argnums: {argnums!r} does not name some of the {count} arguments, each once. Give a "
+            "position, a tuple of them, or () for no gradient."
+        )
+    return tuple(sorted(int(x) % count for x in given))
+
+
 def _gradient_program(
-    traced: Trace, params: Any, target: Target, mesh: jax.sharding.Mesh | None, has_aux: bool
+    traced: Trace,
+    args: Sequence[Any],
+    argnums: tuple[int, ...],
+    target: Target,
+    mesh: jax.sharding.Mesh | None,
+    has_aux: bool,
 ) -> GradientProgram:
     """`mesh` is where to place the arguments, if they are not on the target's devices."""
-    arguments, first = traced.arrays, traced.jaxpr.in_avals[: len(split_arrays(params)[0])]
-    varied = tuple(at for at, aval in enumerate(first) if is_inexact(aval))
-    if not varied:
+    arguments, varied = traced.arrays, tuple(differentiated(args, argnums))
+    if argnums and not varied:
+        which = "the first argument" if argnums == (0,) else f"what argnums={argnums} names"
         raise FunctionError(
-            "plan: the first argument holds no floating-point array, so there is no gradient to "
-            "plan. Put the parameters first."
+            f"plan: {which} holds no floating-point array, so there is no gradient to plan. Put "
+            "the parameters first, or name them with argnums, which is () for no gradient."
         )
     if mesh is not None:
         arguments = [

@@ -115,7 +115,7 @@ def transpose(op: Operation) -> Iterator[AxisMapping]:
 
 def reshape(op: Operation) -> Iterator[AxisMapping]:
     """Dimensions with as many elements before them begin a group that is merged or split."""
-    if op.params.get("dimensions") is None and math.prod(op.inputs[0]):
+    if op.params.get("dimensions") is None and 0 not in op.inputs[0]:
         before, after = (
             {math.prod(shape[:dim]): dim for dim, size in enumerate(shape) if size > 1}
             for shape in (op.inputs[0], op.outputs[0])

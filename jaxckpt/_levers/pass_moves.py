@@ -74,7 +74,7 @@ def _narrowest(model: GraphModel, first: int, last: int, most: int, lead: int = 
     """The narrowest of the cuts from node `first` to node `last`, and `lead` more before. The last
     narrow one is always among them."""
     low, high = model.cuts.searchsorted(first), model.cuts.searchsorted(last, "right")
-    cuts = np.arange(max(low - lead, 0), high)
+    cuts = np.arange(max(int(low) - lead, 0), high)
     padded = np.pad(model.widths[cuts], 1, constant_values=np.inf)
     dips = cuts[(padded[1:-1] < padded[:-2]) & (padded[1:-1] <= padded[2:])]
     return sorted(
@@ -100,10 +100,10 @@ def _moves(
         flags = model.ordered, model.hardware.allocates_loops_early
         return (lever(span.start, span.stop, tuple(axis), length, size, blocks, *flags),)
 
-    estimates, recipes = list[Estimate](), []
-    for size in (blocks * size for size in slice_sizes(length // blocks)):
+    estimates, recipes, is_thrifty = list[Estimate](), [], model.limits.is_thrifty
+    for size in (blocks * size for size in slice_sizes(length // blocks, is_thrifty)):
         estimate, own_seconds = costs.estimate(size, length)
-        if not is_quick(own_seconds / len(passes), model.forward_pass(start, end)):
+        if is_thrifty and not is_quick(own_seconds / len(passes), model.forward_pass(start, end)):
             break
         if not estimates or estimate.peak < _WORTH_IT * estimates[-1].peak:
             estimates.append(estimate)

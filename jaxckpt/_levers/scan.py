@@ -2,6 +2,7 @@
 
 Nesting is the square-root scheme of Chen et al., "Training deep nets with sublinear memory cost"
 (2016). A scan of `a * b` trips becomes `a` checkpointed scans of `b`, and keeps `a + b` carries.
+Nests may have any depth, and a few in turn come near Griewank's binomial schedule (1992).
 """
 
 import dataclasses
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
 
 from jaxckpt._ir.control_flow import Scan
 from jaxckpt._ir.graph import Node
@@ -29,6 +31,9 @@ from jaxckpt._search.rewrite import run_recipe
 
 _SPLITS = 24  # How many places to try for the split between two runs.
 _MOST_BODIES = 10  # How many of the body's recipes to try in splits and nests.
+_LEAST_PER_LEVEL = 3  # Trips. With fewer, one more level keeps more carries rather than less.
+# The binomial schedule has a length for each chunk. Each is a loop to compile, so here it has few.
+_STAIRS, _SIZES_OF_ROOM, _LEAST_FOR_BINOMIAL = 3, 100, 256
 _SECONDS_PER_TRIP = 1e-7  # So that even an empty body is not free to run again.
 _SECOND_LOOP = 0.002  # What starting and compiling one costs, as a share of the forward pass.
 
@@ -61,7 +66,12 @@ class ScanRuns(NodeLever):
         (profile,) = site.cost.bodies
         sizes, bodies = _ScanSizes.of(flow, profile), site.body_options(profile)
         found = [sizes.estimate((flow.trips,), body) for body in bodies]
-        if not site.cost.runs_once:  # Its operands may be references, which cannot be split.
+        if not site.cost.reads:  # With no gradient, a trip keeps nothing for later.
+            pairs = zip(found, bodies, strict=True)
+            found = [
+                (x._replace(kept=0, peak=body.estimate.peak), runs) for (x, runs), body in pairs
+            ]
+        elif not site.cost.runs_once:  # Its operands may be references, which cannot be split.
             few = best_options(bodies, lambda e: e.peak + flow.trips * e.kept, _MOST_BODIES)
             found.extend(_splits(sizes, few, may_nest=site.may_repeat(profile)))
         untouched = (Run((flow.trips,), ()),)
@@ -176,11 +186,28 @@ class _ScanSizes:
         ideal = (trips * outer_over_innermost ** (depth - 1)) ** (1 / depth)
         for innermost in range(max(int(ideal / 2), 2), int(ideal * 2) + 3):
             chunks = trips // innermost
-            middle = math.isqrt(chunks)
+            middle = int(chunks ** (1 / (depth - 1)) + 1e-9)
             if depth == 2 and chunks:
                 yield chunks, innermost
-            elif depth == 3 and middle > 1:
-                yield chunks // middle, middle, innermost
+            elif depth > 2 and middle > 1:
+                yield chunks // middle ** (depth - 2), *[middle] * (depth - 2), innermost
+
+    def binomial(self, body: Option, depth: int) -> Iterator[_EstimatedRuns]:
+        """Nests in turn, each with shorter chunks than the last. By the time that an early chunk
+        runs again, the later ones' carries are freed, so it can be longer in the same memory."""
+        innermost_in_carries = (self.carry + body.estimate.kept + 1) / (self.carry + 1)
+        for room in np.geomspace(depth, self.length * innermost_in_carries, _SIZES_OF_ROOM):
+            shapes, left, outer = [], self.length, max(int(room / (_STAIRS + depth - 1)), 1)
+            for stair in range(1, _STAIRS + 1):
+                each = (room - stair * outer) / (depth - 1)
+                chunk = (*[int(each)] * (depth - 2), int(each / innermost_in_carries))
+                if min(chunk) > 1 and (count := min(outer, left // math.prod(chunk))):
+                    shapes.append((count, *chunk))
+                    left -= math.prod(shapes[-1])
+            if left * innermost_in_carries <= room - sum(shape[0] for shape in shapes):
+                runs = (self.estimate(shape, body) for shape in [*shapes, (left,)] if shape[0])
+                yield functools.reduce(self.in_turn, runs)
+                return
 
 
 def _splits(sizes: _ScanSizes, bodies: list[Option], may_nest: bool) -> Iterator[_EstimatedRuns]:
@@ -197,7 +224,9 @@ def _splits(sizes: _ScanSizes, bodies: list[Option], may_nest: bool) -> Iterator
             for trips in head_lengths:
                 nested = [sizes.estimate(shape, body) for shape in sizes.nests(trips, body, 2)]
                 heads.extend(sorted(nested, key=lambda each: each[0].peak)[:1])
-            for depth in (2, 3):
+            for depth in range(2, max(int(math.log(sizes.length, _LEAST_PER_LEVEL)), 3) + 1):
+                if sizes.length >= _LEAST_FOR_BINOMIAL:
+                    yield from sizes.binomial(body, depth)
                 shapes = sizes.nests(sizes.length, body, depth)
                 heads.extend(sizes.estimate(shape, body) for shape in shapes)
         for head in heads:

@@ -38,7 +38,7 @@ class Segment(SpanLever):
 
     activity = RECOMPUTING
     stored_as = "Segment"
-    follows_thresholds = True
+    follows_thresholds = only_recomputes = True
 
     @classmethod
     def span_moves(cls, model: GraphModel, start: int) -> Iterable[Moves]:

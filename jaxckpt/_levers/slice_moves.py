@@ -17,10 +17,11 @@ from jaxckpt._model.estimate import Estimate, frontier
 from jaxckpt._model.graph_model import Enclosure, GraphModel
 from jaxckpt._model.slice_costs import AxisCosts, EnclosingLoop, NoSlices, SpanCosts, useful_axes
 from jaxckpt._search.chain import Chain, MakeRecipe, Moves, MoveTable
-from jaxckpt._search.graph_search import without_bans
+from jaxckpt._search.graph_search import allowed
 from jaxckpt._search.lever import Recipe
 
 _COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)  # Of slices, roughly.
+_MORE_COUNTS = (512, 1024, 2048, 4096)  # For a budget below "min".
 _LONGEST_FLAT = 16  # In cuts. Longer spans are sliced around recipes of their own.
 _LONG = 0.25  # Of the graph's time. An axis through so much of it is worth those recipes.
 _MOST_LONG = 2
@@ -120,7 +121,7 @@ class _LoopMaker:
                 within = chain.estimates(start)
                 points = frontier(within.peak, within.seconds, _RECIPES_PER_SPAN)
                 recipes = [functools.partial(chain.recipe, start, point) for point in points]
-                wholes, again = within.at(points).unstack(), model.forward_pass(start, end).seconds
+                wholes, again = within.at(points).unstack(), model.running_again(start, end).seconds
                 yield from self._loops(axis, start, end, wholes, recipes, again, only_thinnest)
 
     def around_other_loops(
@@ -129,7 +130,7 @@ class _LoopMaker:
         """The thinnest slices of `axis`, around chains with `flat` loops along other axes."""
         model, region = self.model, axis.region
         length = region.length // math.gcd(region.length, model.devices)
-        count = length // min(slice_sizes(length), default=length)
+        count = length // min(slice_sizes(length, True), default=length)
         crosses = functools.cache(lambda other: not region.overlaps(other.region))
         nested = [
             loop.within(count)
@@ -145,7 +146,7 @@ class _LoopMaker:
             return ()
         table = table_within(EnclosingLoop(region, count))
         for moves in _as_moves(nested):
-            table.add(without_bans(model, self.lever.activity, moves))
+            table.add(allowed(model, self.lever.activity, moves))
         return self.around_chains(axis, table, only_thinnest=True)
 
     def _long_ends(self, axis: AxisCosts) -> list[int]:
@@ -187,14 +188,14 @@ class _LoopMaker:
         fixed = held + at_ends + model.gradient_bytes[start] + costs.slice_gradient
 
         blocks, seconds_per_slice = math.gcd(length, model.devices), self._seconds_per_slice(costs)
-        sizes = [blocks * size for size in slice_sizes(length // blocks)]
+        sizes = [blocks * size for size in slice_sizes(length // blocks, model.limits.is_thrifty)]
         for size in sizes[-1:] if only_thinnest else sizes:
             further_slices, has_remainder = (length - 1) // size, length % size > 0
             copied = at_ends if has_remainder or blocks > 1 else costs.transposed
             # A remainder is a second copy of the code, which is counted as two more slices.
             own_seconds = (further_slices + 2 * has_remainder) * seconds_per_slice
             own_seconds += _PASSES * (at_ends + 2 * copied) / model.hardware.bytes_per_second
-            if not is_quick(own_seconds, forward):
+            if model.limits.is_thrifty and not is_quick(own_seconds, forward):
                 break
             share = axis.share_of_memory(size, length)
             padding = share * length / size - 1
@@ -208,7 +209,9 @@ class _LoopMaker:
                 once = whole.plus(seconds=own_seconds, flops=own_flops)
                 once = once._replace(kept=kept, peak=peaks[index])
                 recipe = functools.partial(self._recipe, axis, start, end, size, recipes[index])
-                twice = once.plus(seconds=seconds_again, flops=forward.flops)
+                twice = once.plus(
+                    seconds=seconds_again, flops=model.running_again(start, end).flops
+                )
                 yield loop(estimate=twice, recipe=recipe, is_early=False)
                 if early is not None:  # It keeps the gradients of its inputs instead.
                     once = once.plus(kept=held[index] + model.widths[start])
@@ -254,12 +257,13 @@ def is_quick(loop_seconds: float, forward: Estimate) -> bool:
 
 
 @functools.cache
-def slice_sizes(length: int) -> list[int]:
+def slice_sizes(length: int, is_thrifty: bool) -> list[int]:
     """Largest first. A remainder doubles the code, so a divisor near the ideal is preferred."""
-    sizes = {1} if length <= _COUNTS[-1] else set()
+    counts = _COUNTS if is_thrifty else _COUNTS + _MORE_COUNTS
+    sizes = {1} if length <= counts[-1] else set()
     small = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
     divisors = sorted({*small, *(length // n for n in small)})
-    for count in (count for count in _COUNTS if count <= length):
+    for count in (count for count in counts if count <= length):
         ideal = length / count
         near = [n for n in divisors if ideal / 1.6 < n <= ideal * 1.4]
         sizes.add(min(near, key=lambda n: abs(n - ideal)) if near else length // count)

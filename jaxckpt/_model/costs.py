@@ -172,6 +172,8 @@ class Profiler:
         )
         residual = flow.trips * sum(body.residual_bytes for body in bodies)
         scratch = max((cost.scratch_bytes for body in bodies for cost in body.costs), default=0)
+        if not any(varied):  # Its bodies keep nothing, but need room while they run.
+            scratch += int(max(body.graph.live_bytes().max() for body in bodies))
         if isinstance(flow, Checkpoint):  # What its body keeps lives only while it runs again.
             saves = node.params["policy"] is not None and any(varied)
             derivative = self._derivative(graph, node, varied) if saves else None

@@ -67,6 +67,7 @@ class Limits:
     devices: int = 1  # That the compiler spreads the program over.
     # If these are given, all that they allow is recomputed, and no more.
     thresholds: Thresholds | None = None
+    is_thrifty: bool = True  # It takes no loop of very many slices, nor one that triples the time.
 
     def may_repeat(self, profile: Profile, trips: int) -> list[bool]:
         """For each node of a graph that runs `trips` times, whether it may run again."""
@@ -100,6 +101,8 @@ class GraphModel:
         self.graph, self.hardware = graph, hardware = profile.graph, limits.hardware
         self._analyses: dict[object, Any] = {}
         self.in_loop = context.trips > 1
+        # With no gradient, nothing is kept for later and nothing runs again.
+        self.has_backward = bool(profile.active) or limits.thresholds is not None
         self.most_flops = limits.most_flops / context.trips  # For one run of the graph.
         self.devices = max(limits.devices, explicit_devices(graph.avals))
         # Whether each checkpoint finishes its weights' gradients before the next begins. Between
@@ -176,6 +179,10 @@ class GraphModel:
     def has_repeatable(self, start: int, end: int | np.ndarray) -> np.ndarray:
         """Whether some node of the span may run again."""
         return self._repeatable[start] < self._repeatable[end]
+
+    def running_again(self, start: int, end: int) -> Estimate:
+        """What the backward pass spends on the span, if it is a checkpoint."""
+        return self.forward_pass(start, end) if self.has_backward else Estimate()
 
     def forward_pass(self, start: int, end: int) -> Estimate:
         """The time and FLOPs of running the span once more."""

@@ -2,6 +2,7 @@
 
 from jaxckpt._common.sizes import format_bytes
 from jaxckpt._ir.source import line_of
+from jaxckpt._report.obstacles import obstacles
 from jaxckpt._report.parts import parts_of
 from jaxckpt._report.table import CANNOT_OFFLOAD
 from jaxckpt._report.text import printable
@@ -60,6 +61,8 @@ def refusal(decision: Decision) -> str:
         sentences.append(
             f"The largest value is {largest.type} ({format_bytes(largest.size)}) at {place}."
         )
+    in_the_way = obstacles(program.profile, decision.choice.recipe, least.temporaries)
+    sentences += [f"{text}." for text in in_the_way]
     if (rule := problem.profile.closure) is not None:
         place = printable(places.name(line_of(rule.source)))
         advice = (
@@ -76,13 +79,13 @@ def refusal(decision: Decision) -> str:
     elif budget is not None and max(fixed, program.lasting_bytes) >= budget:
         advice = problem.program.advice_on_state
     else:
-        advice = problem.program.advice
+        advice = program.advice
     if complaint := decision.compiler.complaints.get(decision.choice):
         sentences.append(f"The compiler said: {printable(complaint)}")
     if decision.compiler.offloads_in_vain:
         sentences.append(CANNOT_OFFLOAD)
     otherwise = "use more or larger devices" if too_large else "take that budget"
-    if not too_large and program.backward_passes == 1:  # More passes may be too slow for "min".
+    if not too_large and program.backward_passes == 1 and not decision.exceeds_min:
         otherwise += ' with "min"'
     return " ".join([*sentences, f"{advice}, or {otherwise}."])
 

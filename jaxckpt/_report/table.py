@@ -6,6 +6,7 @@ from jaxckpt._common.sizes import format_bytes
 from jaxckpt._ir.graph import Node
 from jaxckpt._ir.source import line_of
 from jaxckpt._model.costs import Profile
+from jaxckpt._report.obstacles import obstacles
 from jaxckpt._report.parts import SPEC_COLUMNS, UNLISTED, parts_of, spec_rows
 from jaxckpt._report.text import printable
 from jaxckpt._report.traffic import host_remarks
@@ -53,6 +54,9 @@ def remarks(outcome: Outcome) -> Iterator[Remark]:
     """What there is to say beside the peak and the overhead."""
     recipe, variants = outcome.choice
     yield from _of_levers(outcome)
+    if recipe:
+        found = obstacles(outcome.profile, recipe, outcome.memory.temporaries)
+        yield from (("whole", text) for text in found)
     yield from _savings(outcome)
     if outcome.exceeds_device:
         yield "warning", f"more than the {format_bytes(outcome.room)} that JAX gets of this device"

@@ -13,6 +13,8 @@ from jaxckpt._search.measurements import Memory
 from jaxckpt._search.problem import Candidate, Problem, Variants
 from jaxckpt._search.variant import Stage, Variant
 
+_MOST_WORK = 15  # Extra, in multiples of the plain program's, for a budget below "min".
+
 
 def go_together(variants: Variants) -> bool:
     return all(a.goes_with(b) for a, b in itertools.permutations(variants, 2))
@@ -39,9 +41,11 @@ def alternatives(problem: Problem, kind: type[Variant[Any]]) -> list[Variant[Any
 class Candidates:
     """The plain program's FLOPs limit the extra work, and its temporaries correct the model."""
 
-    def __init__(self, problem: Problem, plain_flops: int, plain: Memory) -> None:
-        self._problem = problem
-        self._plain_flops = plain_flops
+    def __init__(
+        self, problem: Problem, plain_flops: int, plain: Memory, is_thrifty: bool = True
+    ) -> None:
+        self._problem, self._is_thrifty = problem, is_thrifty
+        self._plain_flops = plain_flops * (1 if is_thrifty else _MOST_WORK)
         self._plain_temporaries = None if plain.is_guess else plain.temporaries
         self._faults = problem.profile.graph.faults
         hardware = problem.program.target.hardware
@@ -90,7 +94,9 @@ class Candidates:
             levers = [each for each in self._levers if with_fallback_levers or not each.is_fallback]
             most_flops = self._plain_flops / program.microbatches
             most_flops -= self._problem.added_flops(variants)
-            limits = Limits(program.target.hardware, most_flops, program.devices)
+            limits = Limits(
+                program.target.hardware, most_flops, program.devices, is_thrifty=self._is_thrifty
+            )
             plain = self._problem.program_for(self._problem.given)
             is_like_plain = shape == (plain.profile, plain.microbatches, plain.holds_gradients)
             context = Context(

@@ -4,13 +4,14 @@ import sys
 from typing import NamedTuple
 
 from jaxckpt._common.sizes import Budget
-from jaxckpt._model.estimate import Estimate
 from jaxckpt._search.blame import despite_faults
 from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.ladders import Ladders
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice, Stage
+
+_WORTH_MORE_WORK = 0.05  # The share of the least peak that the model must expect it to save.
 
 
 class Decision(NamedTuple):
@@ -23,6 +24,7 @@ class Decision(NamedTuple):
     compiler: Compiler
     # If no plan fits: the least on the host with which one might, where that is more than it has.
     host_needed: int = 0
+    exceeds_min: bool = False  # It does more work than "min" may.
 
 
 def fit(problem: Problem, budget: Budget) -> Decision:
@@ -40,24 +42,36 @@ def fit(problem: Problem, budget: Budget) -> Decision:
         leave=False,
     ) as progress:
         compiler = Compiler(problem, on_compile=progress.update)
-        best, host_needed = despite_faults(
+        return despite_faults(
             lambda: _best(problem, compiler, limit), problem.plain, problem.graph_for
         )
-    return Decision(best.choice, problem.overhead(best), limit, problem, compiler, host_needed)
 
 
-def _best(problem: Problem, compiler: Compiler, limit: int | None) -> tuple[Candidate, int]:
-    """With its `Decision.host_needed`."""
+def _best(problem: Problem, compiler: Compiler, limit: int | None) -> Decision:
     plain = compiler.measure(problem.plain)
     if limit is not None and plain.fits(limit):
-        return Candidate(Estimate(), problem.plain), 0
-    candidates = Candidates(problem, compiler.plain_flops, plain)
-    # "min" stops at twice the plain work. To meet a size, a variant may go further.
-    ladders = Ladders(problem, candidates, compiler, limits_work=limit is None)
-    if limit is not None and (best := ladders.fastest(limit)) is not None:
-        return best, 0
-    least = _with_last_resorts(ladders.least(), candidates, problem, compiler)
-    return least, min(ladders.wanted_on_host, default=0)
+        return Decision(problem.plain, 0.0, limit, problem, compiler)
+    thrifty = Candidates(problem, compiler.plain_flops, plain)
+    best = _among(thrifty, problem, compiler, limit)
+    if (least := compiler.measure(best.choice)).fits(limit) or limit is None:
+        return best
+    # "min" stops at twice the plain work. To meet a size, a plan may do more.
+    lavish = Candidates(problem, compiler.plain_flops, plain, is_thrifty=False)
+    before, after = (min(x.estimate.peak for x in each.usual()) for each in (thrifty, lavish))
+    if before - after < _WORTH_MORE_WORK * least.peak * problem.program.devices:
+        return best
+    other = _among(lavish, problem, compiler, limit)._replace(exceeds_min=True)
+    return min(best, other, key=lambda each: compiler.measure(each.choice).rank)
+
+
+def _among(
+    candidates: Candidates, problem: Problem, compiler: Compiler, limit: int | None
+) -> Decision:
+    ladders, host_needed = Ladders(problem, candidates, compiler, limits_work=limit is None), 0
+    if limit is None or (best := ladders.fastest(limit)) is None:
+        best = _with_last_resorts(ladders.least(), candidates, problem, compiler)
+        host_needed = min(ladders.wanted_on_host, default=0)
+    return Decision(best.choice, problem.overhead(best), limit, problem, compiler, host_needed)
 
 
 def _with_last_resorts(

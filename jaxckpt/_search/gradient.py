@@ -1,4 +1,5 @@
-"""The program that `plan` fits to a budget: the value and gradient of one function."""
+"""The program that `plan` fits to a budget: the value and gradient of one function, or with
+nothing to differentiate, the function itself."""
 
 import dataclasses
 import functools
@@ -45,6 +46,12 @@ class GradientProgram(Program):
         return device_bytes([self.arguments, [self.arguments[at] for at in self.varied]])
 
     @property
+    def rows(self) -> int:
+        """The least first dimension of what is not differentiated, or else of anything."""
+        others = [x for at, x in enumerate(self.arguments) if at not in self.varied and x.shape]
+        return min((x.shape[0] for x in others or self.arguments if x.shape), default=1)
+
+    @property
     def contents(self) -> Contents:
         weights = [shape_of(self.arguments[at]) for at in self.varied]
         return Contents({"weights": weights}, gradients=weights, leaves={})
@@ -57,11 +64,13 @@ class GradientProgram(Program):
         def loss(params: dict[int, Any], rest: dict[int, Any]) -> Any:
             arrays = [array for _, array in sorted((params | rest).items())]
             result = run_traced(traced, recipe, arrays)
+            if not self.varied:
+                return split_arrays(result)[0]
             return (result[0], split_arrays(result[1])[0]) if has_aux else result
 
         rest = dict(enumerate(self.arguments))
         params = {at: rest.pop(at) for at in self.varied}
-        gradient = jax.value_and_grad(loss, has_aux=has_aux)
+        gradient = jax.value_and_grad(loss, has_aux=has_aux) if self.varied else loss
         checked = checkify.checkify(gradient) if makes_checks(traced.jaxpr) else gradient
         return jax.jit(checked).trace(params, rest)
 

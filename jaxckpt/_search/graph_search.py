@@ -54,6 +54,9 @@ class _GraphSearch:
     def __init__(self, search: Search, model: GraphModel) -> None:
         self.search, self.model, self.graph = search, model, model.graph
         self.levers = [each for each in search.levers if not self.graph.faults.bans(each.activity)]
+        self.levers = [
+            each for each in self.levers if model.has_backward or not each.only_recomputes
+        ]
         self.alike = collections.Counter(map(_bodies_key, self.graph.nodes))
         self.span_table = MoveTable(model.last_cut)
         for start in range(model.last_cut):
@@ -87,7 +90,7 @@ class _GraphSearch:
         table = self.span_table.copy()
         for start, at in enumerate(self.model.cuts[:-1].tolist()):
             node, cost = self.graph.nodes[at], self.model.profile.costs[at]
-            if not (cost.bodies and cost.reads):  # With nothing read, no gradient flows through it.
+            if not cost.bodies or not (cost.reads or self.model.limits.thresholds is None):
                 continue
             site = self._site(at, enclosure)
             for lever in self.levers:
@@ -106,7 +109,7 @@ class _GraphSearch:
         """A lever that fails offers nothing more at `nodes`, and none is offered where banned."""
         with self.graph.faults.tolerated(f"estimating the cost of {lever.activity}", nodes):
             for moves in offer():
-                table.add(without_bans(self.model, lever.activity, moves))
+                table.add(allowed(self.model, lever.activity, moves))
 
     def _plain_moves(self, start: int) -> Moves:
         """The spans from `start`, left as they are."""
@@ -117,7 +120,9 @@ class _GraphSearch:
             is_barred_node = (ends == start + 1) & ~model.may_checkpoint(start, ends)
             is_whole_body = model.context.is_body & (start == 0) & (ends == model.last_cut)
             ends = ends[~model.has_repeatable(start, ends) | is_barred_node | is_whole_body]
-        return Moves(start, ends, model.spans.plain.at(start, ends), [tuple] * len(ends))
+        return _as_run(
+            model, Moves(start, ends, model.spans.plain.at(start, ends), [tuple] * len(ends))
+        )
 
     def _site(self, at: int, enclosure: Enclosure) -> Site:
         node, outer = self.graph.nodes[at], self.model.context
@@ -153,9 +158,14 @@ class _GraphSearch:
         return [Moves.between(start, start + 1, estimates, recipes)]
 
 
-def without_bans(model: GraphModel, activity: str, moves: Moves) -> Moves:
-    """Those of `moves` that cover no node on which `activity` has failed."""
-    faults = model.graph.faults
+def _as_run(model: GraphModel, moves: Moves) -> Moves:
+    kept = moves.estimates.kept * model.has_backward
+    return moves._replace(estimates=moves.estimates._replace(kept=kept))
+
+
+def allowed(model: GraphModel, activity: str, moves: Moves) -> Moves:
+    """Those of `moves` that cover no node on which `activity` has failed, for this graph."""
+    faults, moves = model.graph.faults, _as_run(model, moves)
     if not faults.bans_somewhere(activity):
         return moves
     first = model.cuts[moves.start]

@@ -68,6 +68,7 @@ class Lever(abc.ABC):
     stored_parts: ClassVar[tuple[type, ...]] = ()  # The named tuples that its fields hold.
     # It joins only a second search, whose finds are compiled if they may beat the first one's.
     is_fallback: ClassVar[bool] = False
+    only_recomputes: ClassVar[bool] = False  # So it does nothing for a graph with no gradient.
     follows_thresholds: ClassVar[bool] = False  # It is also used when there is no budget.
 
     @property

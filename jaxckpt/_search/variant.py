@@ -106,9 +106,16 @@ class Program(abc.ABC):
         return 0, "rows"
 
     @property
+    @abc.abstractmethod
+    def rows(self) -> int:
+        """How many the loss sees at once, as far as that can be told."""
+
+    @property
     def advice(self) -> str:
         """What to try if no plan fits, and nothing more particular is known."""
-        return "Try a smaller batch or a narrower dtype"
+        if self.rows > 1:
+            return "Try a smaller batch or a narrower dtype"
+        return "Try a shorter or smaller input, or a narrower dtype"
 
     @property
     def advice_on_state(self) -> str:

@@ -183,6 +183,11 @@ class StepProgram(Program):
         return (max(tokens), "tokens") if tokens else (rows.count, "rows")
 
     @property
+    def rows(self) -> int:
+        count = BatchRows(self.loss.batch).count
+        return -(-count // (self.loss.placement.devices * self.microbatches))
+
+    @property
     def advice_on_state(self) -> str:
         loss, smaller = self.loss, "a leaner optimizer such as Adafactor, or a smaller model"
         weights = jax.tree.leaves(positions_of(loss.state).params)
@@ -204,7 +209,7 @@ class StepProgram(Program):
 
     @property
     def advice(self) -> str:
-        if self.loss.settings.microbatches is None:
+        if self.loss.settings.microbatches is None or self.rows <= 1:
             return super().advice
         return 'Try microbatches="auto" or a narrower dtype'
 

@@ -103,12 +103,10 @@ def leaving(graph: Graph, nodes: Collection[int]) -> list[int]:
 def repeatedly(graph: Graph, rewrite: Callable[[Graph, int], Graph | None]) -> Graph:
     """`graph` after `rewrite` at each of its nodes, which gives None where it does not apply. What
     a rewrite has made is not looked at again."""
-    due = {node.eqn for node in graph.nodes}
-    at = 0
+    due, at = {node.outputs for node in graph.nodes}, 0
     while at < len(graph.nodes):
-        eqn, rewritten = graph.nodes[at].eqn, None
-        if eqn in due and (rewritten := rewrite(graph, at)) is not None:
-            due -= {node.eqn for node in graph.nodes[: at + 1]}
-            graph = rewritten
-        at = at + 1 if rewritten is None else 0
+        outputs = graph.nodes[at].outputs
+        rewritten = rewrite(graph, at) if outputs in due else None
+        due.discard(outputs)
+        graph, at = (graph, at + 1) if rewritten is None else (rewritten, 0)
     return graph

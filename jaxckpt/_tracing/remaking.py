@@ -4,6 +4,7 @@ A mask that all layers share, or a matrix of distances that each trip of a loop 
 whole for as long as they run. Made beside its reader, it can be sliced with it.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,7 +81,7 @@ def _is_far(graph: Graph, value: int, reader: int) -> bool:
             for v in (*node.inputs, *node.outputs)
         )
     )
-    return sum(1 for _ in others) >= _LEAST_APART
+    return len(list(itertools.islice(others, _LEAST_APART))) == _LEAST_APART
 
 
 def _chain(graph: Graph, value: int, dearest: Fusion) -> set[int]:

@@ -89,7 +89,9 @@ class _Fused:
         consts, first, xs = flow.split([values[value] for value in scan.inputs])
         window = Window(0, 1, flow.trips, 1)
         parts = {
-            (v, dim): window.split(values[v], dim)[0] for v, dim in self._read if dim is not None
+            (v, dim): window.split(values[v], dim)[0]
+            for v, dim in self._read
+            if isinstance(dim, int)
         }
         stacked = [value for value in self._leaving if value in self._states]
 

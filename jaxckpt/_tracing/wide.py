@@ -74,6 +74,8 @@ class Around:
                     for v in (*node.inputs, *node.outputs)
                     if v in self.dims.keys() - known and self.is_wide(v)
                 ]
+        if not self.mappings:
+            return False
         for at in sorted(between(graph, self.mappings)):
             read = [value for value in graph.nodes[at].inputs if value in self.dims]
             if not (read and self._add(at, self._mapping(graph.nodes[at], read[0]))):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._common.trees import by_path, is_array, split_arrays, types_by_path
@@ -30,18 +31,28 @@ class Comparison(NamedTuple):
     has_whole_gradient: bool = True  # If the plan never holds one, it may not fit the device.
 
 
+def differentiated(args: Sequence[Any], argnums: Sequence[int]) -> list[int]:
+    """The positions, among all arrays of `args`, of the floats in those that `argnums` names."""
+    arrays = ((at, x) for at, arg in enumerate(args) for x in split_arrays(arg)[0])
+    return [place for place, (at, x) in enumerate(arrays) if at in argnums and is_inexact(x)]
+
+
 def comparison_of(
-    planned: Callable[..., Any], plain: Callable[..., Any], args: Sequence[Any], kwargs: Any
+    planned: Callable[..., Any],
+    plain: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Any,
+    argnums: Sequence[int] = (0,),
 ) -> Comparison:
-    """For two functions that are differentiated in their first argument."""
+    """For two functions that are differentiated in `argnums`. With none, they return anything."""
     arrays, skeleton = split_arrays((args, kwargs))
-    first = split_arrays(args[0])[0]
-    varied = [at for at, array in enumerate(first) if is_inexact(array)]
+    varied = differentiated(args, argnums)
 
     def call(fun: Callable[..., Any], params: list[Any], rest: dict[int, Any]) -> Any:
         merged = rest | dict(zip(varied, params, strict=True))
         args, kwargs = skeleton.fill([merged[at] for at in sorted(merged)])
-        return loss_and_others(fun(*args, **kwargs))
+        result = fun(*args, **kwargs)
+        return loss_and_others(result) if argnums else (jnp.zeros(()), _arrays(result, "result"))
 
     rest = dict(enumerate(arrays))
     params = [rest.pop(at) for at in varied]
@@ -55,4 +66,8 @@ def loss_and_others(result: Any) -> tuple[jax.Array, dict[str, Any]]:
         loss, others = result.value, result._replace(value=None)
     elif isinstance(result, tuple | list):
         loss, others = result
-    return loss, {path: x for path, x in by_path(others, "aux").items() if is_array(x)}
+    return loss, _arrays(others, "aux")
+
+
+def _arrays(tree: Any, name: str) -> dict[str, Any]:
+    return {path: x for path, x in by_path(tree, name).items() if is_array(x)}

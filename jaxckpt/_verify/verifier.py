@@ -89,6 +89,9 @@ class _Verifier:
         self.of_loss, self.of_others = _precision(jaxpr, 1), _precision(jaxpr, len(jaxpr.out_avals))
 
     def run(self) -> Verification:
+        if not self.arguments[0]:
+            value_error = self._checked_value(self._compile(self.planned, room=0)())
+            return Verification(value_error, None, tuple(self.unchecked))
         both = jax.value_and_grad(self.planned, has_aux=True)
         try:
             if self.has_whole_gradient:

@@ -43,7 +43,7 @@ class Step:
 def _random_steps(rng, names, mesh, depth=0):
     steps = []
     for name in names:
-        count = rng.randint(1, 2) if name in (*CALLS, "totals") and depth < 2 else 0
+        count = rng.randint(1, 2) if name in (*CALLS, "totals", "wide") and depth < 2 else 0
         body = _random_steps(
             rng, [_any_primitive(rng, mesh) for _ in range(count)], mesh, depth + 1
         )

@@ -105,6 +105,7 @@ def run_trial(seed):
             transformation = rng.choice([*TRANSFORMATIONS, *["grad"] * 5])
         call = rng.choice(["cond", "remat2"])
         also = {"scan": ["scan"], "call": [call], "passes": ["totals"]}.get(lever, [])
+        also += ["wide"] * (rng.random() < 0.25)
         program = Program.around(primitive, rng, also, scale=64 if lever == "plan" else 1)
         trial = Trial(primitive, lever, transformation, program)
         try:

@@ -364,6 +364,61 @@ def _hash(s, a, b):
     return threefry2x32_p.bind(*[(a > 0).astype(jnp.uint32)] * 4)[0] % 5
 
 
+@uses("wide")
+def _wide_value(s, a, b):
+    """For the rewrites of `_tracing`. It is no primitive."""
+    z, axis = (
+        a @ jnp.tile(s.w, (1, 16)) * np.cos(np.arange(16 * len(s.w))).astype(a.dtype),
+        s.pick(0, 1),
+    )
+    z = s.pick(lambda z: z, jnp.tanh, jax.nn.log_softmax, lambda z: s.body(a, s.w)[..., :1] * z)(z)
+    edges = [(s.pick(0, 1), s.pick(-1, 2)) if dim == axis else (0, 0) for dim in range(3)]
+    cut = s.pick(
+        lambda: lax.slice_in_dim(z, s.pick(0, 1), s.pick(None, -1), axis=axis)[
+            ..., : s.pick(None, -3)
+        ],
+        lambda: jnp.roll(z, 1, axis) * s.pick(1, z),
+        lambda: lax.pad(z, s.w[0, 0], [(*each, 0) for each in edges]),
+        lambda: jnp.concatenate([z, b @ jnp.tile(s.w, (1, 16))], axis),
+        lambda: z[1:] - z[:-1],
+        lambda: z,
+    )()
+    cut = s.pick(cut, cut.reshape(-1, cut.shape[-1]))
+    readers = [jax.nn.logsumexp, jnp.max, jnp.argmax, lambda x, _: jnp.sin(x).sum()]
+    return s.pick(*readers)(cut, -1), s.pick(*readers, lambda *_: ())(z, -1)
+
+
+@uses("wide")
+def _wide_in_a_loop(s, a, b):
+    x, y = a.reshape(-1, 1), jnp.tile(b.reshape(1, -1), (1, 2))
+    kernel, both_ways = jnp.cos(x - y), s.pick(False, True)
+
+    def trip(h, scale):
+        total = jax.nn.logsumexp(kernel + h, 1) * scale
+        h = jnp.tanh(
+            jax.nn.logsumexp(kernel - total[:, None], 0) if both_ways else h + total.mean()
+        )
+        return h, h
+
+    scales = jnp.cos(jnp.arange(8, dtype=a.dtype))
+    last, states = lax.scan(trip, jnp.tanh(y[0]), scales, reverse=s.pick(False, True))
+    return last, s.pick(jnp.max, jnp.mean)(jnp.sin(states * scales[:, None]), s.pick(1, None))
+
+
+@uses("wide")
+def _wide_stack(s, a, b):
+    def trip(h, _):
+        return jnp.sin(h @ s.w), (h, h * b)
+
+    last, (states, others) = lax.scan(trip, a, length=6, reverse=s.pick(False, True))
+    states = s.pick(states, jnp.concatenate([a[None], states[:]]), jnp.moveaxis(states, 0, 2))
+    return (
+        last,
+        s.pick(jnp.max, jnp.mean)((states - 1) ** 2),
+        s.pick((), jnp.sin(others @ s.w).sum((1, 2, 3))),
+    )
+
+
 @uses("totals")
 def _total_that_feeds_back(s, a, b):
     """For the lever of passes. It is no primitive."""

@@ -1,0 +1,123 @@
+"""Why a plan's largest values stay whole: for each, the operation that ends its axes."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxckpt._common.sizes import format_bytes
+from jaxckpt._ir.axes import Partial
+from jaxckpt._ir.control_flow import Scan
+from jaxckpt._ir.custom import CUSTOM_DERIVATIVES
+from jaxckpt._ir.graph import Graph, Node, type_text
+from jaxckpt._ir.source import line_of
+from jaxckpt._ir.without_rules import REASONS
+from jaxckpt._model.costs import Profile
+from jaxckpt._report.text import printable
+from jaxckpt._search.lever import Fate, Recipe
+from jaxckpt._slicing.bodies import axes_of
+from jaxckpt._slicing.paths import AxisPath, follow_forward
+from jaxckpt._tracing.wide import WIDER, weights
+
+_MOST = 3  # Obstacles in a report.
+_MOST_VALUES = 40  # To look at.
+_LEAST_SHARE = 1 / 16  # Of the plan's temporaries.
+_ENOUGH_SLICES = 8  # An axis of this length that passes is as good as any.
+
+
+class _Whole(NamedTuple):
+    graph: Graph
+    value: int
+
+
+def obstacles(profile: Profile, recipe: Recipe, temporaries: int) -> list[str]:
+    """A phrase for each, the largest value's first."""
+    places, found = profile.graph.places, dict[object, str]()
+    wholes = sorted(_whole_values(profile, recipe), key=lambda x: -x.graph.sizes[x.value])
+    for graph, value in wholes[:_MOST_VALUES]:
+        if len(found) == _MOST or graph.sizes[value] < max(_LEAST_SHARE * temporaries, 1):
+            break
+        if (obstacle := _obstacle(graph, value)) is not None:
+            node, why = obstacle
+            made_at, ends_at = (
+                printable(places.name(line_of(each.source)))
+                for each in (graph.nodes[graph.makers[value]], node)
+            )
+            found.setdefault(
+                ends_at,
+                f"{type_text(graph.avals[value])} ({format_bytes(graph.sizes[value])}) of "
+                f"{made_at} is not sliced, because of {printable(node.name)} at {ends_at}: {why}",
+            )
+    return list(found.values())
+
+
+def _whole_values(profile: Profile, recipe: Recipe) -> Iterator[_Whole]:
+    graph, sliced, inner = profile.graph, set[int](), dict[tuple[int, int], Recipe]()
+    levers = list(recipe)
+    for lever in levers:  # It grows.
+        sliced.update(v for v, fate in lever.fates(profile).items() if fate is Fate.SLICED)
+        for held in lever.inner_recipes():
+            if held.body is None:
+                levers += held.recipe
+            else:
+                inner[lever.start, held.body] = held.recipe
+    for at, (node, cost) in enumerate(zip(graph.nodes, profile.costs, strict=True)):
+        if not sliced.isdisjoint(node.outputs):
+            continue
+        if not axes_of(graph).is_formula(node):
+            yield from (_Whole(graph, v) for v in node.outputs if v not in weights(graph))
+        for index, body in enumerate(cost.bodies):
+            yield from _whole_values(body, inner.get((at, index), ()))
+
+
+def _obstacle(graph: Graph, value: int) -> tuple[Node, str] | None:
+    """The furthest node that any of its axes reaches while it is as large, and what that does. None
+    if one gets through, and so it was only not worth slicing."""
+    axes, at = axes_of(graph), graph.makers[value]
+    maker, shape = graph.nodes[at], getattr(graph.avals[value], "shape", ())
+    position, ends = maker.outputs.index(value), []
+    for mapping in axes.mappings(maker):
+        if isinstance(dim := mapping.outputs[position], int):
+            states = dict(zip(maker.outputs, mapping.outputs, strict=True))
+            path = follow_forward(axes, states, {at: mapping})
+            if _is_held_up(graph, path, graph.sizes[value]):
+                ends.append(path)
+            elif shape[dim] >= min(_ENOUGH_SLICES, max(shape)):
+                return None
+    if not ends:
+        return (maker, _reason(maker, reads_total=False)) if max(shape, default=1) > 1 else None
+    mappings, stop = max(ends, key=lambda path: path.stop)
+    totals = {
+        v
+        for each, m in mappings.items()
+        for v, s in zip(graph.nodes[each].outputs, m.outputs, strict=True)
+        if isinstance(s, Partial)
+    }
+    for node in (graph.nodes[each] for each in range(at, stop) if each not in mappings):
+        totals.update(() if totals.isdisjoint(node.inputs) else node.outputs)
+    return graph.nodes[stop], _reason(
+        graph.nodes[stop], not totals.isdisjoint(graph.nodes[stop].inputs)
+    )
+
+
+def _is_held_up(graph: Graph, path: AxisPath, size: int) -> bool:
+    """Whether it ends before it has come to a point where only narrow slices are left to read."""
+    last_read = -1
+    for at, mapping in path.mappings.items():
+        if 0 <= last_read < at:
+            return False
+        for value, state in zip(graph.nodes[at].outputs, mapping.outputs, strict=True):
+            if isinstance(state, int) and WIDER * graph.sizes[value] > size:
+                last_read = max(last_read, graph.last_use.get(value, at))
+    return last_read >= path.stop
+
+
+def _reason(node: Node, reads_total: bool) -> str:
+    if reads_total:
+        return "it needs a total over all slices, and taking that first would repeat much work"
+    if node.name in CUSTOM_DERIVATIVES:
+        return "its function or its rule mixes positions, or cannot be read"
+    if isinstance(node.flow, Scan) or node.name == "while":
+        return "its trips depend on each other, and its body mixes the other axes"
+    if node.name in REASONS:
+        return REASONS[node.name]
+    is_known = node.primitive.axis_rule is not None or bool(node.bodies)
+    return "it mixes positions along the axis" if is_known else "jaxckpt has no rule for it"

@@ -1,0 +1,186 @@
+"""Rewrites of the graph that let a wide value be sliced. Each keeps results and gradients."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaxckpt
+from benchmarks.measure import error
+from jaxckpt._levers.passes import Passes
+from jaxckpt._levers.scan import ScanRuns
+from jaxckpt._plan import outcome_of
+from jaxckpt._search.lever import all_levers, uses
+from jaxckpt._search.rewrite import run_recipe
+from jaxckpt._tracing.trace import trace
+from jaxckpt._variants.remaking import Remaking
+from tests.models import EVERYTHING, assert_same_gradient, check_plan, normal, recipe_of
+
+entropy, slow = optax.softmax_cross_entropy_with_integer_labels, pytest.mark.slow
+HEAD, LABELS = (normal(2, 64, 4), normal(512, 4, seed=1)), jnp.arange(128).reshape(2, 64)
+SPELLINGS = {
+    "accuracy": lambda z, y: (
+        entropy(z[:, :-1], y[:, 1:]).mean() + (z.argmax(-1)[:, :-1] == y[:, 1:]).mean()
+    ),
+    "flattened": lambda z, y: (
+        entropy(z[:, :-1].reshape(-1, 512), y[:, 1:].ravel()).mean() + (z.argmax(-1) == y).mean()
+    ),
+    "z-loss": lambda z, y: (
+        entropy(z[:, :-1], y[:, 1:]).mean() + (jax.nn.logsumexp(z, -1) ** 2).mean()
+    ),
+    "late shift": lambda z, y: (
+        -jnp.take_along_axis(jax.nn.log_softmax(z)[:, :-1], y[:, 1:, None], -1).mean()
+    ),
+    "padded vocabulary": lambda z, y: entropy(z[:, :-1, :-23], y[:, 1:]).mean(),
+    "rolled": lambda z, y: entropy(jnp.roll(z, 1, 1), y).mean(),
+    "padded": lambda z, y: entropy(jnp.pad(z[:, :-1], ((0, 0), (1, 0), (0, 0))), y).mean(),
+    "preferences": lambda z, y: jax.nn.softplus(
+        entropy(z[:1], y[:1]) - entropy(z[1:], y[1:])
+    ).mean(),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "flattened" else pytest.param(name, marks=slow) for name in SPELLINGS]
+)
+def test_logits_are_sliced_however_the_loss_is_spelt(name):
+    assert check_plan(lambda p, y: SPELLINGS[name](jnp.tanh(p[0]) @ p[1].T, y), HEAD, LABELS) < 0.1
+
+
+def test_a_row_that_is_cropped_away_may_be_infinite():
+    def loss(w, h):
+        z = h @ w
+        return jax.nn.logsumexp(z[:-1], -1).mean() + z.argmax(-1).mean()
+
+    args = normal(4, 256), normal(16, 4).at[-1, 0].set(1e38)
+    graph = trace(loss, args, {}, EVERYTHING, "test").graph
+    assert [node.name for node in graph.nodes].count("dot_general") == 2
+    assert_same_gradient(lambda *xs: run_recipe(graph, (), xs)[0], loss, *args)
+
+
+def network(weights, x):
+    for w in weights[:-1]:
+        x = jnp.tanh(x @ w)
+    return x @ weights[-1]
+
+
+def test_a_teacher_may_be_called_first():
+    def loss(student, batch):
+        target = jax.nn.softmax(network(batch["teacher"], batch["x"]))
+        hidden = jnp.roll(network(student[:-1], batch["x"]), 1, 0)  # No rows pass the student.
+        return -(target * jax.nn.log_softmax(hidden @ student[-1])).sum(-1).mean()
+
+    student = [*(normal(4, 4, seed=seed) for seed in range(3)), normal(4, 512)]
+    batch = {"teacher": [w / 2 for w in student], "x": normal(128, 4)}
+    assert check_plan(loss, student, batch) < 0.1
+
+
+def contrastive(w, batch):
+    scores, labels = (batch[0] @ w) @ batch[1].T, jnp.arange(len(batch[0]))
+    return (entropy(scores, labels) + entropy(scores.T, labels)).mean()
+
+
+def batch_norm(w, x):
+    return (jax.nn.relu(jax.nn.standardize(jax.nn.softmax(x @ w), 0)) ** 2).mean()
+
+
+def forces(w, edges):
+    def energy(positions):
+        h = positions
+        for _ in range(2):
+            messages = jnp.tanh((h[edges[0]] - positions[edges[1]]) @ w) @ w.T
+            h = h + jax.ops.segment_sum(messages, edges[1], len(h)) / 64
+        return (h**2).sum()
+
+    return (jax.grad(energy)(normal(16, 3)) ** 2).mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "args"),
+    [
+        (contrastive, (normal(4, 4), (normal(512, 4), normal(512, 4, seed=1)))),
+        pytest.param(batch_norm, (normal(4, 256), normal(1024, 4)), marks=slow),
+        pytest.param(
+            forces, (normal(3, 64), jnp.arange(4096).reshape(2, -1) ** 2 % 13), marks=slow
+        ),
+        pytest.param(
+            lambda h, b: entropy(h @ b[0].T, b[1]).mean(),
+            (normal(2, 2), (normal(2**16, 2), jnp.array([7, 60000]))),
+            marks=slow,
+        ),
+    ],
+    ids=["contrastive", "batch statistics", "forces", "vocabulary"],
+)
+def test_a_total_that_feeds_back_is_taken_in_a_pass_of_its_own(loss, args, tmp_path):
+    least = jaxckpt.plan(loss, *args, budget=jaxckpt.plan(loss, *args).peak_bytes // 2)
+    assert uses(recipe_of(least), Passes) and "passes" in str(least)
+    least.save(tmp_path / "plan.json")
+    assert_same_gradient(jaxckpt.plan(loss, *args, saved=tmp_path / "plan.json").fn, loss, *args)
+
+
+def simulation(speed, start, steps=400):
+    def advance(u, _):
+        return (u := u + 0.1 * speed * jnp.sin(jnp.roll(u, 1) - u)), u
+
+    return (
+        jnp.concatenate([start[None], jax.lax.scan(advance, start, length=steps)[1]]) ** 2
+    ).mean()
+
+
+def test_what_reads_a_stack_moves_into_its_scan():
+    args = normal(2048), normal(2048, seed=1)
+    assert check_plan(simulation, *args) * jaxckpt.plan(simulation, *args).peak_bytes < 400 * 2048
+
+
+@slow
+def test_a_long_scan_nests_deeply_and_in_stairs():
+    args = normal(256), normal(256, seed=1)
+    plan = jaxckpt.plan(lambda *args: simulation(*args, 20000), *args, budget="min")
+    scans = (
+        x for each in outcome_of(plan).usual_candidates() for x in all_levers(each.choice.recipe)
+    )
+    runs = [lever.runs for lever in scans if isinstance(lever, ScanRuns)]
+    assert all(sum(run.trips for run in each) == 20000 for each in runs)
+    assert max(len(run.shape) for each in runs for run in each) > 3 and max(map(len, runs)) > 2
+    assert plan.peak_bytes < 80 * 1024
+    assert_same_gradient(plan.fn, lambda *args: simulation(*args, 20000), *args, tolerance=1e-2)
+
+
+def sinkhorn(w, points):
+    cost = (((points[0] @ w)[:, None] - points[1]) ** 2).sum(-1)
+
+    def iteration(g, _):
+        f = -jax.nn.logsumexp(g - cost, 1)
+        return -jax.nn.logsumexp(f[:, None] - cost, 0), None
+
+    return jax.lax.scan(iteration, jnp.zeros(len(cost)), length=3)[0].mean()
+
+
+@slow
+def test_a_matrix_that_each_trip_reads_is_made_in_each(tmp_path):
+    args = normal(2, 2), (normal(512, 2), normal(512, 2, seed=1))
+    plan = jaxckpt.plan(sinkhorn, *args, budget=512 * 512 * 4)
+    assert Remaking() in outcome_of(plan).choice.variants and "remade" in str(plan)
+    plan.save(tmp_path / "plan.json")
+    assert_same_gradient(
+        jaxckpt.plan(sinkhorn, *args, saved=tmp_path / "plan.json").fn, sinkhorn, *args
+    )
+    step = jaxckpt.train_step(sinkhorn, optax.sgd(1.0), budget=512 * 512 * 4)
+    state, _ = step(step.init(args[0]), args[1])
+    assert error(args[0] - state.params, jax.grad(sinkhorn)(*args)) < 1e-3
+
+
+def test_a_mask_that_all_layers_share_is_made_for_each():
+    def loss(weights, x, segments):
+        mask = segments[:, None] == segments
+        for w in weights:
+            x = jax.nn.softmax(jnp.where(mask, (x @ w) @ (x @ w.T).T, -9)) @ x
+        return x.sum()
+
+    args = [normal(2, 2)] * 3, normal(64, 2), jnp.arange(64) // 20
+    traced = trace(loss, args, {}, EVERYTHING, "test")
+    for graph in (traced.graph, dataclasses.replace(traced, at_any_cost=True).graph):
+        assert [node.name for node in graph.nodes].count("eq") == 3
+    assert_same_gradient(lambda *xs: run_recipe(graph, (), jax.tree.leaves(xs))[0], loss, *args)
