@@ -1,6 +1,7 @@
 """Rewrites of the graph that let a wide value be sliced. Each keeps results and gradients."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -136,16 +137,16 @@ def test_what_reads_a_stack_moves_into_its_scan():
 
 @slow
 def test_a_long_scan_nests_deeply_and_in_stairs():
-    args = normal(256), normal(256, seed=1)
-    plan = jaxckpt.plan(lambda *args: simulation(*args, 20000), *args, budget="min")
+    args, loss = (normal(4096), normal(4096, seed=1)), functools.partial(simulation, steps=1000)
+    plan = jaxckpt.plan(loss, *args, budget="min")
     scans = (
         x for each in outcome_of(plan).usual_candidates() for x in all_levers(each.choice.recipe)
     )
     runs = [lever.runs for lever in scans if isinstance(lever, ScanRuns)]
-    assert all(sum(run.trips for run in each) == 20000 for each in runs)
+    assert all(sum(run.trips for run in each) == 1000 for each in runs)
     assert max(len(run.shape) for each in runs for run in each) > 3 and max(map(len, runs)) > 2
-    assert plan.peak_bytes < 80 * 1024
-    assert_same_gradient(plan.fn, lambda *args: simulation(*args, 20000), *args, tolerance=1e-2)
+    assert plan.peak_bytes < 45 * args[1].nbytes
+    assert_same_gradient(plan.fn, loss, *args, tolerance=1e-2)
 
 
 def sinkhorn(w, points):

@@ -54,7 +54,7 @@ def remarks(outcome: Outcome) -> Iterator[Remark]:
     """What there is to say beside the peak and the overhead."""
     recipe, variants = outcome.choice
     yield from _of_levers(outcome)
-    if recipe:
+    if recipe or outcome.program.memory.max_memory_usage == "min":
         found = obstacles(outcome.profile, recipe, outcome.memory.temporaries)
         yield from (("whole", text) for text in found)
     yield from _savings(outcome)

@@ -13,6 +13,7 @@ from jaxckpt._ir.axes import AxisMapping, Partial
 from jaxckpt._ir.graph import Node
 from jaxckpt._slicing.combining import COMBINING, has_own_type
 from jaxckpt._slicing.convolutions import convolve
+from jaxckpt._slicing.linearity import with_rules
 from jaxckpt._slicing.window import Window
 
 
@@ -45,6 +46,26 @@ def bind_piece(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) 
         if isinstance(partial, Partial) and has_own_type(partial):
             return [COMBINING[partial].start(node, operands, results[0])]
     return results
+
+
+def depends_on_position(node: Node, mapping: AxisMapping) -> bool:
+    """Whether a slice of it may need to know where in the axis it lies."""
+    names = {eqn.primitive.name for eqn in with_rules(node.eqn)}
+    indexes = any(name.startswith(("gather", "scatter")) for name in names)
+    may_sum = mapping.inside is not None or Partial.SUM in mapping.outputs
+    is_open = bool(node.bodies) or "custom_vjp_call" in names  # Terms may count once, in the first.
+    return (
+        is_open
+        or (indexes and may_sum)
+        or bool(names & {"iota", "random_bits", "ragged_dot_general"})
+        or _has_constants(mapping)
+    )
+
+
+def _has_constants(mapping: AxisMapping) -> bool:
+    """Whether a program within it has arrays of its own, of which a slice takes its part."""
+    graphs = (body.axes.graph for body in (mapping.inside.bodies if mapping.inside else ()))
+    return any(graph.avals[value].shape for graph in graphs for value in graph.constants)
 
 
 def _result(node: Node) -> Any:

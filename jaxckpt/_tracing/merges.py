@@ -14,15 +14,11 @@ from jaxckpt._common.trees import replaced
 from jaxckpt._ir.axes import AxisMapping
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.interpreter import Values
-from jaxckpt._slicing.linearity import with_rules
-from jaxckpt._slicing.pieces import SlicedAxis
+from jaxckpt._slicing.pieces import SlicedAxis, depends_on_position
 from jaxckpt._slicing.sliced_graph import bind_slices
 from jaxckpt._slicing.window import Window
 from jaxckpt._tracing.editing import Tidy, leaving, repeatedly, replaced_by
 from jaxckpt._tracing.wide import Around, elements, matters, weights
-
-# What these make depends on where their slice lies, and here it lies nowhere.
-_BY_POSITION = frozenset({"iota", "random_bits", "ragged_dot_general"})
 
 
 def merge_where_narrow(graph: Graph, tidy: Tidy) -> Graph:
@@ -66,7 +62,7 @@ def _can_merge(graph: Graph, arounds: list[Around]) -> bool:
         return False
     for at in arounds[0].mappings:
         node, mappings = graph.nodes[at], [each.mappings[at] for each in arounds]
-        if any(eqn.primitive.name in _BY_POSITION for eqn in with_rules(node.eqn)) or node.bodies:
+        if any(depends_on_position(node, each) for each in mappings):  # Here it lies nowhere.
             return False
         columns = zip(*((*m.inputs, *m.outputs) for m in mappings), strict=True)
         for value, dims in zip((*node.inputs, *node.outputs), columns, strict=True):

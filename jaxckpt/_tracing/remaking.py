@@ -8,6 +8,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
+
+from jaxckpt._common.barriers import barrier
 from jaxckpt._ir.control_flow import Scan
 from jaxckpt._ir.graph import Graph
 from jaxckpt._ir.interpreter import Values, run_graph, run_nodes
@@ -44,7 +47,9 @@ def remake_for_readers(graph: Graph, tidy: Tidy, at_any_cost: bool) -> Graph:
 
         def run(values: Values) -> Values:
             results = (
-                _in_each_trip(graph, at, values, remade) if is_loop else node.bind(remade(values))
+                _in_each_trip(graph, at, values, roots, remade)
+                if is_loop
+                else node.bind(remade(values))
             )
             return dict(zip(node.outputs, results, strict=True))
 
@@ -54,16 +59,21 @@ def remake_for_readers(graph: Graph, tidy: Tidy, at_any_cost: bool) -> Graph:
     return repeatedly(graph, rewrite)
 
 
-def _in_each_trip(graph: Graph, at: int, values: Values, remade: Any) -> Sequence[Any]:
+def _in_each_trip(
+    graph: Graph, at: int, values: Values, roots: list[int], remade: Any
+) -> Sequence[Any]:
     scan = graph.nodes[at]
     flow, (body,) = Scan(scan.params), scan.bodies
     _, first, xs = flow.split([values[value] for value in scan.inputs])
 
-    def trip(carry: list[Any], row: list[Any]) -> list[Any]:
-        return run_graph(body, [*flow.split(remade(values))[0], *carry, *row], body.bind)
+    def trip(carry: list[Any], given: tuple[Any, list[Any]]) -> list[Any]:
+        # What is the same in each trip, JAX would move out of the loop again.
+        index, row = given
+        tied = {v: barrier([values[v], index])[0] for v in roots if graph.avals[v].shape}
+        return run_graph(body, [*flow.split(remade(values | tied))[0], *carry, *row], body.bind)
 
     with scan.context():
-        last, ys = flow.scan(trip, first, xs, flow.trips)
+        last, ys = flow.scan(trip, first, (jnp.arange(flow.trips), xs), flow.trips)
     return [*last, *ys]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxckpt._ir.axes import AxisMapping
 from jaxckpt._ir.control_flow import Scan
@@ -15,6 +16,7 @@ from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.interpreter import Values, run_graph
 from jaxckpt._slicing.graph_axes import most_slices
 from jaxckpt._slicing.parts import bind_part, joined
+from jaxckpt._slicing.pieces import depends_on_position
 from jaxckpt._slicing.window import Window
 from jaxckpt._tracing.editing import Tidy, leaving, repeatedly, replaced_by
 from jaxckpt._tracing.wide import Around, elements, matters
@@ -97,6 +99,7 @@ class _Fused:
 
         def trip(carry: list[Any], given: Any) -> Sequence[Any]:
             index, row, known = given
+            index = np.int32(0) if index is None else index
             made = run_graph(body, [*consts, *carry, *row], body.bind)
             pairs = zip(scan.outputs[len(first) :], made[len(first) :], strict=True)
             known = known | {(value, 0): jnp.asarray(y)[None] for value, y in pairs}
@@ -111,7 +114,11 @@ class _Fused:
             return [*made[: len(first)], *(known[value, self._states[value]] for value in stacked)]
 
         with scan.context():
-            indices = jnp.arange(flow.trips, dtype=jnp.int32)
+            readers = self._readers.items()
+            needs_index = any(
+                m.inside or depends_on_position(graph.nodes[at], m) for at, m in readers
+            )
+            indices = jnp.arange(flow.trips, dtype=jnp.int32) if needs_index else None
             last, ys = flow.scan(trip, first, (indices, xs, parts), flow.trips)
         pairs = zip(stacked, ys, strict=True)
         results = {v: joined(y, self._states[v], graph.avals[v]) for v, y in pairs}

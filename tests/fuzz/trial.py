@@ -122,7 +122,7 @@ def _compare(trial, rng):
     """False if plain JAX cannot run the program, or if the lever has no place in it."""
     program, transform = trial.program, TRANSFORMATIONS[trial.transformation]
     args = program.arguments()
-    traced = _unless_refused(lambda: trace(program.loss, args, {}, _EVERYTHING, "fuzz"))
+    traced = _unless_refused(lambda: _traced(program, args))
     if traced is None or trial.primitive not in primitives_in(traced.jaxpr.eqns):
         return False
     if trial.lever not in _SEARCHED:
@@ -212,6 +212,11 @@ def _unless_refused(plain_jax):
     return None
 
 
+def _traced(program, args):
+    traced = trace(program.loss, args, {}, _EVERYTHING, "fuzz")
+    return dataclasses.replace(traced, at_any_cost=program.seed % 3 == 0)
+
+
 def _rewritten(trial, rng, args):
     loss = trial.program.loss
     if trial.lever == "remat":
@@ -224,7 +229,7 @@ def _rewritten(trial, rng, args):
         return plan.fn if trial.recipe else None
 
     def rewritten(*args):
-        traced = trace(loss, args, {}, _EVERYTHING, "fuzz")
+        traced = _traced(trial.program, args)
         return run_traced(traced, trial.recipe, traced.arrays)
 
     return rewritten
