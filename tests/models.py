@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak, temporaries
@@ -16,6 +17,13 @@ from jaxckpt._slicing.regions import checked_region
 from jaxckpt._tracing.trace import trace
 
 EVERYTHING = jaxckpt.MemoryOptimizationConfig(checkpoint_memory_threshold=0)
+
+
+def mostly_slow(cases, every):
+    """Parameters for a test, of which the quick run takes only one in `every`."""
+    return [
+        pytest.param(x, marks=[pytest.mark.slow] * bool(at % every)) for at, x in enumerate(cases)
+    ]
 
 
 def normal(*shape, seed=0):

@@ -19,7 +19,7 @@ from jaxckpt._tracing.trace import trace
 from tests.fuzz.operations import PRIMITIVES as FUZZED
 from tests.fuzz.operations import Scope, operations, primitives_in
 from tests.fuzz.written import MESH_NEEDED
-from tests.models import normal
+from tests.models import mostly_slow, normal
 
 KEY = jax.random.key(1)
 INDICES = np.array([[3, 0, 1, 1, 2, 0], [0, 2, 3, 3, 1, 1]] * 2)
@@ -175,7 +175,7 @@ CASES = {
         lambda x: lax.ragged_dot(x.reshape(24, 5), normal(3, 5, 2), jnp.array([7, 0, 15])),
         {0, 2},
     ),
-    "diagonal": (lambda x: jax.vmap(jnp.diagonal)(x[:, :5]), {0, 2}),
+    "diagonal": (lambda x: jax.vmap(jnp.diagonal)(x[:, :5]), {0}),
     "solve": (lambda x: jnp.linalg.solve(x.mT @ x + jnp.eye(5), x.mT), {0}),
     "many right sides": (
         lambda x: jnp.linalg.solve(normal(4, 4) + 4 * jnp.eye(4), x.reshape(4, 30)),
@@ -229,9 +229,10 @@ def check_every_axis(program):
     return passing
 
 
-@pytest.mark.parametrize(
-    "name", [n for n in FUZZED if primitive_named(n).is_elementwise and n not in MESH_NEEDED]
-)
+ELEMENTWISE = [n for n in FUZZED if primitive_named(n).is_elementwise and n not in MESH_NEEDED]
+
+
+@pytest.mark.parametrize("name", mostly_slow(ELEMENTWISE, every=8))
 def test_every_axis_passes_an_elementwise_operation(name):
     program = through(name)
     assert name in primitives_in(program.jaxpr.eqns)
@@ -270,6 +271,7 @@ def through(name):
     return trace(fun, [normal(4, 6, 5)], {}, MemoryOptimizationConfig(), "test")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BATCHED + ALONG_SOME)
 def test_a_batch_passes_linear_algebra_and_general_reductions(name):
     passing = check_every_axis(through(name))

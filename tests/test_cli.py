@@ -42,7 +42,7 @@ def test_the_demo_reads_any_encoding_and_shows_its_plan(tmp_path, capsys):
     [
         (["--budget", "-1GiB"], "negative"),
         (["--budget", "8 gigs"], "unknown unit"),
-        (["--budget", "1MiB"], "the smallest budget that works is"),
+        pytest.param(["--budget", "1MiB"], "smallest budget that works is", marks=pytest.mark.slow),
         (["--config", "missing.toml"], "'missing.toml': cannot read"),
         (["--steps", "0"], "--steps"),
         (["--text", "missing.txt"], "cannot read 'missing.txt'"),

@@ -10,12 +10,12 @@ import pytest
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak
-from jaxckpt._ir import tidy
 from jaxckpt._ir.faults import PlannerWarning
 from jaxckpt._ir.primitives import PRIMITIVES
 from jaxckpt._levers import ScanRuns, Segment, Slices, scan
 from jaxckpt._model import costs, memory
 from jaxckpt._slicing.loop import SliceLoop
+from jaxckpt._tracing import tidying
 from jaxckpt._variants.microbatches import Microbatches
 from jaxckpt._variants.scheduler import LeanSchedule
 from tests.models import (
@@ -95,7 +95,7 @@ def test_a_lever_that_fails_at_one_place_is_still_used_at_others(stage, monkeypa
 @pytest.mark.parametrize(
     ("owner", "name", "saves"),
     [
-        (tidy, "share_equal_values", True),
+        (tidying, "share_equal_values", True),
         (Slices, "enclosing_moves", True),
         (Slices, "run", True),
         (costs, "seconds", False),

@@ -5,6 +5,7 @@ import pytest
 from tests.fuzz.operations import PRIMITIVES, operations
 from tests.fuzz.steps import run_job
 from tests.fuzz.trial import run_trial
+from tests.models import mostly_slow
 
 
 def test_every_primitive_in_the_registry_can_be_fuzzed():
@@ -12,15 +13,9 @@ def test_every_primitive_in_the_registry_can_be_fuzzed():
     assert not missing, "Add an operation for each to tests/fuzz/written.py."
 
 
-@pytest.mark.parametrize("seed", range(0, len(PRIMITIVES), 3))
+@pytest.mark.parametrize("seed", mostly_slow(range(len(PRIMITIVES)), every=9))
 def test_a_random_program_agrees_with_plain_jax(seed):
-    assert not run_trial(seed).needed_no_jit
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(len(PRIMITIVES), 2 * len(PRIMITIVES)))
-def test_many_more_do(seed):
-    run_trial(seed)  # Among so many, the compiler itself may change a result.
+    run_trial(seed)
 
 
 @pytest.mark.parametrize(

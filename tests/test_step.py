@@ -226,7 +226,7 @@ def test_auto_splits_only_when_it_pays_and_goes_below_recomputation():
     # No axis passes this loss, and yet its gradient is the same in microbatches.
     def loss(params, x):
         for w in params:
-            x = layer(jnp.fft.irfft(jnp.fft.rfft(x)), w)
+            x = layer(x[::-1], w)[::-1]
         return (x**2).mean()
 
     _, params, x = deep(depth=4, rows=2048)
