@@ -17,6 +17,7 @@ from jaxckpt._search.lever import all_levers, uses
 from jaxckpt._search.rewrite import run_recipe
 from jaxckpt._tracing.trace import trace
 from jaxckpt._variants.remaking import Remaking
+from tests.fuzz.recipes import watching
 from tests.models import EVERYTHING, assert_same_gradient, check_plan, normal, recipe_of
 
 entropy, slow = optax.softmax_cross_entropy_with_integer_labels, pytest.mark.slow
@@ -119,6 +120,20 @@ def test_a_total_that_feeds_back_is_taken_in_a_pass_of_its_own(loss, args, tmp_p
     assert uses(recipe_of(least), Passes) and "passes" in str(least)
     least.save(tmp_path / "plan.json")
     assert_same_gradient(jaxckpt.plan(loss, *args, saved=tmp_path / "plan.json").fn, loss, *args)
+
+
+def test_a_sum_of_exponentials_across_the_sliced_axis_is_no_running_total():
+    def loss(x, w):
+        scores = x @ w
+        shift = jnp.sin(scores.sum()) * x[:, :1]
+        return jnp.exp(scores - jnp.cumsum(shift, 0)).sum(1).var()
+
+    args = normal(8, 4), normal(4, 256) / 4
+    graph = trace(loss, args, {}, EVERYTHING, "test").graph
+    recipe = (Passes(0, len(graph.nodes), (0, 0), 8, 1),)
+    with watching() as (fired, _):
+        assert_same_gradient(lambda *xs: run_recipe(graph, recipe, xs)[0], loss, *args)
+    assert "passes" in fired
 
 
 def simulation(speed, start, steps=400):

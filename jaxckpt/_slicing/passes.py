@@ -175,7 +175,7 @@ def _early(graph: Graph, levels: _Levels, before: Pass, after: Pass) -> Early | 
     )
     for value in after.outputs:
         if levels.of_node[graph.makers[value]] > level:
-            if (found := shifted_sum(graph, value, levels.dims)) is None:
+            if value in levels.dims or (found := shifted_sum(graph, value, levels.dims)) is None:
                 return None
             running[value], value = found, found.terms
         if value not in graph.makers or levels.of_node.get(graph.makers[value], level + 1) > level:

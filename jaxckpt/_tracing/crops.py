@@ -18,6 +18,7 @@ from jaxckpt._ir.axes import AxisMapping, Partial
 from jaxckpt._ir.control_flow import Scan
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.interpreter import Values
+from jaxckpt._slicing.graph_axes import most_slices
 from jaxckpt._slicing.pieces import SlicedAxis
 from jaxckpt._slicing.sliced_graph import bind_slice
 from jaxckpt._slicing.window import Window
@@ -105,10 +106,9 @@ class _Pieces:
             pairs = zip(node.inputs, mapping.inputs, strict=True)
             if any(state is not None and self._dims[value] != state for value, state in pairs):
                 return False
-            if not self._moves(at) and any(
-                self._length(a) != self._length(b) for a, b, _ in self._links(at)
-            ):
-                return False
+            lengths = {self._length(value) for link in self._links(at) for value in link[:2]}
+            if not (self._moves(at) or lengths <= {most_slices(node.eqn, mapping)}):
+                return False  # It merges or splits the axis, and so cannot be cut just anywhere.
         count = 0
         while count < (count := sum(map(len, cuts.values()))):
             for first, second, offset in links:

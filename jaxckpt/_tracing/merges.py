@@ -14,6 +14,7 @@ from jaxckpt._common.trees import replaced
 from jaxckpt._ir.axes import AxisMapping
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.interpreter import Values
+from jaxckpt._slicing.graph_axes import most_slices
 from jaxckpt._slicing.pieces import SlicedAxis, depends_on_position
 from jaxckpt._slicing.sliced_graph import bind_slices
 from jaxckpt._slicing.window import Window
@@ -30,9 +31,10 @@ def merge_where_narrow(graph: Graph, tidy: Tidy) -> Graph:
         if value in weights(graph) or not matters(graph, value):
             return None
         arounds = [_around(graph, value, dim) for dim in merged]
-        if not all(arounds) or not _can_merge(graph, arounds):
+        sizes = [graph.avals[value].shape[dim] for dim in merged]
+        if not all(arounds) or not _can_merge(graph, arounds, sizes):
             return None
-        merger = _Merger(graph, arounds, [graph.avals[value].shape[dim] for dim in merged])
+        merger = _Merger(graph, arounds, sizes)
         return replaced_by(graph, merger.nodes, merger.run, tidy)
 
     return repeatedly(graph, rewrite)
@@ -56,13 +58,15 @@ def _around(graph: Graph, value: int, dim: int) -> Any:
     return around if around.spread(value, dim) else None
 
 
-def _can_merge(graph: Graph, arounds: list[Around]) -> bool:
+def _can_merge(graph: Graph, arounds: list[Around], sizes: list[int]) -> bool:
     """Each value must have all of the dimensions, in their order and side by side, or none."""
     if any(each.mappings.keys() != arounds[0].mappings.keys() for each in arounds):
         return False
     for at in arounds[0].mappings:
         node, mappings = graph.nodes[at], [each.mappings[at] for each in arounds]
         if any(depends_on_position(node, each) for each in mappings):  # Here it lies nowhere.
+            return False
+        if [most_slices(node.eqn, each) for each in mappings] != sizes:
             return False
         columns = zip(*((*m.inputs, *m.outputs) for m in mappings), strict=True)
         for value, dims in zip((*node.inputs, *node.outputs), columns, strict=True):
@@ -71,10 +75,6 @@ def _can_merge(graph: Graph, arounds: list[Around]) -> bool:
             if not all(isinstance(dim, int) for dim in dims):
                 return False
             shape = graph.avals[value].shape
-            sizes = [
-                each.graph.avals[next(iter(each.dims))].shape[next(iter(each.dims.values()))]
-                for each in arounds
-            ]
             if [shape[dim] for dim in dims] != sizes or list(dims) != sorted(dims):
                 return False
             if math.prod(shape[dims[0] : dims[-1] + 1]) != math.prod(sizes):
