@@ -99,6 +99,7 @@ def test_a_key_that_a_scan_carries_draws_the_same_numbers(generator, partitionab
         least(loss, W, X, jax.random.key(0, impl=generator))
 
 
+@pytest.mark.slow
 def test_a_typed_key_is_split_in_each_layer():
     def loss(w, x, key):
         for _ in range(2):

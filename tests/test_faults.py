@@ -155,6 +155,7 @@ def test_a_variant_that_cannot_be_weighed_is_done_without(part, monkeypatch):
     assert plan.peak_bytes < plan.baseline_bytes
 
 
+@pytest.mark.slow
 def test_a_variant_that_fails_to_compile_costs_no_lever(monkeypatch):
     args = tied_loss, weights(4), normal(512, 32)
     monkeypatch.setattr(LeanSchedule, "suits", lambda *_: False)

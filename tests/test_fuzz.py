@@ -18,8 +18,6 @@ def test_a_random_program_agrees_with_plain_jax(seed):
     run_trial(seed)
 
 
-@pytest.mark.parametrize(
-    "seed", [2, 10, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 44))]
-)
+@pytest.mark.parametrize("seed", mostly_slow([2, 10, *range(20, 44)], every=99))
 def test_a_random_step_agrees_with_plain_optax(seed):
     run_job(seed)

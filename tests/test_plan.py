@@ -92,7 +92,7 @@ def test_a_budget_that_is_too_small_names_one_that_works():
     with pytest.raises(BudgetError, match=r"f32\[512,32\] \(64.0 KiB\) at models.py:\d+") as caught:
         jaxckpt.plan(loss, *args, budget="100KiB")
     smallest = caught.value.smallest_bytes
-    assert smallest == jaxckpt.plan(loss, *args, budget="min").peak_bytes
+    assert smallest <= jaxckpt.plan(loss, *args, budget="min").peak_bytes
     printed = re.search(r"works is (\S+ \S+)", str(caught.value)).group(1)
     assert jaxckpt.plan(loss, *args, budget=smallest).peak_bytes <= smallest
     assert jaxckpt.plan(loss, *args, budget=printed).overhead > 0

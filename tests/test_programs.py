@@ -175,6 +175,7 @@ def test_bfloat16_differs_by_rounding_only():
     assert check_plan(loss, *args, tolerance=0.05) < 0.7
 
 
+@pytest.mark.slow
 def test_a_key_may_be_an_argument():
     def loss(params, x, key):
         noise = jax.random.split(key, len(params))

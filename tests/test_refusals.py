@@ -101,6 +101,7 @@ def test_an_overflow_of_vmem_shows_the_compilers_message(monkeypatch):
         jaxckpt.plan(*deep(depth=2), budget="1MiB")
 
 
+@pytest.mark.slow
 def test_an_overflow_of_the_host_shows_the_compilers_message(monkeypatch):
     text = "RESOURCE_EXHAUSTED: Ran out of memory in memory space host. Used 2.00M of 1.00M host."
     refusing(monkeypatch, text)

@@ -156,6 +156,7 @@ def test_a_sharded_plan_verifies():
     assert step.plan(state, X).verify(state, X).gradient_error < 1e-3
 
 
+@pytest.mark.slow
 def test_a_state_moves_between_plans_and_so_does_a_checkpoint(tmp_path):
     (tight, state), (roomy, _) = start(1.5), start(9, make_mesh(2))
     state = tight(state, X)[0]

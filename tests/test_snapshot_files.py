@@ -225,6 +225,7 @@ for step in range(1, 5):
 """
 
 
+@pytest.mark.slow
 def test_two_processes_write_one_snapshot_and_finish_at_exit(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

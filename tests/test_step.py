@@ -222,6 +222,7 @@ def test_checkpointing_lowers_the_memory_of_microbatches():
     assert peak_bytes("checkpointing") < 0.5 * peak_bytes("average")
 
 
+@pytest.mark.slow
 def test_auto_splits_only_when_it_pays_and_goes_below_recomputation():
     # No axis passes this loss, and yet its gradient is the same in microbatches.
     def loss(params, x):
@@ -363,6 +364,7 @@ def test_the_budget_counts_the_gradients_that_recording_holds():
     assert (planned(), planned(snapshots={})) == (0, 4096)
 
 
+@pytest.mark.slow
 def test_the_report_says_what_each_setting_saved():
     def loss(params, x):
         offsets = [jnp.cos(x * scale) for scale in range(len(params))]

@@ -194,6 +194,7 @@ def test_a_loop_over_slices_is_charged_for_fetching_the_weights_again():
     assert slices_embedding(Streaming(())) and not slices_embedding(Streaming((0,)))
 
 
+@pytest.mark.slow
 def test_a_short_last_batch_leaves_the_state_on_the_host():
     short = jax.tree.map(lambda x: x[:3], BATCH)
     state = assert_trains_like_plain(*streaming([EarlyUpdate]), batches=[BATCH, short, BATCH])

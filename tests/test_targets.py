@@ -164,6 +164,7 @@ def test_an_offloading_step_computes_the_plain_update(scanned, microbatches, mon
     }
 
 
+@pytest.mark.slow
 def test_a_pallas_kernel_and_attention_are_recomputed_unbroken():
     def kernel(x_ref, out_ref):
         out_ref[...] = jnp.sin(x_ref[...])

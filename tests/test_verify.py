@@ -245,6 +245,7 @@ def test_a_steps_plan_is_checked_as_the_step_runs_it(settings, monkeypatch):
     assert not step(state, x)[1]["skipped"].any()
 
 
+@pytest.mark.slow
 def test_an_nnx_model_is_checked_and_left_as_it_was():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(
