@@ -106,6 +106,13 @@ def normalizer_in(eqn: Any) -> str | None:
     )
 
 
+def tracking_varying_axes() -> contextlib.AbstractContextManager[Any]:
+    """As within a `shard_map` with `check_vma`. No release has a public way to enter that."""
+    from jax._src.config import _check_vma
+
+    return _check_vma(True)
+
+
 def is_threefry(dtype: Any) -> bool:
     """No release has a public way from a key's dtype to its generator."""
     return getattr(dtype, "_impl", None) is threefry_prng_impl

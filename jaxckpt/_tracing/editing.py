@@ -1,9 +1,12 @@
 """Replacing some nodes of a graph by what a function does."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from jaxckpt import _compat
+from jaxckpt._common.varying import varying
 from jaxckpt._ir.build import build_graph
 from jaxckpt._ir.derivative import trace_beside
 from jaxckpt._ir.equations import runs_once
@@ -65,7 +68,9 @@ def replaced_by(
             results = fun(dict(zip(inputs, args, strict=True)))
         return [results[value] for value in outputs]
 
-    jaxpr, _ = trace_beside(own[-1], flat, *(graph.avals[value] for value in inputs))
+    is_checked = any(varying(graph.avals[value]) for value in (*inputs, *made))
+    with _compat.tracking_varying_axes() if is_checked else contextlib.nullcontext():
+        jaxpr, _ = trace_beside(own[-1], flat, *(graph.avals[value] for value in inputs))
     part = build_graph(jaxpr, lambda each: each, tidy)
     # Its own values get new numbers, and its results take the old ones' places.
     numbers = dict(zip(part.inputs, inputs, strict=True))
