@@ -76,11 +76,7 @@ class PassCosts:
         made = {value for node in nodes for value in node.outputs}
         read = {v for node in nodes for v in node.inputs if v not in made and v not in formulas}
         self._known |= {value for value in read if graph.makers.get(value, -1) in self._span}
-        largest = max(
-            graph.total_size(node.outputs)
-            for node in nodes
-            if node.outputs[0] not in each.outputs or len(nodes) == 1
-        )
+        largest = max((graph.sizes[value] for value in made - set(each.outputs)), default=0)
         # The whole nodes that it waits for run again in its checkpoint.
         before = graph.nodes_for(read, self._made)
         self._made.update(each.outputs, *(graph.nodes[at].outputs for at in before))
