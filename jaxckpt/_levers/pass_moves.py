@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt._levers.slice_moves import is_quick, slice_sizes
+from jaxckpt._levers.slice_moves import WORTH_IT, is_quick, slice_sizes
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._model.graph_model import Enclosure, GraphModel
 from jaxckpt._model.pass_costs import PassCosts
-from jaxckpt._model.slice_costs import AxisCosts, useful_axes
+from jaxckpt._model.slice_costs import LEAD, TRAIL, AxisCosts, useful_axes
 from jaxckpt._search.chain import Moves
 from jaxckpt._search.lever import Recipe
 from jaxckpt._slicing.bodies import axes_of
-from jaxckpt._slicing.graph_axes import most_slices
+from jaxckpt._slicing.graph_axes import common_length
 from jaxckpt._slicing.passes import mappings_within, passes_of, path_in_passes
 from jaxckpt._slicing.paths import AxisId, axis_ids, path_of
 
@@ -26,9 +26,6 @@ _LEAST_SHARE = 1 / 8  # Of the graph's largest value.
 _ENOUGH_SLICES = 32  # A single loop of so many leaves little to gain,
 _NARROW = 1 / 4  # if what crosses its ends is no more than this share of the value.
 _MOST_STARTS, _MOST_ENDS = 2, 3
-_LEAD = 6  # A span may start so many cuts before its axis does,
-_TRAIL = 16  # and end so many nodes after it.
-_WORTH_IT = 0.9  # More slices must leave at most this share of the memory.
 
 
 def pass_moves(lever: Any, model: GraphModel) -> Iterator[Moves]:
@@ -49,8 +46,8 @@ def pass_moves(lever: Any, model: GraphModel) -> Iterator[Moves]:
         mappings, stop = path_in_passes(axes, axis)
         if stop <= single.stop:
             continue
-        starts = _narrowest(model, min(mappings), graph.makers[value], _MOST_STARTS, _LEAD)
-        last = min(stop, max(mappings) + _TRAIL)
+        starts = _narrowest(model, min(mappings), graph.makers[value], _MOST_STARTS, LEAD)
+        last = min(stop, max(mappings) + TRAIL)
         ends = _narrowest(model, single.stop + 1, last, _MOST_ENDS)
         for start in starts:
             for end in (end for end in ends if model.may_checkpoint(start, end)):
@@ -82,18 +79,12 @@ def _narrowest(model: GraphModel, first: int, last: int, most: int, lead: int = 
     )
 
 
-def _moves(
-    lever: Any,
-    model: GraphModel,
-    axis: AxisId,
-    start: int,
-    end: int,
-) -> Iterator[Moves]:
+def _moves(lever: Any, model: GraphModel, axis: AxisId, start: int, end: int) -> Iterator[Moves]:
     graph, span = model.graph, model.nodes(start, end)
     mappings = mappings_within(axes_of(graph), axis, span)
     if len(passes := passes_of(axes_of(graph), mappings, span)) < 2:
         return
-    length = math.gcd(*(most_slices(graph.nodes[at].eqn, m) for at, m in mappings.items()))
+    length = common_length(graph, mappings)
     costs, blocks = PassCosts(model, start, end, mappings, passes), math.gcd(length, model.devices)
 
     def recipe(size: int) -> Recipe:
@@ -105,7 +96,7 @@ def _moves(
         estimate, own_seconds = costs.estimate(size, length)
         if is_thrifty and not is_quick(own_seconds / len(passes), model.forward_pass(start, end)):
             break
-        if not estimates or estimate.peak < _WORTH_IT * estimates[-1].peak:
+        if not estimates or estimate.peak < WORTH_IT * estimates[-1].peak:
             estimates.append(estimate)
             recipes.append(functools.partial(recipe, size))
     if estimates:

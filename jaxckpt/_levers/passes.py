@@ -3,7 +3,6 @@ before. `_slicing/passes.py` finds them, and `pass_moves.py` says which the sear
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 
@@ -12,16 +11,16 @@ import jax
 from jaxckpt._ir.axes import AxisMapping, Partial
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.interpreter import Values, run_nodes
+from jaxckpt._levers.along_axis import AlongAxis
 from jaxckpt._levers.pass_moves import pass_moves
 from jaxckpt._levers.segment import Segment
-from jaxckpt._levers.slices import Slices
 from jaxckpt._model.costs import Profile
 from jaxckpt._model.graph_model import Enclosure, GraphModel
 from jaxckpt._search.chain import Moves, MoveTable
 from jaxckpt._search.lever import Remark
 from jaxckpt._slicing.bodies import axes_of
 from jaxckpt._slicing.early import with_known_results
-from jaxckpt._slicing.graph_axes import most_slices
+from jaxckpt._slicing.graph_axes import common_length
 from jaxckpt._slicing.loop import SliceLoop
 from jaxckpt._slicing.passes import Early, Pass, mappings_within, passes_of
 from jaxckpt._slicing.paths import AxisId
@@ -32,9 +31,7 @@ from jaxckpt._tracing.editing import leaving
 
 
 @dataclasses.dataclass(frozen=True)
-class Passes(Slices):
-    """It holds no recipe, and takes no gradient early."""
-
+class Passes(AlongAxis):
     activity = "slicing in several passes"
     stored_as = "Passes"
 
@@ -46,15 +43,17 @@ class Passes(Slices):
 
     def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
         """As with one pass, the axis is checked anew, and the fallback is a checkpoint."""
-        passes = [] if slice_context(graph).loops else self._passes(graph)
-        loops = [self._loop(graph, each.nodes, each.outputs) for each in passes]
+        mappings = {} if slice_context(graph).loops else self._mappings(graph)
+        passes = passes_of(axes_of(graph), mappings, self.span)
+        loop_of = functools.partial(self._loop, graph, mappings)
+        loops = [loop_of(each.nodes, each.outputs) for each in passes]
         if not (loops and all(loops)):
             return Segment(self.start, self.stop).run(graph, values, needs_barrier)
-        done = set(self._mappings(graph))
+        done = set(mappings)
         parts: Values = {}  # What one loop has taken for the outputs of two passes.
         for index, loop in enumerate(filter(None, loops)):
             if index + 1 < len(passes) and passes[index + 1].taken_early:
-                parts = self._early_parts(graph, values, *passes[index : index + 2])
+                parts = _early_parts(loop_of, values, *passes[index : index + 2])
             before = graph.nodes_for(loop.inputs, values)
             done.update(before)
             run = functools.partial(_outputs, loop, passes[index], parts)
@@ -64,47 +63,53 @@ class Passes(Slices):
     def _mappings(self, graph: Graph) -> Mapping[int, AxisMapping]:
         return mappings_within(axes_of(graph), AxisId(*self.axis), self.span)
 
-    def _passes(self, graph: Graph) -> list[Pass]:
-        return passes_of(axes_of(graph), self._mappings(graph), self.span)
-
-    def _loop(self, graph: Graph, nodes: list[int], outputs: list[int]) -> SliceLoop | None:
-        mappings = self._mappings(graph)
-        length = math.gcd(*(most_slices(graph.nodes[at].eqn, m) for at, m in mappings.items()))
+    def _loop(
+        self,
+        graph: Graph,
+        mappings: Mapping[int, AxisMapping],
+        nodes: list[int],
+        outputs: list[int],
+    ) -> SliceLoop | None:
+        length = common_length(graph, mappings)
         if not length or not (region := checked_region(axes_of(graph), mappings, nodes)):
             return None
         others = [at for at in self.span if at not in region.mappings]
-        region, window = (
-            dataclasses.replace(region, before=others),
-            self._first_slice(graph, length),
-        )
-        run = functools.partial(_run_nodes, nodes)
+        region = dataclasses.replace(region, before=others)
+        window, run = self._first_slice(graph, length), functools.partial(_run_nodes, nodes)
         return SliceLoop(graph, self.span, region, window, run, outputs)
 
-    def _early_parts(self, graph: Graph, values: Values, first: Pass, second: Pass) -> Values:
-        """One loop with no derivative, for the outputs of both passes. Their own loops are then
-        needed only for derivatives, and their forward halves are dead code."""
-        nodes, running = cast(Early, second.taken_early)
-        plain = [value for value in (*first.outputs, *second.outputs) if value not in running]
-        loop = self._loop(graph, nodes, [*plain, *(each.terms for each in running.values())])
-        if loop is None:
-            return {}
-        known = dict(values)
-        run_nodes(graph, graph.nodes_for(loop.inputs, known), known)
-
-        def one_slice(window: Window, pieces: list[Any]) -> list[Any]:
-            made = loop.one_slice(window, pieces)
-            pairs = zip(running.values(), made[len(plain) :], strict=True)
-            return [*made[: len(plain)], *(each.part(terms) for each, terms in pairs)]
-
-        args = [jax.lax.stop_gradient(known[value]) for value in loop.inputs]
-        states = [*loop.output_states[: len(plain)], *[Partial.SHIFTED_SUM] * len(running)]
-        merged = loop.over_slices(one_slice, args, states, loop.types([*plain, *running]))
-        finished = loop.finished(merged[: len(plain)])
-        return dict(zip([*plain, *running], [*finished, *merged[len(plain) :]], strict=True))
-
     def remarks(self, profile: Profile, place: Callable[[Node], str]) -> Iterator[Remark]:
+        passes = passes_of(axes_of(profile.graph), self._mappings(profile.graph), self.span)
         for heading, text in super().remarks(profile, place):
-            yield heading, f"{text}, in {len(self._passes(profile.graph))} passes"
+            yield heading, f"{text}, in {len(passes)} passes"
+
+
+def _early_parts(
+    loop_of: Callable[[list[int], list[int]], SliceLoop | None],
+    values: Values,
+    first: Pass,
+    second: Pass,
+) -> Values:
+    """One loop with no derivative, for the outputs of both passes. Their own loops are then
+    needed only for derivatives, and their forward halves are dead code."""
+    nodes, running = cast(Early, second.taken_early)
+    plain = [value for value in (*first.outputs, *second.outputs) if value not in running]
+    loop = loop_of(nodes, [*plain, *(each.terms for each in running.values())])
+    if loop is None:
+        return {}
+    graph, known = loop.graph, dict(values)
+    run_nodes(graph, graph.nodes_for(loop.inputs, known), known)
+
+    def one_slice(window: Window, pieces: list[Any]) -> list[Any]:
+        made = loop.one_slice(window, pieces)
+        pairs = zip(running.values(), made[len(plain) :], strict=True)
+        return [*made[: len(plain)], *(each.part(terms) for each, terms in pairs)]
+
+    args = [jax.lax.stop_gradient(known[value]) for value in loop.inputs]
+    states = [*loop.output_states[: len(plain)], *[Partial.SHIFTED_SUM] * len(running)]
+    merged = loop.over_slices(one_slice, args, states, loop.types([*plain, *running]))
+    finished = loop.finished(merged[: len(plain)])
+    return dict(zip([*plain, *running], [*finished, *merged[len(plain) :]], strict=True))
 
 
 def _outputs(loop: SliceLoop, own: Pass, parts: Values, values: Values) -> list[Any]:

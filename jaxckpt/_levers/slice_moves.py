@@ -15,7 +15,14 @@ import numpy as np
 
 from jaxckpt._model.estimate import Estimate, frontier
 from jaxckpt._model.graph_model import Enclosure, GraphModel
-from jaxckpt._model.slice_costs import AxisCosts, EnclosingLoop, NoSlices, SpanCosts, useful_axes
+from jaxckpt._model.slice_costs import (
+    AxisCosts,
+    EnclosingLoop,
+    NoSlices,
+    SpanCosts,
+    extra_slices,
+    useful_axes,
+)
 from jaxckpt._search.chain import Chain, MakeRecipe, Moves, MoveTable
 from jaxckpt._search.graph_search import allowed
 from jaxckpt._search.lever import Recipe
@@ -25,7 +32,7 @@ _MORE_COUNTS = (512, 1024, 2048, 4096)  # For a budget below "min".
 _LONGEST_FLAT = 16  # In cuts. Longer spans are sliced around recipes of their own.
 _LONG = 0.25  # Of the graph's time. An axis through so much of it is worth those recipes.
 _MOST_LONG = 2
-_WORTH_IT = 0.9  # More slices must leave at most this share of the memory.
+WORTH_IT = 0.9  # More slices must leave at most this share of the memory.
 _NEGLIGIBLE_SECONDS = 2e-3
 _PASSES = 3  # A gradient takes about three times its forward pass.
 # How many points to keep: of a chain within a loop, of those for one span, and of a span's loops.
@@ -190,10 +197,8 @@ class _LoopMaker:
         blocks, seconds_per_slice = math.gcd(length, model.devices), self._seconds_per_slice(costs)
         sizes = [blocks * size for size in slice_sizes(length // blocks, model.limits.is_thrifty)]
         for size in sizes[-1:] if only_thinnest else sizes:
-            further_slices, has_remainder = (length - 1) // size, length % size > 0
-            copied = at_ends if has_remainder or blocks > 1 else costs.transposed
-            # A remainder is a second copy of the code, which is counted as two more slices.
-            own_seconds = (further_slices + 2 * has_remainder) * seconds_per_slice
+            copied = at_ends if length % size or blocks > 1 else costs.transposed
+            own_seconds = extra_slices(size, length) * seconds_per_slice
             own_seconds += _PASSES * (at_ends + 2 * copied) / model.hardware.bytes_per_second
             if model.limits.is_thrifty and not is_quick(own_seconds, forward):
                 break
@@ -201,10 +206,10 @@ class _LoopMaker:
             padding = share * length / size - 1
             own_seconds += _PASSES * forward.seconds * padding
             # What every slice repeats, it repeats in each of its own recomputations too.
-            own_flops = 2 * further_slices * costs.per_slice.flops
+            own_flops = 2 * ((length - 1) // size) * costs.per_slice.flops
             loop = functools.partial(_Loop, start, end, axis, costs, own_seconds)
             peaks = share * shrinking + fixed + copied
-            for index in (peaks < _WORTH_IT * least_peaks).nonzero()[0].tolist():
+            for index in (peaks < WORTH_IT * least_peaks).nonzero()[0].tolist():
                 least_peaks[index], whole = peaks[index], wholes[index]
                 once = whole.plus(seconds=own_seconds, flops=own_flops)
                 once = once._replace(kept=kept, peak=peaks[index])

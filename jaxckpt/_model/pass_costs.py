@@ -9,7 +9,7 @@ from jaxckpt._ir.axes import AxisMapping
 from jaxckpt._ir.primitives import Fusion
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._model.graph_model import GraphModel
-from jaxckpt._model.slice_costs import per_slice
+from jaxckpt._model.slice_costs import extra_slices, per_slice
 from jaxckpt._slicing.bodies import axes_of
 from jaxckpt._slicing.passes import Pass
 
@@ -59,7 +59,7 @@ class PassCosts:
 
     def estimate(self, size: int, length: int) -> tuple[Estimate, float]:
         """For slices of `size`, with the part of its time that is the loops' own."""
-        further = (length - 1) // size + 2 * (length % size > 0)
+        further = extra_slices(size, length)
         most = max(needs.shrinking * size / length + needs.whole for needs in self._needs)
         own_seconds = further * self._per_slice.seconds
         estimate = self._repeated.plus(

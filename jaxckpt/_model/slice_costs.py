@@ -26,8 +26,8 @@ from jaxckpt._slicing.paths import AxisId, axis_ids, path_of
 from jaxckpt._slicing.regions import SliceRegion, checked_region
 from jaxckpt._targets.hardware import Hardware
 
-_LEAD = 6  # A span may start this many cuts before its axis does, and make its operands again.
-_TRAIL = 16  # And end this many nodes after it, with a weighted sum of means, say.
+LEAD = 6  # A span may start this many cuts before its axis does, and make its operands again.
+TRAIL = 16  # And end this many nodes after it, with a weighted sum of means, say.
 _LEAST_SHARE = 1 / 64  # Of the graph's largest value. An axis through smaller ones is no help.
 _SMALL_BYTES = 1024  # A whole value of up to this size is not worth counting.
 _PASSES_IN_GRADIENT = 3  # A node runs once forwards, and its derivative takes about twice that.
@@ -257,6 +257,12 @@ class AxisCosts:
         self._summed_matrices = matrices.cumsum(-1)
 
 
+def extra_slices(size: int, length: int) -> int:
+    """How often a loop spends what each slice does, beyond once. A remainder is a second copy of
+    the code, which is counted as two more."""
+    return (length - 1) // size + 2 * (length % size > 0)
+
+
 def per_slice(
     profile: Profile, mappings: Mapping[int, AxisMapping], at: int, hardware: Hardware
 ) -> Estimate:
@@ -304,8 +310,8 @@ def _useful_axes(model: GraphModel) -> list[AxisCosts]:
         mappings, stop = path_of(axes, axis)
         opening = int(cuts.searchsorted(min(mappings), "right")) - 1
         last_before_stop = int(cuts.searchsorted(stop, "right")) - 1
-        first = max(opening - _LEAD, 0)
-        last = min(last_before_stop, int(cuts.searchsorted(max(mappings) + _TRAIL)))
+        first = max(opening - LEAD, 0)
+        last = min(last_before_stop, int(cuts.searchsorted(max(mappings) + TRAIL)))
         passed = [at for at in mappings if at < cuts[last]]
         # What one operation makes and the next sums up, the compiler fuses by itself.
         is_long = len(passed) > 2 or any(profile.costs[at].residual_bytes for at in passed)

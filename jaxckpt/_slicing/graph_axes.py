@@ -163,6 +163,11 @@ def most_slices(eqn: JaxprEqn, mapping: AxisMapping) -> int:
     return all(sizes) * math.gcd(*sizes, mapping.inside.length if mapping.inside else 0)
 
 
+def common_length(graph: Graph, mappings: Mapping[int, AxisMapping]) -> int:
+    """Into how many slices all of these nodes can be cut at most."""
+    return math.gcd(*(most_slices(graph.nodes[at].eqn, each) for at, each in mappings.items()))
+
+
 def _by_rule(node: Node) -> list[AxisMapping]:
     """The registry's mappings for `node` that can be cut into at least two slices."""
     eqn, rule = node.eqn, node.primitive.axis_rule

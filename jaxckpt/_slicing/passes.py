@@ -13,7 +13,7 @@ from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._ir.axes import AxisMapping
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._slicing.graph_axes import GraphAxes, can_read, most_slices
-from jaxckpt._slicing.paths import AxisId, AxisPath, follow_backward, path_of
+from jaxckpt._slicing.paths import AxisId, AxisPath, follow_backward, once_per_axis, path_of
 from jaxckpt._slicing.shifted_sums import ShiftedSum, shifted_sum
 
 _MOST_REPEATS = 4  # A path ends where its first slices would be made more often than this.
@@ -67,23 +67,12 @@ class _Levels:
             self.first[value] = level + (mapping is not None and value not in self.dims)
 
 
+@once_per_axis
 def path_in_passes(axes: GraphAxes, axis: AxisId) -> AxisPath:
     """`path_of`, and on from where it ends, if a total was all that stood in its way."""
-    known = axes.graph.cached(_known_paths)
-    if axis not in known:
-        known[axis] = _longer_path(axes, axis)
-    return known[axis]
-
-
-def _known_paths(graph: Graph) -> dict[AxisId, AxisPath]:
-    return {}
-
-
-def _longer_path(axes: GraphAxes, axis: AxisId) -> AxisPath:
     graph, path = axes.graph, path_of(axes, axis)
     mappings, levels, repeats = dict(path.mappings), _Levels(), dict[int, int]()
     length = largest = 0
-    at = path.stop
     last_read = -1  # Of any slice.
     for at in range(min(mappings, default=path.stop), len(graph.nodes)):
         node, mapping = graph.nodes[at], mappings.get(at)
@@ -112,11 +101,9 @@ def _longer_path(axes: GraphAxes, axis: AxisId) -> AxisPath:
             last_read = max(last_read, graph.last_use.get(value, -1))
     else:
         at = len(graph.nodes)
-    return (
-        follow_backward(axes, AxisPath(dict(sorted(mappings.items())), at))
-        if at > path.stop
-        else path
-    )
+    if at <= path.stop:
+        return path
+    return follow_backward(axes, AxisPath(dict(sorted(mappings.items())), at))
 
 
 def _like(axes: GraphAxes, node: Node, length: int) -> AxisMapping | None:
@@ -168,11 +155,8 @@ def passes_of(axes: GraphAxes, mappings: Mapping[int, AxisMapping], span: range)
 
 
 def _early(graph: Graph, levels: _Levels, before: Pass, after: Pass) -> Early | None:
-    level, running, wanted = (
-        max(levels.of_node[at] for at in before.nodes),
-        {},
-        list(before.outputs),
-    )
+    level = max(levels.of_node[at] for at in before.nodes)
+    running, wanted = {}, list(before.outputs)
     for value in after.outputs:
         if levels.of_node[graph.makers[value]] > level:
             if value in levels.dims or (found := shifted_sum(graph, value, levels.dims)) is None:
@@ -217,15 +201,12 @@ class _Schedule:
         nodes, differentiated = ([set[int]() for _ in range(count)] for _ in range(2))
         outputs: list[list[int]] = [[] for _ in range(count)]
         for value in sorted(self._wanted, key=lambda value: len(self._choices(value))):
-            needed, has_derivative = (
-                self._levels.ancestors(self._graph, value),
-                self._has_derivative(value),
-            )
+            needed = self._levels.ancestors(self._graph, value)
+            has_derivative = self._has_derivative(value)
+            more = (_WITH_DERIVATIVE - 1) * has_derivative
             costs = {
                 index: self._size(needed - nodes[index])
-                + has_derivative
-                * (_WITH_DERIVATIVE - 1)
-                * self._size(needed - differentiated[index])
+                + more * self._size(needed - differentiated[index])
                 for index in self._choices(value)
             }
             index = min(costs, key=costs.__getitem__)

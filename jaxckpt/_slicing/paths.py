@@ -4,8 +4,9 @@ A path is a guess at how far an axis reaches. `regions.py` then checks it node b
 guess costs memory and never a result.
 """
 
+import functools
 import heapq
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxckpt._common.dtypes import is_inexact
@@ -48,23 +49,34 @@ def axis_ids(axes: GraphAxes) -> Iterator[AxisId]:
                 yield AxisId(at, index)
 
 
+def once_per_axis(
+    follow: Callable[[GraphAxes, AxisId], AxisPath],
+) -> Callable[[GraphAxes, AxisId], AxisPath]:
+    """Keeps each path with its graph."""
+
+    def known_paths(graph: Graph) -> dict[AxisId, AxisPath]:
+        return {}
+
+    @functools.wraps(follow)
+    def path(axes: GraphAxes, axis: AxisId) -> AxisPath:
+        known = axes.graph.cached(known_paths)
+        if axis not in known:
+            known[axis] = follow(axes, axis)
+        return known[axis]
+
+    return path
+
+
+@once_per_axis
 def path_of(axes: GraphAxes, axis: AxisId) -> AxisPath:
     """The path is empty if the graph has no such axis, as one that only looks alike may not."""
-    known = axes.graph.cached(_known_paths)
-    if axis not in known:
-        node = axes.graph.nodes[axis.node]
-        known[axis] = AxisPath({}, axis.node)
-        if axis.mapping < len(axes.mappings(node)):
-            mapping = axes.mappings(node)[axis.mapping]
-            states = dict(zip(node.outputs, mapping.outputs, strict=True))
-            length = _length_after_merge(axes, node, mapping) or 1
-            forward = follow_forward(axes, states, {axis.node: mapping}, length)
-            known[axis] = follow_backward(axes, forward, length)
-    return known[axis]
-
-
-def _known_paths(graph: Graph) -> dict[AxisId, AxisPath]:
-    return {}
+    node = axes.graph.nodes[axis.node]
+    if axis.mapping >= len(axes.mappings(node)):
+        return AxisPath({}, axis.node)
+    mapping = axes.mappings(node)[axis.mapping]
+    states = dict(zip(node.outputs, mapping.outputs, strict=True))
+    length = _length_after_merge(axes, node, mapping) or 1
+    return follow_backward(axes, follow_forward(axes, states, {axis.node: mapping}, length), length)
 
 
 def _length_after_merge(axes: GraphAxes, node: Node, mapping: AxisMapping) -> int:

@@ -50,11 +50,8 @@ def _offsets(graph: Graph, node: Node, dim: int) -> list[int] | None:
     """If `node` only moves its arrays along `dim`: where each begins in the result."""
     params, arrays = node.params, [graph.avals[value] for value in (*node.inputs, *node.outputs)]
     if node.name == "slice" and arrays[0].shape[dim] != arrays[1].shape[dim]:
-        return (
-            [-params["start_indices"][dim]]
-            if (params["strides"] or [1] * (dim + 1))[dim] == 1
-            else None
-        )
+        skips = params["strides"] and params["strides"][dim] != 1
+        return None if skips else [-params["start_indices"][dim]]
     if node.name == "concatenate" and params["dimension"] == dim:
         return list(itertools.accumulate((x.shape[dim] for x in arrays[:-2]), initial=0))
     if node.name == "pad":
@@ -86,11 +83,7 @@ class _Pieces:
 
     def _links(self, at: int) -> list[tuple[int, int, int]]:
         """Pairs of values along the axis, and where the first begins in the second."""
-        node, mapping = self._graph.nodes[at], self._mappings[at]
-        states = zip(
-            (*node.inputs, *node.outputs), (*mapping.inputs, *mapping.outputs), strict=True
-        )
-        values = [value for value, state in states if isinstance(state, int)]
+        values = self._on_axis(at)
         offsets = self._moves(at) or [0] * (len(values) - 1)
         return [(value, values[-1], offset) for value, offset in zip(values, offsets, strict=False)]
 
@@ -120,7 +113,7 @@ class _Pieces:
                 }
             if max(map(len, cuts.values())) > _MOST_PIECES + 1:
                 return False
-        is_whole = all(len(cuts[self._along(at)]) == 2 for at in self._borders)
+        is_whole = all(len(cuts[self._on_axis(at)[-1]]) == 2 for at in self._borders)
         return is_whole and all(map(self._length, cuts))
 
     def _cuts_a_weight(self) -> bool:
@@ -184,19 +177,17 @@ class _Pieces:
                 )
         return made
 
-    def _along(self, at: int) -> int:
-        """The last of a node's values that has the axis."""
+    def _on_axis(self, at: int) -> list[int]:
+        """Those of a node's operands and results that have the axis."""
         node, mapping = self._graph.nodes[at], self._mappings[at]
-        states = zip(
-            (*node.inputs, *node.outputs), (*mapping.inputs, *mapping.outputs), strict=True
-        )
-        return [value for value, state in states if isinstance(state, int)][-1]
+        values, states = (*node.inputs, *node.outputs), (*mapping.inputs, *mapping.outputs)
+        return [v for v, state in zip(values, states, strict=True) if isinstance(state, int)]
 
     def _axis_length(self, at: int) -> int:
-        return self._length(self._along(at))
+        return self._length(self._on_axis(at)[-1])
 
     def _ranges(self, at: int) -> list[tuple[int, int]]:
-        return list(itertools.pairwise(sorted(self._cuts[self._along(at)])))
+        return list(itertools.pairwise(sorted(self._cuts[self._on_axis(at)[-1]])))
 
 
 def _special(graph: Graph, node: Node, value: int, dim: int) -> AxisMapping | None:

@@ -28,10 +28,8 @@ def open_softmaxes(graph: Graph, tidy: Tidy) -> Graph:
     for source, dim in sources.values():
         ways[source].add(dim)
     for node, dim in found.items():
-        shape = graph.avals[node.inputs[0]].shape
-        has_few_rows = (
-            elements(graph, node.inputs[0]) < _FEW_ROWS * shape[dim] >= _FEW_ROWS * _LONG_ROW
-        )
+        row = graph.avals[node.inputs[0]].shape[dim]
+        has_few_rows = row >= _LONG_ROW and elements(graph, node.inputs[0]) < _FEW_ROWS * row
         if has_few_rows or len(ways[sources[node][0]]) > 1:
             stuck.add((node.eqn, node.outputs))
 

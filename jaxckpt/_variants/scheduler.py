@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from jaxckpt._levers.slices import Slices
+from jaxckpt._levers.along_axis import AlongAxis
 from jaxckpt._search.lever import Recipe, uses
 from jaxckpt._search.variant import Program, Stage, Variant
 
@@ -29,7 +29,7 @@ class LeanSchedule(Variant[Program]):
         )
 
     def suits(self, recipe: Recipe) -> bool:
-        return bool(recipe) and not uses(recipe, Slices)  # In slices it needs more too.
+        return bool(recipe) and not uses(recipe, AlongAxis)  # In slices it needs more too.
 
     @property
     def compiler_options(self) -> Mapping[str, Any]:

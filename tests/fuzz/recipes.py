@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 from dataclasses import replace
 from unittest import mock
 
@@ -13,7 +12,7 @@ from jaxckpt._levers import Call, Passes, ScanRuns, Segment, Slices
 from jaxckpt._levers.scan import Run
 from jaxckpt._slicing.bodies import axes_of
 from jaxckpt._slicing.early import EarlyGradient, may_go_early
-from jaxckpt._slicing.graph_axes import most_slices
+from jaxckpt._slicing.graph_axes import common_length
 from jaxckpt._slicing.loop import SliceLoop
 from jaxckpt._slicing.passes import mappings_within, passes_of, path_in_passes
 from jaxckpt._slicing.paths import axis_ids, path_of
@@ -73,14 +72,12 @@ def _passes(rng, graph):
         stop = path_in_passes(axes, axis).stop
         span = range(rng.randint(0, axis.node), stop - rng.choice([0, 0, 0, 1, 3]))
         mappings = mappings_within(axes, axis, span)
-        lengths = [most_slices(graph.nodes[at].eqn, m) for at, m in mappings.items()]
+        length = common_length(graph, mappings)
         passes = passes_of(axes, mappings, span)
         # A total and a slice that one operation makes need passes of their own.
         is_whole = all(checked_region(axes, mappings, each.nodes) for each in passes)
-        if len(passes) > 1 and is_whole and math.gcd(*lengths) > 1:
-            found.append(
-                Passes(**vars(_sized(rng, span.start, span.stop, axis, math.gcd(*lengths))))
-            )
+        if len(passes) > 1 and is_whole and length > 1:
+            found.append(_sized(rng, span.start, span.stop, axis, length, Passes))
     return tuple(rng.sample(found, min(len(found), 1)))
 
 
@@ -95,10 +92,10 @@ def _has_gradient(graph, value):
     return any(reached[given] for given in graph.inputs)
 
 
-def _sized(rng, start, stop, axis, length):
+def _sized(rng, start, stop, axis, length, lever=Slices):
     size, blocks = rng.randint(1, max(length // 2, 1)), rng.choice([1, 1, 2])
     ordered, fenced = rng.random() < 0.5, rng.random() < 0.5
-    return Slices(start, stop, axis, length, size, blocks, ordered, fenced)
+    return lever(start, stop, axis, length, size, blocks, ordered, fenced)
 
 
 def _segments(rng, graph, start, stop, depth=0):

@@ -1,0 +1,89 @@
+"""What the levers of slices and of passes share: an axis, its slices, and their report."""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+
+from jaxckpt._common.shardings import explicit_devices
+from jaxckpt._ir.axes import AxisMapping
+from jaxckpt._ir.graph import Graph, Node, type_text
+from jaxckpt._ir.interpreter import Values, run_nodes
+from jaxckpt._levers.ordering import fenced, gradients_together
+from jaxckpt._model.costs import Profile
+from jaxckpt._search.lever import Fate, Remark, SpanLever
+from jaxckpt._slicing.loop import SliceLoop
+from jaxckpt._slicing.window import Window
+
+
+@dataclasses.dataclass(frozen=True)
+class AlongAxis(SpanLever):
+    axis: tuple[int, int]  # Its `AxisId`.
+    length: int
+    size: int  # Of a slice. A last one may be smaller.
+    blocks: int = 1  # Each slice takes an equal share of this many parts, which devices may hold.
+    ordered: bool = False  # As a segment is.
+    fenced: bool = False  # The compiler is kept from allocating its results ahead of time.
+
+    @abc.abstractmethod
+    def _mappings(self, graph: Graph) -> Mapping[int, AxisMapping]:
+        """For each node of its span that the axis passes."""
+
+    def _first_slice(self, graph: Graph, length: int) -> Window:
+        """On an axis of another length, as a smaller microbatch has, it is no larger than the one
+        that was planned."""
+        length = length if length % self.length else self.length
+        blocks = math.gcd(length, math.lcm(self.blocks, explicit_devices(graph.avals)))
+        size = max(min(self.size, length) // blocks, 1)
+        return Window(start=0, size=size, length=length // blocks, blocks=blocks)
+
+    def _run_in_checkpoint(
+        self,
+        loop: SliceLoop,
+        values: Values,
+        before: list[int],
+        leaving: list[int],
+        run_loop: Callable[[Values], list[Any]],
+    ) -> None:
+        """Run the loop and the nodes `before` it, keeping only what they read: not its slices, nor
+        what those nodes make. Of that, the `leaving` values are read later."""
+        graph = loop.graph
+        made = {value for at in before for value in graph.nodes[at].outputs}
+        read = [*(value for at in before for value in graph.nodes[at].inputs), *loop.inputs]
+        inputs = [v for v in dict.fromkeys(read) if v not in made and v not in loop.axes.formulas]
+        kept = [value for value in leaving if value not in graph.constants]
+
+        def whole(*args: Any) -> list[Any]:
+            local = values | dict(zip(inputs, args, strict=True))
+            run_nodes(graph, before, local)
+            return [*(local[value] for value in kept), *run_loop(local)]
+
+        args = [values[value] for value in inputs]
+        args = gradients_together(graph, inputs, args) if self.ordered else args
+        run, outputs = functools.partial(jax.checkpoint(whole), *args), [*kept, *loop.outputs]
+        results = fenced(run, loop.types(outputs)) if self.fenced else run()
+        values.update(zip(outputs, results, strict=True))
+
+    def remarks(self, profile: Profile, place: Callable[[Node], str]) -> Iterator[Remark]:
+        """The loop is known by the largest value that it never makes whole."""
+        graph, dims = profile.graph, self._sliced_values(profile.graph)
+        largest = max(dims, key=graph.sizes.__getitem__)
+        count, maker = math.ceil(self.length / self.size), graph.nodes[graph.makers[largest]]
+        what = f"axis {dims[largest]} of {type_text(graph.avals[largest])}"
+        yield "slices", f"{count} along {what}, at {place(maker)}"
+
+    def fates(self, profile: Profile) -> Mapping[int, Fate]:
+        return dict.fromkeys(self._sliced_values(profile.graph), Fate.SLICED)
+
+    def _sliced_values(self, graph: Graph) -> dict[int, int]:
+        """The values that the loop makes a slice at a time, with the dimension that it slices."""
+        return {
+            value: dim
+            for at, mapping in self._mappings(graph).items()
+            for value, dim in zip(graph.nodes[at].outputs, mapping.outputs, strict=True)
+            if isinstance(dim, int)
+        }
