@@ -203,6 +203,9 @@ def _on_rows(node: Node, operands: Sequence[Any], window: Window) -> Any:
     unpromised = {"unique_indices": False, "indices_are_sorted": False}
     if updates:
         kept = here & ((nearest == indices) | (node.params["mode"] == modes.CLIP))
+        # With one index, XLA would merge its read of `part` with a dynamic slice, and lose the
+        # bounds of that (github.com/openxla/xla/issues/49121).
+        part = jax.lax.optimization_barrier(part) if indices.size == 1 else part
         dropping = node.with_params(mode=modes.FILL_OR_DROP, **unpromised)
         return dropping.bind([part, jnp.where(kept, local, len(part)), *updates])[0]
     # An index that is out of bounds stays so, in the part at that end.
