@@ -142,6 +142,32 @@ def keras_convnext(depth=6, rows=16):
     return loss, [variable.value for variable in model.trainable_variables], normal(rows, 32, 32, 3)
 
 
+def diffrax_ode(depth=2, rows=256):
+    import diffrax
+    import equinox as eqx
+
+    field = eqx.nn.MLP(32, 32, 128, depth, jax.nn.softplus, key=jax.random.key(0))
+    params, static = eqx.partition(field, eqx.is_inexact_array)
+
+    def solve(field, start):
+        return diffrax.diffeqsolve(
+            diffrax.ODETerm(lambda t, y, _: field(y)),
+            diffrax.Tsit5(),
+            t0=0.0,
+            t1=1.0,
+            dt0=None,
+            y0=start,
+            saveat=diffrax.SaveAt(ts=jnp.linspace(0, 1, 10)),
+            stepsize_controller=diffrax.PIDController(rtol=1e-3, atol=1e-6),
+        ).ys
+
+    def loss(params, paths):
+        solved = jax.vmap(solve, (None, 0))(eqx.combine(params, static), paths[:, 0])
+        return ((solved - paths) ** 2).mean()
+
+    return loss, params, normal(rows, 10, 32)
+
+
 MODELS = {
     build.__name__: build
     for build in (
@@ -151,5 +177,6 @@ MODELS = {
         equinox_transformer,
         haiku_resnet,
         keras_convnext,
+        diffrax_ode,
     )
 }

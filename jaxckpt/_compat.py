@@ -1,8 +1,9 @@
 """Every difference between the JAX releases that jaxckpt runs on."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -136,6 +137,23 @@ def is_under_vmap() -> bool:
     while trace is not None and not isinstance(trace, BatchTrace):
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
+
+
+@functools.cache
+def on_vmap_of_jit(note: Callable[..., None]) -> None:
+    """From now on, `note(batched, jaxpr, in_axes, out_axes)` hears of each jitted function that
+    `vmap` batches along an unsharded axis. No release has a public hook, or keeps a record."""
+    from jax._src.interpreters import batching
+
+    original = batching.batch_jaxpr2
+
+    def batch_and_note(jaxpr: Any, axis: Any, in_axes: Any) -> Any:
+        batched, out_axes = original(jaxpr, axis, in_axes)
+        if axis.spmd_name is None and axis.explicit_mesh_axis is None:
+            note(batched, jaxpr, tuple(in_axes), tuple(out_axes))
+        return batched, out_axes
+
+    vars(batching)["batch_jaxpr2"] = batch_and_note
 
 
 def has_tpu_chips() -> bool:

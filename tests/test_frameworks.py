@@ -2,9 +2,11 @@ import jax
 import pytest
 
 import jaxckpt
-from benchmarks.frameworks import MODELS, haiku_resnet, normal
+from benchmarks.frameworks import MODELS, diffrax_ode, haiku_resnet, normal
 from benchmarks.measure import compile_gradient, error, temporaries
 from tests.models import gradient
+
+BUILDERS = [build for build in MODELS.values() if build is not diffrax_ode]  # See test_vmapped.py.
 
 
 def haiku_blocks(depth, rows):
@@ -34,7 +36,7 @@ def planned_and_plain_temporaries(loss, *args):
 
 @pytest.mark.parametrize(
     "build",
-    [haiku_blocks if build is haiku_resnet else build for build in MODELS.values()],
+    [haiku_blocks if build is haiku_resnet else build for build in BUILDERS],
     ids=lambda build: build.__name__,
 )
 @pytest.mark.slow

@@ -11,18 +11,24 @@ from jaxckpt import _compat
 from jaxckpt._ir.control_flow import Jit, control_flow
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.source import is_user_file
+from jaxckpt._ir.vmapped import one_row
 
 
 def build_graph(
-    jaxpr: Any, tidy: Callable[[Graph], Graph], tidy_bodies: Callable[[Graph], Graph] | None = None
+    jaxpr: Any,
+    tidy: Callable[[Graph], Graph],
+    tidy_bodies: Callable[[Graph], Graph] | None = None,
+    *,
+    inlines_vmapped: bool = False,
 ) -> Graph:
-    """The graph of `jaxpr`, with `tidy` applied to it, and by default to each body too."""
-    return tidy(_Builder(tidy_bodies or tidy).build(jaxpr))
+    """The graph of `jaxpr`, with `tidy` applied to it, and by default to each body too. By default
+    a call of `vmapped.py` stays one node, with no bodies."""
+    return tidy(_Builder(tidy_bodies or tidy, inlines_vmapped).build(jaxpr))
 
 
 class _Builder:
-    def __init__(self, tidy: Callable[[Graph], Graph]) -> None:
-        self.tidy = tidy
+    def __init__(self, tidy: Callable[[Graph], Graph], inlines_vmapped: bool) -> None:
+        self.tidy, self.inlines_vmapped = tidy, inlines_vmapped
         self.avals: list[Any] = []
         self.nodes: list[Node] = []
         self.constants: dict[int, Any] = {}
@@ -33,6 +39,9 @@ class _Builder:
         inputs = tuple(self.value(var.aval) for var in jaxpr.invars)
         outputs = self.inline(closed, inputs, None)
         return Graph(self.avals, inputs, self.constants, self.nodes, outputs)
+
+    def body(self, closed: Any) -> Graph:
+        return build_graph(closed, self.tidy, inlines_vmapped=self.inlines_vmapped)
 
     def value(self, aval: Any) -> int:
         self.avals.append(aval)
@@ -69,11 +78,12 @@ class _Builder:
                 traceback = (source if own_lines else call).traceback
                 source = SourceInfo(traceback, call.name_stack + source.name_stack)
             inputs, flow = read(eqn.invars), control_flow(eqn)
-            if isinstance(flow, Jit) and flow.is_bare:
+            is_bare = isinstance(flow, Jit) and flow.is_bare
+            if is_bare and (self.inlines_vmapped or one_row(eqn) is None):
                 outputs = self.inline(flow.jaxprs[0], inputs, source)
             else:
                 outputs = tuple(self.value(var.aval) for var in eqn.outvars)
-                bodies = tuple(build_graph(body, self.tidy) for body in flow.jaxprs)
+                bodies = () if is_bare else tuple(map(self.body, flow.jaxprs))
                 self.nodes.append(Node(eqn, inputs, outputs, source, bodies))
             values.update(zip(eqn.outvars, outputs, strict=True))
         return read(jaxpr.outvars)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxckpt._ir.control_flow import Body
 from jaxckpt._ir.graph import Node
+from jaxckpt._ir.vmapped import OneRow, one_row
 
 T = TypeVar("T")
 
@@ -126,10 +127,26 @@ class ByPlatform(Held):
         return jax.lax.platform_dependent(*operands[1:], **by_name)
 
 
+class Vmapped(Held):
+    """A call of `vmapped.py`. It needs no other programs, since its own runs on any rows."""
+
+    def __init__(self, row: OneRow) -> None:
+        self.row = row
+
+    @property
+    def jaxprs(self) -> list[Any]:
+        return []
+
+    def rebuild(self, functions: Sequence[Body], operands: Sequence[Any]) -> Sequence[Any]:
+        return jax.vmap(self.row.function, self.row.inputs, list(self.row.outputs))(*operands)
+
+
 HELD: dict[str, type[Held]] = {"while": While, "custom_linear_solve": LinearSolve}
 
 
 def held_by(node: Node) -> Held | None:
     if node.name == "cond" and node.params.get("branches_platforms") is not None:
         return ByPlatform(node)
+    if not node.bodies and (row := one_row(node.eqn)) is not None:
+        return Vmapped(row)
     return HELD[node.name](node) if node.name in HELD else None

@@ -10,7 +10,7 @@ import enum
 class GraphVersion(enum.Enum):
     CURRENT = enum.auto()
     # Casts stay after a gather (see `_sync/gather.py`). Of the rewrites in `_tracing`, it has only
-    # that of `heads.py`.
+    # that of `heads.py`. The calls of `vmapped.py` are inlined like any other.
     FORMAT_2 = enum.auto()
     FORMAT_1 = enum.auto()  # Nor does anything move before a head: see `_tracing/heads.py`.
     # For `z @ z.T`, the first files of format 2 have the fingerprint of a wrong graph, in which

@@ -9,6 +9,7 @@ from jaxckpt._ir.control_flow import Scan
 from jaxckpt._ir.custom import CUSTOM_DERIVATIVES
 from jaxckpt._ir.graph import Graph, Node, type_text
 from jaxckpt._ir.source import line_of
+from jaxckpt._ir.vmapped import one_row
 from jaxckpt._ir.without_rules import REASONS
 from jaxckpt._model.costs import Profile
 from jaxckpt._report.text import printable
@@ -117,6 +118,11 @@ def _reason(node: Node, reads_total: bool) -> str:
         return "its function or its rule mixes positions, or cannot be read"
     if isinstance(node.flow, Scan) or node.name == "while":
         return "its trips depend on each other, and its body mixes the other axes"
+    if one_row(node.eqn) is not None:
+        return (
+            "only the axis of its vmap can pass, and only if no result, random generator or "
+            "custom_vjp is shared by its rows"
+        )
     if node.name in REASONS:
         return REASONS[node.name]
     is_known = node.primitive.axis_rule is not None or bool(node.bodies)

@@ -14,11 +14,12 @@ from jaxckpt._ir.axes import AxisMapping, Partial, SliceState
 from jaxckpt._ir.build import build_graph
 from jaxckpt._ir.control_flow import Checkpoint, Cond, ControlFlow, Scan
 from jaxckpt._ir.graph import Graph, Node
-from jaxckpt._ir.held import ByPlatform, LinearSolve, While, held_by
+from jaxckpt._ir.held import ByPlatform, LinearSolve, Vmapped, While, held_by
 from jaxckpt._ir.tidy import drop_unused
 from jaxckpt._slicing.combining import has_own_type
-from jaxckpt._slicing.graph_axes import Dims, GraphAxes, most_slices
+from jaxckpt._slicing.graph_axes import Dims, GraphAxes, can_read, most_slices
 from jaxckpt._slicing.regions import SliceRegion, body_region, scales_by_data
+from jaxckpt._slicing.rows import are_rows_apart
 
 
 class BodyMapping(NamedTuple):
@@ -242,6 +243,16 @@ class _Solve(_Held):
         return AxisMapping(states, vector, BodyMappings(tuple(bodies)))
 
 
+class _Rows(_Held):
+    """Only the axis of the `vmap` passes."""
+
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        row = self.held.row
+        results = tuple(Partial.COPY if dim is None else dim for dim in row.outputs)
+        mapping = AxisMapping(row.inputs, results, BodyMappings(()))
+        return mapping if can_read(mapping, dims) else None
+
+
 class _Custom(_OneBody):
     """The axis must pass through the function and through its rule, which may mix on its own."""
 
@@ -302,10 +313,11 @@ _BY_HELD: dict[type, type[_OneBody]] = {
     ByPlatform: _Platforms,
     While: _Iterations,
     LinearSolve: _Solve,
+    Vmapped: _Rows,
 }
 
 
-def _open_bodies(node: Node, in_rule: bool) -> _OneBody | None:
+def _open_bodies(graph: Graph, node: Node, in_rule: bool) -> _OneBody | None:
     """None if `node` holds no program that an axis could pass through."""
     if _compat.has_effects(node.eqn.effects) or not node.flow.trips:
         return None
@@ -315,6 +327,8 @@ def _open_bodies(node: Node, in_rule: bool) -> _OneBody | None:
         # A rule that is told which tangents are zero is another program for each set of them.
         return None if node.params["symbolic_zeros"] else _Custom(node, in_rule)
     if (held := held_by(node)) is not None:
+        if isinstance(held, Vmapped) and not are_rows_apart(graph, node, held.row):
+            return None
         return _BY_HELD[type(held)](node, in_rule)
     kind = _BY_CONTROL_FLOW.get(type(node.flow))
     return kind(node, in_rule) if kind and node.bodies else None

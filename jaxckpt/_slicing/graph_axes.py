@@ -42,7 +42,10 @@ class GraphAxes:
     """Get one with `bodies.axes_of`. `in_rule` marks the graph of a custom derivative's rule."""
 
     def __init__(
-        self, graph: Graph, open_bodies: Callable[[Node, bool], BodyAxes | None], in_rule: bool
+        self,
+        graph: Graph,
+        open_bodies: Callable[[Graph, Node, bool], BodyAxes | None],
+        in_rule: bool,
     ) -> None:
         self.graph, self.in_rule, self._open_bodies = graph, in_rule, open_bodies
         # By equation, since a node's copy within a slice has the same answers.
@@ -115,7 +118,7 @@ class GraphAxes:
 
     def _body_axes(self, node: Node) -> BodyAxes | None:
         if node.eqn not in self._bodies:
-            self._bodies[node.eqn] = self._open_bodies(node, self.in_rule)
+            self._bodies[node.eqn] = self._open_bodies(self.graph, node, self.in_rule)
         return self._bodies[node.eqn]
 
     def _tolerating(self, node: Node) -> contextlib.AbstractContextManager[None]:

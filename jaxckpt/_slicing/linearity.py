@@ -50,7 +50,7 @@ def linearity(eqn: JaxprEqn) -> Linearity:
     if runs_once(eqn) or not all(map(_is_known, equations(eqn))):
         return Linearity(in_parts=False, at_any_scale=False)
     eqns = list(with_rules(eqn))
-    in_parts = not any(map(_distorts_cotangents, eqns))
+    in_parts = not any(map(distorts_cotangents, eqns))
     variables: list[Any] = [var for inner in eqns for var in (*inner.invars, *inner.outvars)]
     floats = {var.aval.dtype for var in variables if is_inexact(var.aval)}
     local = not any(map(communicates, eqns))
@@ -78,7 +78,7 @@ def _function(eqn: JaxprEqn) -> Any:
     return _compat.open_jaxpr(_compat.params_of(eqn)["call_jaxpr"])[0].debug_info
 
 
-def _distorts_cotangents(eqn: JaxprEqn) -> bool:
+def distorts_cotangents(eqn: JaxprEqn) -> bool:
     name = _compat.name_of(eqn)
     results: list[Any] = [var.aval for var in eqn.outvars]
     if name == "custom_vjp_call":

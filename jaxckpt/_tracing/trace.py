@@ -19,6 +19,7 @@ from jaxckpt._ir.cotangents import UNKNOWN, with_cotangents
 from jaxckpt._ir.faults import Faults
 from jaxckpt._ir.graph import Graph
 from jaxckpt._ir.versions import GraphVersion
+from jaxckpt._ir.vmapped import watching_vmaps
 from jaxckpt._tracing.tidying import Tidying
 
 NEEDS_A_VALUE = (
@@ -56,7 +57,8 @@ class Trace:
 
     @functools.cached_property
     def graph(self) -> Graph:
-        graph = build_graph(self.jaxpr, self.tidying)
+        is_earlier = self.version is not GraphVersion.CURRENT
+        graph = build_graph(self.jaxpr, self.tidying, inlines_vmapped=is_earlier)
         given = [float(at == 0) if self.is_loss else UNKNOWN for at in range(len(graph.outputs))]
         with self.faults.tolerated("following the gradient", graph.nodes):
             graph = with_cotangents(graph, given)
@@ -93,7 +95,8 @@ def trace(
 
     flat.__name__ = flat.__qualname__ = name = getattr(fun, "__name__", type(fun).__name__)
     try:
-        jaxpr = jax.make_jaxpr(flat)(*arrays)
+        with watching_vmaps():
+            jaxpr = jax.make_jaxpr(flat)(*arrays)
     except NEEDS_A_VALUE as error:
         cause = error_text.first_line(error)
         raise FunctionError(

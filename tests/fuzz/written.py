@@ -1,5 +1,6 @@
 """The operations that cannot be derived from a signature, by the primitive that each is for."""
 
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -475,6 +476,27 @@ def _checkpoint(s, a, b):
 
 
 uses("jit")(lambda s, a, b: jax.jit(lambda a, w: s.body(a, w))(a, s.w))
+
+
+@uses("while", "rows")
+def _foreign_loop(s, a, b):
+    """For `_ir/vmapped.py`. Something may be done to the cotangent of a row, or of the weight."""
+    of_row, of_weight = (s.pick(jnp.sin, jnp.sin, _with_cotangent(_distortion(s))) for _ in "rw")
+    trips_vary, axis, result_axis = s.pick(True, True, False), s.pick(0, 0, 1), s.pick(0, 1)
+
+    @jax.jit
+    def row(x, y, w):
+        w, limit = of_weight(w), 1 + (y > 0).sum() % 3 if trips_vary else 2
+
+        def trip(carry):
+            return jnp.tanh(of_row(carry[0]) @ w) + y, carry[1] + 1
+
+        loop = eqxi.while_loop(
+            lambda c: c[1] < limit, trip, (x, 0), max_steps=3, kind="checkpointed"
+        )
+        return loop[0]
+
+    return jax.vmap(row, (axis, axis, None), result_axis)(a, b, s.w)
 
 
 @uses("while")

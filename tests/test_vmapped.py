@@ -1,0 +1,104 @@
+"""Slices of a jitted function under `vmap`, whose loop is another library's."""
+
+import dataclasses
+
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxckpt
+from benchmarks.frameworks import diffrax_ode
+from jaxckpt._ir.versions import GraphVersion
+from jaxckpt._levers.slices import Slices
+from jaxckpt._search.rewrite import run_recipe
+from jaxckpt._slicing.bodies import axes_of
+from jaxckpt._tracing.trace import trace
+from tests.fuzz.recipes import watching
+from tests.models import EVERYTHING, assert_same_gradient, normal
+
+ARGS = normal(4, 4), normal(7, 4, seed=1)
+
+
+@jax.custom_vjp
+def clipped(x):
+    return x
+
+
+clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.01, 0.01),))
+
+
+def grow(w, x):
+    """Each row takes a number of trips of its own."""
+    return eqxi.while_loop(
+        lambda h: h.sum() < 2,
+        lambda h: h + jax.nn.sigmoid(h @ w),
+        x,
+        max_steps=5,
+        kind="checkpointed",
+    )
+
+
+def over_rows(row, **options):
+    mapped = jax.vmap(jax.jit(row), (None, 0), **options)
+    return lambda w, x: jnp.sin(mapped(w, x)).sum()
+
+
+def graph_of(loss, version=GraphVersion.CURRENT):
+    return dataclasses.replace(trace(loss, ARGS, {}, EVERYTHING, "test"), version=version).graph
+
+
+@pytest.mark.parametrize("row", [grow, lambda w, x: clipped(grow(w, x))], ids=["bare", "clipped"])
+def test_slices_of_rows_have_the_gradient_of_the_whole(row):
+    loss = over_rows(row)
+    jax.eval_shape(loss, *ARGS)  # JAX has seen it before, and has cached its trace.
+    graph = graph_of(loss)
+    recipe = (Slices(0, len(graph.nodes), (0, 0), 7, 3, 1),)
+    with watching() as (_, sliced):
+        assert_same_gradient(lambda *xs: run_recipe(graph, recipe, xs)[0], loss, *ARGS)
+    assert "while" in sliced
+
+
+def with_a_total(w, x):
+    h = grow(w, x)
+    return h, eqxi.unvmap_max((h > 1).sum())
+
+
+def with_noise(w, x):
+    return grow(w, x) + jax.random.normal(
+        jax.random.fold_in(jax.random.key(0, impl="rbg"), x.argmax())
+    )
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        over_rows(lambda w, x: grow(clipped(w), x)),
+        over_rows(lambda w, x: grow(w, w[0]) * x),
+        over_rows(lambda w, x: grow(w.astype(jnp.float8_e4m3fn).astype(float), x)),
+        over_rows(lambda w, x: grow(w, x - jax.lax.pmean(x, "rows")), axis_name="rows"),
+        over_rows(with_noise),
+        lambda w, x: jnp.multiply(
+            *jax.vmap(jax.jit(with_a_total), (None, 0), (0, None))(w, x)
+        ).sum(),
+    ],
+    ids=["clipped weight", "shared loop", "8-bit weight", "collective", "rbg", "total"],
+)
+def test_rows_that_share_something_stay_together(loss):
+    graph = graph_of(loss)
+    calls = [node for node in graph.nodes if node.name in ("jit", "custom_vjp_call")]
+    assert calls and not any(map(axes_of(graph).mappings, calls))
+
+
+def test_the_graph_of_an_earlier_plan_file_is_as_it_was():
+    names = [node.name for node in graph_of(over_rows(grow), GraphVersion.FORMAT_2).nodes]
+    assert "custom_vjp_call" in names and "jit" not in names
+
+
+@pytest.mark.slow
+def test_a_diffrax_solve_fits_a_budget_and_its_plan_can_be_saved(tmp_path):
+    loss, *args = diffrax_ode(depth=1, rows=64)
+    plan = jaxckpt.plan(loss, *args, budget="2MiB")
+    assert plan.peak_bytes <= 2 * 2**20 < plan.baseline_bytes / 5
+    plan.save(tmp_path / "plan.json")
+    assert_same_gradient(jaxckpt.plan(loss, *args, saved=tmp_path / "plan.json").fn, loss, *args)
