@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -5,6 +6,7 @@ import pytest
 
 # The tests compile far more than they run.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, of which few are garbage.
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)

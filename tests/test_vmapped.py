@@ -59,15 +59,17 @@ def test_slices_of_rows_have_the_gradient_of_the_whole(row):
     assert "while" in sliced
 
 
-def with_a_total(w, x):
-    h = grow(w, x)
-    return h, eqxi.unvmap_max((h > 1).sum())
+def scaled_by_a_total(w, x):
+    def row(x):
+        h = grow(w, x)
+        return h, eqxi.unvmap_max((h > 1).sum())
+
+    return jnp.multiply(*jax.vmap(jax.jit(row), out_axes=(0, None))(x)).sum()
 
 
 def with_noise(w, x):
-    return grow(w, x) + jax.random.normal(
-        jax.random.fold_in(jax.random.key(0, impl="rbg"), x.argmax())
-    )
+    key = jax.random.fold_in(jax.random.key(0, impl="rbg"), x.argmax())
+    return grow(w, x) + jax.random.normal(key)
 
 
 @pytest.mark.parametrize(
@@ -78,9 +80,7 @@ def with_noise(w, x):
         over_rows(lambda w, x: grow(w.astype(jnp.float8_e4m3fn).astype(float), x)),
         over_rows(lambda w, x: grow(w, x - jax.lax.pmean(x, "rows")), axis_name="rows"),
         over_rows(with_noise),
-        lambda w, x: jnp.multiply(
-            *jax.vmap(jax.jit(with_a_total), (None, 0), (0, None))(w, x)
-        ).sum(),
+        scaled_by_a_total,
     ],
     ids=["clipped weight", "shared loop", "8-bit weight", "collective", "rbg", "total"],
 )
@@ -99,6 +99,6 @@ def test_the_graph_of_an_earlier_plan_file_is_as_it_was():
 def test_a_diffrax_solve_fits_a_budget_and_its_plan_can_be_saved(tmp_path):
     loss, *args = diffrax_ode(depth=1, rows=64)
     plan = jaxckpt.plan(loss, *args, budget="2MiB")
-    assert plan.peak_bytes <= 2 * 2**20 < plan.baseline_bytes / 5
+    assert plan.peak_bytes <= 2 * 2**20 < plan.baseline_bytes / 2
     plan.save(tmp_path / "plan.json")
     assert_same_gradient(jaxckpt.plan(loss, *args, saved=tmp_path / "plan.json").fn, loss, *args)

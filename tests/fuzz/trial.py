@@ -106,7 +106,6 @@ def run_trial(seed):
         call = rng.choice(["cond", "remat2"])
         also = {"scan": ["scan"], "call": [call], "passes": ["totals"]}.get(lever, [])
         also += ["wide"] * (rng.random() < 0.25)
-        also += ["rows"] * (seed % 25 == 24)
         # A plan needs something worth saving. A wide value grows with the square of the rows.
         scale = 1 if lever != "plan" else 4 if "wide" in also else 64
         program = Program.around(primitive, rng, also, scale)

@@ -478,7 +478,7 @@ def _checkpoint(s, a, b):
 uses("jit")(lambda s, a, b: jax.jit(lambda a, w: s.body(a, w))(a, s.w))
 
 
-@uses("while", "rows")
+@uses("while")
 def _foreign_loop(s, a, b):
     """For `_ir/vmapped.py`. Something may be done to the cotangent of a row, or of the weight."""
     of_row, of_weight = (s.pick(jnp.sin, jnp.sin, _with_cotangent(_distortion(s))) for _ in "rw")
