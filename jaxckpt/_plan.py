@@ -308,7 +308,7 @@ def plan(
         raise ConfigError(
             "plan: give a function and its arguments, as in plan(loss_fn, params, batch)."
         )
-    argnums = _to_argnums(argnums, len(args))
+    argnums = to_argnums(argnums, len(args))
     traced, args, numbers_vary = _trace_as_jit_would(fun, args, settings)
     if argnums:
         _check_result(traced.result_shapes, has_aux)
@@ -354,7 +354,7 @@ def plan(
     return made
 
 
-def _to_argnums(argnums: Any, count: int) -> tuple[int, ...]:
+def to_argnums(argnums: Any, count: int) -> tuple[int, ...]:
     """In order, and none negative."""
     given = list(argnums) if isinstance(argnums, tuple | list | range) else [argnums]
     are_places = all(

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -193,6 +193,7 @@ def plan(
     has_aux: bool = False,
     memory: MemoryOptimizationConfig | None = None,
     saved: str | os.PathLike[str] | None = None,
+    argnums: int | Sequence[int] = 0,
 ) -> _plan.Plan:
     """`jaxckpt.plan` for a `fun(model, *args)`, differentiated in the variables that match `wrt`.
 
@@ -209,6 +210,8 @@ def plan(
         has_aux: Whether `fun` returns a pair of the loss and something else.
         memory: What may be done to save memory.
         saved: A file from `Plan.save`, to use in place of a search.
+        argnums: The arguments to differentiate in, of which the model is 0. With `()` there is no
+            gradient, and `fun` may return anything.
 
     Returns:
         A `Plan` whose `fn` takes the model, as `fun` does.
@@ -231,6 +234,8 @@ def plan(
         raise ConfigError(
             "nnx.plan: give a function and its arguments, as in plan(loss_fn, model, batch)."
         )
+    argnums = _plan.to_argnums(argnums, 1 + len(args))
+    pure_argnums = [at and at + 2 for at in argnums]  # The model becomes three arguments.
 
     def as_pure(fun: Callable[..., Any]) -> Callable[..., Any]:
         def pure(params: Any, rest: Any, graphdef: Any, *args: Any, **kwargs: Any) -> Any:
@@ -245,11 +250,12 @@ def plan(
     def compare(planned: Callable[..., Any], args: Any, kwargs: Any) -> Comparison:
         graphdef, params, rest = _split(args[0], wrt, "plan.verify")
         pure_args = (params, rest, graphdef, *args[1:])
-        return comparison_of(as_pure(planned), as_pure(fun), pure_args, kwargs)
+        return comparison_of(as_pure(planned), as_pure(fun), pure_args, kwargs, pure_argnums)
 
     graphdef, params, rest = _split(model, wrt, "nnx.plan")
     options: Any = {"budget": budget, "target": target, "memory": memory, "saved": saved}
-    found = _plan.plan(as_pure(fun), params, rest, graphdef, *args, has_aux=True, **options)
+    options |= {"has_aux": True, "argnums": pure_argnums}
+    found = _plan.plan(as_pure(fun), params, rest, graphdef, *args, **options)
 
     @functools.wraps(fun, updated=())
     def planned(model: nnx.Module, *args: Any, **kwargs: Any) -> Any:

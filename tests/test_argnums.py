@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 import jaxckpt
 from benchmarks.measure import error, peak, work
@@ -44,6 +45,21 @@ def test_with_none_it_covers_the_function_itself(fun):
     assert peak(ours) == plan.peak_bytes <= 128 * 1024 < plan.baseline_bytes
     assert error(ours(W, X), fun(W, X)) < 1e-5
     assert plan.verify(W, X).value_error < 1e-5 and "slices" in str(plan)
+
+
+def test_an_nnx_model_may_be_evaluated_or_differentiated_in_its_input():
+    def apply(model, x):
+        return embed(model.kernel[...], x)
+
+    def loss(model, x):
+        return apply(model, x).sum()
+
+    model = nnx.Linear(4, 256, rngs=nnx.Rngs(0))
+    plan = jaxckpt.nnx.plan(apply, model, X, budget="128KiB", argnums=())
+    assert plan.baseline_bytes > 128 * 1024 and error(plan.fn(model, X), apply(model, X)) < 1e-5
+    plan = jaxckpt.nnx.plan(loss, model, X, budget="300KiB", argnums=-1)
+    assert error(*(nnx.grad(each, argnums=1)(model, X) for each in (plan.fn, loss))) < 1e-4
+    assert plan.verify(model, X).gradient_error < 1e-3
 
 
 @pytest.mark.parametrize("argnums", [2, (0, -2), "0", True, None])
