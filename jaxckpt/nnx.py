@@ -24,7 +24,7 @@ from jaxckpt._strategies import (
     Strategy,
 )
 from jaxckpt._train.step import OTHER_MODEL, TrainStep, step_config
-from jaxckpt._verify.comparison import Comparison, comparison_of
+from jaxckpt._verify.comparison import Comparison, comparison_of, differentiated
 
 __all__ = ["plan", "remat", "train_step"]
 
@@ -235,6 +235,11 @@ def plan(
             "nnx.plan: give a function and its arguments, as in plan(loss_fn, model, batch)."
         )
     argnums = _plan.to_argnums(argnums, 1 + len(args))
+    if not all(differentiated(args, [at - 1]) for at in argnums if at):
+        raise ConfigError(
+            f"nnx.plan: argnums={argnums} names an argument with no floating-point array. Name "
+            "only those with a gradient, or give () for none."
+        )
     pure_argnums = [at and at + 2 for at in argnums]  # The model becomes three arguments.
 
     def as_pure(fun: Callable[..., Any]) -> Callable[..., Any]:

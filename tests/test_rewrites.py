@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import optax
 import pytest
 
 import jaxckpt
-from benchmarks.measure import error
+from benchmarks.measure import error, temporaries
 from jaxckpt._levers.passes import Passes
 from jaxckpt._levers.scan import ScanRuns
 from jaxckpt._plan import outcome_of
@@ -18,7 +19,7 @@ from jaxckpt._search.rewrite import run_recipe
 from jaxckpt._tracing.trace import trace
 from jaxckpt._variants.remaking import Remaking
 from tests.fuzz.recipes import watching
-from tests.models import EVERYTHING, assert_same_gradient, check_plan, normal, recipe_of
+from tests.models import EVERYTHING, assert_same_gradient, check_plan, gradient, normal, recipe_of
 
 entropy, slow = optax.softmax_cross_entropy_with_integer_labels, pytest.mark.slow
 COPIES_THE_TABLE = pytest.mark.xfail(
@@ -65,6 +66,61 @@ def test_a_row_that_is_cropped_away_may_be_infinite():
     graph = trace(loss, args, {}, EVERYTHING, "test").graph
     assert [node.name for node in graph.nodes].count("dot_general") == 2
     assert_same_gradient(lambda *xs: run_recipe(graph, (), xs)[0], loss, *args)
+
+
+@pytest.mark.parametrize("normalize", [jax.nn.softmax, lambda x: jax.nn.logsumexp(x, 0)])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_softmax_under_vmap_keeps_its_axes(normalize, axis):
+    def loss(z):
+        both = (jax.vmap(normalize, axis, -1)(x) for x in (z, z.transpose(2, 0, 1)))
+        return sum(jnp.sum(x * normal(*x.shape)) for x in both)
+
+    z = normal(6, 6, 6)
+    graph = trace(loss, (z,), {}, EVERYTHING, "test").graph
+    assert_same_gradient(lambda z: run_recipe(graph, (), [z])[0], loss, z)
+
+
+def test_a_tied_embedding_is_not_copied():
+    def loss(h, batch):
+        return entropy(jnp.tanh(h) @ batch[0].T, batch[1]).mean()
+
+    table = normal(2048, 64)
+    plan = jaxckpt.plan(loss, normal(128, 64), (table, LABELS.ravel()), budget="min")
+    assert plan.peak_bytes < 2 * table.nbytes
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_transposed_weight_gives_the_same_product(order):
+    def loss(w, x):
+        w = w.transpose(order)
+        products = (jnp.einsum(each, w, x) for each in ("abc,cd->abd", "abc,ac->ab", "abc,ba->c"))
+        return sum(jnp.sum(y * normal(*y.shape)) for y in (*products, x @ w))
+
+    args = normal(3, 3, 3), normal(3, 3, seed=1)
+    graph = trace(loss, args, {}, EVERYTHING, "test").graph
+    assert_same_gradient(lambda *xs: run_recipe(graph, (), xs)[0], loss, *args)
+
+
+@pytest.mark.parametrize(
+    ("layout", "multiplier", "options"),
+    [
+        (("NHWC", "HWIO", "NHWC"), 1, ((2, 2), "SAME", None, None)),
+        (("NCHW", "OIHW", "CHNW"), 2, ((1, 3), ((2, -1), (0, 3)), (2, 1), (1, 2))),
+    ],
+)
+def test_a_depthwise_kernels_gradient_is_not_taken_for_all_pairs(layout, multiplier, options):
+    def loss(params):
+        return jnp.sin(jax.lax.conv_general_dilated(*params, *options, layout, 128)).sum()
+
+    sizes = {"N": 2, "H": 5, "W": 4, "C": 128}, {"H": 3, "W": 2, "I": 1, "O": 128 * multiplier}
+    params = [normal(*map(size.get, dims)) for size, dims in zip(sizes, layout, strict=False)]
+    graph = trace(loss, (params,), {}, EVERYTHING, "test").graph
+
+    def rewritten(params):
+        return run_recipe(graph, (), params)[0]
+
+    assert_same_gradient(rewritten, loss, params)
+    assert temporaries(gradient(rewritten, params)) < 128 * params[1].nbytes / 2
 
 
 def network(weights, x):

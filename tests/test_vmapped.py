@@ -1,6 +1,7 @@
 """Slices of a jitted function under `vmap`, whose loop is another library's."""
 
 import dataclasses
+import functools
 
 import equinox.internal as eqxi
 import jax
@@ -18,6 +19,7 @@ from tests.fuzz.recipes import watching
 from tests.models import EVERYTHING, assert_same_gradient, normal
 
 ARGS = normal(4, 4), normal(7, 4, seed=1)
+loop = functools.partial(eqxi.while_loop, max_steps=5, kind="checkpointed")
 
 
 @jax.custom_vjp
@@ -25,18 +27,17 @@ def clipped(x):
     return x
 
 
-clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.01, 0.01),))
+clipped.defvjp(lambda x: (x, None), lambda _, g: (jax.tree.map(lambda x: x.clip(-0.01, 0.01), g),))
 
 
 def grow(w, x):
     """Each row takes a number of trips of its own."""
-    return eqxi.while_loop(
-        lambda h: h.sum() < 2,
-        lambda h: h + jax.nn.sigmoid(h @ w),
-        x,
-        max_steps=5,
-        kind="checkpointed",
-    )
+    return loop(lambda h: h.sum() < 2, lambda h: h + jax.nn.sigmoid(h @ w), x)
+
+
+def in_fixed_steps(w, x):
+    """The rows share its time."""
+    return loop(lambda c: c[1] < 1, lambda c: (jnp.sin(c[0] @ w) * c[1], c[1] + 0.4), (x, 0.1))[0]
 
 
 def over_rows(row, **options):
@@ -48,7 +49,7 @@ def graph_of(loss, version=GraphVersion.CURRENT):
     return dataclasses.replace(trace(loss, ARGS, {}, EVERYTHING, "test"), version=version).graph
 
 
-@pytest.mark.parametrize("row", [grow, lambda w, x: clipped(grow(w, x))], ids=["bare", "clipped"])
+@pytest.mark.parametrize("row", [in_fixed_steps, lambda w, x: clipped(grow(w, x))])
 def test_slices_of_rows_have_the_gradient_of_the_whole(row):
     loss = over_rows(row)
     jax.eval_shape(loss, *ARGS)  # JAX has seen it before, and has cached its trace.
@@ -80,9 +81,10 @@ def with_noise(w, x):
         over_rows(lambda w, x: grow(w.astype(jnp.float8_e4m3fn).astype(float), x)),
         over_rows(lambda w, x: grow(w, x - jax.lax.pmean(x, "rows")), axis_name="rows"),
         over_rows(with_noise),
+        over_rows(lambda w, x: grow(*clipped((w, x)))),
+        over_rows(lambda w, x: grow(w, x) / eqxi.unvmap_max(1 + (x > 0).sum())),
         scaled_by_a_total,
     ],
-    ids=["clipped weight", "shared loop", "8-bit weight", "collective", "rbg", "total"],
 )
 def test_rows_that_share_something_stay_together(loss):
     graph = graph_of(loss)

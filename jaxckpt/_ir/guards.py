@@ -8,6 +8,8 @@ and nested scans add. With a barrier, the update is made before it is written.
 From jaxlib 0.12, it may fold the factor of a mean into a function such as `rsqrt`, and take it away
 from the mean's other readers in that fusion. A layer norm's derivative is one, once it is
 recomputed, from 4096 rows on. With a barrier, the mean is made apart.
+
+`guarded` also applies `depthwise.py`, which is for that compiler too.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +19,7 @@ import jax
 
 from jaxckpt import _compat
 from jaxckpt._common.barriers import cotangent_barrier
+from jaxckpt._ir.depthwise import is_taken_densely, with_taps
 
 _TAKE_FACTORS = frozenset({"rsqrt", "sqrt", "exp", "expm1", "log", "log1p", "logistic", "erf"})
 _MOST_STEPS = 8  # From a reduction to such a function.
@@ -27,6 +30,9 @@ def guarded(
 ) -> Sequence[Any]:
     """`bind(operands)`, which applies the node at `at` of a whole `graph`, or a slice of it."""
     node, operands = graph.nodes[at], list(operands)
+    if node.name == "conv_general_dilated" and is_taken_densely(node.params, *operands):
+        with node.context():
+            return with_taps(node.params, bind, operands)
     if node.name == "dynamic_slice":  # Its transpose is an update.
         return cotangent_barrier(list(bind(operands)))
     if node.name == "dynamic_update_slice" or node.name.startswith("scatter"):

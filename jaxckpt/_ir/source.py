@@ -25,12 +25,16 @@ class Line(NamedTuple):
     number: int
 
 
+def is_installed(name: str) -> bool:
+    return "-packages" in name
+
+
 @functools.cache
 def is_user_file(name: str) -> bool:
     """Whether a file is neither a framework's, Python's own nor jaxckpt's."""
     if name.startswith(f"{_PACKAGE}{os.sep}"):
         return Path(name).parent.name == "_cli"  # The demo's model stands for a user's.
-    if "-packages" in name:
+    if is_installed(name):
         return not _FRAMEWORKS.search(name)
     return not name.startswith((sysconfig.get_path("stdlib"), "<frozen"))
 

@@ -45,7 +45,7 @@ def _note(batched: Any, jaxpr: Any, inputs: Dims, outputs: Dims) -> None:
     if not _IS_WATCHED.value or batched in _BY_BATCHED or all(dim is None for dim in inputs):
         return
     # A collective over the rows would mix them.
-    if not _compat.uses_named_axes(jaxpr.effects) and any(map(_holds_foreign_loop, jaxpr.eqns)):
+    if not _compat.uses_named_axes(jaxpr.effects) and any(map(holds_foreign_loop, jaxpr.eqns)):
         _BY_BATCHED[batched] = OneRow(jaxpr, jax.jit(jaxpr_as_fun(jaxpr)), inputs, outputs)
 
 
@@ -53,17 +53,18 @@ def one_row(eqn: JaxprEqn) -> OneRow | None:
     return _BY_BATCHED.get(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else None
 
 
-def _holds_foreign_loop(eqn: JaxprEqn) -> bool:
+def holds_foreign_loop(eqn: JaxprEqn) -> bool:
     """Whether it has a `while_loop` with a primitive that is not JAX's. One within a further `jit`
     does not count, since the innermost call is the least that must stay one node."""
     name = _compat.name_of(eqn)
     if name == "while":
-        return any(map(_is_foreign, equations(eqn)))
+        return any(map(is_foreign, equations(eqn)))
     jaxprs = () if name == "jit" else _compat.inner_jaxprs(eqn)
-    return any(_holds_foreign_loop(inner) for jaxpr in jaxprs for inner in jaxpr.eqns)
+    return any(holds_foreign_loop(inner) for jaxpr in jaxprs for inner in jaxpr.eqns)
 
 
-def _is_foreign(eqn: JaxprEqn) -> bool:
+def is_foreign(eqn: JaxprEqn) -> bool:
+    """Whether its primitive is not JAX's."""
     name = _compat.name_of(eqn)
     is_known = name in PRIMITIVES or name in REASONS or name == "optimization_barrier"
     return not (is_known or _compat.inner_jaxprs(eqn))

@@ -1,5 +1,7 @@
 """Whether a call of `_ir/vmapped.py` gives the same results and gradient a few rows at a time."""
 
+import itertools
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,13 +9,16 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
+from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._ir.equations import equations_of, runs_once
 from jaxckpt._ir.graph import Graph, Node
-from jaxckpt._ir.vmapped import OneRow
-from jaxckpt._slicing.linearity import distorts_cotangents, with_rules
+from jaxckpt._ir.source import is_installed
+from jaxckpt._ir.vmapped import OneRow, holds_foreign_loop, is_foreign
+from jaxckpt._slicing.linearity import distorts_cotangents, function_of, with_rules
 
 # Under `vmap`, a row's result may depend on the other rows.
 _MAY_MIX = frozenset({"custom_vmap_call", "rng_bit_generator"})
+_JAX = os.path.dirname(jax.__file__) + os.sep
 
 
 def are_rows_apart(graph: Graph, node: Node, row: OneRow) -> bool:
@@ -37,13 +42,32 @@ def _may_mix(eqn: JaxprEqn) -> bool:
     operands: list[Any] = eqn.invars
     dtypes = (var.aval.dtype for var in operands if isinstance(var.aval, jax.core.ShapedArray))
     keys = (dtype for dtype in dtypes if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
-    return eqn.primitive.name in _MAY_MIX or not all(map(_compat.is_threefry, keys))
+    if eqn.primitive.name in _MAY_MIX or not all(map(_compat.is_threefry, keys)):
+        return True
+    # A library keeps its rows apart. A user may have taken its means to get a total over them.
+    return is_foreign(eqn) and _is_called_by_user(eqn)
+
+
+def _is_called_by_user(eqn: JaxprEqn) -> bool:
+    """Whether the user's own code called the library's function that made it."""
+    traceback: Any = eqn.source_info.traceback
+    files = (frame.file_name for frame in (traceback.frames if traceback else ()))
+    outside_jax = (name for name in files if not name.startswith(_JAX))
+    return not all(map(is_installed, itertools.islice(outside_jax, 2)))
 
 
 def _distortions(eqns: Iterable[JaxprEqn]) -> set[object]:
-    """The name and the results' shapes of each operation that needs its cotangent whole."""
-    found = (inner for eqn in eqns for inner in with_rules(eqn) if distorts_cotangents(inner))
-    return {
-        (_compat.name_of(eqn), *(getattr(var.aval, "shape", ()) for var in eqn.outvars))
-        for eqn in found
-    }
+    """Each result whose cotangent is needed whole, by its operation, its position and its shape."""
+    found = set[object]()
+    for eqn in filter(distorts_cotangents, itertools.chain(*map(with_rules, eqns))):
+        name, results = _compat.name_of(eqn), list[Any](var.aval for var in eqn.outvars)
+        floats = [(name, at, x.shape) for at, x in enumerate(results) if is_inexact(x)]
+        # The loop's own rule is linear in what the rows share, such as the times of fixed steps.
+        found.update([tuple(floats)] if _is_librarys_loop(eqn) else floats)
+    return found
+
+
+def _is_librarys_loop(eqn: JaxprEqn) -> bool:
+    if _compat.name_of(eqn) != "custom_vjp_call" or not holds_foreign_loop(eqn):
+        return False
+    return is_installed(function_of(eqn).func_filename or "")

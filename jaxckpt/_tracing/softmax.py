@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
 from jaxckpt._ir.equations import equations
@@ -65,11 +66,18 @@ def _normalized_dim(graph: Graph, node: Node) -> int | None:
     aval = graph.avals[node.inputs[0]]
     if aval.dtype not in (jnp.float32, jnp.float64) or any(aval.sharding.spec):
         return None
-    maxima = [
-        eqn.params["axes"] for eqn in equations(node.eqn) if eqn.primitive.name == "reduce_max"
-    ]
-    is_plain = len(maxima) == 1 and len(maxima[0]) == 1
-    return int(maxima[0][0]) if is_plain and matters(graph, node.inputs[0]) else None
+    eqns = list(equations(node.eqn))
+    maxima = [eqn.params["axes"] for eqn in eqns if eqn.primitive.name == "reduce_max"]
+    if len(maxima) != 1 or len(maxima[0]) != 1 or any(map(_reorders, eqns)):
+        return None
+    return int(maxima[0][0]) if matters(graph, node.inputs[0]) else None
+
+
+def _reorders(eqn: JaxprEqn) -> bool:
+    """After `vmap` the function keeps its name, but may move dimensions."""
+    keys = {"transpose": "permutation", "reshape": "dimensions"}
+    order = eqn.params.get(keys.get(eqn.primitive.name, "broadcast_dimensions")) or ()
+    return list(order) != sorted(order)
 
 
 def _source(graph: Graph, value: int, dim: int) -> tuple[int, int]:

@@ -16,6 +16,7 @@ from jaxckpt._tracing.order import make_wide_values_late
 from jaxckpt._tracing.remaking import remake_for_readers
 from jaxckpt._tracing.softmax import open_softmaxes
 from jaxckpt._tracing.stacks import read_within_scans
+from jaxckpt._tracing.transposes import fold_transposes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,7 @@ class Tidying:
             drop_unused,
             *[lambda graph: drop_unused(cast_within_scans(graph, self))] * self.make_late,
             *sharing,
+            fold_transposes,
             lambda graph: cut_where_narrow(graph, self),
             lambda graph: merge_where_narrow(graph, self),
             lambda graph: read_within_scans(graph, self, self.at_any_cost),

@@ -1,5 +1,7 @@
 """The operations that cannot be derived from a signature, by the primitive that each is for."""
 
+import functools
+
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
@@ -297,10 +299,11 @@ def _experts(s, a, b):
 @uses("conv_general_dilated")
 def _depthwise(s, a, b):
     kernel, layout = jnp.tile(s.w[:2, None], (1, 1, s.pick(1, 2))), ("NWC", "WIO", "NWC")
+    kernel = jnp.concatenate([kernel * scale for scale in s.pick([1], [1, -0.5, 0.25, 2])])
     return lax.conv_general_dilated(a, kernel, (1,), "SAME", None, None, layout, a.shape[2])
 
 
-uses("dot_general")(lambda s, a, b: a @ s.w)
+uses("dot_general")(lambda s, a, b: a @ s.pick(s.w, s.w.T))
 uses("dot_general")(lambda s, a, b: jnp.sum(jnp.sin(a), (0, 1)) @ s.w)
 
 
@@ -387,6 +390,20 @@ def _wide_value(s, a, b):
     cut = s.pick(cut, cut.reshape(-1, cut.shape[-1]))
     readers = [jax.nn.logsumexp, jnp.max, jnp.argmax, lambda x, _: jnp.sin(x).sum()]
     return s.pick(*readers)(cut, -1), s.pick(*readers, lambda *_: ())(z, -1)
+
+
+@uses("wide")
+def _normalized_both_ways(s, a, b):
+    z = jnp.cos(a.reshape(-1, 1, 1) - b.reshape(1, -1, 1) * s.w[0, :2])
+    normalize = s.pick(jax.nn.softmax, functools.partial(jax.nn.logsumexp, keepdims=True))
+
+    def along(axis):
+        rows = s.pick(None, *{0, 1, 2} - {axis})
+        if rows is None:
+            return normalize(z, axis)
+        return jax.vmap(lambda x: normalize(x, axis - (rows < axis)), rows, rows)(z)
+
+    return (along(0) * along(1) * z).sum((1, 2)).reshape(a.shape)
 
 
 @uses("wide")
