@@ -114,6 +114,20 @@ def tracking_varying_axes() -> contextlib.AbstractContextManager[Any]:
     return _check_vma(True)
 
 
+@contextlib.contextmanager
+def without_concrete_mesh() -> Iterator[None]:
+    """Within a `shard_map`, JAX can compute nothing eagerly while `set_mesh` holds, and that
+    function cannot be called under `jit`. The abstract mesh stays."""
+    from jax._src import config, mesh
+
+    setting = vars(mesh).get("device_context") or vars(config)["device_context"]
+    before = setting.swap_local(mesh.empty_concrete_mesh)
+    try:
+        yield
+    finally:
+        setting.set_local(before)
+
+
 def is_threefry(dtype: Any) -> bool:
     """No release has a public way from a key's dtype to its generator."""
     return getattr(dtype, "_impl", None) is threefry_prng_impl

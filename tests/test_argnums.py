@@ -98,3 +98,12 @@ def test_a_refusal_names_what_ends_the_axis_and_fits_its_advice_to_one_row():
         jaxckpt.plan(loss, W, X[None], budget="64KiB")
     assert "smaller batch" in str(many.value) and "batch or" not in str(one.value)
     assert f"because of sort at {line}" in str(jaxckpt.plan(loss, W, X, budget="min"))
+
+
+def test_each_axis_has_its_own_obstacle():
+    def loss(w, x):
+        z = jnp.tanh(x @ w)
+        return jnp.sort(z[1:] - z[:-1], 1)[:, ::2].sum()
+
+    (line,) = (x for x in str(jaxckpt.plan(loss, W, X, budget="min")).splitlines() if "whole" in x)
+    assert "because of sort at" in line and "another axis, because of slice at" in line

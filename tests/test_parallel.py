@@ -268,6 +268,16 @@ def test_a_constraint_that_names_the_data_axis_is_explained():
         step(step.init(0.0), jnp.ones(4))
 
 
+def test_the_loss_may_compute_a_constant_while_it_is_traced():
+    def loss(w, x):
+        with jax.ensure_compile_time_eval():
+            scale = jnp.arange(4.0).sum()
+        return (scale * w * x).mean()
+
+    step = jaxckpt.train_step(loss, SGD, mesh=make_mesh(2))
+    assert step(step.init(1.0), jnp.arange(2.0))[1]["loss"] == 3
+
+
 def test_one_devices_nan_skips_the_update_on_all():
     step = jaxckpt.train_step(lambda w, x: (w * x).mean(), SGD, mesh=make_mesh(2))
     state, metrics = step(step.init(1.0), jnp.array([1, jnp.nan]))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jaxckpt import _compat
 from jaxckpt._common.sizes import format_bytes
 from jaxckpt._ir.axes import Partial
 from jaxckpt._ir.control_flow import Scan
@@ -19,6 +20,7 @@ from jaxckpt._slicing.paths import AxisPath, follow_forward
 from jaxckpt._tracing.wide import WIDER, weights
 
 _MOST = 3  # Obstacles in a report.
+_MOST_AXES = 2  # For one value.
 _MOST_VALUES = 40  # To look at.
 _LEAST_SHARE = 1 / 16  # Of the plan's temporaries.
 _ENOUGH_SLICES = 8  # An axis of this length that passes is as good as any.
@@ -31,21 +33,22 @@ class _Whole(NamedTuple):
 
 def obstacles(profile: Profile, recipe: Recipe, temporaries: int) -> list[str]:
     """A phrase for each, the largest value's first."""
-    places, found = profile.graph.places, dict[object, str]()
+
+    def place(node: Node) -> str:
+        return printable(profile.graph.places.name(line_of(node.source)))
+
+    found = dict[object, str]()
     wholes = sorted(_whole_values(profile, recipe), key=lambda x: -x.graph.sizes[x.value])
     for graph, value in wholes[:_MOST_VALUES]:
         if len(found) == _MOST or graph.sizes[value] < max(_LEAST_SHARE * temporaries, 1):
             break
-        if (obstacle := _obstacle(graph, value)) is not None:
-            node, why = obstacle
-            made_at, ends_at = (
-                printable(places.name(line_of(each.source)))
-                for each in (graph.nodes[graph.makers[value]], node)
-            )
+        if ends := _obstacles_of(graph, value):
+            causes = [f"{_name(node)} at {place(node)}: {why}" for node, why in ends.items()]
             found.setdefault(
-                ends_at,
+                place(next(iter(ends))),
                 f"{type_text(graph.avals[value])} ({format_bytes(graph.sizes[value])}) of "
-                f"{made_at} is not sliced, because of {printable(node.name)} at {ends_at}: {why}",
+                f"{place(graph.nodes[graph.makers[value]])} is not sliced, because of "
+                + "; and along another axis, because of ".join(causes[:_MOST_AXES]),
             )
     return list(found.values())
 
@@ -69,9 +72,9 @@ def _whole_values(profile: Profile, recipe: Recipe) -> Iterator[_Whole]:
             yield from _whole_values(body, inner.get((at, index), ()))
 
 
-def _obstacle(graph: Graph, value: int) -> tuple[Node, str] | None:
-    """The furthest node that any of its axes reaches while it is as large, and what that does. None
-    if one gets through, and so it was only not worth slicing."""
+def _obstacles_of(graph: Graph, value: int) -> dict[Node, str]:
+    """The nodes at which its axes end while it is as large, the furthest first, and what each does.
+    There are none if an axis gets through, and so it was only not worth slicing."""
     axes, at = axes_of(graph), graph.makers[value]
     maker, shape = graph.nodes[at], getattr(graph.avals[value], "shape", ())
     position, ends = maker.outputs.index(value), []
@@ -82,21 +85,24 @@ def _obstacle(graph: Graph, value: int) -> tuple[Node, str] | None:
             if _is_held_up(graph, path, graph.sizes[value]):
                 ends.append(path)
             elif shape[dim] >= min(_ENOUGH_SLICES, max(shape)):
-                return None
+                return {}
     if not ends:
-        return (maker, _reason(maker, reads_total=False)) if max(shape, default=1) > 1 else None
-    mappings, stop = max(ends, key=lambda path: path.stop)
+        return {maker: _reason(maker, reads_total=False)} if max(shape, default=1) > 1 else {}
+    furthest = sorted(ends, key=lambda path: -path.stop)
+    return {graph.nodes[path.stop]: _reason_at_end(graph, at, path) for path in furthest}
+
+
+def _reason_at_end(graph: Graph, first: int, path: AxisPath) -> str:
+    mappings, stop = path
     totals = {
         v
         for each, m in mappings.items()
         for v, s in zip(graph.nodes[each].outputs, m.outputs, strict=True)
         if isinstance(s, Partial)
     }
-    for node in (graph.nodes[each] for each in range(at, stop) if each not in mappings):
+    for node in (graph.nodes[each] for each in range(first, stop) if each not in mappings):
         totals.update(() if totals.isdisjoint(node.inputs) else node.outputs)
-    return graph.nodes[stop], _reason(
-        graph.nodes[stop], not totals.isdisjoint(graph.nodes[stop].inputs)
-    )
+    return _reason(graph.nodes[stop], not totals.isdisjoint(graph.nodes[stop].inputs))
 
 
 def _is_held_up(graph: Graph, path: AxisPath, size: int) -> bool:
@@ -111,9 +117,15 @@ def _is_held_up(graph: Graph, path: AxisPath, size: int) -> bool:
     return last_read >= path.stop
 
 
+def _name(node: Node) -> str:
+    return _compat.normalizer_in(node.eqn) or printable(node.name)
+
+
 def _reason(node: Node, reads_total: bool) -> str:
     if reads_total:
         return "it needs a total over all slices, and taking that first would repeat much work"
+    if _compat.normalizer_in(node.eqn):
+        return "it mixes positions along the axis"
     if node.name in CUSTOM_DERIVATIVES:
         return "its function or its rule mixes positions, or cannot be read"
     if isinstance(node.flow, Scan) or node.name == "while":

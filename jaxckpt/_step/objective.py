@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxckpt import _compat
 from jaxckpt._common import error_text
 from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._common.trees import by_path, difference, flatten
@@ -62,7 +63,7 @@ class Objective:
     ) -> None:
         def normalized(params: Any, batch: Any, **given: Any) -> Loss:
             before, treedef = flatten(given.get("model_state"))
-            with _explaining_manual_axis():
+            with _for_one_devices_rows():
                 result = loss_fn(params, batch, **given)
             loss = _checked(
                 result if isinstance(result, Loss) else Loss(result), treedef.unflatten(before)
@@ -157,16 +158,24 @@ def with_changes(tree: Any, changed: Mapping[int, jax.Array]) -> Any:
 
 
 @contextlib.contextmanager
-def _explaining_manual_axis() -> Iterator[None]:
-    try:
+def _for_one_devices_rows() -> Iterator[None]:
+    """Around the user's loss, which under `mesh` runs within a `shard_map`."""
+    if DATA not in jax.sharding.get_abstract_mesh().manual_axes:
         yield
+        return
+    try:
+        with _compat.without_concrete_mesh():
+            yield
     except Exception as error:
-        is_data_parallel = DATA in jax.sharding.get_abstract_mesh().manual_axes
-        if is_data_parallel and error_text.names_a_manual_axis(error):
+        if error_text.names_a_manual_axis(error):
             raise FunctionError(
                 "train_step: with `mesh`, the loss sees one device's rows, so its shardings cannot "
                 'name "data". Leave that axis out of them, or leave `mesh` out.'
             ) from error
+        error.add_note(
+            "train_step: with `mesh`, the loss runs within jax.shard_map. If it works only outside "
+            "one, as diffrax does, leave `mesh` out and shard the batch with jax.device_put."
+        )
         raise
 
 
