@@ -7,6 +7,7 @@ import pytest
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak, temporaries
+from jaxckpt._levers.along_axis import AlongAxis
 from jaxckpt._levers.slices import Slices
 from jaxckpt._plan import outcome_of
 from jaxckpt._search.lever import uses
@@ -91,7 +92,7 @@ def recipe_of(plan):
 
 
 def is_sliced(plan):
-    return uses(recipe_of(plan), Slices)
+    return uses(recipe_of(plan), AlongAxis)
 
 
 def check_plan(loss, *args, budget="min", tolerance=1e-4):

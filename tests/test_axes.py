@@ -201,7 +201,7 @@ def results_and_gradient(program, recipe, x):
     return jax.grad(scalar, has_aux=True)(x)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", mostly_slow(CASES, every=2))
 def test_slices_give_the_results_and_gradient_of_the_whole(name):
     assert check_every_axis(traced(name)) == CASES[name][1]
 

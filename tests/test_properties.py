@@ -19,7 +19,7 @@ from jaxckpt._slicing.bodies import axes_of
 from jaxckpt._slicing.paths import axis_ids, path_of
 from jaxckpt._tracing.trace import trace
 from tests.fuzz.recipes import watching
-from tests.models import EVERYTHING, assert_same_gradient, check_plan, normal, weights
+from tests.models import EVERYTHING, assert_same_gradient, check_plan, mostly_slow, normal, weights
 
 
 def random_program(rng, size, depth=0):
@@ -130,7 +130,7 @@ def random_slices(rng, axes, start, stop, depth):
     )
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", mostly_slow(range(16), every=2))
 def test_random_slices_of_programs_that_mix_along_random_axes_keep_their_gradient(seed):
     rng = random.Random(seed)
     loss, args = mixing_loss(rng, 4), (normal(6, 6) / 3, normal(6, 6, 6))

@@ -125,7 +125,10 @@ def test_offloading_on_the_cpu_is_said_to_save_nothing():
     assert (plan.host_bytes, plan.peak_bytes) == (0, peak(gradient(loss, *deep()[1:])))
 
 
-@pytest.mark.parametrize(("scanned", "microbatches"), [(False, 1), (True, 1), (False, "auto")])
+@pytest.mark.parametrize(
+    ("scanned", "microbatches"),
+    [(True, 1), *(pytest.param(False, n, marks=pytest.mark.slow) for n in (1, "auto"))],
+)
 def test_an_offloading_step_computes_the_plain_update(scanned, microbatches, monkeypatch, tmp_path):
     """The CPU runs such programs though it gains nothing, so here the planner is told it does."""
     cpu = dataclasses.replace(hardware.HARDWARE["cpu"], host_bytes_per_second=1e12)
