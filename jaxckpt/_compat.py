@@ -94,17 +94,21 @@ def misplaces_factors() -> bool:
     return jax.__version_info__ >= (0, 11, 1) and jax.default_backend() == "cpu"
 
 
+def function_of(eqn: Any) -> Any:
+    """What is known of the function that a custom derivative is for."""
+    return open_jaxpr(params_of(eqn)["call_jaxpr"])[0].debug_info
+
+
+def is_jax_file(name: str) -> bool:
+    return name.startswith(os.path.dirname(jax.__file__) + os.sep)
+
+
 def normalizer_in(eqn: Any) -> str | None:
     """ "softmax" or "logsumexp", for JAX's own. From 0.12, each is one custom derivative."""
     if name_of(eqn) != "custom_jvp_call":
         return None
-    function = open_jaxpr(params_of(eqn)["call_jaxpr"])[0].debug_info
-    is_own = (function.func_filename or "").startswith(os.path.dirname(jax.__file__) + os.sep)
-    return (
-        {"_softmax": "softmax", "_logsumexp_impl": "logsumexp"}.get(function.func_name)
-        if is_own
-        else None
-    )
+    function, names = function_of(eqn), {"_softmax": "softmax", "_logsumexp_impl": "logsumexp"}
+    return names.get(function.func_name) if is_jax_file(function.func_filename or "") else None
 
 
 def tracking_varying_axes() -> contextlib.AbstractContextManager[Any]:
@@ -208,8 +212,8 @@ def coordinator() -> Any:
 
 
 def psum_scatter(terms: jax.Array, axis: str, dimension: int) -> jax.Array:
-    """A tiled `lax.psum_scatter`, which 0.10 cannot lower for an array with Explicit sharding."""
-    if not (_BEFORE_0_11 and any(jax.typeof(terms).sharding.spec)):
+    """A tiled `lax.psum_scatter`, which before 0.12.1 fails on a mesh with Explicit axes."""
+    if jax.__version_info__ >= (0, 12, 1) or not jax.typeof(terms).sharding.mesh.explicit_axes:
         return jax.lax.psum_scatter(terms, axis, scatter_dimension=dimension, tiled=True)
     size = terms.shape[dimension] // jax.lax.axis_size(axis)
     start = jax.lax.axis_index(axis) * size

@@ -26,7 +26,7 @@ _NAMES_BY_REASON = {
         dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper
         dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper
         dot_product_attention_fwd dot_product_attention_fwd_wrapper ffi_call linear_call pallas_call
-        pure_callback""",
+        program_order pure_callback""",
     "its numbers depend on the shape that is drawn": """
         random_gamma random_poisson raw_bits rng_bit_generator rng_uniform""",
     "it works on blocks of 8 bits or fewer, whose gradients are too coarse to sum": """
