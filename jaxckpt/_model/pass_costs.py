@@ -92,7 +92,8 @@ class PassCosts:
         self._derivatives.update(
             at for at in each.nodes if not profile.active.isdisjoint(graph.nodes[at].outputs)
         )
-        # A cotangent is summed within the loop, and then added to those of the other passes.
+        # Each slice makes a whole term of some cotangents. The loop sums those, and then they are
+        # added to the other passes'.
         cotangents = graph.total_size(profile.active & read)
         sliced = {
             v
@@ -103,7 +104,11 @@ class PassCosts:
         summed = graph.total_size(profile.active & read - sliced)
         self._per_slice = self._per_slice.plus(seconds=own + 3 * summed / hardware.bytes_per_second)
         self._repeated = self._repeated.plus(seconds=3 * cotangents / hardware.bytes_per_second)
-        return _Needs(self._stored(again) + 2 * largest, cotangents + summed + around)
+        whole = cotangents + 2 * summed + around
+        if hardware.transposes_for_convolutions:
+            convolved = (node.inputs for node in nodes if node.name == "conv_general_dilated")
+            whole += graph.total_size(set().union(*convolved) - sliced)
+        return _Needs(self._stored(again) + 2 * largest, whole)
 
     def _stored(self, nodes: Iterable[int]) -> float:
         pairs = ((self._graph.nodes[at], self._profile.costs[at]) for at in nodes)
