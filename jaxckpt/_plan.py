@@ -349,9 +349,7 @@ def plan(
             file.check_made_for(identity | {"program": graph.fingerprint}, "plan")
             decision = file.confirm(problem, settings.max_memory_usage)
         made = make_plan(fun, decision, identity, argnums)
-    if numbers_vary and decision.choice.recipe:
-        return dataclasses.replace(made, fn=_with_numbers_as_arrays(made.fn))
-    return made
+    return _with_numbers_as_arrays(made) if numbers_vary else made
 
 
 def to_argnums(argnums: Any, count: int) -> tuple[int, ...]:
@@ -432,12 +430,16 @@ def _as_arrays(tree: Any, kinds: Collection[type]) -> Any:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf) if type(leaf) in kinds else leaf, tree)
 
 
-def _with_numbers_as_arrays(fun: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(fun)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return fun(*_as_arrays(args, (int, float)), **kwargs)
+def _with_numbers_as_arrays(plan: Plan) -> Plan:
+    @functools.wraps(plan.fn)
+    def fn(*args: Any, **kwargs: Any) -> Any:
+        return plan.fn(*_as_arrays(args, (int, float)), **kwargs)
 
-    return wrapped
+    def compare(planned: Callable[..., Any], args: Any, kwargs: Any) -> Comparison:
+        return plan._compare(planned, _as_arrays(args, (int, float)), kwargs)
+
+    is_rewritten = bool(plan._outcome.choice.recipe)
+    return dataclasses.replace(plan, fn=fn if is_rewritten else plan.fn, _compare=compare)
 
 
 def _check_result(result: Any, has_aux: bool) -> None:

@@ -235,10 +235,10 @@ def plan(
             "nnx.plan: give a function and its arguments, as in plan(loss_fn, model, batch)."
         )
     argnums = _plan.to_argnums(argnums, 1 + len(args))
-    if not all(differentiated(args, [at - 1]) for at in argnums if at):
+    if argnums and 0 not in argnums and not differentiated(args, [at - 1 for at in argnums]):
         raise ConfigError(
-            f"nnx.plan: argnums={argnums} names an argument with no floating-point array. Name "
-            "only those with a gradient, or give () for none."
+            f"nnx.plan: argnums={argnums} names no floating-point array, so there is no gradient "
+            "to plan. The model is 0, and () stands for no gradient."
         )
     pure_argnums = [at and at + 2 for at in argnums]  # The model becomes three arguments.
 

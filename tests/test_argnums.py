@@ -60,6 +60,13 @@ def test_an_nnx_model_may_be_evaluated_or_differentiated_in_its_input():
     plan = jaxckpt.nnx.plan(loss, model, X, budget="300KiB", argnums=-1)
     assert error(*(nnx.grad(each, argnums=1)(model, X) for each in (plan.fn, loss))) < 1e-4
     assert plan.verify(model, X).gradient_error < 1e-3
+    with pytest.raises(ConfigError, match=r"argnums=\(1,\) names no floating-point array"):
+        jaxckpt.nnx.plan(loss, model, X.astype(int), argnums=1)
+
+
+def test_the_gradient_in_a_python_number_is_verified():
+    plan = jaxckpt.plan(lambda x, scale: jnp.sin(scale * x).sum(), W, 2.0, argnums=1)
+    assert plan.verify(W, 2.0).gradient_error < 1e-3
 
 
 @pytest.mark.parametrize("argnums", [2, (0, -2), "0", True, None])
