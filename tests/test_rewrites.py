@@ -54,7 +54,8 @@ SPELLINGS = {
     "name", [name if name == "flattened" else pytest.param(name, marks=slow) for name in SPELLINGS]
 )
 def test_logits_are_sliced_however_the_loss_is_spelt(name):
-    assert check_plan(lambda p, y: SPELLINGS[name](jnp.tanh(p[0]) @ p[1].T, y), HEAD, LABELS) < 0.15
+    most = 0.15 if name == "preferences" and jax.__version_info__ < (0, 11) else 0.1
+    assert check_plan(lambda p, y: SPELLINGS[name](jnp.tanh(p[0]) @ p[1].T, y), HEAD, LABELS) < most
 
 
 def test_a_row_that_is_cropped_away_may_be_infinite():

@@ -35,9 +35,13 @@ def grow(w, x):
     return loop(lambda h: h.sum() < 2, lambda h: h + jax.nn.sigmoid(h @ w), x)
 
 
+def with_its_time(w, x):
+    """The rows share that."""
+    return loop(lambda c: c[1] < 1, lambda c: (jnp.sin(c[0] @ w) * c[1], c[1] + 0.4), (x, 0.1))
+
+
 def in_fixed_steps(w, x):
-    """The rows share its time."""
-    return loop(lambda c: c[1] < 1, lambda c: (jnp.sin(c[0] @ w) * c[1], c[1] + 0.4), (x, 0.1))[0]
+    return with_its_time(w, x)[0]
 
 
 def over_rows(row, **options):
@@ -60,12 +64,9 @@ def test_slices_of_rows_have_the_gradient_of_the_whole(row):
     assert "while" in sliced
 
 
-def scaled_by_a_total(w, x):
-    def row(x):
-        h = grow(w, x)
-        return h, eqxi.unvmap_max((h > 1).sum())
-
-    return jnp.multiply(*jax.vmap(jax.jit(row), out_axes=(0, None))(x)).sum()
+def scaled_by_the_time(w, x):
+    rows = jax.vmap(jax.jit(with_its_time), (None, 0), (0, None))
+    return jnp.multiply(*rows(w, x)).sum()
 
 
 def with_noise(w, x):
@@ -83,7 +84,7 @@ def with_noise(w, x):
         over_rows(with_noise),
         over_rows(lambda w, x: grow(*clipped((w, x)))),
         over_rows(lambda w, x: grow(w, x) / eqxi.unvmap_max(1 + (x > 0).sum())),
-        scaled_by_a_total,
+        scaled_by_the_time,
     ],
 )
 def test_rows_that_share_something_stay_together(loss):

@@ -15,6 +15,9 @@ from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
 
+# For each of some values, the dimension along which it is sliced, or None.
+Dims = tuple[int | None, ...]
+
 
 class Partial(enum.Enum):
     """What one slice holds of a value that has no sliced dimension."""

@@ -12,15 +12,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
 from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._ir.bilinear import with_tangents
 
 Bind = Callable[[Sequence[Any]], Sequence[Any]]
 
 
-def is_taken_densely(params: Mapping[str, Any], image: Any, kernel: Any) -> bool:
-    """Whether it is depthwise, and the gradient for every pair is larger than the image."""
+def is_taken_densely(eqn: Any, operands: Sequence[Any]) -> bool:
+    """Whether it is a depthwise convolution whose gradient for every pair outgrows the image."""
+    if eqn.primitive.name != "conv_general_dilated" or not eqn.outvars[0].aval.size:
+        return False
+    params, (image, kernel) = eqn.params, operands
     of_image, of_kernel, _ = params["dimension_numbers"]
     types = [jax.typeof(image), jax.typeof(kernel)]
     is_depthwise = params["feature_group_count"] > 1 and kernel.shape[of_kernel[1]] == 1
@@ -41,19 +44,10 @@ def with_taps(params: Mapping[str, Any], bind: Bind, operands: Sequence[Any]) ->
     def by_taps(image: jax.Array, kernel: jax.Array) -> jax.Array:
         return _by_taps(params, image, kernel, jax.eval_shape(plain, image, kernel))
 
-    def jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-        terms = []
-        if not isinstance(tangents[0], SymbolicZero):
-            terms.append(plain(tangents[0], args[1]))
-        if not isinstance(tangents[1], SymbolicZero):
-            terms.append(
-                jax.lax.platform_dependent(args[0], tangents[1], cpu=by_taps, default=plain)
-            )
-        return convolution(*args), sum(terms[1:], start=terms[0])
+    def in_kernel(image: jax.Array, kernel: jax.Array) -> jax.Array:
+        return jax.lax.platform_dependent(image, kernel, cpu=by_taps, default=plain)
 
-    convolution = jax.custom_jvp(plain)
-    convolution.defjvp(jvp, symbolic_zeros=True)
-    return [convolution(*operands)]
+    return [with_tangents(plain, plain, in_kernel)(*operands)]
 
 
 def _by_taps(params: Mapping[str, Any], image: Any, kernel: Any, result: Any) -> jax.Array:

@@ -30,8 +30,7 @@ def guarded(
 ) -> Sequence[Any]:
     """`bind(operands)`, which applies the node at `at` of a whole `graph`, or a slice of it."""
     node, operands = graph.nodes[at], list(operands)
-    is_convolution = node.name == "conv_general_dilated" and graph.total_size(node.outputs) > 0
-    if is_convolution and is_taken_densely(node.params, *operands):
+    if is_taken_densely(node.eqn, operands):
         with node.context():
             return with_taps(node.params, bind, operands)
     if node.name == "dynamic_slice":  # Its transpose is an update.

@@ -14,11 +14,10 @@ import jax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jaxckpt import _compat
+from jaxckpt._ir.axes import Dims
 from jaxckpt._ir.equations import equations
 from jaxckpt._ir.primitives import PRIMITIVES
 from jaxckpt._ir.without_rules import REASONS
-
-Dims = tuple[int | None, ...]
 
 
 class OneRow(NamedTuple):

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from jaxckpt import _compat
 from jaxckpt._ir import custom
-from jaxckpt._ir.axes import AxisMapping, Partial, SliceState
+from jaxckpt._ir.axes import AxisMapping, Dims, Partial, SliceState
 from jaxckpt._ir.build import build_graph
 from jaxckpt._ir.control_flow import Checkpoint, Cond, ControlFlow, Scan
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.held import ByPlatform, LinearSolve, Vmapped, While, held_by
 from jaxckpt._ir.tidy import drop_unused
 from jaxckpt._slicing.combining import has_own_type
-from jaxckpt._slicing.graph_axes import Dims, GraphAxes, can_read, most_slices
+from jaxckpt._slicing.graph_axes import GraphAxes, can_read, most_slices
 from jaxckpt._slicing.regions import SliceRegion, body_region, scales_by_data
 from jaxckpt._slicing.rows import are_rows_apart
 

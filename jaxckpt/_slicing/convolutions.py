@@ -6,21 +6,21 @@ in the layout whose transpose is that one. Other compilers fold these transposit
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jax.lax import ConvDimensionNumbers
 
+from jaxckpt._ir.bilinear import with_tangents
 from jaxckpt._ir.graph import Node
 
 
 def convolve(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
     params = node.eqn.params
-    if (channels := operands[0].shape[params["dimension_numbers"].lhs_spec[1]]) < params[
-        "feature_group_count"
-    ]:
+    channels = operands[0].shape[params["dimension_numbers"].lhs_spec[1]]
+    if channels < params["feature_group_count"]:
         return node.with_params(feature_group_count=channels).bind(operands)  # Some of a depthwise.
     # JAX infers a result's Explicit sharding by position, and so only in the layout as written.
     types: list[Any] = [var.aval for var in (*node.eqn.invars, *node.eqn.outvars)]
@@ -32,27 +32,16 @@ def convolve(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
     # By the positions of batch, features and space; for a kernel, of outputs, inputs and space.
     nhwc, chwn = (0, rank - 1, *middle), (rank - 1, 0, *middle)
     hwio, hwoi = (rank - 1, rank - 2, *front), (rank - 2, rank - 1, *front)
-
-    @jax.custom_jvp
-    def convolution(image: jax.Array, kernel: jax.Array) -> jax.Array:
-        return _in_layout(node, image, kernel, ConvDimensionNumbers(nhwc, hwio, nhwc))
-
-    def jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-        terms = []
-        if not isinstance(tangents[0], SymbolicZero):
-            layout = ConvDimensionNumbers(nhwc, hwoi, nhwc)
-            terms.append(_in_layout(node, tangents[0], args[1], layout))
-        if not isinstance(tangents[1], SymbolicZero):
-            layout = ConvDimensionNumbers(chwn, chwn, hwoi)
-            terms.append(_in_layout(node, args[0], tangents[1], layout))
-        return convolution(*args), sum(terms[1:], start=terms[0])
-
-    convolution.defjvp(jvp, symbolic_zeros=True)
+    convolution = with_tangents(
+        partial(_in_layout, node, ConvDimensionNumbers(nhwc, hwio, nhwc)),
+        in_first=partial(_in_layout, node, ConvDimensionNumbers(nhwc, hwoi, nhwc)),
+        in_second=partial(_in_layout, node, ConvDimensionNumbers(chwn, chwn, hwoi)),
+    )
     with node.context(), node.eqn.ctx.manager:
         return [convolution(*operands)]
 
 
-def _in_layout(node: Node, image: Any, kernel: Any, layout: ConvDimensionNumbers) -> jax.Array:
+def _in_layout(node: Node, layout: ConvDimensionNumbers, image: Any, kernel: Any) -> jax.Array:
     def moved(x: Any, old: Sequence[int], new: Sequence[int]) -> jax.Array:
         return jax.lax.transpose(x, np.array(old)[np.argsort(new)].tolist())
 

@@ -14,15 +14,12 @@ from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
 from jaxckpt._common.dtypes import is_coarse, is_inexact, sum_dtype
-from jaxckpt._ir.axes import AxisMapping, Operation, Partial, SliceState
+from jaxckpt._ir.axes import AxisMapping, Dims, Operation, Partial, SliceState
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.primitives import Fusion, Trait
 from jaxckpt._slicing.linearity import Linearity, linearity
 
 _LONGEST_FORMULA = 40  # Operations to make a value again from constants.
-
-# For each operand, the dimension along which it is sliced, or None.
-Dims = tuple[int | None, ...]
 
 
 class Late(enum.Enum):

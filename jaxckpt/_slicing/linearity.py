@@ -67,22 +67,17 @@ def with_rules(eqn: JaxprEqn, seen: frozenset[str] = frozenset()) -> Iterator[Ja
     for inner in equations(eqn):
         yield inner
         if _compat.name_of(inner) == "custom_jvp_call":
-            function = function_of(inner).func_src_info
+            function = _compat.function_of(inner).func_src_info
             rules = [] if function in seen else custom.rules(Node(inner, (), (), inner.source_info))
             for node in (node for rule in rules for node in rule.nodes):
                 yield from with_rules(node.eqn, seen | {function})
-
-
-def function_of(eqn: JaxprEqn) -> Any:
-    """What is known of the function that a custom derivative is for."""
-    return _compat.open_jaxpr(_compat.params_of(eqn)["call_jaxpr"])[0].debug_info
 
 
 def distorts_cotangents(eqn: JaxprEqn) -> bool:
     name = _compat.name_of(eqn)
     results: list[Any] = [var.aval for var in eqn.outvars]
     if name == "custom_vjp_call":
-        function = function_of(eqn)
+        function = _compat.function_of(eqn)
         return (function.func_filename, function.func_lineno) not in _LINEAR_FUNCTIONS
     if name == "convert_element_type":
         return is_coarse(results[0].dtype)

@@ -1,7 +1,6 @@
 """Whether a call of `_ir/vmapped.py` gives the same results and gradient a few rows at a time."""
 
 import itertools
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,11 +13,10 @@ from jaxckpt._ir.equations import equations_of, runs_once
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.source import is_installed
 from jaxckpt._ir.vmapped import OneRow, holds_foreign_loop, is_foreign
-from jaxckpt._slicing.linearity import distorts_cotangents, function_of, with_rules
+from jaxckpt._slicing.linearity import distorts_cotangents, with_rules
 
 # Under `vmap`, a row's result may depend on the other rows.
 _MAY_MIX = frozenset({"custom_vmap_call", "rng_bit_generator"})
-_JAX = os.path.dirname(jax.__file__) + os.sep
 
 
 def are_rows_apart(graph: Graph, node: Node, row: OneRow) -> bool:
@@ -52,7 +50,7 @@ def _is_called_by_user(eqn: JaxprEqn) -> bool:
     """Whether the user's own code called the library's function that made it."""
     traceback: Any = eqn.source_info.traceback
     files = (frame.file_name for frame in (traceback.frames if traceback else ()))
-    outside_jax = (name for name in files if not name.startswith(_JAX))
+    outside_jax = itertools.filterfalse(_compat.is_jax_file, files)
     return not all(map(is_installed, itertools.islice(outside_jax, 2)))
 
 
@@ -70,4 +68,4 @@ def _distortions(eqns: Iterable[JaxprEqn]) -> set[object]:
 def _is_librarys_loop(eqn: JaxprEqn) -> bool:
     if _compat.name_of(eqn) != "custom_vjp_call" or not holds_foreign_loop(eqn):
         return False
-    return is_installed(function_of(eqn).func_filename or "")
+    return is_installed(_compat.function_of(eqn).func_filename or "")
