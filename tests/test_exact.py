@@ -334,3 +334,15 @@ def test_a_recomputed_normalization_of_many_rows(function):
     with jax.disable_jit():
         expected = jax.grad(loss)(*args)
     assert error(ours(*args), expected) < 1e-4
+
+
+@pytest.mark.parametrize("extreme", [jnp.max, jnp.min])
+def test_an_extreme_finds_the_element_that_it_came_from(extreme):
+    """With no guard, the compiler rounds the elements in two ways, and the gradient is NaN."""
+
+    def loss(w, x):
+        scores = jax.nn.log_softmax(x @ w * np.linspace(1, 3, 64, dtype=np.float32))
+        return jnp.sin(extreme(scores, -1)).sum() + jnp.sin(scores).sum()
+
+    args = normal(4, 64), normal(24, 4, 4, seed=1)
+    assert_same(gradient(in_slices(loss, 2), *args)(*args), jax.value_and_grad(loss)(*args))

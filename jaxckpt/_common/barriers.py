@@ -25,6 +25,15 @@ def _together(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], 
 cotangent_barrier.defjvp(_together, symbolic_zeros=True)
 
 
+@jax.custom_jvp
+def value_barrier(value: jax.Array) -> jax.Array:
+    """`value`, made once for all its readers. Its tangent and cotangent meet no barrier."""
+    return jax.lax.optimization_barrier(value)
+
+
+value_barrier.defjvp(lambda args, tangents: (value_barrier(*args), tangents[0]))
+
+
 def barrier(values: list[Any]) -> list[Any]:
     """An `optimization_barrier` that keeps each value's type. In jax 0.10, one over values that
     vary over different axes of a `shard_map` makes each of them vary over all."""

@@ -1,9 +1,12 @@
-"""Barriers against two bugs of XLA's CPU compiler, which a rewritten program could meet where the
-plain one does not.
+"""Barriers against liberties that XLA could take in a rewritten program and not in the plain one.
 
-It may fuse `x.at[1:].set(x[:-1])` into one loop that runs in place, and so reads what it has just
-written (github.com/openxla/xla/issues/49176). It takes a reshape beside the update, which slices
-and nested scans add. With a barrier, the update is made before it is written.
+A maximum's derivative looks for the elements that equal it, and divides by their count. XLA may
+compute the elements anew for that search, and round them another way. Then none is found, and the
+gradient is NaN. With a barrier, both read the same array.
+
+Its CPU compiler may fuse `x.at[1:].set(x[:-1])` into one loop that runs in place, and so reads what
+it has just written (github.com/openxla/xla/issues/49176). It takes a reshape beside the update,
+which slices and nested scans add. With a barrier, the update is made before it is written.
 
 From jaxlib 0.12, it may fold the factor of a mean into a function such as `rsqrt`, and take it away
 from the mean's other readers in that fusion. A layer norm's derivative is one, once it is
@@ -18,7 +21,8 @@ from typing import Any
 import jax
 
 from jaxckpt import _compat
-from jaxckpt._common.barriers import cotangent_barrier
+from jaxckpt._common.barriers import cotangent_barrier, value_barrier
+from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._ir.depthwise import is_taken_densely, with_taps
 
 _TAKE_FACTORS = frozenset({"rsqrt", "sqrt", "exp", "expm1", "log", "log1p", "logistic", "erf"})
@@ -38,9 +42,15 @@ def guarded(
     if node.name == "dynamic_update_slice" or node.name.startswith("scatter"):
         update = 1 if node.name == "dynamic_update_slice" else 2
         operands[update] = jax.lax.optimization_barrier(operands[update])
+    elif node.name in ("reduce_max", "reduce_min") and _has_cotangent(graph, node.outputs[0]):
+        operands[0] = value_barrier(operands[0])
     elif node.name in _TAKE_FACTORS and _compat.misplaces_factors() and _is_mean(graph, node):
         operands[0] = jax.lax.optimization_barrier(operands[0])
     return bind(operands)
+
+
+def _has_cotangent(graph: Any, value: int) -> bool:
+    return is_inexact(graph.avals[value]) and graph.cotangents.get(value) != 0
 
 
 def _is_mean(graph: Any, reader: Any) -> bool:
