@@ -94,6 +94,8 @@ def _call(function, kind, scope, a, b):
             keywords[name] = ARGUMENTS[name](scope)
         elif parameter.default is parameter.empty:
             operands.append(OPERANDS[kind](next(arrays)))
+    if kind == "integer" and function in (lax.div, lax.rem):
+        operands[1] += 1  # What a division by 0 gives is up to the compiler.
     return function(*operands, **keywords)
 
 
