@@ -346,3 +346,27 @@ def test_an_extreme_finds_the_element_that_it_came_from(extreme):
 
     args = normal(4, 64), normal(24, 4, 4, seed=1)
     assert_same(gradient(in_slices(loss, 2), *args)(*args), jax.value_and_grad(loss)(*args))
+
+
+def test_a_weights_gradient_is_clipped_once_within_the_rule_of_a_custom_jvp():
+    clipped = jax.custom_vjp(lambda w: w)
+    clipped.defvjp(lambda w: (w, None), lambda _, g: (g.clip(-1e-4, 1e-4),))
+    wrapped = jax.custom_jvp(lambda w: w)
+    wrapped.defjvp(lambda ws, changes: jax.jvp(clipped, ws, changes))
+
+    def loss(w, x):
+        return jnp.sin(jax.checkpoint(lambda w, x: jnp.tanh(x @ wrapped(w)))(w, x)).mean()
+
+    plan = jaxckpt.plan(loss, W, X, budget="min")
+    assert_same(jax.grad(plan.fn)(W, X), jax.grad(loss)(W, X))
+
+
+def test_sharded_keys_may_leave_a_loop():
+    def loss(w, x, keys):
+        keys = jax.vmap(jax.random.fold_in, (0, None))(keys, 1)
+        return jnp.tanh(x @ w).mean(), keys
+
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        x, keys = jax.device_put((X, jax.random.split(jax.random.key(0), len(X))), jax.P("data"))
+        ours = jax.jit(in_slices(loss, 256))(W, x, keys)
+        assert (ours[1] == loss(W, x, keys)[1]).all()

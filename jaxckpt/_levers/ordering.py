@@ -31,5 +31,6 @@ def _zeros(aval: Any) -> Any:
     if not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
         return zeros_like_aval(aval)
     # For a key, that would make a zero tangent rather than a key.
-    sharding = aval.sharding if any(aval.sharding.spec) else None
-    return vary(jax.lax.full(aval.shape, 0, aval.dtype, sharding=sharding), varying(aval))
+    keys = jax.lax.full(aval.shape, 0, aval.dtype)
+    keys = jax.reshard(keys, aval.sharding) if any(aval.sharding.spec) else keys
+    return vary(keys, varying(aval))

@@ -25,6 +25,9 @@ _WRAPPERS = frozenset(
     {name for name, adapter in ADAPTERS.items() if adapter is not ShardMap}
     | {"optimization_barrier", *HELD, *custom.CUSTOM_DERIVATIVES}
 )
+# Their transposes are the user's own. The last two are a `custom_vjp` that a `custom_jvp`'s rule
+# has taken the derivative of.
+_OWN_TRANSPOSES = frozenset({"linear_call", "custom_lin", "call_hi_primitive_linearized"})
 _WIDE_RANGE = frozenset(np.dtype(kind) for kind in (jnp.bfloat16, "float32", "float64"))
 # The file and the first line of each function that `has_linear_vjp` marks.
 _LINEAR_FUNCTIONS: set[tuple[str, int]] = set()
@@ -86,4 +89,4 @@ def distorts_cotangents(eqn: JaxprEqn) -> bool:
         return eqn.params["mantissa_bits"] < own.nmant or eqn.params["exponent_bits"] < own.nexp
     if name == "custom_linear_solve":  # An iterative solver stops by the size of what is left.
         return any(inner.primitive.name == "while" for inner in equations(eqn))
-    return name == "linear_call"  # Its transpose is the user's own.
+    return name in _OWN_TRANSPOSES
