@@ -18,6 +18,13 @@ def test_a_random_program_agrees_with_plain_jax(seed):
     run_trial(seed)
 
 
+@pytest.mark.slow
+def test_an_fft_beside_a_loop_over_slices_runs():
+    """With no guard, the CPU compiler gives this seed's FFT a layout that it then cannot run."""
+    trial = run_trial(2944)
+    assert "fft" in [step.primitive for step in trial.program.steps], "Find another such seed."
+
+
 @pytest.mark.parametrize("seed", mostly_slow([2, 10, *range(20, 44)], every=99))
 def test_a_random_step_agrees_with_plain_optax(seed):
     run_job(seed)

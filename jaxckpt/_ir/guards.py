@@ -1,4 +1,4 @@
-"""Barriers against liberties that XLA could take in a rewritten program and not in the plain one.
+"""Guards against liberties that XLA could take in a rewritten program and not in the plain one.
 
 A maximum's derivative looks for the elements that equal it, and divides by their count. XLA may
 compute the elements anew for that search, and round them another way. Then none is found, and the
@@ -12,6 +12,9 @@ From jaxlib 0.12, it may fold the factor of a mean into a function such as `rsqr
 from the mean's other readers in that fusion. A layer norm's derivative is one, once it is
 recomputed, from 4096 rows on. With a barrier, the mean is made apart.
 
+It may give an FFT the layout of its neighbours, but can run only a row-major one. A constraint on
+each side keeps it so.
+
 `guarded` also applies `depthwise.py`, which is for that compiler too.
 """
 
@@ -19,6 +22,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxckpt import _compat
 from jaxckpt._common.barriers import cotangent_barrier, value_barrier
@@ -37,6 +41,8 @@ def guarded(
     if is_taken_densely(node.eqn, operands):
         with node.context():
             return with_taps(node.params, bind, operands)
+    if node.name == "fft":
+        return [_row_major(x) for x in bind([_row_major(operands[0])])]
     if node.name == "dynamic_slice":  # Its transpose is an update.
         return cotangent_barrier(list(bind(operands)))
     if node.name == "dynamic_update_slice" or node.name.startswith("scatter"):
@@ -47,6 +53,15 @@ def guarded(
     elif node.name in _TAKE_FACTORS and _compat.misplaces_factors() and _is_mean(graph, node):
         operands[0] = jax.lax.optimization_barrier(operands[0])
     return bind(operands)
+
+
+def _row_major(x: Any) -> jax.Array:
+    def constrained(x: jax.Array) -> jax.Array:
+        return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
+    if not isinstance(x, jax.core.Tracer):  # It has no neighbours.
+        return x
+    return jax.lax.platform_dependent(x, cpu=constrained, default=lambda x: x)
 
 
 def _has_cotangent(graph: Any, value: int) -> bool:
