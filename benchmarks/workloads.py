@@ -67,8 +67,16 @@ def gpt(
     scanned=False,
     dtype=jnp.float32,
     scan=jax.lax.scan,
+    cudnn=False,
 ):
     make = Arrays(abstract, dtype)
+
+    def attend(q, k, v):
+        if cudnn:
+            return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+        scores = jnp.einsum("bthd,bshd->bhts", q, k) * (width // heads) ** -0.5
+        scores = jnp.where(jnp.tril(jnp.ones((length, length), bool)), scores, -1e9)
+        return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), v)
 
     def layer(*stack):
         weights = {name: make.dense(*stack, width, width) for name in "qkvo"}
@@ -81,9 +89,7 @@ def gpt(
     def block(x, p):
         h = normalize(x)
         q, k, v = ((h @ p[name]).reshape(*x.shape[:2], heads, -1) for name in "qkv")
-        scores = jnp.einsum("bthd,bshd->bhts", q, k) * (width // heads) ** -0.5
-        scores = jnp.where(jnp.tril(jnp.ones((length, length), bool)), scores, -1e9)
-        x = x + jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), v).reshape(x.shape) @ p["o"]
+        x = x + attend(q, k, v).reshape(x.shape) @ p["o"]
         return x + jax.nn.gelu(normalize(x) @ p["up"]) @ p["down"]
 
     def loss(params, tokens):
@@ -121,7 +127,7 @@ def gpt2_small(wrap=unchanged, abstract=True):
     )
 
 
-def resnet(wrap=unchanged, abstract=False, *, depth=6):
+def resnet(wrap=unchanged, abstract=False, *, depth=6, rows=32, side=32):
     """Uneven stages, and batch statistics that tie the rows together."""
     make, widths = Arrays(abstract), (16, 32, 64)
 
@@ -145,11 +151,11 @@ def resnet(wrap=unchanged, abstract=False, *, depth=6):
         }
         for before, width in zip((3, *widths), widths, strict=False)
     ]
-    batch = {"images": make.normal(32, 32, 32, 3), "labels": make.integers(32, below=10)}
+    batch = {"images": make.normal(rows, side, side, 3), "labels": make.integers(rows, below=10)}
     return loss, {"stages": stages, "head": make.dense(widths[-1], 10)}, batch
 
 
-def unet(wrap=unchanged, abstract=False):
+def unet(wrap=unchanged, abstract=False, *, rows=8, side=64):
     """Long skip connections: no point in the graph has a single live value."""
     make, width, levels = Arrays(abstract), 16, 3
 
@@ -177,12 +183,12 @@ def unet(wrap=unchanged, abstract=False):
         "up": [kernels(2 * width) for _ in range(levels)],
         "head": make.kernel(width, 3),
     }
-    return loss, params, make.normal(8, 64, 64, 3)
+    return loss, params, make.normal(rows, side, side, 3)
 
 
-def lstm(wrap=unchanged, abstract=False, *, length=2039, scan=jax.lax.scan):
+def lstm(wrap=unchanged, abstract=False, *, length=2039, rows=32, scan=jax.lax.scan):
     """One long scan of prime length: the carries themselves fill the memory."""
-    make, width, rows = Arrays(abstract), 128, 32
+    make, width = Arrays(abstract), 128
 
     def loss(params, series):
         @wrap

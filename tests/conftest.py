@@ -8,8 +8,14 @@ import pytest
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, of which few are garbage.
 
-jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS") or "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+
+ON_GPU = jax.config.jax_platforms.startswith("cuda")
+if ON_GPU:
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share the card.
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 
 @pytest.fixture(autouse=True)
