@@ -95,7 +95,12 @@ class Graph:
         return [nbytes(aval, self.tile) for aval in self.avals]
 
     def total_size(self, values: Collection[int]) -> int:
-        return sum(self.sizes[value] for value in values)
+        return sum(map(self.sizes.__getitem__, values))
+
+    @functools.cached_property
+    def result_sizes(self) -> list[int]:
+        """For each node, the bytes that it makes."""
+        return [self.total_size(node.outputs) for node in self.nodes]
 
     @functools.cached_property
     def makers(self) -> dict[int, int]:

@@ -33,7 +33,7 @@ def pass_moves(lever: Any, model: GraphModel) -> Iterator[Moves]:
     if model.context.enclosure != Enclosure():
         return
     graph, axes = model.graph, axes_of(model.graph)
-    largest = max((graph.total_size(node.outputs) for node in graph.nodes), default=0)
+    largest = max(graph.result_sizes, default=0)
     for axis in axis_ids(axes):
         single = path_of(axes, axis)
         made = (value for at in single.mappings for value in graph.nodes[at].outputs)

@@ -26,6 +26,7 @@ from jaxckpt._search.lever import (
     Remark,
     Site,
     best_options,
+    worth_offering,
 )
 from jaxckpt._search.rewrite import run_recipe
 
@@ -213,6 +214,7 @@ class _ScanSizes:
 def _splits(sizes: _ScanSizes, bodies: list[Option], may_nest: bool) -> Iterator[_EstimatedRuns]:
     """The early trips keep their values longest, so they get the leaner recipe."""
     head_lengths = sorted({sizes.length * part // _SPLITS for part in range(1, _SPLITS)} - {0})
+    pairs: list[tuple[_EstimatedRuns, _EstimatedRuns]] = []
 
     @functools.cache
     def tails(trips: int) -> list[_EstimatedRuns]:
@@ -236,4 +238,9 @@ def _splits(sizes: _ScanSizes, bodies: list[Option], may_nest: bool) -> Iterator
                 continue
             # A flat run before the same recipe would be no split at all.
             first = 0 if len(run.shape) > 1 else rank + 1
-            yield from (sizes.in_turn(head, tail) for tail in tails(rest)[first:])
+            pairs += [(head, tail) for tail in tails(rest)[first:]]
+    if pairs:  # There are thousands, so all are estimated at once.
+        sides = (Estimate.stack([each[0] for each in side]) for side in zip(*pairs, strict=True))
+        estimates, _ = sizes.in_turn(*((side, ()) for side in sides))
+        for at in np.unique(worth_offering(estimates, len(pairs), len(pairs))):
+            yield sizes.in_turn(*pairs[at])

@@ -194,6 +194,7 @@ class _LoopMaker:
         held = np.maximum(costs.kept_before, share_of_nodes_before) + costs.new_sums
         fixed = held + at_ends + model.gradient_bytes[start] + costs.slice_gradient
 
+        again = Estimate(seconds=seconds_again, flops=model.running_again(start, end).flops)
         blocks, seconds_per_slice = math.gcd(length, model.devices), self._seconds_per_slice(costs)
         sizes = [blocks * size for size in slice_sizes(length // blocks, model.limits.is_thrifty)]
         for size in sizes[-1:] if only_thinnest else sizes:
@@ -211,12 +212,11 @@ class _LoopMaker:
             peaks = share * shrinking + fixed + copied
             for index in (peaks < WORTH_IT * least_peaks).nonzero()[0].tolist():
                 least_peaks[index], whole = peaks[index], wholes[index]
-                once = whole.plus(seconds=own_seconds, flops=own_flops)
-                once = once._replace(kept=kept, peak=peaks[index])
-                recipe = functools.partial(self._recipe, axis, start, end, size, recipes[index])
-                twice = once.plus(
-                    seconds=seconds_again, flops=model.running_again(start, end).flops
+                once = Estimate(
+                    kept, peaks[index], whole.seconds + own_seconds, whole.flops + own_flops
                 )
+                recipe = functools.partial(self._recipe, axis, start, end, size, recipes[index])
+                twice = once.plus(seconds=again.seconds, flops=again.flops)
                 yield loop(estimate=twice, recipe=recipe, is_early=False)
                 if early is not None:  # It keeps the gradients of its inputs instead.
                     once = once.plus(kept=held[index] + model.widths[start])

@@ -1,5 +1,6 @@
 """What the model expects of a recipe, and which of several estimates are worth keeping."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,8 @@ class Estimate(NamedTuple):
     @staticmethod
     def stack(estimates: "list[Estimate]") -> "Estimate":
         """Single estimates, as one of arrays."""
-        return Estimate(*np.array(estimates, float).reshape(-1, len(Estimate._fields)).T)
+        numbers = np.fromiter(itertools.chain.from_iterable(estimates), float)
+        return Estimate(*numbers.reshape(-1, len(Estimate._fields)).T)
 
     def unstack(self) -> "list[Estimate]":
         return [Estimate(*numbers) for numbers in np.array(self).T.tolist()]

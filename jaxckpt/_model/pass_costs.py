@@ -34,11 +34,11 @@ class PassCosts:
         self._mappings, self._span = mappings, model.nodes(start, end)
         self._known: set[int] = set()  # The whole values of the span that some pass has read.
         self._made = {*self._graph.inputs, *self._graph.constants}  # The whole ones so far.
-        self._made.update(v for v, at in self._graph.makers.items() if at < self._span.start)
+        self._made.update(*(node.outputs for node in self._graph.nodes[: self._span.start]))
         self._repeated, self._per_slice = Estimate(), Estimate()
         self._derivatives = collections.Counter[int]()  # For each node, how often its own runs.
         self._needs = list(map(self._add_pass, passes))
-        for at, count in self._derivatives.items():
+        for at, count in (each for each in self._derivatives.items() if each[1] > 1):
             self._repeat(
                 [at], (count - 1) * len(self._profile.active & {*self._graph.nodes[at].inputs})
             )
@@ -111,11 +111,11 @@ class PassCosts:
         return _Needs(self._stored(again) + 2 * largest, whole)
 
     def _stored(self, nodes: Iterable[int]) -> float:
-        pairs = ((self._graph.nodes[at], self._profile.costs[at]) for at in nodes)
+        costs, sizes = self._profile.costs, self._graph.result_sizes
         return sum(
-            cost.residual_bytes + self._graph.total_size(node.outputs)
-            for node, cost in pairs
-            if cost.fusion >= Fusion.COSTLY
+            costs[at].residual_bytes + sizes[at]
+            for at in nodes
+            if costs[at].fusion >= Fusion.COSTLY
         )
 
     def _run_again(self, nodes: Sequence[int]) -> list[int]:

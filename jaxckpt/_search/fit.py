@@ -1,6 +1,9 @@
 """From a budget to a choice that the compiler has confirmed."""
 
+import contextlib
+import gc
 import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxckpt._common.sizes import Budget
@@ -12,6 +15,7 @@ from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice, Stage
 
 _WORTH_MORE_WORK = 0.05  # The share of the least peak that the model must expect it to save.
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 class Decision(NamedTuple):
@@ -27,6 +31,22 @@ class Decision(NamedTuple):
     exceeds_min: bool = False  # It does more work than "min" may.
 
 
+@contextlib.contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Tracing and searching make many objects, of which few are garbage. At its usual rate,
+    Python's collector takes a tenth of their time."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _OBJECTS_PER_COLLECTION:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+@_fewer_collections()
 def fit(problem: Problem, budget: Budget) -> Decision:
     """The fastest choice found within `budget`, or else the leanest."""
     from tqdm import tqdm

@@ -16,7 +16,7 @@ from jaxckpt._model.costs import Profile
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._model.graph_model import RECOMPUTING, Context, Enclosure, GraphModel, Limits
 from jaxckpt._search.chain import Chain, Moves, MoveTable
-from jaxckpt._search.lever import Lever, Option, Site, best_options
+from jaxckpt._search.lever import Lever, Option, Site, worth_offering
 
 # How many points a frontier keeps. More are slower to search, and gain little.
 _POINTS, _POINTS_IN_BODY = 160, 48
@@ -147,14 +147,13 @@ class _GraphSearch:
     def _node_moves(self, lever: type[Lever], site: Site, start: int) -> list[Moves]:
         if not (options := lever.node_options(site)):
             return []
-        # Early in the graph what a node keeps matters most, and late in it the peak does.
-        best = best_options(options, lambda e: e.peak, _NODE_OPTIONS_BY_PEAK)
-        best += best_options(options, lambda e: e.kept + 1e-3 * e.peak, _NODE_OPTIONS_BY_KEPT)
-        estimates = Estimate.stack([option.estimate for option in best]).plus(
+        estimates = Estimate.stack([option.estimate for option in options])
+        best = worth_offering(estimates, _NODE_OPTIONS_BY_PEAK, _NODE_OPTIONS_BY_KEPT)
+        estimates = estimates.at(best).plus(
             kept=self.model.spans.crossing[start, start + 1],
             peak=self.model.backward_bytes[site.at] - site.cost.scratch_bytes,
         )
-        recipes = [functools.partial(tuple, option.recipe) for option in best]
+        recipes = [functools.partial(tuple, options[at].recipe) for at in best]
         return [Moves.between(start, start + 1, estimates, recipes)]
 
 

@@ -178,6 +178,14 @@ def uses(recipe: Recipe, kind: type[Lever] | tuple[type[Lever], ...]) -> bool:
     return any(isinstance(lever, kind) for lever in all_levers(recipe))
 
 
+def worth_offering(estimates: Estimate, most_by_peak: int, most_by_kept: int) -> np.ndarray:
+    """The indices of the best ways to run one node. Early in the graph what it keeps matters most,
+    and late in it the peak does."""
+    by_peak = frontier(estimates.peak, estimates.seconds, most_by_peak)
+    by_kept = frontier(estimates.kept + 1e-3 * estimates.peak, estimates.seconds, most_by_kept)
+    return np.append(by_peak, by_kept)
+
+
 def best_options(
     options: Sequence[Option], size: Callable[[Estimate], Any], most: int
 ) -> list[Option]:

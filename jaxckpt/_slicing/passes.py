@@ -118,18 +118,15 @@ def mappings_within(axes: GraphAxes, axis: AxisId, span: range) -> dict[int, Axi
     joined, which is cheaper than making all that they come from again in a later pass."""
     graph = axes.graph
     found = {at: each for at, each in path_in_passes(axes, axis).mappings.items() if at in span}
-    sizes = {
-        at: graph.total_size([*graph.nodes[at].inputs, *graph.nodes[at].outputs]) for at in found
-    }
-    small = _SMALL_SHARE * max(
-        (graph.total_size(graph.nodes[at].outputs) for at in found), default=0
-    )
+    small = _SMALL_SHARE * max((graph.result_sizes[at] for at in found), default=0)
     for at in sorted(found, reverse=True):
+        if graph.total_size(graph.nodes[at].inputs) + graph.result_sizes[at] > small:
+            continue
         outputs = zip(graph.nodes[at].outputs, found[at].outputs, strict=True)
         readers = (
             x for v, dim in outputs if isinstance(dim, int) for x in graph.readers.get(v, ())
         )
-        if sizes[at] <= small and found.keys().isdisjoint(readers):
+        if found.keys().isdisjoint(readers):
             del found[at]
     return found
 
@@ -226,4 +223,4 @@ class _Schedule:
         return is_inexact(self._graph.avals[value]) and self._graph.cotangents.get(value) != 0
 
     def _size(self, nodes: Iterable[int]) -> int:
-        return sum(self._graph.total_size(self._graph.nodes[at].outputs) for at in nodes)
+        return sum(map(self._graph.result_sizes.__getitem__, nodes))
