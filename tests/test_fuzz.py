@@ -25,6 +25,6 @@ def test_an_fft_beside_a_loop_over_slices_runs():
     assert "fft" in [step.primitive for step in trial.program.steps], "Find another such seed."
 
 
-@pytest.mark.parametrize("seed", mostly_slow([2, 10, *range(20, 44)], every=99))
+@pytest.mark.parametrize("seed", mostly_slow([2, 10, *range(20, 44), 204], every=99))
 def test_a_random_step_agrees_with_plain_optax(seed):
     run_job(seed)

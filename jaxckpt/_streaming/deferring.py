@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxckpt._ir.axes import AxisMapping, Partial
+from jaxckpt._ir.equations import communicates
 from jaxckpt._ir.graph import Graph, Node, nbytes
 from jaxckpt._ir.primitives import Fusion
 from jaxckpt._slicing.graph_axes import most_slices
@@ -122,6 +123,7 @@ def _results(
         "widest": max(*map(nbytes, avals), 0, *(x.widest for x in lazy)),
         "sources": frozenset().union(*(x.sources for x in lazy)),
         "holds": holds,
+        "exchanges": communicates(node.eqn) or any(x.exchanges for x in lazy),
         "call": Call(node, operands, mapping),
     }
     return [Deferred(aval=aval, position=at, **shared) for at, aval in enumerate(avals)]

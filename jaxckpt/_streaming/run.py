@@ -263,7 +263,8 @@ class _Run:
     def _moved_rows(self, node: Node, operands: list[Any], places: list[Place]) -> list[Any] | None:
         """The result of reading or writing some rows of a stack, at a position that varies."""
         stack, is_move = operands[0], node.name in ("dynamic_slice", "dynamic_update_slice")
-        if not (is_move and isinstance(stack, Lazy)):
+        # The position may differ between devices.
+        if not (is_move and isinstance(stack, Lazy)) or stack.exchanges:
             return None
         aval = self._graph.avals[node.outputs[0]]
         if node.name == "dynamic_slice":

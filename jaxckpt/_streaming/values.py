@@ -37,6 +37,7 @@ class Lazy:
     widest: int  # The bytes of the largest value that it is made from, or its own.
     sources: frozenset["Parked"] = frozenset()  # What reading it fetches.
     holds: bool = False  # Until it is computed, it keeps an array of its size on the device.
+    exchanges: bool = False  # A collective makes it, so all devices must read the same rows at once.
 
     @property
     def is_view(self) -> bool:
@@ -93,6 +94,7 @@ class Rows(Lazy):
             widest=source.widest * count // rows,
             sources=source.sources,
             holds=source.holds,
+            exchanges=source.exchanges,
             source=source,
             first=first,
             count=count,
