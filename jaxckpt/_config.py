@@ -172,6 +172,7 @@ class MemoryOptimizationConfig(_Checked):
     enable_memory_pooling: bool = _field(True, to_flag)
     pool_frequency_threshold: int = _field(5, to_count)
     max_host_memory: int | str | None = _field(None, _optional(to_bytes))
+    enable_fused_attention: bool = _field(True, to_flag)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,9 +37,10 @@ from jaxckpt._search.outcome import Outcome
 from jaxckpt._search.plan_files import Identity, PlanFile, read_plan, write_plan
 from jaxckpt._search.problem import Problem
 from jaxckpt._search.unchecked import UncheckedSearch
-from jaxckpt._search.variant import Variant
+from jaxckpt._search.variant import Variant, loss_in
 from jaxckpt._targets.target import Target, find_target
 from jaxckpt._tracing.trace import Trace, trace
+from jaxckpt._variants.attention import FusedAttention, TiledAttention
 from jaxckpt._variants.remaking import Remaking
 from jaxckpt._variants.scheduler import LeanSchedule
 from jaxckpt._verify.comparison import Comparison, comparison_of, differentiated
@@ -48,7 +49,7 @@ from jaxckpt._verify.verifier import Verification, verify
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-VARIANTS: list[type[Variant[Any]]] = [Remaking, LeanSchedule]
+VARIANTS: list[type[Variant[Any]]] = [FusedAttention, TiledAttention, Remaking, LeanSchedule]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -234,12 +235,12 @@ def make_plan(
     outcome = Outcome.of(decision)
     graph, recipe, memory = outcome.profile.graph, outcome.choice.recipe, outcome.program.memory
 
-    tidying = outcome.program.tidying
-    rewrites: dict[str, Any] = {"version": tidying.version, "at_any_cost": tidying.at_any_cost}
+    variants, version = outcome.choice.variants, outcome.program.traced_loss.version
 
     def trace_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
         traced = trace(fun, args, kwargs, memory, "plan")
-        return dataclasses.replace(traced, faults=graph.faults, is_loss=bool(argnums), **rewrites)
+        traced = dataclasses.replace(traced, faults=graph.faults, is_loss=bool(argnums))
+        return loss_in(variants, dataclasses.replace(traced, version=version))
 
     def for_other_shapes(search: UncheckedSearch) -> Recipe:
         return search.by_overhead(overhead).recipe
@@ -247,7 +248,9 @@ def make_plan(
     overhead = outcome.overhead
     known: dict[str, Recipe | None] = {graph.fingerprint: recipe}
     return Plan(
-        fn=rewritten(fun, trace_call, for_other_shapes, known) if recipe else fun,
+        fn=rewritten(fun, trace_call, for_other_shapes, known)
+        if outcome.choice.changes_loss
+        else fun,
         compiler_options=outcome.compiler_options,
         peak_bytes=outcome.memory.peak,
         baseline_bytes=outcome.plain_memory.peak,
@@ -400,12 +403,10 @@ def _gradient_program(
 
 def _as_saved_for(traced: Trace, file: PlanFile) -> tuple[Trace, PlanFile]:
     """The trace whose graph a saved plan indexes, and the plan, migrated to it."""
-    at_any_cost = Remaking() in file.choice(LEVERS, VARIANTS).variants
+    variants = file.choice(LEVERS, VARIANTS).variants
 
     def fingerprint(version: GraphVersion) -> str:
-        return dataclasses.replace(
-            traced, version=version, at_any_cost=at_any_cost
-        ).graph.fingerprint
+        return loss_in(variants, dataclasses.replace(traced, version=version)).graph.fingerprint
 
     file, version = file.migrated(fingerprint)
     return dataclasses.replace(traced, version=version), file
@@ -438,7 +439,7 @@ def _with_numbers_as_arrays(plan: Plan) -> Plan:
     def compare(planned: Callable[..., Any], args: Any, kwargs: Any) -> Comparison:
         return plan._compare(planned, _as_arrays(args, (int, float)), kwargs)
 
-    is_rewritten = bool(plan._outcome.choice.recipe)
+    is_rewritten = plan._outcome.choice.changes_loss
     return dataclasses.replace(plan, fn=fn if is_rewritten else plan.fn, _compare=compare)
 
 

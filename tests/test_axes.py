@@ -16,8 +16,8 @@ from jaxckpt._slicing.bodies import axes_of
 from jaxckpt._slicing.paths import axis_ids, path_of
 from jaxckpt._slicing.regions import checked_region
 from jaxckpt._tracing.trace import trace
+from tests.fuzz.operations import OWN, Scope, operations, primitives_in
 from tests.fuzz.operations import PRIMITIVES as FUZZED
-from tests.fuzz.operations import Scope, operations, primitives_in
 from tests.fuzz.written import MESH_NEEDED
 from tests.models import mostly_slow, normal
 
@@ -282,4 +282,7 @@ def test_the_cases_cover_the_registry():
     programs = [*map(traced, CASES), *map(through, BATCHED + ALONG_SOME)]
     seen = primitives_in(eqn for program in programs for eqn in program.jaxpr.eqns)
     others = {n for n, each in PRIMITIVES.items() if each.axis_rule and not each.is_elementwise}
-    assert others - seen == {"psum", "psum_invariant"}  # The fuzzer runs those that need a mesh.
+    assert others - seen - OWN == {
+        "psum",
+        "psum_invariant",
+    }  # The fuzzer runs those that need a mesh.

@@ -83,6 +83,21 @@ def elementwise(op: Operation) -> Iterator[AxisMapping]:
         yield from op.alike()
 
 
+# The two primitives of `_attention/operation.py`.
+ATTENTION_FORWARD, ATTENTION = "attention_forward", "attention"
+
+
+def attention(op: Operation) -> Iterator[AxisMapping]:
+    """Its batch, and its queries unless a kernel runs it, which counts their positions from 0."""
+    queries = len(op.outputs[0]) - 2
+    yield from op.alike(mixed=(queries, queries + 1))
+    if not op.params["spec"].kernel:
+        key = 3 if op.eqn.primitive.name == ATTENTION else 1
+        inputs = [queries if shape[queries] > 1 else None for shape in op.inputs]
+        inputs[key : key + 2] = None, None
+        yield AxisMapping(tuple(inputs), (queries,) * len(op.outputs))
+
+
 def collective(op: Operation) -> Iterator[AxisMapping]:
     named = not any(isinstance(axis, int | np.integer) for axis in op.params.get("axes", ()))
     if len(op.inputs) == 1 and named:

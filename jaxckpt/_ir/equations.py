@@ -8,6 +8,7 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxckpt import _compat
+from jaxckpt._ir.axes import ATTENTION_FORWARD
 from jaxckpt._ir.control_flow import Cond, control_flow
 from jaxckpt._ir.primitives import Trait, primitive_named
 
@@ -64,6 +65,8 @@ def flops(eqn: JaxprEqn) -> int:
         is_by_group = not params["ragged_dot_dimension_numbers"].rhs_group_dimensions
         size = results[0].size // max(operands[2].shape[-1], 1) if is_by_group else results[0].size
         return 2 * size * math.prod(operands[0].shape[axis] for axis in contracted)
+    if name == ATTENTION_FORWARD:
+        return params["spec"].flops(*operands[:3])
     if name == "conv_general_dilated":
         features = operands[1].shape[params["dimension_numbers"].rhs_spec[0]]
         depth = operands[1].size // max(features, 1)

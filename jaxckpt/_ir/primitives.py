@@ -242,6 +242,10 @@ _tidied("dot_general", _PRODUCT, axes.dot, Trait.SCALES, sums=_EITHER)
 _tidied("conv_general_dilated", _PRODUCT, axes.convolution)
 _pure("ragged_dot_general", CostRule(Fusion.HEAVY, Reads.OPERANDS, passes=1), axes.ragged_dot)
 
+# Attention. These two are jaxckpt's own, and their `spec` says what they cost.
+_pure(axes.ATTENTION_FORWARD, CostRule(Fusion.HEAVY, Reads.NOTHING, passes=1), axes.attention)
+_pure(axes.ATTENTION, CostRule(Fusion.HEAVY, Reads.OPERANDS, passes=0.01), axes.attention)
+
 # Linear algebra.
 _pure(
     "cholesky lu qr geqrf geqp3 householder_product ormqr eig eigh svd schur hessenberg "

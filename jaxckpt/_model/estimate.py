@@ -48,7 +48,8 @@ def frontier(size: np.ndarray, seconds: np.ndarray, most: int) -> np.ndarray:
     if len(size) == 1:
         return np.zeros(1, int)
     size = size - min(size.min(), 0)  # Offloading its input, a span keeps less than nothing.
-    tie_break = 1 + 1e-9 * seconds / (seconds.max() + 1e-30)  # Of equal sizes, the faster is first.
+    # Of equal sizes, the faster is first.
+    tie_break = 1 + 1e-9 * seconds / (np.abs(seconds).max() + 1e-30)
     order = np.argsort(size * tie_break)
     times = seconds[order]
     is_faster_than_all_leaner = np.ones(len(times), bool)

@@ -3,6 +3,7 @@ nothing to differentiate, the function itself."""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -15,7 +16,6 @@ from jaxckpt._model.costs import Profile, Profiler
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.rewrite import run_traced
 from jaxckpt._search.variant import Contents, Program
-from jaxckpt._tracing.tidying import Tidying
 from jaxckpt._tracing.trace import Trace
 
 
@@ -35,11 +35,11 @@ class GradientProgram(Program):
         return Profiler(self.target).profile(graph, varied, set(graph.outputs[:1]))
 
     @property
-    def tidying(self) -> Tidying:
-        return self.loss.tidying
+    def traced_loss(self) -> Trace:
+        return self.loss
 
-    def at_any_cost(self) -> Self:
-        return dataclasses.replace(self, loss=dataclasses.replace(self.loss, at_any_cost=True))
+    def with_loss(self, rewrite: Callable[[Trace], Trace]) -> Self:
+        return dataclasses.replace(self, loss=rewrite(self.loss))
 
     @property
     def fixed_bytes(self) -> int:

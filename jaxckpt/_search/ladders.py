@@ -32,7 +32,7 @@ class Ladders:
         problem, best, unmet = self._problem, None, []
         if problem.program_for(problem.given).fixed_bytes <= budget or not self._fallback_variants:
             best = self._fastest_usual(budget)
-            if best is not None and not best.estimate.seconds:
+            if best is not None and best.estimate.seconds <= 0:
                 return best
             unmet += [self._least_usual] if best is None else []
         for variants in sorted(self._fallback_variants, key=problem.least_seconds):
@@ -87,7 +87,8 @@ class Ladders:
     def _with_levers(self) -> list[Ladder]:
         """The ladder with fallback levers, if there are any."""
         fallbacks = self._candidates.with_fallback_levers()
-        plain = [each for each in self._candidates.usual() if not each.estimate.seconds]
+        fastest = min(each.estimate.seconds for each in self._candidates.usual())
+        plain = [each for each in self._candidates.usual() if each.estimate.seconds == fastest]
         return [Ladder(plain + fallbacks, self._measure, optional=True)] if fallbacks else []
 
     @functools.cached_property

@@ -13,7 +13,7 @@ from jaxckpt._ir.graph import Graph
 from jaxckpt._model.costs import Profile
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._search.lever import Lever, Option
-from jaxckpt._search.variant import Choice, Program, Variant
+from jaxckpt._search.variant import Choice, LossVariant, Program, Variant
 from jaxckpt._targets.memory import of_each_process
 
 Variants = tuple[Variant[Any], ...]
@@ -54,11 +54,8 @@ class Problem:
         if variants not in self._programs:
             before = self.program_for(variants[:-1])
             built = variants[-1].build(before)
-            if (
-                built is not before
-                and before.returns_gradients
-                and not variants[-1].changes_loss_alone
-            ):
+            changes_more = built is not before and not isinstance(variants[-1], LossVariant)
+            if changes_more and before.returns_gradients:
                 raise TypeError("The user builds this program, so only compiler options reach it.")
             self._programs[variants] = built
         return self._programs[variants]
@@ -97,8 +94,11 @@ class Problem:
         recomputing = passes * slowdown * _loss_seconds(program)
         flops = passes * option.estimate.flops + (passes - 1) * 2 * program.profile.flops
         flops += self.added_flops(variants)
+        # Only a rewrite of the loss is trusted to save time, as fused attention does.
+        own = (x for x in variants if isinstance(x, LossVariant) or x in self.given)
+        least = min(_seconds(self.program_for(tuple(own))), _seconds(plain))
         estimate = option.estimate._replace(
-            seconds=recomputing + max(_seconds(program) - _seconds(plain), 0),
+            seconds=recomputing + max(_seconds(program), least) - _seconds(plain),
             flops=flops * program.microbatches,
         )
         for variant in variants:
@@ -108,7 +108,7 @@ class Problem:
 
     def added_flops(self, variants: Variants) -> float:
         """Those that rewrites of its graph add to one gradient of the loss, whatever the recipe."""
-        others = tuple(each for each in variants if not each.changes_loss_alone)
+        others = tuple(each for each in variants if not isinstance(each, LossVariant))
         return 3 * max(
             self.program_for(variants).profile.flops - self.program_for(others).profile.flops, 0
         )
@@ -118,8 +118,8 @@ class Problem:
         return self.candidate(Option(Estimate(), ()), variants).estimate.seconds
 
     def overhead(self, candidate: Candidate) -> float:
-        """Its extra time, as a fraction of the plain program's."""
-        extra = float(candidate.estimate.seconds)
+        """Its extra time, as a fraction of the plain program's. Time saved is not counted."""
+        extra = max(float(candidate.estimate.seconds), 0)
         return extra / _seconds(self.program_for(self.given)) if extra else 0.0
 
 

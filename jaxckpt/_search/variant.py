@@ -2,13 +2,14 @@
 
 A variant is a frozen dataclass of plain data, as a lever is. It turns one `Program` into another,
 and any recipe then runs in that. To add one, subclass `Variant`, and name it in the `VARIANTS` of
-`_train/planning.py`. One that only has `compiler_options` may be in those of `_plan.py` too.
+`_train/planning.py`. A `LossVariant`, or one that only has `compiler_options`, may be in those of
+`_plan.py` too.
 """
 
 import abc
 import dataclasses
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
@@ -19,7 +20,7 @@ from jaxckpt._model.estimate import Estimate
 from jaxckpt._model.fetches import Fetches
 from jaxckpt._search.lever import Recipe, Remark
 from jaxckpt._targets.target import Target
-from jaxckpt._tracing.tidying import Tidying
+from jaxckpt._tracing.trace import Trace
 
 
 class Contents(NamedTuple):
@@ -127,12 +128,12 @@ class Program(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def tidying(self) -> Tidying:
-        """The rewrites that its graph has been through."""
+    def traced_loss(self) -> Trace:
+        """What its graph is made from."""
 
     @abc.abstractmethod
-    def at_any_cost(self) -> Self:
-        """The same program, with the rewrites that add work too."""
+    def with_loss(self, rewrite: Callable[[Trace], Trace]) -> Self:
+        """The same program, with each trace of its loss rewritten."""
 
     def without_arrays(self) -> Self:
         """The same program, but holding none of the caller's arrays, so that a plan may keep it."""
@@ -156,7 +157,6 @@ class Variant(Generic[P], abc.ABC):
     stored_as: ClassVar[str]  # Its key in plan files.
     stage: ClassVar[Stage] = Stage.USUAL
     saves_by: ClassVar[str] = ""  # For the report, if it is a last resort: how it saves memory.
-    changes_loss_alone: ClassVar[bool] = False  # So it can go into a program that the user builds.
 
     # Its place in the search.
 
@@ -205,6 +205,24 @@ class Variant(Generic[P], abc.ABC):
         return cls() if stored else None
 
 
+@dataclasses.dataclass(frozen=True)
+class LossVariant(Variant[Program]):
+    """One that changes the loss alone, and so can go into a program that the user builds."""
+
+    @abc.abstractmethod
+    def rewrite(self, loss: Trace) -> Trace: ...
+
+    def build(self, program: Program) -> Program:
+        return program.with_loss(self.rewrite)
+
+
+def loss_in(variants: Iterable[Variant[Any]], loss: Trace) -> Trace:
+    """`loss`, after those of `variants` that change it."""
+    for variant in variants:
+        loss = variant.rewrite(loss) if isinstance(variant, LossVariant) else loss
+    return loss
+
+
 def _with_tuples(stored: Any) -> Any:
     """JSON has made lists of them."""
     return tuple(map(_with_tuples, stored)) if isinstance(stored, list) else stored
@@ -215,3 +233,7 @@ class Choice(NamedTuple):
 
     recipe: Recipe = ()
     variants: tuple[Variant[Any], ...] = ()  # In the order in which they are built.
+
+    @property
+    def changes_loss(self) -> bool:
+        return bool(self.recipe) or any(isinstance(each, LossVariant) for each in self.variants)

@@ -36,7 +36,7 @@ class StepLoss:
     faults: Faults
     movable: frozenset[int] = frozenset()  # The leaves of `state` that the planner may shard.
     version: GraphVersion = GraphVersion.CURRENT
-    at_any_cost: bool = False  # As in `Tidying`.
+    rewrites: tuple[Callable[[Trace], Trace], ...] = ()  # Those of its variants.
     _objectives: dict[int, Objective] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
@@ -70,9 +70,10 @@ class StepLoss:
 
     def _trace(self, fun: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
         traced = trace(fun, args, kwargs, self.settings.memory, "train_step")
-        return dataclasses.replace(
-            traced, faults=self.faults, version=self.version, at_any_cost=self.at_any_cost
-        )
+        traced = dataclasses.replace(traced, faults=self.faults, version=self.version)
+        for rewrite in self.rewrites:
+            traced = rewrite(traced)
+        return traced
 
     def placed(self, state: TrainState) -> "StepLoss":
         """The same loss, for a state with other shardings."""

@@ -89,14 +89,13 @@ class Objective:
         varied = set(frozen.trained(graph.inputs[: len(jax.tree.leaves(state.params))]))
         self.profile = Profiler(target).profile(graph, varied, set(graph.outputs[:1]))
         # What it was traced on is of no further use, and holds tracers.
-        self._trace = dataclasses.replace(traced, arrays=[], replays=self.profile.closure is None)
-        self.tidying = traced.tidying
-        self.shapes: Loss = self._trace.result_shapes
+        self.traced = dataclasses.replace(traced, arrays=[], replays=self.profile.closure is None)
+        self.shapes: Loss = self.traced.result_shapes
         self.has_checks = makes_checks(traced.jaxpr)
         self._frozen = frozen
 
     def loss(self, recipe: Recipe, state: TrainState, batch: Any, key: jax.Array | None) -> Loss:
-        return run_traced(self._trace, recipe, inputs_of(state, batch, key))
+        return run_traced(self.traced, recipe, inputs_of(state, batch, key))
 
     def forward(
         self, recipe: Recipe, state: TrainState, batch: Any, key: jax.Array | None

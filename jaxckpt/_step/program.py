@@ -38,7 +38,7 @@ from jaxckpt._streaming.run import MOST_KEPT
 from jaxckpt._sync.gradient import Sync
 from jaxckpt._sync.partition import on_shards
 from jaxckpt._sync.prefetch import prefetching
-from jaxckpt._tracing.tidying import Tidying
+from jaxckpt._tracing.trace import Trace
 
 CHECKS = "jaxckpt.checks"  # Among the metrics, for a loss that calls `checkify.check`.
 
@@ -68,11 +68,12 @@ class StepProgram(Program):
         return self.objective.profile
 
     @property
-    def tidying(self) -> Tidying:
-        return self.objective.tidying
+    def traced_loss(self) -> Trace:
+        return self.objective.traced
 
-    def at_any_cost(self) -> Self:
-        return dataclasses.replace(self, loss=dataclasses.replace(self.loss, at_any_cost=True))
+    def with_loss(self, rewrite: Callable[[Trace], Trace]) -> Self:
+        loss = dataclasses.replace(self.loss, rewrites=(*self.loss.rewrites, rewrite))
+        return dataclasses.replace(self, loss=loss)
 
     @property
     def donates(self) -> bool:

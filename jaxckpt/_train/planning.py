@@ -22,6 +22,7 @@ from jaxckpt._search.variant import Choice, Variant
 from jaxckpt._settings import Thresholds
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.program import StepProgram
+from jaxckpt._variants.attention import FusedAttention, TiledAttention
 from jaxckpt._variants.early_update import EarlyUpdate
 from jaxckpt._variants.microbatches import Microbatches
 from jaxckpt._variants.remaking import Remaking
@@ -30,6 +31,8 @@ from jaxckpt._variants.sharding import Sharding
 from jaxckpt._variants.streaming import Streaming
 
 VARIANTS: list[type[Variant[Any]]] = [
+    FusedAttention,
+    TiledAttention,
     Remaking,
     Sharding,
     Microbatches,

@@ -6,25 +6,25 @@ from collections.abc import Iterable, Iterator
 from typing import Self
 
 from jaxckpt._search.lever import Recipe, Remark
-from jaxckpt._search.variant import Program, Variant
+from jaxckpt._search.variant import LossVariant, Program
+from jaxckpt._tracing.trace import Trace
 
 
 @dataclasses.dataclass(frozen=True)
-class Remaking(Variant[Program]):
+class Remaking(LossVariant):
     activity = "making wide values again"
     stored_as = "remaking"
-    changes_loss_alone = True
 
     @classmethod
     def alternatives(cls, program: Program) -> Iterable[Self]:
-        return [cls()] if program.tidying.adds_work_to(program.profile.graph) else []
+        return [cls()] if program.traced_loss.tidying.adds_work_to(program.profile.graph) else []
 
     def suits(self, recipe: Recipe) -> bool:
         """With no recipe, the loss runs as it was written."""
         return bool(recipe)
 
-    def build(self, program: Program) -> Program:
-        return program.at_any_cost()
+    def rewrite(self, loss: Trace) -> Trace:
+        return dataclasses.replace(loss, at_any_cost=True)
 
     def remarks(self) -> Iterator[Remark]:
         yield "remade", "wide values are made where they are read, even in each trip of a loop"

@@ -1,6 +1,6 @@
-"""`python -m tests.fuzz [steps] FIRST STOP`: run these seeds, and say what they covered and found.
+"""`python -m tests.fuzz [steps|attention] FIRST STOP`: run these seeds, and say what they found.
 
-They are losses and their plans, or with `steps`, whole training steps.
+They are losses and their plans, or whole training steps, or attention and its near misses.
 """
 
 import collections
@@ -14,6 +14,8 @@ import jax
 import tests.conftest  # noqa: F401 (It sets JAX up as the tests have it.)
 from jaxckpt._ir.faults import PlannerWarning
 from jaxckpt._ir.primitives import PRIMITIVES
+from tests.fuzz.attention import run_case
+from tests.fuzz.operations import OWN
 from tests.fuzz.steps import run_job
 from tests.fuzz.trial import run_trial
 
@@ -49,6 +51,14 @@ def steps(seeds):
     return bool(failed)
 
 
+def attention(seeds):
+    cases, failed = run_seeds(run_case, seeds)
+    ways = (spec and (spec.kernel or "tiles") for _, spec in cases.values())
+    print("ran as", dict(collections.Counter(ways)))
+    print(f"{len(cases)} cases agreed with plain JAX, and {len(failed)} did not:", *failed)
+    return bool(failed)
+
+
 def losses(seeds):
     trials, failed = run_seeds(run_trial, seeds)
     for field in ("lever", "transformation", "is_sharp"):
@@ -60,7 +70,7 @@ def losses(seeds):
         )
     print("agreed only without jit:", *(seed for seed, t in trials.items() if t.needed_no_jit))
     print("settled in float64:", *(seed for seed, t in trials.items() if t.needed_float64))
-    with_rules = {name for name, primitive in PRIMITIVES.items() if primitive.axis_rule}
+    with_rules = {name for name, primitive in PRIMITIVES.items() if primitive.axis_rule} - OWN
     print("never sliced:", *sorted(with_rules.difference(*(t.sliced for t in trials.values()))))
     print(f"{len(trials)} programs agreed with plain JAX, and {len(failed)} did not:", *failed)
     return bool(failed)
@@ -68,4 +78,5 @@ def losses(seeds):
 
 if __name__ == "__main__":
     *kind, first, stop = sys.argv[1:]
-    sys.exit((steps if kind == ["steps"] else losses)(range(int(first), int(stop))))
+    run = {"": losses, "steps": steps, "attention": attention}["".join(kind)]
+    sys.exit(run(range(int(first), int(stop))))

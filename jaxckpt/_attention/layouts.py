@@ -1,0 +1,102 @@
+"""Which dimension of the scores each dimension of a value stands for, through any reshapes."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+
+class NotAttentionError(Exception):
+    """These nodes are not proven to be attention, and so stay as they are."""
+
+
+class Digit(NamedTuple):
+    """A part of an axis. At position `i` of the axis, it is at `i // stride % size`."""
+
+    axis: int
+    stride: int
+    size: int
+
+
+Dimension = tuple[Digit, ...]  # The slowest first. It is empty if nothing varies along it.
+Layout = tuple[Dimension, ...]
+
+
+def new_layout(shape: Sequence[int], first_axis: int = 0) -> Layout:
+    sizes = enumerate(shape, first_axis)
+    return tuple((Digit(axis, 1, size),) if size > 1 else () for axis, size in sizes)
+
+
+def size_of(digits: Iterable[Digit]) -> int:
+    return math.prod(digit.size for digit in digits)
+
+
+def shape_of(layout: Layout) -> tuple[int, ...]:
+    return tuple(map(size_of, layout))
+
+
+def joined(dimensions: Iterable[Dimension]) -> Dimension:
+    """One dimension of them all. Digits that continue each other become one."""
+    digits: list[Digit] = []
+    for digit in itertools.chain(*dimensions):
+        if digits and digits[-1][:2] == (digit.axis, digit.stride * digit.size):
+            digit = digit._replace(size=digits.pop().size * digit.size)
+        digits.append(digit)
+    return tuple(digits)
+
+
+def axes_in(dimensions: Iterable[Dimension]) -> set[int]:
+    return {digit.axis for dimension in dimensions for digit in dimension}
+
+
+def reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
+    """None if a new dimension would end within a digit, as from 2 x 3 to 3 x 2."""
+    left, dimensions = list(joined(layout)), []
+    if size_of(left) != math.prod(shape):
+        return None
+    for size in shape:
+        digits: list[Digit] = []
+        while (wanted := size // size_of(digits)) > 1:
+            axis, stride, whole = left.pop(0)
+            part = min(wanted, whole)
+            if max(wanted, whole) % part:
+                return None
+            digits.append(Digit(axis, stride * (whole // part), part))
+            left[:0] = [Digit(axis, stride, whole // part)] * (part < whole)
+        dimensions.append(tuple(digits))
+    return tuple(dimensions)
+
+
+class Refinement:
+    """The digits of several layouts, cut wherever any of them is."""
+
+    def __init__(self, layouts: Iterable[Layout]) -> None:
+        self._cuts: dict[int, set[int]] = {}
+        for axis, stride, size in itertools.chain(*itertools.chain(*layouts)):
+            self._cuts.setdefault(axis, set()).update((stride, stride * size))
+        pairs = (pair for cuts in self._cuts.values() for pair in itertools.pairwise(sorted(cuts)))
+        if any(high % low for low, high in pairs):
+            raise NotAttentionError
+
+    def digits(self, dimensions: Iterable[Dimension]) -> Dimension:
+        found = []
+        for axis, stride, size in itertools.chain(*dimensions):
+            cuts = sorted(
+                (x for x in self._cuts[axis] if stride <= x <= stride * size), reverse=True
+            )
+            found += [Digit(axis, low, high // low) for high, low in itertools.pairwise(cuts)]
+        return tuple(found)
+
+    def arranged(self, array: Any, layout: Layout, wanted: Layout) -> Any:
+        """`array`, as `wanted`. A dimension along which it does not vary at all has size 1."""
+        own = self.digits(layout)
+        groups = [self.digits([dimension]) for dimension in wanted]
+        groups = [group if set(group) & set(own) else () for group in groups]
+        order = list(itertools.chain(*groups))
+        array = jnp.reshape(array, [digit.size for digit in own])
+        array = array.transpose([own.index(digit) for digit in order if digit in own])
+        array = array.reshape([digit.size if digit in own else 1 for digit in order])
+        array = jnp.broadcast_to(array, [digit.size for digit in order])
+        return array.reshape(shape_of(tuple(groups)))

@@ -1,0 +1,132 @@
+"""Attention as primitives of JAX, so that a graph sees two nodes and every transformation works.
+
+- `attention_forward` does the work, and has no derivative.
+- `attention` only passes that result on, and has the derivative. So to a checkpoint the result and
+  the statistics are ordinary values, which it may save, offload or make again.
+- `attention_tangent` is that derivative. Transposed, it is the fast backward pass. In any other
+  use, and for all higher derivatives, it is JAX's own derivative of `tiles.differentiable`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxckpt._attention import fused, tiles
+from jaxckpt._attention.spec import STATISTICS, Spec
+from jaxckpt._common.trees import replaced
+from jaxckpt._ir.axes import ATTENTION, ATTENTION_FORWARD
+
+
+def attend(spec: Spec, *arrays: Any) -> jax.Array:
+    """Of queries, keys, values and the operands of the formulas."""
+    return _attention.bind(*_forward.bind(*arrays, spec=spec), *arrays, spec=spec)
+
+
+def _primitive(
+    name: str, run: Callable[..., Any], types: Callable[..., Any], several: bool = False
+) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = several
+    primitive.def_impl(run)
+    primitive.def_abstract_eval(types)
+    mlir.register_lowering(primitive, mlir.lower_fun(run, multiple_results=several))
+
+    def batched(args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        pairs = list(zip(args, dims, strict=True))
+        size = next(x.shape[dim] for x, dim in pairs if dim is not None)
+        results = primitive.bind(*(batching.bdim_at_front(*x, size) for x in pairs), **params)
+        return results, [0] * len(results) if several else 0
+
+    batching.primitive_batchers[primitive] = batched
+    return primitive
+
+
+def _forward_types(query: Any, key: Any, value: Any, *_: Any, spec: Spec) -> list[Any]:
+    kinds = (value.shape[-1], spec.dtype), (STATISTICS, spec.wide)
+    return [
+        query.update(shape=(*query.shape[:-1], depth), dtype=dtype, weak_type=False)
+        for depth, dtype in kinds
+    ]
+
+
+def _first(result: Any, *_: Any, **params: Any) -> Any:
+    return result
+
+
+def _in_varied(spec: Spec, varied: Sequence[int], arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """Attention as a function of some of its arrays, and those."""
+
+    def fun(*some: Any) -> jax.Array:
+        return tiles.differentiable(spec, *replaced(arrays, varied, some))
+
+    return fun, [arrays[at] for at in varied]
+
+
+def _run_tangent(
+    result: Any, statistics: Any, *args: Any, spec: Spec, varied: Sequence[int]
+) -> jax.Array:
+    arrays, tangents = args[: -len(varied)], args[-len(varied) :]
+    return jax.jvp(*_in_varied(spec, varied, arrays), list(tangents))[1]
+
+
+_forward = _primitive(
+    ATTENTION_FORWARD, lambda *xs, spec: fused.forward(spec, *xs), _forward_types, several=True
+)
+_attention = _primitive(ATTENTION, _first, _first)
+_tangent = _primitive("attention_tangent", _run_tangent, _first)
+
+
+def _forward_jvp(arrays: Sequence[Any], _: Any, *, spec: Spec) -> tuple[Any, Any]:
+    """Its loops take its place here, so that a gradient's jaxpr shows all the work."""
+    results = fused.forward(spec, *map(jax.lax.stop_gradient, arrays))
+    return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+
+
+def _attention_jvp(args: Sequence[Any], tangents: Sequence[Any], *, spec: Spec) -> tuple[Any, Any]:
+    result = _attention.bind(*args, spec=spec)
+    given = {at: x for at, x in enumerate(tangents[2:]) if not isinstance(x, ad.Zero)}
+    if not given:
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    return result, _tangent.bind(*args, *given.values(), spec=spec, varied=tuple(given))
+
+
+def _tangent_jvp(args: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    return _jvp(functools.partial(_run_tangent, **params), args, tangents)
+
+
+def _jvp(fun: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    given = {at: x for at, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+    some = [args[at] for at in given]
+    return jax.jvp(lambda *xs: fun(*replaced(args, list(given), xs)), some, list(given.values()))
+
+
+def _tangent_transpose(cotangent: Any, *args: Any, spec: Spec, varied: Sequence[int]) -> list[Any]:
+    known, tangents = args[: -len(varied)], args[-len(varied) :]
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(args)
+    found = zip(_backward(spec, varied, cotangent, *known), tangents, strict=True)
+    return [None] * len(known) + [x if ad.is_undefined_primal(t) else None for x, t in found]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _backward(spec: Spec, varied: Sequence[int], *args: Any) -> list[Any]:
+    return fused.backward(spec, varied, *args)
+
+
+@_backward.defjvp
+def _backward_jvp(spec: Spec, varied: Sequence[int], args: Any, tangents: Any) -> Any:
+    def by_jax(cotangent: Any, result: Any, statistics: Any, *arrays: Any) -> list[Any]:
+        fun, some = _in_varied(spec, varied, arrays)
+        return list(jax.vjp(fun, *some)[1](cotangent))
+
+    return jax.jvp(by_jax, args, tangents)
+
+
+ad.primitive_jvps[_forward] = _forward_jvp
+ad.primitive_jvps[_attention] = _attention_jvp
+ad.primitive_jvps[_tangent] = _tangent_jvp
+ad.primitive_transposes[_tangent] = _tangent_transpose

@@ -1,0 +1,257 @@
+"""Attention is recognized however it is spelt, and runs in tiles with plain JAX's results."""
+
+import os
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxckpt
+from benchmarks.measure import compile_gradient, error, peak, temporaries
+from benchmarks.workloads import gpt
+from jaxckpt._attention import tiles
+from jaxckpt._attention.standard import Standard
+from jaxckpt._ir.equations import equations_of
+from jaxckpt._search.rewrite import run_traced
+from jaxckpt._tracing.trace import trace
+from jaxckpt._variants.attention import FusedAttention
+from tests.forced import plain_training
+from tests.fuzz.attention import NEAR_MISSES, Case, at_small_sizes, build, run_case
+from tests.models import assert_same_gradient, gradient, mostly_slow, normal
+from tests.test_parallel import make_mesh
+
+LENGTH = 256
+X = normal(2, LENGTH, 32)
+IDS = np.stack([np.arange(LENGTH) // 100, np.arange(LENGTH) // 200]).astype(np.int32)
+
+
+def rewritten(fun, *args, kernel=""):
+    return FusedAttention(2**20, kernel).rewrite(
+        trace(fun, args, {}, jaxckpt.MemoryOptimizationConfig(), "test")
+    )
+
+
+def attending(fun, kernel=""):
+    def run(*args):
+        program = rewritten(fun, *args, kernel=kernel)
+        return run_traced(program, (), program.arrays)
+
+    return run
+
+
+def specs_in(fun, *args, kernel=""):
+    eqns = equations_of(rewritten(fun, *args, kernel=kernel).jaxpr)
+    return [eqn.params["spec"] for eqn in eqns if eqn.primitive.name == "attention"]
+
+
+def by_jax(**options):
+    def attend(x, ids):
+        q, k, v = x.reshape(2, LENGTH, 4, 8), x[..., None, 8:16], x[..., None, :8]
+        k, v = (jnp.concatenate([each, -each], 2) for each in (k, v))
+        given = {name: make(ids) if callable(make) else make for name, make in options.items()}
+        return jax.nn.dot_product_attention(q, k, v, **given)
+
+    return attend
+
+
+def by_linen(x, ids):
+    import flax.linen as nn
+
+    mask = nn.combine_masks(nn.make_causal_mask(ids), nn.make_attention_mask(ids, ids, jnp.equal))
+    return nn.MultiHeadDotProductAttention(4).init_with_output(jax.random.key(0), x, mask=mask)[0]
+
+
+def by_nnx(x, ids):
+    from flax import nnx
+
+    layer = nnx.MultiHeadAttention(4, 32, decode=False, rngs=nnx.Rngs(0))
+    return layer(x, mask=nnx.make_attention_mask(ids < 2, ids < 2))
+
+
+def by_equinox(x, ids):
+    import equinox as eqx
+
+    layer = eqx.nn.MultiheadAttention(4, 32, key=jax.random.key(0))
+    return jax.vmap(lambda x: layer(x, x, x, mask=jnp.tril(jnp.ones((LENGTH, LENGTH), bool))))(x)
+
+
+def by_keras(name):
+    layers = []
+
+    def attend(x, ids):
+        os.environ["KERAS_BACKEND"] = "jax"
+        import keras
+
+        if not layers:
+            with jax.ensure_compile_time_eval():
+                sizes = (4, 8) if name == "MultiHeadAttention" else (8, 4, 2)
+                layers.append(getattr(keras.layers, name)(*sizes))
+                layers[0].build(x.shape, x.shape)
+        # Asked for its weights, Keras spells attention itself. Nothing reads them here.
+        return layers[0](x, x, use_causal_mask=True, return_attention_scores=True)[0]
+
+    return attend
+
+
+def by_logsumexp(x, ids):
+    scores = 0.1 * x @ x.mT
+    return jnp.exp(scores - jax.nn.logsumexp(scores, -1, keepdims=True)) @ x
+
+
+# A function, and its band, segments, and counts of conditions on keys and queries.
+SPELLINGS = {
+    "causal": (by_jax(is_causal=True), (np.inf, 0, False, 0, 0)),
+    "window": (by_jax(local_window_size=(40, 3)), (40, 3, False, 0, 0)),
+    "lengths": (
+        by_jax(key_value_seq_lengths=lambda ids: 50 + ids.sum(1) // 2),
+        (np.inf, np.inf, False, 1, 0),
+    ),
+    "linen": (by_linen, (np.inf, 0, True, 0, 0)),
+    "nnx": (by_nnx, (np.inf, np.inf, False, 1, 1)),
+    "equinox": (by_equinox, (np.inf, 0, False, 0, 0)),
+    "keras": (by_keras("MultiHeadAttention"), (np.inf, 0, False, 0, 0)),
+    "keras, grouped": (by_keras("GroupQueryAttention"), (np.inf, 0, False, 0, 0)),
+    "logsumexp": (by_logsumexp, (np.inf, np.inf, False, 0, 0)),
+}
+
+
+@pytest.mark.parametrize("name", mostly_slow(SPELLINGS, every=3))
+def test_it_is_recognized_in_each_library_and_no_mask_is_whole(name):
+    attend, expected = SPELLINGS[name]
+
+    def loss(x, ids):
+        return jnp.sin(attend(x, ids)).sum()
+
+    (spec,) = specs_in(loss, X, IDS)
+    found: Standard = spec.standard
+    counts = len(found.valid_keys), len(found.valid_queries)
+    assert (found.behind, found.ahead, bool(found.segments), *counts) == expected
+    made = (var for eqn in equations_of(rewritten(loss, X, IDS).jaxpr) for var in eqn.outvars)
+    assert max(var.aval.size for var in made) < LENGTH**2
+    assert_same_gradient(attending(loss), loss, X, IDS)
+
+
+@pytest.mark.parametrize("seed", mostly_slow(range(40), every=10))
+def test_random_attention_agrees_with_plain_jax(seed):
+    run_case(seed)
+
+
+def test_no_near_miss_is_taken_for_attention():
+    def is_recognized(softmax):
+        fields = "einsum", "scale", ("causal",), "where", -1e9, softmax, "nothing", "", "float32"
+        return bool(specs_in(*build(Case(*fields, 2, 32, 32, 4, ""), seed=0)))
+
+    with at_small_sizes():
+        assert list(filter(is_recognized, ["softmax", *NEAR_MISSES])) == ["softmax"]
+
+
+def masked(mask, fill=-1e9, scale=0.1):
+    def loss(x):
+        return jnp.sin(jax.nn.softmax(scale * x @ x.mT + jnp.where(mask(), 0, fill)) @ x).sum()
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (masked(lambda: jnp.tri(LENGTH, dtype=bool)), 10),
+        (masked(lambda: IDS[:1, :, None] == IDS[:1, None]), 2 + 4 + 3 + 3),
+        # Row 0 sees no key, and so all of them.
+        (masked(lambda: jnp.tri(LENGTH, k=-1, dtype=bool)), 13),
+        # Scores as large as this show through the mask.
+        (masked(lambda: jnp.tri(LENGTH, dtype=bool), fill=-200, scale=5), 16),
+    ],
+    ids=["causal", "packed", "an empty row", "a weak mask"],
+)
+def test_tiles_are_skipped_only_where_they_cannot_count(loss, expected, monkeypatch):
+    visits, raw_scores = [], tiles._raw_scores
+
+    def counting(*args):
+        jax.debug.callback(lambda: visits.append(1))
+        return raw_scores(*args)
+
+    monkeypatch.setattr(tiles, "_raw_scores", counting)
+    got = jax.block_until_ready(jax.jit(jax.grad(attending(loss)))(X))
+    jax.effects_barrier()
+    assert len(visits) == 2 * expected  # Of 4 x 4, in each pass.
+    assert error(got, jax.jit(jax.grad(loss))(X)) < 1e-3
+
+
+@pytest.mark.parametrize("wrap", [jax.checkpoint, pytest.param(jax.jit, marks=pytest.mark.slow)])
+def test_a_mask_that_layers_share_is_never_whole(wrap):
+    length = 2048
+
+    def loss(stack, x, ids):
+        mask = (ids[:, None] == ids) & jnp.tri(length, dtype=bool)
+
+        def layer(x, w):
+            return x + jax.nn.softmax(jnp.where(mask, x @ w @ x.T, -1e9)) @ x, None
+
+        return (jax.lax.scan(wrap(layer), x, stack)[0] ** 2).mean()
+
+    args = normal(2, 8, 8) / 8, normal(length, 8), np.arange(length) // 300
+    assert temporaries(gradient(attending(loss), *args)) < length**2 * 0.75
+    assert_same_gradient(attending(loss), loss, *args)
+
+
+SMALL = partial(gpt, layers=1, width=16, heads=2, length=1024, vocabulary=16)
+
+
+def test_a_plan_uses_tiles_reports_them_and_is_saved(tmp_path):
+    loss, *args = SMALL(rows=1)
+    plain = compile_gradient(loss, *args)
+    plan = jaxckpt.plan(loss, *args, budget=peak(plain) // 2)
+    assert "attention in tiles of 128 queries and keys, skipping 44%, at workloads.py" in str(plan)
+    assert plan.overhead == 0
+    plan.save(tmp_path / "plan.json")
+    saved = jaxckpt.plan(loss, *args, saved=tmp_path / "plan.json")
+    ours = compile_gradient(saved.fn, *args, options=saved.compiler_options)
+    assert peak(ours) == plan.peak_bytes < peak(plain) / 8
+    assert error(ours(*args), plain(*args)) < 1e-4
+    assert jaxckpt.plan(loss, *args, budget=peak(plain)).fn is loss
+
+
+@pytest.mark.slow
+def test_a_plan_verifies_and_stays_right_at_other_shapes_and_without_a_gradient():
+    loss, *args = SMALL(rows=1)
+    plan = jaxckpt.plan(loss, *args, budget="min")
+    assert "attention" in str(plan) and not plan.verify(*args).unchecked
+    assert_same_gradient(plan.fn, loss, *SMALL(rows=2)[1:])
+    forward = jaxckpt.plan(loss, *args, budget="2MiB", argnums=())
+    np.testing.assert_allclose(jax.jit(forward.fn)(*args), loss(*args), rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fields", [{"microbatches": 2}, {"mesh": 2, "clip_norm": 0.1}])
+def test_a_step_uses_them(fields):
+    loss, params, tokens = SMALL(rows=3 if "microbatches" in fields else 2, scanned=True, layers=2)
+    fields = fields | ({"mesh": make_mesh(fields["mesh"])} if "mesh" in fields else {})
+    step = jaxckpt.train_step(loss, optax.sgd(1.0), budget="12MiB", **fields)
+    state = step.init(params, batch=tokens)
+    assert "attention in tiles" in str(step.plan(state, tokens))
+    expected = plain_training(loss, optax.sgd(1.0), params, [tokens], fields.get("clip_norm"))[0]
+    got = jax.device_get(step(state, tokens)[0].params)
+    assert error(*(jax.tree.map(np.subtract, x, params) for x in (got, expected))) < 1e-3
+
+
+@pytest.mark.slow
+def test_it_runs_within_a_checked_shard_map():
+    attend, mesh = SPELLINGS["window"][0], make_mesh(2)
+
+    def loss(x, ids):
+        fun = jax.shard_map(
+            lambda x: attend(x[0], ids)[None],
+            mesh=mesh,
+            in_specs=jax.P("data"),
+            out_specs=jax.P("data"),
+        )
+        return jnp.sin(fun(x)).sum()
+
+    args = normal(2, *X.shape), IDS
+    with jax.set_mesh(mesh):
+        assert specs_in(loss, *args)
+        assert_same_gradient(attending(loss), loss, *args)
