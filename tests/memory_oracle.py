@@ -20,12 +20,14 @@ def checkpointed(profile, hardware, span, saved, backward_bytes, ordered=False):
     for at in reversed(span):
         node, cost = graph.nodes[at], profile.costs[at]
         resident[at] = cost.residual_bytes
-        runs_again, holds_operands, needs_operands_in_memory = cost.reruns, False, False
+        keeps_residuals = cost.is_kernel and node.outputs[0] in saved
+        reruns, kept = cost.reruns and not keeps_residuals, kept + keeps_residuals * resident[at]
+        runs_again, holds_operands, needs_operands_in_memory = reruns, False, False
         for value in node.outputs:
             size, crosses = graph.sizes[value], graph.last_use.get(value, -1) >= span.stop
-            is_stored = value in needed and (crosses or value in saved)
-            is_remade = cost.reruns or (value in needed and not is_stored)
-            is_held = cost.reruns or value in held
+            is_stored = keeps_residuals or (value in needed and (crosses or value in saved))
+            is_remade = reruns or (value in needed and not is_stored)
+            is_held = reruns or value in held
             # The compiler fuses a cheap value into its readers, unless a matmul is among them.
             is_view = cost.fusion is Fusion.VIEW
             in_memory = cost.fusion >= least_written or (value in unfused and not is_view)

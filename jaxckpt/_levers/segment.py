@@ -14,6 +14,7 @@ from jaxckpt._common.dtypes import is_coarse
 from jaxckpt._ir.graph import Graph
 from jaxckpt._ir.interpreter import Values
 from jaxckpt._levers.ordering import gradients_together
+from jaxckpt._levers.residuals import with_named_residuals
 from jaxckpt._model.costs import Profile
 from jaxckpt._model.estimate import Estimate, frontier
 from jaxckpt._model.graph_model import RECOMPUTING, Enclosure, GraphModel
@@ -21,6 +22,7 @@ from jaxckpt._model.memory import SECONDS_PER_SEGMENT
 from jaxckpt._search.chain import Chain, Moves, MoveTable
 from jaxckpt._search.lever import Fate, InnerRecipe, Recipe, Remark, SpanLever, all_levers
 from jaxckpt._search.rewrite import run_span
+from jaxckpt._slicing.sliced_graph import SlicedGraph
 
 SAVED = "jaxckpt.saved"
 _SAVE_NAMED = jax.checkpoint_policies.save_only_these_names(SAVED)
@@ -35,6 +37,7 @@ class Segment(SpanLever):
     inner: Recipe = ()
     # Its backward pass is over, the gradients of weights too, before the next begins.
     ordered: bool = False
+    kernels: tuple[int, ...] = ()  # The `saved` values whose makers' residuals are saved with them.
 
     activity = RECOMPUTING
     stored_as = "Segment"
@@ -73,7 +76,11 @@ class Segment(SpanLever):
         input_names = {value: name for value, name in names.items() if name != SAVED}
 
         def apply(at: int, operands: list[Any]) -> list[Any]:
-            return _with_names(graph.nodes[at].outputs, graph.apply(at, operands), names)
+            node = graph.nodes[at]
+            if set(node.outputs) & set(self.kernels) and not isinstance(graph, SlicedGraph):
+                name = functools.partial(_named, name=names[node.outputs[0]])
+                return [with_named_residuals(node, operands, name)]
+            return _with_names(node.outputs, graph.apply(at, operands), names)
 
         def recomputed(*args: Any) -> list[Any]:
             local = constants | dict(
@@ -133,7 +140,9 @@ def segment_for(model: GraphModel, start: int, end: int, save_set: frozenset[int
     made = (value for at in span for value in graph.nodes[at].outputs)
     # What later nodes read is kept in any case, so this segment need not make it again.
     saved = (v for v in made if v in save_set or graph.last_use.get(v, -1) >= span.stop)
-    return Segment(span.start, span.stop, tuple(saved), ordered=model.ordered)
+    kernels = (graph.nodes[at].outputs[0] for at in span if model.profile.costs[at].is_kernel)
+    kept = tuple(value for value in kernels if value in save_set)
+    return Segment(span.start, span.stop, tuple(saved), ordered=model.ordered, kernels=kept)
 
 
 def _recipe(model: GraphModel, start: int, end: int, save_set: frozenset[int]) -> Recipe:

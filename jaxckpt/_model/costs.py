@@ -17,6 +17,7 @@ from jaxckpt._model.roofline import seconds
 from jaxckpt._targets.target import Target
 
 _WRAPPERS = {"jit", *CUSTOM_DERIVATIVES}  # These cost nothing but what is within them.
+_MOST_RESIDUALS = 4  # Of a kernel, in multiples of its result.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Cost:
     # Its derivative reads what only the node itself can make, so that in a checkpoint it runs
     # again even if its result is saved.
     reruns: bool = False
+    # Unless it is a kernel, such as fused attention: its residuals are then saved with its result.
+    is_kernel: bool = False
     residual_bytes: int = 0  # What its derivative keeps, besides operands and results.
     factor_bytes: int = 0  # More of that, which the compiler fuses away except in a loop.
     scratch_bytes: int = 0  # What its derivative needs while it runs.
@@ -147,9 +150,16 @@ class Profiler:
             return cost
         if derivative is None or (cost.fusion <= Fusion.COSTLY and not derivative.forward_flops):
             return dataclasses.replace(cost, reads=node.inputs)
+        is_kernel = (
+            node.name == "custom_vjp_call"
+            and len(node.outputs) == 1
+            and not (node.params["symbolic_zeros"] or cost.runs_once)
+            and derivative.residual_bytes <= _MOST_RESIDUALS * graph.total_size(node.outputs)
+        )
         return dataclasses.replace(
             cost,
             fusion=Fusion.HEAVY,
+            is_kernel=is_kernel and derivative.reads_more,
             flops=max(cost.flops, derivative.forward_flops),
             reads=tuple(node.inputs[at] for at in derivative.reads),
             reruns=derivative.reads_more,

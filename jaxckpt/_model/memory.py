@@ -144,7 +144,6 @@ class _Sweep:
         self.plain_kept += inside[:, 0] * (cost.residual_bytes + self.in_loop * cost.factor_bytes)
 
         passed_on = self._no_demand()  # What its operands are asked because it runs again.
-        passed_on.needed |= inside & cost.reruns
         for value in node.outputs:
             resident += self._add_result(value, cost, inside, passed_on)
 
@@ -173,7 +172,10 @@ class _Sweep:
         is_saved = np.array([value in saved for saved in self.save_sets])
         stored = demand.needed & (crosses | is_saved)
         if cost.reruns:
-            remade = held = np.broadcast_to(inside, self.lanes)
+            keeps_residuals = inside & is_saved & cost.is_kernel
+            remade = held = inside & ~keeps_residuals
+            stored |= keeps_residuals
+            self.kept += cost.residual_bytes * keeps_residuals
         else:
             remade, held = demand.needed & ~stored, demand.held
         is_view = cost.fusion is Fusion.VIEW

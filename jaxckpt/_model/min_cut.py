@@ -55,13 +55,16 @@ class SaveNetwork:
         for at, (node, cost) in enumerate(zip(graph.nodes, profile.costs, strict=True)):
             if cost.runs_once:  # It stands between segments, so its results are kept in any case.
                 continue
-            vertex = first_node + at
+            vertex, is_kernel = first_node + at, cost.is_kernel and may_repeat[at]
             needed = node.inputs if cost.reruns else cost.reads
+            needed = (*cost.reads, *node.outputs) if is_kernel else needed
             uncuttable.update((self._source, value) for value in needed)
-            if cost.reruns and may_repeat[at]:  # Running again, it makes its results anew.
+            # Running again, it makes its results anew.
+            if cost.reruns and may_repeat[at] and not is_kernel:
                 continue
             uncuttable.update((vertex, value) for value in node.inputs)
-            save_bytes.update(((value, vertex), graph.sizes[value]) for value in node.outputs)
+            more = is_kernel * cost.residual_bytes
+            save_bytes.update(((v, vertex), graph.sizes[v] + more) for v in node.outputs)
             if may_repeat[at]:
                 run_seconds[vertex, self._sink] = cost.seconds
             else:

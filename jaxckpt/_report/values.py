@@ -67,7 +67,8 @@ def fates(profile: Profile, recipe: Recipe, count: int = 1) -> Iterator[Value]:
     for at in reversed(range(len(graph.nodes))):
         node, cost, lever = graph.nodes[at], profile.costs[at], levers.get(at)
         owner = lever.start if isinstance(lever, SpanLever) else None
-        runs_again = cost.reruns and owner is not None
+        is_saved = cost.is_kernel and node.outputs[0] in getattr(lever, "kernels", ())
+        runs_again = cost.reruns and owner is not None and not is_saved
         for value in node.outputs:
             readers = needed.pop(value, set())
             if cost.reruns and not cost.bodies:

@@ -105,8 +105,15 @@ def _segments(rng, graph, start, stop, depth=0):
         made = [value for node in graph.nodes[first:last] for value in node.outputs]
         saved = tuple(value for value in made if rng.random() < 0.5)
         use = Segment(first, last, saved, ordered=rng.random() < 0.5)
+        rules = (x for x in graph.nodes[first:last] if x.name == "custom_vjp_call")
+        kernels = (
+            x.outputs for x in rules if len(x.outputs) == 1 and not x.params["symbolic_zeros"]
+        )
+        use = replace(use, kernels=tuple(value for (value,) in kernels if value in saved))
         if depth < 1 and rng.random() < 0.3:
-            use = replace(use, saved=(), inner=_segments(rng, graph, first, last, depth + 1))
+            use = replace(
+                use, saved=(), kernels=(), inner=_segments(rng, graph, first, last, depth + 1)
+            )
         recipe.append(use)
     return tuple(recipe)
 

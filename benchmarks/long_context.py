@@ -1,0 +1,62 @@
+"""LoRA on Llama-3-8B's shape at one long row, planned from shapes for a chip that need not be here.
+
+`python -m benchmarks.long_context TARGET LENGTH ...` says whether each length fits. Without
+arguments, it times a small model's attention on the CPU.
+"""
+
+import sys
+import time
+
+import optax
+
+import jaxckpt
+from benchmarks.measure import MIB, compile_gradient, error, peak, report, time_ratio
+from benchmarks.state import GIB, MIXED
+from benchmarks.streaming import V5E
+from benchmarks.workloads import gpt, llama
+
+# The target, the budget and the host's limit. The last is a GPU with the memory of a v5e.
+CHIPS = {
+    "tpu-v5e": ("tpu-v5e", V5E, 48 * GIB),
+    "gpu-h100": ("gpu-h100", "device", 234 * 10**9),
+    "gpu-16gb": ("gpu-h100", V5E, 48 * GIB),
+}
+
+
+def on_the_cpu():
+    loss, *args = gpt(layers=2, width=128, heads=2, length=4096, rows=1)
+    plain = compile_gradient(loss, *args)
+    plan = jaxckpt.plan(loss, *args, budget=peak(plain) * 2 // 5)
+    ours = compile_gradient(plan.fn, *args, options=plan.compiler_options)
+    figures = {
+        "plain_mib": peak(plain) / MIB,
+        "peak_mib": peak(ours) / MIB,
+        "vs_plain": time_ratio(ours, plain, *args),
+        "error": error(ours(*args), plain(*args)),
+    }
+    checks = {"time": figures["vs_plain"] <= 0.7, "gradient": figures["error"] < 1e-4}
+    return report("cpu 4096", figures, checks)
+
+
+def on_chip(chip, length):
+    (target, budget, host), start = CHIPS[chip], time.perf_counter()
+    loss, params, batch, frozen = llama("8b", rows=1, length=length, lora=True)
+    fields = MIXED | {"target": target, "budget": budget, "memory": {"max_host_memory": host}}
+    step = jaxckpt.train_step(loss, optax.adamw(3e-4), **fields)
+    try:
+        plan = step.plan(step.init(params, model_state=frozen, batch=batch), batch)
+    except jaxckpt.BudgetError as refusal:
+        print(refusal, end="\n\n")
+        return report(f"{chip} {length}", {}, {"fits": False})
+    print(plan, end="\n\n")
+    figures = {
+        "peak_gib": plan.peak_bytes / GIB,
+        "host_gib": plan.host_bytes / GIB,
+        "plan_seconds": time.perf_counter() - start,
+    }
+    return report(f"{chip} {length}", figures, {})
+
+
+if __name__ == "__main__":
+    misses = [on_chip(sys.argv[1], int(length)) for length in sys.argv[2:]] or [on_the_cpu()]
+    sys.exit(any(misses))
