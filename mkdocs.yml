@@ -54,6 +54,7 @@ nav:
       - training.md
       - large-models.md
       - streaming.md
+      - long-context.md
       - recomputation.md
       - slicing.md
       - verifying.md

@@ -12,6 +12,7 @@ from jax.experimental import pallas
 import jaxckpt
 from benchmarks.measure import peak
 from benchmarks.targets import compile_for
+from benchmarks.workloads import gpt
 from jaxckpt._targets.hardware import HARDWARE
 
 ASYNCHRONOUS = r"all-reduce-start\(|(async|call)-start\(|(?i:async.?collective.?start)"
@@ -44,6 +45,16 @@ def check_that_logits_are_sliced(target):
     args = shape(128, 2**14), shape(2**14, 128)
     plan = jaxckpt.plan(head, *args, budget="128MiB", target=target)
     assert peak(compile_for(target, plan.fn, *args)) == plan.peak_bytes < plan.baseline_bytes / 4
+
+
+def check_that_a_long_layer_offloads_only_what_the_host_holds(target):
+    fun, *args = gpt(
+        abstract=True, scanned=True, layers=16, length=2**15, rows=1, dtype=jnp.bfloat16
+    )
+    carries = 16 * 2**15 * 256 * 2
+    memory = jaxckpt.MemoryOptimizationConfig(max_host_memory=int(1.2 * carries))
+    plan = jaxckpt.plan(fun, *args, budget="min", target=target, memory=memory)
+    assert "attention" in str(plan) and 0 < plan.host_bytes <= 1.2 * carries, plan
 
 
 def four_devices(target):
@@ -145,6 +156,7 @@ if __name__ == "__main__":
     check_that_the_planner_shards_the_state(sys.argv[1])
     check_that_a_model_is_streamed(sys.argv[1])
     check_that_frozen_weights_alone_are_streamed(sys.argv[1])
+    check_that_a_long_layer_offloads_only_what_the_host_holds(sys.argv[1])
     check_that_a_step_travels(sys.argv[1])
     check_the_other_targets(sys.argv[1])
     if sys.argv[1].startswith("tpu"):

@@ -15,6 +15,8 @@ from benchmarks.workloads import gpt
 from jaxckpt._attention import tiles
 from jaxckpt._attention.standard import Standard
 from jaxckpt._ir.equations import equations_of
+from jaxckpt._ir.faults import PlannerWarning
+from jaxckpt._levers import OffloadedSegment, Segment
 from jaxckpt._search.rewrite import run_traced
 from jaxckpt._tracing.trace import trace
 from jaxckpt._variants.attention import FusedAttention
@@ -198,6 +200,45 @@ def test_a_mask_that_layers_share_is_never_whole(wrap):
     assert_same_gradient(attending(loss), loss, *args)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fill", [-1e30, np.finfo("f").min])
+def test_a_factor_may_follow_the_mask(fill):
+    """XLA would round the product for the maximum, and not for the exponential."""
+
+    def loss(x, ids):
+        mask = jnp.where((ids[:, None] == ids[..., None]) & (ids > 0)[:, None], 0, fill)
+        return jnp.sin(jax.nn.softmax((x @ x.mT + mask) / 24**0.5) @ x).sum()
+
+    assert_same_gradient(attending(loss), loss, X, IDS)
+
+
+@pytest.mark.slow
+def test_in_16_bits_an_offset_of_the_keys_costs_little_accuracy():
+    def loss(query, dtype=jnp.bfloat16):
+        arrays = (x.astype(dtype) for x in (query, key, value))
+        return (jax.nn.dot_product_attention(*arrays) * normal(*key.shape, seed=3)).sum()
+
+    shape = 1, LENGTH, 2, 16
+    query, key, value = (
+        (normal(*shape, seed=n) + 3 * bool(n)).astype("bfloat16") for n in range(3)
+    )
+    exact = jax.jit(jax.grad(partial(loss, dtype=jnp.float32)))(query)
+    ours, plain = (jax.jit(jax.grad(each))(query) for each in (attending(loss), loss))
+    assert error(ours, exact) < 3 * error(plain, exact)
+
+
+def test_strict_promotion_is_no_obstacle():
+    def loss(x):
+        return (
+            jax.nn.softmax(jnp.where(jnp.tri(LENGTH, dtype=bool)[None], x @ x.mT, -1e9)) @ x
+        ).sum()
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert specs_in(loss, X)
+        gradient = jax.grad(attending(loss))
+        assert jax.eval_shape(lambda x: jax.jvp(gradient, [x], [x])[1], X).shape == X.shape
+
+
 SMALL = partial(gpt, layers=1, width=16, heads=2, length=1024, vocabulary=16)
 
 
@@ -213,6 +254,37 @@ def test_a_plan_uses_tiles_reports_them_and_is_saved(tmp_path):
     assert peak(ours) == plan.peak_bytes < peak(plain) / 8
     assert error(ours(*args), plain(*args)) < 1e-4
     assert jaxckpt.plan(loss, *args, budget=peak(plain)).fn is loss
+
+
+@pytest.mark.slow
+def test_a_fault_in_the_tiles_costs_only_them(monkeypatch):
+    monkeypatch.setattr(tiles, "backward", lambda *_: 1 / 0)
+    loss, *args = SMALL(rows=1)
+    with pytest.warns(PlannerWarning, match="running attention in tiles"):
+        plan = jaxckpt.plan(loss, *args, budget="8MiB")
+    assert "attention in" not in str(plan)
+    assert_same_gradient(plan.fn, loss, *args)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lever", [Segment, OffloadedSegment])
+def test_a_checkpoint_around_others_saves_the_result_of_attention(lever):
+    loss, *args = SMALL(rows=1)
+
+    def in_nest(*args, saves=True):
+        program = rewritten(loss, *args)
+        nodes = program.graph.nodes
+        (node,) = (each for each in nodes if each.name == "attention_forward")
+        inner = (Segment(0, nodes.index(node) + 2, saved=node.outputs),)
+        nest = lever(0, len(nodes), inner=inner, kernels=node.outputs * saves)
+        return run_traced(program, (nest,), program.arrays)
+
+    def loops(fun):
+        eqns = equations_of(jax.make_jaxpr(jax.value_and_grad(fun))(*args))
+        return sum(eqn.primitive.name == "while" for eqn in eqns)
+
+    assert (loops(in_nest), loops(partial(in_nest, saves=False))) == (2, 3)
+    assert_same_gradient(in_nest, loss, *args)
 
 
 @pytest.mark.slow

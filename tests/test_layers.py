@@ -39,7 +39,16 @@ def test_each_layer_uses_only_those_before_it():
         layer = module.partition(".")[0]
         uses.setdefault(layer, set()).update({x.partition(".")[0] for x in imported} - {layer})
     graphlib.TopologicalSorter(uses).prepare()  # It raises on a cycle.
-    layers = ["_common", "_targets", "_ir", "_slicing", "_backward", "_model", "_search"]
+    layers = [
+        "_common",
+        "_targets",
+        "_ir",
+        "_slicing",
+        "_attention",
+        "_backward",
+        "_model",
+        "_search",
+    ]
     layers += ["_report", "_levers", "_sync", "_step", "_variants", "_plan", "_train", "_cli"]
     assert [(a, b) for a, b in itertools.combinations(layers, 2) if b in uses[a]] == []
     assert not {"_update", "_accumulate"} & uses["_search"]

@@ -13,10 +13,9 @@ from jaxckpt._attention.layouts import Layout, NotAttentionError, new_layout, re
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.primitives import Trait
 
-IDENTITIES = frozenset({"copy", "name", "pvary"})
+IDENTITIES = frozenset({"copy", "name", "pvary", "sharding_constraint"})
 RESHAPES = frozenset({"reshape", "squeeze", "expand_dims"})
-_PLACEMENTS = frozenset({"sharding_constraint", "reshard"})
-_MOST_STEPS = 400  # For one attention. What lies further back is made whole.
+_MOST_STEPS = 80  # For one mask or bias. What lies further back is made whole.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,6 +49,13 @@ class Operand(NamedTuple):
         return np.asarray(constant)[self.block] if is_known else None
 
 
+def _only_broadcasts(node: Node) -> bool:
+    if node.name != "tile":
+        return False
+    operand: Any = node.eqn.invars[0].aval
+    return all(1 in pair for pair in zip(operand.shape, node.params["reps"], strict=True))
+
+
 class Operands:
     """Makes formulas, and lists the arrays that they read."""
 
@@ -59,6 +65,7 @@ class Operands:
 
     def formula(self, scope: Scope, value: int, layout: Layout) -> Formula:
         """For an operand of an elementwise operation whose result has `layout`."""
+        self._steps = 0
         return self._broadcast(Operand(scope, value, layout, (0,) * len(layout)), value)
 
     def _broadcast(self, result: Operand, value: int, dims: Any = None) -> Formula:
@@ -94,9 +101,9 @@ class Operands:
         name, params = node.name, node.params
         if name == "iota":
             return self._positions(wanted, params["dimension"], params["dtype"], first=0)
-        if len(node.outputs) != 1 or Trait.PURE not in node.primitive.traits or name in _PLACEMENTS:
+        if len(node.outputs) != 1 or Trait.PURE not in node.primitive.traits or name == "reshard":
             return None
-        if name in IDENTITIES:
+        if name in IDENTITIES or _only_broadcasts(node):
             return self._broadcast(wanted, node.inputs[0])
         if node.primitive.is_elementwise:
             return Formula.of(node, [self._broadcast(wanted, value) for value in node.inputs])

@@ -8,7 +8,7 @@ else that reads one of those values, such as dropout or a metric, leaves them as
 import enum
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -34,6 +34,7 @@ from jaxckpt._ir.graph import Graph, Node
 FLOATS = tuple(map(jnp.dtype, ("bfloat16", "float16", "float32", "float64")))
 # Shorter attention gains nothing. With narrow heads, scores fill the memory sooner.
 _LEAST_QUERIES, _LEAST_KEYS, _ENOUGH_KEYS, _KEYS_PER_DEPTH = 128, 256, 512, 8
+_LONGEST_FORMULA = 200
 
 
 class Role(enum.Enum):
@@ -51,6 +52,7 @@ class Role(enum.Enum):
 
 _STEPS_OF_SOFTMAX: dict[tuple[Any, ...], Role] = {
     ("sub", Role.SCORES, Role.SHIFT): Role.SHIFTED,
+    ("sub", Role.SHIFTED, Role.SHIFT): Role.SHIFTED,
     ("exp", Role.SHIFTED): Role.TERMS,
     ("div", Role.TERMS, Role.TOTAL): Role.WEIGHTS,
     ("mul", Role.TERMS, Role.INVERSE): Role.WEIGHTS,
@@ -73,7 +75,7 @@ class _State(NamedTuple):
     role: Role
     layout: Layout
     scores: Formula | None = None  # Of the first product. A shift has none.
-    shift: tuple[Scope, int] | None = None
+    shift: Hashable = None  # Equal for equal shifts.
     weights: Formula | None = None  # Of the softmax.
 
 
@@ -110,7 +112,7 @@ def _is_long(graph: Graph, node: Node, side: int) -> bool:
     """With the queries as its operand `side`."""
     query, key = (graph.avals[node.inputs[each]].shape for each in (side, 1 - side))
     depth = math.prod(query[dim] for dim in node.params["dimension_numbers"][0][side])
-    queries = max((query[dim] for dim in _free_dims(node, side)), default=1)
+    queries = math.prod(query[dim] for dim in _free_dims(node, side))
     keys = math.prod(key[dim] for dim in _free_dims(node, 1 - side))
     least_keys = max(_LEAST_KEYS, min(_KEYS_PER_DEPTH * depth, _ENOUGH_KEYS))
     return queries >= _LEAST_QUERIES and keys >= least_keys
@@ -171,8 +173,9 @@ class _Matcher:
             Array(node.inputs[each], _operand_layout(node, each, self.depth, batch, free[each]))
             for each in (side, 1 - side)
         )
-        # The queries' other dimensions are groups, which share their keys.
-        self.queries, self.keys = max(free[side], key=size_of, default=()), joined(free[1 - side])
+        # The queries' other dimensions are groups, which share their keys, unless they are a grid.
+        longest, self.keys = max(free[side], key=size_of), joined(free[1 - side])
+        self.queries = longest if size_of(longest) >= _LEAST_QUERIES else joined(free[side])
         self.operands = Operands()
 
     def match(self) -> Match:
@@ -229,7 +232,7 @@ class _Matcher:
         _require(shape_of(layout) == scope.graph.avals[node.inputs[0]].shape)
         self._require_keys([layout[dim] for dim in axes])
         rest = tuple(each for dim, each in enumerate(layout) if dim not in axes)
-        if (node.name, state.role) == ("reduce_max", Role.SCORES):
+        if node.name == "reduce_max" and state.role in (Role.SCORES, Role.SHIFTED):
             return _State(Role.SHIFT, rest, shift=(scope, node.outputs[0]))
         _require((node.name, state.role) == ("reduce_sum", Role.TERMS))
         return state._replace(role=Role.TOTAL, layout=rest)
@@ -284,8 +287,8 @@ class _Matcher:
             _require(any(axes.isdisjoint(axes_in([each])) for each in (self.queries, self.keys)))
         arrays: list[Array | Operand] = [self.query, self.key, value, result, *operands]
         refinement = Refinement(each.layout for each in arrays)
-        others = (each for each in self.layout if each != self.queries)
-        digits = [x for x in refinement.digits(others) if x.axis not in axes_in([self.keys])]
+        own = axes_in([self.queries, self.keys])
+        digits = [digit for digit in refinement.digits(self.layout) if digit.axis not in own]
         return Match(
             nodes,
             self.query,
@@ -320,6 +323,9 @@ def _moved(node: Node, layout: Layout, shape: Sequence[int]) -> Layout:
 def _step_of_softmax(role: Role, layout: Layout, dtype: Any, states: Sequence[_State]) -> _State:
     """All `states` must be of the same scores, and of the same shift."""
     scores, shifts = {x.scores for x in states} - {None}, {x.shift for x in states} - {None}
+    shifts = (
+        {tuple(x.shift for x in states)} if role is Role.SHIFTED and states[0].shift else shifts
+    )
     _require(len(scores) == len(shifts) == 1)
     state = _State(role, layout, scores.pop(), shifts.pop())
     return state._replace(weights=Formula(INPUT, dtype)) if role is Role.WEIGHTS else state
@@ -335,7 +341,9 @@ def _with_others(node: Node, state: _State, args: list[Formula | None]) -> _Stat
         return Formula.of(node, [formula if arg is None else arg for arg in args])
 
     if state.role is Role.SCORES:
+        assert state.scores
         _require(position in _ON_SCORES.get(name, ()))
+        _require(sum(1 for _ in state.scores.parts()) < _LONGEST_FORMULA)
         return state._replace(scores=applied_to(state.scores))
     if state.role is Role.TOTAL:
         is_reciprocal = name == "integer_pow" and node.params["y"] == -1

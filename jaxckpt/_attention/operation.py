@@ -7,11 +7,13 @@
   use, and for all higher derivatives, it is JAX's own derivative of `tiles.differentiable`.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -19,11 +21,19 @@ from jaxckpt._attention import fused, tiles
 from jaxckpt._attention.spec import STATISTICS, Spec
 from jaxckpt._common.trees import replaced
 from jaxckpt._ir.axes import ATTENTION, ATTENTION_FORWARD
+from jaxckpt._ir.custom import KERNEL_RESULT
 
 
 def attend(spec: Spec, *arrays: Any) -> jax.Array:
     """Of queries, keys, values and the operands of the formulas."""
     return _attention.bind(*_forward.bind(*arrays, spec=spec), *arrays, spec=spec)
+
+
+@contextlib.contextmanager
+def _usual_promotion() -> Iterator[None]:
+    """The user may have made JAX strict, for code of their own."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def _primitive(
@@ -46,10 +56,10 @@ def _primitive(
 
 
 def _forward_types(query: Any, key: Any, value: Any, *_: Any, spec: Spec) -> list[Any]:
-    kinds = (value.shape[-1], spec.dtype), (STATISTICS, spec.wide)
+    *batch, queries, _ = query.shape
     return [
-        query.update(shape=(*query.shape[:-1], depth), dtype=dtype, weak_type=False)
-        for depth, dtype in kinds
+        query.update(shape=(*batch, queries, value.shape[-1]), dtype=spec.dtype, weak_type=False),
+        query.update(shape=(*batch, STATISTICS, queries), dtype=spec.wide, weak_type=False),
     ]
 
 
@@ -60,6 +70,7 @@ def _first(result: Any, *_: Any, **params: Any) -> Any:
 def _in_varied(spec: Spec, varied: Sequence[int], arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
     """Attention as a function of some of its arrays, and those."""
 
+    @_usual_promotion()
     def fun(*some: Any) -> jax.Array:
         return tiles.differentiable(spec, *replaced(arrays, varied, some))
 
@@ -73,17 +84,22 @@ def _run_tangent(
     return jax.jvp(*_in_varied(spec, varied, arrays), list(tangents))[1]
 
 
-_forward = _primitive(
-    ATTENTION_FORWARD, lambda *xs, spec: fused.forward(spec, *xs), _forward_types, several=True
-)
+@_usual_promotion()
+def _run_forward(*arrays: Any, spec: Spec) -> tuple[Any, Any]:
+    result, statistics = fused.forward(spec, *arrays)
+    return result, statistics.mT  # A TPU would pad a short last dimension.
+
+
+_forward = _primitive(ATTENTION_FORWARD, _run_forward, _forward_types, several=True)
 _attention = _primitive(ATTENTION, _first, _first)
 _tangent = _primitive("attention_tangent", _run_tangent, _first)
 
 
 def _forward_jvp(arrays: Sequence[Any], _: Any, *, spec: Spec) -> tuple[Any, Any]:
     """Its loops take its place here, so that a gradient's jaxpr shows all the work."""
-    results = fused.forward(spec, *map(jax.lax.stop_gradient, arrays))
-    return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    results = _run_forward(*map(jax.lax.stop_gradient, arrays), spec=spec)
+    named = [checkpoint_name(each, KERNEL_RESULT) for each in results]
+    return named, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
 
 
 def _attention_jvp(args: Sequence[Any], tangents: Sequence[Any], *, spec: Spec) -> tuple[Any, Any]:
@@ -114,7 +130,9 @@ def _tangent_transpose(cotangent: Any, *args: Any, spec: Spec, varied: Sequence[
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _backward(spec: Spec, varied: Sequence[int], *args: Any) -> list[Any]:
-    return fused.backward(spec, varied, *args)
+    cotangent, result, statistics, *arrays = args
+    with _usual_promotion():
+        return fused.backward(spec, varied, cotangent, result, statistics.mT, *arrays)
 
 
 @_backward.defjvp

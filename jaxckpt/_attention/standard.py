@@ -13,7 +13,7 @@ from jaxckpt._attention.formulas import CAST, CONSTANT, INPUT, OPERAND, Formula
 from jaxckpt._attention.layouts import axes_in, joined, size_of
 from jaxckpt._attention.matching import Match
 
-HIDDEN = -9.9e8  # A score of -1e9, even in bfloat16, is taken to hide its key.
+HIDDEN = -6e4  # For a kernel, a fill as low as the least float16 is taken to hide its key.
 
 
 class Standard(NamedTuple):

@@ -21,6 +21,7 @@ import numpy as np
 
 from jaxckpt._attention.formulas import INPUT, cast
 from jaxckpt._attention.spec import STATISTICS, Spec
+from jaxckpt._common.barriers import value_barrier
 from jaxckpt._common.trees import replaced
 
 _ROUNDING = 1.05  # A product may round up, beyond its bound.
@@ -95,7 +96,8 @@ def _raw_scores(spec: Spec, query: Any, key: Any) -> jax.Array:
 
 
 def _scores(spec: Spec, raw: Any, operands: Sequence[Any]) -> jax.Array:
-    return cast(spec.scores.evaluate(raw, operands), spec.wide)
+    """Without the barrier, XLA may round them for the maximum and not for the exponential."""
+    return value_barrier(cast(spec.scores.evaluate(raw, operands), spec.wide))
 
 
 def _mixed(spec: Spec, terms: Any, value: Any, operands: Sequence[Any]) -> jax.Array:
@@ -125,7 +127,7 @@ def _bounds(spec: Spec, keys: _Tiles, largest: Any, operands: Sequence[Any]) -> 
 
     def of_tile(index: Any) -> tuple[Any, Any]:
         tile = [keys.take(x, index, -1) for x in operands]
-        ends = [_scores(spec, sign * largest, tile) for sign in (-1, 1)]
+        ends = [cast(spec.scores.evaluate(x, tile), spec.wide) for x in (-largest, largest)]
         return jnp.minimum(*ends).max(-1, keepdims=True), jnp.maximum(*ends).max(-1, keepdims=True)
 
     return jax.lax.map(of_tile, jnp.arange(keys.number, dtype=np.int32))
@@ -137,7 +139,7 @@ def _reach(spec: Spec, keys: _Tiles, largest: Any, operands: Sequence[Any]) -> t
         return np.int32(0), np.int32(keys.number)
     least, most = _bounds(spec, keys, largest, operands)
     vanishing = math.log(jnp.finfo(spec.wide).smallest_subnormal) - 1
-    counts = ~(most < least.max(0) + vanishing)  # So does NaN.
+    counts = ~(most < least.max(0, keepdims=True) + vanishing)  # So does NaN.
     first, from_end = (x.argmax(0).astype(np.int32) for x in (counts, counts[::-1]))
     return first, keys.number - from_end
 
@@ -178,7 +180,9 @@ def forward(spec: Spec, query: Any, key: Any, value: Any, *operands: Any) -> tup
         running = none - jnp.inf, none, zeros(queries, value.shape[-1], spec.wide)
         best, total, mixed = _each(first.min(), stop.max(), of_keys, running)
         total = _as_divisor(spec, total)
-        statistics = jnp.concatenate([none + x for x in (_as_shift(best), total, first, stop)], -1)
+        statistics = jnp.concatenate(
+            [none + x.astype(spec.wide) for x in (_as_shift(best), total, first, stop)], -1
+        )
         made = zip(results, ((mixed / total).astype(spec.dtype), statistics), strict=True)
         return tuple(rows.put(whole, tile, index, -2) for whole, tile in made)
 
@@ -193,6 +197,7 @@ def backward(
     query, key, value, *operands = arrays
     rows, keys = _tiles(spec, query, key)
     learned = [at - 3 for at in varied if at >= 3]
+    mean_key = key.mean(-2, spec.wide, keepdims=True)
 
     def of_rows(index: Any, sums: list[Any]) -> list[Any]:
         queries, own_result, own_statistics, *own = (
@@ -225,9 +230,15 @@ def backward(
             )
             of_weights = second("{}qd,{}kd->{}qk", given, values, weights).astype(weights.dtype)
             of_softmax, after = through_weights(of_weights)
-            of_raw, before = through_scores(softmax * (of_softmax - mean))
+            of_scores = softmax * (of_softmax - mean)
+            of_raw, before = through_scores(of_scores)
+            of_queries, excess, slope = sums[0]
             return [
-                sums[0] + first("{}qk,{}kd->{}qd", of_raw, own_keys, queries),
+                (
+                    of_queries + first("{}qk,{}kd->{}qd", of_raw, own_keys, queries),
+                    excess + of_scores.sum(-1, keepdims=True),
+                    slope + through_scores(softmax)[0].sum(-1, spec.wide, keepdims=True),
+                ),
                 keys.add(sums[1], first("{}qk,{}qd->{}kd", of_raw, queries, own_keys), index, -2),
                 keys.add(sums[2], second("{}qk,{}qd->{}kd", weights, given, values), index, -2),
                 *(
@@ -237,10 +248,15 @@ def backward(
             ]
 
         of_query, of_key, of_value, *of_learned = sums
-        inner = [jnp.zeros_like(queries, spec.wide), of_key, of_value]
+        none = jnp.zeros_like(mean)
+        inner = [(jnp.zeros_like(queries, spec.wide), none, none), of_key, of_value]
         inner += [jnp.zeros_like(own[at], spec.wide) for at in learned]
         reach = jnp.maximum(first.min(), 0).astype(np.int32), stop.max().astype(np.int32)
-        of_queries, of_key, of_value, *of_own = _each(*reach, of_keys, inner)
+        (of_queries, excess, slope), of_key, of_value, *of_own = _each(*reach, of_keys, inner)
+        if result.dtype != spec.wide:
+            # Each row of the scores' cotangents sums to zero, but for the rounding of the result.
+            # An offset that all keys share, as from a bias, would magnify that excess.
+            of_queries -= excess * slope * mean_key
         pairs = zip((of_query, *of_learned), (of_queries, *of_own), strict=True)
         of_query, *of_learned = (rows.add(whole, tile, index, -2) for whole, tile in pairs)
         return [of_query, of_key, of_value, *of_learned]

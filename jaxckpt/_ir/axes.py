@@ -92,10 +92,10 @@ def attention(op: Operation) -> Iterator[AxisMapping]:
     queries = len(op.outputs[0]) - 2
     yield from op.alike(mixed=(queries, queries + 1))
     if not op.params["spec"].kernel:
-        key = 3 if op.eqn.primitive.name == ATTENTION else 1
-        inputs = [queries if shape[queries] > 1 else None for shape in op.inputs]
-        inputs[key : key + 2] = None, None
-        yield AxisMapping(tuple(inputs), (queries,) * len(op.outputs))
+        made = queries, queries + 1  # Of the result, and of the rows' statistics.
+        given = made if op.eqn.primitive.name == ATTENTION else ()
+        masks = (queries if shape[queries] > 1 else None for shape in op.inputs[len(given) + 3 :])
+        yield AxisMapping((*given, queries, None, None, *masks), made[: len(op.outputs)])
 
 
 def collective(op: Operation) -> Iterator[AxisMapping]:

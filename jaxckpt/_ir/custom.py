@@ -13,6 +13,8 @@ from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.tidy import drop_unused
 
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+# The name by which a checkpoint can save what a kernel makes, from within any other levers.
+KERNEL_RESULT = "jaxckpt.kernel"
 
 
 def differentiable(node: Node) -> tuple[list[int], list[int]]:

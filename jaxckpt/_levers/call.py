@@ -56,5 +56,5 @@ def _together(site: Site, bodies: list[Option]) -> Option:
     if isinstance(site.node.flow, Checkpoint):  # Its own policy decides what outlives its pass.
         kept, peak = site.cost.residual_bytes, site.cost.residual_bytes + peak
     recipes = tuple(body.recipe for body in bodies)
-    estimate = Estimate(kept, peak, each.seconds.max(), each.flops.max())
+    estimate = Estimate(kept, peak, each.seconds.max(), each.flops.max(), each.host.sum())
     return Option(estimate, (Call(site.at, recipes),) if any(recipes) else ())

@@ -7,20 +7,24 @@ from typing import Any
 
 import jax
 
-from jaxckpt._levers.segment import SAVED, Segment, best_checkpoints, segment_for
+from jaxckpt._ir.custom import KERNEL_RESULT
+from jaxckpt._levers.segment import (
+    SAVED,
+    Segment,
+    best_checkpoints,
+    chains_to_nest,
+    kernels_of,
+    nests,
+    segment_for,
+)
 from jaxckpt._model.costs import Profile
 from jaxckpt._model.graph_model import Enclosure, GraphModel
-from jaxckpt._search.chain import Moves, MoveTable
+from jaxckpt._search.chain import MakeRecipe, Moves, MoveTable
 from jaxckpt._search.lever import Fate, Recipe
 from jaxckpt._targets.hardware import Hardware
 
 _OFFLOADED = "jaxckpt.offloaded"
-_SAVE_AND_OFFLOAD = jax.checkpoint_policies.save_and_offload_only_these_names(
-    names_which_can_be_saved=[SAVED],
-    names_which_can_be_offloaded=[_OFFLOADED],
-    offload_src="device",
-    offload_dst="pinned_host",
-)
+_INPUT = "jaxckpt.input"  # Of one that holds other checkpoints, whose names it must not take.
 _LEAST_BYTES = 2**16  # A smaller transfer costs more to start than it frees.
 
 
@@ -40,41 +44,82 @@ class OffloadedSegment(Segment):
     def span_moves(cls, model: GraphModel, start: int) -> Iterable[Moves]:
         """The same checkpoints, less what they save and the inputs that end in them."""
         ends, save_sets, estimates = best_checkpoints(model, start)
-        crossing = model.spans.crossing[start, ends]
-        passing_by = model.widths[ends] - crossing
-        last_read_here = model.widths[start] - passing_by
-        if start == 0:
-            last_read_here += model.graph.total_size(model.context.carries)
-        moved = estimates.kept - crossing + last_read_here
-        there_and_back = 2 * moved / model.hardware.host_bytes_per_second
         recipes = [
             functools.partial(_recipe, model, start, end, saved)
             for end, saved in zip(ends, save_sets, strict=True)
         ]
-        return [Moves(start, ends, estimates.plus(kept=-moved, seconds=there_and_back), recipes)]
+        return [_offloaded(model, Moves(start, ends, estimates, recipes))]
 
     @classmethod
     def enclosing_moves(
         cls, model: GraphModel, table: MoveTable, table_within: Callable[[Enclosure], MoveTable]
     ) -> Iterable[Moves]:
-        return ()
+        """Nests, only where there is a kernel: what a long layer needs beside it must be sliced."""
+        for start, chain in chains_to_nest(model, table) if model.cached(kernels_of) else ():
+            for moves in nests(model, chain, start):
+                recipes = [functools.partial(_offloading, model, each) for each in moves.recipes]
+                yield _offloaded(model, moves._replace(recipes=recipes))
 
     def names(self) -> dict[int, str]:
+        if self.inner:
+            return dict.fromkeys(self.offloaded, _INPUT) | super().names()
         return super().names() | dict.fromkeys(self.offloaded, _OFFLOADED)
 
     def policy(self) -> Callable[..., Any]:
-        return _SAVE_AND_OFFLOAD
+        if self.inner:
+            return _policy((), (_INPUT, KERNEL_RESULT) if self.kernels else (_INPUT,))
+        return _policy((SAVED,), (_OFFLOADED,))
 
     def fates(self, profile: Profile) -> Mapping[int, Fate]:
         return {**super().fates(profile), **dict.fromkeys(self.offloaded, Fate.OFFLOADED)}
 
 
+@functools.cache
+def _policy(saved: tuple[str, ...], offloaded: tuple[str, ...]) -> Callable[..., Any]:
+    return jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=saved,
+        names_which_can_be_offloaded=offloaded,
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+
+
+def _offloaded(model: GraphModel, moves: Moves) -> Moves:
+    """The estimates of checkpoints, once they offload what they save and what only they read. An
+    input that other spans read too is kept on the device for those."""
+    graph, first, stops = model.graph, model.cuts[moves.start], model.cuts[moves.ends]
+    moved = moves.estimates.kept - model.spans.crossing[moves.start, moves.ends]
+    for value in model.cached(_first_read_at_cuts)[moves.start]:
+        moved = moved + graph.sizes[value] * (graph.last_use[value] < stops)
+    if first == 0:
+        moved = moved + graph.total_size(model.context.carries)
+    there_and_back = 2 * moved / model.hardware.host_bytes_per_second
+    estimates = moves.estimates.plus(kept=-moved, seconds=there_and_back, host=moved)
+    return moves._replace(estimates=estimates)
+
+
+def _first_read_at_cuts(model: GraphModel) -> list[list[int]]:
+    """For each cut, the values that are made before it and first read after it."""
+    graph, found = model.graph, [list[int]() for _ in model.cuts]
+    for value in graph.makers.keys() & graph.readers.keys():
+        low, high = model.cuts.searchsorted([graph.makers[value], graph.readers[value][0]], "right")
+        for cut in range(low, high):
+            found[cut].append(value)
+    return found
+
+
 def _recipe(model: GraphModel, start: int, end: int, save_set: frozenset[int]) -> Recipe:
-    segment, graph = segment_for(model, start, end, save_set), model.graph
+    return _offloading(model, lambda: (segment_for(model, start, end, save_set),))
+
+
+def _offloading(model: GraphModel, make: MakeRecipe) -> Recipe:
+    (segment,), graph = make(), model.graph
     read = {value for at in segment.span for value in graph.nodes[at].inputs}
     # The graph's own inputs stay on the device in any case, unless they are a loop's carries.
     inputs = {v for v in read if graph.makers.get(v, segment.start) < segment.start}
-    held = sorted({*segment.saved, *inputs, *read.intersection(model.context.carries)})
+    held = sorted(
+        {*segment.saved, *segment.kernels, *inputs, *read.intersection(model.context.carries)}
+    )
     offloaded = tuple(
         value
         for value in held

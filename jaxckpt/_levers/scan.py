@@ -167,6 +167,7 @@ class _ScanSizes:
             peak=peak,
             seconds=trips * (one.seconds + len(outer) * self.seconds),
             flops=trips * (one.flops + len(outer) * self.flops),
+            host=innermost * one.host,
         )
         return estimate, (Run(shape, body.recipe),)
 

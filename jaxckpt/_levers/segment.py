@@ -11,6 +11,8 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxckpt._common.dtypes import is_coarse
+from jaxckpt._ir.axes import ATTENTION_FORWARD
+from jaxckpt._ir.custom import KERNEL_RESULT
 from jaxckpt._ir.graph import Graph
 from jaxckpt._ir.interpreter import Values
 from jaxckpt._levers.ordering import gradients_together
@@ -26,6 +28,7 @@ from jaxckpt._slicing.sliced_graph import SlicedGraph
 
 SAVED = "jaxckpt.saved"
 _SAVE_NAMED = jax.checkpoint_policies.save_only_these_names(SAVED)
+_SAVE_KERNELS = jax.checkpoint_policies.save_only_these_names(KERNEL_RESULT)
 _POINTS_WITHIN, _NESTS_PER_SPAN = 24, 6
 
 
@@ -37,7 +40,8 @@ class Segment(SpanLever):
     inner: Recipe = ()
     # Its backward pass is over, the gradients of weights too, before the next begins.
     ordered: bool = False
-    kernels: tuple[int, ...] = ()  # The `saved` values whose makers' residuals are saved with them.
+    # The results of kernels that it saves with their residuals, even around a recipe of its own.
+    kernels: tuple[int, ...] = ()
 
     activity = RECOMPUTING
     stored_as = "Segment"
@@ -58,11 +62,8 @@ class Segment(SpanLever):
     ) -> Iterable[Moves]:
         """Checkpoints around chains. Those that end early are moves for those that end later, which
         gives ever deeper levels."""
-        for end in model.narrow_cuts[1:] if model.limits.thresholds is None else ():
-            chain = Chain(table, end, most_points=_POINTS_WITHIN, most_flops=model.most_flops)
-            for start in model.narrow_cuts:
-                if start < end and model.may_checkpoint(start, end):
-                    yield _nests(model, chain, start)
+        for start, chain in chains_to_nest(model, table):
+            yield from nests(model, chain, start)
 
     def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
         nodes = graph.nodes[self.start : self.stop]
@@ -73,11 +74,14 @@ class Segment(SpanLever):
         outputs = [value for value in made if graph.is_read_after(value, self.span)]
         names = self.names()
         # A checkpoint keeps its inputs in any case, so they are named only to be kept elsewhere.
-        input_names = {value: name for value, name in names.items() if name != SAVED}
+        input_names = {value: name for value, name in names.items() if value in inputs}
 
         def apply(at: int, operands: list[Any]) -> list[Any]:
             node = graph.nodes[at]
-            if set(node.outputs) & set(self.kernels) and not isinstance(graph, SlicedGraph):
+            if node.name == ATTENTION_FORWARD and self.inner:  # It names its own results.
+                return list(graph.apply(at, operands))
+            is_kernel = node.name == "custom_vjp_call" and node.outputs[0] in self.kernels
+            if is_kernel and not isinstance(graph, SlicedGraph):
                 name = functools.partial(_named, name=names[node.outputs[0]])
                 return [with_named_residuals(node, operands, name)]
             return _with_names(node.outputs, graph.apply(at, operands), names)
@@ -97,9 +101,15 @@ class Segment(SpanLever):
 
     def names(self) -> dict[int, str]:
         """The values that its `policy` keeps, each with the name that it knows them by."""
-        return dict.fromkeys(self.saved, SAVED)
+        return dict.fromkeys(self.saved, SAVED) | dict.fromkeys(self.kernels, self.kernel_name)
+
+    @property
+    def kernel_name(self) -> str:
+        return KERNEL_RESULT if self.inner else SAVED
 
     def policy(self) -> Callable[..., Any] | None:
+        if self.inner and self.kernels:
+            return _SAVE_KERNELS
         return _SAVE_NAMED if self.saved else None
 
     def inner_recipes(self) -> list[InnerRecipe]:
@@ -115,7 +125,7 @@ class Segment(SpanLever):
             yield "segments", str(count) + (f", up to {depth} levels deep" if depth > 1 else "")
 
     def fates(self, profile: Profile) -> Mapping[int, Fate]:
-        return dict.fromkeys(self.saved, Fate.KEPT)
+        return dict.fromkeys((*self.saved, *self.kernels), Fate.KEPT)
 
 
 def best_checkpoints(
@@ -149,22 +159,49 @@ def _recipe(model: GraphModel, start: int, end: int, save_set: frozenset[int]) -
     return (segment_for(model, start, end, save_set),)
 
 
-def _nests(model: GraphModel, chain: Chain, start: int) -> Moves:
-    """Checkpoints from `start` to the end of `chain`, each around one point of its frontier."""
+def chains_to_nest(model: GraphModel, table: MoveTable) -> Iterator[tuple[int, Chain]]:
+    """Each start of a checkpoint that may hold other moves, with the chain to its end."""
+    for end in model.narrow_cuts[1:] if model.limits.thresholds is None else ():
+        chain = Chain(table, end, most_points=_POINTS_WITHIN, most_flops=model.most_flops)
+        starts = (x for x in model.narrow_cuts if x < end and model.may_checkpoint(x, end))
+        yield from ((start, chain) for start in starts)
+
+
+def nests(model: GraphModel, chain: Chain, start: int) -> Iterator[Moves]:
+    """Checkpoints from `start` to the end of `chain`, each around one point of its frontier. If
+    there are kernels among their nodes, they come a second time, and save what those make."""
     end, within = chain.end, chain.estimates(start)
     points = frontier(within.peak, within.seconds, _NESTS_PER_SPAN)
-    again = model.forward_pass(start, end)
+    span, again = model.nodes(start, end), model.forward_pass(start, end)
     # A little dearer than its parts, so that of equal recipes the flatter one wins.
     seconds = 1.001 * again.seconds + 2 * SECONDS_PER_SEGMENT
     estimates = within.at(points).plus(seconds=seconds, flops=again.flops)
+    estimates = estimates._replace(kept=np.full(len(points), model.spans.crossing[start, end]))
 
-    def recipe(point: int) -> Recipe:
-        span, inner = model.nodes(start, end), chain.recipe(start, point)
-        return (Segment(span.start, span.stop, inner=inner, ordered=model.ordered),)
+    def moves(estimates: Estimate, kernels: tuple[int, ...]) -> Moves:
+        def recipe(point: int) -> Recipe:
+            inner = chain.recipe(start, point)
+            saved = () if inner else kernels
+            return (Segment(span.start, span.stop, saved, inner, model.ordered, kernels),)
 
-    recipes = [functools.partial(recipe, point) for point in points]
-    estimates = estimates._replace(kept=model.spans.crossing[start, end])
-    return Moves.between(start, end, estimates, recipes)
+        return Moves.between(start, end, estimates, [functools.partial(recipe, x) for x in points])
+
+    yield moves(estimates, ())
+    if nodes := [at for at in model.cached(kernels_of) if at in span]:
+        costs = [model.profile.costs[at] for at in nodes]
+        results = tuple(value for at in nodes for value in model.graph.nodes[at].outputs)
+        spared = Estimate(
+            kept=model.graph.total_size(results) + sum(cost.residual_bytes for cost in costs),
+            seconds=-sum(cost.seconds for cost in costs),
+            flops=-float(sum(cost.flops for cost in costs)),
+        )
+        yield moves(estimates.plus(**spared._asdict()), results)
+
+
+def kernels_of(model: GraphModel) -> list[int]:
+    """The nodes that run attention, or a kernel of the user's."""
+    pairs = enumerate(zip(model.graph.nodes, model.profile.costs, strict=True))
+    return [at for at, (node, cost) in pairs if cost.is_kernel or node.name == ATTENTION_FORWARD]
 
 
 def _with_names(values: Sequence[int], arrays: Sequence[Any], names: dict[int, str]) -> list[Any]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxckpt._ir.primitives import Fusion
 from jaxckpt._model.estimate import Estimate, frontier
 from jaxckpt._model.graph_model import Enclosure, GraphModel
 from jaxckpt._model.slice_costs import (
@@ -29,7 +30,8 @@ from jaxckpt._search.lever import Recipe
 
 _COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)  # Of slices, roughly.
 _MORE_COUNTS = (512, 1024, 2048, 4096)  # For a budget below "min".
-_LONGEST_FLAT = 16  # In cuts. Longer spans are sliced around recipes of their own.
+# In cuts, and in heavy nodes. A span that exceeds both is sliced around recipes of its own.
+_LONGEST_FLAT, _HEAVIEST_FLAT = 16, 4
 _LONG = 0.25  # Of the graph's time. An axis through so much of it is worth those recipes.
 _MOST_LONG = 2
 WORTH_IT = 0.9  # More slices must leave at most this share of the memory.
@@ -95,6 +97,7 @@ def _as_moves(loops: Iterable[_Loop]) -> Iterator[Moves]:
 class _LoopMaker:
     def __init__(self, lever: Any, model: GraphModel) -> None:
         self.lever, self.model = lever, model
+        self._heavy = model.sums_before([x.fusion is Fusion.HEAVY for x in model.profile.costs])
 
     def flat(self, axis: AxisCosts) -> Iterator[_Loop]:
         """Short spans, each slice of which keeps all that its backward pass needs."""
@@ -106,7 +109,10 @@ class _LoopMaker:
         for index, start in enumerate(cuts):
             for end in cuts[index + 1 :]:
                 if end - start > _LONGEST_FLAT:
-                    break
+                    if self._heavy[end] - self._heavy[start] > _HEAVIEST_FLAT:
+                        break
+                    if end != axis.last:  # Only to the end, as from a head to its loss.
+                        continue
                 # Slicing cannot help a span that is no wider within than at its ends.
                 if 4 * axis.largest_between(start, end) > widths[start] + widths[end]:
                     nothing_saved = spans.checkpointed.at(start, end, -1)
@@ -212,9 +218,8 @@ class _LoopMaker:
             peaks = share * shrinking + fixed + copied
             for index in (peaks < WORTH_IT * least_peaks).nonzero()[0].tolist():
                 least_peaks[index], whole = peaks[index], wholes[index]
-                once = Estimate(
-                    kept, peaks[index], whole.seconds + own_seconds, whole.flops + own_flops
-                )
+                seconds, flops = whole.seconds + own_seconds, whole.flops + own_flops
+                once = Estimate(kept, peaks[index], seconds, flops, share * whole.host)
                 recipe = functools.partial(self._recipe, axis, start, end, size, recipes[index])
                 twice = once.plus(seconds=again.seconds, flops=again.flops)
                 yield loop(estimate=twice, recipe=recipe, is_early=False)

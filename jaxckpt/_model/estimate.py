@@ -1,6 +1,7 @@
 """What the model expects of a recipe, and which of several estimates are worth keeping."""
 
 import itertools
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ class Estimate(NamedTuple):
     peak: Any = 0.0  # The most bytes held at once, `kept` included.
     seconds: Any = 0.0  # Time beyond the plain program's.
     flops: Any = 0.0  # Matmul and convolution FLOPs beyond the plain program's.
+    host: Any = 0.0  # Bytes offloaded.
 
     def then(self, later: "Estimate") -> "Estimate":
         """This, followed by `later`. Both passes of `later` run while this one's `kept` waits."""
@@ -21,16 +23,17 @@ class Estimate(NamedTuple):
             peak=np.maximum(self.peak, self.kept + later.peak),
             seconds=self.seconds + later.seconds,
             flops=self.flops + later.flops,
+            host=self.host + later.host,
         )
 
-    def plus(self, *, kept: Any = 0, peak: Any = 0, seconds: Any = 0, flops: Any = 0) -> "Estimate":
-        return Estimate(
-            self.kept + kept, self.peak + peak, self.seconds + seconds, self.flops + flops
-        )
+    def plus(
+        self, *, kept: Any = 0, peak: Any = 0, seconds: Any = 0, flops: Any = 0, host: Any = 0
+    ) -> "Estimate":
+        return Estimate(*map(operator.add, self, (kept, peak, seconds, flops, host)))
 
     def at(self, *index: Any) -> "Estimate":
         """Some of many estimates."""
-        return Estimate(self.kept[index], self.peak[index], self.seconds[index], self.flops[index])
+        return Estimate(*[field[index] for field in self])
 
     @staticmethod
     def stack(estimates: "list[Estimate]") -> "Estimate":

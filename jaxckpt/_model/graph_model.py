@@ -68,6 +68,7 @@ class Limits:
     # If these are given, all that they allow is recomputed, and no more.
     thresholds: Thresholds | None = None
     is_thrifty: bool = True  # It takes no loop of very many slices, nor one that triples the time.
+    most_host: float = math.inf  # The bytes that may be offloaded.
 
     def may_repeat(self, profile: Profile, trips: int) -> list[bool]:
         """For each node of a graph that runs `trips` times, whether it may run again."""

@@ -196,7 +196,8 @@ class _Sweep:
 
     def checkpointed(self) -> Estimate:
         seconds = self.seconds + SECONDS_PER_SEGMENT
-        return Estimate(self.kept, self.peak, seconds, self.flops).at(slice(None), slice(-1))
+        estimate = Estimate(self.kept, self.peak, seconds, self.flops, np.zeros(self.lanes))
+        return estimate.at(slice(None), slice(-1))
 
     def plain_memory(self) -> tuple[np.ndarray, np.ndarray]:
         """What the plain spans keep, and their peaks."""

@@ -1,6 +1,7 @@
 """The model's candidates for a whole program: each variant's frontier of recipes."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxckpt._search.graph_search import Search
 from jaxckpt._search.lever import Option, uses
 from jaxckpt._search.measurements import Memory
 from jaxckpt._search.problem import Candidate, Problem, Variants
-from jaxckpt._search.variant import Stage, Variant
+from jaxckpt._search.variant import Program, Stage, Variant
 
 _MOST_WORK = 15  # Extra, in multiples of the plain program's, for a budget below "min".
 
@@ -42,9 +43,15 @@ class Candidates:
     """The plain program's FLOPs limit the extra work, and its temporaries correct the model."""
 
     def __init__(
-        self, problem: Problem, plain_flops: int, plain: Memory, is_thrifty: bool = True
+        self,
+        problem: Problem,
+        plain_flops: int,
+        plain: Memory,
+        *,
+        is_thrifty: bool = True,
+        minds_host: bool = True,
     ) -> None:
-        self._problem, self._is_thrifty = problem, is_thrifty
+        self._problem, self._is_thrifty, self._minds_host = problem, is_thrifty, minds_host
         self._plain_flops = plain_flops * (1 if is_thrifty else _MOST_WORK)
         self._plain_temporaries = None if plain.is_guess else plain.temporaries
         self._faults = problem.profile.graph.faults
@@ -83,11 +90,18 @@ class Candidates:
                 if all(variant.suits(option.recipe) for variant in (*usual, *more)):
                     yield problem.candidate(option, variants)
 
+    def _room_on_host(self, program: Program) -> float:
+        """For activations, over all devices. It is infinite if they could not fill it, so that
+        programs can share one search."""
+        room = max(self._problem.host_limit - program.host_bytes, 0) * program.devices
+        return room if self._minds_host and room < program.profile.residual_bytes else math.inf
+
     def _frontier(self, variants: Variants, with_fallback_levers: bool) -> list[Option]:
         program = self._problem.program_for(variants)
         profile = program.profile  # This traces the loss, so an error here is the user's.
         shape = profile, program.microbatches, program.holds_gradients
-        key = shape, program.fetches, with_fallback_levers
+        most_host = self._room_on_host(program) if with_fallback_levers else math.inf
+        key = shape, program.fetches, with_fallback_levers, most_host
         if self._problem.added_flops(variants) * program.microbatches > self._plain_flops:
             return []
         if key not in self._options:
@@ -95,7 +109,11 @@ class Candidates:
             most_flops = self._plain_flops / program.microbatches
             most_flops -= self._problem.added_flops(variants)
             limits = Limits(
-                program.target.hardware, most_flops, program.devices, is_thrifty=self._is_thrifty
+                program.target.hardware,
+                most_flops,
+                program.devices,
+                is_thrifty=self._is_thrifty,
+                most_host=most_host,
             )
             plain = self._problem.program_for(self._problem.given)
             is_like_plain = shape == (plain.profile, plain.microbatches, plain.holds_gradients)

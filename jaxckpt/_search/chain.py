@@ -5,6 +5,7 @@ whole frontier: of the ways from there to the end, those that none beats in both
 the chain model of Beaumont et al., "Optimal checkpointing for heterogeneous chains" (2019).
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -76,10 +77,18 @@ class Chain:
     """
 
     def __init__(
-        self, table: MoveTable, end: int, *, most_points: int, most_flops: float, copies: int = 1
+        self,
+        table: MoveTable,
+        end: int,
+        *,
+        most_points: int,
+        most_flops: float,
+        most_host: float = math.inf,
+        copies: int = 1,
     ) -> None:
         self.end, self._moves = end, table.by_start[:end]
         self._most_points, self._most_flops, self._copies = most_points, most_flops, copies
+        self._most_host = most_host
         # By field of an estimate, by cut, and by point of that cut's frontier.
         self._points = np.zeros((len(Estimate._fields), end + 1, most_points))
         self._counts = np.zeros(end + 1, int)  # Of the points in use.
@@ -99,7 +108,7 @@ class Chain:
         places = ends[moves] * self._most_points + points
         rest = self._points.reshape(len(estimates), -1).take(places, 1)
         ways = Estimate(*estimates.take(moves, 1)).then(Estimate(*rest))
-        (valid,) = (ways.flops <= self._most_flops).nonzero()
+        (valid,) = ((ways.flops <= self._most_flops) & (ways.host <= self._most_host)).nonzero()
         if not len(valid):
             return
         size = ways.peak + (self._copies - 1) * ways.kept if self._copies > 1 else ways.peak

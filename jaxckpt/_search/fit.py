@@ -90,8 +90,26 @@ def _among(
     ladders, host_needed = Ladders(problem, candidates, compiler, limits_work=limit is None), 0
     if limit is None or (best := ladders.fastest(limit)) is None:
         best = _with_last_resorts(ladders.least(), candidates, problem, compiler)
-        host_needed = min(ladders.wanted_on_host, default=0)
+        wanted = ladders.wanted_on_host or _with_any_host(best.choice, problem, compiler, limit)
+        host_needed = min(wanted, default=0)
     return Decision(best.choice, problem.overhead(best), limit, problem, compiler, host_needed)
+
+
+def _with_any_host(
+    least: Choice, problem: Problem, compiler: Compiler, limit: int | None
+) -> list[int]:
+    """What would be on the host in a plan that fits the device by offloading more than it may."""
+    if limit is None or compiler.measure(least).fits(limit):
+        return []
+    plain = compiler.measure(problem.plain)
+    candidates = Candidates(problem, compiler.plain_flops, plain, minds_host=False)
+    more = tuple(each for each in least.variants if each.stage is Stage.FALLBACK)
+    room = problem.host_limit - problem.program_for(least.variants).host_bytes
+    crowding = [x for x in candidates.with_fallback_levers(more) if x.estimate.host > room]
+    if not crowding:
+        return []
+    memory = compiler.measure(min(crowding, key=lambda each: each.estimate.peak).choice)
+    return [memory.host] if memory.crowds_host and memory.peak <= limit else []
 
 
 def _with_last_resorts(

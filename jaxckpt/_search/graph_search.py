@@ -77,6 +77,7 @@ class _GraphSearch:
             model.last_cut,
             most_points=_POINTS_IN_BODY if context.is_body else _POINTS,
             most_flops=model.most_flops,
+            most_host=model.limits.most_host / context.trips,
             copies=context.copies,
         )
         points = enumerate(chain.estimates(0).unstack())

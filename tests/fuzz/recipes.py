@@ -111,9 +111,7 @@ def _segments(rng, graph, start, stop, depth=0):
         )
         use = replace(use, kernels=tuple(value for (value,) in kernels if value in saved))
         if depth < 1 and rng.random() < 0.3:
-            use = replace(
-                use, saved=(), kernels=(), inner=_segments(rng, graph, first, last, depth + 1)
-            )
+            use = replace(use, saved=(), inner=_segments(rng, graph, first, last, depth + 1))
         recipe.append(use)
     return tuple(recipe)
 
