@@ -99,9 +99,9 @@ def every_way(moves, start, end):
         yield Estimate(0, 0, 0, 0), ()
     for name, (first, last, estimate) in enumerate(moves):
         if first == start and last <= end:
-            for (kept, peak, seconds, flops), rest in every_way(moves, last, end):
+            for (kept, peak, seconds, flops, host), rest in every_way(moves, last, end):
                 peak = max(estimate.peak, estimate.kept + peak)
-                sums = estimate.seconds + seconds, estimate.flops + flops
+                sums = estimate.seconds + seconds, estimate.flops + flops, estimate.host + host
                 yield Estimate(estimate.kept + kept, peak, *sums), (name, *rest)
 
 
@@ -111,7 +111,9 @@ def random_chain(seed, **options):
     spans += [tuple(sorted(rng.sample(range(7), 2))) for _ in range(8)]
     for name, (start, end) in enumerate(spans):
         kept, flops = rng.randint(0, 40), rng.randint(0, 9) * (name >= 6)
-        estimate = Estimate(kept, kept + rng.randint(0, 60), rng.randint(0, 99), flops)
+        estimate = Estimate(
+            kept, kept + rng.randint(0, 60), rng.randint(0, 99), flops, host=flops % 4
+        )
         table.add(Moves.between(start, end, estimate, [functools.partial(tuple, [name])]))
         moves.append((start, end, estimate))
     return Chain(table, 6, **options), moves
@@ -129,6 +131,15 @@ def test_the_chain_finds_the_whole_frontier_from_every_cut(seed):
         found = chain.estimates(start).unstack()
         assert [(each.peak, each.seconds) for each in found] == sorted(unbeaten)
         assert [ways[chain.recipe(start, point)] for point in range(len(found))] == found
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_chain_offloads_no_more_than_the_host_holds(seed):
+    limited, free = (
+        random_chain(seed, most_points=200, most_flops=np.inf, most_host=host)[0].estimates(0)
+        for host in (0, np.inf)
+    )
+    assert limited.host.max() == 0 < free.host.max()
 
 
 @pytest.mark.parametrize("seed", range(10))

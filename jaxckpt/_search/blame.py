@@ -9,7 +9,7 @@ from jaxckpt._ir.faults import PlannerWarning
 from jaxckpt._ir.graph import Graph
 from jaxckpt._model.graph_model import RECOMPUTING
 from jaxckpt._search.lever import Lever, Recipe, SpanLever
-from jaxckpt._search.variant import Choice, Variant
+from jaxckpt._search.variant import Choice, LossVariant, Variant
 
 T = TypeVar("T")
 Fails = Callable[[Recipe], bool]
@@ -84,9 +84,11 @@ def _blame(broken: BrokenChoice, plain: Choice, graph_for: Callable[[Choice], Gr
 def _deciding_graph(
     choice: Choice, plain: Choice, graph_for: Callable[[Choice], Graph]
 ) -> tuple[Variant[Any], ...]:
-    """The variants that the user asked for, and those without which the graph would differ."""
+    """The variants that the user asked for, and those that give the loss other arguments."""
 
     def matters(variant: Variant[Any]) -> bool:
+        if isinstance(variant, LossVariant):
+            return False
         others = tuple(each for each in choice.variants if each != variant)
         return variant in plain.variants or graph_for(Choice((), others)) is not graph_for(choice)
 
@@ -100,7 +102,8 @@ def _variant_at_fault(broken: BrokenChoice, unchanged: Choice) -> Variant[Any] |
     if not suspects:
         return None
     fail_alone = not choice.recipe or broken.fails(choice._replace(recipe=()))
-    for variant in suspects:
+    # The recipe is for the graph that a rewrite of the loss gives, and cannot run without that.
+    for variant in (x for x in suspects if fail_alone or not isinstance(x, LossVariant)):
         others = tuple(each for each in choice.variants if each != variant)
         if not broken.fails(Choice(() if fail_alone else choice.recipe, others)):
             return variant

@@ -12,7 +12,7 @@ from jaxckpt._search.graph_search import Search
 from jaxckpt._search.lever import Option, uses
 from jaxckpt._search.measurements import Memory
 from jaxckpt._search.problem import Candidate, Problem, Variants
-from jaxckpt._search.variant import Program, Stage, Variant
+from jaxckpt._search.variant import LossVariant, Program, Stage, Variant
 
 _MOST_WORK = 15  # Extra, in multiples of the plain program's, for a budget below "min".
 
@@ -25,6 +25,8 @@ def alternatives(problem: Problem, kind: type[Variant[Any]]) -> list[Variant[Any
     """Those of this kind that can join the variants that the user has asked for."""
     graph = problem.profile.graph
     if graph.faults.bans(kind.activity) or any(type(each) is kind for each in problem.given):
+        return []
+    if issubclass(kind, LossVariant) and not problem.may_recompute:
         return []
     try:
         offered = kind.alternatives(problem.program_for(problem.given))

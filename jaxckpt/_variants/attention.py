@@ -65,7 +65,7 @@ class FusedAttention(TiledAttention):
 
 def _has_attention(program: Program) -> bool:
     profile = program.profile
-    if profile.closure is not None or not program.memory.enable_gradient_checkpointing:
+    if profile.closure is not None:
         return False
     has_scores = any(may_be_scores(x, node) for x in profile.graph.walk() for node in x.nodes)
     return has_scores and bool(Found.in_jaxpr(program.traced_loss.jaxpr))

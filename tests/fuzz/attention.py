@@ -270,7 +270,9 @@ def draw(rng):
         layout=rng.choice(list(LAYOUTS)),
         scaling=rng.choice([rng.choice(list(SCALINGS)), "scale", "cap"]),
         masks=tuple(rng.sample(list(MASKS), rng.choice([0, 1, 1, 2]))),
-        masking="where" if is_near_miss else rng.choice(["where", "add", "zeroed", "argument"]),
+        masking="where"
+        if is_near_miss
+        else rng.choice(["where", "add", "zeroed", "gated", "argument"]),
         fill=rng.choice([-1e9, -1e30, -math.inf, -1e4, -5.0]),
         softmax=rng.choice(list(NEAR_MISSES if is_near_miss else SOFTMAXES)),
         around=mostly_first(AROUND),
@@ -304,6 +306,7 @@ def build(case, seed):
             else:
                 weights = (SOFTMAXES | NEAR_MISSES)[case.softmax](scores)
             weights = jnp.where(mask, weights, 0) if case.masking == "zeroed" else weights
+            weights = weights * params["heads"] if case.masking == "gated" else weights
             result = second(weights, params["value"])
             return result + weights.max() if case.softmax == "read again" else result
 
