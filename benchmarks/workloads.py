@@ -67,13 +67,13 @@ def gpt(
     scanned=False,
     dtype=jnp.float32,
     scan=jax.lax.scan,
-    cudnn=False,
+    kernel=None,
 ):
     make = Arrays(abstract, dtype)
 
     def attend(q, k, v):
-        if cudnn:
-            return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+        if kernel:
+            return kernel(q, k, v)
         scores = jnp.einsum("bthd,bshd->bhts", q, k) * (width // heads) ** -0.5
         scores = jnp.where(jnp.tril(jnp.ones((length, length), bool)), scores, -1e9)
         return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), v)

@@ -208,6 +208,7 @@ class Config(_Checked):
     snapshot_every: int = _field(100, to_count)
     snapshot_directory: str | None = _field(None, _optional(_path))
     skip_nonfinite: bool = _field(True, to_flag)
+    tune: bool = _field(False, to_flag)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Config":

@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from jaxckpt._common.shardings import (
 )
 from jaxckpt._common.sizes import to_budget
 from jaxckpt._common.trees import is_array, types_by_path
-from jaxckpt._config import MemoryOptimizationConfig, memory_settings
+from jaxckpt._config import MemoryOptimizationConfig, memory_settings, to_flag
 from jaxckpt._errors import BudgetError, ConfigError, FunctionError
 from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._levers import LEVERS
@@ -36,6 +36,7 @@ from jaxckpt._search.lever import Recipe
 from jaxckpt._search.outcome import Outcome
 from jaxckpt._search.plan_files import Identity, PlanFile, read_plan, write_plan
 from jaxckpt._search.problem import Problem
+from jaxckpt._search.tuning import check_tunable, is_real, tuned
 from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Variant, loss_in
 from jaxckpt._targets.target import Target, find_target
@@ -62,7 +63,8 @@ class Plan:
         compiler_options: What the outermost `jax.jit` must be given.
         peak_bytes: Arguments, results and temporaries on each device.
         baseline_bytes: The same for the plain program.
-        overhead: The estimated extra time, as a fraction of the plain gradient's.
+        overhead: The extra time, as a fraction of the plain gradient's. It is an estimate, unless
+            the plan was tuned. Then it is measured, and may be negative.
         host_bytes: What is offloaded to host memory.
 
     Examples:
@@ -254,7 +256,7 @@ def make_plan(
         compiler_options=outcome.compiler_options,
         peak_bytes=outcome.memory.peak,
         baseline_bytes=outcome.plain_memory.peak,
-        overhead=overhead,
+        overhead=outcome.best_known_overhead,
         host_bytes=outcome.memory.host,
         _outcome=outcome,
         _made_for=identity | {"program": graph.fingerprint},
@@ -271,12 +273,13 @@ def plan(
     memory: MemoryOptimizationConfig | None = None,
     saved: str | os.PathLike[str] | None = None,
     argnums: int | Sequence[int] = 0,
+    tune: bool = False,
 ) -> Plan:
     """The fastest plan found for which `jax.jit(jax.value_and_grad(plan.fn))` fits `budget`.
 
     Args:
         fun: A loss function, or with `argnums=()`, any jittable function.
-        *args: Its arguments, or `jax.ShapeDtypeStruct`s for them. They are never computed with.
+        *args: Its arguments, or `jax.ShapeDtypeStruct`s for them. Only `tune` computes with them.
         budget: Bytes per device: a number, text such as `"8GiB"`, `"min"` or `"device"`. The
             default is `memory.max_memory_usage`, or else `"device"`.
         target: Hardware to plan for, present or not, such as `"tpu-v5e"`, `"tpu-v5e:2x4"` or
@@ -286,13 +289,15 @@ def plan(
         saved: A file from `Plan.save`, to use in place of a search.
         argnums: The arguments to differentiate in, as in `jax.grad`. With `()` the budget covers
             `jax.jit(plan.fn)` itself, as for evaluation or inference.
+        tune: Whether to time a few plans that fit on `args`, and take the fastest.
 
     Returns:
         A `Plan`. Differentiate its `fn` in place of `fun`.
 
     Raises:
         BudgetError: No plan fits. Its `smallest_bytes` is what the leanest one needs.
-        ConfigError: An argument cannot be used, or `saved` was made for another program.
+        ConfigError: An argument cannot be used, `saved` was made for another program, or
+            `tune` cannot run `fun`.
         JaxckptError: The function does not work under `jax.jit`, or does not return a scalar loss.
 
     Examples:
@@ -311,7 +316,7 @@ def plan(
         raise ConfigError(
             "plan: give a function and its arguments, as in plan(loss_fn, params, batch)."
         )
-    argnums = to_argnums(argnums, len(args))
+    argnums, tune = to_argnums(argnums, len(args)), to_flag(tune, "tune")
     traced, args, numbers_vary = _trace_as_jit_would(fun, args, settings)
     if argnums:
         _check_result(traced.result_shapes, has_aux)
@@ -346,13 +351,26 @@ def plan(
     identity |= {} if argnums == (0,) else {"argnums": str(argnums)}
     with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
         if file is None:
-            decision = fit_or_refuse(problem)
+            decision = _tuned(problem, traced) if tune else fit_or_refuse(problem)
         else:
             graph = problem.graph_for(file.choice(LEVERS, VARIANTS))
             file.check_made_for(identity | {"program": graph.fingerprint}, "plan")
             decision = file.confirm(problem, settings.max_memory_usage)
         made = make_plan(fun, decision, identity, argnums)
     return _with_numbers_as_arrays(made) if numbers_vary else made
+
+
+def _tuned(problem: Problem, traced: Trace) -> Decision:
+    check_tunable(problem)
+    if not is_real([traced.arrays, _compat.open_jaxpr(traced.jaxpr)[1]]):
+        raise ConfigError(
+            "plan: tune=True runs the function, so it needs real arrays. Give those in place of "
+            "shapes, and call plan outside of jax.jit."
+        )
+    params, rest = cast(GradientProgram, problem.program).split_arguments()
+    # NumPy's arrays are not to be copied in each run.
+    params, rest = jax.tree.map(jnp.asarray, (params, rest))
+    return tuned(fit_or_refuse(problem), lambda compiled: compiled(params, rest))
 
 
 def to_argnums(argnums: Any, count: int) -> tuple[int, ...]:

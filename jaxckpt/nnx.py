@@ -194,6 +194,7 @@ def plan(
     memory: MemoryOptimizationConfig | None = None,
     saved: str | os.PathLike[str] | None = None,
     argnums: int | Sequence[int] = 0,
+    tune: bool = False,
 ) -> _plan.Plan:
     """`jaxckpt.plan` for a `fun(model, *args)`, differentiated in the variables that match `wrt`.
 
@@ -212,6 +213,7 @@ def plan(
         saved: A file from `Plan.save`, to use in place of a search.
         argnums: The arguments to differentiate in, of which the model is 0. With `()` there is no
             gradient, and `fun` may return anything.
+        tune: Whether to time a few plans that fit, and take the fastest. The model stays as it is.
 
     Returns:
         A `Plan` whose `fn` takes the model, as `fun` does.
@@ -259,7 +261,7 @@ def plan(
 
     graphdef, params, rest = _split(model, wrt, "nnx.plan")
     options: Any = {"budget": budget, "target": target, "memory": memory, "saved": saved}
-    options |= {"has_aux": True, "argnums": pure_argnums}
+    options |= {"has_aux": True, "argnums": pure_argnums, "tune": tune}
     found = _plan.plan(as_pure(fun), params, rest, graphdef, *args, **options)
 
     @functools.wraps(fun, updated=())

@@ -133,13 +133,14 @@ def test_the_chain_finds_the_whole_frontier_from_every_cut(seed):
         assert [ways[chain.recipe(start, point)] for point in range(len(found))] == found
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_chain_offloads_no_more_than_the_host_holds(seed):
-    limited, free = (
-        random_chain(seed, most_points=200, most_flops=np.inf, most_host=host)[0].estimates(0)
-        for host in (0, np.inf)
-    )
-    assert limited.host.max() == 0 < free.host.max()
+def test_a_chain_offloads_no_more_than_the_host_holds():
+    def most_offloaded(**options):
+        chains = (
+            random_chain(seed, most_points=200, most_flops=np.inf, **options) for seed in range(10)
+        )
+        return max(chain.estimates(0).host.max() for chain, _ in chains)
+
+    assert most_offloaded(most_host=2) == 2 < most_offloaded()
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -20,7 +20,9 @@ def train(mesh, sync, sharded):
     spec = jax.P("data") if sharded else jax.P()
     params = jax.device_put(jax.device_get(params), jax.NamedSharding(mesh, spec))
     budget = "device" if sharded else "min"
-    step = jaxckpt.train_step(loss, optax.sgd(0.1), mesh=mesh, sync=sync, budget=budget)
+    step = jaxckpt.train_step(
+        loss, optax.sgd(0.1), mesh=mesh, sync=sync, budget=budget, tune=sharded
+    )
     state, losses = step.init(params), []
     for _ in range(2):
         state, metrics = step(state, np.asarray(x))

@@ -72,7 +72,7 @@ def _summary(outcome: Outcome) -> str:
             format_bytes(plain),
             "plain" + (", which the compiler refuses" * outcome.plain_memory.refused),
         ),
-        (f"+{outcome.overhead:.1%}", "time, estimated"),
+        (f"{outcome.best_known_overhead:+.1%}", f"time, {outcome.time_is}"),
     ]
     rows = [
         f"<dt>{word}</dt><dd>{_text(text)}</dd>"

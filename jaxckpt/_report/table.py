@@ -24,9 +24,13 @@ def plan_table(outcome: Outcome) -> str:
     peak, plain = outcome.memory.peak, outcome.plain_memory.peak
     share = f"{peak / max(plain, 1):.0%} of the plain program's {format_bytes(plain)}"
     refused = ", which the compiler refuses" if outcome.plain_memory.refused else ""
+    overhead = outcome.best_known_overhead
     said = [
         ("peak", f"{format_bytes(peak)}, {share}{refused}"),
-        ("overhead", f"{outcome.overhead:.1%} more time, estimated"),
+        (
+            "overhead",
+            f"{abs(overhead):.1%} {'less' if overhead < 0 else 'more'} time, {outcome.time_is}",
+        ),
         *remarks(outcome),
     ]
     lines = [

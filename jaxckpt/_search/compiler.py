@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 from jax.extend.core import ClosedJaxpr
@@ -57,33 +58,67 @@ class Compiler:
 
     def __init__(self, problem: Problem, on_compile: Callable[[], object] = lambda: None) -> None:
         self._problem, self._on_compile = problem, on_compile
-        plain = problem.program_for(problem.given)
-        traced, target = plain.trace(()), plain.target
-        self.plain_flops = live_flops(traced.jaxpr)
-        # The program asks to offload on a back end where that saves nothing.
-        self.offloads_in_vain = (
-            _moves_to_host(traced.jaxpr) and not target.hardware.host_bytes_per_second
-        )
-        self._uncounted = plain.held_bytes + _uncounted_bytes(traced.jaxpr)
+        self._plain = problem.program_for(problem.given)
         # By program, since a variant that only sets options for the compiler leaves that as it is.
         self._lowered: dict[tuple[Program, Recipe], jax.stages.Lowered] = {}
         self._traffic: dict[tuple[Program, Recipe], Traffic] = {}
-        self._lower(plain, (), traced)
-        module: Any = self._lowered[plain, ()].compiler_ir()
-        # The values of large constants do not change memory, and would be slow to print.
-        text = module.operation.get_asm(large_elements_limit=64, large_resource_limit=64)
-        self._has_barriers = "optimization_barrier" in text
-        compiler = target.name, target.devices[0].client.platform_version, target.final_options
-        fingerprint = plain.profile.graph.fingerprint
-        self.measurements = Measurements(text, fingerprint, self._uncounted, compiler)
+        self._ready: dict[Choice, Memory] = {}  # Of those that were only compiled to be run.
         self._listings: dict[Choice, Listing] = {}
         self._executables: dict[Choice, jax.stages.Compiled] = {}
         # The compiler's own words, where no figure says it all.
         self.complaints: dict[Choice, str] = {}
 
+    @classmethod
+    def checking_plain(
+        cls, problem: Problem, on_compile: Callable[[], object] = lambda: None
+    ) -> Self:
+        """It lowers the plain program at once, where an error is known to be the user's."""
+        compiler = cls(problem, on_compile)
+        compiler.lower(problem.plain)
+        return compiler
+
+    # What follows from the plain program. A choice that is only to be run needs little of it.
+
+    @functools.cached_property
+    def _plain_traced(self) -> jax.stages.Traced:
+        return self._plain.trace(())
+
+    @functools.cached_property
+    def plain_flops(self) -> int:
+        return live_flops(self._plain_traced.jaxpr)
+
+    @functools.cached_property
+    def offloads_in_vain(self) -> bool:
+        """Whether the program asks to offload, on a back end where that saves nothing."""
+        has_host = self._plain.target.hardware.host_bytes_per_second
+        return not has_host and _moves_to_host(self._plain_traced.jaxpr)
+
+    @functools.cached_property
+    def _uncounted(self) -> int:
+        if _compat.counts_closed_over_arrays():
+            return self._plain.held_bytes
+        return self._plain.held_bytes + _closed_over_bytes(self._plain_traced.jaxpr)
+
+    @functools.cached_property
+    def _plain_text(self) -> str:
+        module: Any = self.lower(self._problem.plain).compiler_ir()
+        # The values of large constants do not change memory, and would be slow to print.
+        return module.operation.get_asm(large_elements_limit=64, large_resource_limit=64)
+
+    @functools.cached_property
+    def measurements(self) -> Measurements:
+        target, fingerprint = self._plain.target, self._plain.profile.graph.fingerprint
+        compiler = target.name, target.devices[0].client.platform_version, target.final_options
+        return Measurements(self._plain_text, fingerprint, self._uncounted, compiler)
+
+    def measure_to_run(self, choice: Choice) -> Memory:
+        """It is compiled as it will be run, whatever is cached. A refusal is raised."""
+        self._ready[choice] = self._agreed(self._memory(self.executable(choice)))
+        return self.measure(choice)
+
     def measure(self, choice: Choice) -> Memory:
         """It compiles only what has not been measured before."""
-        memory = self.measurements.get(choice)
+        memory = self._ready.get(choice) or self.measurements.get(choice)
         if memory is None:
             self._on_compile()
             is_plain = choice == self._problem.plain  # Its errors are the user's own.
@@ -99,7 +134,9 @@ class Compiler:
     def lower(self, choice: Choice) -> jax.stages.Lowered:
         program = self._problem.program_for(choice.variants)
         if (program, choice.recipe) not in self._lowered:
-            self._lower(program, choice.recipe, program.trace(choice.recipe))
+            is_plain = program is self._plain and not choice.recipe
+            traced = self._plain_traced if is_plain else program.trace(choice.recipe)
+            self._lower(program, choice.recipe, traced)
         return self._lowered[program, choice.recipe]
 
     def traffic(self, choice: Choice) -> Traffic:
@@ -115,7 +152,13 @@ class Compiler:
     def executable(self, choice: Choice) -> jax.stages.Compiled:
         """The program of `choice`, compiled to be run."""
         options = self._target(choice).final_options | _variant_options(choice)
-        return self._executables.get(choice) or self.lower(choice).compile(options)
+        if choice not in self._executables:
+            self._executables[choice] = self.lower(choice).compile(options)
+        return self._executables[choice]
+
+    def keep_only(self, choice: Choice) -> None:
+        """Free the other executables, which hold device memory for their code and constants."""
+        self._executables = {x: found for x, found in self._executables.items() if x == choice}
 
     def options_for_user(self, choice: Choice) -> dict[str, Any]:
         """What the user's outermost `jit` must be given."""
@@ -134,7 +177,7 @@ class Compiler:
         return max(map(Memory._make, of_each_process(memory)), key=lambda each: each.rank)
 
     def _target(self, choice: Choice) -> Target:
-        has_barriers = self._has_barriers or choice != self._problem.plain
+        has_barriers = choice != self._problem.plain or "optimization_barrier" in self._plain_text
         return dataclasses.replace(self._problem.program.target, has_barriers=has_barriers)
 
     def _compile(self, choice: Choice) -> tuple[Memory, float]:
@@ -182,10 +225,8 @@ def _moves_to_host(closed: Any) -> bool:
     return any("host" in str(eqn.params["devices"]).lower() for eqn in transfers)
 
 
-def _uncounted_bytes(closed: Any) -> int:
-    """The closed-over arrays that `memory_analysis()` leaves out."""
-    if _compat.counts_closed_over_arrays():
-        return 0
+def _closed_over_bytes(closed: Any) -> int:
+    """Of the arrays that `memory_analysis()` leaves out before jax 0.11."""
     _, arrays = _compat.open_jaxpr(closed)
     for eqn in equations_of(closed):
         for param in _compat.params_of(eqn).values():

@@ -29,6 +29,18 @@ class Decision(NamedTuple):
     # If no plan fits: the least on the host with which one might, where that is more than it has.
     host_needed: int = 0
     exceeds_min: bool = False  # It does more work than "min" may.
+    measured: float | None = None  # If it was tuned: the overhead that timing found.
+    # If it was searched for: its own candidate and the best others, for other shapes to start from.
+    frontier: tuple[Candidate, ...] = ()
+
+
+def limit_of(problem: Problem, budget: Budget) -> int | None:
+    return None if budget == "min" else problem.device_budget() if budget == "device" else budget
+
+
+def _is_watched() -> bool:
+    """Whether progress would be seen: in a terminal, or in a notebook."""
+    return bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
 
 
 @contextlib.contextmanager
@@ -51,17 +63,17 @@ def fit(problem: Problem, budget: Budget) -> Decision:
     """The fastest choice found within `budget`, or else the leanest."""
     from tqdm import tqdm
 
-    limit = None if budget == "min" else problem.device_budget() if budget == "device" else budget
+    limit = limit_of(problem, budget)
     with tqdm(
         desc="jaxckpt: planning",
         bar_format="{desc}, compilation {n} [{elapsed}]",
-        disable=not (sys.stderr and sys.stderr.isatty()),
+        disable=not _is_watched(),
         delay=1e-6,  # Nothing shows unless something is compiled.
         mininterval=0,
         miniters=1,
         leave=False,
     ) as progress:
-        compiler = Compiler(problem, on_compile=progress.update)
+        compiler = Compiler.checking_plain(problem, on_compile=progress.update)
         return despite_faults(
             lambda: _best(problem, compiler, limit), problem.plain, problem.graph_for
         )
@@ -92,7 +104,9 @@ def _among(
         best = _with_last_resorts(ladders.least(), candidates, problem, compiler)
         wanted = ladders.wanted_on_host or _with_any_host(best.choice, problem, compiler, limit)
         host_needed = min(wanted, default=0)
-    return Decision(best.choice, problem.overhead(best), limit, problem, compiler, host_needed)
+    more = tuple(each for each in best.choice.variants if each.stage is Stage.FALLBACK)
+    decision = Decision(best.choice, problem.overhead(best), limit, problem, compiler, host_needed)
+    return decision._replace(frontier=(best, *ladders.frontier_with(more)))
 
 
 def _with_any_host(

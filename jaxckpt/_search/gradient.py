@@ -68,11 +68,14 @@ class GradientProgram(Program):
                 return split_arrays(result)[0]
             return (result[0], split_arrays(result[1])[0]) if has_aux else result
 
-        rest = dict(enumerate(self.arguments))
-        params = {at: rest.pop(at) for at in self.varied}
         gradient = jax.value_and_grad(loss, has_aux=has_aux) if self.varied else loss
         checked = checkify.checkify(gradient) if makes_checks(traced.jaxpr) else gradient
-        return jax.jit(checked).trace(params, rest)
+        return jax.jit(checked).trace(*self.split_arguments())
+
+    def split_arguments(self) -> tuple[dict[int, Any], dict[int, Any]]:
+        """As its program takes them: those that are differentiated, and the others."""
+        rest = dict(enumerate(self.arguments))
+        return {at: rest.pop(at) for at in self.varied}, rest
 
     def without_arrays(self) -> Self:
         program = dataclasses.replace(self, arguments=list(map(shape_of, self.arguments)))

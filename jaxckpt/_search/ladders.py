@@ -5,7 +5,7 @@ import functools
 
 from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.compiler import Compiler
-from jaxckpt._search.ladder import Ladder
+from jaxckpt._search.ladder import Ladder, pareto_candidates
 from jaxckpt._search.measurements import Memory
 from jaxckpt._search.problem import Candidate, Problem, Variants
 from jaxckpt._search.variant import Choice, Stage
@@ -71,6 +71,11 @@ class Ladders:
                 leanest = min(found, key=lambda each: self._measure(each.choice).rank)
         close = [each for each in found if not self._is_leaner(leanest, each)]
         return found[0] if close[0] is found[0] else min(close, key=lambda c: c.estimate.seconds)
+
+    def frontier_with(self, fallbacks: Variants) -> list[Candidate]:
+        """The best candidates that have these variants, as far as they have been searched for."""
+        variants = self._problem.in_order([*self._problem.given, *fallbacks])
+        return pareto_candidates(self._pools[variants] if fallbacks else self._candidates.usual())
 
     def _fastest_usual(self, budget: int) -> Candidate | None:
         """The same as `fastest`, with no fallback variant."""

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from jaxckpt._search.variant import Choice
 
 DIRECTORY_VARIABLE = "JAXCKPT_CACHE_DIR"
 _MILLISECONDS = "milliseconds"  # The entry for how long the latest compilation took.
+_TIMES, _MILLION = "times", 10**6
 
 # The code that decides what program a choice becomes, and how its memory is read. The plain
 # program's own text is part of the key. The model is here because a step searches for the
@@ -102,6 +104,15 @@ class Measurements:
         self._entries[digest(choice)] = list(memory)
         if not memory.refused:
             self._entries[_MILLISECONDS] = [round(1000 * seconds)]
+        self._write()
+
+    def times(self, choices: Sequence[Choice]) -> list[float] | None:
+        """Those that `put_times` was given for the same choices."""
+        numbers = self._entries.get(digest(_TIMES, *choices))
+        return None if numbers is None else [each / _MILLION for each in numbers]
+
+    def put_times(self, choices: Sequence[Choice], ratios: Sequence[float]) -> None:
+        self._entries[digest(_TIMES, *choices)] = [round(each * _MILLION) for each in ratios]
         self._write()
 
     def assume(self, choice: Choice, memory: Memory) -> None:

@@ -19,7 +19,8 @@ class Outcome:
 
     problem: Problem
     choice: Choice
-    overhead: float
+    overhead: float  # As estimated.
+    measured: float | None  # The same by timing, if it was tuned.
     budget: int | None
     compiler_options: dict[str, Any]
     memory: Memory
@@ -41,6 +42,7 @@ class Outcome:
             problem=dataclasses.replace(problem, program=problem.program.without_arrays()),
             choice=choice,
             overhead=decision.overhead,
+            measured=decision.measured,
             budget=decision.budget,
             compiler_options=compiler.options_for_user(choice),
             memory=compiler.measure(choice),
@@ -62,6 +64,22 @@ class Outcome:
     @property
     def profile(self) -> Profile:
         return self.program.profile
+
+    @property
+    def best_known_overhead(self) -> float:
+        return self.overhead if self.measured is None else self.measured
+
+    @property
+    def time_is(self) -> str:
+        """How that is known, for reports."""
+        if self.measured is None:
+            return "estimated"
+        was_run = self.budget is not None and self.plain_memory.fits(self.budget)
+        return (
+            "measured"
+            if was_run or self.problem.program.memory.max_memory_usage is None
+            else "measured against an estimate"
+        )
 
     @property
     def exceeds_device(self) -> bool:

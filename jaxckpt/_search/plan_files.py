@@ -40,6 +40,7 @@ def write_plan(path: str | os.PathLike[str], outcome: Outcome, made_for: Identit
         "made_for": made_for,
         "budget_bytes": outcome.budget,
         "overhead": outcome.overhead,
+        "measured": outcome.measured,
         "plain": list(outcome.plain_memory),
         "choice": choice,
     }
@@ -178,7 +179,10 @@ class PlanFile:
 
     def _replayed(self, problem: Problem, limit: int | None) -> Decision | None:
         """None, after a warning, if the plan cannot be built here."""
-        choice, compiler = self.choice(problem.levers, problem.variants), Compiler(problem)
+        choice, compiler = (
+            self.choice(problem.levers, problem.variants),
+            Compiler.checking_plain(problem),
+        )
         untried = [choice]
 
         def attempt() -> Memory | None:
@@ -188,4 +192,5 @@ class PlanFile:
             return None
         # The plain program is only reported, so the figure from when the plan was made will do.
         compiler.measurements.assume(problem.plain, Memory(*self.document["plain"]))
-        return Decision(choice, self.document["overhead"], limit, problem, compiler)
+        overhead, measured = self.document["overhead"], self.document.get("measured")
+        return Decision(choice, overhead, limit, problem, compiler, measured=measured)

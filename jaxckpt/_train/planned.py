@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import jax
@@ -10,7 +10,10 @@ import jax
 from jaxckpt._common.trees import by_path, flatten
 from jaxckpt._errors import ConfigError, JaxckptError
 from jaxckpt._plan import Plan, make_plan
+from jaxckpt._search.fit import Decision
 from jaxckpt._search.plan_files import PlanFile
+from jaxckpt._search.tuning import check_tunable, tuned
+from jaxckpt._step.hosting import on_host
 from jaxckpt._step.moving import is_in_place, moved
 from jaxckpt._step.program import StepProgram
 from jaxckpt._step.state import TrainState
@@ -23,18 +26,64 @@ from jaxckpt._verify.comparison import Comparison, comparison_of
 class Planned:
     """Each part is made when it is first asked for."""
 
-    def __init__(self, program: StepProgram, resident_bytes: int, saved: PlanFile | None) -> None:
-        self._placement = program.loss.placement
+    def __init__(self, decision: Decision) -> None:
+        self.decision, self._choice = decision, decision.choice
+        self._program = cast(StepProgram, decision.problem.program_for(self._choice.variants))
+        self._placement = self._program.loss.placement
+        decision.compiler.keep_only(self._choice)
+
+    @classmethod
+    def of(
+        cls,
+        program: StepProgram,
+        resident_bytes: int,
+        saved: PlanFile | None,
+        others: Iterable["Planned"] = (),
+    ) -> "Planned":
+        """`others` are the step's plans for other batches."""
+        searched = [each.decision for each in others]
+        with program.loss.placement.context():
+            return cls(plan_step(program, resident_bytes, saved, searched))
+
+    def tuned(self, state: TrainState, batch: Any) -> "Planned | None":
+        """By timing steps on a copy of `state`. None if the device has no room for one."""
+        program, decision = self._program, self.decision
+        check_tunable(decision.problem)
+        room = decision.problem.device_budget() - program.fixed_bytes
+        if program.donates or self.is_elsewhere(state):
+            if decision.compiler.measure(self._choice).peak > room:
+                return None
+            return self._timed(_moved(state, program.stored_state, take=False), batch, room)
+        return self._timed(state, batch, room=None)
+
+    def tuned_in_place(self, state: TrainState, batch: Any) -> tuple["Planned", TrainState]:
+        """The state waits on the host meanwhile. It comes back unchanged, in new arrays."""
+        program, stored = self._program, self._program.stored_state
+        everything = frozenset(range(len(jax.tree.leaves(stored))))
+        waiting = _moved(state, on_host(stored, everything, program.target), take=False)
+        planned = self._timed(_moved(state, stored, take=program.donates), batch, room=None)
+        return planned, _moved(waiting, stored, take=True)
+
+    def _timed(self, scratch: TrainState, batch: Any, room: int | None) -> "Planned":
+        batch, donates = self._placed(batch), self._program.donates
+
+        def run(compiled: jax.stages.Compiled) -> Any:
+            nonlocal scratch
+            results = compiled(scratch, batch)
+            scratch = results[0] if donates else scratch
+            return results
+
         with self._placement.context():
-            self._decision = plan_step(program, resident_bytes, saved)
-        self._choice = self._decision.choice
-        self._program = cast(StepProgram, self._decision.problem.program_for(self._choice.variants))
+            decision = tuned(self.decision, run, room)
+        for leaf in jax.tree.leaves(scratch) if donates else ():
+            leaf.delete()
+        return Planned(decision)
 
     @functools.cached_property
     def plan(self) -> Plan:
         program, recipe, loss = self._program, self._choice.recipe, self._program.loss
         with self._placement.context():
-            plan = make_plan(loss.function, self._decision, identity(loss))
+            plan = make_plan(loss.function, self.decision, identity(loss))
 
         def compare(planned: Callable[..., Any], args: Any, kwargs: Any) -> Comparison:
             if len(args) == 2 and isinstance(args[0], TrainState) and not kwargs:
@@ -52,7 +101,7 @@ class Planned:
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
         with self._placement.context():
-            return self._decision.compiler.executable(self._choice)
+            return self.decision.compiler.executable(self._choice)
 
     @property
     def program(self) -> StepProgram:
@@ -61,7 +110,7 @@ class Planned:
     @property
     def spare_bytes(self) -> int | None:
         """What the budget leaves beside the state and the batch, if there is a budget."""
-        decision = self._decision
+        decision = self.decision
         if self._program.memory.max_memory_usage is None:
             return None
         budget = decision.budget or decision.compiler.measure(self._choice).peak
@@ -75,15 +124,18 @@ class Planned:
         """Moving uses the state up, so all that may fail comes first."""
         program, compiled = self._program, self.compiled
         batch = self._placed(batch)
-        leaves, treedef = flatten(state)
-        leaves = moved(leaves, jax.tree.leaves(program.stored_state), take=program.donates)
-        return compiled(treedef.unflatten(leaves), batch)
+        return compiled(_moved(state, program.stored_state, take=program.donates), batch)
 
     def run(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         return self.compiled(state, self._placed(batch) if self._placement.data_parallel else batch)
 
     def _placed(self, batch: Any) -> Any:
         return jax.device_put(batch, jax.tree.map(lambda x: x.sharding, self._program.loss.batch))
+
+
+def _moved(state: TrainState, shapes: TrainState, take: bool) -> TrainState:
+    leaves, treedef = flatten(state)
+    return treedef.unflatten(moved(leaves, jax.tree.leaves(shapes), take=take))
 
 
 def check_runnable(state: TrainState, batch: Any) -> None:

@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, cast
+
+import jax
 
 from jaxckpt._common.shardings import spans_processes
 from jaxckpt._common.trees import types_by_path
@@ -15,6 +18,7 @@ from jaxckpt._search.candidates import alternatives
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.fit import Decision
 from jaxckpt._search.lever import Option
+from jaxckpt._search.nearby import from_nearby
 from jaxckpt._search.plan_files import Identity, PlanFile
 from jaxckpt._search.problem import Problem
 from jaxckpt._search.unchecked import UncheckedSearch
@@ -42,8 +46,13 @@ VARIANTS: list[type[Variant[Any]]] = [
 ]
 
 
-def plan_step(program: StepProgram, resident_bytes: int, saved: PlanFile | None) -> Decision:
-    """`resident_bytes` of the state are on the device already."""
+def plan_step(
+    program: StepProgram,
+    resident_bytes: int,
+    saved: PlanFile | None,
+    searched: Sequence[Decision] = (),
+) -> Decision:
+    """`resident_bytes` of the state are on the device already. `searched` are for other batches."""
     settings = program.loss.settings
     count = settings.microbatches or 1
     problem = Problem(
@@ -58,15 +67,23 @@ def plan_step(program: StepProgram, resident_bytes: int, saved: PlanFile | None)
     )
     if saved is not None:
         return _as_saved(problem, program, saved)
+    if (decision := from_nearby(problem, searched)) and _has_same_state(decision, program):
+        return decision
     if settings.memory.max_memory_usage is not None or settings.microbatches is None:
         decision = fit_or_refuse(problem)
         return _no_more_than_plain(decision) if decision.choice == problem.plain else decision
     return _no_more_than_plain(_by_thresholds(problem, settings.thresholds))
 
 
+def _has_same_state(decision: Decision, program: StepProgram) -> bool:
+    """Whether it keeps the state where it lies."""
+    built = cast(StepProgram, decision.problem.program_for(decision.choice.variants))
+    return jax.tree.leaves(built.stored_state) == jax.tree.leaves(program.stored_state)
+
+
 def _by_thresholds(problem: Problem, thresholds: Thresholds | None) -> Decision:
     """Nothing is compiled, but the program is traced, so that a fault is met here."""
-    compiler, profile = Compiler(problem), problem.profile
+    compiler, profile = Compiler.checking_plain(problem), problem.profile
 
     def attempt() -> Decision:
         option = Option(Estimate(), ())

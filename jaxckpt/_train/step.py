@@ -23,6 +23,7 @@ from jaxckpt._errors import ConfigError, JaxckptError
 from jaxckpt._ir.faults import Faults
 from jaxckpt._plan import Plan
 from jaxckpt._search.plan_files import read_plan
+from jaxckpt._search.tuning import is_real
 from jaxckpt._settings import StepSettings
 from jaxckpt._snapshots.store import GradientCheckpointer
 from jaxckpt._step.hosting import Hosting
@@ -78,6 +79,7 @@ class TrainStep:
         self._planned: dict[object, Planned] = {}
         self._recent: dict[object, Planned] = {}
         self._home: TrainState | None = None  # Shapes, if `init` planned with a batch.
+        self._is_to_be_tuned = config.tune and saved is None
         self._faults = Faults("train_step")
         self._recorder = None if config.snapshots is None else Recorder(config)
 
@@ -148,7 +150,7 @@ class TrainStep:
             return start.shapes if abstract else start.made(start.shapes, copy, room=None)
         program = self._program(start.shapes, batch, start.movable())
         program = dataclasses.replace(program, hosting=start.pinned())
-        planned = Planned(program, 0 if copy else _resident(given), self._saved)
+        planned = Planned.of(program, 0 if copy else _resident(given), self._saved)
         self._home, self._recent = planned.program.stored_state, {}
         self._planned[_key(planned.program.loss)] = planned
         if start.is_abstract or not program.target.present:
@@ -250,8 +252,13 @@ class TrainStep:
                 "cannot run. Use step.plan(state, batch) and save that for the job, or leave "
                 "`target` out."
             )
-        planned = self._recent[kind] = self._plan_for(state, batch)
+        planned = self._plan_for(state, batch)
         check_runnable(state, batch)
+        if self._is_to_be_tuned:  # There was no room for a copy of the state.
+            faster, state = planned.tuned_in_place(state, batch)
+            self._planned = {key: faster if x is planned else x for key, x in self._planned.items()}
+            planned, self._is_to_be_tuned = faster, False
+        self._recent[kind] = planned
         return (planned.move_and_run if planned.is_elsewhere(state) else planned.run)(state, batch)
 
     def plan(self, state: TrainState, batch: Any) -> Plan:
@@ -317,10 +324,15 @@ class TrainStep:
         program = self._program(self._home if self._home and is_home else state, batch)
         if (key := _key(program.loss)) not in self._planned:
             try:
-                self._planned[key] = Planned(program, _resident((state, batch)), self._saved)
+                resident, others = _resident((state, batch)), self._planned.values()
+                self._planned[key] = Planned.of(program, resident, self._saved, others)
             except (AttributeError, TypeError, ValueError):
                 self._check_optimizer_state(program.loss.state)
                 raise
+        if self._is_to_be_tuned and is_real((state, batch)):
+            check_runnable(state, batch)
+            if (faster := self._planned[key].tuned(state, batch)) is not None:
+                self._planned[key], self._is_to_be_tuned = faster, False
         return self._planned[key]
 
     def _check_optimizer_state(self, state: TrainState) -> None:

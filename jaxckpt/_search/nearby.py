@@ -1,0 +1,71 @@
+"""Planning for new shapes from a plan for shapes like them, with no search and few compilations.
+
+A recipe names nodes and not sizes, so it also runs a graph that differs in its shapes alone.
+"""
+
+import math
+from collections.abc import Iterable
+
+from jaxckpt._common.sizes import to_budget
+from jaxckpt._ir.faults import PlannerWarning
+from jaxckpt._search.compiler import Compiler
+from jaxckpt._search.fit import Decision, limit_of
+from jaxckpt._search.problem import Candidate, Problem
+from jaxckpt._search.variant import Choice
+
+_MOST_RATIO = 4  # Of the activations. Further off, a search would find a better plan.
+_MARGIN = 1.2  # By this much, the plain program may need less than its scaled memory.
+_MOST_TRIES = 2
+
+
+def from_nearby(problem: Problem, earlier: Iterable[Decision]) -> Decision | None:
+    """None if none of `earlier` is near, or if the plain program may fit."""
+
+    def ratio(decision: Decision) -> float:
+        sizes = (max(each.profile.residual_bytes, 1) for each in (problem, decision.problem))
+        return next(sizes) / next(sizes)
+
+    searched = [x for x in earlier if x.frontier and x.problem.given == problem.given]
+    near = min(searched, key=lambda each: abs(math.log(ratio(each))), default=None)
+    if near is None or not 1 / _MOST_RATIO <= ratio(near) <= _MOST_RATIO:
+        return None
+    budget = to_budget(problem.program.memory.max_memory_usage or "device", "budget")
+    if (limit := limit_of(problem, budget)) is None:
+        return None
+    plain = near.compiler.measure(problem.plain)
+    plain_may_fit = plain.peak + plain.temporaries * (ratio(near) / _MARGIN - 1) <= limit
+    if plain_may_fit and near.measured is None:  # A tuned choice is known to beat it.
+        return None
+    try:
+        return _adapted(problem, near, ratio(near), limit)
+    except PlannerWarning:
+        raise
+    except Exception:  # A choice need not suit these shapes. The search meets any real error again.
+        return None
+
+
+def _adapted(problem: Problem, near: Decision, ratio: float, limit: int) -> Decision | None:
+    """The fastest of its frontier that fits, by the model's error where that was last seen."""
+    compiler, memory = Compiler(problem), near.compiler.measure(near.choice)
+    estimates = {each.choice: each.estimate for each in near.frontier}
+    temporaries = memory.temporaries * max(ratio, 1)  # Slices and gradients do not shrink.
+    fixed, last = memory.peak - memory.temporaries, near.choice
+
+    def may_fit(choice: Choice) -> bool:
+        share = estimates[choice].peak / max(estimates[last].peak, 1)
+        return choice != problem.plain and fixed + share * temporaries <= limit
+
+    for _ in range(_MOST_TRIES):
+        hopeful = sorted(filter(may_fit, estimates), key=lambda each: estimates[each].seconds)
+        if near.measured is not None and near.choice in hopeful:
+            hopeful = [near.choice]
+        if not hopeful:
+            return None
+        last = hopeful[0]
+        if problem.graph_for(last).structure != near.problem.graph_for(last).structure:
+            return None
+        if (memory := compiler.measure_to_run(last)).fits(limit):
+            overhead = near.problem.overhead(Candidate(estimates[last], last))
+            return Decision(last, overhead, limit, problem, compiler)
+        fixed, temporaries = memory.peak - memory.temporaries, memory.temporaries
+    return None

@@ -1,0 +1,153 @@
+"""Timing a few choices that fit, and taking the fastest.
+
+The model knows nothing of caches, so a leaner recipe is often faster than it says. The contenders
+therefore lie far apart in memory. Their times are compared within a round, in which each runs once.
+"""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
+
+import jax
+import numpy as np
+
+from jaxckpt import _compat
+from jaxckpt._errors import ConfigError
+from jaxckpt._ir.equations import equations, runs_once
+from jaxckpt._ir.graph import Node
+from jaxckpt._ir.source import line_of
+from jaxckpt._model.estimate import Estimate
+from jaxckpt._search.blame import despite_faults
+from jaxckpt._search.candidates import Candidates
+from jaxckpt._search.fit import Decision
+from jaxckpt._search.ladder import pareto_candidates
+from jaxckpt._search.problem import Candidate, Problem
+from jaxckpt._search.variant import Stage
+from jaxckpt._targets.memory import of_each_process
+
+Run = Callable[[jax.stages.Compiled], object]  # Runs one of the programs once, on real arrays.
+
+_SHARES = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 20)  # Of the memory that the untuned choice needs.
+_MOST_ESTIMATED = 1.6  # A choice that the model expects to be slower than this has no chance.
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
+_LEAST_SECONDS = 0.01  # A shorter program runs several times in a round.
+_TIE = 1.02  # Within this, the untuned choice stays.
+
+
+def is_real(tree: object) -> bool:
+    """Whether it has no tracers, and no shapes in place of arrays."""
+    return not any(
+        isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves(tree)
+    )
+
+
+def check_tunable(problem: Problem) -> None:
+    """Raise if timing the program would be seen, or cannot be done here."""
+    target, caller = problem.program.target, problem.caller
+    if not target.present:
+        raise ConfigError(
+            f"{caller}: tune=True runs the program, and {target.name} is not here. Leave out "
+            "`tune`, or tune on that machine."
+        )
+    profile = problem.profile
+    for node, cost in zip(profile.graph.nodes, profile.costs, strict=True):
+        if cost.runs_once and not _only_checks(node):
+            place = profile.graph.places.name(line_of(node.source))
+            raise ConfigError(
+                f"{caller}: tune=True would run the effect at {place} many times. Remove it, or "
+                "leave out `tune`."
+            )
+
+
+def _only_checks(node: Node) -> bool:
+    """Whether its effects are all `checkify.check`s, which are only values once it is compiled."""
+    innermost = (x for x in equations(node.eqn) if not _compat.inner_jaxprs(x))
+    return {x.primitive.name for x in innermost if runs_once(x)} == {"check"}
+
+
+def tuned(untuned: Decision, run: Run, room: int | None = None) -> Decision:
+    """If `room` is given, no program that needs more is run."""
+    problem = untuned.problem
+    return despite_faults(lambda: _tuned(untuned, run, room), problem.plain, problem.graph_for)
+
+
+def _tuned(untuned: Decision, run: Run, room: int | None) -> Decision:
+    problem, compiler = untuned.problem, untuned.compiler
+    others = {each.choice: each for each in _contenders(untuned, room)}
+    choices = list(dict.fromkeys([untuned.choice, *others]))
+    if (known := compiler.measurements.times(choices)) is None:
+        ratios = race([functools.partial(run, compiler.executable(x)) for x in choices], problem)
+        compiler.measurements.put_times(choices, ratios)
+        known = cast(list[float], compiler.measurements.times(choices))  # As they are stored.
+    times = dict(zip(choices, known, strict=True))
+    best = min(choices, key=lambda each: times[each] * (1 if each == untuned.choice else _TIE))
+    # Where the plain program does not fit, its time is estimated from the untuned choice's.
+    plain = times.get(problem.plain, times[untuned.choice] / (1 + untuned.overhead))
+    compiler.keep_only(best)
+    measured = times[best] / plain - 1
+    if best == untuned.choice:
+        return untuned._replace(measured=measured)
+    overhead, frontier = problem.overhead(others[best]), (others[best], *untuned.frontier)
+    return untuned._replace(choice=best, overhead=overhead, measured=measured, frontier=frontier)
+
+
+def _contenders(untuned: Decision, room: int | None) -> Iterator[Candidate]:
+    """All keep the state where the untuned choice does."""
+    problem, compiler = untuned.problem, untuned.compiler
+    own, plain = compiler.measure(untuned.choice), compiler.measure(problem.plain)
+    limit = untuned.budget or (own.peak if problem.program.memory.max_memory_usage else None)
+    limit = problem.device_budget() if limit is None else limit
+    limit = limit if room is None else min(limit, room)
+    fallbacks = tuple(each for each in untuned.choice.variants if each.stage is Stage.FALLBACK)
+    usual = Candidates(problem, compiler.plain_flops, plain).usual(fallbacks)
+    most = _MOST_ESTIMATED * (1 + untuned.overhead)
+    pool = [each for each in usual if 1 + problem.overhead(each) <= most]
+    if plain.fits(limit) and not fallbacks:
+        yield Candidate(Estimate(), problem.plain)
+    frontier = pareto_candidates(pool) if pool else []
+    needed = own.temporaries * problem.program.devices
+    for share in _SHARES:
+        within = [each for each in frontier if each.estimate.peak <= share * needed]
+        if within and compiler.measure(within[-1].choice).fits(limit):
+            yield within[-1]
+
+
+def race(runs: Sequence[Callable[[], object]], problem: Problem) -> list[float]:
+    """Each one's time over the first one's. One that is clearly behind runs no more."""
+
+    def seconds(run: Callable[[], object], repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            jax.block_until_ready(run())
+        return (time.perf_counter() - start) / repeats
+
+    def in_turn(order: Sequence[int], repeats: int) -> dict[int, float]:
+        """All processes go by the slowest, and so run the same programs."""
+        times = [seconds(runs[at], repeats) for at in order]
+        if problem.spans_processes:
+            times = (np.max(of_each_process([math.ceil(x * 1e9) for x in times]), 0) / 1e9).tolist()
+        return dict(zip(order, times, strict=True))
+
+    left, rounds = list(range(len(runs))), list[dict[int, float]]()
+    if len(left) == 1:
+        return [1.0]
+    in_turn(left, 1)  # The first run also loads the program.
+    repeats = math.ceil(_LEAST_SECONDS / min(in_turn(left, 1).values()))
+    found = dict.fromkeys(left, 1.0)
+    while len(left) > 1 and len(rounds) < _MOST_ROUNDS:
+        rounds.append(in_turn(left[:: -1 if len(rounds) % 2 else 1], repeats))
+        # The first of those left was measured against the first of all, and anchors the others.
+        anchor = left[0]
+        for at in left[1:]:
+            found[at] = found[anchor] * float(np.median([x[at] / x[anchor] for x in rounds]))
+        leader = min(left, key=found.__getitem__)
+        if len(rounds) >= _FEWEST_ROUNDS:
+            left = [at for at in left if not _is_behind([x[at] / x[leader] for x in rounds])]
+    return list(found.values())
+
+
+def _is_behind(ratios: list[float]) -> bool:
+    """It has lost in all rounds but one in five, and by more than a tie."""
+    return float(np.quantile(ratios, 0.2, method="lower")) > _TIE
