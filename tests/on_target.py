@@ -49,9 +49,9 @@ def check_that_logits_are_sliced(target):
 
 def check_that_a_long_layer_offloads_only_what_the_host_holds(target):
     fun, *args = gpt(
-        abstract=True, scanned=True, layers=16, length=2**15, rows=1, dtype=jnp.bfloat16
+        abstract=True, scanned=True, layers=32, length=2**15, rows=1, dtype=jnp.bfloat16
     )
-    carries = 16 * 2**15 * 256 * 2
+    carries = 32 * 2**15 * 256 * 2
     memory = jaxckpt.MemoryOptimizationConfig(max_host_memory=int(1.2 * carries))
     plan = jaxckpt.plan(fun, *args, budget="min", target=target, memory=memory)
     assert "attention" in str(plan) and 0 < plan.host_bytes <= 1.2 * carries, plan

@@ -139,7 +139,7 @@ def test_a_step_is_tuned_once_and_trains_as_an_untuned_one(
 
 
 def test_a_batch_like_an_earlier_one_needs_no_search(compilations, monkeypatch):
-    step = jaxckpt.train_step(loss, optax.sgd(1.0), budget="600KiB")
+    step = jaxckpt.train_step(loss, optax.sgd(1.0), budget="400KiB")
     state = step(step.init(W), X)[0]
     monkeypatch.setattr(Search, "options", None)
     for rows, is_plain in [(768, False), (2048, False), (64, True)]:
@@ -149,5 +149,5 @@ def test_a_batch_like_an_earlier_one_needs_no_search(compilations, monkeypatch):
         assert len(compilations) <= 1 + is_plain  # On the CPU, a search compiles its winner again.
         np.testing.assert_allclose(before - state.params, jax.grad(loss)(before, x), atol=1e-6)
         plan = step.plan(state, x)
-        assert peak(step.compile(state, x)) == plan.peak_bytes <= 600 * 1024
+        assert peak(step.compile(state, x)) == plan.peak_bytes <= 400 * 1024
         assert (plan.peak_bytes == plan.baseline_bytes) == is_plain

@@ -26,6 +26,7 @@ from jaxckpt._ir.interpreter import Values, first_values, run_nodes
 from jaxckpt._ir.tidy import drop_unused
 
 _LEAST_TILE, _TILES_PER_SIDE = 128, 8  # With eight, a causal mask leaves 9/16 of the work.
+_FEW_SCORES = 2**22
 
 
 class Method(NamedTuple):
@@ -121,9 +122,9 @@ def _spec(found: Found, match: Match, method: Method, query: Any, key: Any, valu
     first, second = graph.nodes[min(match.nodes)], graph.nodes[max(match.nodes)]
     dtypes = [graph.avals[node.outputs[0]].dtype for node in (first, second)]
     queries, keys = size_of(match.queries), size_of(match.keys)
-    side = min(
-        math.sqrt(method.scores_per_tile / math.prod(query.shape[:-2])), keys / _TILES_PER_SIDE
-    )
+    # A tile much larger than the queries would be all that fills the memory.
+    scores = min(method.scores_per_tile, max(query.size, _FEW_SCORES))
+    side = min(math.sqrt(scores / math.prod(query.shape[:-2])), keys / _TILES_PER_SIDE)
     tile = max(2 ** int(math.log2(max(side, 1))), min(_LEAST_TILE, keys // 4))
     standard = standard_form(match)
     spec = Spec(

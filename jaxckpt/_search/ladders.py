@@ -30,8 +30,10 @@ class Ladders:
         """The fastest candidate found within `budget`. Each test that leaves a ladder out is one
         that a larger budget passes too, so a larger budget never ends on a slower candidate."""
         problem, best, unmet = self._problem, None, []
-        if problem.program_for(problem.given).fixed_bytes <= budget or not self._fallback_variants:
-            best = self._fastest_usual(budget)
+        fits_as_it_is = problem.program_for(problem.given).fixed_bytes <= budget
+        host_waits = any(each.precedes_offload for way in self._fallback_variants for each in way)
+        if fits_as_it_is or not self._fallback_variants:
+            best = self._usual.fit(budget) if host_waits else self._fastest_usual(budget)
             if best is not None and best.estimate.seconds <= 0:
                 return best
             unmet += [self._least_usual] if best is None else []
@@ -47,6 +49,8 @@ class Ladders:
             elif ladder := self._ladder(variants):
                 best = ladder.improve(best, budget)
                 unmet += [ladder.least()] if best is None else []
+        if best is None and fits_as_it_is and host_waits:
+            best = self._fastest_usual(budget)
         crowding = (each for each in self._measured if each.crowds_host)
         self.wanted_on_host += [
             each.host for each in crowding if each.refused or each.peak <= budget

@@ -49,7 +49,8 @@ def _adapted(problem: Problem, near: Decision, ratio: float, limit: int) -> Deci
     compiler, memory = Compiler(problem), near.compiler.measure(near.choice)
     estimates = {each.choice: each.estimate for each in near.frontier}
     temporaries = memory.temporaries * max(ratio, 1)  # Slices and gradients do not shrink.
-    fixed, last = memory.peak - memory.temporaries, near.choice
+    larger = problem.program.fixed_bytes - near.problem.program.fixed_bytes
+    fixed, last = memory.peak - memory.temporaries + larger, near.choice
 
     def may_fit(choice: Choice) -> bool:
         share = estimates[choice].peak / max(estimates[last].peak, 1)

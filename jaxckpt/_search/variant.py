@@ -157,6 +157,8 @@ class Variant(Generic[P], abc.ABC):
     stored_as: ClassVar[str]  # Its key in plan files.
     stage: ClassVar[Stage] = Stage.USUAL
     saves_by: ClassVar[str] = ""  # For the report, if it is a last resort: how it saves memory.
+    # For a fallback: while it is on offer, no program without it offloads its activations.
+    precedes_offload: ClassVar[bool] = False
 
     # Its place in the search.
 

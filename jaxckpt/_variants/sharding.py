@@ -33,6 +33,7 @@ class Sharding(Variant[StepProgram]):
     activity = "sharding the state"
     stored_as = "sharding"
     stage = Stage.FALLBACK
+    precedes_offload = True  # Devices share one host, whose link the estimate gives each in full.
 
     @classmethod
     def alternatives(cls, program: StepProgram) -> Iterable["Sharding"]:
