@@ -71,6 +71,12 @@ def _each(first: Any, stop: Any, step: Any, carry: Any) -> Any:
     return jax.lax.fori_loop(first, stop, lambda at, x: step(jnp.int32(at), x), carry)
 
 
+def _made_after(operand: Any, zeros: Any) -> Any:
+    """`zeros`, which the CPU's scheduler would otherwise make for all layers at the very start."""
+    is_nan = jnp.isnan(operand[(0,) * operand.ndim])
+    return jax.tree.map(lambda x: x + 0 * is_nan.astype(x.dtype), zeros)
+
+
 def _product(pattern: str, a: Any, b: Any, like: Any, precision: Any, dtype: Any) -> jax.Array:
     """An einsum over the last two dimensions. It sums over the others where `like` has size 1."""
 
@@ -187,7 +193,7 @@ def forward(spec: Spec, query: Any, key: Any, value: Any, *operands: Any) -> tup
         return tuple(rows.put(whole, tile, index, -2) for whole, tile in made)
 
     results = zeros(query, value.shape[-1], spec.dtype), zeros(query, STATISTICS, spec.wide)
-    return _each(0, rows.number, of_rows, results)
+    return _each(0, rows.number, of_rows, _made_after(query, results))
 
 
 def backward(
@@ -263,6 +269,7 @@ def backward(
 
     summed = (key, value, *(operands[at] for at in learned))
     sums = [jnp.zeros_like(query), *(jnp.zeros_like(x, spec.wide) for x in summed)]
+    sums = _made_after(cotangent, sums)
     places = (0, 1, 2, *(at + 3 for at in learned))
     found = dict(zip(places, _each(0, rows.number, of_rows, sums), strict=True))
     return [found[at].astype(arrays[at].dtype) for at in varied]
