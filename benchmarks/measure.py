@@ -32,7 +32,8 @@ def peak(compiled):
 
 
 def work(loss, *args):
-    """FLOPs in the gradient's matmuls and convolutions, with every trip of a scan counted."""
+    """FLOPs in the gradient's matmuls and convolutions, with every trip of a scan counted.
+    A `while_loop` counts once, so this is too low for attention that runs in tiles."""
     jaxpr = jax.make_jaxpr(jax.value_and_grad(loss))(*args).jaxpr
     return _flops(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
 

@@ -58,7 +58,8 @@ def _adapted(problem: Problem, near: Decision, ratio: float, limit: int) -> Deci
 
     for _ in range(_MOST_TRIES):
         hopeful = sorted(filter(may_fit, estimates), key=lambda each: estimates[each].seconds)
-        if near.measured is not None and near.choice in hopeful:
+        # Its own choice has beaten the faster ones, if the batch is no larger.
+        if (ratio <= 1 or near.measured is not None) and near.choice in hopeful:
             hopeful = [near.choice]
         if not hopeful:
             return None
