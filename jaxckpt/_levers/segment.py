@@ -80,7 +80,7 @@ class Segment(SpanLever):
             node = graph.nodes[at]
             if node.name == ATTENTION_FORWARD and self.inner:  # It names its own results.
                 return list(graph.apply(at, operands))
-            is_kernel = node.name == "custom_vjp_call" and node.outputs[0] in self.kernels
+            is_kernel = node.name == "custom_vjp_call" and set(node.outputs) & set(self.kernels)
             if is_kernel and not isinstance(graph, SlicedGraph):
                 name = functools.partial(_named, name=names[node.outputs[0]])
                 return [with_named_residuals(node, operands, name)]
