@@ -89,6 +89,11 @@ def counts_closed_over_arrays() -> bool:
     return bool(jax.config.values.get("jax_use_simplified_jaxpr_constants", True))
 
 
+def can_save_residuals() -> bool:
+    """Whether a checkpoint's policy sees the names within a `custom_vjp`'s forward rule."""
+    return not any(jax.config.values.get(flag) for flag in ("jax_remat3", "jax_custom_vjp3"))
+
+
 def misplaces_factors() -> bool:
     """Whether programs run on a CPU compiler that has that bug: see `_ir/guards.py`."""
     return jax.__version_info__ >= (0, 11, 1) and jax.default_backend() == "cpu"

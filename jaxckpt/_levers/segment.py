@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxckpt import _compat
 from jaxckpt._common.dtypes import is_coarse
 from jaxckpt._ir.axes import ATTENTION_FORWARD
 from jaxckpt._ir.custom import KERNEL_RESULT
@@ -81,7 +82,7 @@ class Segment(SpanLever):
             if node.name == ATTENTION_FORWARD and self.inner:  # It names its own results.
                 return list(graph.apply(at, operands))
             is_kernel = node.name == "custom_vjp_call" and set(node.outputs) & set(self.kernels)
-            if is_kernel and not isinstance(graph, SlicedGraph):
+            if is_kernel and _compat.can_save_residuals() and not isinstance(graph, SlicedGraph):
                 name = functools.partial(_named, name=names[node.outputs[0]])
                 return [with_named_residuals(node, operands, name)]
             return _with_names(node.outputs, graph.apply(at, operands), names)

@@ -152,6 +152,7 @@ class Profiler:
             return dataclasses.replace(cost, reads=node.inputs)
         is_kernel = (
             node.name == "custom_vjp_call"
+            and _compat.can_save_residuals()
             and len(node.outputs) == 1
             and not (node.params["symbolic_zeros"] or cost.runs_once)
             and derivative.residual_bytes <= _MOST_RESIDUALS * graph.total_size(node.outputs)
