@@ -5,14 +5,11 @@ arguments, it times a small model's attention on the CPU.
 """
 
 import sys
-import time
-
-import optax
 
 import jaxckpt
 from benchmarks.measure import MIB, compile_gradient, error, peak, report, time_ratio
-from benchmarks.state import GIB, MIXED
-from benchmarks.streaming import V5E
+from benchmarks.state import GIB
+from benchmarks.streaming import V5E, Job, on_target
 from benchmarks.workloads import gpt, llama
 
 # The target, the budget and the host's limit. The last is a GPU with the memory of a v5e.
@@ -39,22 +36,9 @@ def on_the_cpu():
 
 
 def on_chip(chip, length):
-    (target, budget, host), start = CHIPS[chip], time.perf_counter()
-    loss, params, batch, frozen = llama("8b", rows=1, length=length, lora=True)
-    fields = MIXED | {"target": target, "budget": budget, "memory": {"max_host_memory": host}}
-    step = jaxckpt.train_step(loss, optax.adamw(3e-4), **fields)
-    try:
-        plan = step.plan(step.init(params, model_state=frozen, batch=batch), batch)
-    except jaxckpt.BudgetError as refusal:
-        print(refusal, end="\n\n")
-        return report(f"{chip} {length}", {}, {"fits": False})
-    print(plan, end="\n\n")
-    figures = {
-        "peak_gib": plan.peak_bytes / GIB,
-        "host_gib": plan.host_bytes / GIB,
-        "plan_seconds": time.perf_counter() - start,
-    }
-    return report(f"{chip} {length}", figures, {})
+    target, budget, host = CHIPS[chip]
+    job = Job(llama("8b", rows=1, length=length, lora=True), budget, host)
+    return on_target(target, length, job)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def score(layers):
         label: timed(jaxckpt.plan, loss, *args, budget=budget)[1] / seconds
         for label, budget in budgets.items()
     }
-    checks = {label: cost <= 6 for label, cost in costs.items()}
+    checks = {label: cost <= 3 for label, cost in costs.items()}
     return report(f"{layers} layers", {"plain_seconds": seconds} | costs, checks)
 
 

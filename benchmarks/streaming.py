@@ -5,6 +5,7 @@
 
 import sys
 import time
+from typing import NamedTuple
 
 import optax
 
@@ -14,17 +15,25 @@ from benchmarks.state import GIB, MIXED
 from benchmarks.workloads import llama
 
 V5E = int(15.74 * GIB)
-# The model, the budget, the limit of the host, and whether it must fit.
+
+
+class Job(NamedTuple):
+    model: tuple
+    budget: int | str
+    host: int
+    host_is_too_small: bool = False
+
+
 JOBS = {
-    "1.5b": (llama("1.5b", rows=4), V5E, 48 * 10**9, True),
-    "lora": (llama("8b", rows=4, lora=True), 8 * GIB, 24 * GIB, True),
-    "8b": (llama("8b", rows=4), V5E, 128 * GIB, True),
-    "small_host": (llama("8b", rows=4), V5E, 16 * GIB, False),
+    "1.5b": Job(llama("1.5b", rows=4), V5E, 48 * 10**9),
+    "lora": Job(llama("8b", rows=4, lora=True), 8 * GIB, 24 * GIB),
+    "8b": Job(llama("8b", rows=4), V5E, 128 * GIB),
+    "small_host": Job(llama("8b", rows=4), V5E, 16 * GIB, host_is_too_small=True),
 }
 
 
-def on_target(target, name):
-    (loss, params, batch, *frozen), budget, host, must_fit = JOBS[name]
+def on_target(target, name, job):
+    (loss, params, batch, *frozen), budget, host, must_fail = job
     fields = MIXED | {"target": target, "budget": budget, "memory": {"max_host_memory": host}}
     start, step = time.perf_counter(), jaxckpt.train_step(loss, optax.adamw(3e-4), **fields)
     try:
@@ -32,7 +41,10 @@ def on_target(target, name):
     except jaxckpt.BudgetError as error:
         print(error, end="\n\n")
         figures = {"plan_seconds": time.perf_counter() - start}
-        checks = {"fits": not must_fit, "names_host": "host's memory ran out" in str(error)}
+        checks = {
+            "fits": must_fail,
+            "names_host": not must_fail or "host's memory ran out" in str(error),
+        }
         return report(f"{target} {name}", figures, checks)
     seconds, plan = time.perf_counter() - start, step.plan(state, batch)
     print(plan, end="\n\n")
@@ -42,9 +54,9 @@ def on_target(target, name):
         "host_gib": plan.host_bytes / GIB,
         "plan_seconds": seconds,
     }
-    fits = plan.peak_bytes <= budget and plan.host_bytes <= host
-    return report(f"{target} {name}", figures, {"fits": fits == must_fit})
+    fits = (budget == "device" or plan.peak_bytes <= budget) and plan.host_bytes <= host
+    return report(f"{target} {name}", figures, {"fits": fits and not must_fail})
 
 
 if __name__ == "__main__":
-    sys.exit(bool(sum(on_target(sys.argv[1], name) for name in sys.argv[2:] or JOBS)))
+    sys.exit(bool(sum(on_target(sys.argv[1], name, JOBS[name]) for name in sys.argv[2:] or JOBS)))

@@ -91,7 +91,7 @@ def errors(target):
     traced = trace(loss, args, {}, jaxckpt.MemoryOptimizationConfig(), "errors")
     graph = traced.graph
     profile = Profiler(hardware).profile(graph, set(graph.inputs), set(graph.outputs))
-    context = Context(holds_gradients=False, plain_peak=temporaries(plain))
+    context = Context(holds_gradients=False, plain_peak=lambda: temporaries(plain))
     levers = [lever for lever in LEVERS if not lever.is_fallback]
     options = Search(levers, Limits(hardware.hardware, work(loss, *args))).options(profile, context)
     option = min(options, key=lambda option: abs(option.estimate.peak - temporaries(plain) / 3))

@@ -22,7 +22,6 @@ from jaxckpt._common.shardings import (
     spans_processes,
     spec_of,
 )
-from jaxckpt._common.sizes import to_budget
 from jaxckpt._common.trees import is_array, types_by_path
 from jaxckpt._config import MemoryOptimizationConfig, memory_settings, to_flag
 from jaxckpt._errors import BudgetError, ConfigError, FunctionError
@@ -219,9 +218,7 @@ def outcome_of(plan: Plan) -> Outcome:
 
 
 def fit_or_refuse(problem: Problem) -> Decision:
-    decision = fit(
-        problem, to_budget(problem.program.memory.max_memory_usage or "device", "budget")
-    )
+    decision = fit(problem, problem.budget)
     needed = decision.compiler.measure(decision.choice)
     if needed.fits(decision.budget):
         return decision

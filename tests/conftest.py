@@ -25,6 +25,12 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture(autouse=True)
+def one_compilation_at_a_time(monkeypatch):
+    """So that tests count the same on any machine."""
+    monkeypatch.setattr("jaxckpt._search.compiler.has_cores_for_two", lambda: False)
+
+
 @pytest.fixture
 def compilations(monkeypatch):
     """The programs compiled ahead of time so far."""

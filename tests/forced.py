@@ -11,7 +11,6 @@ import optax
 from jaxckpt._search.candidates import Candidates, alternatives, go_together
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.fit import Decision
-from jaxckpt._search.measurements import Memory
 from jaxckpt._search.variant import Choice
 from jaxckpt._targets.hardware import HARDWARE
 from jaxckpt._train import planning
@@ -36,7 +35,7 @@ def forcing(kinds, pick=lambda options: options[-1], pick_recipe=lambda recipes:
             ]
             variants += (pick(offered),) if offered else ()
         compiler, more = Compiler(problem), variants[len(problem.given) :]
-        found = Candidates(problem, compiler.plain_flops, Memory(0, 0)).usual(more)
+        found = Candidates(problem, compiler.plain_flops, lambda: 0).usual(more)
         variants = problem.in_order(variants)
         recipes = [each.choice.recipe for each in found if each.choice.variants == variants]
         choices.append(Choice(pick_recipe(recipes), variants))

@@ -68,7 +68,8 @@ def forward_passes(fun, *args):
 
 def test_what_is_around_it_is_sliced_and_it_runs_once():
     plain = compile_gradient(loss, *ARGS)
-    plan = jaxckpt.plan(loss, *ARGS, budget=peak(plain) - temporaries(plain) * 85 // 100)
+    saved = 85 if jax.__version_info__ < (0, 11) else 90  # That compiler needs more here.
+    plan = jaxckpt.plan(loss, *ARGS, budget=peak(plain) - temporaries(plain) * saved // 100)
     assert str(plan).count("along axis 0 of f32[1024,512]") == 2
     assert forward_passes(plan.fn, *ARGS) == 1
     ours = compile_gradient(plan.fn, *ARGS, options=plan.compiler_options)

@@ -164,7 +164,7 @@ def test_the_promises_hold_however_unevenly_the_compiler_behaves(noise):
             temporaries = int(peaks[choice] * rng.lognormvariate(0, noise))
             return Memory(50 + temporaries, temporaries)
 
-        ladder, plain = Ladder(pool, measure), measure(0).peak
+        ladder, plain = Ladder(pool[::-1], measure, lambda *choices: None), measure(0).peak
         least = ladder.least()
         assert measure(least.choice).peak <= plain
         seconds = least.estimate.seconds

@@ -186,7 +186,8 @@ def test_a_loop_over_slices_is_charged_for_fetching_the_weights_again():
             program, target=dataclasses.replace(program.target, hardware=slow)
         )
         problem = dataclasses.replace(outcome.problem, program=program)
-        found = Candidates(problem, outcome.plain_flops, outcome.plain_memory).usual((variant,))
+        plain = outcome.plain_memory.temporaries
+        found = Candidates(problem, outcome.plain_flops, lambda: plain).usual((variant,))
         lookup = next(at for at, x in enumerate(outcome.profile.graph.nodes) if x.name == "gather")
         levers = (lever for each in found for lever in each.choice.recipe)
         return any(isinstance(x, Slices) and lookup in x.span for x in levers)

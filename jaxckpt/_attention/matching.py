@@ -29,6 +29,7 @@ from jaxckpt._attention.layouts import (
 )
 from jaxckpt._attention.masks import IDENTITIES, RESHAPES, Operand, Operands, Scope
 from jaxckpt._ir import custom
+from jaxckpt._ir.axes import other_dims
 from jaxckpt._ir.graph import Graph, Node
 
 FLOATS = tuple(map(jnp.dtype, ("bfloat16", "float16", "float32", "float64")))
@@ -143,9 +144,8 @@ def _is_plain(aval: Any) -> bool:
 
 
 def _free_dims(node: Node, side: int) -> list[int]:
-    contracted, batched = (pair[side] for pair in node.params["dimension_numbers"])
     operand: Any = node.eqn.invars[side].aval
-    return [dim for dim in range(operand.ndim) if dim not in (*contracted, *batched)]
+    return other_dims(operand.ndim, *(pair[side] for pair in node.params["dimension_numbers"]))
 
 
 def _operand_layout(node: Node, side: int, summed: Layout, batch: Layout, free: Layout) -> Layout:

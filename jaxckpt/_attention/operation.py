@@ -111,13 +111,12 @@ def _attention_jvp(args: Sequence[Any], tangents: Sequence[Any], *, spec: Spec) 
 
 
 def _tangent_jvp(args: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    return _jvp(functools.partial(_run_tangent, **params), args, tangents)
-
-
-def _jvp(fun: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> Any:
     given = {at: x for at, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
-    some = [args[at] for at in given]
-    return jax.jvp(lambda *xs: fun(*replaced(args, list(given), xs)), some, list(given.values()))
+
+    def fun(*some: Any) -> jax.Array:
+        return _run_tangent(*replaced(args, list(given), some), **params)
+
+    return jax.jvp(fun, [args[at] for at in given], list(given.values()))
 
 
 def _tangent_transpose(cotangent: Any, *args: Any, spec: Spec, varied: Sequence[int]) -> list[Any]:

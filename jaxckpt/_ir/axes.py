@@ -74,7 +74,7 @@ class Operation(NamedTuple):
 AxisRule = Callable[[Operation], Iterator[AxisMapping]]
 
 
-def _others(rank: int, *taken: Collection[int]) -> list[int]:
+def other_dims(rank: int, *taken: Collection[int]) -> list[int]:
     return [dim for dim in range(rank) if not any(dim in dims for dims in taken)]
 
 
@@ -146,14 +146,16 @@ def dropping(param: str) -> AxisRule:
 
     def rule(op: Operation) -> Iterator[AxisMapping]:
         dropped = op.params[param]
-        kept = _others(len(op.inputs[0]), dropped if isinstance(dropped, Sequence) else [dropped])
+        kept = other_dims(
+            len(op.inputs[0]), dropped if isinstance(dropped, Sequence) else [dropped]
+        )
         return (AxisMapping((source,), (dim,) * len(op.outputs)) for dim, source in enumerate(kept))
 
     return rule
 
 
 def stack(op: Operation) -> Iterator[AxisMapping]:
-    kept = _others(len(op.outputs[0]), [op.params["axis"]])
+    kept = other_dims(len(op.outputs[0]), [op.params["axis"]])
     return (AxisMapping((source,) * len(op.inputs), (dim,)) for source, dim in enumerate(kept))
 
 
@@ -234,13 +236,13 @@ def ragged_dot(op: Operation) -> Iterator[AxisMapping]:
     is_plain = list(map(len, op.inputs)) == [2, 3, 1] and op.params["group_offset"] is None
     if is_plain and len(groups) == 1 and tuple(left) == (1 - rows,) and not any(map(len, batch)):
         yield AxisMapping((rows, None, None), (0,))
-        yield AxisMapping((None, _others(3, groups, right)[0], None), (1,))
+        yield AxisMapping((None, other_dims(3, groups, right)[0], None), (1,))
         yield AxisMapping((left[0], right[0], None), (Partial.SUM,))
 
 
 def dot(op: Operation) -> Iterator[AxisMapping]:
     contracted, batch = op.params["dimension_numbers"]
-    left, right = (_others(len(op.inputs[i]), contracted[i], batch[i]) for i in (0, 1))
+    left, right = (other_dims(len(op.inputs[i]), contracted[i], batch[i]) for i in (0, 1))
     kept = [*zip(*batch, strict=True), *((d, None) for d in left), *((None, d) for d in right)]
     yield from (AxisMapping(pair, (dim,)) for dim, pair in enumerate(kept))
     if jnp.issubdtype(_dtype(op.eqn.outvars[0]), jnp.number):
@@ -262,9 +264,9 @@ def gather(op: Operation) -> Iterator[AxisMapping]:
     numbers, (operand, indices) = op.params["dimension_numbers"], op.inputs
     batching = numbers.operand_batching_dims
     paired = dict(zip(numbers.start_indices_batching_dims, batching, strict=True))
-    for source, dim in enumerate(_others(len(op.outputs[0]), numbers.offset_dims)):
+    for source, dim in enumerate(other_dims(len(op.outputs[0]), numbers.offset_dims)):
         yield AxisMapping((paired.get(source), source), (dim,))
-    windows = _others(len(operand), numbers.collapsed_slice_dims, batching)
+    windows = other_dims(len(operand), numbers.collapsed_slice_dims, batching)
     for source, dim in zip(windows, numbers.offset_dims, strict=True):
         if op.outputs[0][dim] == operand[source] and source not in numbers.start_index_map:
             yield AxisMapping((source, None), (dim,))
@@ -279,10 +281,10 @@ def gather(op: Operation) -> Iterator[AxisMapping]:
 def scatter(op: Operation) -> Iterator[AxisMapping]:
     numbers, (operand, _, updates) = op.params["dimension_numbers"], op.inputs
     batching = numbers.operand_batching_dims
-    rows = _others(len(updates), numbers.update_window_dims)
+    rows = other_dims(len(updates), numbers.update_window_dims)
     for dim, source in zip(batching, numbers.scatter_indices_batching_dims, strict=True):
         yield AxisMapping((dim, source, rows[source]), (dim,))
-    windows = _others(len(operand), numbers.inserted_window_dims, batching)
+    windows = other_dims(len(operand), numbers.inserted_window_dims, batching)
     for dim, source in zip(windows, numbers.update_window_dims, strict=True):
         if updates[source] == operand[dim] and dim not in numbers.scatter_dims_to_operand_dims:
             yield AxisMapping((dim, None, source), (dim,))
@@ -293,7 +295,7 @@ def scatter_sum(op: Operation) -> Iterator[AxisMapping]:
     yield from scatter(op)
     numbers = op.params["dimension_numbers"]
     if jnp.issubdtype(_dtype(op.eqn.outvars[0]), jnp.number):
-        for source, dim in enumerate(_others(len(op.inputs[2]), numbers.update_window_dims)):
+        for source, dim in enumerate(other_dims(len(op.inputs[2]), numbers.update_window_dims)):
             if source not in numbers.scatter_indices_batching_dims:
                 yield AxisMapping((None, source, dim), (Partial.SUM,))
 

@@ -8,7 +8,6 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxckpt import _compat
-from jaxckpt._ir.axes import ATTENTION_FORWARD
 from jaxckpt._ir.control_flow import Cond, control_flow
 from jaxckpt._ir.primitives import Trait, primitive_named
 
@@ -65,15 +64,13 @@ def flops(eqn: JaxprEqn) -> int:
         is_by_group = not params["ragged_dot_dimension_numbers"].rhs_group_dimensions
         size = results[0].size // max(operands[2].shape[-1], 1) if is_by_group else results[0].size
         return 2 * size * math.prod(operands[0].shape[axis] for axis in contracted)
-    if name == ATTENTION_FORWARD:
-        return params["spec"].flops(*operands[:3])
     if name == "conv_general_dilated":
         features = operands[1].shape[params["dimension_numbers"].rhs_spec[0]]
         depth = operands[1].size // max(features, 1)
         return 2 * results[0].size * depth // math.prod(params["lhs_dilation"])
     inner = [sum(map(flops, jaxpr.eqns)) for jaxpr in _compat.inner_jaxprs(eqn)]
     if not inner:
-        return 0
+        return primitive_named(name).cost.inside(eqn).flops
     flow = control_flow(eqn)
     return max(inner) if isinstance(flow, Cond) else flow.trips * sum(inner)
 

@@ -12,7 +12,8 @@ An entry has three parts, and a mistake in each has a different price.
 
 import enum
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from jaxckpt._ir import axes
 from jaxckpt._ir.axes import AxisRule
@@ -31,6 +32,7 @@ class Trait(enum.Flag):
     REARRANGES = enum.auto()  # It moves or repeats elements, and does no arithmetic.
     # Applied to each term of a sum, it may give NaN or infinity where the sum would not.
     SCALES = enum.auto()
+    NAMES_RESULTS = enum.auto()  # It gives them the name by which a checkpoint saves a kernel's.
 
 
 class Fusion(enum.IntEnum):
@@ -54,6 +56,14 @@ class Reads(enum.Enum):
     BOTH = enum.auto()  # The operands and the result.
 
 
+class Inside(NamedTuple):
+    """The costs of one operation that its operands and results do not show."""
+
+    flops: int = 0
+    traffic: float = 0  # In bytes, through memory.
+    scratch_bytes: int = 0  # What its derivative needs while it runs.
+
+
 class CostRule(NamedTuple):
     fusion: Fusion
     reads: Reads
@@ -61,6 +71,7 @@ class CostRule(NamedTuple):
     # ratios on a CPU, where a pass is a copy through memory.
     passes: float = 0.15
     factors: int = 0  # How many more arrays of the result's size its derivative prepares.
+    inside: Callable[[Any], Inside] = lambda eqn: Inside()
 
 
 UNKNOWN_COST = CostRule(Fusion.HEAVY, Reads.BOTH, passes=10)
@@ -242,9 +253,29 @@ _tidied("dot_general", _PRODUCT, axes.dot, Trait.SCALES, sums=_EITHER)
 _tidied("conv_general_dilated", _PRODUCT, axes.convolution)
 _pure("ragged_dot_general", CostRule(Fusion.HEAVY, Reads.OPERANDS, passes=1), axes.ragged_dot)
 
+
 # Attention. These two are jaxckpt's own, and their `spec` says what they cost.
-_pure(axes.ATTENTION_FORWARD, CostRule(Fusion.HEAVY, Reads.NOTHING, passes=1), axes.attention)
-_pure(axes.ATTENTION, CostRule(Fusion.HEAVY, Reads.OPERANDS, passes=0.01), axes.attention)
+def _attention_forward(eqn: Any) -> Inside:
+    spec, (query, key, value) = eqn.params["spec"], (var.aval for var in eqn.invars[:3])
+    return Inside(flops=spec.flops(query, key, value), traffic=spec.traffic(query, key))
+
+
+def _attention(eqn: Any) -> Inside:
+    query, key, value = (var.aval for var in eqn.invars[2:5])
+    return Inside(scratch_bytes=eqn.params["spec"].scratch_bytes(query, key, value))
+
+
+_pure(
+    axes.ATTENTION_FORWARD,
+    CostRule(Fusion.HEAVY, Reads.NOTHING, passes=1, inside=_attention_forward),
+    axes.attention,
+    Trait.NAMES_RESULTS,
+)
+_pure(
+    axes.ATTENTION,
+    CostRule(Fusion.HEAVY, Reads.OPERANDS, passes=0.01, inside=_attention),
+    axes.attention,
+)
 
 # Linear algebra.
 _pure(

@@ -36,10 +36,18 @@ class Passes(AlongAxis):
     stored_as = "Passes"
 
     @classmethod
+    def _moves(cls, model: GraphModel) -> list[Moves]:
+        return list(pass_moves(cls, model))
+
+    @classmethod
+    def prepare(cls, model: GraphModel) -> None:
+        model.cached(cls._moves)
+
+    @classmethod
     def enclosing_moves(
         cls, model: GraphModel, table: MoveTable, table_within: Callable[[Enclosure], MoveTable]
     ) -> Iterable[Moves]:
-        return pass_moves(cls, model)
+        return model.cached(cls._moves)
 
     def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
         """As with one pass, the axis is checked anew, and the fallback is a checkpoint."""

@@ -12,10 +12,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxckpt import _compat
 from jaxckpt._common.dtypes import is_coarse
-from jaxckpt._ir.axes import ATTENTION_FORWARD
 from jaxckpt._ir.custom import KERNEL_RESULT
-from jaxckpt._ir.graph import Graph
+from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.interpreter import Values
+from jaxckpt._ir.primitives import Trait
 from jaxckpt._levers.ordering import gradients_together
 from jaxckpt._levers.residuals import with_named_residuals
 from jaxckpt._model.costs import Profile
@@ -79,7 +79,7 @@ class Segment(SpanLever):
 
         def apply(at: int, operands: list[Any]) -> list[Any]:
             node = graph.nodes[at]
-            if node.name == ATTENTION_FORWARD and self.inner:  # It names its own results.
+            if _names_results(node) and self.inner:
                 return list(graph.apply(at, operands))
             is_kernel = node.name == "custom_vjp_call" and set(node.outputs) & set(self.kernels)
             if is_kernel and _compat.can_save_residuals() and not isinstance(graph, SlicedGraph):
@@ -202,7 +202,11 @@ def nests(model: GraphModel, chain: Chain, start: int) -> Iterator[Moves]:
 def kernels_of(model: GraphModel) -> list[int]:
     """The nodes that run attention, or a kernel of the user's."""
     pairs = enumerate(zip(model.graph.nodes, model.profile.costs, strict=True))
-    return [at for at, (node, cost) in pairs if cost.is_kernel or node.name == ATTENTION_FORWARD]
+    return [at for at, (node, cost) in pairs if cost.is_kernel or _names_results(node)]
+
+
+def _names_results(node: Node) -> bool:
+    return Trait.NAMES_RESULTS in node.primitive.traits
 
 
 def _with_names(values: Sequence[int], arrays: Sequence[Any], names: dict[int, str]) -> list[Any]:

@@ -116,7 +116,9 @@ class _LoopMaker:
                 # Slicing cannot help a span that is no wider within than at its ends.
                 if 4 * axis.largest_between(start, end) > widths[start] + widths[end]:
                     nothing_saved = spans.checkpointed.at(start, end, -1)
-                    whole = Estimate(peak=max(nothing_saved.peak, spans.plain.peak[start, end]))
+                    whole = Estimate(
+                        peak=max(nothing_saved.peak, self.model.plain_spans.peak[start, end])
+                    )
                     yield from self._loops(
                         axis, start, end, [whole], [tuple], nothing_saved.seconds
                     )

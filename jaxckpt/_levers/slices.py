@@ -14,6 +14,7 @@ from jaxckpt._levers.along_axis import AlongAxis
 from jaxckpt._levers.segment import Segment
 from jaxckpt._levers.slice_moves import slice_moves
 from jaxckpt._model.graph_model import Enclosure, GraphModel
+from jaxckpt._model.slice_costs import useful_axes
 from jaxckpt._search.chain import Moves, MoveTable
 from jaxckpt._search.lever import InnerRecipe, Recipe
 from jaxckpt._search.rewrite import run_span
@@ -33,6 +34,10 @@ class Slices(AlongAxis):
 
     activity = "slicing"
     stored_as = "Slices"
+
+    @classmethod
+    def prepare(cls, model: GraphModel) -> None:
+        useful_axes(model)
 
     @classmethod
     def enclosing_moves(

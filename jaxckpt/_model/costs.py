@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from jaxckpt import _compat
 from jaxckpt._common.dtypes import is_inexact
-from jaxckpt._ir.axes import ATTENTION
 from jaxckpt._ir.control_flow import Checkpoint
 from jaxckpt._ir.custom import CUSTOM_DERIVATIVES
 from jaxckpt._ir.derivative import Derivative, trace_derivative
@@ -123,7 +122,7 @@ class Profiler:
             reads=_reads(graph, node, rule.reads, varied) if differentiated else (),
             factor_bytes=differentiated * rule.factors * graph.total_size(node.outputs),
             reruns=differentiated and rule.reads in (Reads.RESULT, Reads.BOTH),
-            scratch_bytes=_attention_scratch(graph, node),
+            scratch_bytes=rule.inside(node.eqn).scratch_bytes,
             runs_once=runs_once(node.eqn),
         )
 
@@ -229,12 +228,6 @@ def _active(graph: Graph, varied: set[int], differentiated: set[int]) -> frozens
         if not active.isdisjoint(node.outputs):
             active.update(reached.intersection(node.inputs))
     return frozenset(active)
-
-
-def _attention_scratch(graph: Graph, node: Node) -> int:
-    if node.name != ATTENTION:
-        return 0
-    return node.params["spec"].scratch_bytes(*(graph.avals[value] for value in node.inputs[2:5]))
 
 
 def _reads(graph: Graph, node: Node, reads: Reads, varied: list[bool]) -> tuple[int, ...]:

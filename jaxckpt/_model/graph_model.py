@@ -54,7 +54,8 @@ class Context:
     is_body: bool = False
     carries: tuple[int, ...] = ()  # Its inputs that a loop keeps for each trip.
     enclosure: Enclosure = Enclosure()
-    plain_peak: float | None = None  # What the compiler made of it with no recomputation, if known.
+    # What the compiler makes of it with no recomputation, if known. A call may wait for that.
+    plain_peak: Callable[[], float | None] | None = None
     fetches: Fetches = Fetches()
 
 
@@ -137,22 +138,22 @@ class GraphModel:
         self._seconds = self.sums_before([cost.seconds for cost in profile.costs])
         self._flops = self.sums_before([cost.flops for cost in profile.costs])
         self.backward_bytes = memory.backward_bytes(profile, hardware, context.holds_gradients)
-        self.spans = self._estimate_spans()
-
-    def _estimate_spans(self) -> memory.Spans:
-        spans = memory.estimate_spans(
-            self.profile,
-            self.hardware,
+        self.spans = memory.estimate_spans(
+            profile,
+            hardware,
             self.cuts,
             self.save_sets,
             self.backward_bytes,
             in_loop=self.in_loop,
             ordered=self.ordered,
         )
-        if self.context.plain_peak is None:
-            return spans
-        plain = memory.calibrated(spans.plain, self.hardware, self.context.plain_peak)
-        return spans._replace(plain=plain)
+
+    @functools.cached_property
+    def plain_spans(self) -> Estimate:
+        """`spans.plain`, corrected by the compiler's figure where there is one."""
+        peak = None if self.context.plain_peak is None else self.context.plain_peak()
+        plain = self.spans.plain
+        return plain if peak is None else memory.calibrated(plain, self.hardware, peak)
 
     def cached(self, analysis: Callable[["GraphModel"], T]) -> T:
         """`analysis(self)`, worked out once for all levers."""

@@ -6,7 +6,6 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
-from jaxckpt._ir.axes import ATTENTION_FORWARD
 from jaxckpt._ir.equations import KERNEL, equations, flops
 from jaxckpt._ir.graph import nbytes, padding
 from jaxckpt._ir.primitives import UNKNOWN_COST, Fusion, Trait, primitive_named
@@ -32,8 +31,7 @@ def seconds(eqn: JaxprEqn, hardware: Hardware) -> float:
             continue
         touched = inner.outvars + (inner.invars if rule.fusion >= Fusion.REDUCE else [])
         traffic = rule.passes * sum(nbytes(var.aval, hardware.tile) for var in touched)
-        if inner.primitive.name == ATTENTION_FORWARD:
-            traffic += inner.params["spec"].traffic(*(var.aval for var in inner.invars[:2]))
+        traffic += rule.inside(inner).traffic
         total += work / hardware.flops_per_second + traffic / hardware.bytes_per_second
     return total
 

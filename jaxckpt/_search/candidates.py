@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxckpt._errors import JaxckptError
@@ -10,7 +10,6 @@ from jaxckpt._ir.faults import PlannerWarning
 from jaxckpt._model.graph_model import Context, Limits
 from jaxckpt._search.graph_search import Search
 from jaxckpt._search.lever import Option, uses
-from jaxckpt._search.measurements import Memory
 from jaxckpt._search.problem import Candidate, Problem, Variants
 from jaxckpt._search.variant import LossVariant, Program, Stage, Variant
 
@@ -29,8 +28,7 @@ def alternatives(problem: Problem, kind: type[Variant[Any]]) -> list[Variant[Any
     if issubclass(kind, LossVariant) and not problem.may_recompute:
         return []
     try:
-        offered = kind.alternatives(problem.program_for(problem.given))
-        found = [each for each in offered if go_together((*problem.given, each))]
+        found = [each for each in problem.offers(kind) if go_together((*problem.given, each))]
         for variant in found:
             variant.estimate(problem.program_for(problem.in_order([*problem.given, variant])))
     except (JaxckptError, PlannerWarning):  # These tell the user what to change.
@@ -48,14 +46,14 @@ class Candidates:
         self,
         problem: Problem,
         plain_flops: int,
-        plain: Memory,
+        plain_temporaries: Callable[[], int | None],
         *,
         is_thrifty: bool = True,
         minds_host: bool = True,
     ) -> None:
         self._problem, self._is_thrifty, self._minds_host = problem, is_thrifty, minds_host
         self._plain_flops = plain_flops * (1 if is_thrifty else _MOST_WORK)
-        self._plain_temporaries = None if plain.is_guess else plain.temporaries
+        self._plain_temporaries = plain_temporaries
         self._faults = problem.profile.graph.faults
         hardware = problem.program.target.hardware
         self._levers = [each for each in problem.levers if each.suits(hardware)]

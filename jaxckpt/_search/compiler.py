@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import time
 import zlib
 from collections.abc import Callable
 from typing import Any, Self
@@ -14,7 +13,9 @@ from jax.extend.core import ClosedJaxpr
 from jaxckpt import _compat
 from jaxckpt._common import error_text
 from jaxckpt._ir.equations import equations_of, live_flops
+from jaxckpt._ir.faults import PlannerWarning
 from jaxckpt._ir.graph import nbytes
+from jaxckpt._search.background import Background, has_cores_for_two
 from jaxckpt._search.blame import built
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.measurements import Measurements, Memory
@@ -25,6 +26,7 @@ from jaxckpt._targets.memory import of_each_process
 from jaxckpt._targets.target import Target
 
 _SMALL_CONSTANT = 1024  # No JAX release counts closed-over arrays as small as this.
+_MOST_AT_ONCE = 2  # Compilations. Each may take gigabytes of the host's memory.
 
 
 class Listing:
@@ -67,6 +69,7 @@ class Compiler:
         self._executables: dict[Choice, jax.stages.Compiled] = {}
         # The compiler's own words, where no figure says it all.
         self.complaints: dict[Choice, str] = {}
+        self.background = Background()
 
     @classmethod
     def checking_plain(
@@ -131,6 +134,41 @@ class Compiler:
         crowds_host = memory.crowds_host or 0 < memory.host > self._problem.host_limit
         return memory._replace(crowds_host=crowds_host)
 
+    def plain_temporaries(self) -> int | None:
+        """For the search, which must not take an error of the user's for its own. So that is left
+        for `measure` to raise."""
+        try:
+            return self.measure(self._problem.plain).known_temporaries
+        except Exception:
+            return None
+
+    def start(self, choice: Choice) -> None:
+        """Begin the compilation that `measure` would wait for."""
+        if not self._is_measured(choice):
+            self.background.start(choice, self.listing(choice).compile)
+
+    def start_beside(self, needed: Choice, guess: Choice) -> None:
+        """Where there are cores, compile both what is `needed` and what may be needed after it.
+        Only what is then measured counts, so no plan depends on the number of cores."""
+        target = self._plain.target
+        # A GPU's compiler times kernels on the card, and those of several processes confer.
+        is_alone = jax.process_count() == 1 and not (
+            target.present and target.hardware.platform == "gpu"
+        )
+        if self._is_measured(needed) or not (is_alone and has_cores_for_two()):
+            return
+        try:
+            self.start(needed)
+            if self.background.running() < _MOST_AT_ONCE:
+                self.start(guess)
+        except PlannerWarning:
+            raise
+        except Exception:  # `measure` meets it again, if that choice matters.
+            return
+
+    def _is_measured(self, choice: Choice) -> bool:
+        return choice in self._ready or self.measurements.get(choice) is not None
+
     def lower(self, choice: Choice) -> jax.stages.Lowered:
         program = self._problem.program_for(choice.variants)
         if (program, choice.recipe) not in self._lowered:
@@ -183,16 +221,15 @@ class Compiler:
     def _compile(self, choice: Choice) -> tuple[Memory, float]:
         """Its memory, and the seconds that compiling took."""
         listing, target = self.listing(choice), self._target(choice)
-        started = time.perf_counter()
         try:
-            compiled = listing.compile()
+            compiled, seconds = self.background.result(choice, listing.compile)
         except jax.errors.JaxRuntimeError as error:
             if not error_text.is_out_of_memory(error):
                 raise
             return self._refused(choice, error), 0
         if target.probe_options == target.final_options:
             self._executables[choice] = compiled
-        return self._memory(compiled), time.perf_counter() - started
+        return self._memory(compiled), seconds
 
     def _memory(self, compiled: jax.stages.Compiled) -> Memory:
         sizes: Any = compiled.memory_analysis()

@@ -15,6 +15,7 @@ from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice, Stage
 
 _WORTH_MORE_WORK = 0.05  # The share of the least peak that the model must expect it to save.
+_LIKELY_KEPT = 0.6  # Of its residuals. The compiler fuses some away, but seldom more.
 _OBJECTS_PER_COLLECTION = 200_000
 
 
@@ -30,6 +31,7 @@ class Decision(NamedTuple):
     host_needed: int = 0
     exceeds_min: bool = False  # It does more work than "min" may.
     measured: float | None = None  # If it was tuned: the overhead that timing found.
+    plain_was_timed: bool = False  # If not, that overhead rests on an estimate of the plain time.
     # If it was searched for: its own candidate and the best others, for other shapes to start from.
     frontier: tuple[Candidate, ...] = ()
 
@@ -74,21 +76,26 @@ def fit(problem: Problem, budget: Budget) -> Decision:
         leave=False,
     ) as progress:
         compiler = Compiler.checking_plain(problem, on_compile=progress.update)
-        return despite_faults(
-            lambda: _best(problem, compiler, limit), problem.plain, problem.graph_for
-        )
+        with compiler.background.left_idle():
+            return despite_faults(
+                lambda: _best(problem, compiler, limit), problem.plain, problem.graph_for
+            )
 
 
 def _best(problem: Problem, compiler: Compiler, limit: int | None) -> Decision:
-    plain = compiler.measure(problem.plain)
-    if limit is not None and plain.fits(limit):
+    program = problem.program_for(problem.given)
+    residuals = program.profile.residual_bytes / program.devices
+    thrifty = Candidates(problem, compiler.plain_flops, compiler.plain_temporaries)
+    if limit is None or limit < program.fixed_bytes + _LIKELY_KEPT * residuals:
+        compiler.start(problem.plain)
+        thrifty.usual()  # Much of the search comes before it needs the plain program's memory.
+    if compiler.measure(problem.plain).fits(limit) and limit is not None:
         return Decision(problem.plain, 0.0, limit, problem, compiler)
-    thrifty = Candidates(problem, compiler.plain_flops, plain)
     best = _among(thrifty, problem, compiler, limit)
     if (least := compiler.measure(best.choice)).fits(limit) or limit is None:
         return best
     # "min" stops at twice the plain work. To meet a size, a plan may do more.
-    lavish = Candidates(problem, compiler.plain_flops, plain, is_thrifty=False)
+    lavish = Candidates(problem, compiler.plain_flops, compiler.plain_temporaries, is_thrifty=False)
     before, after = (min(x.estimate.peak for x in each.usual()) for each in (thrifty, lavish))
     if before - after < _WORTH_MORE_WORK * least.peak * problem.program.devices:
         return best
@@ -104,9 +111,8 @@ def _among(
         best = _with_last_resorts(ladders.least(), candidates, problem, compiler)
         wanted = ladders.wanted_on_host or _with_any_host(best.choice, problem, compiler, limit)
         host_needed = min(wanted, default=0)
-    more = tuple(each for each in best.choice.variants if each.stage is Stage.FALLBACK)
     decision = Decision(best.choice, problem.overhead(best), limit, problem, compiler, host_needed)
-    return decision._replace(frontier=(best, *ladders.frontier_with(more)))
+    return decision._replace(frontier=(best, *ladders.frontier_with(best.choice.fallbacks)))
 
 
 def _with_any_host(
@@ -115,11 +121,12 @@ def _with_any_host(
     """What would be on the host in a plan that fits the device by offloading more than it may."""
     if limit is None or compiler.measure(least).fits(limit):
         return []
-    plain = compiler.measure(problem.plain)
-    candidates = Candidates(problem, compiler.plain_flops, plain, minds_host=False)
-    more = tuple(each for each in least.variants if each.stage is Stage.FALLBACK)
+    candidates = Candidates(
+        problem, compiler.plain_flops, compiler.plain_temporaries, minds_host=False
+    )
     room = problem.host_limit - problem.program_for(least.variants).host_bytes
-    crowding = [x for x in candidates.with_fallback_levers(more) if x.estimate.host > room]
+    offloading = candidates.with_fallback_levers(least.fallbacks)
+    crowding = [each for each in offloading if each.estimate.host > room]
     if not crowding:
         return []
     memory = compiler.measure(min(crowding, key=lambda each: each.estimate.peak).choice)

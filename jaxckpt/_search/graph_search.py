@@ -7,6 +7,7 @@ control flow are searched in the same way first, so that their frontiers can bec
 import collections
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -64,10 +65,14 @@ class _GraphSearch:
             for lever in self.levers:
                 offer = functools.partial(lever.span_moves, model, start)
                 self._add(self.span_table, lever, offer, [first_node])
-            self.span_table.add(self._plain_moves(start))
 
     def options(self) -> list[Option]:
         model, context = self.model, self.model.context
+        for lever in self.levers if context.plain_peak else ():
+            with self._estimating(lever, self.graph.nodes):
+                lever.prepare(model)
+        for start in range(model.last_cut):
+            self.span_table.add(self._plain_moves(start))
         table = self.table_within(context.enclosure)
         for lever in reversed(self.levers):
             offer = functools.partial(lever.enclosing_moves, model, table, self.table_within)
@@ -108,9 +113,14 @@ class _GraphSearch:
         nodes: Sequence[Node],
     ) -> None:
         """A lever that fails offers nothing more at `nodes`, and none is offered where banned."""
-        with self.graph.faults.tolerated(f"estimating the cost of {lever.activity}", nodes):
+        with self._estimating(lever, nodes):
             for moves in offer():
                 table.add(allowed(self.model, lever.activity, moves))
+
+    def _estimating(
+        self, lever: type[Lever], nodes: Sequence[Node]
+    ) -> AbstractContextManager[None]:
+        return self.graph.faults.tolerated(f"estimating the cost of {lever.activity}", nodes)
 
     def _plain_moves(self, start: int) -> Moves:
         """The spans from `start`, left as they are."""
@@ -122,7 +132,7 @@ class _GraphSearch:
             is_whole_body = model.context.is_body & (start == 0) & (ends == model.last_cut)
             ends = ends[~model.has_repeatable(start, ends) | is_barred_node | is_whole_body]
         return _as_run(
-            model, Moves(start, ends, model.spans.plain.at(start, ends), [tuple] * len(ends))
+            model, Moves(start, ends, model.plain_spans.at(start, ends), [tuple] * len(ends))
         )
 
     def _site(self, at: int, enclosure: Enclosure) -> Site:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from jaxckpt._model.estimate import Estimate, frontier
 from jaxckpt._search.measurements import Memory
-from jaxckpt._search.problem import Candidate
+from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice
 
 _STATION_RATIO = 1.2  # In memory, from one station to the next. So rungs are about 5% apart.
@@ -21,12 +21,28 @@ _RUNGS_PER_STATION = 4
 _MOST_TRIES_FOR_LEAST = 5
 # An error is the compiled temporaries over the modelled ones. These are typical of the benchmarks.
 _LEAST_ERROR, _USUAL_ERROR, _LARGE_ERROR = 0.9, 1.08, 1.1
+_LITTLE_WORK, _LITTLE_TIME = 0.015, 0.005  # In shares of the plain program's.
 
 
 def pareto_candidates(pool: Sequence[Candidate]) -> list[Candidate]:
     """Those that none beats in both memory and time, leanest first."""
     estimates = Estimate.stack([candidate.estimate for candidate in pool])
     return [pool[at] for at in frontier(estimates.peak, estimates.seconds, len(pool))]
+
+
+def worth_compiling(pool: Sequence[Candidate], problem: Problem) -> list[Candidate]:
+    """The Pareto candidates, without those for which a leaner one is as good: it does hardly more
+    work, and is no slower once the time that its memory saves is counted. The fastest stays, since
+    the others are measured against it."""
+    (*others, fastest), kept = pareto_candidates(pool), list[Candidate]()
+    more_flops = _LITTLE_WORK * problem.gradient_flops
+    for each in others:
+        is_matched = bool(kept) and (
+            kept[-1].estimate.flops <= each.estimate.flops + more_flops
+            and problem.relative_time(kept[-1]) <= problem.relative_time(each) + _LITTLE_TIME
+        )
+        kept += [] if is_matched else [each]
+    return [*kept, fastest]
 
 
 def model_scale(compiled: Memory, plain: Candidate) -> float:
@@ -36,13 +52,18 @@ def model_scale(compiled: Memory, plain: Candidate) -> float:
 
 class Ladder:
     def __init__(
-        self, pool: Sequence[Candidate], measure: Callable[[Choice], Memory], optional: bool = False
+        self,
+        candidates: Sequence[Candidate],
+        measure: Callable[[Choice], Memory],
+        start_beside: Callable[[Choice, Choice], None],
+        optional: bool = False,
     ) -> None:
-        """The fastest of `pool` recomputes nothing. An `optional` ladder is tried after another,
-        and only its rungs that the model gives a chance are compiled."""
+        """Of `candidates`, each is faster than the one before, and the last recomputes nothing. An
+        `optional` ladder is tried after another, and only its rungs that the model gives a chance
+        are compiled."""
         self._least_error = _LEAST_ERROR if optional else 0.0
-        *others, fastest = candidates = pareto_candidates(pool)
-        self._measure, self._leanest = measure, candidates[0]
+        *others, fastest = candidates
+        self._measure, self._start_beside, self._leanest = measure, start_beside, candidates[0]
         plain = measure(fastest.choice)
         self._fixed = plain.peak - plain.temporaries
         self._scale = model_scale(plain, fastest)
@@ -87,7 +108,13 @@ class Ladder:
         stations, last = self._stations, len(self._stations) - 1
         likely = (s for s in range(1, last) if self._expect(stations[s], _USUAL_ERROR) <= budget)
         station = next(likely, last)
-        while station < last and not self._memory(stations[station]).fits(budget):
+        while station < last:
+            rung = stations[station]
+            is_sure = self._expect(rung, _LARGE_ERROR) <= budget and rung > 1
+            guess = rung - 1 if is_sure else stations[station + 1]
+            self._start_beside(self._rungs[rung].choice, self._rungs[guess].choice)
+            if self._memory(rung).fits(budget):
+                break
             station += 1
         if station == last:
             station = self._least_station()

@@ -5,7 +5,7 @@ import functools
 
 from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.compiler import Compiler
-from jaxckpt._search.ladder import Ladder, pareto_candidates
+from jaxckpt._search.ladder import Ladder, pareto_candidates, worth_compiling
 from jaxckpt._search.measurements import Memory
 from jaxckpt._search.problem import Candidate, Problem, Variants
 from jaxckpt._search.variant import Choice, Stage
@@ -90,15 +90,15 @@ class Ladders:
 
     @functools.cached_property
     def _usual(self) -> Ladder:
-        return Ladder(self._candidates.usual(), self._measure)
+        return self._ladder_of(self._candidates.usual(), optional=False)
 
     @functools.cached_property
     def _with_levers(self) -> list[Ladder]:
         """The ladder with fallback levers, if there are any."""
-        fallbacks = self._candidates.with_fallback_levers()
-        fastest = min(each.estimate.seconds for each in self._candidates.usual())
-        plain = [each for each in self._candidates.usual() if each.estimate.seconds == fastest]
-        return [Ladder(plain + fallbacks, self._measure, optional=True)] if fallbacks else []
+        usual, fallbacks = self._candidates.usual(), self._candidates.with_fallback_levers()
+        fastest = min(each.estimate.seconds for each in usual)
+        plain = [each for each in usual if each.estimate.seconds == fastest]
+        return [self._ladder_of(plain + fallbacks, optional=True)] if fallbacks else []
 
     @functools.cached_property
     def _least_usual(self) -> Candidate:
@@ -125,7 +125,11 @@ class Ladders:
 
     def _ladder(self, variants: Variants) -> Ladder | None:
         pool = self._pool(variants)
-        return Ladder(pool, self._measure, optional=True) if pool else None
+        return self._ladder_of(pool, optional=True) if pool else None
+
+    def _ladder_of(self, pool: list[Candidate], optional: bool) -> Ladder:
+        candidates = worth_compiling(pool, self._problem)
+        return Ladder(candidates, self._measure, self._compiler.start_beside, optional)
 
     def _has_room(self, variants: Variants, budget: int) -> bool:
         """Whether the model gives any recipe a chance beside what is fixed."""
@@ -151,8 +155,7 @@ class Ladders:
         return self._peak(known) - _MOST_GAIN * saved
 
     def _is_faster(self, variants: Variants, other: Candidate) -> bool:
-        fallbacks = tuple(v for v in other.choice.variants if v.stage is Stage.FALLBACK)
-        others = self._problem.in_order([*self._problem.given, *fallbacks])
+        others = self._problem.in_order([*self._problem.given, *other.choice.fallbacks])
         return self._problem.least_seconds(variants) < self._problem.least_seconds(others)
 
     def _lasting_bytes(self, variants: Variants) -> int:

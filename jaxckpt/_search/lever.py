@@ -97,6 +97,12 @@ class Lever(abc.ABC):
         return ()
 
     @classmethod
+    def prepare(cls, model: GraphModel) -> None:
+        """Fill `model.cached` for its `enclosing_moves`, without reading `model.plain_spans`. The
+        compiler is busy with the plain program meanwhile, so this work takes no time."""
+        return
+
+    @classmethod
     def suits(cls, hardware: Hardware) -> bool:
         """Whether it can save memory on this hardware at all."""
         return True

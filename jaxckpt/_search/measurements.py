@@ -56,6 +56,10 @@ class Memory(NamedTuple):
         """The leanest comes first, and one that cannot run comes after all that can."""
         return not self.fits(None), self.peak
 
+    @property
+    def known_temporaries(self) -> int | None:
+        return None if self.is_guess else self.temporaries
+
     def fits(self, budget: int | None) -> bool:
         return (budget is None or self.peak <= budget) and not (self.refused or self.crowds_host)
 

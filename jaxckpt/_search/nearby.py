@@ -6,10 +6,10 @@ A recipe names nodes and not sizes, so it also runs a graph that differs in its 
 import math
 from collections.abc import Iterable
 
-from jaxckpt._common.sizes import to_budget
 from jaxckpt._ir.faults import PlannerWarning
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.fit import Decision, limit_of
+from jaxckpt._search.ladder import worth_compiling
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice
 
@@ -29,8 +29,7 @@ def from_nearby(problem: Problem, earlier: Iterable[Decision]) -> Decision | Non
     near = min(searched, key=lambda each: abs(math.log(ratio(each))), default=None)
     if near is None or not 1 / _MOST_RATIO <= ratio(near) <= _MOST_RATIO:
         return None
-    budget = to_budget(problem.program.memory.max_memory_usage or "device", "budget")
-    if (limit := limit_of(problem, budget)) is None:
+    if (limit := limit_of(problem, problem.budget)) is None:
         return None
     plain = near.compiler.measure(problem.plain)
     plain_may_fit = plain.peak + plain.temporaries * (ratio(near) / _MARGIN - 1) <= limit
@@ -47,7 +46,8 @@ def from_nearby(problem: Problem, earlier: Iterable[Decision]) -> Decision | Non
 def _adapted(problem: Problem, near: Decision, ratio: float, limit: int) -> Decision | None:
     """The fastest of its frontier that fits, by the model's error where that was last seen."""
     compiler, memory = Compiler(problem), near.compiler.measure(near.choice)
-    estimates = {each.choice: each.estimate for each in near.frontier}
+    worthwhile = worth_compiling(near.frontier, near.problem)
+    estimates = {each.choice: each.estimate for each in (near.frontier[0], *worthwhile)}
     temporaries = memory.temporaries * max(ratio, 1)  # Slices and gradients do not shrink.
     larger = problem.program.fixed_bytes - near.problem.program.fixed_bytes
     fixed, last = memory.peak - memory.temporaries + larger, near.choice

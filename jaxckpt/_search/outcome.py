@@ -21,6 +21,7 @@ class Outcome:
     choice: Choice
     overhead: float  # As estimated.
     measured: float | None  # The same by timing, if it was tuned.
+    plain_was_timed: bool
     budget: int | None
     compiler_options: dict[str, Any]
     memory: Memory
@@ -43,6 +44,7 @@ class Outcome:
             choice=choice,
             overhead=decision.overhead,
             measured=decision.measured,
+            plain_was_timed=decision.plain_was_timed,
             budget=decision.budget,
             compiler_options=compiler.options_for_user(choice),
             memory=compiler.measure(choice),
@@ -74,12 +76,7 @@ class Outcome:
         """How that is known, for reports."""
         if self.measured is None:
             return "estimated"
-        was_run = self.budget is not None and self.plain_memory.fits(self.budget)
-        return (
-            "measured"
-            if was_run or self.problem.program.memory.max_memory_usage is None
-            else "measured against an estimate"
-        )
+        return "measured" if self.plain_was_timed else "measured against an estimate"
 
     @property
     def exceeds_device(self) -> bool:
@@ -88,4 +85,5 @@ class Outcome:
 
     def usual_candidates(self) -> list[Candidate]:
         """What else the model offers. This repeats the search, and compiles nothing."""
-        return Candidates(self.problem, self.plain_flops, self.plain_memory).usual()
+        plain = self.plain_memory
+        return Candidates(self.problem, self.plain_flops, lambda: plain.known_temporaries).usual()

@@ -9,6 +9,7 @@ import jax
 
 from jaxckpt import _compat
 from jaxckpt._common.shardings import device_bytes, is_on_host
+from jaxckpt._common.sizes import Budget, to_budget
 from jaxckpt._ir.graph import Graph
 from jaxckpt._model.costs import Profile
 from jaxckpt._model.estimate import Estimate
@@ -38,6 +39,7 @@ class Problem:
     spans_processes: bool
     resident_bytes: int  # Of its arguments, what is on the device already.
     _programs: dict[Variants, Program] = dataclasses.field(default_factory=dict, init=False)
+    _offers: dict[type, list[Variant[Any]]] = dataclasses.field(default_factory=dict, init=False)
 
     @property
     def plain(self) -> Choice:
@@ -47,6 +49,17 @@ class Problem:
     def profile(self) -> Profile:
         """That of the plain program."""
         return self.program_for(self.given).profile
+
+    @property
+    def budget(self) -> Budget:
+        """The one that the user has asked for."""
+        return to_budget(self.program.memory.max_memory_usage or "device", "budget")
+
+    def offers(self, kind: type[Variant[Any]]) -> list[Variant[Any]]:
+        """The variants of one kind that the plain program can have."""
+        if kind not in self._offers:
+            self._offers[kind] = list(kind.alternatives(self.program_for(self.given)))
+        return self._offers[kind]
 
     def program_for(self, variants: Variants) -> Program:
         if not variants:
@@ -121,6 +134,20 @@ class Problem:
         """Its extra time, as a fraction of the plain program's. Time saved is not counted."""
         extra = max(float(candidate.estimate.seconds), 0)
         return extra / _seconds(self.program_for(self.given)) if extra else 0.0
+
+    def relative_time(self, candidate: Candidate) -> float:
+        """Its time over the plain program's, with all that it saves. That is less certain than its
+        `overhead`, and so only decides between candidates that do the same work."""
+        plain = self.program_for(self.given)
+        paging = plain.target.hardware.paging_seconds
+        own = _seconds(plain) + candidate.estimate.seconds + paging(candidate.estimate.peak)
+        return own / (_seconds(plain) + paging(plain.profile.residual_bytes))
+
+    @property
+    def gradient_flops(self) -> int:
+        """Roughly those of the plain program."""
+        plain = self.program_for(self.given)
+        return 3 * plain.microbatches * plain.profile.flops
 
 
 def _is_on_device(array: Any) -> bool:

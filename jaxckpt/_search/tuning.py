@@ -24,12 +24,11 @@ from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.fit import Decision
 from jaxckpt._search.ladder import pareto_candidates
 from jaxckpt._search.problem import Candidate, Problem
-from jaxckpt._search.variant import Stage
 from jaxckpt._targets.memory import of_each_process
 
 Run = Callable[[jax.stages.Compiled], object]  # Runs one of the programs once, on real arrays.
 
-_SHARES = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 20)  # Of the memory that the untuned choice needs.
+_SHARES = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 20)  # Of the temporaries that the budget allows.
 _MOST_ESTIMATED = 1.6  # A choice that the model expects to be slower than this has no chance.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
 _LEAST_SECONDS = 0.01  # A shorter program runs several times in a round.
@@ -86,11 +85,13 @@ def _tuned(untuned: Decision, run: Run, room: int | None) -> Decision:
     # Where the plain program does not fit, its time is estimated from the untuned choice's.
     plain = times.get(problem.plain, times[untuned.choice] / (1 + untuned.overhead))
     compiler.keep_only(best)
-    measured = times[best] / plain - 1
+    timed = untuned._replace(
+        measured=times[best] / plain - 1, plain_was_timed=problem.plain in times
+    )
     if best == untuned.choice:
-        return untuned._replace(measured=measured)
+        return timed
     overhead, frontier = problem.overhead(others[best]), (others[best], *untuned.frontier)
-    return untuned._replace(choice=best, overhead=overhead, measured=measured, frontier=frontier)
+    return timed._replace(choice=best, overhead=overhead, frontier=frontier)
 
 
 def _contenders(untuned: Decision, room: int | None) -> Iterator[Candidate]:
@@ -100,14 +101,15 @@ def _contenders(untuned: Decision, room: int | None) -> Iterator[Candidate]:
     limit = untuned.budget or (own.peak if problem.program.memory.max_memory_usage else None)
     limit = problem.device_budget() if limit is None else limit
     limit = limit if room is None else min(limit, room)
-    fallbacks = tuple(each for each in untuned.choice.variants if each.stage is Stage.FALLBACK)
-    usual = Candidates(problem, compiler.plain_flops, plain).usual(fallbacks)
+    fallbacks = untuned.choice.fallbacks
+    candidates = Candidates(problem, compiler.plain_flops, compiler.plain_temporaries)
+    usual = untuned.frontier or candidates.usual(fallbacks)
     most = _MOST_ESTIMATED * (1 + untuned.overhead)
     pool = [each for each in usual if 1 + problem.overhead(each) <= most]
     if plain.fits(limit) and not fallbacks:
         yield Candidate(Estimate(), problem.plain)
     frontier = pareto_candidates(pool) if pool else []
-    needed = own.temporaries * problem.program.devices
+    needed = min(plain.temporaries, own.temporaries + limit - own.peak) * problem.program.devices
     for share in _SHARES:
         within = [each for each in frontier if each.estimate.peak <= share * needed]
         if within and compiler.measure(within[-1].choice).fits(limit):

@@ -239,3 +239,7 @@ class Choice(NamedTuple):
     @property
     def changes_loss(self) -> bool:
         return bool(self.recipe) or any(isinstance(each, LossVariant) for each in self.variants)
+
+    @property
+    def fallbacks(self) -> tuple[Variant[Any], ...]:
+        return tuple(each for each in self.variants if each.stage is Stage.FALLBACK)

@@ -12,6 +12,7 @@ import optax
 from jaxckpt._accumulate import ROWS, AccumulateState, accumulate_states
 from jaxckpt._common import error_text
 from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._common.shardings import device_bytes
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss import Loss
 from jaxckpt._settings import StepSettings
@@ -34,6 +35,7 @@ from jaxckpt._update import (
 Metrics = dict[str, Any]
 # Among the compiled program's metrics, for the recorder of snapshots.
 GRADIENT, UPDATES = "_gradient", "_updates"
+_MANY_LEAVES, _FEW_BYTES = 16, 2**19
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +94,7 @@ class Update:
             applied, skipped = after.emitted, after.skipped > window.skipped
         elif not (settings.skips_nonfinite or self.weighted):
             params, opt_state, changed = apply(finish(grads))
-        elif self.leaf_by_leaf:
+        elif self.leaf_by_leaf or _has_many_small_leaves(old):
             pick = functools.partial(jnp.where, usable)
             params, opt_state, changed = jax.tree.map(pick, apply(finish(grads)), old)
         else:  # Choosing leaf by leaf would make the compiler copy the optimizer's state.
@@ -136,6 +138,11 @@ class Update:
             run = jax.sharding.auto_axes(run, out_sharding=specs, axes=axes)
         updates, opt_state = run(given, extra)
         return optax.apply_updates(state.params, updates), opt_state
+
+
+def _has_many_small_leaves(state: Any) -> bool:
+    """A `cond` takes time for each leaf, which then matters more than a copy of them all."""
+    return len(jax.tree.leaves(state)) >= _MANY_LEAVES and device_bytes(state) <= _FEW_BYTES
 
 
 def frozen_by(

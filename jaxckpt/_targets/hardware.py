@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 _GIB = 2**30
+_LARGEST_REUSED_BLOCK = 32 * 2**20  # By glibc's malloc.
+_PAGED_BYTES_PER_SECOND = 1.2e9  # Fitted to the times of `benchmarks.ranking`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +58,13 @@ class Hardware:
         if self.platform == "cpu":
             return 1e-4 if primitive == "conv_general_dilated" else 3e-6
         return 1e-6 if self.platform == "tpu" else 4e-6
+
+    def paging_seconds(self, temporaries: float) -> float:
+        """What a run spends on getting its temporaries. An accelerator's allocator holds them
+        ready. On a CPU a large block is mapped anew in each run, and faults in page by page."""
+        if self.platform != "cpu":
+            return 0
+        return max(temporaries - _LARGEST_REUSED_BLOCK, 0) / _PAGED_BYTES_PER_SECOND
 
     @property
     def transposes_for_convolutions(self) -> bool:

@@ -311,8 +311,8 @@ def build(case, seed):
             return result + weights.max() if case.softmax == "read again" else result
 
         result = AROUND[case.around](attend, params["query"]).astype(jnp.float32)
-        # The sines nearly cancel, which would leave no scale for the loss's own error.
-        return 100 + jnp.sin(result + jnp.arange(result.size).reshape(result.shape)).sum()
+        # Squares, since terms that cancel would leave no scale for the loss's own error.
+        return (jnp.sin(result + jnp.arange(result.size).reshape(result.shape)) ** 2).sum()
 
     shapes = {
         "query": (case.rows, case.queries, 4, 3),
