@@ -124,14 +124,16 @@ def test_each_update_and_microbatch_has_its_own_key(make_key):
     assert len(np.unique(np.round([first, second], 5))) == 6  # Two rows share a microbatch.
 
 
-@pytest.mark.parametrize(("bad", "weight"), [(jnp.nan, 1), (jnp.inf, 1), (1.0, 0)])
-def test_a_skipped_update_changes_nothing_but_the_key(bad, weight):
-    def loss(w, batch, key, model_state):
-        return Loss(linear(w, batch[0]), batch[1], model_state=model_state + 1)
+@pytest.mark.parametrize(
+    ("bad", "weight", "leaves"), [(jnp.nan, 1, 1), (jnp.inf, 1, 1), (1.0, 0, 1), (jnp.nan, 1, 8)]
+)
+def test_a_skipped_update_changes_nothing_but_the_key(bad, weight, leaves):
+    def loss(ws, batch, key, model_state):
+        return Loss(linear(sum(ws), batch[0]), batch[1], model_state=model_state + 1)
 
     keep = MemoryOptimizationConfig(enable_in_place_operations=False)
     step = jaxckpt.train_step(loss, optax.adam(1.0), memory=keep)
-    before = step.init(1.0, key=jax.random.PRNGKey(0), model_state=0)
+    before = step.init([1.0] * leaves, key=jax.random.PRNGKey(0), model_state=0)
     after, metrics = step(before, (jnp.full(2, bad), weight))
     assert metrics["skipped"]
     assert (after.key != before.key).any()

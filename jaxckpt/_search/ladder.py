@@ -57,16 +57,20 @@ class Ladder:
         measure: Callable[[Choice], Memory],
         start_beside: Callable[[Choice, Choice], None],
         optional: bool = False,
+        plain: Candidate | None = None,
     ) -> None:
         """Of `candidates`, each is faster than the one before, and the last recomputes nothing. An
         `optional` ladder is tried after another, and only its rungs that the model gives a chance
-        are compiled."""
+        are compiled. A `plain` one with the same arguments stands in for the last, which is then
+        compiled only if it may fit."""
         self._least_error = _LEAST_ERROR if optional else 0.0
         *others, fastest = candidates
         self._measure, self._start_beside, self._leanest = measure, start_beside, candidates[0]
-        plain = measure(fastest.choice)
-        self._fixed = plain.peak - plain.temporaries
-        self._scale = model_scale(plain, fastest)
+        self._top = measure((plain or fastest).choice)
+        self._fixed = self._top.peak - self._top.temporaries
+        self._scale = model_scale(self._top, plain or fastest)
+
+        self._first_station = 0 if plain and plain.choice != fastest.choice else 1  # To be tried.
 
         def height(candidate: Candidate) -> float:
             return math.log(max(candidate.estimate.peak, 1) / max(self._leanest.estimate.peak, 1))
@@ -106,7 +110,11 @@ class Ladder:
     def fit(self, budget: int) -> Candidate | None:
         """The fastest candidate found within `budget`, or None."""
         stations, last = self._stations, len(self._stations) - 1
-        likely = (s for s in range(1, last) if self._expect(stations[s], _USUAL_ERROR) <= budget)
+        likely = (
+            s
+            for s in range(self._first_station, last)
+            if self._expect(stations[s], _USUAL_ERROR) <= budget
+        )
         station = next(likely, last)
         while station < last:
             rung = stations[station]
@@ -128,7 +136,7 @@ class Ladder:
 
     def _least_station(self) -> int:
         """The leanest station, unless the model is so wrong there that a faster one may beat it."""
-        found = {0: self._memory(0)}
+        found = {0: self._top}
 
         def leanest() -> int:
             """Among guesses, which are all alike, that is the model's leanest."""

@@ -8,7 +8,7 @@ from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.ladder import Ladder, pareto_candidates, worth_compiling
 from jaxckpt._search.measurements import Memory
 from jaxckpt._search.problem import Candidate, Problem, Variants
-from jaxckpt._search.variant import Choice, Stage
+from jaxckpt._search.variant import Choice, LossVariant, Stage
 
 _WORTH_A_FALLBACK = 0.95  # For the least memory, a fallback must buy more than a few bytes.
 _LEAST_SHARE = 0.45  # Of the model's temporaries. Gradients may stay in 16 bits, say.
@@ -98,6 +98,7 @@ class Ladders:
         usual, fallbacks = self._candidates.usual(), self._candidates.with_fallback_levers()
         fastest = min(each.estimate.seconds for each in usual)
         plain = [each for each in usual if each.estimate.seconds == fastest]
+        plain += [each for each in usual if each.choice == self._problem.plain]
         return [self._ladder_of(plain + fallbacks, optional=True)] if fallbacks else []
 
     @functools.cached_property
@@ -129,7 +130,12 @@ class Ladders:
 
     def _ladder_of(self, pool: list[Candidate], optional: bool) -> Ladder:
         candidates = worth_compiling(pool, self._problem)
-        return Ladder(candidates, self._measure, self._compiler.start_beside, optional)
+        is_like_plain = all(
+            isinstance(each, LossVariant) or each in self._problem.given
+            for each in candidates[-1].choice.variants
+        )
+        plain = next((x for x in pool if x.choice == self._problem.plain and is_like_plain), None)
+        return Ladder(candidates, self._measure, self._compiler.start_beside, optional, plain)
 
     def _has_room(self, variants: Variants, budget: int) -> bool:
         """Whether the model gives any recipe a chance beside what is fixed."""
