@@ -151,3 +151,49 @@ def test_a_batch_like_an_earlier_one_needs_no_search(compilations, monkeypatch):
         plan = step.plan(state, x)
         assert peak(step.compile(state, x)) == plan.peak_bytes <= 400 * 1024
         assert (plan.peak_bytes == plan.baseline_bytes) == is_plain
+
+
+def watching(seen):
+    def update(updates, state, params=None):
+        jax.debug.callback(seen.append, updates[0])
+        return updates, state
+
+    return optax.chain(optax.GradientTransformation(lambda _: (), update), optax.adam(0.1))
+
+
+def test_an_optimizers_effect_is_run_neither_for_tuning_nor_for_a_skipped_update():
+    seen, params = [], [jnp.ones(())] * 16
+
+    def fun(ws, x):
+        return sum(ws) * x.mean()
+
+    step = jaxckpt.train_step(fun, watching(seen), tune=True)
+    with pytest.raises(ConfigError, match="an effect of the optimizer"):
+        step(step.init(params), X)
+    step = jaxckpt.train_step(fun, watching(seen))
+    assert step(step.init(params), X * jnp.nan)[1]["skipped"]
+    jax.effects_barrier()
+    assert not seen
+
+
+def test_an_interrupt_hands_back_the_state_that_tuning_took(monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Problem, "device_budget", lambda self: 0)
+    monkeypatch.setattr(tuning, "race", interrupt)
+    step = jaxckpt.train_step(loss, optax.sgd(0.1), budget="1GiB", tune=True)
+    with pytest.raises(KeyboardInterrupt) as raised:
+        step(step.init(W), X[:8])
+    np.testing.assert_array_equal(raised.value.state.params, W)
+
+
+@pytest.mark.slow
+def test_a_shorter_batch_of_wide_rows_runs_plain_where_that_fits():
+    def planned_for(*rows, budget):
+        step = jaxckpt.train_step(loss, optax.sgd(1.0), budget=budget)
+        state = step.init(jax.ShapeDtypeStruct((1024, 256), "float32"))
+        return [step.plan(state, jax.ShapeDtypeStruct((n, 1024), "float32")) for n in rows][-1]
+
+    plain = planned_for(1600, budget="1GiB").peak_bytes
+    assert planned_for(1750, 1600, budget=plain).overhead == 0

@@ -7,11 +7,12 @@ import math
 from collections.abc import Iterable
 
 from jaxckpt._ir.faults import PlannerWarning
+from jaxckpt._search.candidates import alternatives
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.fit import Decision, limit_of
 from jaxckpt._search.ladder import worth_compiling
 from jaxckpt._search.problem import Candidate, Problem
-from jaxckpt._search.variant import Choice
+from jaxckpt._search.variant import Choice, LossVariant
 
 _MOST_RATIO = 4  # Of the activations. Further off, a search would find a better plan.
 _MARGIN = 1.2  # By this much, the plain program may need less than its scaled memory.
@@ -32,15 +33,23 @@ def from_nearby(problem: Problem, earlier: Iterable[Decision]) -> Decision | Non
     if (limit := limit_of(problem, problem.budget)) is None:
         return None
     plain = near.compiler.measure(problem.plain)
-    plain_may_fit = plain.peak + plain.temporaries * (ratio(near) / _MARGIN - 1) <= limit
+    fixed = plain.peak - plain.temporaries + _more_fixed_bytes(problem, near)
+    plain_may_fit = fixed + plain.temporaries * ratio(near) / _MARGIN <= limit
     if plain_may_fit and near.measured is None:  # A tuned choice is known to beat it.
         return None
     try:
+        kinds = (kind for kind in problem.variants if issubclass(kind, LossVariant))
+        if any(not alternatives(near.problem, x) and alternatives(problem, x) for x in kinds):
+            return None  # As when only these shapes have attention that is worth tiles.
         return _adapted(problem, near, ratio(near), limit)
     except PlannerWarning:
         raise
     except Exception:  # A choice need not suit these shapes. The search meets any real error again.
         return None
+
+
+def _more_fixed_bytes(problem: Problem, near: Decision) -> int:
+    return problem.program.fixed_bytes - near.problem.program.fixed_bytes
 
 
 def _adapted(problem: Problem, near: Decision, ratio: float, limit: int) -> Decision | None:
@@ -49,8 +58,7 @@ def _adapted(problem: Problem, near: Decision, ratio: float, limit: int) -> Deci
     worthwhile = worth_compiling(near.frontier, near.problem)
     estimates = {each.choice: each.estimate for each in (near.frontier[0], *worthwhile)}
     temporaries = memory.temporaries * max(ratio, 1)  # Slices and gradients do not shrink.
-    larger = problem.program.fixed_bytes - near.problem.program.fixed_bytes
-    fixed, last = memory.peak - memory.temporaries + larger, near.choice
+    fixed, last = memory.peak - memory.temporaries + _more_fixed_bytes(problem, near), near.choice
 
     def may_fit(choice: Choice) -> bool:
         share = estimates[choice].peak / max(estimates[last].peak, 1)

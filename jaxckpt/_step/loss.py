@@ -17,7 +17,7 @@ from jaxckpt._step.microbatches import Split
 from jaxckpt._step.objective import Objective
 from jaxckpt._step.placement import DATA, Placement, data_spec
 from jaxckpt._step.state import TrainState
-from jaxckpt._step.update import frozen_by
+from jaxckpt._step.update import trace_optimizer
 from jaxckpt._targets.target import Target
 from jaxckpt._tracing.trace import Trace, trace
 
@@ -40,9 +40,16 @@ class StepLoss:
     _objectives: dict[int, Objective] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
+    def optimizer_jaxpr(self) -> Any:
+        return trace_optimizer(self.optimizer, self.settings, self.state)
+
+    @functools.cached_property
     def frozen(self) -> Frozen:
         """The parameters in which the loss need not be differentiated."""
-        return frozen_by(self.optimizer, self.settings, self.state)
+        if self.optimizer_jaxpr is None:
+            return Frozen()
+        count = len(jax.tree.leaves(self.state.params))
+        return Frozen.by(self.optimizer_jaxpr, count, self.settings.returns_gradient)
 
     def split(self, count: int) -> Split:
         return Split.of(self.batch, count, self.placement)
@@ -78,7 +85,7 @@ class StepLoss:
     def placed(self, state: TrainState) -> "StepLoss":
         """The same loss, for a state with other shardings."""
         loss = dataclasses.replace(self, state=state)
-        loss.frozen = self.frozen
+        loss.frozen, loss.optimizer_jaxpr = self.frozen, self.optimizer_jaxpr
         seen, seen_before = ((each.params, each.model_state) for each in (state, self.state))
         if jax.tree.leaves(seen) == jax.tree.leaves(seen_before):
             loss._objectives = self._objectives

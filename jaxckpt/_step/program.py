@@ -33,7 +33,7 @@ from jaxckpt._step.placement import DATA, data_dimension, data_spec, one_replica
 from jaxckpt._step.replicas import sketch
 from jaxckpt._step.rows import BatchRows
 from jaxckpt._step.state import TrainState, positions_of
-from jaxckpt._step.update import GRADIENT, Metrics, Update
+from jaxckpt._step.update import GRADIENT, Metrics, Update, only_computes
 from jaxckpt._streaming.run import MOST_KEPT
 from jaxckpt._sync.gradient import Sync
 from jaxckpt._sync.partition import on_shards
@@ -324,6 +324,7 @@ class StepProgram(Program):
             averages=settings.takes_mean and has_sums,
             leaf_by_leaf=is_taken_apart or not settings.waits_for_norm,
             is_taken_apart=is_taken_apart,
+            may_run_in_vain=only_computes(self.loss.optimizer_jaxpr),
         )
 
     @property

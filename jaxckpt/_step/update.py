@@ -14,6 +14,7 @@ from jaxckpt._common import error_text
 from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._common.shardings import device_bytes
 from jaxckpt._errors import ConfigError
+from jaxckpt._ir.equations import equations_of, runs_once
 from jaxckpt._loss import Loss
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.frozen import Frozen
@@ -49,6 +50,7 @@ class Update:
     leaf_by_leaf: bool
     # Its operations are run one by one among others, so all must see the same kind of mesh.
     is_taken_apart: bool
+    may_run_in_vain: bool  # The optimizer, on a gradient that is then skipped.
 
     def __call__(
         self, state: TrainState, grads: list[Any], loss: Loss
@@ -94,7 +96,7 @@ class Update:
             applied, skipped = after.emitted, after.skipped > window.skipped
         elif not (settings.skips_nonfinite or self.weighted):
             params, opt_state, changed = apply(finish(grads))
-        elif self.leaf_by_leaf or _has_many_small_leaves(old):
+        elif self.leaf_by_leaf or (self.may_run_in_vain and _has_many_small_leaves(old)):
             pick = functools.partial(jnp.where, usable)
             params, opt_state, changed = jax.tree.map(pick, apply(finish(grads)), old)
         else:  # Choosing leaf by leaf would make the compiler copy the optimizer's state.
@@ -145,10 +147,10 @@ def _has_many_small_leaves(state: Any) -> bool:
     return len(jax.tree.leaves(state)) >= _MANY_LEAVES and device_bytes(state) <= _FEW_BYTES
 
 
-def frozen_by(
+def trace_optimizer(
     optimizer: optax.GradientTransformationExtraArgs, settings: StepSettings, state: TrainState
-) -> Frozen:
-    """What `optimizer` leaves alone of `state`, which is the shapes of the whole state."""
+) -> Any:
+    """Its jaxpr for the shapes of a whole state, from gradients to updates, or else None."""
 
     def whole(leaf: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(leaf.shape[settings.has_replicas :], leaf.dtype)
@@ -160,10 +162,17 @@ def frozen_by(
 
     params, opt_state = jax.tree.map(whole, (state.params, state.opt_state))
     try:
-        jaxpr = jax.make_jaxpr(run)(params, opt_state, params, 0.0)
+        return jax.make_jaxpr(run)(params, opt_state, params, 0.0)
     except Exception:  # It may need the step's mesh. If it fails in the step too, that is reported.
-        return Frozen()
-    return Frozen.by(jaxpr, len(jax.tree.leaves(params)), settings.returns_gradient)
+        return None
+
+
+def only_computes(optimizer: Any) -> bool:
+    """Whether this jaxpr has no effect, and no callback or open-ended loop that a NaN may upset."""
+    return optimizer is not None and not any(
+        runs_once(eqn) or eqn.primitive.name in ("while", "pure_callback")
+        for eqn in equations_of(optimizer)
+    )
 
 
 def _window(state: TrainState, settings: StepSettings) -> AccumulateState | None:

@@ -9,6 +9,7 @@ import jax
 
 from jaxckpt._common.trees import by_path, flatten
 from jaxckpt._errors import ConfigError, JaxckptError
+from jaxckpt._ir.equations import runs_once
 from jaxckpt._plan import Plan, make_plan
 from jaxckpt._search.fit import Decision
 from jaxckpt._search.plan_files import PlanFile
@@ -49,6 +50,11 @@ class Planned:
         """By timing steps on a copy of `state`. None if the device has no room for one."""
         program, decision = self._program, self.decision
         check_tunable(decision.problem)
+        if any(map(runs_once, getattr(program.loss.optimizer_jaxpr, "eqns", ()))):
+            raise ConfigError(
+                "train_step: tune=True would run an effect of the optimizer many times, such as a "
+                "callback or a write to a ref. Remove it, or leave out `tune`."
+            )
         room = decision.problem.device_budget() - program.fixed_bytes
         if program.donates or self.is_elsewhere(state):
             if decision.compiler.measure(self._choice).peak > room:
@@ -61,7 +67,15 @@ class Planned:
         program, stored = self._program, self._program.stored_state
         everything = frozenset(range(len(jax.tree.leaves(stored))))
         waiting = _moved(state, on_host(stored, everything, program.target), take=False)
-        planned = self._timed(_moved(state, stored, take=program.donates), batch, room=None)
+        try:
+            planned = self._timed(_moved(state, stored, take=program.donates), batch, room=None)
+        except BaseException as error:
+            vars(error)["state"] = _moved(waiting, stored, take=True)
+            error.add_note(
+                "train_step: tuning had taken the state's arrays. The state is unchanged in this "
+                "error's attribute `state`, which in a notebook is sys.last_value.state."
+            )
+            raise
         return planned, _moved(waiting, stored, take=True)
 
     def _timed(self, scratch: TrainState, batch: Any, room: int | None) -> "Planned":
@@ -73,11 +87,12 @@ class Planned:
             scratch = results[0] if donates else scratch
             return results
 
-        with self._placement.context():
-            decision = tuned(self.decision, run, room)
-        for leaf in jax.tree.leaves(scratch) if donates else ():
-            leaf.delete()
-        return Planned(decision)
+        try:
+            with self._placement.context():
+                return Planned(tuned(self.decision, run, room))
+        finally:
+            for leaf in jax.tree.leaves(scratch) if donates else ():
+                leaf.delete()
 
     @functools.cached_property
     def plan(self) -> Plan:
