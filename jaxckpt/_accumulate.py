@@ -291,7 +291,15 @@ def _wider(grad: jax.Array, param: Any) -> jax.Array:
 
 def _check_call(grads: optax.Updates, params: optax.Params | None, weight: Any) -> None:
     if params is not None and (problem := difference(grads, "grads", params, "params")):
-        raise ConfigError(f"accumulate: {problem}. Pass the gradient of these parameters.")
+        advice = "Pass the gradient of these parameters."
+        shapes = ([jnp.shape(x) for x in jax.tree.leaves(tree)] for tree in (grads, params))
+        if [shape[1:] for shape in next(shapes) if shape] == next(shapes):
+            advice = (
+                "If these are per-example gradients, aggregate them first: optax.chain(aggregator, "
+                "jaxckpt.accumulate(...)), with one such as "
+                "optax.contrib.differentially_private_aggregate."
+            )
+        raise ConfigError(f"accumulate: {problem}. {advice}")
     if jnp.shape(weight):
         raise ConfigError(
             f"weight: it has shape {jnp.shape(weight)}, but must be one number for the whole "

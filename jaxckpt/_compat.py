@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -223,3 +224,17 @@ def psum_scatter(terms: jax.Array, axis: str, dimension: int) -> jax.Array:
     size = terms.shape[dimension] // jax.lax.axis_size(axis)
     start = jax.lax.axis_index(axis) * size
     return jax.lax.dynamic_slice_in_dim(jax.lax.psum(terms, axis), start, size, dimension)
+
+
+def raise_once_deleted(leaf: Any, error: Callable[[], Exception]) -> None:
+    """In place of "Array has been deleted". No release has a public way, so this replaces the
+    array's own check. In a release that renames it, JAX's error stays."""
+    if not hasattr(type(leaf), "_check_if_deleted") or isinstance(leaf, jax.core.Tracer):
+        return
+    array = weakref.ref(leaf)  # A cycle would keep its memory.
+
+    def check() -> None:
+        if (alive := array()) is not None and alive.is_deleted():
+            raise error()
+
+    leaf._check_if_deleted = check

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -87,6 +87,30 @@ def _path(value: object, field: str) -> str:
     if not isinstance(value, str | os.PathLike):
         raise ConfigError(f"{field}: {value!r} is not a path.")
     return os.fspath(value)
+
+
+class _Rules(dict[str, str]):
+    """So that settings which hold one stay hashable."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
+def _rules(value: object, field: str) -> _Rules:
+    rules = ("mean", "sum", "max", "min", "concatenate")
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+        raise ConfigError(f'{field}: {value!r} is not a dict such as {{"tokens": "sum"}}.')
+    for name, rule in value.items():
+        if str(rule).strip().lower() not in rules:
+            raise ConfigError(f"{field}: {rule!r}, for {name!r}, is not one of {', '.join(rules)}.")
+    return _Rules({name: rule.strip().lower() for name, rule in value.items()})
+
+
+def _patterns(value: object, field: str) -> tuple[str, ...]:
+    given = [value] if isinstance(value, str) else [] if value is None else value
+    if not isinstance(given, list | tuple | set) or not all(isinstance(x, str) for x in given):
+        raise ConfigError(f'{field}: {value!r} is not a list of patterns such as "batch/weights".')
+    return tuple(given)
 
 
 def _member(kind: type[Any]) -> Check:
@@ -209,6 +233,9 @@ class Config(_Checked):
     snapshot_directory: str | None = _field(None, _optional(_path))
     skip_nonfinite: bool = _field(True, to_flag)
     tune: bool = _field(False, to_flag)
+    combine_metrics: Mapping[str, str] | None = _field(None, _optional(_rules))
+    keep_precision: Sequence[str] = _field((), _patterns)
+    conjugate: bool | None = _field(None, _optional(to_flag))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Config":

@@ -33,6 +33,10 @@ class FunctionError(JaxckptError, TypeError, ValueError):
     """The user's function cannot be traced, or returns the wrong kind of value."""
 
 
+class UsedUpError(JaxckptError, RuntimeError):
+    """An array was donated to a step. JAX's own error for that is a `RuntimeError` too."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the choice nearest to `word`, or nothing if none is near."""
     spelling = {choice.lower(): choice for choice in choices}

@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from jaxckpt._common.dtypes import cast_floats
 from jaxckpt._config import Config, MemoryOptimizationConfig
 from jaxckpt._strategies import (
     GradientAccumulationStrategy,
@@ -47,6 +47,9 @@ class StepSettings:
     has_replicas: bool  # Devices do not synchronize: each trains a copy of its own.
     bucket_bytes: int | None  # None if gradients are reduced after the backward pass.
     returns_gradient: bool  # For snapshots.
+    metric_rules: Mapping[str, str]
+    kept_precise: Sequence[str]  # Patterns for what is not cast.
+    conjugates: bool
 
     @classmethod
     def of(cls, config: Config) -> "StepSettings":
@@ -69,13 +72,12 @@ class StepSettings:
             has_replicas=config.sync is GradSyncStrategy.NO_SYNC,
             bucket_bytes=int(config.bucket_size) if is_overlapped else None,
             returns_gradient=config.snapshots is not None,
+            metric_rules=config.combine_metrics or {},
+            kept_precise=config.keep_precision,
+            conjugates=bool(config.conjugate),
         )
 
     @property
     def waits_for_norm(self) -> bool:
         """Whether no update can begin before every gradient has been seen."""
         return self.skips_nonfinite or self.clip_norm is not None
-
-    def cast(self, tree: Any) -> Any:
-        """`tree`, as the loss is to see it."""
-        return tree if self.compute_dtype is None else cast_floats(tree, self.compute_dtype)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._common.dtypes import in_sum_dtype, sum_dtype
 from jaxckpt._common.varying import types_vary, vary_like, varying
 from jaxckpt._errors import ConfigError
 
@@ -31,6 +31,12 @@ def add_weighted(sums: chex.ArrayTree, terms: chex.ArrayTree, weight: jax.Array)
         return total + jnp.where(weight == 0, 0, times(term.astype(total.dtype), weight))
 
     return jax.tree.map(add, sums, terms)
+
+
+def add_maximum(total: jax.Array | None, term: jax.Array, weight: chex.Numeric) -> jax.Array:
+    """For values that are not negative. With a weight of 0, `term` does not count."""
+    term = jnp.where(weight == 0, 0, in_sum_dtype(term))
+    return term if total is None else jnp.maximum(total, term)
 
 
 def mean_of(sums: T, weight: jax.Array) -> T:

@@ -23,6 +23,8 @@ from jaxckpt._strategies import (
     GradientCheckpointingStrategy,
     Strategy,
 )
+from jaxckpt._train.losses import as_computed
+from jaxckpt._train.planned import lent
 from jaxckpt._train.step import OTHER_MODEL, TrainStep, step_config
 from jaxckpt._verify.comparison import Comparison, comparison_of, differentiated
 
@@ -71,15 +73,19 @@ class _ModelStep(TrainStep):
     ) -> None:
         self._wrt = wrt
         self._graphdef: Any = None
+        super().__init__(loss_fn, optimizer, config, mesh, target, saved)
+
+    def _as_called(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+        mesh = self._mesh
 
         @functools.wraps(loss_fn, updated=())
-        def model_loss(params: Any, batch: Any, model_state: Any, **key: Any) -> Loss:
+        def model_loss(params: Any, batch: Any, /, model_state: Any, **given: Any) -> Loss:
             parts: Any = nnx.split_state(model_state, nnx.Param, nnx.RngKey, ...)
             frozen, seeds, rest = parts
-            weights = self._settings.cast(frozen)
+            weights = as_computed(frozen, self._settings, "params", "model_state")
             own_seeds = seeds if mesh is None else jax.tree.map(_for_this_device, seeds)
             model = self._merge(params, weights, own_seeds, rest)
-            result = loss_fn(model, batch, **key)
+            result = loss_fn(model, batch, **given)
             loss = result if isinstance(result, Loss) else Loss(result)
             if loss.model_state is not None:
                 raise ConfigError(
@@ -97,10 +103,10 @@ class _ModelStep(TrainStep):
                 seeds = nnx.map_state(lambda path, _: now[path], seeds)
             return loss._replace(model_state=nnx.merge_state(frozen, seeds, rest))
 
-        super().__init__(model_loss, optimizer, config, mesh, target, saved)
+        return super()._as_called(model_loss)
 
     def init(  # type: ignore[override]
-        self, model: Any, *, key: Any = None, batch: Any = None, copy: bool = True
+        self, model: Any, *, key: Any = None, batch: Any = None, copy: bool = True, **arguments: Any
     ) -> TrainState:
         """The first state, from a model or a function of no arguments that makes one."""
         makers = Makers(self._mesh)
@@ -116,11 +122,11 @@ class _ModelStep(TrainStep):
         if self._graphdef not in (None, graphdef):
             raise ConfigError(OTHER_MODEL)
         self._graphdef = graphdef
-        return self._start((params, key, rest), makers, batch, copy)
+        return self._start((params, key, rest), makers, batch, copy, arguments)
 
     def model(self, state: TrainState) -> Any:
         """The model that `state` holds. It shares its arrays, which the next step uses up."""
-        return self._merge(state.params, state.model_state)
+        return self._merge(lent(state).params, state.model_state)
 
     def _merge(self, *states: Any) -> Any:
         if self._graphdef is None:

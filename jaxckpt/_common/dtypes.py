@@ -26,13 +26,3 @@ def is_inexact(aval: Any) -> bool:
 def is_coarse(dtype: Any) -> bool:
     """Whether `dtype` is a float of 8 bits or fewer."""
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 2
-
-
-def cast_floats(tree: Any, dtype: Any) -> Any:
-    """`tree`, with its floating-point leaves in `dtype`."""
-
-    def cast(leaf: Any) -> Any:
-        floating = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-        return jnp.asarray(leaf, dtype) if floating else leaf
-
-    return jax.tree.map(cast, tree)

@@ -76,6 +76,7 @@ def _adapted(problem: Problem, near: Decision, ratio: float, limit: int) -> Deci
             return None
         if (memory := compiler.measure_to_run(last)).fits(limit):
             overhead = near.problem.overhead(Candidate(estimates[last], last))
+            overhead = near.overhead if last == near.choice else overhead
             return Decision(last, overhead, limit, problem, compiler)
         fixed, temporaries = memory.peak - memory.temporaries, memory.temporaries
     return None

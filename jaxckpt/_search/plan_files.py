@@ -15,13 +15,14 @@ from jaxckpt._common.files import to_path, write_text
 from jaxckpt._common.sizes import format_bytes
 from jaxckpt._errors import BudgetError, ConfigError
 from jaxckpt._ir.versions import GraphVersion
+from jaxckpt._model.estimate import Estimate
 from jaxckpt._search.blame import despite_faults
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.fit import Decision, fit
 from jaxckpt._search.lever import Lever
 from jaxckpt._search.measurements import Memory, digest
 from jaxckpt._search.outcome import Outcome
-from jaxckpt._search.problem import Problem
+from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice, Variant
 from jaxckpt._targets.hardware import is_same_hardware
 
@@ -41,6 +42,7 @@ def write_plan(path: str | os.PathLike[str], outcome: Outcome, made_for: Identit
         "budget_bytes": outcome.budget,
         "overhead": outcome.overhead,
         "measured": outcome.measured,
+        "plain_was_timed": outcome.plain_was_timed,
         "plain": list(outcome.plain_memory),
         "choice": choice,
     }
@@ -193,4 +195,8 @@ class PlanFile:
         # The plain program is only reported, so the figure from when the plan was made will do.
         compiler.measurements.assume(problem.plain, Memory(*self.document["plain"]))
         overhead, measured = self.document["overhead"], self.document.get("measured")
-        return Decision(choice, overhead, limit, problem, compiler, measured=measured)
+        decision = Decision(choice, overhead, limit, problem, compiler, measured=measured)
+        was_timed = self.document.get("plain_was_timed", False)
+        return decision._replace(
+            plain_was_timed=was_timed, frontier=(Candidate(Estimate(), choice),)
+        )

@@ -27,6 +27,8 @@ class Frozen:
     unread: frozenset[int] = frozenset()  # Nothing reads their gradient, so none is computed.
     unchanged: frozenset[int] = frozenset()  # Their update is always zero.
     uncounted: frozenset[int] = frozenset()  # They have no share in the norm.
+    # Their "gradient" is their next value, so it is neither averaged, scaled nor clipped.
+    overwritten: frozenset[int] = frozenset()
 
     @classmethod
     def by(cls, update: Any, count: int, keeps_gradients: bool) -> "Frozen":
@@ -52,10 +54,18 @@ class Frozen:
 
     def by_share(self, grads: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The leaves of a gradient that count in its norm, and the others."""
+        pairs, uncounted = self._by_position(grads), self.uncounted | self.overwritten
+        counted = [grad for at, grad in pairs if at not in uncounted]
+        return counted, [grad for at, grad in pairs if at in uncounted]
+
+    def maxima(self, grads: Sequence[Any]) -> frozenset[int]:
+        """The leaves of a gradient that are `overwritten`, and so combine by their maximum."""
+        pairs = enumerate(self._by_position(grads))
+        return frozenset(index for index, (at, _) in pairs if at in self.overwritten)
+
+    def _by_position(self, grads: Sequence[Any]) -> list[tuple[int, Any]]:
         positions = [at for at in range(len(grads) + len(self.unread)) if at not in self.unread]
-        pairs = list(zip(positions, grads, strict=True))
-        counted = [grad for at, grad in pairs if at not in self.uncounted]
-        return counted, [grad for at, grad in pairs if at in self.uncounted]
+        return list(zip(positions, grads, strict=True))
 
 
 def _zeros(graph: Graph, given: set[int], of_gradients: set[int]) -> set[int]:

@@ -85,6 +85,15 @@ def making(fun: Callable[..., Any], results: Any, size: int, given: Any = ()) ->
     return streamed(fun, places, size, indivisible(given, data_is_manual=False))
 
 
+def reading_from_host(
+    fun: Callable[..., Any], stored: TrainState, data_is_manual: bool
+) -> Callable[..., Any]:
+    """`fun(state, batch)`, which returns no state, for one like `stored`."""
+    if not any(map(is_on_host, jax.tree.leaves(stored))):
+        return fun
+    return streamed(fun, [], part_bytes(stored), indivisible(stored, data_is_manual))
+
+
 def streaming_step(
     step: Callable[..., Any], stored: TrainState, data_is_manual: bool
 ) -> Callable[..., Any]:

@@ -9,13 +9,17 @@ import jax
 import optax
 from jax.sharding import PartitionSpec as P
 
+from jaxckpt._errors import ConfigError
 from jaxckpt._ir.faults import Faults
 from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.frozen import Frozen
+from jaxckpt._step.metrics import MetricRules
 from jaxckpt._step.microbatches import Split
 from jaxckpt._step.objective import Objective
 from jaxckpt._step.placement import DATA, Placement, data_spec
+from jaxckpt._step.precision import overwritten
+from jaxckpt._step.rows import BatchRows
 from jaxckpt._step.state import TrainState
 from jaxckpt._step.update import trace_optimizer
 from jaxckpt._targets.target import Target
@@ -37,6 +41,7 @@ class StepLoss:
     movable: frozenset[int] = frozenset()  # The leaves of `state` that the planner may shard.
     version: GraphVersion = GraphVersion.CURRENT
     rewrites: tuple[Callable[[Trace], Trace], ...] = ()  # Those of its variants.
+    evaluates: bool = False  # Nothing is differentiated.
     _objectives: dict[int, Objective] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
@@ -46,10 +51,37 @@ class StepLoss:
     @functools.cached_property
     def frozen(self) -> Frozen:
         """The parameters in which the loss need not be differentiated."""
-        if self.optimizer_jaxpr is None:
-            return Frozen()
-        count = len(jax.tree.leaves(self.state.params))
-        return Frozen.by(self.optimizer_jaxpr, count, self.settings.returns_gradient)
+        count, frozen = len(jax.tree.leaves(self.state.params)), Frozen()
+        if self.evaluates:
+            return Frozen(*[frozenset(range(count))] * 3)
+        if self.optimizer_jaxpr is not None:
+            frozen = Frozen.by(self.optimizer_jaxpr, count, self.settings.returns_gradient)
+        return dataclasses.replace(frozen, overwritten=overwritten(self.state.params))
+
+    @property
+    def rules(self) -> MetricRules:
+        return MetricRules(self.settings.metric_rules)
+
+    def at_most_rows(self, microbatches: int) -> int:
+        """A short batch, as at the end of an epoch, has one microbatch for each row."""
+        rows = BatchRows(self.batch)
+        if not rows.by_path:  # That is an error, which splitting it explains.
+            return microbatches
+        return min(microbatches, max(rows.count // self.placement.devices, 1))
+
+    def trace_for(self, split: Split) -> None:
+        """Trace the loss at each size by itself, and not within the program around it."""
+        for size in filter(None, [*(size for _, size in split.sizes), split.short_size]):
+            objective = self.objective(split, size)
+            if not self.evaluates:
+                self.rules.check_named(dict(objective.shapes.metrics or {}))
+            if split.padding and objective.communicates:
+                devices = self.placement.devices
+                raise ConfigError(
+                    f"train_step: the batch's {split.rows * devices - split.padding} rows do not "
+                    f'divide over the {devices} devices of "data", and the loss has a collective, '
+                    f"which would see the padding. Give a multiple of {devices}."
+                )
 
     def split(self, count: int) -> Split:
         return Split.of(self.batch, count, self.placement)
@@ -67,6 +99,7 @@ class StepLoss:
                 frozen=self.frozen,
                 shards=self.state if self.placement.synchronizes else None,
                 target=self.target,
+                rules=self.rules,
                 trace_call=self._trace,
             )
 

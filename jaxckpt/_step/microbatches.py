@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxckpt._errors import ConfigError
+from jaxckpt._step.feed import Feed
 from jaxckpt._step.placement import Placement, row_shards
 from jaxckpt._step.rows import BatchRows
 
@@ -22,29 +22,29 @@ class Split:
     count: int
     rows: int  # In one block.
     blocks: int = 1
+    padding: int = 0  # On this many devices, the last ones, the last row does not count.
 
     @classmethod
     def of(cls, batch: Any, count: int, placement: Placement) -> "Split":
-        found = BatchRows(batch)
+        found, padding = BatchRows(batch), Feed.of(batch).padding
         if count == 1:  # With nothing to split, the arrays need not agree.
-            return cls(1, max(found.count // placement.devices, 1))
+            return cls(1, max(found.count // placement.devices, 1), padding=padding)
         found.check_all_equal()
         rows = found.count // placement.devices
-        if count > rows:
-            where = " on each device" if placement.devices > 1 else ""
-            raise ConfigError(
-                f"microbatches: {count} is more than the {rows} rows of {next(iter(found.by_path))}"
-                f"{where}. Give {rows} at most, or a larger batch."
-            )
-        blocks = math.lcm(*map(row_shards, jax.tree.leaves(batch))) // placement.devices
+        blocks = math.lcm(*row_shards(batch)) // placement.devices
         blocks = blocks if count * blocks <= rows else 1
-        return cls(count, rows // blocks, blocks)
+        return cls(count, rows // blocks, blocks, padding)
 
     @property
     def sizes(self) -> list[tuple[int, int]]:
         """How many microbatches take how many rows of a block. The larger size comes first."""
         size, larger = divmod(self.rows, self.count)
         return [(n, size) for n, size in ((larger, size + 1), (self.count - larger, size)) if n]
+
+    @property
+    def short_size(self) -> int:
+        """That of the last microbatch on a device with padding, or 0 if there is none."""
+        return self.sizes[-1][1] - 1 if self.padding else 0
 
     def take(self, batch: Any, start: Any, size: int) -> Any:
         """The microbatch of `size` rows from `start` in each block."""
@@ -58,6 +58,7 @@ class Split:
             taken = jax.lax.dynamic_slice_in_dim(blocks, start, size, 1)
             return taken.reshape(self.blocks * size, *x.shape[1:])
 
-        return (
-            batch if self.count == 1 else jax.tree.map(lambda x: rows(x) if x.shape else x, batch)
-        )
+        if self.count == 1 and size == self.rows:
+            return batch
+        feed = Feed.of(batch)
+        return feed.with_batch(jax.tree.map(lambda x: rows(x) if x.shape else x, feed.batch))

@@ -15,13 +15,15 @@ from jaxckpt._common import error_text
 from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._common.trees import by_path, difference, flatten
 from jaxckpt._errors import FunctionError
-from jaxckpt._ir.equations import makes_checks
+from jaxckpt._ir.equations import communicates, makes_checks
 from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._loss import Loss, check_scalar, check_weight
 from jaxckpt._model.costs import Profiler
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.rewrite import run_traced
+from jaxckpt._step.feed import Feed
 from jaxckpt._step.frozen import Frozen
+from jaxckpt._step.metrics import MetricRules
 from jaxckpt._step.placement import DATA, data_dimension
 from jaxckpt._step.state import TrainState
 from jaxckpt._sync.gather import Gatherer, Shard, early_value
@@ -59,12 +61,13 @@ class Objective:
         frozen: Frozen,
         shards: TrainState | None,
         target: Target,
+        rules: MetricRules,
         trace_call: Callable[[Callable[..., Any], Any, Any], Trace],
     ) -> None:
         def normalized(params: Any, batch: Any, **given: Any) -> Loss:
-            before, treedef = flatten(given.get("model_state"))
+            (before, treedef), feed = flatten(given.get("model_state")), Feed.of(batch)
             with _for_one_devices_rows():
-                result = loss_fn(params, batch, **given)
+                result = loss_fn(params, feed.batch, **given, **feed.keywords)
             loss = _checked(
                 result if isinstance(result, Loss) else Loss(result), treedef.unflatten(before)
             )
@@ -72,19 +75,22 @@ class Objective:
             changed = {at: _like(new, old) for at, (old, new) in pairs if new is not old}
             value = jnp.asarray(loss.value, sum_dtype(jnp.result_type(loss.value)))
             weight = None if loss.weight is None else jnp.asarray(loss.weight, float)
-            metrics = jax.tree.map(
-                lambda x: jnp.asarray(x, sum_dtype(jnp.result_type(x))), dict(loss.metrics or {})
-            )
-            return Loss(value, weight, metrics, changed)
+            return Loss(value, weight, rules.typed(loss.metrics or {}), changed)
+
+        def trace_and_note(fun: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
+            traced = trace_call(fun, args, kwargs)
+            if fun is normalized:  # So it has none of the gathers of sharded weights.
+                self.communicates = any(map(communicates, traced.jaxpr.eqns))
+            return traced
 
         normalized.__name__ = getattr(loss_fn, "__name__", "the loss")
         args = (state.params, batch)
         given = _keywords(state.key, state.model_state)
         fun: Callable[..., Loss] = normalized
         if shards is not None:
-            fun = _on_shards(normalized, shards, trace_call)
-        _check_keywords(loss_fn, given)
-        traced = trace_call(fun, args, given)
+            fun = _on_shards(normalized, shards, trace_and_note)
+        _check_keywords(loss_fn, given | Feed.of(batch).arguments)
+        traced = trace_and_note(fun, args, given)
         graph = traced.graph
         varied = set(frozen.trained(graph.inputs[: len(jax.tree.leaves(state.params))]))
         self.profile = Profiler(target).profile(graph, varied, set(graph.outputs[:1]))
@@ -186,7 +192,8 @@ def _check_keywords(loss_fn: Callable[..., Any], given: dict[str, Any]) -> None:
     except TypeError as error:
         raise FunctionError(
             f"train_step: the loss is called with {', '.join(['params', 'batch', *given])}: "
-            f"{error}. It gets key and model_state by keyword, each only if step.init was given it."
+            f"{error}. It gets key and model_state by keyword, each only if step.init was given "
+            "it, and whatever else the step is given by keyword."
         ) from None
 
 

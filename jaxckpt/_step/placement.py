@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import starmap
 from typing import Any
 
@@ -21,6 +21,7 @@ from jaxckpt._common.shardings import (
 )
 from jaxckpt._common.trees import by_path, structure_of
 from jaxckpt._errors import ConfigError
+from jaxckpt._step.feed import Feed, as_arguments, padded
 from jaxckpt._step.rows import BatchRows
 
 DATA = "data"
@@ -74,8 +75,12 @@ def one_replica(leaf: Any) -> Any:
     return leaf.update(shape=leaf.shape[1:], sharding=sharding)
 
 
-def row_shards(leaf: Any) -> int:
-    """Over how many devices the rows of `leaf` are split."""
+def row_shards(batch: Any) -> list[int]:
+    """For each leaf of `batch`, over how many devices its rows are split."""
+    return list(map(_row_shards, jax.tree.leaves(Feed.of(batch).batch)))
+
+
+def _row_shards(leaf: Any) -> int:
     sharding = named_sharding(leaf)
     if sharding is None or not sharding.spec:
         return 1
@@ -139,7 +144,11 @@ class Placement:
 
     def batch_shapes(self, batch: Any) -> Any:
         """The shapes of `batch`, whose rows a data parallel step splits over `"data"`."""
-        found = BatchRows(batch)
+        found, feed = BatchRows(batch), Feed.of(batch)
+
+        def whole(leaf: Any) -> jax.ShapeDtypeStruct:
+            is_split = self.data_parallel and data_dimension(leaf) is not None
+            return self._on_mesh(shape_of(leaf), P() if is_split else spec_of(leaf))
 
         def placed(path: str, leaf: Any) -> jax.ShapeDtypeStruct:
             shape, spec = shape_of(leaf), spec_of(leaf)
@@ -162,7 +171,18 @@ class Placement:
                 )
             return self._on_mesh(shape, P(DATA))
 
-        return structure_of(batch).unflatten(starmap(placed, by_path(batch, "batch").items()))
+        leaves = starmap(placed, by_path(feed.batch, "batch").items())
+        arguments = jax.tree.map(whole, feed.arguments)
+        return Feed(structure_of(feed.batch).unflatten(leaves), arguments, feed.padding).as_given
+
+    def feed(self, batch: Any, keywords: Mapping[str, Any]) -> Any:
+        """What a step's program takes for a call with these."""
+        padding, shapes = 0, (getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(batch))
+        if self.synchronizes and any(shape and shape[0] % self.devices for shape in shapes):
+            rows = BatchRows(batch)
+            if len(set(rows.by_path.values())) == 1:
+                batch, padding = padded(batch, rows.count, self.devices)
+        return Feed(batch, as_arguments(keywords), padding).as_given
 
     def check_same_mesh(self, tree: Any, name: str) -> None:
         for path, leaf in by_path(tree, name).items():

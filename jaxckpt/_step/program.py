@@ -14,8 +14,7 @@ from jaxckpt._backward.run import Interleaved
 from jaxckpt._backward.schedule import Schedule
 from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._common.shardings import device_bytes, is_on_host, spec_of
-from jaxckpt._common.trees import by_path, difference
-from jaxckpt._errors import FunctionError
+from jaxckpt._common.trees import by_path
 from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._levers import LEVERS
 from jaxckpt._model.costs import Profile
@@ -25,15 +24,17 @@ from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Contents, Program
 from jaxckpt._slicing.parts import part_of
 from jaxckpt._step.combine import Combiner, Group
+from jaxckpt._step.feed import Feed
 from jaxckpt._step.hosting import Hosting, on_host, part_bytes, streaming_step
 from jaxckpt._step.loss import StepLoss
+from jaxckpt._step.metrics import Metrics
 from jaxckpt._step.microbatches import Split
 from jaxckpt._step.objective import Objective, inputs_of
 from jaxckpt._step.placement import DATA, data_dimension, data_spec, one_replica, sharded_along
 from jaxckpt._step.replicas import sketch
 from jaxckpt._step.rows import BatchRows
 from jaxckpt._step.state import TrainState, positions_of
-from jaxckpt._step.update import GRADIENT, Metrics, Update, only_computes
+from jaxckpt._step.update import GRADIENT, Update, only_computes
 from jaxckpt._streaming.run import MOST_KEPT
 from jaxckpt._sync.gradient import Sync
 from jaxckpt._sync.partition import on_shards
@@ -103,7 +104,7 @@ class StepProgram(Program):
     def host_bytes(self) -> int:
         state = device_bytes(list(filter(is_on_host, jax.tree.leaves(self.stored_state))))
         summed = device_bytes([self.gradients[at] for at in self.hosting.gradients])
-        return (1 if self.donates else 2) * state + summed
+        return self.copies_of_state * state + summed
 
     @functools.cached_property
     def transfer_seconds(self) -> float:
@@ -129,10 +130,13 @@ class StepProgram(Program):
         return not (self.passes or self._adds_in_place)
 
     @property
+    def copies_of_state(self) -> int:
+        return 1 if self.donates else 2
+
+    @property
     def fixed_bytes(self) -> int:
-        copies_of_state = 1 if self.memory.enable_in_place_operations else 2
         on_device = [x for x in jax.tree.leaves(self.stored_state) if not is_on_host(x)]
-        return copies_of_state * device_bytes(on_device) + device_bytes(self.loss.batch)
+        return self.copies_of_state * device_bytes(on_device) + device_bytes(self.loss.batch)
 
     @property
     def lasting_bytes(self) -> int:
@@ -173,13 +177,13 @@ class StepProgram(Program):
             },
             gradients=gradients,
             leaves={path[1:]: leaf for path, leaf in by_path(state, "").items()},
-            copies=1 if self.donates else 2,
+            copies=self.copies_of_state,
             gradient_share=self.gradient_share,
         )
 
     @property
     def batch_size(self) -> tuple[int, str]:
-        rows, leaves = BatchRows(self.loss.batch), jax.tree.leaves(self.loss.batch)
+        rows, leaves = BatchRows(self.loss.batch), jax.tree.leaves(Feed.of(self.loss.batch).batch)
         tokens = [x.size for x in leaves if x.ndim == 2 and jnp.issubdtype(x.dtype, jnp.integer)]
         return (max(tokens), "tokens") if tokens else (rows.count, "rows")
 
@@ -216,8 +220,7 @@ class StepProgram(Program):
 
     def trace(self, recipe: Recipe) -> jax.stages.Traced:
         loss, placement = self.loss, self.loss.placement
-        for _, size in self.split.sizes:  # The loss is traced by itself, and not within the step.
-            loss.objective(self.split, size)
+        loss.trace_for(self.split)
 
         def on_device(state: TrainState, batch: Any) -> tuple[TrainState, Metrics, Metrics]:
             """The whole step, within any `shard_map`. Each device has its own checks."""
@@ -334,10 +337,11 @@ class StepProgram(Program):
             return None
         trained = enumerate(self.loss.frozen.trained(self.loss.state.params))
         scattered = frozenset(at for at, leaf in trained if data_dimension(leaf) is not None)
+        sync = Sync((DATA,), None, scattered, maxima=self.loss.frozen.maxima(self.gradients))
         # Here each gradient is reduced as it comes, in no bucket.
         if self.passes or self.scatters or self.hosting.gradients:
-            return Sync((DATA,), None, scattered, dict(self.scatters), together=False)
-        return Sync((DATA,), self.loss.settings.bucket_bytes, scattered)
+            return dataclasses.replace(sync, scatters=dict(self.scatters), together=False)
+        return dataclasses.replace(sync, bucket_bytes=self.loss.settings.bucket_bytes)
 
     @property
     def _adds_in_place(self) -> bool:
@@ -364,24 +368,28 @@ class StepProgram(Program):
         return list(map(constrain, grads, self.gradients)) if auto else grads
 
     def _combiner(self, recipe: Recipe) -> Combiner:
-        largest, groups = self.objective, []
-        for trips, size in self.split.sizes:
-            objective, own_recipe = self.loss.objective(self.split, size), recipe
-            metrics = (objective.shapes.metrics, "metrics", largest.shapes.metrics, "metrics")
-            if problem := difference(*metrics):
-                raise FunctionError(
-                    f"train_step: on microbatches of two sizes, {problem}. Metrics are averaged "
-                    "over microbatches, so reduce each over its rows."
-                )
+        largest, split = self.objective, self.split
+
+        def group(trips: int, size: int) -> Group:
+            objective, own_recipe = self.loss.objective(split, size), recipe
             # The smaller microbatches' graph may differ, as it often does for a single row.
             if recipe and objective.profile.graph.structure != largest.profile.graph.structure:
                 search = UncheckedSearch(objective.profile, self.target, LEVERS)
                 own_recipe = search.by_budget(0).recipe
             forward = functools.partial(objective.forward, own_recipe)
-            groups.append(Group(trips, size, forward, objective.shapes))
+            return Group(trips, size, forward, objective.shapes)
+
+        groups = [group(*each) for each in split.sizes]
+        short = group(1, split.short_size) if split.short_size else None
+        self.loss.rules.check_shapes(
+            {x.size * split.blocks: x.metrics for x in (*groups, short) if x is not None}
+        )
         return Combiner(
             groups,
-            self.split,
+            split,
+            short=short,
+            rules=self.loss.rules,
+            maxima=self.loss.frozen.maxima(self.gradients),
             mean=self.loss.settings.takes_mean,
             sync=self._sync,
             constrain=self._constrained,

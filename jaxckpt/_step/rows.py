@@ -4,13 +4,15 @@ from typing import Any
 
 from jaxckpt._common.trees import by_path
 from jaxckpt._errors import ConfigError
+from jaxckpt._step.feed import Feed
 
 
 class BatchRows:
     """The largest array is surely per row, so it decides the `count`. Its path is `main`."""
 
     def __init__(self, batch: Any) -> None:
-        arrays = {p: x for p, x in by_path(batch, "batch").items() if getattr(x, "shape", ())}
+        leaves = by_path(Feed.of(batch).batch, "batch")
+        arrays = {p: x for p, x in leaves.items() if getattr(x, "shape", ())}
         self.by_path = {path: array.shape[0] for path, array in arrays.items()}
         self.main = max(arrays, key=lambda path: arrays[path].size, default="")
         self.count = self.by_path.get(self.main, 0)
@@ -24,5 +26,6 @@ class BatchRows:
             if size != rows:
                 raise ConfigError(
                     f"microbatches: {path} has {size} rows, but {first} has {rows}. Give every "
-                    "array the same leading size, and put what is not per row in model_state."
+                    "array the same leading size, and give what is not per row as an argument: "
+                    "step(state, batch, name=array)."
                 )

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxckpt._ir.equations import equations_of, runs_once
 from jaxckpt._loss import Loss
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.frozen import Frozen
+from jaxckpt._step.metrics import Metrics
 from jaxckpt._step.objective import with_changes
 from jaxckpt._step.state import TrainState
 from jaxckpt._update import (
@@ -33,7 +34,6 @@ from jaxckpt._update import (
     times,
 )
 
-Metrics = dict[str, Any]
 # Among the compiled program's metrics, for the recorder of snapshots.
 GRADIENT, UPDATES = "_gradient", "_updates"
 _MANY_LEAVES, _FEW_BYTES = 16, 2**19
@@ -59,8 +59,13 @@ class Update:
 
         def finish(grads: list[Any]) -> list[Any]:
             """Each reader does this itself. Made ahead of a `cond`, the result would be a copy."""
+            grads = [grad.conj() for grad in grads] if settings.conjugates else grads
             grads = mean_of(grads, jnp.asarray(loss.weight)) if self.averages else grads
             return grads if scale is None else [times(grad, 1 / scale.scale) for grad in grads]
+
+        def but_maxima(changed: list[Any]) -> list[Any]:
+            maxima = self.frozen.maxima(grads)
+            return [grads[at] if at in maxima else x for at, x in enumerate(changed)]
 
         counted, others = self.frozen.by_share(grads)
         norm = self._norm(counted, finish)
@@ -76,9 +81,8 @@ class Update:
         )
 
         def apply(grads: list[Any], **extra: Any) -> Any:
-            clipped = as_given(
-                clip(grads, norm, settings.clip_norm), self.frozen.trained(state.params)
-            )
+            clipped = but_maxima(cast(list[Any], clip(grads, norm, settings.clip_norm)))
+            clipped = as_given(clipped, self.frozen.trained(state.params))
             params, opt_state = self._optimize(state, clipped, extra | {"value": loss.value})
             return in_dtypes_of(old, (self._changing(params), opt_state, loss.model_state))
 
@@ -113,7 +117,7 @@ class Update:
             new = new.replace(loss_scale=scale.after(applied, finite))
             metrics["loss_scale"] = jnp.copy(scale.scale)
         if settings.returns_gradient:
-            metrics |= {GRADIENT: finish(grads), UPDATES: jnp.copy(new.step)}
+            metrics |= {GRADIENT: but_maxima(finish(grads)), UPDATES: jnp.copy(new.step)}
         return new, metrics | dict(loss.metrics or {})
 
     def _norm(self, grads: list[Any], finish: Callable[[list[Any]], list[Any]]) -> Norm:

@@ -13,7 +13,7 @@ from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._common.trees import flatten
 from jaxckpt._common.varying import AxisNames, vary
 from jaxckpt._sync.overlap import Overlap
-from jaxckpt._update import times
+from jaxckpt._update import add_maximum, times
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Sync:
     # Those that are scattered as soon as they are made, by position: along which dimension.
     scatters: Mapping[int, int] = dataclasses.field(default_factory=dict)
     together: bool = True  # The reductions after the backward pass all wait for its end.
+    maxima: frozenset[int] = frozenset()  # The leaves that combine by their maximum instead.
 
     def add_gradient(
         self,
@@ -65,6 +66,8 @@ class Sync:
             gradients = jaxpr_as_fun(backward)(seed)
 
         def add_late(at: int, gradient: Any) -> jax.Array:
+            if at in self.maxima:
+                return add_maximum(totals[at], gradient, weight)
             if at not in self.scatters:
                 return add(totals[at], gradient, weight if at in whole else factor)
             total, axis = totals[at], str(self.axes[0])
@@ -72,12 +75,17 @@ class Sync:
             return shard if total is None else total + shard
 
         added = [g if at in early else add_late(at, g) for at, g in enumerate(gradients)]
-        return treedef.unflatten(self._reduce(added) if reduce and not early else added)
+        added = self._reduce(added) if reduce and not early else added
+        return treedef.unflatten(self._largest(added) if reduce else added)
 
     def reduce(self, sums: Any) -> Any:
         """The sums over devices, after the backward pass."""
         leaves, treedef = flatten(sums)
-        return treedef.unflatten(self._reduce(leaves))
+        return treedef.unflatten(self._largest(self._reduce(leaves)))
+
+    def _largest(self, leaves: Sequence[Any]) -> list[Any]:
+        pairs = enumerate(leaves)
+        return [jax.lax.pmax(x, self.axes) if at in self.maxima else x for at, x in pairs]
 
     def _reduce(self, leaves: Sequence[Any]) -> list[Any]:
         whole = self._whole(leaves)
@@ -89,5 +97,5 @@ class Sync:
 
     def _whole(self, leaves: Sequence[Any]) -> dict[int, Any]:
         """The leaves of which each device gets the whole sum, by position."""
-        sharded = self.scattered | self.scatters.keys()
-        return {at: leaf for at, leaf in enumerate(leaves) if at not in sharded}
+        others = self.scattered | self.scatters.keys() | self.maxima
+        return {at: leaf for at, leaf in enumerate(leaves) if at not in others}

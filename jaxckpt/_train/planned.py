@@ -7,18 +7,19 @@ from typing import Any, cast
 
 import jax
 
+from jaxckpt import _compat
 from jaxckpt._common.trees import by_path, flatten
-from jaxckpt._errors import ConfigError, JaxckptError
+from jaxckpt._errors import ConfigError, JaxckptError, UsedUpError
 from jaxckpt._ir.equations import runs_once
 from jaxckpt._plan import Plan, make_plan
 from jaxckpt._search.fit import Decision
 from jaxckpt._search.plan_files import PlanFile
 from jaxckpt._search.tuning import check_tunable, tuned
 from jaxckpt._step.hosting import on_host
+from jaxckpt._step.metrics import Metrics
 from jaxckpt._step.moving import is_in_place, moved
 from jaxckpt._step.program import StepProgram
 from jaxckpt._step.state import TrainState
-from jaxckpt._step.update import Metrics
 from jaxckpt._train.comparison import step_comparison
 from jaxckpt._train.planning import identity, plan_step
 from jaxckpt._verify.comparison import Comparison, comparison_of
@@ -101,9 +102,10 @@ class Planned:
             plan = make_plan(loss.function, self.decision, identity(loss))
 
         def compare(planned: Callable[..., Any], args: Any, kwargs: Any) -> Comparison:
-            if len(args) == 2 and isinstance(args[0], TrainState) and not kwargs:
+            if len(args) == 2 and isinstance(args[0], TrainState):
                 check_usable(args[0])
-                return step_comparison(program, recipe, *args)
+                feed = self._placement.feed(args[1], kwargs)
+                return step_comparison(program, recipe, args[0], feed)
             if not kwargs and not (loss.state.key is None and loss.state.model_state is None):
                 raise ConfigError(
                     "plan.verify: this is a step's plan, so give it the state from step.init and a "
@@ -144,6 +146,12 @@ class Planned:
     def run(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         return self.compiled(state, self._placed(batch) if self._placement.data_parallel else batch)
 
+    def evaluate(self, state: TrainState, batch: Any) -> Metrics:
+        """For an `EvaluationProgram`. A leaf that is elsewhere is copied, and stays as it is."""
+        if self.is_elsewhere(state):
+            state = _moved(state, self._program.stored_state, take=False)
+        return self.compiled(state, self._placed(batch) if self._placement.data_parallel else batch)
+
     def _placed(self, batch: Any) -> Any:
         return jax.device_put(batch, jax.tree.map(lambda x: x.sharding, self._program.loss.batch))
 
@@ -151,6 +159,21 @@ class Planned:
 def _moved(state: TrainState, shapes: TrainState, take: bool) -> TrainState:
     leaves, treedef = flatten(state)
     return treedef.unflatten(moved(leaves, jax.tree.leaves(shapes), take=take))
+
+
+def lent(state: TrainState) -> TrainState:
+    """`state`, whose model's arrays will say why if they are used after a step has taken them."""
+    state_of_model = state.replace(opt_state=None, key=None, step=None, loss_scale=None)
+    _check_not_donated(state_of_model)
+    error = functools.partial(
+        UsedUpError,
+        "step.model: this model shares its arrays with a state that was donated to a later step, "
+        "so they are gone. Call step.model(state) again with the latest state. To keep a model, "
+        "copy it first, with jax.tree.map(jnp.copy, ...) or jax.device_get.",
+    )
+    for leaf in jax.tree.leaves(state_of_model):
+        _compat.raise_once_deleted(leaf, error)
+    return state
 
 
 def check_runnable(state: TrainState, batch: Any) -> None:
@@ -161,23 +184,29 @@ def check_runnable(state: TrainState, batch: Any) -> None:
                 f"train_step: {path} is only a shape. Give the step arrays, or give the shapes to "
                 "step.plan."
             ) from None
-        if (
-            isinstance(leaf, jax.Array)
-            and not isinstance(leaf, jax.core.Tracer)
-            and leaf.is_deleted()
-        ):
+        if _is_deleted(leaf):
             raise JaxckptError(f"train_step: {path} has been deleted. Load it again.") from None
 
 
 def check_usable(state: TrainState) -> None:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
+        raise JaxckptError(
+            "train_step: the step is compiled already, and cannot be put under jit, scan or "
+            "vmap. Call it directly, or use jaxckpt.plan in a step of your own."
+        ) from None
+    _check_not_donated(state)
+
+
+def _is_deleted(leaf: Any) -> bool:
+    return (
+        isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted()
+    )
+
+
+def _check_not_donated(state: TrainState) -> None:
     for path, leaf in by_path(state, "state").items():
-        if isinstance(leaf, jax.core.Tracer):
-            raise JaxckptError(
-                "train_step: the step is compiled already, and cannot be put under jit, scan or "
-                "vmap. Call it directly, or use jaxckpt.plan in a step of your own."
-            ) from None
-        if isinstance(leaf, jax.Array) and leaf.is_deleted():
-            raise JaxckptError(
+        if _is_deleted(leaf):
+            raise UsedUpError(
                 f"train_step: {path} was donated to an earlier step, and is gone. Use the state "
                 "that the step returned, or turn donation off with "
                 "memory=MemoryOptimizationConfig(enable_in_place_operations=False)."

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
+import json
+import operator
 from collections.abc import Sequence
 from typing import Any, cast
 
 import jax
 
 from jaxckpt._common.shardings import spans_processes
-from jaxckpt._common.trees import types_by_path
+from jaxckpt._common.trees import by_path, structure_of, types_by_path
 from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._levers import LEVERS
 from jaxckpt._model.estimate import Estimate
@@ -22,8 +24,9 @@ from jaxckpt._search.nearby import from_nearby
 from jaxckpt._search.plan_files import Identity, PlanFile
 from jaxckpt._search.problem import Problem
 from jaxckpt._search.unchecked import UncheckedSearch
-from jaxckpt._search.variant import Choice, Variant
+from jaxckpt._search.variant import Choice, Stage, Variant
 from jaxckpt._settings import Thresholds
+from jaxckpt._step.feed import Feed
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.program import StepProgram
 from jaxckpt._variants.attention import FusedAttention, TiledAttention
@@ -54,12 +57,13 @@ def plan_step(
 ) -> Decision:
     """`resident_bytes` of the state are on the device already. `searched` are for other batches."""
     settings = program.loss.settings
-    count = settings.microbatches or 1
+    count = program.loss.at_most_rows(settings.microbatches or 1)
+    evaluates = program.loss.evaluates
     problem = Problem(
-        caller="train_step",
+        caller="step.evaluate" if evaluates else "train_step",
         program=program,
         levers=LEVERS,
-        variants=VARIANTS,
+        variants=[kind for kind in VARIANTS if not (evaluates and kind.stage is Stage.FALLBACK)],
         given=(Microbatches(count),) if count > 1 else (),
         may_recompute=settings.thresholds is not None,
         spans_processes=spans_processes(program.loss.state),
@@ -71,7 +75,10 @@ def plan_step(
         return decision
     if settings.memory.max_memory_usage is not None or settings.microbatches is None:
         decision = fit_or_refuse(problem)
-        return _no_more_than_plain(decision) if decision.choice == problem.plain else decision
+        is_final = evaluates or decision.choice != problem.plain
+        return decision if is_final else _no_more_than_plain(decision)
+    if evaluates:
+        return _by_thresholds(problem, None)
     return _no_more_than_plain(_by_thresholds(problem, settings.thresholds))
 
 
@@ -136,9 +143,38 @@ def _as_saved(problem: Problem, program: StepProgram, saved: PlanFile) -> Decisi
     return saved.confirm(in_version(version), program.memory.max_memory_usage)
 
 
+def saved_batch(saved: PlanFile, batch: Any) -> Any:
+    """The shapes that the plan was made for, if `batch` is like them but smaller. Else None."""
+    feed, shapes = Feed.of(batch), []
+    for path, leaf in by_path(feed.batch, "batch").items():
+        dtype, _, sizes = saved.document["made_for"].get(path, "[]").partition("[")
+        shape = tuple(json.loads(f"[{sizes}"))
+        is_alike = dtype == str(leaf.dtype) and len(shape) == leaf.ndim
+        if not is_alike or any(map(operator.gt, leaf.shape, shape)):
+            return None
+        shapes.append(leaf.update(shape=shape))
+    if shapes == jax.tree.leaves(feed.batch):
+        return None
+    return Feed(structure_of(feed.batch).unflatten(shapes), feed.arguments).as_given
+
+
+def within_saved_budget(program: StepProgram, saved: PlanFile) -> StepProgram:
+    """For a program that is searched for beside a saved one, unless the step has its own budget."""
+    if program.memory.max_memory_usage is not None:
+        return program
+    is_lean = bool(saved.choice(LEVERS, VARIANTS).recipe)
+    budget = saved.document["budget_bytes"] or ("min" if is_lean else None)
+    memory = dataclasses.replace(program.memory, max_memory_usage=budget)
+    settings = dataclasses.replace(program.loss.settings, memory=memory)
+    loss = dataclasses.replace(program.loss, settings=settings)
+    return dataclasses.replace(program, memory=memory, loss=loss)
+
+
 def identity(loss: StepLoss) -> Identity:
     """What a saved plan must have been made for, besides the loss's operations."""
-    shapes = types_by_path(loss.state, "state") | types_by_path(loss.batch, "batch")
+    feed = Feed.of(loss.batch)
+    shapes = types_by_path(loss.state, "state") | types_by_path(feed.batch, "batch")
+    shapes |= types_by_path(feed.arguments, "arguments")
     return shapes | {
         "microbatches": str(loss.settings.microbatches or "auto"),
         "the hardware": loss.target.kind,

@@ -2,10 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
@@ -19,24 +21,30 @@ from jaxckpt._common.trees import (
     types_by_path,
 )
 from jaxckpt._config import Config, memory_settings, replace, to_flag, to_settings
-from jaxckpt._errors import ConfigError, JaxckptError
+from jaxckpt._errors import ConfigError, FunctionError, JaxckptError
 from jaxckpt._ir.faults import Faults
 from jaxckpt._plan import Plan
 from jaxckpt._search.plan_files import read_plan
 from jaxckpt._search.tuning import is_real
 from jaxckpt._settings import StepSettings
 from jaxckpt._snapshots.store import GradientCheckpointer
+from jaxckpt._step.evaluation import EvaluationProgram
+from jaxckpt._step.feed import Feed
 from jaxckpt._step.hosting import Hosting
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.makers import Makers, is_function
+from jaxckpt._step.metrics import Metrics
 from jaxckpt._step.placement import Placement, check_mesh
+from jaxckpt._step.precision import check_patterns
 from jaxckpt._step.program import CHECKS, StepProgram
 from jaxckpt._step.replicas import drift
 from jaxckpt._step.start import Start
 from jaxckpt._step.state import TrainState, check_arrays
-from jaxckpt._step.update import GRADIENT, UPDATES, Metrics
+from jaxckpt._step.update import GRADIENT, UPDATES
 from jaxckpt._targets.target import Target, find_target
-from jaxckpt._train.planned import Planned, check_runnable, check_usable
+from jaxckpt._train.losses import in_precision, numbers_for, with_what_it_takes
+from jaxckpt._train.planned import Planned, check_runnable, check_usable, lent
+from jaxckpt._train.planning import saved_batch, within_saved_budget
 from jaxckpt._train.recording import Recorder
 from jaxckpt._update import with_extra_args
 
@@ -66,11 +74,9 @@ class TrainStep:
         target: str | None,
         saved: str | os.PathLike[str] | None,
     ) -> None:
-        if not callable(loss_fn):
-            raise ConfigError(f"loss_fn: {loss_fn!r} is not a function of (params, batch).")
+        self._user_loss = _checked_loss(loss_fn)
         check_mesh(mesh)
         self.config, self._settings, self._mesh = config, StepSettings.of(config), mesh
-        self._user_loss = loss_fn
         self._skeleton: Skeleton | None = None  # Of a model whose leaves are not all arrays.
         self._optimizer = with_extra_args(optimizer, "optimizer")
         self._target_name, self._saved = target, None if saved is None else read_plan(saved)
@@ -78,6 +84,8 @@ class TrainStep:
             find_target(target)
         self._planned: dict[object, Planned] = {}
         self._recent: dict[object, Planned] = {}
+        self._evaluations: dict[object, Planned] = {}
+        self._has_warned = False
         self._home: TrainState | None = None  # Shapes, if `init` planned with a batch.
         self._is_to_be_tuned = config.tune and saved is None
         self._faults = Faults("train_step")
@@ -96,6 +104,7 @@ class TrainStep:
         model_state: Any = None,
         batch: Any = None,
         copy: bool = True,
+        **arguments: Any,
     ) -> TrainState:
         """The first state. Each leaf is made or moved straight to its place.
 
@@ -108,6 +117,8 @@ class TrainStep:
             batch: A batch or its shapes. The step is then planned first, and the plan also decides
                 where each leaf lives. A sharding that a leaf was given is kept.
             copy: Whether the caller's arrays stay valid. Otherwise the state takes them over.
+            **arguments: With `batch`, those that the step will be called with. One that the loss
+                needs, and that is not given here, is taken to be a number.
 
         Returns:
             A `TrainState` of arrays, or of shapes if it was given shapes.
@@ -127,11 +138,21 @@ class TrainStep:
             params = makers.result_of(params, "params")
         if is_function(model_state):
             model_state = makers.result_of(model_state, "model_state")
-        return self._start((params, key, model_state), makers, batch, copy)
+        return self._start((params, key, model_state), makers, batch, copy, arguments)
 
     def _start(
-        self, given: tuple[Any, Any, Any], makers: Makers, batch: Any, copy: bool
+        self,
+        given: tuple[Any, Any, Any],
+        makers: Makers,
+        batch: Any,
+        copy: bool,
+        arguments: dict[str, Any],
     ) -> TrainState:
+        if arguments and batch is None:
+            raise FunctionError(
+                f"step.init: it takes no {next(iter(arguments))!r}. Besides key, model_state and "
+                "copy, it takes a batch to plan for, and only then the loss's own arguments."
+            )
         copy, given = to_flag(copy, "copy"), (self._arrays_of(given[0]), *given[1:])
         start = Start(
             given, makers, self._optimizer, self._settings, self._placement((given, batch))
@@ -148,7 +169,8 @@ class TrainStep:
         if batch is None:
             abstract = start.is_abstract or is_absent
             return start.shapes if abstract else start.made(start.shapes, copy, room=None)
-        program = self._program(start.shapes, batch, start.movable())
+        feed = self._feed(batch, numbers_for(self._user_loss) | arguments)
+        program = self._program(start.shapes, feed, start.movable())
         program = dataclasses.replace(program, hosting=start.pinned())
         planned = Planned.of(program, 0 if copy else _resident(given), self._saved)
         self._home, self._recent = planned.program.stored_state, {}
@@ -171,7 +193,7 @@ class TrainStep:
             >>> step.model(step.init({"name": "linear", "w": jnp.ones(())}))["name"]
             'linear'
         """
-        return self._whole(state.params)
+        return self._whole(lent(state).params)
 
     def _whole(self, params: Any) -> Any:
         return params if self._skeleton is None else self._skeleton.fill(jax.tree.leaves(params))
@@ -186,24 +208,24 @@ class TrainStep:
         self._skeleton = skeleton
         return jax.tree.map(lambda leaf: leaf if is_array(leaf) else None, params)
 
-    @property
-    def _loss_fn(self) -> Callable[..., Any]:
-        def whole_model_loss(params: Any, batch: Any, **given: Any) -> Any:
-            return self._user_loss(self._whole(params), batch, **given)
+    def _as_called(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`loss_fn`, as a function of the state's arrays."""
 
-        fun = self._user_loss if self._skeleton is None else whole_model_loss
+        def whole_model_loss(params: Any, batch: Any, /, **given: Any) -> Any:
+            return loss_fn(self._whole(params), batch, **given)
 
-        def mixed_precision_loss(params: Any, batch: Any, **given: Any) -> Any:
-            return fun(*self._settings.cast((params, batch)), **given)
+        return in_precision(loss_fn if self._skeleton is None else whole_model_loss, self._settings)
 
-        return fun if self._settings.compute_dtype is None else mixed_precision_loss
-
-    def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+    def __call__(
+        self, state: TrainState, batch: Any, **arguments: Any
+    ) -> tuple[TrainState, Metrics]:
         """One update. By default `state` is donated, and so used up.
 
         Args:
             state: From `init`, or from the previous call.
             batch: A pytree of arrays, whose leading axis is the rows.
+            **arguments: For the loss, which gets each whole, by its keyword. Arrays and numbers may
+                change in each step. Any other value, such as a flag, is compiled for.
 
         Returns:
             The next state, and a dict of `"loss"`, `"grad_norm"`, `"skipped"` and the loss's own.
@@ -222,7 +244,7 @@ class TrainStep:
         """
         if self._recorder is not None:
             self._recorder.make_room()
-        state, metrics = self._run(state, batch)
+        state, metrics = self._run(state, self._feed(batch, arguments))
         if CHECKS in metrics:
             jax.device_get(metrics.pop(CHECKS)).throw()
         if self._recorder is not None:
@@ -246,12 +268,7 @@ class TrainStep:
                 if self._plan_for(state, batch) is recent and not recent.is_elsewhere(state):
                     raise
         check_usable(state)
-        if not (target := self._target(self._placement((state, batch)))).present:
-            raise JaxckptError(
-                f"train_step: this step is planned for {target.name}, which is not here, so it "
-                "cannot run. Use step.plan(state, batch) and save that for the job, or leave "
-                "`target` out."
-            )
+        self._check_present(state, batch)
         planned = self._plan_for(state, batch)
         check_runnable(state, batch)
         if self._is_to_be_tuned:  # There was no room for a copy of the state.
@@ -261,12 +278,61 @@ class TrainStep:
         self._recent[kind] = planned
         return (planned.move_and_run if planned.is_elsewhere(state) else planned.run)(state, batch)
 
-    def plan(self, state: TrainState, batch: Any) -> Plan:
+    def evaluate(
+        self,
+        state: TrainState,
+        batch: Any,
+        *,
+        loss_fn: Callable[..., Any] | None = None,
+        **arguments: Any,
+    ) -> Metrics:
+        """The loss and its metrics, within the budget, with no gradient. `state` stays as it is.
+
+        Args:
+            state: From `init`, or from a call of the step.
+            batch: A pytree of arrays, whose leading axis is the rows.
+            loss_fn: Another loss, such as one without dropout. Each function is compiled once.
+            **arguments: For the loss, as in a call of the step.
+
+        Returns:
+            A dict of `"loss"` and the loss's own metrics, combined as the step combines them.
+
+        Raises:
+            BudgetError: No plan fits the budget.
+            ConfigError: The state, the batch or `loss_fn` cannot be used.
+
+        Examples:
+            >>> step = jaxckpt.train_step(lambda w, x: ((w - x) ** 2).mean(), optax.sgd(0.25))
+            >>> float(step.evaluate(step.init(jnp.zeros(())), jnp.array([1.0, 3.0]))["loss"])
+            5.0
+        """
+        loss_fn = self._user_loss if loss_fn is None else _checked_loss(loss_fn)
+        batch = self._feed(batch, arguments)
+        _check_state(state)
+        check_runnable(state, batch)
+        self._check_present(state, batch)
+        bare = state.replace(opt_state=None)
+        program = self._program(bare, batch, evaluated=with_what_it_takes(loss_fn))
+        # A method is a new object each time, and an equal one. A callable may have no hash.
+        key = loss_fn if isinstance(loss_fn, Hashable) else id(loss_fn), _key(program.loss)
+        if key not in self._evaluations:
+            fields = {x.name: getattr(program, x.name) for x in dataclasses.fields(program)}
+            program = EvaluationProgram(**fields, idle_bytes=_resident(state.opt_state))
+            if self._saved is not None:
+                program = within_saved_budget(program, self._saved)
+            self._evaluations[key] = Planned.of(program, _resident((state, batch)), None)
+        metrics = self._evaluations[key].evaluate(bare, batch)
+        if CHECKS in metrics:
+            jax.device_get(metrics.pop(CHECKS)).throw()
+        return metrics
+
+    def plan(self, state: TrainState, batch: Any, **arguments: Any) -> Plan:
         """The plan of the whole step, optimizer included. Arguments may be shapes.
 
         Args:
             state: From `init`, or from the previous call.
             batch: A pytree of arrays, whose leading axis is the rows.
+            **arguments: For the loss, as in a call of the step.
 
         Returns:
             The `Plan` that the step follows for these shapes. Its `fn` is the rewritten loss.
@@ -281,14 +347,15 @@ class TrainStep:
             >>> step.plan(state, batch).overhead
             0.0
         """
-        return self._plan_for(state, batch).plan
+        return self._plan_for(state, self._feed(batch, arguments)).plan
 
-    def compile(self, state: TrainState, batch: Any) -> jax.stages.Compiled:
+    def compile(self, state: TrainState, batch: Any, **arguments: Any) -> jax.stages.Compiled:
         """The program that the step runs. Arguments may be shapes.
 
         Args:
             state: From `init`, or from the previous call.
             batch: A pytree of arrays, whose leading axis is the rows.
+            **arguments: For the loss, as in a call of the step.
 
         Returns:
             The compiled step, to ask for its memory or its text.
@@ -303,7 +370,20 @@ class TrainStep:
             >>> step.compile(state, batch).memory_analysis().temp_size_in_bytes < 1024
             True
         """
-        return self._plan_for(state, batch).compiled
+        return self._plan_for(state, self._feed(batch, arguments)).compiled
+
+    def _feed(self, batch: Any, arguments: dict[str, Any]) -> Any:
+        if self._mesh is None and not arguments:
+            return batch
+        return Placement.of(self._mesh, self._settings.has_replicas, ()).feed(batch, arguments)
+
+    def _check_present(self, state: TrainState, batch: Any) -> None:
+        if not (target := self._target(self._placement((state, batch)))).present:
+            raise JaxckptError(
+                f"train_step: this step is planned for {target.name}, which is not here, so it "
+                "cannot run. Use step.plan(state, batch) and save that for the job, or leave "
+                "`target` out."
+            )
 
     def _placement(self, arguments: Any) -> Placement:
         return Placement.of(self._mesh, self._settings.has_replicas, arguments)
@@ -313,19 +393,13 @@ class TrainStep:
         return find_target(self._target_name, placement.mesh, overlapped=overlapped)
 
     def _plan_for(self, state: TrainState, batch: Any) -> Planned:
-        if not isinstance(state, TrainState):
-            library = "flax " if type(state).__module__.startswith("flax") else ""
-            raise ConfigError(
-                f"train_step: the state is a {library}{type(state).__name__}. Make it with "
-                "step.init, or keep your own state and step, and use jaxckpt.plan on the loss."
-            )
+        _check_state(state)
         # Whichever way it lies now, a state like that of `init` goes where `init` planned it.
         is_home = self._home is not None and _types(state) == _types(self._home)
         program = self._program(self._home if self._home and is_home else state, batch)
         if (key := _key(program.loss)) not in self._planned:
             try:
-                resident, others = _resident((state, batch)), self._planned.values()
-                self._planned[key] = Planned.of(program, resident, self._saved, others)
+                self._planned[key] = self._plan_anew(program, state, batch)
             except (AttributeError, TypeError, ValueError):
                 self._check_optimizer_state(program.loss.state)
                 raise
@@ -334,6 +408,14 @@ class TrainStep:
             if (faster := self._planned[key].tuned(state, batch)) is not None:
                 self._planned[key], self._is_to_be_tuned = faster, False
         return self._planned[key]
+
+    def _plan_anew(self, program: StepProgram, state: TrainState, batch: Any) -> Planned:
+        saved = self._saved
+        if saved is not None and (full := saved_batch(saved, program.loss.batch)) is not None:
+            # A smaller batch starts from the saved plan, which also says where the state lies.
+            home = self._plan_for(state, full).program.stored_state
+            program, saved = within_saved_budget(self._program(home, batch), saved), None
+        return Planned.of(program, _resident((state, batch)), saved, self._planned.values())
 
     def _check_optimizer_state(self, state: TrainState) -> None:
         params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state.params)
@@ -346,14 +428,23 @@ class TrainStep:
             )
 
     def _program(
-        self, state: TrainState, batch: Any, movable: frozenset[int] = frozenset()
+        self,
+        state: TrainState,
+        batch: Any,
+        movable: frozenset[int] = frozenset(),
+        evaluated: Callable[..., Any] | None = None,
     ) -> StepProgram:
-        check_arrays(batch, "batch", "Leave it out of the batch, or close over it in the loss.")
+        """For training, or for evaluating with the loss `evaluated`."""
+        advice = "Leave it out of the batch, and give it to the step by keyword."
+        check_arrays(Feed.of(batch).batch, "batch", advice)
+        if evaluated is None:
+            check_patterns(self._settings.kept_precise, state, Feed.of(batch).batch)
+            self._warn_if_complex(state)
         placement = self._placement((state, batch))
         target = self._target(placement)
         placement = dataclasses.replace(placement, mesh=target.mesh_like(placement.mesh))
         loss = StepLoss(
-            function=self._loss_fn,
+            function=self._as_called(evaluated or self._user_loss),
             settings=self._settings,
             target=target,
             placement=placement,
@@ -362,6 +453,7 @@ class TrainStep:
             optimizer=self._optimizer,
             faults=self._faults,
             movable=movable,
+            evaluates=evaluated is not None,
         )
         return StepProgram(
             target=target,
@@ -369,6 +461,32 @@ class TrainStep:
             devices=partitioned_devices(placement.mesh) // placement.devices,
             loss=loss,
             hosting=Hosting.as_in(state),
+        )
+
+    def _warn_if_complex(self, state: TrainState) -> None:
+        is_complex = any(map(jnp.iscomplexobj, jax.tree.leaves(state.params)))
+        if is_complex and self.config.conjugate is None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "train_step: some parameters are complex, and JAX's gradient for those must be "
+                "conjugated if the step is to descend. Give conjugate=True, or conjugate=False if "
+                "your optimizer does that itself.",
+                stacklevel=6,
+            )
+
+
+def _checked_loss(loss_fn: Any) -> Callable[..., Any]:
+    if not callable(loss_fn):
+        raise ConfigError(f"loss_fn: {loss_fn!r} is not a function of (params, batch).")
+    return loss_fn
+
+
+def _check_state(state: Any) -> None:
+    if not isinstance(state, TrainState):
+        library = "flax " if type(state).__module__.startswith("flax") else ""
+        raise ConfigError(
+            f"train_step: the state is a {library}{type(state).__name__}. Make it with "
+            "step.init, or keep your own state and step, and use jaxckpt.plan on the loss."
         )
 
 

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
-import jax
-
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._search.lever import Remark
 from jaxckpt._search.variant import Variant
@@ -31,7 +29,7 @@ class Microbatches(Variant[StepProgram]):
         batch = program.loss.batch
         rows = BatchRows(batch)
         rows.check_all_equal()
-        rows_per_device = rows.count // max(map(row_shards, jax.tree.leaves(batch)))
+        rows_per_device = rows.count // max(row_shards(batch))
         return map(cls, _counts_to_weigh(rows_per_device))
 
     def estimate(self, program: StepProgram) -> Estimate:
@@ -41,7 +39,7 @@ class Microbatches(Variant[StepProgram]):
         return Estimate(kept=accumulator, peak=accumulator, seconds=seconds)
 
     def build(self, program: StepProgram) -> StepProgram:
-        return dataclasses.replace(program, microbatches=self.count)
+        return dataclasses.replace(program, microbatches=program.loss.at_most_rows(self.count))
 
     def remarks(self) -> Iterator[Remark]:
         yield "split", f"{self.count} microbatches; below are the values of one"

@@ -94,6 +94,8 @@ def _dimensions(program: StepProgram) -> dict[int, int]:
     shapes = {x.shape for x in jax.tree.leaves(state.params) if device_bytes(x) >= least_bytes}
     tile, found = program.target.hardware.tile, {}
     for at, leaf in enumerate(jax.tree.leaves(state)):
+        if at in program.loss.frozen.overwritten:  # The parameters come first in a state.
+            continue
         if leaf.shape in shapes or device_bytes(leaf) >= least_bytes:
             found[at] = _best_dimension(leaf, devices, tile)
     return {at: dim for at, dim in found.items() if dim is not None}

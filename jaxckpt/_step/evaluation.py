@@ -1,0 +1,59 @@
+"""The program of `step.evaluate`: the step's loss and metrics, with no gradient and no update."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec as P
+
+from jaxckpt._search.lever import Recipe
+from jaxckpt._step.hosting import reading_from_host
+from jaxckpt._step.metrics import Metrics
+from jaxckpt._step.placement import DATA
+from jaxckpt._step.program import StepProgram
+from jaxckpt._step.state import TrainState
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class EvaluationProgram(StepProgram):
+    """Its state has no optimizer state, and its loss no trained leaves."""
+
+    idle_bytes: int  # Of the optimizer's state, which waits on the device meanwhile.
+
+    @property
+    def donates(self) -> bool:
+        return False
+
+    @property
+    def held_bytes(self) -> int:
+        return self.idle_bytes
+
+    @property
+    def copies_of_state(self) -> int:
+        return 1
+
+    @property
+    def _adds_in_place(self) -> bool:
+        return False
+
+    def trace(self, recipe: Recipe) -> jax.stages.Traced:
+        loss, placement = self.loss, self.loss.placement
+        loss.trace_for(self.split)
+
+        def on_device(state: TrainState, batch: Any) -> tuple[Metrics, Metrics]:
+            run = self._gathering_ahead(functools.partial(self._gradient, recipe))
+            _, reported, checks = run(state, batch)
+            return {"loss": reported.value} | reported.metrics, checks
+
+        def streaming(fun: Callable[..., Any]) -> Callable[..., Any]:
+            return reading_from_host(fun, self.stored_state, placement.data_parallel)
+
+        def evaluate(state: TrainState, batch: Any) -> Metrics:
+            specs = P(DATA) if placement.replicas else (P(), P(DATA))
+            metrics, checks = loss.on_each_device(on_device, specs, streaming)(state, batch)
+            return metrics | checks
+
+        # A weight that this loss does not read still fills the device.
+        return jax.jit(evaluate, keep_unused=True).trace(self.stored_state, loss.batch)

@@ -1,0 +1,90 @@
+"""What a step is given besides its state: the batch, with any arguments and padding."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from numbers import Number
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt._common.trees import by_path, is_array
+from jaxckpt._errors import ConfigError
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """An argument that is not traced. Each value has a program of its own."""
+
+    value: Hashable
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Feed:
+    """Where there is only a batch, a step's program takes that bare."""
+
+    batch: Any
+    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # On this many devices, the last ones, the last row is only there to make the shapes equal.
+    padding: int = dataclasses.field(default=0, metadata={"static": True})
+
+    @classmethod
+    def of(cls, given: Any) -> "Feed":
+        return given if isinstance(given, Feed) else cls(given)
+
+    @property
+    def as_given(self) -> Any:
+        """The inverse of `of`."""
+        return self if self.arguments or self.padding else self.batch
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The arguments, as the loss gets them."""
+        return jax.tree.map(
+            lambda x: x.value if isinstance(x, _Static) else x,
+            self.arguments,
+            is_leaf=lambda x: isinstance(x, _Static),
+        )
+
+    def with_batch(self, batch: Any) -> Any:
+        return dataclasses.replace(self, batch=batch).as_given
+
+
+def as_arguments(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Arrays and numbers are traced. A flag is not, since a loss branches on it in Python."""
+
+    def is_traced(leaf: Any) -> bool:
+        return is_array(leaf) or (isinstance(leaf, Number) and not isinstance(leaf, bool))
+
+    for name, value in keywords.items():
+        if name in ("key", "model_state"):
+            raise ConfigError(
+                f"train_step: the loss gets `{name}` from the state. Give it to step.init, or "
+                "choose another name for this argument."
+            )
+        for path, leaf in by_path(value, name).items():
+            if not (is_traced(leaf) or isinstance(leaf, Hashable)):
+                raise ConfigError(
+                    f"train_step: {path} is a {type(leaf).__name__}, which can be neither traced "
+                    "nor hashed. Give an array, or close over it in the loss."
+                )
+    return jax.tree.map(lambda x: x if is_traced(x) else _Static(x), dict(keywords))
+
+
+def padded(batch: Any, rows: int, devices: int) -> tuple[Any, int]:
+    """`batch` with a multiple of `devices` rows, and how many were added. The rows keep their
+    order, and each device that is one short ends with a copy of the first."""
+    each, full = divmod(rows, devices)
+    order = np.insert(np.arange(rows), full + each * np.arange(full + 1, devices + 1), 0)
+
+    def pad(leaf: Any) -> Any:
+        if not getattr(leaf, "shape", ()):
+            return leaf
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf.update(shape=(len(order), *leaf.shape[1:]))
+        return leaf[order] if isinstance(leaf, np.ndarray) else jnp.take(leaf, order, axis=0)
+
+    return jax.tree.map(pad, batch), devices - full

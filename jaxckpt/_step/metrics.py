@@ -1,0 +1,145 @@
+"""Combining the loss's metrics over microbatches and devices, each by its own rule."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt._common.dtypes import in_sum_dtype
+from jaxckpt._common.trees import by_path, difference
+from jaxckpt._errors import ConfigError, FunctionError, did_you_mean
+from jaxckpt._step.microbatches import Split
+from jaxckpt._step.placement import DATA
+
+Metrics = dict[str, Any]
+
+
+def _extreme(dtype: Any, sign: int) -> Any:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).max if sign > 0 else jnp.iinfo(dtype).min
+    return sign > 0 if dtype == jnp.bool_ else sign * jnp.inf
+
+
+class _Fold(NamedTuple):
+    start: Callable[[Any], Any]  # For a dtype: the value that changes nothing.
+    merge: Callable[[Any, Any], Any]
+    along_axis: Callable[..., Any]
+
+
+_FOLDS = {
+    "sum": _Fold(lambda dtype: 0, jnp.add, jnp.sum),
+    "max": _Fold(lambda dtype: _extreme(dtype, -1), jnp.maximum, jnp.max),
+    "min": _Fold(lambda dtype: _extreme(dtype, 1), jnp.minimum, jnp.min),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class MetricRules:
+    by_name: Mapping[str, str]  # A metric that is not named is a mean.
+
+    def typed(self, metrics: Mapping[str, Any]) -> Metrics:
+        """Each in the dtype in which it is combined. A count stays an exact integer."""
+
+        def leaf(rule: str, value: Any) -> jax.Array:
+            value = jnp.asarray(value, jnp.result_type(value))
+            if rule == "mean" or (rule == "sum" and jnp.issubdtype(value.dtype, jnp.inexact)):
+                return in_sum_dtype(value)
+            return value[None].sum(0) if rule == "sum" else value  # That widens a narrow integer.
+
+        return self._each(leaf, metrics)
+
+    def means(self, metrics: Metrics) -> Metrics:
+        return self._with_rule(metrics, "mean")
+
+    def rows(self, metrics: Metrics) -> Metrics:
+        return self._with_rule(metrics, "concatenate")
+
+    def start(self, shapes: Metrics) -> Metrics:
+        """The sums, maxima and minima of nothing."""
+        return self._each(
+            lambda rule, x: jnp.full(x.shape, _FOLDS[rule].start(x.dtype), x.dtype),
+            self._with_rule(shapes, *_FOLDS),
+        )
+
+    def merged(self, totals: Metrics, metrics: Metrics, weight: Any, counts: Any) -> Metrics:
+        """A microbatch of weight 0 may report NaN for its lack of rows, and that is left out."""
+
+        def leaf(rule: str, total: jax.Array, value: jax.Array) -> jax.Array:
+            is_real = counts & ~((weight == 0) & jnp.isnan(value))
+            return jnp.where(is_real, _FOLDS[rule].merge(total, value), total)
+
+        return self._each(leaf, totals, metrics)
+
+    def over_devices(self, totals: Metrics) -> Metrics:
+        return self._each(
+            lambda rule, x: _FOLDS[rule].along_axis(jax.lax.all_gather(x, DATA), 0), totals
+        )
+
+    def check_named(self, metrics: Metrics) -> None:
+        for name in self.by_name.keys() - metrics.keys():
+            hint = did_you_mean(name, metrics) or " Return it in Loss.metrics, or leave it out."
+            raise ConfigError(f"combine_metrics: the loss reports no metric {name!r}.{hint}")
+
+    def check_shapes(self, by_rows: Mapping[int, Metrics]) -> None:
+        """`by_rows` has the metrics' shapes for microbatches of each size."""
+
+        def for_one_row(rows: int, metrics: Metrics) -> Metrics:
+            for path, x in by_path(self.rows(metrics), "metrics").items():
+                if not x.shape or x.shape[0] % rows:
+                    raise FunctionError(
+                        f"train_step: {path} is to be concatenated, but has shape {x.shape} for "
+                        f"{rows} rows. Give it a leading axis of rows."
+                    )
+            return metrics | jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct((x.shape[0] // rows, *x.shape[1:]), x.dtype),
+                self.rows(metrics),
+            )
+
+        first, *others = (for_one_row(*each) for each in by_rows.items())
+        for other in others:
+            if problem := difference(other, "metrics", first, "metrics"):
+                raise FunctionError(
+                    f"train_step: on microbatches of two sizes, {problem}. Reduce each metric over "
+                    'its rows, or give it the rule "concatenate" in combine_metrics.'
+                )
+
+    def _with_rule(self, metrics: Metrics, *rules: str) -> Metrics:
+        return {name: x for name, x in metrics.items() if self.by_name.get(name, "mean") in rules}
+
+    def _each(self, leaf: Callable[..., Any], first: Mapping[str, Any], *rest: Metrics) -> Metrics:
+        """`leaf(rule, ...)` for each leaf of each metric in `first`."""
+
+        def metric(name: str) -> Any:
+            rule, trees = self.by_name.get(name, "mean"), (each[name] for each in (first, *rest))
+            return jax.tree.map(lambda *leaves: leaf(rule, *leaves), *trees)
+
+        return {name: metric(name) for name in first}
+
+
+def joined_rows(runs: list[Metrics], split: Split) -> Metrics:
+    """In the batch's order. Each of `runs` has a leading axis of microbatches."""
+
+    def join(*stacks: jax.Array) -> jax.Array:
+        stacks = tuple(
+            jax.reshard(x, jax.P()) if any(jax.typeof(x).sharding.spec) else x for x in stacks
+        )
+        rest = stacks[0].shape[2:]
+        by_block = (x.reshape(len(x), split.blocks, -1, *rest).swapaxes(0, 1) for x in stacks)
+        parts = [x.reshape(split.blocks, -1, *rest) for x in by_block]
+        return jnp.concatenate(parts, 1).reshape(-1, *rest)
+
+    return jax.tree.map(join, *runs)
+
+
+def rows_of_all_devices(rows: Metrics, split: Split) -> Metrics:
+    """Without the padding."""
+
+    def gather(own: jax.Array) -> jax.Array:
+        every = jax.lax.all_gather(own, DATA)
+        full, per_row = len(every) - split.padding, len(own) // (split.rows * split.blocks)
+        parts = every[:full], every[full:, : len(own) - per_row]
+        return jnp.concatenate([jax.lax.collapse(part, 0, 2) for part in parts])
+
+    return jax.tree.map(gather, rows)

@@ -1,0 +1,52 @@
+"""What mixed precision casts, and what it leaves exact."""
+
+import fnmatch
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt._errors import ConfigError, did_you_mean
+from jaxckpt._step.state import TrainState
+
+# Flax's collection for the scales and histories of float8. Their "gradient" is their next value.
+_OVERWRITTEN = "_overwrite_with_gradient"
+
+
+def _text(path: Any, root: str) -> str:
+    return f"{root}/{jax.tree_util.keystr(path, simple=True, separator='/')}".removesuffix("/")
+
+
+def _matches(path: str, pattern: str) -> bool:
+    """A pattern for a subtree covers all its leaves."""
+    return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}/*")
+
+
+def cast(tree: Any, roots: Sequence[str], dtype: str, kept: Sequence[str]) -> Any:
+    """`tree` with its floats in `dtype`, but for those whose path matches one of `kept`."""
+
+    def leaf(path: Any, x: Any) -> Any:
+        texts = [_text(path, root) for root in roots]
+        stays = _OVERWRITTEN in texts[0] or any(_matches(t, p) for t in texts for p in kept)
+        is_float = jnp.issubdtype(jnp.result_type(x), jnp.floating)
+        return jnp.asarray(x, dtype) if is_float and not stays else x
+
+    return jax.tree.map_with_path(leaf, tree)
+
+
+def check_patterns(patterns: Sequence[str], state: TrainState, batch: Any) -> None:
+    """An NNX model's frozen weights lie in `model_state`, and go by either name."""
+    trees = [("params", state.params), ("batch", batch)]
+    trees += [("params", state.model_state), ("model_state", state.model_state)]
+    paths = [_text(at, root) for root, tree in trees for at, _ in jax.tree.leaves_with_path(tree)]
+    for pattern in patterns:
+        if not any(_matches(path, pattern) for path in paths):
+            hint = did_you_mean(pattern, paths) or f" A path looks like {paths[0]!r}."
+            raise ConfigError(f"keep_precision: {pattern!r} matches no array.{hint}")
+
+
+def overwritten(params: Any) -> frozenset[int]:
+    """The positions of the leaves in flax's collection for float8."""
+    paths = (_text(path, "") for path, _ in jax.tree.leaves_with_path(params))
+    return frozenset(at for at, path in enumerate(paths) if _OVERWRITTEN in path)

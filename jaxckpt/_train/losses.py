@@ -1,0 +1,61 @@
+"""The user's loss as a step calls it: what it takes, and in which precision."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxckpt._settings import StepSettings
+from jaxckpt._step.precision import cast
+
+_FROM_STATE = ("key", "model_state")
+
+
+def as_computed(tree: Any, settings: StepSettings, *roots: str) -> Any:
+    """`tree` as the loss is to see it. Patterns know it by any of `roots`."""
+    dtype = settings.compute_dtype
+    return tree if dtype is None else cast(tree, roots, dtype, settings.kept_precise)
+
+
+def in_precision(loss_fn: Callable[..., Any], settings: StepSettings) -> Callable[..., Any]:
+    def mixed_precision_loss(params: Any, batch: Any, /, **given: Any) -> Any:
+        params = as_computed(params, settings, "params")
+        return loss_fn(params, as_computed(batch, settings, "batch"), **given)
+
+    return loss_fn if settings.compute_dtype is None else mixed_precision_loss
+
+
+def with_what_it_takes(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A loss for evaluation may do without the key, or the model state."""
+    found = _keywords(loss_fn)
+    if any(each.kind is each.VAR_KEYWORD for each in found):
+        return loss_fn
+    unwanted = set(_FROM_STATE) - {each.name for each in found}
+
+    @functools.wraps(loss_fn, updated=())
+    def evaluated(params: Any, batch: Any, /, **given: Any) -> Any:
+        return loss_fn(params, batch, **{k: v for k, v in given.items() if k not in unwanted})
+
+    return evaluated
+
+
+def numbers_for(loss_fn: Callable[..., Any]) -> dict[str, Any]:
+    """For each argument that the loss needs, the type of a Python float. It stands in for that
+    argument where the step is planned before its first call."""
+    needed = (
+        each.name
+        for each in _keywords(loss_fn)
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    )
+    return {name: jax.eval_shape(lambda: 0.0) for name in needed if name not in _FROM_STATE}
+
+
+def _keywords(loss_fn: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Its parameters besides the first two."""
+    try:
+        signature = inspect.signature(functools.partial(loss_fn, None, None), follow_wrapped=False)
+    except ValueError:  # It has no signature, or too few parameters, which tracing reports.
+        return []
+    return list(signature.parameters.values())
