@@ -86,6 +86,11 @@ def _float_dtype(value: Any, field: str) -> str:
 def _path(value: object, field: str) -> str:
     if not isinstance(value, str | os.PathLike):
         raise ConfigError(f"{field}: {value!r} is not a path.")
+    if not os.fspath(value).strip():
+        raise ConfigError(
+            f"{field}: {value!r} is blank, perhaps from a variable that is not set. "
+            "Name a directory or a bucket, or leave it out to keep snapshots in host memory."
+        )
     return os.fspath(value)
 
 
