@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 from jaxckpt import SnapshotError
+from jaxckpt._snapshots.disk import Disk
 from jaxckpt._snapshots.store import GradientCheckpointer
+from tests.stand_in import new_bucket
 from tests.test_snapshots import f32, save
 
 ROOT = Path(__file__).parent.parent
@@ -94,11 +96,12 @@ def test_version_1_keeps_opening(tmp_path):
     assert (store.latest().created_at, store.latest().nonfinite) == (1000, ["half"])
 
 
-@pytest.mark.parametrize("room", range(4))  # The part, the manifest, their folder, its parent.
+# The marker and the directory, then the part, the manifest, their folder and the directory again.
+@pytest.mark.parametrize("room", range(6))
 def test_a_full_disk_loses_nothing(folder, monkeypatch, room):
     store = GradientCheckpointer({"max_checkpoints": 3, "clip_norm": 1}, folder)
     store.accumulate(f32(3, 4))
-    before, calls = sorted(os.listdir(folder)), []
+    before, calls = sorted(folder.glob("jaxckpt-*")), []
 
     def fsync(descriptor):
         calls.append(descriptor)
@@ -108,24 +111,25 @@ def test_a_full_disk_loses_nothing(folder, monkeypatch, room):
     with monkeypatch.context() as patch, pytest.raises(SnapshotError, match="No space left"):
         patch.setattr(os, "fsync", fsync)
         store.flush()
-    assert sorted(os.listdir(folder)) == before
+    assert sorted(folder.glob("jaxckpt-*")) == before
     assert store.flush().raw_norm == 5
     np.testing.assert_allclose(store.replay(3), [0.6, 0.8])
 
 
 def test_a_snapshot_that_cannot_be_taken_back_is_not_also_pending(folder, monkeypatch):
     store = GradientCheckpointer(None, folder)
+    marker = folder / ".jaxckpt-00000003.tmp"
 
     def failing_once_published(call):
         def fail(*args):
-            if (folder / "jaxckpt-00000003").exists():
+            if (folder / "jaxckpt-00000003").exists() and not marker.exists():
                 raise OSError(errno.EROFS, os.strerror(errno.EROFS))
             return call(*args)
 
         return fail
 
     monkeypatch.setattr(os, "fsync", failing_once_published(os.fsync))
-    monkeypatch.setattr(Path, "rename", failing_once_published(Path.rename))
+    monkeypatch.setattr(Disk, "create", failing_once_published(Disk.create))
     assert store.replay(save(store, f32(1)).id) == 1
     assert store.pending == []
 
@@ -139,6 +143,31 @@ def test_a_flush_makes_no_second_copy(tmp_path):
     assert grads.nbytes < peak < 1.6 * grads.nbytes
 
 
+def test_a_mount_that_cannot_rename_holds_snapshots(folder, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))  # As Cloud Storage FUSE does.
+
+    monkeypatch.setattr(os, "rename", refuse)
+    monkeypatch.setattr(os, "replace", refuse)
+    with GradientCheckpointer({"max_checkpoints": 1}, folder) as store:
+        assert store.replay(save(store, f32(7)).id) == 7
+    assert [path.name for path in folder.glob("*jaxckpt-*")] == ["jaxckpt-00000003"]
+
+
+def test_a_hidden_folder_that_an_earlier_release_left_is_cleared(folder):
+    shutil.copytree(folder / "jaxckpt-00000002", folder / ".jaxckpt-00000003.tmp")
+    store = GradientCheckpointer(None, folder)
+    assert (save(store, f32(7)).id, store.replay(3)) == (3, 7)
+    assert not list(folder.glob(".*.tmp"))
+
+
+def test_evicting_a_link_leaves_what_it_names(folder, tmp_path):
+    (link := folder / "jaxckpt-00000000").rename(tmp_path / "kept")
+    link.symlink_to(tmp_path / "kept")
+    save(GradientCheckpointer({"max_checkpoints": 3}, folder), f32(7))
+    assert not link.exists() and (tmp_path / "kept" / "manifest.json").exists()
+
+
 # It stops before each change to the directory, which is then just what a kill would leave.
 STOPPING_WRITER = """
 import sys, numpy as np
@@ -146,7 +175,7 @@ from jaxckpt._snapshots.store import GradientCheckpointer
 import os, signal
 def stop(event, args):
     creates = event == "open" and args[1] == "x"
-    if creates or event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir"):
+    if creates or event in ("os.mkdir", "os.remove", "os.rmdir"):
         print(returned, flush=True)
         os.kill(os.getpid(), signal.SIGSTOP)
 store, returned = GradientCheckpointer({"max_checkpoints": 3}, sys.argv[1]), 2
@@ -167,7 +196,7 @@ def test_a_kill_at_any_moment_loses_nothing_and_shows_no_half(folder):
                 returned, ids = int(line), [each.id for each in reader.checkpoints]
                 assert returned in ids and len(ids) >= 3 and not reader.stats().damaged
                 assert all((reader.replay(id)["w"] == id).all() for id in ids)
-                if returned == 4 and any(folder.glob(".*.tmp/*.safetensors")):
+                if returned == 4 and any(folder.glob("jaxckpt-00000005/*.safetensors")):
                     break
                 writer.send_signal(signal.SIGCONT)
             with pytest.raises(SnapshotError, match="Another writer"):
@@ -191,6 +220,7 @@ jax.distributed.initialize(
 from jaxckpt import Config, SnapshotError
 from jaxckpt._snapshots.store import GradientCheckpointer
 from jaxckpt._train.recording import Recorder
+import tests.stand_in
 
 def spread(x, *spec):
     sharding = NamedSharding(Mesh(jax.devices(), "data"), P(*spec))
@@ -226,17 +256,19 @@ for step in range(1, 5):
 
 
 @pytest.mark.slow
-def test_two_processes_write_one_snapshot_and_finish_at_exit(tmp_path):
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_two_processes_write_one_snapshot_and_finish_at_exit(tmp_path, monkeypatch, in_bucket):
+    root = new_bucket(tmp_path, monkeypatch) if in_bucket else tmp_path
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    with python(PEER, tmp_path, port, 0) as first, python(PEER, tmp_path, port, 1) as second:
+    with python(PEER, root, port, 0) as first, python(PEER, root, port, 1) as second:
         try:
             assert (first.wait(120), second.wait(120)) == (0, 0)
         finally:
             first.kill(), second.kill()
-    flushed = GradientCheckpointer(None, tmp_path / "flushed")
+    flushed = GradientCheckpointer(None, f"{root}/flushed")
     assert [(each.id, each.stored_bytes) for each in flushed.checkpoints] == [(0, 9 * 4)]
-    recorded = GradientCheckpointer(None, tmp_path / "recorded")
+    recorded = GradientCheckpointer(None, f"{root}/recorded")
     assert [each.step for each in recorded.checkpoints] == [2, 3, 4]
     np.testing.assert_equal(recorded.replay(2), {"w": [[1, 0], [0, 1], [2, 0], [0, 1]], "b": [3]})

@@ -10,6 +10,7 @@ from jaxckpt import SnapshotError
 from jaxckpt._cli.main import main
 from jaxckpt._snapshots.shelves import DirectoryShelf
 from jaxckpt._snapshots.store import GradientCheckpointer
+from tests.stand_in import new_bucket
 from tests.test_snapshots import f32, save
 
 
@@ -57,9 +58,10 @@ class Race:
         return watched
 
 
-@pytest.fixture
-def race(tmp_path, monkeypatch):
-    return Race(tmp_path, monkeypatch)
+@pytest.fixture(params=["disk", "bucket"])
+def race(request, tmp_path, monkeypatch):
+    folder = tmp_path if request.param == "disk" else new_bucket(tmp_path, monkeypatch)
+    return Race(folder, monkeypatch)
 
 
 def test_stats_count_what_is_kept_and_call_nothing_damaged(race):
@@ -111,6 +113,7 @@ def test_a_reader_that_is_always_overtaken_still_returns(race):
     assert race.outcome(race.reader.stats, lambda look: True).damaged == []
 
 
+@pytest.mark.parametrize("race", ["disk"], indirect=True)
 def test_real_damage_is_reported_beside_a_writer(race):
     race.writer = GradientCheckpointer({"max_checkpoints": 99}, race.folder)
     (race.folder / "jaxckpt-00000000" / "manifest.json").write_text("{")

@@ -125,8 +125,6 @@ def test_bad_calls_name_their_cause():
     store.accumulate(f32(1), 0)
     with pytest.raises(SnapshotError, match="weight is 0"):
         store.flush()
-    with pytest.raises(ConfigError, match="URL"):
-        GradientCheckpointer(directory="gs://bucket/grads")
 
 
 def test_a_leaf_that_is_not_finite_is_named_and_spoils_no_other(make):

@@ -4,7 +4,6 @@ import dataclasses
 import datetime
 import json
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,10 +15,11 @@ from jaxckpt._errors import SnapshotError
 from jaxckpt._report.text import printable
 from jaxckpt._snapshots.archive import Archive
 from jaxckpt._snapshots.manifest import GradientCheckpoint, describe, json_number
+from jaxckpt._snapshots.shelves import DirectoryShelf
 
 
 def run(action: str, directory: str, ids: Sequence[int], as_json: bool) -> None:
-    if not os.path.isdir(os.path.expanduser(directory)):
+    if not directory.strip() or not DirectoryShelf(directory).exists():
         raise SnapshotError(f"{directory!r} is not a directory. Give the one that a run wrote to.")
     archive = Archive(CheckpointerConfig(), directory)
     if action == "list":

@@ -1,19 +1,18 @@
 """Where snapshots are kept: in memory, or in a directory. Each appears whole or not at all."""
 
 import contextlib
-import gc
 import os
 import re
-import shutil
-from pathlib import Path
-
-import filelock
+from collections.abc import Iterator
+from pathlib import PurePath
 
 from jaxckpt._errors import ConfigError, SnapshotError
+from jaxckpt._snapshots.bucket import Bucket
+from jaxckpt._snapshots.disk import Disk
 
 MANIFEST = "manifest.json"
-_SNAPSHOT = re.compile(r"jaxckpt-([0-9]{8}|[1-9][0-9]{8,})")
-_UNFINISHED = re.compile(rf"\.{_SNAPSHOT.pattern}\.tmp")
+_FOLDER = re.compile(r"jaxckpt-([0-9]{8}|[1-9][0-9]{8,})")
+_MARKER = re.compile(rf"\.{_FOLDER.pattern}\.tmp")
 
 
 class MemoryShelf:
@@ -57,115 +56,125 @@ class MemoryShelf:
 
 
 class DirectoryShelf:
+    """A folder for each snapshot, on a disk or in a bucket.
+
+    A bucket cannot rename a folder, so a snapshot is written under its final name. A marker, which
+    is an empty file beside the folder, hides it for as long as it is being written or removed.
+    """
+
     def __init__(self, directory: object) -> None:
-        if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
-            raise ConfigError(f"directory: {directory!r} is not a path. Give None for memory.")
-        if re.match(r"[a-z][a-z0-9]+://", os.fspath(directory), re.I):
-            raise ConfigError(f"directory: {directory!r} is a URL. Give a mounted directory.")
-        self._root = Path(os.path.abspath(os.path.expanduser(directory)))
-        self.name = repr(str(self._root))
-        self._lock_path = self._root / ".jaxckpt.lock"
-        self._lock: filelock.BaseFileLock | None = None
-        self._locked_file: os.stat_result | None = None
+        self._files = _files_at(directory)
+        self.name = self._files.name
+
+    def exists(self) -> bool:
+        with self._listing():
+            return self._files.exists()
 
     def ids(self) -> list[int]:
-        try:
-            matches = map(_SNAPSHOT.fullmatch, os.listdir(self._root))
-        except FileNotFoundError:
-            return []
-        except OSError as error:
-            raise SnapshotError(
-                f"Cannot list {self.name}: {error.strerror}. Give a directory that can be read."
-            ) from error
-        return sorted(int(match[1]) for match in matches if match)
+        with self._listing():
+            names = self._files.names()
+        return sorted(_ids(_FOLDER, names) - _ids(_MARKER, names))
 
     def read(self, id: int, file: str) -> bytes:
-        return (self._final(id) / Path(file).name).read_bytes()
+        return self._files.read(f"{_folder(id)}/{PurePath(file).name}")
 
     def locked(self) -> bool:
-        """Whether this is the one writer. A lock on a file that was deleted keeps no one out."""
-        if self._locked_file is None:
-            return False
-        try:
-            return os.path.samestat(self._locked_file, self._lock_path.stat())
-        except OSError:
-            return False
+        return self._files.locked()
 
     def lock(self) -> None:
-        """Become the one writer. The system lets go of the lock when its process dies."""
-        if self.locked():
-            return
-        self.unlock()
-        made = [path for path in (self._root, *self._root.parents) if not path.exists()]
-        self._root.mkdir(parents=True, exist_ok=True)
-        for path in made:
-            _sync_directory(path.parent)
-        # It is kept before it is taken, so that after Ctrl-C the next call can let go of it.
-        lock = self._lock = filelock.FileLock(self._lock_path, thread_local=False)
-        try:
-            try:
-                lock.acquire(timeout=0)
-            except filelock.Timeout:
-                gc.collect()  # A writer that a notebook has dropped may wait in a cycle.
-                lock.acquire(timeout=0.5)
-        except filelock.Timeout:
-            raise SnapshotError(
-                f"Another writer is using {self.name}. Close it, or use another directory."
-            ) from None
-        self._locked_file = self._lock_path.stat()
+        self._files.lock()
 
     def unlock(self) -> None:
-        self._locked_file = None
-        if self._lock is not None:
-            self._lock.release()
-            self._lock = None
+        self._files.unlock()
 
     def begin(self, id: int) -> None:
-        for name in filter(_UNFINISHED.fullmatch, os.listdir(self._root)):
-            shutil.rmtree(self._root / name, ignore_errors=True)  # A killed writer left it.
-        self._hidden(id).mkdir()
+        for unfinished in _ids(_MARKER, self._files.names()):  # A killed writer left them.
+            try:
+                self._erase(unfinished)
+            except OSError:
+                if unfinished == id:  # No other is in the way.
+                    raise
+        self._hide(id)
+        self._files.make_folder(_folder(id))
 
     def write(self, id: int, file: str, data: bytes) -> None:
-        with open(self._hidden(id) / file, "xb") as stream:
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
+        self._files.create(f"{_folder(id)}/{file}", data)
 
     def publish(self, id: int) -> None:
-        if not self.locked():  # The hidden folder may now be another writer's.
-            raise FileNotFoundError("the directory or its lock file was deleted during the write")
-        _sync_directory(self._hidden(id))
-        self._hidden(id).rename(self._final(id))
+        if not self.locked():  # The folder may now be another writer's.
+            raise FileNotFoundError("the directory or its lock was lost during the write")
+        self._files.sync(_folder(id))
         try:
-            _sync_directory(self._root)
+            self._files.delete(_marker(id))
+            self._files.sync()
         except OSError:
             with contextlib.suppress(OSError):
-                self._final(id).rename(self._hidden(id))
-            if not self._final(id).exists():  # One that cannot be taken back counts as published.
+                self._hide(id)
+            if id not in self.ids():  # One that cannot be taken back counts as published.
                 raise
 
     def abandon(self, id: int) -> None:
-        shutil.rmtree(self._hidden(id), ignore_errors=True)
+        """Remove a snapshot, unless it has been published."""
+        with contextlib.suppress(OSError):  # It stays hidden, and the next flush tries again.
+            if _marker(id) in self._files.names():
+                self._erase(id)
 
     def remove(self, id: int) -> None:
         with contextlib.suppress(OSError):  # The new snapshot is safe. The next flush tries again.
-            self._final(id).rename(self._hidden(id))
-            self.abandon(id)
+            self._hide(id)
+            self._erase(id)
 
-    def _final(self, id: int) -> Path:
-        return self._root / f"jaxckpt-{id:08}"
+    def _hide(self, id: int) -> None:
+        self._files.create(_marker(id), b"")
+        self._files.sync()
 
-    def _hidden(self, id: int) -> Path:
-        return self._root / f".jaxckpt-{id:08}.tmp"
+    def _erase(self, id: int) -> None:
+        """Remove a hidden snapshot. Its marker goes last, so that no part of it is ever seen."""
+        self._files.delete(_folder(id))
+        self._files.sync()
+        self._files.delete(_marker(id))
+
+    @contextlib.contextmanager
+    def _listing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SnapshotError(
+                f"Cannot list {self.name}: {error.strerror or error}. "
+                "Give a directory that can be read."
+            ) from error
 
 
 Shelf = MemoryShelf | DirectoryShelf
 
 
-def _sync_directory(path: Path) -> None:
-    if os.name == "posix":  # Windows cannot open a directory.
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _files_at(directory: object) -> Disk | Bucket:
+    name = os.fspath(directory) if isinstance(directory, str | os.PathLike) else None
+    if not isinstance(name, str) or "\0" in name:
+        raise ConfigError(f"directory: {directory!r} is not a path. Give None for memory.")
+    name = name.removeprefix("file://")
+    if not name.strip():
+        raise ConfigError(
+            f"directory: {directory!r} is blank, perhaps from a variable that is not set. "
+            "Name a directory or a bucket, or leave it out to keep snapshots in host memory."
+        )
+    if re.match(r"[a-z][a-z0-9]+://", name, re.I):
+        return Bucket(name)
+    if re.match(r"(gs|gcs|s3):/", name):  # It would be a local directory that no one looks in.
+        raise ConfigError(
+            f"directory: {name!r} is a URL that has lost a slash, as it does in a pathlib.Path. "
+            f"Give the string {name.replace(':/', '://', 1)!r}."
+        )
+    return Disk(name)
+
+
+def _folder(id: int) -> str:
+    return f"jaxckpt-{id:08}"
+
+
+def _marker(id: int) -> str:
+    return f".{_folder(id)}.tmp"
+
+
+def _ids(pattern: re.Pattern[str], names: list[str]) -> set[int]:
+    return {int(match[1]) for match in map(pattern.fullmatch, names) if match}

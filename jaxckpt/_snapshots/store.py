@@ -45,7 +45,8 @@ class GradientCheckpointer:
 
     Args:
         config: How snapshots are combined and kept.
-        directory: Where a later process finds them. With none, they stay in host memory.
+        directory: Where a later process finds them: a path, or a URL such as `gs://bucket/grads`.
+            With none, they stay in host memory.
         memory: Its two pooling fields say whether host buffers are used again.
 
     Raises:

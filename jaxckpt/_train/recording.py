@@ -89,6 +89,9 @@ class _Queue:
         self._host_room = threading.Semaphore(_HOST_COPIES)
         self._errors: list[Exception] = []
         weakref.finalize(self, _log_unseen, self._errors)
+        # A bucket's driver needs executors too, and at exit Python closes them all to new work.
+        # `atexit` runs after that. This hook, registered later than theirs, runs before it.
+        threading._register_atexit(_finish, weakref.ref(self._writer))  # type: ignore[attr-defined]
 
     def claim(self) -> None:
         uninterrupted(self._archive.claim)
@@ -171,6 +174,11 @@ class _Queue:
             staged.pending.clear()
         finally:
             self._host_room.release()
+
+
+def _finish(writer: weakref.ref[futures.ThreadPoolExecutor]) -> None:
+    if (executor := writer()) is not None:
+        executor.shutdown()
 
 
 def _log_unseen(errors: list[Exception]) -> None:
