@@ -29,7 +29,7 @@ def forcing(kinds, pick=lambda options: options[-1], pick_recipe=lambda recipes:
 
     def decide(problem):
         variants = problem.given
-        for kind in kinds:
+        for kind in (kind for kind in kinds if kind in problem.variants):
             offered = [
                 each for each in alternatives(problem, kind) if go_together((*variants, each))
             ]

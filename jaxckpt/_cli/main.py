@@ -104,7 +104,7 @@ def _add_snapshots(commands: Any) -> None:
         ("diff", "how far each leaf moved between two snapshots"),
     ]:
         action = actions.add_parser(name, help=summary, description=summary)
-        action.add_argument("directory", metavar="DIRECTORY")
+        action.add_argument("directory", metavar="DIRECTORY", help="a path, or a bucket's URL")
         if name == "show":
             action.add_argument("id", type=int, nargs="?", metavar="ID", help="default: the newest")
         if name == "diff":

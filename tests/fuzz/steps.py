@@ -119,7 +119,7 @@ class Job:
         return "accumulation" in self.fields
 
     def arrays(self):
-        """The parameters, the frozen weights and three batches, of which one may hold a NaN."""
+        """The parameters, the frozen weights and four batches. One may hold a NaN, and one is short."""
         rng, width = np.random.default_rng(self.seed), self.width
         dtype = np.float32 if self.is_narrow else np.float64
 
@@ -147,6 +147,9 @@ class Job:
         ]
         if self.fields["skip_nonfinite"]:
             batches[1]["target"][-1], batches[1]["mask"][-1] = np.nan, True
+        last = int(rng.integers(1, ROWS))  # The end of an epoch.
+        batches.append(jax.tree.map(lambda x: x[-last:].copy(), batches[0]))
+        batches[-1]["mask"][-1] = True
         return params, {"base": normal(width, width)}, batches
 
     def loss(self, params, batch, model_state):
@@ -230,8 +233,7 @@ def run_job(seed):
         except Exception as error:
             error.add_note(f"{job}\n{choices}")
             raise
-    (choice,) = choices
-    return job, choice
+    return job, choices[0]
 
 
 def _compare(job):
@@ -248,8 +250,10 @@ def _compare(job):
     state = step.init(given, model_state=base, batch=batches[0], copy=job.given_as != "taken")
     figures = []
     for batch in batches:
+        evaluated = step.evaluate(state, batch) if batch is batches[-1] else None
         state, metrics = step(state, batch)
         figures.append((metrics["loss"], metrics["grad_norm"]))
+    np.testing.assert_allclose(evaluated["loss"], metrics["loss"], 0.02 if job.is_narrow else 1e-9)
     if job.given_as == "jax":
         jax.tree.map(np.testing.assert_array_equal, given, params)
 
