@@ -2,10 +2,12 @@ import gc
 import html.parser
 import io
 import linecache
+import re
 import subprocess
 import sys
 import weakref
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import matplotlib
@@ -284,9 +286,47 @@ def test_several_cells_go_by_their_numbers():
     assert "cell 3 line 2" in table and "cell 5 line 2" in table
 
 
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _=None):
+        return jnp.sin(nn.Dense(8, name="up_3")(x)), None
+
+
+class Net(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        scanned = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
+        return scanned(name="stack")(Block()(Block()(x)[0])[0], None)[0].sum()
+
+
+def test_the_table_names_modules_and_layers_that_are_alike_share_a_row():
+    x = normal(512, 8)
+    table = str(jaxckpt.plan(Net().apply, jax.eval_shape(Net().init, jax.random.key(0), x), x))
+    assert re.search(r"32.0 KiB +2 +f32\[512,8\] +add +Net/Block_\*/up_3 +test_reports.py", table)
+    assert re.search(r"48.0 KiB +3 +f32\[512,8\] +add +Net/stack/up_3 +test_reports.py", table)
+
+
+def test_a_scopes_name_stays_text_and_jaxs_own_scopes_are_no_modules():
+    def loss(w, x):
+        return jnp.sin(jax.vmap(lambda row: jnp.einsum("i,ij->j", row, w))(x)).sum()
+
+    arguments = normal(8, 8), normal(512, 8)
+    assert "module" not in str(jaxckpt.plan(loss, *arguments))
+    plan = jaxckpt.plan(jax.named_scope(NASTY)(loss), *arguments)
+    assert ESCAPED in str(plan) and ESCAPED in Page(page._values(outcome_of(plan))).text
+
+
+def test_the_table_spends_no_row_on_a_single_number():
+    def loss(w, x):
+        return jnp.log(jnp.sin(x @ w).var())
+
+    table = str(jaxckpt.plan(loss, normal(8, 8), normal(512, 8)))
+    assert "f32[512,8]" in table and "f32[]" not in table and "others" not in table
+
+
 def test_the_page_explains_each_fate_that_it_lists(plan, monkeypatch):
-    rows = [(fate, "1 B", "1", "u8[]", "add", "a.py:1") for fate in ("offloaded", "sliced")]
-    monkeypatch.setattr(page, "value_rows", lambda *_: rows)
+    rows = [(fate, "1 B", "1", "u8[]", "add", "a.py:1") for fate in ("fate", "offloaded", "sliced")]
+    monkeypatch.setattr(page, "value_table", lambda *_: rows)
     text = Page(page._values(outcome_of(plan))).text
     assert "Offloaded values" in text and "Sliced values" in text and "Kept" not in text
 

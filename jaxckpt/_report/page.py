@@ -14,7 +14,7 @@ from jaxckpt._report.memory import MemoryPicture
 from jaxckpt._report.parts import SPEC_COLUMNS, UNLISTED, spec_rows
 from jaxckpt._report.table import part_rows, remarks, title
 from jaxckpt._report.text import printable
-from jaxckpt._report.values import COLUMNS, FATES, value_rows
+from jaxckpt._report.values import FATES, value_table
 from jaxckpt._search.outcome import Outcome
 
 _PATIENCE = 5  # The seconds that showing a plan may spend on compiling one program.
@@ -101,11 +101,12 @@ def _memory(picture: MemoryPicture) -> str:
 
 
 def _values(outcome: Outcome) -> str:
-    rows = value_rows(outcome.profile, outcome.choice.recipe, _ROWS)
-    if not rows:
-        return "<p>It needs no value from the forward pass.</p>"
+    table = value_table(outcome.profile, outcome.choice.recipe, _ROWS)
+    if not table:
+        return "<p>It needs no value from the forward pass, or only a few bytes.</p>"
+    heading, *rows = table
     meanings = " ".join(dict.fromkeys(FATES[fate] for fate, *_ in rows))
-    return f"<p><small>{meanings}</small></p>\n{_table(COLUMNS, rows, 'values')}"
+    return f"<p><small>{meanings}</small></p>\n{_table(heading, rows, 'values')}"
 
 
 def _parts(outcome: Outcome) -> str:

@@ -11,7 +11,7 @@ from jaxckpt._report.obstacles import obstacles
 from jaxckpt._report.parts import SPEC_COLUMNS, UNLISTED, parts_of, spec_rows
 from jaxckpt._report.text import printable
 from jaxckpt._report.traffic import host_remarks
-from jaxckpt._report.values import COLUMNS, value_rows
+from jaxckpt._report.values import value_table
 from jaxckpt._search.lever import Recipe, Remark
 from jaxckpt._search.outcome import Outcome
 from jaxckpt._search.variant import Stage
@@ -40,8 +40,9 @@ def plan_table(outcome: Outcome) -> str:
     lines += ["", *_align(part_rows(outcome), "<><")]
     if rows := spec_rows(outcome.program):
         lines += ["", *_align([SPEC_COLUMNS, *rows], "<><<"), f"  {UNLISTED}"]
-    if rows := value_rows(outcome.profile, outcome.choice.recipe, _ROWS):
-        lines += ["", *_align([("", *COLUMNS[1:]), *rows], "<>><<<")]
+    if table := value_table(outcome.profile, outcome.choice.recipe, _ROWS):
+        heading, *rows = table
+        lines += ["", *_align([("", *heading[1:]), *rows], "<>>".ljust(len(heading), "<"))]
     return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""Values as a user knows them: a type, an operation and a line of their code."""
+"""Values as a user knows them: a type, an operation, a module and a line of their code."""
 
 import collections
 import math
@@ -9,12 +9,15 @@ from jaxckpt._common.sizes import format_bytes
 from jaxckpt._ir.control_flow import Checkpoint
 from jaxckpt._ir.graph import Graph, Node, type_text
 from jaxckpt._ir.primitives import Fusion
-from jaxckpt._ir.source import Line, line_of
+from jaxckpt._ir.source import Line, Places, line_of
 from jaxckpt._model.costs import Profile
+from jaxckpt._report.modules import ModulePath, module_of, shared_name, without_numbers
 from jaxckpt._report.text import printable
 from jaxckpt._search.lever import Fate, InnerRecipe, Lever, Recipe, SpanLever
 
-COLUMNS = ("fate", "bytes", "count", "value", "made by", "at")
+_COLUMNS = ("fate", "bytes", "count", "value", "made by", "module", "at")
+# A row needs this many bytes, and this share of all the values with its fate.
+_LEAST_BYTES, _LEAST_SHARE = 64, 0.001
 FATES = {
     "kept": "Kept values live from the forward pass to the backward pass.",
     "offloaded": "Offloaded values wait in host memory until the backward pass needs them.",
@@ -27,35 +30,65 @@ class Value(NamedTuple):
     fate: str  # One of `FATES`.
     type: str
     operation: str
+    module: ModulePath
     line: Line | None
     size: int
     copies: int
 
 
+class _Row(NamedTuple):
+    size: int  # Of all its values.
+    copies: int
+    type: str
+    operation: str = ""
+    module: str = ""
+    place: str = ""
+
+
 def describe(graph: Graph, node: Node, value: int, fate: str = "", count: int = 1) -> Value:
     kind, line = type_text(graph.avals[value]), line_of(node.source)
-    return Value(fate, kind, node.name, line, graph.sizes[value], count)
+    return Value(fate, kind, node.name, module_of(node), line, graph.sizes[value], count)
 
 
-def value_rows(profile: Profile, recipe: Recipe, most: int) -> list[tuple[str, ...]]:
-    """Rows under `COLUMNS`: for each fate, the `most` largest groups of like values, and others."""
-    places = profile.graph.places
-    counts: collections.Counter[Value] = collections.Counter()
-    for value in fates(profile, recipe):
-        counts[value._replace(copies=1)] += value.copies
-    rows: list[tuple[str, ...]] = []
+def value_table(profile: Profile, recipe: Recipe, most: int) -> list[tuple[str, ...]]:
+    """A heading, and for each fate the `most` largest groups of like values, and the others. It is
+    empty if no value is worth a row."""
+    values = [value for value in fates(profile, recipe) if value.copies]
+    table: list[tuple[str, ...]] = []
     for fate in FATES:
-        groups = [
-            (value.size * n, n, value.type, value.operation, printable(places.name(value.line)))
-            for value, n in counts.items()
-            if value.fate == fate and n
-        ]
-        groups.sort(reverse=True)
-        if rest := groups[most:]:
-            size, count = sum(group[0] for group in rest), sum(group[1] for group in rest)
-            groups[most:] = [(size, count, "others", "", "")]
-        rows += [(fate, format_bytes(size), str(n), *words) for size, n, *words in groups]
-    return rows
+        rows = _grouped([value for value in values if value.fate == fate], profile.graph.places)
+        least = max(_LEAST_BYTES, _LEAST_SHARE * sum(row.size for row in rows))
+        shown = [row for row in rows[:most] if row.size >= least]
+        rest = rows[len(shown) :]
+        others = _Row(sum(row.size for row in rest), sum(row.copies for row in rest), "others")
+        if others.size >= least:
+            shown.append(others)
+        table += [(fate, format_bytes(size), str(n), *words) for size, n, *words in shown]
+    if not table:
+        return []
+    table.insert(0, _COLUMNS)
+    at = _COLUMNS.index("module")
+    has_modules = any(row[at] for row in table[1:])
+    return table if has_modules else [row[:at] + row[at + 1 :] for row in table]
+
+
+def _grouped(values: list[Value], places: Places) -> list[_Row]:
+    """Largest first. Layers that are alike share a row."""
+    groups = collections.defaultdict(list)
+    for value in values:
+        groups[value.type, value.operation, without_numbers(value.module), value.line].append(value)
+    rows = [
+        _Row(
+            size=sum(value.size * value.copies for value in group),
+            copies=sum(value.copies for value in group),
+            type=kind,
+            operation=operation,
+            module=shared_name(value.module for value in group),
+            place=printable(places.name(line)),
+        )
+        for (kind, operation, _, line), group in groups.items()
+    ]
+    return sorted(rows, reverse=True)
 
 
 def fates(profile: Profile, recipe: Recipe, count: int = 1) -> Iterator[Value]:
@@ -116,4 +149,5 @@ def _body_fates(profile: Profile, at: int, lever: Lever | None, count: int) -> I
             carry = describe(profile.graph, node, value, fate, count * trips[0])
             yield carry._replace(operation="scan carry")
         for found in fates(body, recipe, count * math.prod(trips)):
+            found = found._replace(module=module_of(node) + found.module)
             yield found._replace(fate=Fate.RECOMPUTED) if is_nested else found
