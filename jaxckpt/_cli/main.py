@@ -39,8 +39,8 @@ def _add_plan(commands: Any) -> None:
         "function",
         nargs="?",
         metavar="FILE.py:FUNCTION",
-        help="or MODULE:FUNCTION. It takes nothing, and returns (loss, params, batch), with an "
-        "optax optimizer as a fourth if you like. Arrays may be shapes.",
+        help="or MODULE:FUNCTION. It returns (loss, params, batch), and if you like an optax "
+        "optimizer as a fourth and frozen weights as a fifth. Arrays may be shapes.",
     )
     plan.add_argument(
         "--budget",
@@ -57,6 +57,12 @@ def _add_plan(commands: Any) -> None:
         metavar="FILE",
         help="plan a whole training step with these settings, and with AdamW unless the function "
         "returns an optimizer (default: plan the gradient alone)",
+    )
+    plan.add_argument(
+        "--largest",
+        metavar="NAME",
+        help="find the largest value that fits for this integer keyword of the function, such as "
+        "its rows, length or layers",
     )
     plan.add_argument("--html", metavar="FILE", help="write a page with pictures")
     plan.add_argument(
@@ -134,7 +140,7 @@ def _run(options: argparse.Namespace) -> None:
         if options.function is None:
             options.refuse("name what to plan, as FILE.py:FUNCTION or MODULE:FUNCTION")
         settings = options.budget, options.target, options.config
-        plan.run(options.function, *settings, options.html, options.json)
+        plan.run(options.function, *settings, options.html, options.json, options.largest)
     elif options.command == "demo":
         from jaxckpt._cli import demo
 

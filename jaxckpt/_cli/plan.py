@@ -1,43 +1,27 @@
 """`jaxckpt plan`: whether a model fits, as a table, a page, JSON and an exit status."""
 
-import dataclasses
-import functools
-import inspect
 import json
 import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import optax
-
-import jaxckpt
+from jaxckpt._cli.largest import Largest, LargestSearch
 from jaxckpt._cli.loading import find_function, user_code
+from jaxckpt._cli.model import check_arguments, default_size, plan_that_fits, to_model
 from jaxckpt._common.files import discard, to_destination, write_text
-from jaxckpt._common.shardings import mesh_of, shape_of, spec_of
-from jaxckpt._common.sizes import Budget, format_bytes, to_budget
-from jaxckpt._common.trees import is_array
+from jaxckpt._common.shardings import spec_of
+from jaxckpt._common.sizes import Budget, to_budget
 from jaxckpt._config import Config
 from jaxckpt._errors import BudgetError, ConfigError
-from jaxckpt._loss import Loss, check_scalar
 from jaxckpt._plan import Plan, outcome_of
 from jaxckpt._report.parts import parts_of, sharded_leaves
-from jaxckpt._step.placement import data_mesh
-from jaxckpt._strategies import GradSyncStrategy
 from jaxckpt._targets import absent
 from jaxckpt._targets.hardware import HARDWARE
 from jaxckpt._targets.target import find_target
 
 STDOUT = "-"
-
-
-class Model(NamedTuple):
-    loss: Callable[..., Any]
-    params: Any
-    batch: Any
-    optimizer: optax.GradientTransformation | None = None
 
 
 def run(
@@ -47,28 +31,67 @@ def run(
     file: Path | None,
     html: str | None,
     json_file: str | None,
+    varied: str | None,
 ) -> None:
+    """`varied` is the keyword of `--largest`."""
     _clear_outputs(html, json_file, inputs=[address.rpartition(":")[0], file])
     limit = None if budget is None else to_budget(budget, "--budget")
     config = None if file is None else Config.load(file)
     # The user's file may start JAX's back ends, or want to set them up first.
     if hardware := HARDWARE.get((target or "").strip().lower().partition(":")[0]):
         absent.prepare(hardware.platform)
+    largest = None
     try:
         with user_code(address):
-            made = _plan_that_fits(_model(address), config, limit, target)
+            build = find_function(address)
+            check_arguments(build, address, varied)
+            if varied is None:
+                made = plan_that_fits(to_model(build(), address), config, limit, target)
+            else:
+                largest = _largest(build, address, varied, config, limit, target)
+                made = largest.plan
     except BudgetError as error:
         refusal = {"fits": False, "smallest_bytes": error.smallest_bytes, "error": str(error)}
-        _write_json(refusal, json_file)
+        _write_json(refusal if varied is None else refusal | {"largest": None}, json_file)
         raise
     if json_file != STDOUT:
-        print(made)
+        print(made if largest is None else f"{largest.verdict}\n\n{made}")
     if html is not None:
         with user_code(address):  # The frontier may trace the loss again.
             made.save_html(html)
+    figures = _figures(made)
+    if largest is not None:
+        figures |= {"largest": largest.value, "limited_by": largest.limited_by}
+    _write_json(figures, json_file)
+
+
+def _largest(
+    build: Callable[..., Any],
+    address: str,
+    name: str,
+    config: Config | None,
+    budget: Budget | None,
+    target: str | None,
+) -> Largest:
+    start, hardware = default_size(build, address, name), find_target(target)
+    if budget is None and config is not None and config.memory.max_memory_usage is not None:
+        budget = to_budget(config.memory.max_memory_usage, "max_memory_usage")
+    if isinstance(budget, int):
+        limit = min(budget, hardware.room or budget)
+    else:  # "min" is no limit, and with no budget a step would not use all that it could.
+        budget, limit = "device", hardware.memory_limit()
+
+    def plan_at(value: int) -> Plan:
+        with user_code(address):
+            return plan_that_fits(to_model(build(**{name: value}), address), config, budget, target)
+
+    return LargestSearch(name, plan_at, limit).run(start)
+
+
+def _figures(made: Plan) -> dict[str, Any]:
     outcome = outcome_of(made)
     parts = parts_of(outcome.program, outcome.choice.recipe, outcome.memory)
-    figures = {
+    return {
         "fits": True,
         "target": outcome.program.target.name,
         "budget_bytes": outcome.budget,
@@ -81,7 +104,6 @@ def run(
         "peak_parts": {part.name: part.size for part in parts},
         "specs": {path: list(spec_of(x)) for path, x in sharded_leaves(outcome.program).items()},
     }
-    _write_json(figures, json_file)
 
 
 def _clear_outputs(
@@ -106,114 +128,6 @@ def _clear_outputs(
             errors.append(error)
     if errors:
         raise errors[0]
-
-
-def _model(address: str) -> Model:
-    build = find_function(address)
-    if needed := _required(build):
-        raise ConfigError(
-            f"plan: {address} takes arguments ({', '.join(needed)}). Name a function that takes "
-            "none, and returns (loss, params, batch)."
-        )
-    result = build()
-    if not isinstance(result, tuple | list):
-        got = "None" if result is None else f"a {type(result).__name__}"
-    elif len(result) not in (3, 4):
-        got = f"{len(result)} values"
-    elif not callable(result[0]):
-        got = f"a {type(result[0]).__name__} in the place of the loss function"
-    else:
-        return Model(*result)
-    raise ConfigError(
-        f"plan: {address} returned {got}. It must return (loss, params, batch), where loss is a "
-        "function of the other two."
-    )
-
-
-def _required(fun: Callable[..., Any]) -> list[str]:
-    try:
-        parameters = inspect.signature(fun).parameters.values()
-    except ValueError:  # A function written in C may have no signature.
-        return []
-    open_ended = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-    return [p.name for p in parameters if p.default is p.empty and p.kind not in open_ended]
-
-
-def _key_for(model: Model) -> dict[str, jax.Array]:
-    return {"key": jax.random.key(0)} if "key" in _required(model.loss)[2:] else {}
-
-
-def _plan_that_fits(
-    model: Model, config: Config | None, budget: Budget | None, target: str | None
-) -> Plan:
-    """A plan for `budget`, which the device can hold as well."""
-
-    def plan_for(budget: Budget | None) -> Plan:
-        if config is None and model.optimizer is None:
-            return _plan_gradient(model, budget, target)
-        return _plan_step(model, config or Config(), budget, target)
-
-    made = plan_for(budget)
-    outcome = outcome_of(made)
-    if not outcome.exceeds_device:
-        return made
-    least = made if budget == "min" else plan_for("min")
-    needed, smallest = (format_bytes(each.peak_bytes, round_up=True) for each in (made, least))
-    smallest += f" ({least.peak_bytes} bytes)"
-    advice = f'The smallest budget that works is {smallest}. Try --budget "device".'
-    if outcome_of(least).exceeds_device:
-        advice = (
-            f"Even the leanest plan needs {smallest}, so no budget works there. Try a smaller "
-            "batch, a narrower dtype, or more or larger devices."
-        )
-    room = f" ({format_bytes(outcome.room)})" if outcome.room else ""
-    raise BudgetError(
-        f"plan: this needs {needed}, which is more than {outcome.program.target.name} holds{room}. "
-        f"{advice}",
-        least.peak_bytes,
-    )
-
-
-def _entry_points(model: Model) -> Any:
-    """The module whose `plan` and `train_step` take these parameters."""
-    nnx = sys.modules.get("flax.nnx")  # Where it is not loaded, there are no modules.
-    return jaxckpt.nnx if nnx is not None and isinstance(model.params, nnx.Module) else jaxckpt
-
-
-def _plan_gradient(model: Model, budget: Budget | None, target: str | None) -> Plan:
-    """The loss may be one written for `train_step` or for `has_aux`."""
-
-    @functools.wraps(model.loss)
-    def value(params: Any, batch: Any, keywords: dict[str, Any]) -> Any:
-        result = model.loss(params, batch, **keywords)
-        has_more = isinstance(result, Loss) or (isinstance(result, tuple) and len(result) == 2)
-        loss = result[0] if has_more else result
-        check_scalar(loss, "plan", "To return more than the loss, return a pair (loss, aux).")
-        return loss
-
-    arguments = model.params, model.batch, _key_for(model)
-    return _entry_points(model).plan(value, *arguments, budget=budget, target=target)
-
-
-def _plan_step(model: Model, config: Config, budget: Budget | None, target: str | None) -> Plan:
-    config = dataclasses.replace(config, snapshot_directory=None)  # Planning writes nothing.
-    optimizer = optax.adamw(1e-3) if model.optimizer is None else model.optimizer
-    mesh = _mesh(model, config, target)
-    train_step = _entry_points(model).train_step
-    step = train_step(model.loss, optimizer, config, budget=budget, mesh=mesh, target=target)
-    shapes = jax.tree.map(lambda leaf: shape_of(leaf) if is_array(leaf) else leaf, model.params)
-    return step.plan(step.init(shapes, batch=model.batch, **_key_for(model)), model.batch)
-
-
-def _mesh(model: Model, config: Config, target: str | None) -> jax.sharding.Mesh | None:
-    """The step is data parallel if `sync` asks for it, or the target names several devices."""
-    own = mesh_of((model.params, model.batch))
-    asks = config.sync is not GradSyncStrategy.SYNCHRONOUS
-    if own is not None:
-        return own if asks else None
-    if asks or ":" in (target or ""):
-        return data_mesh(find_target(target).devices)
-    return None
 
 
 def _write_json(figures: dict[str, Any], path: str | None) -> None:
