@@ -147,8 +147,9 @@ class LargestSearch:
     def _middle(self) -> int:
         """The roundest size near the middle."""
         quarter = (self._high - self._low) // 4
-        sizes = (self._high - 1 - quarter >> bits << bits for bits in reversed(range(31)))
-        return next(size for size in sizes if size > self._low + quarter)
+        bottom, top = self._low + quarter, self._high - 1 - quarter
+        ever_finer = (top - top % 2**bits for bits in reversed(range(top.bit_length())))
+        return next(size for size in ever_finer if size > bottom)
 
     def _shortfall(self, size: int) -> str:
         needed = self._too_large[size].smallest_bytes
