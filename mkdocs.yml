@@ -49,6 +49,7 @@ plugins:
 nav:
   - Start: index.md
   - Moving to jaxckpt: moving.md
+  - In other trainers: trainers.md
   - A real fine-tune: finetuning.md
   - Guide:
       - training.md
