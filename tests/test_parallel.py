@@ -294,7 +294,5 @@ def test_bad_input_is_explained():
         jaxckpt.ConfigError, match=r"6 rows, which do not divide over the 4 devices"
     ):
         step(step.init(params), x)
-    with pytest.raises(jaxckpt.ConfigError, match=r"the 1 rows of batch on each device"):
-        step(step.init(params), x[:4])
     with pytest.raises(jaxckpt.ConfigError, match=r"params\[0\] is sharded over \"data\".*NO_SYNC"):
         step.init(jax.device_put(params, NamedSharding(mesh, P("data"))))

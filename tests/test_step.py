@@ -411,7 +411,7 @@ def test_it_runs_under_strict_promotion():
         (linear, {}, {"n": np.arange(2)}, None, r"params\['n'\].*model_state"),
         (lambda w, x, key: w, {}, 1.0, None, "'key'.*step.init"),
         (linear, {}, 1.0, {"file": "a.txt"}, r"batch\['file'\] is a str"),
-        (linear, {"microbatches": 3}, 1.0, {"x": np.ones(2)}, r"2 rows of batch\['x'\]"),
+        (linear, {"microbatches": 3}, 1.0, 1.0, "no array with rows"),
         (linear, {"microbatches": 2}, 1.0, [np.ones(2), np.ones(3)], r"batch\[1\] has 3 rows"),
     ],
 )

@@ -225,8 +225,10 @@ def test_a_saved_step_is_refused_for_other_shapes_or_another_program(tmp_path):
         )
 
     assert plan(loss, x).peak_bytes == step.plan(state, x).peak_bytes
-    with pytest.raises(ConfigError, match=r"batch was float32\[512, 32\], and is float32\[9, 32\]"):
-        plan(loss, x[:9])
+    with pytest.raises(
+        ConfigError, match=r"batch was float32\[512, 32\], and is float32\[513, 32\]"
+    ):
+        plan(loss, jax.ShapeDtypeStruct((513, 32), x.dtype))
     with pytest.raises(ConfigError, match=r"step\.json.*other operations"):
         plan(lambda p, x: 2 * loss(p, x), x)
 
