@@ -119,7 +119,7 @@ class Job:
         return "accumulation" in self.fields
 
     def arrays(self):
-        """The parameters, the frozen weights and four batches. One may hold a NaN, and one is short."""
+        """Parameters, frozen weights and four batches. One may hold a NaN, and one is short."""
         rng, width = np.random.default_rng(self.seed), self.width
         dtype = np.float32 if self.is_narrow else np.float64
 
