@@ -48,6 +48,7 @@ plugins:
 
 nav:
   - Start: index.md
+  - It does not fit: fitting.md
   - Moving to jaxckpt: moving.md
   - In other trainers: trainers.md
   - A real fine-tune: finetuning.md

@@ -153,7 +153,7 @@ def saved_batch(saved: PlanFile, batch: Any) -> Any:
         if not is_alike or any(map(operator.gt, leaf.shape, shape)):
             return None
         shapes.append(leaf.update(shape=shape))
-    if shapes == jax.tree.leaves(feed.batch):
+    if shapes == jax.tree.leaves(feed.batch) and not feed.padding:
         return None
     return Feed(structure_of(feed.batch).unflatten(shapes), feed.arguments).as_given
 

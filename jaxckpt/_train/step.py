@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from jaxckpt._common.shardings import device_bytes, is_on_host, partitioned_devices
 from jaxckpt._common.trees import (
     Skeleton,
     flatten,
@@ -21,30 +20,26 @@ from jaxckpt._common.trees import (
     types_by_path,
 )
 from jaxckpt._config import Config, memory_settings, replace, to_flag, to_settings
-from jaxckpt._errors import ConfigError, FunctionError, JaxckptError
-from jaxckpt._ir.faults import Faults
+from jaxckpt._errors import ConfigError, FunctionError
 from jaxckpt._plan import Plan
 from jaxckpt._search.plan_files import read_plan
 from jaxckpt._search.tuning import is_real
 from jaxckpt._settings import StepSettings
 from jaxckpt._snapshots.store import GradientCheckpointer
-from jaxckpt._step.evaluation import EvaluationProgram
-from jaxckpt._step.feed import Feed
-from jaxckpt._step.hosting import Hosting
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.makers import Makers, is_function
 from jaxckpt._step.metrics import Metrics
-from jaxckpt._step.placement import Placement, check_mesh
-from jaxckpt._step.precision import check_patterns
+from jaxckpt._step.placement import check_mesh
 from jaxckpt._step.program import CHECKS, StepProgram
 from jaxckpt._step.replicas import drift
 from jaxckpt._step.start import Start
-from jaxckpt._step.state import TrainState, check_arrays
+from jaxckpt._step.state import TrainState
 from jaxckpt._step.update import GRADIENT, UPDATES
-from jaxckpt._targets.target import Target, find_target
+from jaxckpt._targets.target import find_target
 from jaxckpt._train.losses import in_precision, numbers_for, with_what_it_takes
 from jaxckpt._train.planned import Planned, check_runnable, check_usable, lent
 from jaxckpt._train.planning import saved_batch, within_saved_budget
+from jaxckpt._train.programs import Programs, resident_bytes
 from jaxckpt._train.recording import Recorder
 from jaxckpt._update import with_extra_args
 
@@ -79,7 +74,8 @@ class TrainStep:
         self.config, self._settings, self._mesh = config, StepSettings.of(config), mesh
         self._skeleton: Skeleton | None = None  # Of a model whose leaves are not all arrays.
         self._optimizer = with_extra_args(optimizer, "optimizer")
-        self._target_name, self._saved = target, None if saved is None else read_plan(saved)
+        self._programs = Programs(self._settings, self._optimizer, mesh, target)
+        self._saved = None if saved is None else read_plan(saved)
         if target is not None:
             find_target(target)
         self._planned: dict[object, Planned] = {}
@@ -88,7 +84,6 @@ class TrainStep:
         self._has_warned = False
         self._home: TrainState | None = None  # Shapes, if `init` planned with a batch.
         self._is_to_be_tuned = config.tune and saved is None
-        self._faults = Faults("train_step")
         self._recorder = None if config.snapshots is None else Recorder(config)
 
     @property
@@ -155,7 +150,7 @@ class TrainStep:
             )
         copy, given = to_flag(copy, "copy"), (self._arrays_of(given[0]), *given[1:])
         start = Start(
-            given, makers, self._optimizer, self._settings, self._placement((given, batch))
+            given, makers, self._optimizer, self._settings, self._programs.placement((given, batch))
         )
         if start.is_traced:
             if batch is not None:
@@ -169,10 +164,10 @@ class TrainStep:
         if batch is None:
             abstract = start.is_abstract or is_absent
             return start.shapes if abstract else start.made(start.shapes, copy, room=None)
-        feed = self._feed(batch, numbers_for(self._user_loss) | arguments)
+        feed = self._programs.feed(batch, numbers_for(self._user_loss) | arguments)
         program = self._program(start.shapes, feed, start.movable())
         program = dataclasses.replace(program, hosting=start.pinned())
-        planned = Planned.of(program, 0 if copy else _resident(given), self._saved)
+        planned = Planned.of(program, 0 if copy else resident_bytes(given), self._saved)
         self._home, self._recent = planned.program.stored_state, {}
         self._planned[_key(planned.program.loss)] = planned
         if start.is_abstract or not program.target.present:
@@ -244,7 +239,7 @@ class TrainStep:
         """
         if self._recorder is not None:
             self._recorder.make_room()
-        state, metrics = self._run(state, self._feed(batch, arguments))
+        state, metrics = self._run(state, self._programs.feed(batch, arguments))
         if CHECKS in metrics:
             jax.device_get(metrics.pop(CHECKS)).throw()
         if self._recorder is not None:
@@ -268,7 +263,7 @@ class TrainStep:
                 if self._plan_for(state, batch) is recent and not recent.is_elsewhere(state):
                     raise
         check_usable(state)
-        self._check_present(state, batch)
+        self._programs.check_present(state, batch)
         planned = self._plan_for(state, batch)
         check_runnable(state, batch)
         if self._is_to_be_tuned:  # There was no room for a copy of the state.
@@ -307,21 +302,19 @@ class TrainStep:
             5.0
         """
         loss_fn = self._user_loss if loss_fn is None else _checked_loss(loss_fn)
-        batch = self._feed(batch, arguments)
+        batch = self._programs.feed(batch, arguments)
         _check_state(state)
         check_runnable(state, batch)
-        self._check_present(state, batch)
-        bare = state.replace(opt_state=None)
-        program = self._program(bare, batch, evaluated=with_what_it_takes(loss_fn))
+        self._programs.check_present(state, batch)
+        called = self._as_called(with_what_it_takes(loss_fn))
+        program = self._programs.evaluation(called, state, batch)
         # A method is a new object each time, and an equal one. A callable may have no hash.
         key = loss_fn if isinstance(loss_fn, Hashable) else id(loss_fn), _key(program.loss)
         if key not in self._evaluations:
-            fields = {x.name: getattr(program, x.name) for x in dataclasses.fields(program)}
-            program = EvaluationProgram(**fields, idle_bytes=_resident(state.opt_state))
             if self._saved is not None:
                 program = within_saved_budget(program, self._saved)
-            self._evaluations[key] = Planned.of(program, _resident((state, batch)), None)
-        metrics = self._evaluations[key].evaluate(bare, batch)
+            self._evaluations[key] = Planned.of(program, resident_bytes((state, batch)), None)
+        metrics = self._evaluations[key].evaluate(state.replace(opt_state=None), batch)
         if CHECKS in metrics:
             jax.device_get(metrics.pop(CHECKS)).throw()
         return metrics
@@ -347,7 +340,7 @@ class TrainStep:
             >>> step.plan(state, batch).overhead
             0.0
         """
-        return self._plan_for(state, self._feed(batch, arguments)).plan
+        return self._plan_for(state, self._programs.feed(batch, arguments)).plan
 
     def compile(self, state: TrainState, batch: Any, **arguments: Any) -> jax.stages.Compiled:
         """The program that the step runs. Arguments may be shapes.
@@ -370,27 +363,7 @@ class TrainStep:
             >>> step.compile(state, batch).memory_analysis().temp_size_in_bytes < 1024
             True
         """
-        return self._plan_for(state, self._feed(batch, arguments)).compiled
-
-    def _feed(self, batch: Any, arguments: dict[str, Any]) -> Any:
-        if self._mesh is None and not arguments:
-            return batch
-        return Placement.of(self._mesh, self._settings.has_replicas, ()).feed(batch, arguments)
-
-    def _check_present(self, state: TrainState, batch: Any) -> None:
-        if not (target := self._target(self._placement((state, batch)))).present:
-            raise JaxckptError(
-                f"train_step: this step is planned for {target.name}, which is not here, so it "
-                "cannot run. Use step.plan(state, batch) and save that for the job, or leave "
-                "`target` out."
-            )
-
-    def _placement(self, arguments: Any) -> Placement:
-        return Placement.of(self._mesh, self._settings.has_replicas, arguments)
-
-    def _target(self, placement: Placement) -> Target:
-        overlapped = placement.data_parallel and self._settings.bucket_bytes is not None
-        return find_target(self._target_name, placement.mesh, overlapped=overlapped)
+        return self._plan_for(state, self._programs.feed(batch, arguments)).compiled
 
     def _plan_for(self, state: TrainState, batch: Any) -> Planned:
         _check_state(state)
@@ -415,7 +388,7 @@ class TrainStep:
             # A smaller batch starts from the saved plan, which also says where the state lies.
             home = self._plan_for(state, full).program.stored_state
             program, saved = within_saved_budget(self._program(home, batch), saved), None
-        return Planned.of(program, _resident((state, batch)), saved, self._planned.values())
+        return Planned.of(program, resident_bytes((state, batch)), saved, self._planned.values())
 
     def _check_optimizer_state(self, state: TrainState) -> None:
         params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state.params)
@@ -428,40 +401,10 @@ class TrainStep:
             )
 
     def _program(
-        self,
-        state: TrainState,
-        batch: Any,
-        movable: frozenset[int] = frozenset(),
-        evaluated: Callable[..., Any] | None = None,
+        self, state: TrainState, batch: Any, movable: frozenset[int] = frozenset()
     ) -> StepProgram:
-        """For training, or for evaluating with the loss `evaluated`."""
-        advice = "Leave it out of the batch, and give it to the step by keyword."
-        check_arrays(Feed.of(batch).batch, "batch", advice)
-        if evaluated is None:
-            check_patterns(self._settings.kept_precise, state, Feed.of(batch).batch)
-            self._warn_if_complex(state)
-        placement = self._placement((state, batch))
-        target = self._target(placement)
-        placement = dataclasses.replace(placement, mesh=target.mesh_like(placement.mesh))
-        loss = StepLoss(
-            function=self._as_called(evaluated or self._user_loss),
-            settings=self._settings,
-            target=target,
-            placement=placement,
-            state=placement.state_shapes(state),
-            batch=placement.batch_shapes(batch),
-            optimizer=self._optimizer,
-            faults=self._faults,
-            movable=movable,
-            evaluates=evaluated is not None,
-        )
-        return StepProgram(
-            target=target,
-            memory=self._settings.memory,
-            devices=partitioned_devices(placement.mesh) // placement.devices,
-            loss=loss,
-            hosting=Hosting.as_in(state),
-        )
+        self._warn_if_complex(state)
+        return self._programs.training(self._as_called(self._user_loss), state, batch, movable)
 
     def _warn_if_complex(self, state: TrainState) -> None:
         is_complex = any(map(jnp.iscomplexobj, jax.tree.leaves(state.params)))
@@ -493,12 +436,6 @@ def _check_state(state: Any) -> None:
 def _key(loss: StepLoss) -> object:
     leaves, treedef = flatten((loss.state, loss.batch))
     return (treedef, *leaves)
-
-
-def _resident(tree: Any) -> int:
-    """What one device holds of it already."""
-    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
-    return device_bytes([x for x in arrays if not is_on_host(x)])
 
 
 def _types(state: TrainState) -> object:

@@ -1,0 +1,102 @@
+"""From the arguments of a call to the program that a step plans for them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import Mesh
+
+from jaxckpt._common.shardings import device_bytes, is_on_host, partitioned_devices
+from jaxckpt._errors import JaxckptError
+from jaxckpt._ir.faults import Faults
+from jaxckpt._settings import StepSettings
+from jaxckpt._step.evaluation import EvaluationProgram
+from jaxckpt._step.feed import Feed
+from jaxckpt._step.hosting import Hosting
+from jaxckpt._step.loss import StepLoss
+from jaxckpt._step.placement import Placement
+from jaxckpt._step.precision import check_patterns
+from jaxckpt._step.program import StepProgram
+from jaxckpt._step.state import TrainState, check_arrays
+from jaxckpt._targets.target import Target, find_target
+
+
+@dataclasses.dataclass(frozen=True)
+class Programs:
+    """What all the programs of one step share."""
+
+    settings: StepSettings
+    optimizer: optax.GradientTransformationExtraArgs
+    mesh: Mesh | None
+    target_name: str | None
+    faults: Faults = dataclasses.field(default_factory=lambda: Faults("train_step"))
+
+    def placement(self, arguments: Any) -> Placement:
+        return Placement.of(self.mesh, self.settings.has_replicas, arguments)
+
+    def feed(self, batch: Any, arguments: dict[str, Any]) -> Any:
+        """What the methods below take as `batch`."""
+        if self.mesh is None and not arguments:
+            return batch
+        return self.placement(()).feed(batch, arguments)
+
+    def training(
+        self,
+        loss_fn: Callable[..., Any],
+        state: TrainState,
+        batch: Any,
+        movable: frozenset[int] = frozenset(),
+    ) -> StepProgram:
+        check_patterns(self.settings.kept_precise, state, Feed.of(batch).batch)
+        return StepProgram(**self._fields(loss_fn, state, batch, movable=movable))
+
+    def evaluation(self, loss_fn: Callable[..., Any], state: TrainState, batch: Any) -> StepProgram:
+        fields = self._fields(loss_fn, state.replace(opt_state=None), batch, evaluates=True)
+        return EvaluationProgram(**fields, idle_bytes=resident_bytes(state.opt_state))
+
+    def check_present(self, state: TrainState, batch: Any) -> None:
+        if not (target := self._target(self.placement((state, batch)))).present:
+            raise JaxckptError(
+                f"train_step: this step is planned for {target.name}, which is not here, so it "
+                "cannot run. Use step.plan(state, batch) and save that for the job, or leave "
+                "`target` out."
+            )
+
+    def _target(self, placement: Placement) -> Target:
+        overlapped = placement.data_parallel and self.settings.bucket_bytes is not None
+        return find_target(self.target_name, placement.mesh, overlapped=overlapped)
+
+    def _fields(
+        self, loss_fn: Callable[..., Any], state: TrainState, batch: Any, **of_loss: Any
+    ) -> dict[str, Any]:
+        advice = "Leave it out of the batch, and give it to the step by keyword."
+        check_arrays(Feed.of(batch).batch, "batch", advice)
+        placement = self.placement((state, batch))
+        target = self._target(placement)
+        placement = dataclasses.replace(placement, mesh=target.mesh_like(placement.mesh))
+        loss = StepLoss(
+            function=loss_fn,
+            settings=self.settings,
+            target=target,
+            placement=placement,
+            state=placement.state_shapes(state),
+            batch=placement.batch_shapes(batch),
+            optimizer=self.optimizer,
+            faults=self.faults,
+            **of_loss,
+        )
+        return {
+            "target": target,
+            "memory": self.settings.memory,
+            "devices": partitioned_devices(placement.mesh) // placement.devices,
+            "loss": loss,
+            "hosting": Hosting.as_in(state),
+        }
+
+
+def resident_bytes(tree: Any) -> int:
+    """What one device holds of it already."""
+    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
+    return device_bytes([x for x in arrays if not is_on_host(x)])
