@@ -6,7 +6,6 @@ python examples/finetune_gpt2.py my_text.txt --budget 2.5GiB --compare
 
 import argparse
 import concurrent.futures
-import functools
 import json
 import multiprocessing
 import statistics
@@ -20,7 +19,9 @@ import gpt2
 import jax
 import jax.numpy as jnp
 import optax
+import plain_jax
 import psutil
+from command_line import check_budget, count, count_or_auto, new_folder, say
 from tabulate import tabulate
 from text_batches import Batch, TextError, batches, read_text, to_rows
 
@@ -31,7 +32,6 @@ CLIP_NORM = 1.0
 Rows = list[list[int]]
 # The compiled step, its first state, and its peak bytes by the compiler.
 Start = tuple[Callable[[Any, Batch], tuple[Any, dict[str, Any]]], Any, int]
-say = functools.partial(print, flush=True)
 
 
 def token_loss(model: gpt2.GPT2, params: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
@@ -58,18 +58,10 @@ def planned_step(options: argparse.Namespace, model: gpt2.GPT2, params: Any, bat
 
 
 def plain_step(options: argparse.Namespace, model: gpt2.GPT2, params: Any, batch: Batch) -> Start:
-    """The same step without jaxckpt. It donates its state too, as a careful author's would."""
+    """The same step without jaxckpt."""
     tx = optax.chain(optax.clip_by_global_norm(CLIP_NORM), optax.adamw(options.learning_rate))
-
-    def step(state: Any, batch: Batch) -> tuple[Any, dict[str, Any]]:
-        params, opt_state = state
-        (loss, _), grads = jax.value_and_grad(token_loss, 1, has_aux=True)(model, params, batch)
-        updates, opt_state = tx.update(grads, opt_state, params)
-        return (optax.apply_updates(params, updates), opt_state), {"loss": loss}
-
-    params = jax.tree.map(jnp.array, params)
-    state = params, tx.init(params)
-    compiled = jax.jit(step, donate_argnums=0).lower(state, batch).compile()
+    step, state = plain_jax.start(lambda *inputs: token_loss(model, *inputs)[0], tx, params)
+    compiled = step.lower(state, batch).compile()
     sizes: Any = compiled.memory_analysis()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return compiled, state, held + sizes.temp_size_in_bytes
@@ -144,12 +136,6 @@ def report(runs: dict[str, dict[str, Any]]) -> str:
     return f"{table}\n\nThe losses differ by at most {gap:.1e}."
 
 
-def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
@@ -162,29 +148,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--steps", type=count, default=20, help="how many updates")
     add("--rows", type=count, default=8, help="rows in a batch")
     add("--length", type=count, default=256, help="tokens in a row")
-    add("--microbatches", default=1, help='how many parts of a batch to run in turn, or "auto"')
+    add("--microbatches", type=count_or_auto, default=1, help='parts of a batch, or "auto"')
     add("--learning-rate", type=float, default=5e-5, help="AdamW's")
     add("--encoding", help="the file's, if it is not UTF-8 and has no byte-order mark")
     add("--prompt", help="a text for the trained model to continue")
-    add("--save", type=Path, metavar="FOLDER", help="where to write the trained model")
+    add("--save", type=new_folder, metavar="FOLDER", help="where to write the trained model")
     add("--json", type=Path, metavar="FILE", help="where to write the figures")
-    options = parser.parse_args(argv)
-    if options.microbatches != "auto":
-        try:
-            options.microbatches = count(str(options.microbatches))
-        except argparse.ArgumentTypeError as error:
-            parser.error(f"argument --microbatches: {error}")
-    if options.save is not None and options.save.exists() and any(options.save.glob("*")):
-        parser.error(f"--save: {str(options.save)!r} is not empty. Give a new folder")
-    return options
+    return parser.parse_args(argv)
 
 
 def run(options: argparse.Namespace) -> None:
     # What can go wrong with the options does so before the download and the training.
-    try:
-        jaxckpt.MemoryOptimizationConfig(max_memory_usage=options.budget)
-    except jaxckpt.ConfigError as error:
-        raise jaxckpt.ConfigError(str(error).replace("max_memory_usage", "--budget")) from None
+    check_budget(options.budget)
     text = read_text(options.text, options.encoding)
     for folder in (options.save, options.json and options.json.parent):
         if folder is not None:

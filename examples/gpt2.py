@@ -10,17 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
-from huggingface_hub import snapshot_download
+from model_files import CONFIG, TOKENIZER, WEIGHTS, ModelError, damaged, find_folder, read_tokenizer
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer
 
 DEFAULT = "distilbert/distilgpt2"
-CONFIG, WEIGHTS, TOKENIZER = FILES = "config.json", "model.safetensors", "tokenizer.json"
-
-
-class ModelError(Exception):
-    """A pretrained model cannot be loaded."""
 
 
 class Attention(nn.Module):
@@ -84,27 +78,14 @@ class Pretrained(NamedTuple):
 
 def find(name: str) -> Pretrained:
     """The model in the folder `name`, or else the one of that name on the Hugging Face Hub."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        try:
-            folder = Path(snapshot_download(name, allow_patterns=list(FILES)))
-        except Exception as error:  # The client passes on its HTTP library's errors, too.
-            raise ModelError(
-                f"{name!r} is not a folder, and could not be downloaded: {error}\n"
-                f"Give a model's name on the Hugging Face Hub, or a folder with {', '.join(FILES)}."
-            ) from error
-    if missing := [file for file in FILES if not (folder / file).is_file()]:
-        raise ModelError(f"{name!r} has no {missing[0]}. A model needs {', '.join(FILES)}.")
+    folder = find_folder(name, [CONFIG, WEIGHTS, TOKENIZER])
     try:
         config = json.loads((folder / CONFIG).read_bytes())
         if (kind := config["model_type"]) == "gpt2":
             model = GPT2(**{key: config[key] for key in GPT2.__annotations__ if key in config})
-            tokenizer: Any = Tokenizer.from_file(str(folder / TOKENIZER))
-            if hasattr(tokenizer, "compile"):  # From tokenizers 1.0, only a compiled one encodes.
-                tokenizer = tokenizer.compile()
-            return Pretrained(folder, model, tokenizer, config["eos_token_id"])
-    except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise ModelError(f"{name!r} has a damaged file ({error}). Download it again.") from error
+            return Pretrained(folder, model, read_tokenizer(folder), config["eos_token_id"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(folder / CONFIG, error) from error
     raise ModelError(f"{name!r} is a {kind} model. Give a GPT-2, such as {DEFAULT}.")
 
 
@@ -131,7 +112,7 @@ def read_weights(pretrained: Pretrained) -> Any:
 
             return traverse_util.path_aware_map(read, shapes["params"])
     except SafetensorError as error:
-        raise ModelError(f"{file} is damaged ({error}). Download it again.") from error
+        raise damaged(file, error) from error
 
 
 def save(pretrained: Pretrained, params: Any, folder: Path) -> None:
