@@ -19,8 +19,14 @@ def count_or_auto(text: str) -> int | str:
     return text if text == "auto" else count(text)
 
 
+def local_folder(text: str) -> Path:
+    if "://" in text:  # `Path` would take it for a folder named "gs:".
+        raise argparse.ArgumentTypeError(f"{text!r} is a URL. Give a folder on this machine")
+    return Path(text)
+
+
 def new_folder(text: str) -> Path:
-    if any(Path(text).glob("*")):
+    if any(local_folder(text).glob("*")):
         raise argparse.ArgumentTypeError(f"{text!r} is not empty. Give a new folder")
     return Path(text)
 

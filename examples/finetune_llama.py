@@ -2,7 +2,7 @@
 
 pip install ".[finetune]"
 python examples/finetune_llama.py my_text.txt --checkpoints my_run --save my_model
-python examples/finetune_llama.py --model llama-3.1-8b --target gpu-l4 --rows 1 --length 8192
+python examples/finetune_llama.py --model llama-3.1-8b --target gpu-l4 --rows 1 --length 2048
 """
 
 import argparse
@@ -23,7 +23,7 @@ import optax
 import packing
 import plain_jax
 from checkpoints import Checkpoints, ResumeError
-from command_line import check_budget, count, count_or_auto, new_folder, say
+from command_line import check_budget, count, count_or_auto, local_folder, new_folder, say
 from flax import nnx
 from model_files import CONFIG, ModelError, find_folder, read_tokenizer
 from text_batches import Batch, TextError, read_text
@@ -93,9 +93,9 @@ def full_batch(options: argparse.Namespace) -> Batch:
 def start(options: argparse.Namespace, folder: Path, config: llama.Config) -> tuple[Any, Any]:
     """The step and its first state."""
     step, weights = make_step(options), llama_files.read_weights(folder, config)
-    # The function is traced, so the random weights that the file's replace are never made. After
-    # planning, each device gets its part of the file's weights, and makes its part of LoRA's.
     batch = full_batch(options)
+    # The function is only traced, so the model's random weights are never made. After planning,
+    # each device gets its part of the pretrained weights, and makes its part of LoRA's.
     state = step.init(lambda: make_model(options, config, weights), batch=batch, copy=False)
     say(f"{step.plan(state, batch)}\n")
     return step, state
@@ -247,11 +247,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--rows", type=count, default=8, help="rows in a batch")
     add("--length", type=count, default=256, help="tokens in a row")
     add("--microbatches", type=count_or_auto, default=1, help='parts of a batch, or "auto"')
-    add("--learning-rate", type=float, help="AdamW's: 5e-4 with LoRA and 5e-5 without, if None")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="to compute in")
+    add("--learning-rate", type=float, help="AdamW's; None is 5e-4 with LoRA, and else 5e-5")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="None is by the hardware")
     add("--held-out", type=Path, metavar="FILE", help="to evaluate on, in place of the last 5%%")
     add("--every", type=count, default=100, help="steps between evaluations and checkpoints")
-    add("--checkpoints", type=Path, metavar="FOLDER", help="where to save the run, and resume it")
+    add("--checkpoints", type=local_folder, metavar="FOLDER", help="to save the run in, and resume")
     add("--save", type=new_folder, metavar="FOLDER", help="where to write the trained model")
     add("--compare", action="store_true", help="also run the steps in plain JAX")
     add("--encoding", help="the files', if it is not UTF-8 and they have no byte-order mark")

@@ -1,5 +1,6 @@
 """Finding a pretrained model's files, in a folder or on the Hugging Face Hub."""
 
+import importlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,21 @@ class ModelError(Exception):
     """A pretrained model cannot be loaded."""
 
 
+def _from_the_extra(module: str) -> Any:
+    """Imported late, since planning from shapes needs neither the Hub nor a tokenizer."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ModelError(f'{error}. In the checkout, run: pip install ".[finetune]"') from error
+
+
 def find_folder(name: str, needed: Sequence[str], optional: Sequence[str] = ()) -> Path:
     """The folder `name`, or else a download of those files from the Hub's model of that name."""
     folder, files = Path(name).expanduser(), ", ".join(needed)
     if not folder.is_dir():
-        # Imported late, since planning from shapes needs neither this client nor a tokenizer.
-        from huggingface_hub import snapshot_download
-
+        hub = _from_the_extra("huggingface_hub")
         try:
-            folder = Path(snapshot_download(name, allow_patterns=[*needed, *optional]))
+            folder = Path(hub.snapshot_download(name, allow_patterns=[*needed, *optional]))
         except Exception as error:  # The client passes on its HTTP library's errors, too.
             raise ModelError(
                 f"{name!r} is not a folder, and could not be downloaded: {error}\n"
@@ -35,10 +42,9 @@ def damaged(file: Path, error: Exception) -> ModelError:
 
 
 def read_tokenizer(folder: Path) -> Any:
-    from tokenizers import Tokenizer
-
+    tokenizers = _from_the_extra("tokenizers")
     try:
-        tokenizer: Any = Tokenizer.from_file(str(folder / TOKENIZER))
+        tokenizer = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
         # From tokenizers 1.0, only a compiled one encodes.
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # `tokenizers` raises nothing narrower.

@@ -12,6 +12,7 @@ from text_batches import Batch
 # but the first are targets.
 Segment = list[int]
 Row = list[Segment]
+OPEN_ROWS = 32  # A segment goes into the first of the last so many rows that has room for it.
 
 
 def to_documents(text: str, tokenizer: Any, begin: int, end: int) -> list[list[int]]:
@@ -24,15 +25,17 @@ def to_documents(text: str, tokenizer: Any, begin: int, end: int) -> list[list[i
 def pack(documents: list[list[int]], length: int) -> list[Row]:
     """Rows of up to `length` targets. A document is cut only if it is longer than a row."""
     rows: list[Row] = []
-    room = 0
+    room: list[int] = []
     for document in documents:
         for start in range(0, len(document) - 1, length):
             segment = document[start : start + length + 1]
-            if len(segment) - 1 > room:
+            size, recent = len(segment) - 1, range(len(rows))[-OPEN_ROWS:]
+            at = next((at for at in recent if size <= room[at]), len(rows))
+            if at == len(rows):
                 rows.append([])
-                room = length
-            rows[-1].append(segment)
-            room -= len(segment) - 1
+                room.append(length)
+            rows[at].append(segment)
+            room[at] -= size
     return rows
 
 

@@ -70,7 +70,7 @@ def write_model(folder, sharded=True, **changes):
     for file in set(files.values()):
         save_file({name: x for name, x in tensors.items() if files[name] == file}, folder / file)
     if sharded:
-        (folder / llama_files.INDEX).write_text(json.dumps({"weight_map": files}))
+        (folder / llama_files.INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
     (folder / "config.json").write_text(json.dumps(CONFIG | changes))
     model = {"type": "WordLevel", "vocab": {x: at for at, x in enumerate(WORDS)}, "unk_token": "?"}
     tokenizer = {"version": "1.0", "added_tokens": [], "model": model}
@@ -170,6 +170,11 @@ def test_packing_keeps_every_target_once_and_restarts_positions():
     assert batch["weights"] == [[1, 1, 1, 1, 0], [1, 1, 1, 1, 1], [1, 1, 1, 1, 0]]
 
 
+def test_a_short_document_fills_the_gap_in_an_earlier_row():
+    first, second, short = [1, 10, 11, 2], [1, 20, 21, 22, 2], [1, 30, 2]
+    assert packing.pack([first, second, short], 5) == [[first, short], [second]]
+
+
 def test_an_epoch_has_each_row_once_and_can_be_entered_anywhere():
     def targets(skip):
         batches = packing.shuffled([[[0, n]] for n in range(7)], 3, 1, skip)
@@ -210,6 +215,21 @@ def test_a_cut_or_missing_file_is_named(tmp_path, file):
     (tmp_path / file).unlink()
     with pytest.raises(ModelError, match=f"has no .*{file}"):
         llama_files.read_weights(tmp_path, config)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give a text file"),
+        (["text.txt", "--model", "llama-3.1-8b"], "only a shape"),
+        (["text.txt", "--learning-rate", "nan"], "not a number above 0"),
+        (["text.txt", "--checkpoints", "gs://bucket/run"], "is a URL"),
+    ],
+)
+def test_a_bad_option_is_explained(capsys, arguments, message):
+    with pytest.raises(SystemExit):
+        finetune_llama.parse(arguments)
+    assert message in capsys.readouterr().err
 
 
 @pytest.fixture
