@@ -181,7 +181,8 @@ def train_plainly(
 ) -> dict[int, float]:
     """The losses of the same run without jaxckpt, on one device."""
     model = make_model(options, config, llama_files.read_weights(folder, config))
-    graphdef, params, frozen = nnx.split(model, trained_variables(options), ...)
+    parts: Any = nnx.split(model, trained_variables(options), ...)
+    graphdef, params, frozen = parts
     frozen = jax.device_put(frozen)
 
     def loss(params: Any, frozen: Any, batch: Batch) -> jax.Array:

@@ -90,7 +90,7 @@ def _files_by_tensor(folder: Path) -> dict[str, Path]:
             files = [folder / shard for shard in sorted(set(shards))]
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise damaged(folder / INDEX, error) from error
-    found = {}
+    found: dict[str, Path] = {}
     for file in files:
         if not file.is_file():
             raise ModelError(
@@ -127,7 +127,8 @@ def read_weights(folder: Path, config: Config) -> nnx.State:
 
 def save(model: Llama, source: Path, folder: Path) -> None:
     """Write a folder like `source`, in its dtype, with LoRA merged into the weights."""
-    dtype, tensors = read_config(source).dtype, {}
+    dtype = read_config(source).dtype
+    tensors: dict[str, np.ndarray] = {}
     arrays = {path: x.get_value() for path, x in nnx.to_flat_state(nnx.state(model))}
     for path in (path for path in arrays if path[-1] == "weight"):
         weight = np.asarray(arrays[path])
