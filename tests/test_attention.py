@@ -16,11 +16,13 @@ from jaxckpt._attention import tiles
 from jaxckpt._attention.standard import Standard
 from jaxckpt._ir.equations import equations_of
 from jaxckpt._ir.faults import PlannerWarning
-from jaxckpt._levers import OffloadedSegment, Segment
+from jaxckpt._levers import OffloadedSegment, ScanRuns, Segment, Slices
+from jaxckpt._plan import outcome_of
+from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.rewrite import run_traced
 from jaxckpt._tracing.trace import trace
-from jaxckpt._variants.attention import FusedAttention
-from tests.forced import plain_training
+from jaxckpt._variants.attention import FusedAttention, TiledAttention
+from tests.forced import plain_training, with_a_host
 from tests.fuzz.attention import NEAR_MISSES, Case, at_small_sizes, build, run_case
 from tests.models import assert_same_gradient, gradient, mostly_slow, normal
 from tests.test_parallel import make_mesh
@@ -327,3 +329,29 @@ def test_it_runs_within_a_checked_shard_map():
     with jax.set_mesh(mesh):
         assert specs_in(loss, *args)
         assert_same_gradient(attending(loss), loss, *args)
+
+
+@pytest.mark.slow
+def test_no_candidate_offloads_attention_that_it_makes_in_slices():
+    """The compilers of accelerators refuse such a program, and the CPU's does not."""
+
+    def loss(ws, x):
+        def layer(x, w):
+            q, k, v = ((x @ each).reshape(1, 2048, 8, 32) for each in w)
+            return x + jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape), None
+
+        return jax.lax.scan(layer, x, ws)[0].var()
+
+    shapes = (jax.ShapeDtypeStruct(x, "float32") for x in [(8, 3, 256, 256), (1, 2048, 256)])
+    with with_a_host():
+        outcome = outcome_of(jaxckpt.plan(loss, *shapes, budget="100GiB"))
+        found = Candidates(outcome.problem, outcome.plain_flops, lambda: None)
+        recipes = [each.choice.recipe for each in found.with_fallback_levers()]
+    (tiled,) = outcome.problem.offers(TiledAttention)
+    nodes = outcome.problem.program_for((tiled,)).profile.graph.nodes
+    (body,) = (body for node in nodes for body in node.bodies)
+    scans = (scan for recipe in recipes for scan in recipe if isinstance(scan, ScanRuns))
+    levers = {lever for scan in scans for run in scan.runs for lever in run.body}
+    nests = [x for x in levers if isinstance(x, OffloadedSegment) and x.kernels]
+    loops = [(x, inner) for x in nests for inner in x.inner if isinstance(inner, Slices)]
+    assert nests and not any(body.makers[x.kernels[0]] in loop.span for x, loop in loops)

@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
+import numpy as np
 
 from jaxckpt._ir.custom import KERNEL_RESULT
+from jaxckpt._levers.along_axis import AlongAxis
 from jaxckpt._levers.segment import (
     SAVED,
     Segment,
@@ -57,6 +59,9 @@ class OffloadedSegment(Segment):
         """Nests, only where there is a kernel: what a long layer needs beside it must be sliced."""
         for start, chain in chains_to_nest(model, table) if model.cached(kernels_of) else ():
             for moves in nests(model, chain, start):
+                moves = moves.where(
+                    np.array([_can_offload(model, x()) for x in moves.recipes], bool)
+                )
                 recipes = [functools.partial(_offloading, model, each) for each in moves.recipes]
                 yield _offloaded(model, moves._replace(recipes=recipes))
 
@@ -82,6 +87,23 @@ def _policy(saved: tuple[str, ...], offloaded: tuple[str, ...]) -> Callable[...,
         offload_src="device",
         offload_dst="pinned_host",
     )
+
+
+def _can_offload(model: GraphModel, nest: Recipe) -> bool:
+    """Not a kernel's result that a loop within makes in slices. Those would be stacked on the host
+    twice over, which the compilers refuse."""
+    (segment,) = cast(tuple[Segment], nest)
+    kernels = {model.graph.makers[value] for value in segment.kernels}
+
+    def has_one_in_a_loop(recipe: Recipe) -> bool:
+        return any(
+            isinstance(lever, AlongAxis)
+            or any(has_one_in_a_loop(inner.recipe) for inner in lever.inner_recipes())
+            for lever in recipe
+            if not kernels.isdisjoint(lever.span)
+        )
+
+    return not has_one_in_a_loop(segment.inner)
 
 
 def _offloaded(model: GraphModel, moves: Moves) -> Moves:
