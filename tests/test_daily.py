@@ -3,6 +3,7 @@
 import warnings
 
 import chex
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -129,6 +130,12 @@ def test_numbers_are_traced_once_and_a_flag_once_for_each_value():
         step(state, x, key=1)
     with pytest.raises(ConfigError, match="beta is a set"):
         step(state, x, beta={1})
+    with pytest.raises(ConfigError, match="too large for JAX's integers"):
+        step(state, x, beta=2**31)
+    with pytest.raises(ConfigError, match=r"argument \['beta'\] is an array of the state"):
+        step(state, x, beta=state.params)
+    with pytest.raises(ConfigError, match="batch has no rows"):
+        step(state, x[:0], beta=1.0)
     with pytest.raises(JaxckptError, match="takes no 'bach'"):
         step.init(0.0, bach=x)
 
@@ -148,6 +155,20 @@ def test_evaluation_fits_the_budget_beside_the_moments_and_changes_nothing():
     (planned,) = step._evaluations.values()
     assert peak(planned.compiled) + 2 * w.nbytes <= 400 * 1024 < x.shape[0] * w.nbytes // 8
     np.testing.assert_array_equal(state.params, w)
+
+
+def test_evaluation_gives_a_wrapped_loss_what_it_takes():
+    class Reference(eqx.Module):
+        offset: jax.Array
+
+        def __call__(self, w, x):
+            return square(w, x) + self.offset
+
+    own = eqx.filter_jit(lambda w, x, model_state=0: square(w, x) + model_state)
+    step, x = jaxckpt.train_step(own, optax.sgd(0.1)), jnp.ones(2)
+    state, others = step.init(1.0, model_state=100.0), [Reference(jnp.ones(())), jax.jit(square)]
+    found = [step.evaluate(state, x, loss_fn=each)["loss"] for each in [None, own, *others]]
+    assert found == [101, 101, 2, 1]
 
 
 def test_an_nnx_model_is_evaluated_in_another_mode_and_keeps_its_statistics():
@@ -189,7 +210,7 @@ def test_a_saved_plan_takes_a_smaller_batch_with_no_search(tmp_path, monkeypatch
     step.plan(step.init(w), x).save(tmp_path / "plan.json")
     monkeypatch.setattr(Search, "options", None)
     step = jaxckpt.train_step(loss, optax.sgd(1.0), saved=tmp_path / "plan.json")
-    state = step(step.init(w), x[:768])[0]
+    state = step(step.init(w, batch=x[:768]), x[:768])[0]
     np.testing.assert_allclose(w - state.params, jax.grad(loss)(w, x[:768]), atol=1e-6)
     assert peak(step.compile(state, x[:768])) <= 400 * 1024
     with pytest.raises(ConfigError, match="made for another program or other shapes"):
@@ -259,6 +280,9 @@ def test_a_float8_history_takes_the_maximum_and_is_not_clipped(devices, more):
     )
     after = step(step.init(variables), x)[0].params[kept]["Fp8DotGeneralOp_0"]
     assert (after["input_amax_history"].max(), after["input_scale"]) == (8, 1)
+    step = jaxckpt.train_step(lambda v, x: square(1, model.apply(v, x)), jaxckpt.accumulate(tx, 2))
+    with pytest.raises(ConfigError, match="would average and clip the scales"):
+        step.plan(step.init(variables), x)
 
 
 def test_settings_that_cannot_work_are_refused(tmp_path):

@@ -48,6 +48,15 @@ def replaced(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any])
     return merged
 
 
+def has_hash(value: object) -> bool:
+    """A class that is `Hashable` may still hold what is not, such as an array."""
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
 def is_array(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool

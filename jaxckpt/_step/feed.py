@@ -9,8 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt._common.trees import by_path, is_array
+from jaxckpt._common.trees import by_path, has_hash, is_array
 from jaxckpt._errors import ConfigError
+
+PADDING_NEEDS_ROOM = (
+    "train_step: this batch's rows do not divide over the devices. So its last microbatch runs at "
+    "two sizes, whose sum needs room. A batch that divides needs less: drop some rows, or add some "
+    "that have no weight."
+)
 
 
 @jax.tree_util.register_static
@@ -66,10 +72,15 @@ def as_arguments(keywords: Mapping[str, Any]) -> dict[str, Any]:
                 "choose another name for this argument."
             )
         for path, leaf in by_path(value, name).items():
-            if not (is_traced(leaf) or isinstance(leaf, Hashable)):
+            if not (is_traced(leaf) or has_hash(leaf)):
                 raise ConfigError(
                     f"train_step: {path} is a {type(leaf).__name__}, which can be neither traced "
                     "nor hashed. Give an array, or close over it in the loss."
+                )
+            if type(leaf) is int and abs(leaf) > jnp.iinfo(jnp.result_type(int)).max:
+                raise ConfigError(
+                    f"train_step: {path} is {leaf}, which is too large for JAX's integers. Give it "
+                    "as a float."
                 )
     return jax.tree.map(lambda x: x if is_traced(x) else _Static(x), dict(keywords))
 

@@ -67,6 +67,8 @@ class StepLoss:
         rows = BatchRows(self.batch)
         if not rows.by_path:  # That is an error, which splitting it explains.
             return microbatches
+        if microbatches > 1 and not rows.count:
+            raise ConfigError(f"microbatches: {rows.main} has no rows. Leave an empty batch out.")
         return min(microbatches, max(rows.count // self.placement.devices, 1))
 
     def trace_for(self, split: Split) -> None:

@@ -20,6 +20,7 @@ from jaxckpt._settings import StepSettings
 from jaxckpt._step.frozen import Frozen
 from jaxckpt._step.metrics import Metrics
 from jaxckpt._step.objective import with_changes
+from jaxckpt._step.precision import overwritten
 from jaxckpt._step.state import TrainState
 from jaxckpt._update import (
     Norm,
@@ -195,6 +196,11 @@ def _window(state: TrainState, settings: StepSettings) -> AccumulateState | None
             f"train_step: an optimizer that holds jaxckpt.accumulate cannot be combined with "
             f"{clash}, which would act on each microstep. Give the setting to accumulate, or use "
             "the step's own microbatches= in its place."
+        )
+    if found and overwritten(found[0].accumulator):
+        raise ConfigError(
+            "train_step: jaxckpt.accumulate would average and clip the scales and histories of "
+            "float8. Use the step's own microbatches= in its place."
         )
     return found[0] if found else None
 

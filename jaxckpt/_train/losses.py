@@ -30,7 +30,7 @@ def in_precision(loss_fn: Callable[..., Any], settings: StepSettings) -> Callabl
 def with_what_it_takes(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
     """A loss for evaluation may do without the key, or the model state."""
     found = _keywords(loss_fn)
-    if any(each.kind is each.VAR_KEYWORD for each in found):
+    if found is None or any(each.kind is each.VAR_KEYWORD for each in found):
         return loss_fn
     unwanted = set(_FROM_STATE) - {each.name for each in found}
 
@@ -44,18 +44,21 @@ def with_what_it_takes(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
 def numbers_for(loss_fn: Callable[..., Any]) -> dict[str, Any]:
     """For each argument that the loss needs, the type of a Python float. It stands in for that
     argument where the step is planned before its first call."""
+    if hasattr(loss_fn, "__wrapped__"):  # A decorator may give it arguments of its own.
+        return {}
     needed = (
         each.name
-        for each in _keywords(loss_fn)
+        for each in _keywords(loss_fn) or ()
         if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     )
     return {name: jax.eval_shape(lambda: 0.0) for name in needed if name not in _FROM_STATE}
 
 
-def _keywords(loss_fn: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Its parameters besides the first two."""
+def _keywords(loss_fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    """Its parameters besides the first two, or None if it does not say."""
     try:
-        signature = inspect.signature(functools.partial(loss_fn, None, None), follow_wrapped=False)
-    except ValueError:  # It has no signature, or too few parameters, which tracing reports.
-        return []
-    return list(signature.parameters.values())
+        found = list(inspect.signature(loss_fn).parameters.values())
+    except (TypeError, ValueError):
+        return None
+    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return [each for at, each in enumerate(found) if at >= 2 or each.kind not in kinds]

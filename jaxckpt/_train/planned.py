@@ -15,6 +15,7 @@ from jaxckpt._plan import Plan, make_plan
 from jaxckpt._search.fit import Decision
 from jaxckpt._search.plan_files import PlanFile
 from jaxckpt._search.tuning import check_tunable, tuned
+from jaxckpt._step.feed import Feed
 from jaxckpt._step.hosting import on_host
 from jaxckpt._step.metrics import Metrics
 from jaxckpt._step.moving import is_in_place, moved
@@ -176,8 +177,15 @@ def lent(state: TrainState) -> TrainState:
     return state
 
 
-def check_runnable(state: TrainState, batch: Any) -> None:
+def check_runnable(state: TrainState, batch: Any, donates: bool = False) -> None:
     check_usable(state)
+    donated = set(map(id, jax.tree.leaves(state))) if donates else ()
+    for path, leaf in by_path(Feed.of(batch).arguments, "the argument ").items():
+        if isinstance(leaf, jax.Array) and id(leaf) in donated:
+            raise ConfigError(
+                f"train_step: {path} is an array of the state, which this step uses up. Give a "
+                "copy, made with jax.tree.map(jnp.copy, ...)."
+            ) from None
     for path, leaf in (by_path(state, "state") | by_path(batch, "batch")).items():
         if isinstance(leaf, jax.ShapeDtypeStruct):
             raise ConfigError(

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,18 +14,20 @@ from jax.sharding import Mesh
 from jaxckpt._common.trees import (
     Skeleton,
     flatten,
+    has_hash,
     is_array,
     split_arrays,
     structure_of,
     types_by_path,
 )
 from jaxckpt._config import Config, memory_settings, replace, to_flag, to_settings
-from jaxckpt._errors import ConfigError, FunctionError
+from jaxckpt._errors import BudgetError, ConfigError, FunctionError
 from jaxckpt._plan import Plan
 from jaxckpt._search.plan_files import read_plan
 from jaxckpt._search.tuning import is_real
 from jaxckpt._settings import StepSettings
 from jaxckpt._snapshots.store import GradientCheckpointer
+from jaxckpt._step.feed import PADDING_NEEDS_ROOM, Feed
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.makers import Makers, is_function
 from jaxckpt._step.metrics import Metrics
@@ -164,10 +166,22 @@ class TrainStep:
         if batch is None:
             abstract = start.is_abstract or is_absent
             return start.shapes if abstract else start.made(start.shapes, copy, room=None)
-        feed = self._programs.feed(batch, numbers_for(self._user_loss) | arguments)
+        assumed = {k: v for k, v in numbers_for(self._user_loss).items() if k not in arguments}
+        feed = self._programs.feed(batch, assumed | arguments)
         program = self._program(start.shapes, feed, start.movable())
+        if self._saved is not None:
+            full = saved_batch(self._saved, program.loss.batch)
+            program = (
+                program if full is None else self._program(start.shapes, full, start.movable())
+            )
         program = dataclasses.replace(program, hosting=start.pinned())
-        planned = Planned.of(program, 0 if copy else resident_bytes(given), self._saved)
+        try:
+            planned = Planned.of(program, 0 if copy else resident_bytes(given), self._saved)
+        except Exception as error:
+            if assumed:
+                names = ", ".join(assumed)
+                error.add_note(f"step.init took {names} to be a number. If not, give it here too.")
+            raise
         self._home, self._recent = planned.program.stored_state, {}
         self._planned[_key(planned.program.loss)] = planned
         if start.is_abstract or not program.target.present:
@@ -261,11 +275,12 @@ class TrainStep:
             except (TypeError, ValueError, RuntimeError):
                 check_usable(state)
                 if self._plan_for(state, batch) is recent and not recent.is_elsewhere(state):
+                    check_runnable(state, batch, recent.program.donates)
                     raise
         check_usable(state)
         self._programs.check_present(state, batch)
         planned = self._plan_for(state, batch)
-        check_runnable(state, batch)
+        check_runnable(state, batch, planned.program.donates)
         if self._is_to_be_tuned:  # There was no room for a copy of the state.
             faster, state = planned.tuned_in_place(state, batch)
             self._planned = {key: faster if x is planned else x for key, x in self._planned.items()}
@@ -301,15 +316,14 @@ class TrainStep:
             >>> float(step.evaluate(step.init(jnp.zeros(())), jnp.array([1.0, 3.0]))["loss"])
             5.0
         """
-        loss_fn = self._user_loss if loss_fn is None else _checked_loss(loss_fn)
+        called = self._user_loss if loss_fn is None else with_what_it_takes(_checked_loss(loss_fn))
         batch = self._programs.feed(batch, arguments)
         _check_state(state)
         check_runnable(state, batch)
         self._programs.check_present(state, batch)
-        called = self._as_called(with_what_it_takes(loss_fn))
-        program = self._programs.evaluation(called, state, batch)
+        program = self._programs.evaluation(self._as_called(called), state, batch)
         # A method is a new object each time, and an equal one. A callable may have no hash.
-        key = loss_fn if isinstance(loss_fn, Hashable) else id(loss_fn), _key(program.loss)
+        key = loss_fn if has_hash(loss_fn) else id(loss_fn), _key(program.loss)
         if key not in self._evaluations:
             if self._saved is not None:
                 program = within_saved_budget(program, self._saved)
@@ -375,6 +389,10 @@ class TrainStep:
                 self._planned[key] = self._plan_anew(program, state, batch)
             except (AttributeError, TypeError, ValueError):
                 self._check_optimizer_state(program.loss.state)
+                raise
+            except BudgetError as error:
+                if Feed.of(batch).padding:
+                    error.add_note(PADDING_NEEDS_ROOM)
                 raise
         if self._is_to_be_tuned and is_real((state, batch)):
             check_runnable(state, batch)
