@@ -11,6 +11,7 @@ from jax.experimental import checkify
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, work
+from jaxckpt._levers import Passes
 from jaxckpt._levers.segment import Segment
 from jaxckpt._search.rewrite import run_traced
 from jaxckpt._tracing.trace import trace
@@ -370,3 +371,23 @@ def test_sharded_keys_may_leave_a_loop():
         x, keys = jax.device_put((X, jax.random.split(jax.random.key(0), len(X))), jax.P("data"))
         ours = jax.jit(in_slices(loss, 256))(W, x, keys)
         assert (ours[1] == loss(W, x, keys)[1]).all()
+
+
+def test_a_second_derivative_in_passes_follows_a_custom_rule_as_plain_jax_does():
+    """Plain JAX differentiates the rule's forward function, whatever the rule says."""
+    halved = jax.custom_vjp(lambda x: x)
+    halved.defvjp(lambda x: (x, None), lambda _, g: (g / 2,))
+
+    def loss(w, x):
+        return jnp.sin(jax.nn.logsumexp(halved(x @ w), 0)).sum()
+
+    def in_passes(w, x):
+        traced = trace(loss, (w, x), {}, jaxckpt.MemoryOptimizationConfig(), "test")
+        lever = Passes(0, len(traced.graph.nodes), (0, 0), length=8, size=2)
+        return run_traced(traced, (lever,), traced.arrays)
+
+    def second(fun):
+        return jax.grad(lambda w: (jax.grad(fun)(w, normal(8, 3)) ** 2).sum())(normal(3, 4))
+
+    assert "scan" in str(jax.make_jaxpr(in_passes)(normal(3, 4), normal(8, 3)))
+    np.testing.assert_allclose(second(in_passes), second(loss), rtol=1e-4, atol=1e-6)

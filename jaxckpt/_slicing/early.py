@@ -149,11 +149,22 @@ def with_known_results(fun: Callable[[list[Any]], Any], args: list[Any], known: 
     """`fun(args)`, which is `known` already. It runs only for its derivative."""
 
     def jvp(primals: Sequence[Any], changes: Sequence[Any]) -> tuple[Any, Any]:
-        return results(*primals), _jvp_in(fun, primals[0], changes[0], _varied(changes[0]))[1]
+        made, tangents = _jvp_in(fun, primals[0], changes[0], _varied(changes[0]))
+        return _in_place_of(made, primals[1]), tangents
 
     results = jax.custom_jvp(lambda args, known: known)
     results.defjvp(jvp, symbolic_zeros=True)
     return results(args, known)
+
+
+@jax.custom_jvp
+def _in_place_of(made: list[Any], known: list[Any]) -> list[Any]:
+    """`known`, with the derivative of `made`, which is never read and so never computed. A second
+    derivative then passes through a custom rule's forward function, as it does in plain JAX."""
+    return known
+
+
+_in_place_of.defjvp(lambda args, tangents: (_in_place_of(*args), tangents[0]))
 
 
 def _varied(tangents: Sequence[Any]) -> list[int]:
