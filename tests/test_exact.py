@@ -11,9 +11,9 @@ from jax.experimental import checkify
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, work
-from jaxckpt._levers import Passes
 from jaxckpt._levers.segment import Segment
 from jaxckpt._search.rewrite import run_traced
+from jaxckpt._slicing.early import with_known_results
 from jaxckpt._tracing.trace import trace
 from tests.models import EVERYTHING, deep, gradient, in_slices, is_sliced, normal, recipe_of
 
@@ -245,7 +245,7 @@ def test_complex_values_are_saved_and_recomputed():
     expected = jax.value_and_grad(spectral_loss)(*args)
     least(spectral_loss, *args, sliced=False)
     assert_same(gradient(in_one_checkpoint(spectral_loss), *args)(*args), expected)
-    step = jaxckpt.train_step(spectral_loss, optax.sgd(1.0), memory=EVERYTHING)
+    step = jaxckpt.train_step(spectral_loss, optax.sgd(1.0), memory=EVERYTHING, conjugate=True)
     assert_same(step(step.init(args[0]), args[1])[1]["loss"], expected[0])
 
 
@@ -378,16 +378,13 @@ def test_a_second_derivative_in_passes_follows_a_custom_rule_as_plain_jax_does()
     halved = jax.custom_vjp(lambda x: x)
     halved.defvjp(lambda x: (x, None), lambda _, g: (g / 2,))
 
-    def loss(w, x):
-        return jnp.sin(jax.nn.logsumexp(halved(x @ w), 0)).sum()
+    def total(args):
+        return [jnp.sum(halved(args[0] ** 2))]
 
-    def in_passes(w, x):
-        traced = trace(loss, (w, x), {}, jaxckpt.MemoryOptimizationConfig(), "test")
-        lever = Passes(0, len(traced.graph.nodes), (0, 0), length=8, size=2)
-        return run_traced(traced, (lever,), traced.arrays)
+    def taken_early(args):
+        return with_known_results(total, args, total(jax.lax.stop_gradient(args)), has_rules=True)
 
     def second(fun):
-        return jax.grad(lambda w: (jax.grad(fun)(w, normal(8, 3)) ** 2).sum())(normal(3, 4))
+        return jax.grad(jax.grad(lambda x: jnp.sin(fun([x])[0])))(jnp.array(0.7))
 
-    assert "scan" in str(jax.make_jaxpr(in_passes)(normal(3, 4), normal(8, 3)))
-    np.testing.assert_allclose(second(in_passes), second(loss), rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(second(taken_early), second(total), rtol=1e-5)

@@ -8,7 +8,10 @@ from typing import Any, cast
 
 import jax
 
+from jaxckpt import _compat
 from jaxckpt._ir.axes import AxisMapping, Partial
+from jaxckpt._ir.custom import CUSTOM_DERIVATIVES
+from jaxckpt._ir.equations import equations
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.interpreter import Values, run_nodes
 from jaxckpt._levers.along_axis import AlongAxis
@@ -129,7 +132,9 @@ def _outputs(loop: SliceLoop, own: Pass, parts: Values, values: Values) -> list[
         running[v].value(parts[v], fixed(values[running[v].shift])) if v in running else parts[v]
         for v in loop.outputs
     ]
-    return with_known_results(loop.run, args, known)
+    eqns = (eqn for at in own.nodes for eqn in equations(loop.graph.nodes[at].eqn))
+    has_rules = any(_compat.name_of(eqn) in CUSTOM_DERIVATIVES for eqn in eqns)
+    return with_known_results(loop.run, args, known, has_rules=has_rules)
 
 
 def _run_nodes(nodes: list[int], graph: Graph, values: Values) -> None:

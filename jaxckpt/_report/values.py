@@ -17,7 +17,7 @@ from jaxckpt._search.lever import Fate, InnerRecipe, Lever, Recipe, SpanLever
 
 _COLUMNS = ("fate", "bytes", "count", "value", "made by", "module", "at")
 # A row needs this many bytes, and this share of all the values with its fate.
-_LEAST_BYTES, _LEAST_SHARE = 64, 0.001
+_LEAST_BYTES, _LEAST_SHARE = 16, 0.001
 FATES = {
     "kept": "Kept values live from the forward pass to the backward pass.",
     "offloaded": "Offloaded values wait in host memory until the backward pass needs them.",

@@ -145,12 +145,15 @@ def _sealed(fun: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return sealed
 
 
-def with_known_results(fun: Callable[[list[Any]], Any], args: list[Any], known: list[Any]) -> Any:
-    """`fun(args)`, which is `known` already. It runs only for its derivative."""
+def with_known_results(
+    fun: Callable[[list[Any]], Any], args: list[Any], known: list[Any], *, has_rules: bool
+) -> Any:
+    """`fun(args)`, which is `known` already. It runs only for its derivative. If it `has_rules` of
+    the user's, its forward half stays in the jaxpr, for the compiler to drop."""
 
     def jvp(primals: Sequence[Any], changes: Sequence[Any]) -> tuple[Any, Any]:
         made, tangents = _jvp_in(fun, primals[0], changes[0], _varied(changes[0]))
-        return _in_place_of(made, primals[1]), tangents
+        return _in_place_of(made, primals[1]) if has_rules else results(*primals), tangents
 
     results = jax.custom_jvp(lambda args, known: known)
     results.defjvp(jvp, symbolic_zeros=True)
