@@ -5,7 +5,8 @@ import jax
 import pytest
 
 # The tests compile far more than they run.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+_OWN_FLAGS = os.environ.get("XLA_FLAGS", "")
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {_OWN_FLAGS}"
 gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, of which few are garbage.
 
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS") or "cpu")
@@ -13,7 +14,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 ON_GPU = jax.config.jax_platforms.startswith("cuda")
 if ON_GPU:
-    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {_OWN_FLAGS}"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share the card.
     jax.config.update("jax_default_matmul_precision", "highest")
 

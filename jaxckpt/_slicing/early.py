@@ -22,7 +22,7 @@ from jaxckpt._ir.axes import Partial
 from jaxckpt._ir.cotangents import UNKNOWN, flow_back
 from jaxckpt._ir.interpreter import run_nodes
 from jaxckpt._slicing.graph_axes import GraphAxes
-from jaxckpt._slicing.loop import SliceLoop
+from jaxckpt._slicing.loop import SliceLoop, with_derivative_of
 from jaxckpt._slicing.regions import SliceRegion, scaling_nodes
 from jaxckpt._slicing.sliced_graph import formula
 from jaxckpt._slicing.window import Window
@@ -149,25 +149,16 @@ def with_known_results(
     fun: Callable[[list[Any]], Any], args: list[Any], known: list[Any], *, has_rules: bool
 ) -> Any:
     """`fun(args)`, which is `known` already. It runs only for its derivative. If it `has_rules` of
-    the user's, its forward half stays in the jaxpr, for the compiler to drop."""
+    the user's, its forward half stays in the jaxpr, for the compiler to drop. A second derivative
+    then passes through those rules' forward functions, as it does in plain JAX."""
 
     def jvp(primals: Sequence[Any], changes: Sequence[Any]) -> tuple[Any, Any]:
         made, tangents = _jvp_in(fun, primals[0], changes[0], _varied(changes[0]))
-        return _in_place_of(made, primals[1]) if has_rules else results(*primals), tangents
+        return with_derivative_of(primals[1], made) if has_rules else results(*primals), tangents
 
     results = jax.custom_jvp(lambda args, known: known)
     results.defjvp(jvp, symbolic_zeros=True)
     return results(args, known)
-
-
-@jax.custom_jvp
-def _in_place_of(made: list[Any], known: list[Any]) -> list[Any]:
-    """`known`, with the derivative of `made`, which is never read and so never computed. A second
-    derivative then passes through a custom rule's forward function, as it does in plain JAX."""
-    return known
-
-
-_in_place_of.defjvp(lambda args, tangents: (_in_place_of(*args), tangents[0]))
 
 
 def _varied(tangents: Sequence[Any]) -> list[int]:

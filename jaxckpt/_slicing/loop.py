@@ -69,7 +69,7 @@ class SliceLoop:
         args = [jax.lax.stop_gradient(x) if at in widened else x for at, x in enumerate(args)]
 
         def one_slice(window: Window, pieces: list[Any]) -> list[Any]:
-            narrow = [_with_derivative_of(pieces[at], copy) for at, copy in widened.items()]
+            narrow = [with_derivative_of(pieces[at], copy) for at, copy in widened.items()]
             return self.one_slice(window, replaced(pieces, list(widened), narrow))
 
         def checkpointed(window: Window, pieces: list[Any]) -> list[Any]:
@@ -172,11 +172,15 @@ def _is_narrow(aval: Any) -> bool:
 
 
 @jax.custom_jvp
-def _with_derivative_of(x: jax.Array, widened: jax.Array) -> jax.Array:
-    """`x`, with the derivative of its wider copy, which is itself never read and so never made."""
+def with_derivative_of(x: Any, other: Any) -> Any:
+    """`x`, with the derivative of `other`, which is itself never read and so never made. Both are
+    pytrees, and `other` may have wider floats."""
     return x
 
 
-_with_derivative_of.defjvp(
-    lambda args, tangents: (_with_derivative_of(*args), tangents[1].astype(args[0].dtype))
-)
+@with_derivative_of.defjvp
+def _derivative_of_other(args: Any, tangents: Any) -> tuple[Any, Any]:
+    def as_narrow(own: Any, other: Any) -> Any:
+        return other if own.dtype == other.dtype else other.astype(own.dtype)
+
+    return with_derivative_of(*args), jax.tree.map(as_narrow, *tangents)

@@ -27,9 +27,13 @@ ENDINGS = {  # From the last array, the other terms, the mask and a count to the
     "masked mean": lambda h, rest, mask, n: jnp.sum(jnp.sin(h) * mask) / mask.sum() + rest,
     "over a count": lambda h, rest, mask, n: jnp.sum(jnp.tanh(h)) / n + rest,
     "log of a sum": lambda h, rest, mask, n: jnp.log(jnp.sum(jnp.exp(h))) + rest,
-    # A maximum over devices drops a NaN, on the CPU.
-    "maximum": lambda h, rest, mask, n: jnp.where(jnp.isnan(h), 0, h).max() * 3 + rest,
+    "maximum": lambda h, rest, mask, n: _without_nans(h).max() * 3 + rest,
 }
+
+
+def _without_nans(x):
+    """On the CPU, plain JAX's maximum drops a NaN if the array is large or on several devices."""
+    return jnp.where(jnp.isnan(x), 0, x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,5 +186,5 @@ class Program:
         metrics = {}
         if self.seed % 2:  # The derivative of the first is infinite, and nobody asks for it.
             metrics["singular"] = jnp.sqrt(jax.nn.relu(h) * batch["mask"]).mean()
-            metrics["rows"] = h.max((1, 2))
+            metrics["rows"] = _without_nans(h).max((1, 2))
         return ENDINGS[self.ending](h, rest, batch["mask"], batch["count"]), metrics

@@ -166,9 +166,9 @@ def _compare(trial, rng):
     try:
         trial.is_sharp = _assert_close(got, plain(*args), nearby, rounding)
     except AssertionError:
-        with jax.disable_jit():
-            uncompiled = transform(program.loss)(*args)
-        if _is_finite_and_close(plain(*args), uncompiled, rounding):
+        with jax.disable_jit():  # A scan of no trips cannot run so.
+            uncompiled = _unless_refused(lambda: transform(program.loss)(*args))
+        if uncompiled is None or _is_finite_and_close(plain(*args), uncompiled, rounding):
             trial.needed_float64 = _rounding_explains(trial, args, got, plain(*args), rounding)
             if trial.needed_float64:
                 return True
@@ -231,7 +231,8 @@ def _rewritten(trial, rng, args):
         return plan.fn if trial.recipe else None
 
     def rewritten(*args):
-        traced = _traced(trial.program, args)
+        with jax.disable_jit(False):  # The recipe is for that graph.
+            traced = _traced(trial.program, args)
         return run_traced(traced, trial.recipe, traced.arrays)
 
     return rewritten
