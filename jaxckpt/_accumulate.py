@@ -292,8 +292,8 @@ def _wider(grad: jax.Array, param: Any) -> jax.Array:
 def _check_call(grads: optax.Updates, params: optax.Params | None, weight: Any) -> None:
     if params is not None and (problem := difference(grads, "grads", params, "params")):
         advice = "Pass the gradient of these parameters."
-        shapes = ([jnp.shape(x) for x in jax.tree.leaves(tree)] for tree in (grads, params))
-        if [shape[1:] for shape in next(shapes) if shape] == next(shapes):
+        of_one_example = [jnp.shape(x)[1:] for x in jax.tree.leaves(grads) if jnp.ndim(x)]
+        if of_one_example == [jnp.shape(x) for x in jax.tree.leaves(params)]:
             advice = (
                 "If these are per-example gradients, aggregate them first: optax.chain(aggregator, "
                 "jaxckpt.accumulate(...)), with one such as "

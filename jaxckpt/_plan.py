@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jaxckpt import _compat
 from jaxckpt._common.files import to_destination, write_text
 from jaxckpt._common.shardings import (
-    device_bytes,
     mesh_of,
     partitioned_devices,
+    resident_bytes,
     shape_of,
     spans_processes,
     spec_of,
@@ -342,7 +342,7 @@ def plan(
         variants=VARIANTS,
         may_recompute=settings.enable_gradient_checkpointing,
         spans_processes=spans_processes(traced.arrays),
-        resident_bytes=device_bytes([x for x in traced.arrays if isinstance(x, jax.Array)]),
+        resident_bytes=resident_bytes(traced.arrays),
     )
     identity = types_by_path(args, "args") | {"the hardware": hardware.kind}
     identity |= {} if argnums == (0,) else {"argnums": str(argnums)}

@@ -202,3 +202,7 @@ def test_frozen_weights_may_be_streamed(plan):
     with with_a_host(), forcing([Streaming]):
         figures, _ = plan("adapted_step", "--budget", "1GiB")
     assert figures["peak_parts"]["weights"] < FROZEN_BYTES / 10
+
+
+def test_a_default_beyond_what_jax_can_index_is_only_a_start():
+    assert search(linear, start=7_000_000_000)[0].value == search(linear)[0].value

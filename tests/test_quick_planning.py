@@ -6,6 +6,7 @@ import types
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import jaxckpt
@@ -79,3 +80,16 @@ def test_progress_shows_in_a_notebook_and_not_in_a_log(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ipykernel", types.ModuleType("ipykernel"))
     jaxckpt.plan(loss, W, X)
     assert "jaxckpt: planning, compilation 1" in capsys.readouterr().err
+
+
+def test_a_shorter_batch_takes_slices_that_leave_no_remainder_to_compile(compilations):
+    step = jaxckpt.train_step(loss, optax.sgd(1.0), budget="700KiB", microbatches=1)
+    state, short = step.init(W), X[:1000]
+    (planned,) = outcome_of(step.plan(state, X)).choice.recipe
+    assert 1000 % planned.size
+    before = len(compilations)
+    text = step.compile(state, short).as_text()
+    assert len(compilations) == before + 1
+    assert f"f32[{1000 % planned.size},256]" not in text
+    expected = W - jax.grad(loss)(W, short)
+    assert jnp.allclose(step(state, short)[0].params, expected, atol=1e-6)

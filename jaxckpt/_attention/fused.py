@@ -52,7 +52,7 @@ def backward(
     groups = _Groups(spec, *arrays)
 
     def by_kernel() -> list[Any]:
-        heads, pull_back = jax.vjp(lambda *xs: groups.grouped_arrays(*xs), *arrays[:3])
+        heads, pull_back = jax.vjp(groups.grouped_arrays, *arrays[:3])
         own, of_result = (groups.grouped(x).astype(heads[0].dtype) for x in (result, cotangent))
         made = own, groups.grouped(statistics)[..., 0].astype(jnp.float32)
         found = kernels.backward(groups.kernel, groups.standard, groups.heads(), made, of_result)

@@ -64,7 +64,8 @@ def reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
             if max(wanted, whole) % part:
                 return None
             digits.append(Digit(axis, stride * (whole // part), part))
-            left[:0] = [Digit(axis, stride, whole // part)] * (part < whole)
+            if part < whole:
+                left.insert(0, Digit(axis, stride, whole // part))
         dimensions.append(tuple(digits))
     return tuple(dimensions)
 

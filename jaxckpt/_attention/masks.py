@@ -129,7 +129,8 @@ class Operands:
         before, after = (var.aval.shape for var in variables)
         if [n for n in before if n > 1] == [n for n in after if n > 1]:
             dims = (dim for dim, size in enumerate(after) if size > 1)
-            return self._broadcast(wanted, node.inputs[0], [n > 1 and next(dims) for n in before])
+            places = [next(dims) if n > 1 else 0 for n in before]  # One of size 1 may go anywhere.
+            return self._broadcast(wanted, node.inputs[0], places)
         if (layout := reshaped(wanted.layout, before)) is None:
             return None
         return self._follow(Operand(wanted.scope, node.inputs[0], layout, (0,) * len(layout)))

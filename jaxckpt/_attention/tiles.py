@@ -230,26 +230,32 @@ def backward(
             softmax = jnp.exp(jnp.minimum(scores - shift, 0)) * (1 / total)
             weights, through_weights = derivative(spec.weights.evaluate, softmax)
 
-            first, second = (
+            scores_product, values_product = (
                 functools.partial(_product, precision=each, dtype=spec.wide)
                 for each in spec.precisions
             )
-            of_weights = second("{}qd,{}kd->{}qk", given, values, weights).astype(weights.dtype)
-            of_softmax, after = through_weights(of_weights)
+            of_weights = values_product("{}qd,{}kd->{}qk", given, values, weights).astype(
+                weights.dtype
+            )
+            of_softmax, learned_by_weights = through_weights(of_weights)
             of_scores = softmax * (of_softmax - mean)
-            of_raw, before = through_scores(of_scores)
+            of_raw, learned_by_scores = through_scores(of_scores)
             of_queries, excess, slope = sums[0]
             return [
                 (
-                    of_queries + first("{}qk,{}kd->{}qd", of_raw, own_keys, queries),
+                    of_queries + scores_product("{}qk,{}kd->{}qd", of_raw, own_keys, queries),
                     excess + of_scores.sum(-1, keepdims=True),
                     slope + through_scores(softmax)[0].sum(-1, spec.wide, keepdims=True),
                 ),
-                keys.add(sums[1], first("{}qk,{}qd->{}kd", of_raw, queries, own_keys), index, -2),
-                keys.add(sums[2], second("{}qk,{}qd->{}kd", weights, given, values), index, -2),
+                keys.add(
+                    sums[1], scores_product("{}qk,{}qd->{}kd", of_raw, queries, own_keys), index, -2
+                ),
+                keys.add(
+                    sums[2], values_product("{}qk,{}qd->{}kd", weights, given, values), index, -2
+                ),
                 *(
                     keys.add(x, a + b, index, -1)
-                    for x, a, b in zip(sums[3:], before, after, strict=True)
+                    for x, a, b in zip(sums[3:], learned_by_scores, learned_by_weights, strict=True)
                 ),
             ]
 

@@ -10,7 +10,7 @@ import jax
 from jaxckpt._backward.loop import FusedScan, reduced_by_layer
 from jaxckpt._backward.schedule import Schedule, stacked_results
 from jaxckpt._common.barriers import barrier
-from jaxckpt._common.trees import flatten
+from jaxckpt._common.trees import structure_of
 from jaxckpt._ir.interpreter import Values, first_values, run_nodes
 from jaxckpt._ir.opened import opened_graph
 from jaxckpt._ir.tidy import drop_unused
@@ -25,7 +25,7 @@ class Interleaved:
     def __init__(self, fun: Callable[..., tuple[Any, Any]], old: Any, *rest: Any) -> None:
         self._args = jax.tree.leaves((old, rest))
         jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(old, *rest)
-        self._graph, self._treedef = drop_unused(opened_graph(jaxpr)), flatten(shapes)[1]
+        self._graph, self._treedef = drop_unused(opened_graph(jaxpr)), structure_of(shapes)
         self._count = len(jax.tree.leaves(old))
 
     @functools.cached_property

@@ -42,10 +42,8 @@ def read_text(path: Path | None) -> np.ndarray:
 
 def make_step(loss_fn: Any, optimizer: Any, config: Config, budget: Any = None) -> TrainStep:
     """The step for `config`. Only a step with a mesh reads `sync`, so it gets one if need be."""
-    placement: dict[str, Any] = {}
-    if config.sync is not GradSyncStrategy.SYNCHRONOUS:
-        placement["mesh"] = data_mesh(jax.devices())
-    return train_step(loss_fn, optimizer, config, budget=budget, **placement)
+    mesh = None if config.sync is GradSyncStrategy.SYNCHRONOUS else data_mesh(jax.devices())
+    return train_step(loss_fn, optimizer, config, budget=budget, mesh=mesh)
 
 
 def run(

@@ -1,6 +1,6 @@
 """`--largest`: the largest size of a model that fits, from few plans.
 
-A plan that fits says little, since the planner fills whatever budget it has. A plan that does not
+A plan that fits says little, since the planner trades spare memory for speed. A plan that does not
 fit gives the least memory that its size needs. So the search grows until a size is too large, and
 then follows the line through two such sizes down to the limit: the secant method, with bisection
 where that stalls.
@@ -55,6 +55,7 @@ class LargestSearch:
         self._guesses_low = False  # A size has fitted that the line said was too large.
 
     def run(self, start: int) -> Largest:
+        start = min(start, _CEILING)
         first = next((size for size in (start, *_STARTS) if self._try(size)), None)
         if first is None:
             raise FunctionError(

@@ -45,8 +45,8 @@ def _add_plan(commands: Any) -> None:
     plan.add_argument(
         "--budget",
         metavar="SIZE",
-        help='such as 8GiB, "min" or "device" (default: the one in --config, or without a file '
-        '"device")',
+        help='such as 8GiB, "min" or "device" (default: the one in --config, or else "device" '
+        "for a gradient, and none for a step)",
     )
     plan.add_argument(
         "--target", metavar="NAME", help="such as tpu-v5e or gpu-h100 (default: this machine)"

@@ -13,6 +13,7 @@ import optax
 
 import jaxckpt
 from jaxckpt._common.shardings import mesh_of, shape_of
+from jaxckpt._common.signatures import parameters_of, required
 from jaxckpt._common.sizes import Budget, format_bytes
 from jaxckpt._common.trees import is_array
 from jaxckpt._config import Config
@@ -36,13 +37,13 @@ class Model(NamedTuple):
 def check_arguments(build: Callable[..., Any], address: str, varied: str | None) -> None:
     """The function must need no argument but `varied`, the keyword of `--largest`."""
     if varied is not None:
-        parameters = _parameters(build)
+        parameters = parameters_of(build) or []
         by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
         names = [p.name for p in parameters if p.kind in by_name]
         if varied not in names and not any(p.kind is p.VAR_KEYWORD for p in parameters):
             hint = did_you_mean(varied, names) or " Name its size, as `rows` in build(rows=8)."
             raise ConfigError(f"--largest: {address} has no keyword {varied!r}.{hint}")
-    if needed := [name for name in _required(build) if name != varied]:
+    if needed := [name for name in required(parameters_of(build)) if name != varied]:
         raise ConfigError(
             f"plan: {address} takes arguments ({', '.join(needed)}). Give them defaults, or name "
             "a function that takes none, and returns (loss, params, batch)."
@@ -51,7 +52,7 @@ def check_arguments(build: Callable[..., Any], address: str, varied: str | None)
 
 def default_size(build: Callable[..., Any], address: str, name: str) -> int:
     """The default of an integer keyword, or 1 if it has none that is positive."""
-    defaults = {p.name: p.default for p in _parameters(build) if p.default is not p.empty}
+    defaults = {p.name: p.default for p in parameters_of(build) or () if p.default is not p.empty}
     default = defaults.get(name)
     if default is None:
         return 1
@@ -83,22 +84,10 @@ def to_model(result: Any, address: str) -> Model:
     )
 
 
-def _parameters(fun: Callable[..., Any]) -> list[inspect.Parameter]:
-    try:
-        return list(inspect.signature(fun).parameters.values())
-    except ValueError:  # A function written in C may have no signature.
-        return []
-
-
-def _required(fun: Callable[..., Any]) -> list[str]:
-    open_ended = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-    return [p.name for p in _parameters(fun) if p.default is p.empty and p.kind not in open_ended]
-
-
 def _loss_keywords(model: Model) -> dict[str, Any]:
     """What the loss takes beside the parameters and the batch."""
     keywords: dict[str, Any] = {}
-    if "key" in _required(model.loss)[2:]:
+    if "key" in required(parameters_of(model.loss))[2:]:
         keywords["key"] = jax.random.key(0)
     if model.model_state is not None:
         keywords["model_state"] = _shapes(model.model_state)

@@ -23,6 +23,11 @@ def is_inexact(aval: Any) -> bool:
     return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
+def is_narrow(aval: Any) -> bool:
+    """Whether an array or a type has floats that are summed in a wider dtype."""
+    return is_inexact(aval) and sum_dtype(aval.dtype) != aval.dtype
+
+
 def is_coarse(dtype: Any) -> bool:
     """Whether `dtype` is a float of 8 bits or fewer."""
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 2

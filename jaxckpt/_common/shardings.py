@@ -66,6 +66,12 @@ def device_bytes(tree: Any) -> int:
     return sum(size(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def resident_bytes(tree: Any) -> int:
+    """What one device holds of `tree` already."""
+    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
+    return device_bytes([x for x in arrays if not is_on_host(x)])
+
+
 def partitioned_devices(mesh: Any) -> int:
     """Over how many devices the compiler spreads an array on `mesh`, at most."""
     return (

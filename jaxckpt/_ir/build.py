@@ -16,7 +16,7 @@ from jaxckpt._ir.vmapped import one_row
 
 def build_graph(
     jaxpr: Any,
-    tidy: Callable[[Graph], Graph],
+    tidy: Callable[[Graph], Graph] = lambda graph: graph,
     tidy_bodies: Callable[[Graph], Graph] | None = None,
     *,
     inlines_vmapped: bool = False,

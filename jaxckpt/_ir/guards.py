@@ -71,7 +71,9 @@ def _has_cotangent(graph: Any, value: int) -> bool:
 def _is_mean(graph: Any, reader: Any) -> bool:
     """Whether it reads many scaled reductions, or what little else is made from them."""
     size, names, values = graph.avals[reader.inputs[0]].size, set[str](), set(reader.inputs)
-    for _ in range(_MOST_STEPS * (size > 1)):
+    if size <= 1:
+        return False
+    for _ in range(_MOST_STEPS):
         makers = [graph.nodes[graph.makers[value]] for value in values if value in graph.makers]
         names.update(node.name for node in makers)
         values = {

@@ -26,12 +26,12 @@ def behind_barrier(checkpoint: Node, operands: Sequence[Any]) -> list[Any]:
 
 def opened_graph(jaxpr: Any) -> Graph:
     """The graph of `jaxpr`, which is not to be differentiated again."""
-    graph = build_graph(jaxpr, lambda graph: graph)
+    graph = build_graph(jaxpr)
     if not any(map(_opens, graph.nodes)):
         return graph
     types = [graph.avals[value] for value in graph.inputs]
     opened = jax.make_jaxpr(lambda *args: _run_opened(graph, args))(*types)
-    return build_graph(opened, lambda graph: graph)
+    return build_graph(opened)
 
 
 def _opens(node: Node) -> bool:
@@ -46,7 +46,7 @@ def _run_opened(graph: Graph, args: Sequence[Any]) -> list[Any]:
         with node.context():
             if node.name in CUSTOM_DERIVATIVES:
                 return _run_opened(primal(node), operands)
-            body = build_graph(node.params["jaxpr"], lambda graph: graph)
+            body = build_graph(node.params["jaxpr"])
             return _run_opened(body, behind_barrier(node, operands))
 
     return run_graph(graph, args, apply)

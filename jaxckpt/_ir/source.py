@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 from jax.extend.source_info_util import SourceInfo
@@ -37,6 +38,12 @@ def is_user_file(name: str) -> bool:
     if is_installed(name):
         return not _FRAMEWORKS.search(name)
     return not name.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+
+
+def level_of_user() -> int:
+    """The `stacklevel` at which the caller's warning names the innermost line of the user's."""
+    files = [frame.f_code.co_filename for frame, _ in walk_stack(sys._getframe(1))]
+    return next((level for level, file in enumerate(files, 1) if is_user_file(file)), 1)
 
 
 def line_of(source: SourceInfo) -> Line | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from jaxckpt._common.trees import has_hash
 from jaxckpt._ir.equations import runs_once
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.primitives import Fusion
@@ -47,11 +48,7 @@ def _identity(graph: Graph, node: Node, inputs: tuple[int, ...]) -> object:
         return None
     results = tuple(graph.avals[value] for value in node.outputs)
     key = (node.eqn.primitive, inputs, results, tuple(node.eqn.params.items()), node.eqn.ctx)
-    try:
-        hash(key)
-    except TypeError:
-        return None
-    return key
+    return key if has_hash(key) else None
 
 
 def delay_derived_inputs(graph: Graph) -> Graph:

@@ -16,6 +16,7 @@ from jaxckpt._ir.interpreter import Values, run_nodes
 from jaxckpt._levers.ordering import fenced, gradients_together
 from jaxckpt._model.costs import Profile
 from jaxckpt._search.lever import Fate, Remark, SpanLever
+from jaxckpt._slicing.graph_axes import common_length
 from jaxckpt._slicing.loop import SliceLoop
 from jaxckpt._slicing.window import Window
 
@@ -36,10 +37,14 @@ class AlongAxis(SpanLever):
     def _first_slice(self, graph: Graph, length: int) -> Window:
         """On an axis of another length, as a smaller microbatch has, it is no larger than the one
         that was planned."""
-        length = length if length % self.length else self.length
+        is_as_planned = length % self.length == 0
+        length = self.length if is_as_planned else length
         blocks = math.gcd(length, math.lcm(self.blocks, explicit_devices(graph.avals)))
-        size = max(min(self.size, length) // blocks, 1)
-        return Window(start=0, size=size, length=length // blocks, blocks=blocks)
+        size, length = max(min(self.size, length) // blocks, 1), length // blocks
+        if not is_as_planned:  # A remainder is a second copy of the loop's code, to be compiled.
+            smaller = range(size, (size - 1) // 2, -1)
+            size = next((each for each in smaller if length % each == 0), size)
+        return Window(start=0, size=size, length=length, blocks=blocks)
 
     def _run_in_checkpoint(
         self,
@@ -72,7 +77,8 @@ class AlongAxis(SpanLever):
         """The loop is known by the largest value that it never makes whole."""
         graph, dims = profile.graph, self._sliced_values(profile.graph)
         largest = max(dims, key=graph.sizes.__getitem__)
-        count, maker = math.ceil(self.length / self.size), graph.nodes[graph.makers[largest]]
+        window = self._first_slice(graph, common_length(graph, self._mappings(graph)))
+        count, maker = math.ceil(window.length / window.size), graph.nodes[graph.makers[largest]]
         what = f"axis {dims[largest]} of {type_text(graph.avals[largest])}"
         yield "slices", f"{count} along {what}, at {place(maker)}"
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from jaxckpt._ir.control_flow import Checkpoint, Scan
 from jaxckpt._ir.graph import Node
 from jaxckpt._model.estimate import Estimate
-from jaxckpt._search.lever import InnerRecipe, NodeLever, Option, Recipe, Site
+from jaxckpt._search.lever import InnerRecipe, NodeLever, Option, Recipe, Site, fastest_within
 from jaxckpt._search.rewrite import run_recipe
 
 
@@ -27,7 +27,9 @@ class Call(NodeLever):
             return []
         frontiers = [site.body_options(body) for body in site.cost.bodies]
         limits = sorted({option.estimate.peak for frontier in frontiers for option in frontier})
-        return [_together(site, [_fastest(each, limit) for each in frontiers]) for limit in limits]
+        return [
+            _together(site, [fastest_within(each, limit) for each in frontiers]) for limit in limits
+        ]
 
     def rebuild(self, node: Node, operands: list[Any]) -> Sequence[Any]:
         bodies = [
@@ -41,11 +43,6 @@ class Call(NodeLever):
 
     def with_inner_recipes(self, recipes: Sequence[Recipe]) -> Self:
         return dataclasses.replace(self, bodies=tuple(recipes))
-
-
-def _fastest(frontier: list[Option], peak: float) -> Option:
-    """Within `peak`, or else the leanest."""
-    return next((each for each in reversed(frontier) if each.estimate.peak <= peak), frontier[0])
 
 
 def _together(site: Site, bodies: list[Option]) -> Option:

@@ -13,11 +13,9 @@ from jaxckpt._levers.along_axis import AlongAxis
 from jaxckpt._levers.segment import (
     SAVED,
     Segment,
-    best_checkpoints,
     chains_to_nest,
     kernels_of,
     nests,
-    segment_for,
 )
 from jaxckpt._model.costs import Profile
 from jaxckpt._model.graph_model import Enclosure, GraphModel
@@ -45,12 +43,9 @@ class OffloadedSegment(Segment):
     @classmethod
     def span_moves(cls, model: GraphModel, start: int) -> Iterable[Moves]:
         """The same checkpoints, less what they save and the inputs that end in them."""
-        ends, save_sets, estimates = best_checkpoints(model, start)
-        recipes = [
-            functools.partial(_recipe, model, start, end, saved)
-            for end, saved in zip(ends, save_sets, strict=True)
-        ]
-        return [_offloaded(model, Moves(start, ends, estimates, recipes))]
+        (moves,) = super().span_moves(model, start)
+        recipes = [functools.partial(_offloading, model, each) for each in moves.recipes]
+        return [_offloaded(model, moves._replace(recipes=recipes))]
 
     @classmethod
     def enclosing_moves(
@@ -128,10 +123,6 @@ def _first_read_at_cuts(model: GraphModel) -> list[list[int]]:
         for cut in range(low, high):
             found[cut].append(value)
     return found
-
-
-def _recipe(model: GraphModel, start: int, end: int, save_set: frozenset[int]) -> Recipe:
-    return _offloading(model, lambda: (segment_for(model, start, end, save_set),))
 
 
 def _offloading(model: GraphModel, make: MakeRecipe) -> Recipe:

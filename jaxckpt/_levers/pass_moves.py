@@ -88,8 +88,9 @@ def _moves(lever: Any, model: GraphModel, axis: AxisId, start: int, end: int) ->
     costs, blocks = PassCosts(model, start, end, mappings, passes), math.gcd(length, model.devices)
 
     def recipe(size: int) -> Recipe:
-        flags = model.ordered, model.hardware.allocates_loops_early
-        return (lever(span.start, span.stop, tuple(axis), length, size, blocks, *flags),)
+        flags = {"ordered": model.ordered, "fenced": model.hardware.allocates_loops_early}
+        slices = {"axis": tuple(axis), "length": length, "size": size, "blocks": blocks}
+        return (lever(span.start, span.stop, **slices, **flags),)
 
     estimates, recipes, is_thrifty = list[Estimate](), [], model.limits.is_thrifty
     for size in (blocks * size for size in slice_sizes(length // blocks, is_thrifty)):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxckpt._ir.primitives import Fusion
+from jaxckpt._model.costs import PASSES_IN_GRADIENT
 from jaxckpt._model.estimate import Estimate, frontier
 from jaxckpt._model.graph_model import Enclosure, GraphModel
 from jaxckpt._model.slice_costs import (
@@ -36,7 +37,6 @@ _LONG = 0.25  # Of the graph's time. An axis through so much of it is worth thos
 _MOST_LONG = 2
 WORTH_IT = 0.9  # More slices must leave at most this share of the memory.
 _NEGLIGIBLE_SECONDS = 2e-3
-_PASSES = 3  # A gradient takes about three times its forward pass.
 # How many points to keep: of a chain within a loop, of those for one span, and of a span's loops.
 _POINTS_WITHIN, _RECIPES_PER_SPAN, _LOOPS_PER_SPAN = 32, 12, 48
 
@@ -208,12 +208,14 @@ class _LoopMaker:
         for size in sizes[-1:] if only_thinnest else sizes:
             copied = at_ends if length % size or blocks > 1 else costs.transposed
             own_seconds = extra_slices(size, length) * seconds_per_slice
-            own_seconds += _PASSES * (at_ends + 2 * copied) / model.hardware.bytes_per_second
+            own_seconds += (
+                PASSES_IN_GRADIENT * (at_ends + 2 * copied) / model.hardware.bytes_per_second
+            )
             if model.limits.is_thrifty and not is_quick(own_seconds, forward):
                 break
             share = axis.share_of_memory(size, length)
             padding = share * length / size - 1
-            own_seconds += _PASSES * forward.seconds * padding
+            own_seconds += PASSES_IN_GRADIENT * forward.seconds * padding
             # What every slice repeats, it repeats in each of its own recomputations too.
             own_flops = 2 * ((length - 1) // size) * costs.per_slice.flops
             loop = functools.partial(_Loop, start, end, axis, costs, own_seconds)
@@ -265,7 +267,7 @@ class _LoopMaker:
 
 def is_quick(loop_seconds: float, forward: Estimate) -> bool:
     """Even "min" takes no loop that costs more than twice the gradient of the span within it."""
-    return loop_seconds <= max(2 * _PASSES * forward.seconds, _NEGLIGIBLE_SECONDS)
+    return loop_seconds <= max(2 * PASSES_IN_GRADIENT * forward.seconds, _NEGLIGIBLE_SECONDS)
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""Estimates of time and memory. Every plan is compiled, so none of them decides a result."""
+"""Estimates of time and memory. They choose recipes, and never change a computed value."""

@@ -15,6 +15,7 @@ from jaxckpt._ir.primitives import Fusion, Reads, Trait, primitive_named
 from jaxckpt._model.roofline import seconds
 from jaxckpt._targets.target import Target
 
+PASSES_IN_GRADIENT = 3  # A node runs once forwards, and its derivative takes about twice that.
 _WRAPPERS = {"jit", *CUSTOM_DERIVATIVES}  # These cost nothing but what is within them.
 _MOST_RESIDUALS = 4  # Of a kernel, in multiples of its result.
 

@@ -53,7 +53,7 @@ def frontier(size: np.ndarray, seconds: np.ndarray, most: int) -> np.ndarray:
     size = size - min(size.min(), 0)  # Offloading its input, a span keeps less than nothing.
     # Of equal sizes, the faster is first.
     tie_break = 1 + 1e-9 * seconds / (np.abs(seconds).max() + 1e-30)
-    order = np.argsort(size * tie_break)
+    order = np.argsort((size + 1) * tie_break)
     times = seconds[order]
     is_faster_than_all_leaner = np.ones(len(times), bool)
     is_faster_than_all_leaner[1:] = times[1:] < np.minimum.accumulate(times)[:-1]

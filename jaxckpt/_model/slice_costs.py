@@ -18,7 +18,7 @@ from jaxckpt._common.dtypes import is_coarse, sum_dtype
 from jaxckpt._ir.axes import AxisMapping, Partial
 from jaxckpt._ir.graph import Node, nbytes
 from jaxckpt._ir.primitives import Fusion
-from jaxckpt._model.costs import Profile
+from jaxckpt._model.costs import PASSES_IN_GRADIENT, Profile
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._model.graph_model import Enclosure, GraphModel
 from jaxckpt._slicing.bodies import axes_of
@@ -30,7 +30,6 @@ LEAD = 6  # A span may start this many cuts before its axis does, and make its o
 TRAIL = 16  # And end this many nodes after it, with a weighted sum of means, say.
 _LEAST_SHARE = 1 / 64  # Of the graph's largest value. An axis through smaller ones is no help.
 _SMALL_BYTES = 1024  # A whole value of up to this size is not worth counting.
-_PASSES_IN_GRADIENT = 3  # A node runs once forwards, and its derivative takes about twice that.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -269,7 +268,7 @@ def per_slice(
     """The time and FLOPs of a node's gradient that every slice spends anew."""
     node, cost, mapping = profile.graph.nodes[at], profile.costs[at], mappings.get(at)
     if mapping is None or all(state is Partial.COPY for state in mapping.outputs):
-        passes = 1 if profile.active.isdisjoint(node.outputs) else _PASSES_IN_GRADIENT
+        passes = 1 if profile.active.isdisjoint(node.outputs) else PASSES_IN_GRADIENT
         return Estimate(seconds=passes * cost.seconds, flops=passes * float(cost.flops))
     if cost.bodies and mapping.inside:
         bodies = [
@@ -289,7 +288,7 @@ def per_slice(
     whole = [v for v, state in zip(node.inputs, mapping.inputs, strict=True) if state is None]
     whole = [value for value in whole if value not in axes_of(profile.graph).formulas]
     reading = 2 * profile.graph.total_size(whole) / hardware.bytes_per_second
-    return Estimate(seconds=reading + _PASSES_IN_GRADIENT * hardware.launch_seconds(node.name))
+    return Estimate(seconds=reading + PASSES_IN_GRADIENT * hardware.launch_seconds(node.name))
 
 
 def useful_axes(model: GraphModel) -> list[AxisCosts]:

@@ -89,7 +89,7 @@ def _wrap(keys: list[str]) -> list[str]:
     """The lines of a path, which end after a slash."""
     lines = [""]
     for at, key in enumerate(keys, 1):
-        word = shorten(drawing.drawable(key), _LABEL_WIDTH - 1) + "/" * (at < len(keys))
+        word = shorten(drawing.drawable(key), _LABEL_WIDTH - 1) + ("/" if at < len(keys) else "")
         if len(lines[-1] + word) > _LABEL_WIDTH:
             lines.append("")
         lines[-1] += word

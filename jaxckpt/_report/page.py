@@ -70,7 +70,7 @@ def _summary(outcome: Outcome) -> str:
         (format_bytes(peak), f"peak, {peak / max(plain, 1):.0%} of plain"),
         (
             format_bytes(plain),
-            "plain" + (", which the compiler refuses" * outcome.plain_memory.refused),
+            "plain, which the compiler refuses" if outcome.plain_memory.refused else "plain",
         ),
         (f"{outcome.best_known_overhead:+.1%}", f"time, {outcome.time_is}"),
     ]

@@ -114,7 +114,7 @@ def _savings(outcome: Outcome) -> list[Remark]:
     of_state = [v.activity for v in outcome.choice.variants if v.stage is Stage.FALLBACK]
     if of_state:
         uses_levers = outcome.choice.recipe or outcome.program.microbatches > 1
-        levers = ", and ".join(of_state + [levers] * bool(uses_levers))
+        levers = ", and ".join([*of_state, levers] if uses_levers else of_state)
     last_resorts = " and ".join(v.saves_by for v in outcome.choice.variants if v.saves_by)
     savings = {
         levers: outcome.plain_memory.peak - before_last_resort,

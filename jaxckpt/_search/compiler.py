@@ -131,7 +131,7 @@ class Compiler:
                 self.measurements.assume(choice, memory)
             else:
                 self.measurements.put(choice, memory, seconds)
-        crowds_host = memory.crowds_host or 0 < memory.host > self._problem.host_limit
+        crowds_host = memory.crowds_host or memory.host > max(self._problem.host_limit, 0)
         return memory._replace(crowds_host=crowds_host)
 
     def plain_temporaries(self) -> int | None:
@@ -250,7 +250,9 @@ class Compiler:
         self.complaints[choice] = error_text.first_line(error)
         peak, is_of_host = max(program.target.room, fixed) + 1, refusal.space == "host"
         host = refusal.total * is_of_host
-        return Memory(peak, peak - fixed, 0, host, True, is_guess=True, crowds_host=is_of_host)
+        return Memory(
+            peak, peak - fixed, host=host, refused=True, is_guess=True, crowds_host=is_of_host
+        )
 
 
 def _variant_options(choice: Choice) -> dict[str, Any]:

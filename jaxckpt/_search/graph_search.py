@@ -96,7 +96,7 @@ class _GraphSearch:
         table = self.span_table.copy()
         for start, at in enumerate(self.model.cuts[:-1].tolist()):
             node, cost = self.graph.nodes[at], self.model.profile.costs[at]
-            if not cost.bodies or not (cost.reads or self.model.limits.thresholds is None):
+            if not cost.bodies or (self.model.limits.thresholds is not None and not cost.reads):
                 continue
             site = self._site(at, enclosure)
             for lever in self.levers:
@@ -169,6 +169,7 @@ class _GraphSearch:
 
 
 def _as_run(model: GraphModel, moves: Moves) -> Moves:
+    """With no backward pass, a move keeps nothing."""
     kept = moves.estimates.kept * model.has_backward
     return moves._replace(estimates=moves.estimates._replace(kept=kept))
 

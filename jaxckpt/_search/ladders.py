@@ -2,6 +2,7 @@
 fallback variants. Each costs compilations, so only those with a chance are climbed."""
 
 import functools
+from typing import cast
 
 from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.compiler import Compiler
@@ -62,7 +63,7 @@ class Ladders:
         problem, found = self._problem, [leanest := self._least_usual]
         for variants in sorted(self._fallback_variants, key=self._lasting_bytes):
             peak = self._peak(leanest)
-            if 0 < problem.program_for(variants).host_bytes > problem.host_limit:
+            if problem.program_for(variants).host_bytes > max(problem.host_limit, 0):
                 continue
             if self._lasting_bytes(variants) < self._lasting_bytes(leanest.choice.variants):
                 has_chance = self._least_hope(variants, leanest) < _WORTH_A_FALLBACK * peak
@@ -85,7 +86,7 @@ class Ladders:
         """The same as `fastest`, with no fallback variant."""
         best, fallbacks = self._usual.fit(budget), self._candidates.with_fallback_levers()
         if fallbacks and _may_win(min(each.estimate.seconds for each in fallbacks), best):
-            best = self._with_levers[0].improve(best, budget)
+            best = cast(Ladder, self._with_levers).improve(best, budget)
         return best
 
     @functools.cached_property
@@ -93,20 +94,20 @@ class Ladders:
         return self._ladder_of(self._candidates.usual(), optional=False)
 
     @functools.cached_property
-    def _with_levers(self) -> list[Ladder]:
+    def _with_levers(self) -> Ladder | None:
         """The ladder with fallback levers, if there are any."""
         usual, fallbacks = self._candidates.usual(), self._candidates.with_fallback_levers()
         fastest = min(each.estimate.seconds for each in usual)
         plain = [each for each in usual if each.estimate.seconds == fastest]
         plain += [each for each in usual if each.choice == self._problem.plain]
-        return [self._ladder_of(plain + fallbacks, optional=True)] if fallbacks else []
+        return self._ladder_of(plain + fallbacks, optional=True) if fallbacks else None
 
     @functools.cached_property
     def _least_usual(self) -> Candidate:
         """The leanest candidate with no fallback variant."""
         best = self._usual.least()
-        for other in (ladder.least() for ladder in self._with_levers):
-            best = other if self._is_leaner(other, best) else best
+        if self._with_levers and self._is_leaner(other := self._with_levers.least(), best):
+            return other
         return best
 
     @functools.cached_property

@@ -184,6 +184,11 @@ def uses(recipe: Recipe, kind: type[Lever] | tuple[type[Lever], ...]) -> bool:
     return any(isinstance(lever, kind) for lever in all_levers(recipe))
 
 
+def fastest_within(options: list[Option], peak: float) -> Option:
+    """Of a frontier, the fastest within `peak`, or else the leanest."""
+    return next((each for each in reversed(options) if each.estimate.peak <= peak), options[0])
+
+
 def worth_offering(estimates: Estimate, most_by_peak: int, most_by_kept: int) -> np.ndarray:
     """The indices of the best ways to run one node. Early in the graph what it keeps matters most,
     and late in it the peak does."""

@@ -34,7 +34,7 @@ _CODE_OF_PROGRAMS = [
     "_streaming/*.py",
     "_tracing/*.py",
     "_model/*.py",
-    "_targets/hardware.py",
+    *(f"_targets/{name}.py" for name in ("absent", "hardware", "target")),
     "_compat.py",
     "_update.py",
 ]

@@ -23,8 +23,8 @@ def from_nearby(problem: Problem, earlier: Iterable[Decision]) -> Decision | Non
     """None if none of `earlier` is near, or if the plain program may fit."""
 
     def ratio(decision: Decision) -> float:
-        sizes = (max(each.profile.residual_bytes, 1) for each in (problem, decision.problem))
-        return next(sizes) / next(sizes)
+        now, then = problem.profile.residual_bytes, decision.problem.profile.residual_bytes
+        return max(now, 1) / max(then, 1)
 
     searched = [x for x in earlier if x.frontier and x.problem.given == problem.given]
     near = min(searched, key=lambda each: abs(math.log(ratio(each))), default=None)
@@ -75,8 +75,8 @@ def _adapted(problem: Problem, near: Decision, ratio: float, limit: int) -> Deci
         if problem.graph_for(last).structure != near.problem.graph_for(last).structure:
             return None
         if (memory := compiler.measure_to_run(last)).fits(limit):
-            overhead = near.problem.overhead(Candidate(estimates[last], last))
-            overhead = near.overhead if last == near.choice else overhead
+            own = Candidate(estimates[last], last)
+            overhead = near.overhead if last == near.choice else near.problem.overhead(own)
             return Decision(last, overhead, limit, problem, compiler)
         fixed, temporaries = memory.peak - memory.temporaries, memory.temporaries
     return None

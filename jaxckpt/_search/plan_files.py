@@ -26,8 +26,8 @@ from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice, Variant
 from jaxckpt._targets.hardware import is_same_hardware
 
-# 2 added slices and ordered segments, and 3 sharding, streaming and the update in the backward
-# pass. A field that a file lacks takes its default.
+# 2 added slices and ordered segments. 3 added passes, attention, remaking, sharding, streaming and
+# the update in the backward pass. A field that a file lacks takes its default.
 FORMAT = 3
 
 Identity = dict[str, Any]  # What a plan was made for, by the names that a refusal uses.
@@ -143,7 +143,9 @@ class PlanFile:
         """The plan for today's graphs, and the version of the graph whose nodes it indexes.
         `fingerprint` is that of the caller's program, in each version."""
         made_for = self.document["made_for"]
-        never = [GraphVersion.MISCUT_HEADS] + [GraphVersion.CURRENT] * (self.format < FORMAT)
+        never = [GraphVersion.MISCUT_HEADS]
+        if self.format < 3:  # Earlier files index an older graph.
+            never.append(GraphVersion.CURRENT)
         for version in GraphVersion:
             if version not in never and fingerprint(version) == made_for.get("program"):
                 return self, version

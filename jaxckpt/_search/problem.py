@@ -11,7 +11,7 @@ from jaxckpt import _compat
 from jaxckpt._common.shardings import device_bytes, is_on_host
 from jaxckpt._common.sizes import Budget, to_budget
 from jaxckpt._ir.graph import Graph
-from jaxckpt._model.costs import Profile
+from jaxckpt._model.costs import PASSES_IN_GRADIENT, Profile
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._search.lever import Lever, Option
 from jaxckpt._search.variant import Choice, LossVariant, Program, Variant
@@ -122,7 +122,7 @@ class Problem:
     def added_flops(self, variants: Variants) -> float:
         """Those that rewrites of its graph add to one gradient of the loss, whatever the recipe."""
         others = tuple(each for each in variants if not isinstance(each, LossVariant))
-        return 3 * max(
+        return PASSES_IN_GRADIENT * max(
             self.program_for(variants).profile.flops - self.program_for(others).profile.flops, 0
         )
 
@@ -147,7 +147,7 @@ class Problem:
     def gradient_flops(self) -> int:
         """Roughly those of the plain program."""
         plain = self.program_for(self.given)
-        return 3 * plain.microbatches * plain.profile.flops
+        return PASSES_IN_GRADIENT * plain.microbatches * plain.profile.flops
 
 
 def _is_on_device(array: Any) -> bool:
@@ -164,5 +164,5 @@ def _seconds(program: Program) -> float:
 
 def _loss_seconds(program: Program) -> float:
     """That of one forward and one backward pass over each microbatch."""
-    operations = 3 * len(program.profile.costs) * _SECONDS_PER_OPERATION
+    operations = PASSES_IN_GRADIENT * len(program.profile.costs) * _SECONDS_PER_OPERATION
     return program.microbatches * (program.profile.gradient_seconds + operations)

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 import jax
 
 from jaxckpt._common.shardings import partitioned_devices
-from jaxckpt._model.costs import Profile
+from jaxckpt._model.costs import PASSES_IN_GRADIENT, Profile
 from jaxckpt._model.graph_model import Context, Limits
 from jaxckpt._search.graph_search import Search
-from jaxckpt._search.lever import Lever, Option
+from jaxckpt._search.lever import Lever, Option, fastest_within
 from jaxckpt._settings import Thresholds
 from jaxckpt._targets.target import Target
 
 _NEARLY = 1.05  # The model cannot tell apart what differs by less.
-_PASSES_IN_GRADIENT = 3  # So a limit of this many forward passes doubles the plain work.
 
 
 class UncheckedSearch:
@@ -24,9 +23,9 @@ class UncheckedSearch:
 
     def by_thresholds(self, thresholds: Thresholds) -> Option:
         """What `thresholds` recompute, between the cuts that need the least memory."""
-        most_flops = _PASSES_IN_GRADIENT * self._profile.flops
+        most_flops = PASSES_IN_GRADIENT * self._profile.flops  # That doubles the plain work.
         options = self._options(Limits(self._hardware, most_flops, thresholds=thresholds))
-        return _fastest_within(options, _NEARLY * options[0].estimate.peak)
+        return fastest_within(options, _NEARLY * options[0].estimate.peak)
 
     def by_budget(self, budget: int) -> Option:
         """The fastest recipe that the model expects to fit `budget`, or else the leanest."""
@@ -34,7 +33,7 @@ class UncheckedSearch:
         given = [*graph.inputs, *graph.constants]
         gradients = self._profile.active.intersection(given)
         room = budget - graph.total_size(given) - graph.total_size(gradients)
-        return _fastest_within(options, max(room, options[0].estimate.peak))
+        return fastest_within(options, room)
 
     def by_overhead(self, overhead: float) -> Option:
         """The leanest recipe that costs about `overhead` at most."""
@@ -48,7 +47,3 @@ class UncheckedSearch:
 
     def _options(self, limits: Limits) -> list[Option]:
         return Search(self._levers, limits).options(self._profile, Context(holds_gradients=False))
-
-
-def _fastest_within(options: list[Option], peak: float) -> Option:
-    return next(option for option in reversed(options) if option.estimate.peak <= peak)

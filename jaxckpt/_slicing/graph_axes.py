@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
-from jaxckpt._common.dtypes import is_coarse, is_inexact, sum_dtype
+from jaxckpt._common.dtypes import is_coarse, is_inexact, is_narrow
 from jaxckpt._ir.axes import AxisMapping, Dims, Operation, Partial, SliceState
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.primitives import Fusion, Trait
@@ -130,8 +130,7 @@ class GraphAxes:
         for one, and a scatter rounds as it goes."""
         for value, state in zip(node.outputs, mapping.outputs, strict=True):
             aval = self.graph.avals[value]
-            is_narrow = is_inexact(aval) and sum_dtype(aval.dtype) != aval.dtype
-            if state is not Partial.SUM or not is_narrow:
+            if state is not Partial.SUM or not is_narrow(aval):
                 continue
             if is_coarse(aval.dtype):
                 return True

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._common.dtypes import in_sum_dtype, is_inexact, sum_dtype
+from jaxckpt._common.dtypes import in_sum_dtype, is_inexact, is_narrow
 from jaxckpt._common.trees import replaced
 from jaxckpt._ir.axes import Partial, SliceState
 from jaxckpt._ir.graph import Graph
@@ -64,7 +64,7 @@ class SliceLoop:
         widened = {
             position: in_sum_dtype(x)
             for position, x in enumerate(args)
-            if self.input_dims[position] is None and _is_narrow(jax.typeof(x))
+            if self.input_dims[position] is None and is_narrow(jax.typeof(x))
         }
         args = [jax.lax.stop_gradient(x) if at in widened else x for at, x in enumerate(args)]
 
@@ -147,15 +147,14 @@ class SliceLoop:
         return {at: total for at, total in found.items() if total}
 
     def _is_constant(self, value: int) -> bool:
-        has_no_cotangent = self.graph.cotangents.get(value) == 0 and not self._outer_part_type(
-            value
-        )
-        return has_no_cotangent and is_inexact(self.graph.avals[value])
+        return self._is_metric(value) and not self._outer_part_type(value)
 
     def _is_small_metric(self, value: int) -> bool:
-        aval = self.graph.avals[value]
-        has_no_cotangent = self.graph.cotangents.get(value) == 0
-        return has_no_cotangent and is_inexact(aval) and aval.size <= _LARGEST_STACKED_METRIC
+        return self._is_metric(value) and self.graph.avals[value].size <= _LARGEST_STACKED_METRIC
+
+    def _is_metric(self, value: int) -> bool:
+        """Whether it is floating point, and no cotangent comes back through it."""
+        return self.graph.cotangents.get(value) == 0 and is_inexact(self.graph.avals[value])
 
     def finished(self, merged: list[Any]) -> list[Any]:
         """The outputs, or the first ones, from what `over_slices` made of them."""
@@ -165,10 +164,6 @@ class SliceLoop:
             else x
             for value, state, x in zip(self.outputs, self.output_states, merged, strict=False)
         ]
-
-
-def _is_narrow(aval: Any) -> bool:
-    return is_inexact(aval) and sum_dtype(aval.dtype) != aval.dtype
 
 
 @jax.custom_jvp

@@ -45,10 +45,6 @@ class Peers:
                 raise SnapshotError(answer["error"])
         return [answer["result"] for answer in answers]
 
-    def first(self, work: Callable[[], Any]) -> Any:
-        """The result of `work`, which only the first process does."""
-        return self.each(work if self.rank == 0 else lambda: None)[0]
-
     def _exchange(self, message: object) -> list[Any]:
         client = _compat.coordinator()
         turn = _rounds[self._channel]

@@ -90,7 +90,8 @@ class Combiner:
         peeled = bool(split.count == 1 or in_buckets or split.padding)
         looped, start, runs = split.count - peeled, 0, []
         for group in self.groups:
-            indices = jnp.arange(start, min(start := start + group.trips, looped))
+            indices = jnp.arange(start, min(start + group.trips, looped))
+            start += group.trips
             if len(indices):
                 sums, rows = jax.lax.scan(functools.partial(add, group), sums, indices)
                 runs.append(rows)
@@ -184,6 +185,5 @@ class Combiner:
         folded = self.rules.merged(sums.folded, metrics, weight, True if counts is None else counts)
         changed = {at: next_value(sums.changed[at], new) for at, new in loss.model_state.items()}
         grads, changed = self._placed(grads), sums.changed | changed
-        return _Sums(grads, reported, folded, sums.weight + weight, changed), self.rules.rows(
-            metrics
-        )
+        total = _Sums(grads, reported, folded, sums.weight + weight, changed)
+        return total, self.rules.rows(metrics)

@@ -35,7 +35,7 @@ class Frozen:
         """`update` is a jaxpr whose first `count` inputs are gradients, and outputs updates."""
         jaxpr, _ = _compat.open_jaxpr(update)
         _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-        graph = build_graph(update, lambda graph: graph)
+        graph = build_graph(update)
         zeros = _zeros(graph, set(), set(graph.inputs[:count]))
         unread = frozenset(at for at in range(count) if not is_read[at])
         unchanged = frozenset(at for at in range(count) if graph.outputs[at] in zeros)
@@ -94,16 +94,16 @@ def _zeros_of_branch(
     body: Graph, operands: Sequence[int], zeros: set[int], varied: set[int]
 ) -> list[bool]:
     pairs = list(zip(body.inputs, operands, strict=True))
-    found = _zeros(body, *({own for own, outer in pairs if outer in x} for x in (zeros, varied)))
+    own_zeros = {own for own, outer in pairs if outer in zeros}
+    found = _zeros(body, own_zeros, {own for own, outer in pairs if outer in varied})
     return [value in found for value in body.outputs]
 
 
 def _keeps_zero(
     graph: Graph, node: Node, zeros: set[int], varied: set[int], numbers: dict[int, Any]
 ) -> bool:
-    zero, others = (
-        [v for v in node.inputs if (v in zeros) == is_zero] for is_zero in (True, False)
-    )
+    zero = [value for value in node.inputs if value in zeros]
+    others = [value for value in node.inputs if value not in zeros]
     if not zero:
         return False
     if node.name == "select_n":

@@ -13,7 +13,7 @@ from jaxckpt._step.state import TrainState, positions_of
 from jaxckpt._streaming.run import Place, streamed
 from jaxckpt._targets.target import Target
 
-_PARTS = 128  # No more than this share of the weights passes through the device at a time.
+_PARTS = 128  # A part, which is what is streamed at a time, is the weights' size over this.
 
 
 @dataclasses.dataclass(frozen=True)

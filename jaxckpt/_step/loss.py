@@ -38,7 +38,7 @@ class StepLoss:
     batch: Any
     optimizer: optax.GradientTransformationExtraArgs
     faults: Faults
-    movable: frozenset[int] = frozenset()  # The leaves of `state` that the planner may shard.
+    movable: frozenset[int] = frozenset()  # The leaves that the planner may shard or stream.
     version: GraphVersion = GraphVersion.CURRENT
     rewrites: tuple[Callable[[Trace], Trace], ...] = ()  # Those of its variants.
     evaluates: bool = False  # Nothing is differentiated.
@@ -53,7 +53,8 @@ class StepLoss:
         """The parameters in which the loss need not be differentiated."""
         count, frozen = len(jax.tree.leaves(self.state.params)), Frozen()
         if self.evaluates:
-            return Frozen(*[frozenset(range(count))] * 3)
+            every = frozenset(range(count))
+            return Frozen(unread=every, unchanged=every, uncounted=every)
         if self.optimizer_jaxpr is not None:
             frozen = Frozen.by(self.optimizer_jaxpr, count, self.settings.returns_gradient)
         return dataclasses.replace(frozen, overwritten=overwritten(self.state.params))

@@ -78,7 +78,7 @@ class Makers:
             return [leaf for leaf in results[0] if isinstance(leaf, jax.core.Tracer)]
 
         with self._context():
-            graph = build_graph(jax.make_jaxpr(computed)(), lambda graph: graph)
+            graph = build_graph(jax.make_jaxpr(computed)())
         leaves, treedef = results
         traced = [at for at, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
         return treedef.unflatten(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._common.dtypes import in_sum_dtype
+from jaxckpt._common.dtypes import in_sum_dtype, is_inexact
 from jaxckpt._common.trees import by_path, difference
 from jaxckpt._errors import ConfigError, FunctionError, did_you_mean
 from jaxckpt._step.microbatches import Split
@@ -44,7 +44,7 @@ class MetricRules:
 
         def leaf(rule: str, value: Any) -> jax.Array:
             value = jnp.asarray(value, jnp.result_type(value))
-            if rule == "mean" or (rule == "sum" and jnp.issubdtype(value.dtype, jnp.inexact)):
+            if rule == "mean" or (rule == "sum" and is_inexact(value)):
                 return in_sum_dtype(value)
             return value[None].sum(0) if rule == "sum" else value  # That widens a narrow integer.
 

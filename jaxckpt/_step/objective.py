@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxckpt import _compat
 from jaxckpt._common import error_text
-from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._common.dtypes import is_inexact, sum_dtype
 from jaxckpt._common.trees import by_path, difference, flatten
 from jaxckpt._errors import FunctionError
 from jaxckpt._ir.equations import communicates, makes_checks
@@ -201,7 +201,7 @@ def _like(new: Any, old: jax.Array) -> jax.Array:
     new = jnp.asarray(new)
     if new.dtype == old.dtype:
         return new
-    if jnp.issubdtype(new.dtype, jnp.inexact) and not jnp.issubdtype(old.dtype, jnp.inexact):
+    if is_inexact(new) and not is_inexact(old):
         raise FunctionError(
             f"train_step: the loss returns {new.dtype} for a leaf of model_state that began as "
             f"{old.dtype}, and its fraction would be lost. Give step.init 0.0 rather than 0."

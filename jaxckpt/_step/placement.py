@@ -42,13 +42,14 @@ def check_mesh(mesh: object) -> None:
         )
 
 
-def _names(entry: Any) -> tuple[str, ...]:
+def axis_names(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
 def data_dimension(leaf: Any) -> int | None:
     """Which dimension of `leaf` is sharded over `"data"`, if any."""
-    return next((at for at, entry in enumerate(spec_of(leaf)) if DATA in _names(entry)), None)
+    return next((at for at, entry in enumerate(spec_of(leaf)) if DATA in axis_names(entry)), None)
 
 
 def data_spec(leaf: Any) -> P:
@@ -84,7 +85,7 @@ def _row_shards(leaf: Any) -> int:
     sharding = named_sharding(leaf)
     if sharding is None or not sharding.spec:
         return 1
-    return math.prod(sharding.mesh.shape[axis] for axis in _names(sharding.spec[0]))
+    return math.prod(sharding.mesh.shape[axis] for axis in axis_names(sharding.spec[0]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,7 +187,7 @@ class Placement:
 
     def check_same_mesh(self, tree: Any, name: str) -> None:
         for path, leaf in by_path(tree, name).items():
-            unknown = {a for e in spec_of(leaf) for a in _names(e)}
+            unknown = {a for e in spec_of(leaf) for a in axis_names(e)}
             if self.mesh is not None and (unknown := unknown - set(self.mesh.axis_names)):
                 raise ConfigError(
                     f"train_step: {path} is sharded over {sorted(unknown)}, but the mesh has the "

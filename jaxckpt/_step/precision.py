@@ -37,6 +37,8 @@ def cast(tree: Any, roots: Sequence[str], dtype: str, kept: Sequence[str]) -> An
 
 def check_patterns(patterns: Sequence[str], state: TrainState, batch: Any) -> None:
     """An NNX model's frozen weights lie in `model_state`, and go by either name."""
+    if not patterns:
+        return
     trees = [("params", state.params), ("batch", batch)]
     trees += [("params", state.model_state), ("model_state", state.model_state)]
     paths = [_text(at, root) for root, tree in trees for at, _ in jax.tree.leaves_with_path(tree)]

@@ -30,7 +30,14 @@ from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.metrics import Metrics
 from jaxckpt._step.microbatches import Split
 from jaxckpt._step.objective import Objective, inputs_of
-from jaxckpt._step.placement import DATA, data_dimension, data_spec, one_replica, sharded_along
+from jaxckpt._step.placement import (
+    DATA,
+    axis_names,
+    data_dimension,
+    data_spec,
+    one_replica,
+    sharded_along,
+)
 from jaxckpt._step.replicas import sketch
 from jaxckpt._step.rows import BatchRows
 from jaxckpt._step.state import TrainState, positions_of
@@ -85,6 +92,14 @@ class StepProgram(Program):
     def stored_state(self) -> TrainState:
         """The shapes of the state, as the compiled step takes and returns it."""
         return on_host(self.loss.state, self.hosting.state, self.target)
+
+    @property
+    def unchanged_leaves(self) -> list[int]:
+        """The positions in the state of the weights that neither the loss nor an update changes."""
+        places, changed = positions_of(self.loss.state), self.objective.shapes.model_state
+        params, others = jax.tree.leaves(places.params), jax.tree.leaves(places.model_state)
+        kept = [place for at, place in enumerate(others) if at not in changed]
+        return kept + [params[at] for at in self.loss.frozen.unchanged]
 
     @functools.cached_property
     def gradients(self) -> list[Any]:
@@ -201,9 +216,8 @@ class StepProgram(Program):
         elif self.target.hardware.host_bytes_per_second and not loss.movable:
             remedy = "step.init(..., batch=batch), which lets the planner shard it or stream it"
         elif loss.placement.devices == 1:
-            remedy = "sharding it, by giving train_step a mesh" + " and step.init a batch" * (
-                not loss.movable
-            )
+            remedy = "sharding it, by giving train_step a mesh"
+            remedy += "" if loss.movable else " and step.init a batch"
         elif not loss.movable:
             remedy = "step.init(..., batch=batch), which lets the planner shard it"
         elif not loss.movable.issuperset(weights):
@@ -361,7 +375,7 @@ class StepProgram(Program):
         auto = set(jax.sharding.get_abstract_mesh().auto_axes)
 
         def constrain(grad: jax.Array, param: Any) -> jax.Array:
-            entries = [e if isinstance(e, tuple) else (e,) for e in spec_of(param)]
+            entries = map(axis_names, spec_of(param))
             spec = P(*(tuple(a for a in e if a in auto) or None for e in entries))
             return jax.lax.with_sharding_constraint(grad, P(*spec[self.loss.placement.replicas :]))
 

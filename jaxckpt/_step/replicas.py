@@ -1,4 +1,4 @@
-"""What replicas report and agree on: their model state, and how far they have drifted apart."""
+"""One model state for synchronized devices, and how far unsynchronized replicas drift apart."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
+from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._step.placement import DATA
 from jaxckpt._update import add_weighted, empty_sums, mean_of
 
@@ -15,7 +16,7 @@ _SKETCH_WIDTH = 64
 def agree(leaf: jax.Array, counts: jax.Array) -> jax.Array:
     """One value for all devices. If it is floating, that is the mean of the devices for which
     `counts` holds, and otherwise it is the first device's."""
-    if jnp.issubdtype(leaf.dtype, jnp.inexact):
+    if is_inexact(leaf):
         share = counts.astype(float)
         sums = jax.lax.psum((add_weighted(empty_sums(leaf), leaf, share), share), DATA)
         return mean_of(*sums).astype(leaf.dtype)

@@ -59,18 +59,19 @@ class Start:
 
     def movable(self) -> frozenset[int]:
         """The leaves of the state that the user gave no sharding, by position."""
-        positions, (params, _, model_state) = positions_of(self.shapes), self.given
-        places = jax.tree.leaves((positions.params, positions.model_state))
-        pairs = zip(places, jax.tree.leaves((params, model_state)), strict=True)
+        pairs = self._given_by_position().items()
         free = [at for at, leaf in pairs if named_sharding(leaf) is None or is_lone(mesh_of(leaf))]
-        return frozenset(free + jax.tree.leaves(positions.opt_state))
+        return frozenset(free + jax.tree.leaves(positions_of(self.shapes).opt_state))
 
     def pinned(self) -> Hosting:
         """The leaves that the user gave a sharding in host memory."""
+        pairs = self._given_by_position().items()
+        return Hosting(frozenset(at for at, leaf in pairs if is_on_host(leaf)) - self.movable())
+
+    def _given_by_position(self) -> dict[int, Any]:
         positions, (params, _, model_state) = positions_of(self.shapes), self.given
         places = jax.tree.leaves((positions.params, positions.model_state))
-        pairs = zip(places, jax.tree.leaves((params, model_state)), strict=True)
-        return Hosting(frozenset(at for at, leaf in pairs if is_on_host(leaf)) - self.movable())
+        return dict(zip(places, jax.tree.leaves((params, model_state)), strict=True))
 
     def unplaced(self, *given: Any) -> TrainState:
         """The state as a plain function of what was given."""

@@ -36,7 +36,7 @@ from jaxckpt._update import (
 )
 
 # Among the compiled program's metrics, for the recorder of snapshots.
-GRADIENT, UPDATES = "_gradient", "_updates"
+GRADIENT, UPDATES = "jaxckpt.gradient", "jaxckpt.updates"
 _MANY_LEAVES, _FEW_BYTES = 16, 2**19
 
 
@@ -47,7 +47,7 @@ class Update:
     frozen: Frozen
     weighted: bool  # The loss gave its weight, which is otherwise its row count.
     averages: bool  # The gradient comes as a weighted sum, and the optimizer wants the mean.
-    # No operation may need all the leaves at once: they come from the host, or are made one by one.
+    # No `cond` takes all leaves: they are streamed, made one by one, or need not wait for the norm.
     leaf_by_leaf: bool
     # Its operations are run one by one among others, so all must see the same kind of mesh.
     is_taken_apart: bool

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxckpt._common.barriers import barrier
-from jaxckpt._common.trees import flatten
+from jaxckpt._common.trees import flatten, structure_of
 from jaxckpt._ir.control_flow import Scan
 from jaxckpt._ir.graph import Graph, Node, nbytes
 from jaxckpt._ir.interpreter import first_values
@@ -83,7 +83,7 @@ def streamed(
         # For an absent GPU, JAX takes a program that never mentions the host to have nothing there.
         unchanged = {id(x) for x in given if isinstance(x, Parked)}
         arrays = (to_host(x.array) if id(x) in unchanged else _array_of(x) for x in results)
-        return flatten(shapes)[1].unflatten(arrays)
+        return structure_of(shapes).unflatten(arrays)
 
     return run
 

@@ -33,7 +33,7 @@ class Overlap:
 
     def run(self, jaxpr: Any, args: Sequence[Any], sums: Sums) -> list[Any]:
         """The outputs of `jaxpr`, of which those in `sums` are added to theirs and reduced."""
-        return _Pass(self, build_graph(jaxpr, lambda graph: graph), sums).run(args)
+        return _Pass(self, build_graph(jaxpr), sums).run(args)
 
     def reduce(self, bucket: list[jax.Array]) -> list[jax.Array]:
         mesh = jax.sharding.get_abstract_mesh()

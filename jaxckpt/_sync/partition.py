@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxckpt._common.trees import flatten
+from jaxckpt._common.trees import flatten, structure_of
 from jaxckpt._ir.axes import AxisMapping, Partial
 from jaxckpt._ir.build import build_graph
 from jaxckpt._ir.graph import Graph, Node
@@ -30,10 +30,10 @@ def on_shards(fun: Callable[..., Any], args: Any, axis: str, dims: Dims, result_
     shards = _Shards(axis)
     types = jax.eval_shape(lambda: [shards.along(x, None) for x in given])
     jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*treedef.unflatten(types))
-    graph = build_graph(jaxpr, lambda graph: graph)
+    graph = build_graph(jaxpr)
     results = run_graph(graph, given, lambda at, xs: shards.bind(graph, graph.nodes[at], xs))
     wanted = [*result_dims, *[None] * (len(results) - len(result_dims))]
-    return flatten(shapes)[1].unflatten(map(shards.along, results, wanted))
+    return structure_of(shapes).unflatten(map(shards.along, results, wanted))
 
 
 class _Shards:

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt._common.barriers import barrier
-from jaxckpt._common.trees import flatten
+from jaxckpt._common.trees import structure_of
 from jaxckpt._ir.control_flow import Scan
 from jaxckpt._ir.custom import CUSTOM_DERIVATIVES
 from jaxckpt._ir.equations import equations
@@ -37,7 +37,7 @@ def prefetching(fun: Callable[..., Any]) -> Callable[..., Any]:
         jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
         ahead = _Lookahead(jaxpr)
         values = first_values(ahead.graph, jax.tree.leaves(args))
-        return flatten(shapes)[1].unflatten(ahead.run(values))
+        return structure_of(shapes).unflatten(ahead.run(values))
 
     return run
 

@@ -154,9 +154,18 @@ def _gpu(
     """
     usable = memory_mib * 2**20 * 3 // 4  # JAX's default share of the card.
     kind = "".join(rf".*\b{word}\b" for word in name.split()[1].split("-")) + ".*"
-    speeds = flops, bandwidth, host
     return Hardware(
-        "gpu", kind, usable, *speeds, _GPU_OVERLAP, description, links, host_gb * 1e9, 16
+        platform="gpu",
+        device_kind=kind,
+        memory_bytes=usable,
+        flops_per_second=flops,
+        bytes_per_second=bandwidth,
+        host_bytes_per_second=host,
+        overlap_options=_GPU_OVERLAP,
+        description=description,
+        links=links,
+        host_bytes=host_gb * 1e9,
+        matrix_unit=16,
     )
 
 

@@ -37,8 +37,8 @@ class Tidying:
         return graph
 
     def _rewrites(self) -> list[Callable[[Graph], Graph]]:
-        sharing = [share_equal_values] * self.reuse
-        delaying = [delay_derived_inputs] * self.make_late
+        sharing = [share_equal_values] if self.reuse else []
+        delaying = [delay_derived_inputs] if self.make_late else []
         if self.version is not GraphVersion.CURRENT:
             return [
                 drop_unused,
@@ -48,7 +48,7 @@ class Tidying:
             ]
         return [
             drop_unused,
-            *[lambda graph: drop_unused(cast_within_scans(graph, self))] * self.make_late,
+            *([lambda g: drop_unused(cast_within_scans(g, self))] if self.make_late else []),
             *sharing,
             fold_transposes,
             lambda graph: cut_where_narrow(graph, self),
@@ -57,7 +57,7 @@ class Tidying:
             lambda graph: remake_for_readers(graph, self, self.at_any_cost),
             lambda graph: open_softmaxes(graph, self),
             *delaying,
-            *[make_wide_values_late] * self.make_late,
+            *([make_wide_values_late] if self.make_late else []),
         ]
 
     def adds_work_to(self, graph: Graph) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxckpt._common.signatures import parameters_of, required
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.precision import cast
 
@@ -46,19 +47,13 @@ def numbers_for(loss_fn: Callable[..., Any]) -> dict[str, Any]:
     argument where the step is planned before its first call."""
     if hasattr(loss_fn, "__wrapped__"):  # A decorator may give it arguments of its own.
         return {}
-    needed = (
-        each.name
-        for each in _keywords(loss_fn) or ()
-        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    )
+    needed = required(_keywords(loss_fn))
     return {name: jax.eval_shape(lambda: 0.0) for name in needed if name not in _FROM_STATE}
 
 
 def _keywords(loss_fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
     """Its parameters besides the first two, or None if it does not say."""
-    try:
-        found = list(inspect.signature(loss_fn).parameters.values())
-    except (TypeError, ValueError):
+    if (found := parameters_of(loss_fn)) is None:
         return None
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     return [each for at, each in enumerate(found) if at >= 2 or each.kind not in kinds]

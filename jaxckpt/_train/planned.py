@@ -151,7 +151,7 @@ class Planned:
         """For an `EvaluationProgram`. A leaf that is elsewhere is copied, and stays as it is."""
         if self.is_elsewhere(state):
             state = _moved(state, self._program.stored_state, take=False)
-        return self.compiled(state, self._placed(batch) if self._placement.data_parallel else batch)
+        return cast(Metrics, self.run(state, batch))
 
     def _placed(self, batch: Any) -> Any:
         return jax.device_put(batch, jax.tree.map(lambda x: x.sharding, self._program.loss.batch))
@@ -164,6 +164,7 @@ def _moved(state: TrainState, shapes: TrainState, take: bool) -> TrainState:
 
 def lent(state: TrainState) -> TrainState:
     """`state`, whose model's arrays will say why if they are used after a step has taken them."""
+    check_state(state)
     state_of_model = state.replace(opt_state=None, key=None, step=None, loss_scale=None)
     _check_not_donated(state_of_model)
     error = functools.partial(
@@ -194,6 +195,15 @@ def check_runnable(state: TrainState, batch: Any, donates: bool = False) -> None
             ) from None
         if _is_deleted(leaf):
             raise JaxckptError(f"train_step: {path} has been deleted. Load it again.") from None
+
+
+def check_state(state: Any) -> None:
+    if not isinstance(state, TrainState):
+        library = "flax " if type(state).__module__.startswith("flax") else ""
+        raise ConfigError(
+            f"train_step: the state is a {library}{type(state).__name__}. Make it with "
+            "step.init, or keep your own state and step, and use jaxckpt.plan on the loss."
+        )
 
 
 def check_usable(state: TrainState) -> None:

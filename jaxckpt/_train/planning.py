@@ -53,7 +53,7 @@ def plan_step(
     program: StepProgram,
     resident_bytes: int,
     saved: PlanFile | None,
-    searched: Sequence[Decision] = (),
+    searched: Sequence[Decision],
 ) -> Decision:
     """`resident_bytes` of the state are on the device already. `searched` are for other batches."""
     settings = program.loss.settings
@@ -117,7 +117,8 @@ def _no_more_than_plain(decision: Decision) -> Decision:
         found = cast(list[EarlyUpdate], alternatives(problem, EarlyUpdate))
         early = [(*problem.given, x) for x in found if x.passes == 1 and x.suits(recipe)]
         ways = [decision, *(decision._replace(choice=Choice(recipe, each)) for each in early)]
-        ways += [decision._replace(choice=problem.plain, overhead=0.0)] * bool(recipe)
+        if recipe:
+            ways.append(decision._replace(choice=problem.plain, overhead=0.0))
         return (
             min(ways, key=lambda way: compiler.measure(way.choice).peak) if ways[1:] else decision
         )

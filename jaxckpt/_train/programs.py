@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import optax
 from jax.sharding import Mesh
 
-from jaxckpt._common.shardings import device_bytes, is_on_host, partitioned_devices
+from jaxckpt._common.shardings import partitioned_devices, resident_bytes
 from jaxckpt._errors import JaxckptError
 from jaxckpt._ir.faults import Faults
 from jaxckpt._settings import StepSettings
@@ -47,7 +46,7 @@ class Programs:
         loss_fn: Callable[..., Any],
         state: TrainState,
         batch: Any,
-        movable: frozenset[int] = frozenset(),
+        movable: frozenset[int],
     ) -> StepProgram:
         check_patterns(self.settings.kept_precise, state, Feed.of(batch).batch)
         return StepProgram(**self._fields(loss_fn, state, batch, movable=movable))
@@ -94,9 +93,3 @@ class Programs:
             "loss": loss,
             "hosting": Hosting.as_in(state),
         }
-
-
-def resident_bytes(tree: Any) -> int:
-    """What one device holds of it already."""
-    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
-    return device_bytes([x for x in arrays if not is_on_host(x)])

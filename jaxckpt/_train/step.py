@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
+from jaxckpt._common.shardings import resident_bytes
 from jaxckpt._common.trees import (
     Skeleton,
     flatten,
@@ -22,6 +23,7 @@ from jaxckpt._common.trees import (
 )
 from jaxckpt._config import Config, memory_settings, replace, to_flag, to_settings
 from jaxckpt._errors import BudgetError, ConfigError, FunctionError
+from jaxckpt._ir.source import level_of_user
 from jaxckpt._plan import Plan
 from jaxckpt._search.plan_files import read_plan
 from jaxckpt._search.tuning import is_real
@@ -39,9 +41,9 @@ from jaxckpt._step.state import TrainState
 from jaxckpt._step.update import GRADIENT, UPDATES
 from jaxckpt._targets.target import find_target
 from jaxckpt._train.losses import in_precision, numbers_for, with_what_it_takes
-from jaxckpt._train.planned import Planned, check_runnable, check_usable, lent
+from jaxckpt._train.planned import Planned, check_runnable, check_state, check_usable, lent
 from jaxckpt._train.planning import saved_batch, within_saved_budget
-from jaxckpt._train.programs import Programs, resident_bytes
+from jaxckpt._train.programs import Programs
 from jaxckpt._train.recording import Recorder
 from jaxckpt._update import with_extra_args
 
@@ -254,8 +256,7 @@ class TrainStep:
         if self._recorder is not None:
             self._recorder.make_room()
         state, metrics = self._run(state, self._programs.feed(batch, arguments))
-        if CHECKS in metrics:
-            jax.device_get(metrics.pop(CHECKS)).throw()
+        _raise_failed_checks(metrics)
         if self._recorder is not None:
             grads, updates = metrics.pop(GRADIENT), metrics.pop(UPDATES)
             self._recorder.offer(grads, metrics["grad_norm"], metrics["skipped"], updates)
@@ -318,7 +319,7 @@ class TrainStep:
         """
         called = self._user_loss if loss_fn is None else with_what_it_takes(_checked_loss(loss_fn))
         batch = self._programs.feed(batch, arguments)
-        _check_state(state)
+        check_state(state)
         check_runnable(state, batch)
         self._programs.check_present(state, batch)
         program = self._programs.evaluation(self._as_called(called), state, batch)
@@ -329,8 +330,7 @@ class TrainStep:
                 program = within_saved_budget(program, self._saved)
             self._evaluations[key] = Planned.of(program, resident_bytes((state, batch)), None)
         metrics = self._evaluations[key].evaluate(state.replace(opt_state=None), batch)
-        if CHECKS in metrics:
-            jax.device_get(metrics.pop(CHECKS)).throw()
+        _raise_failed_checks(metrics)
         return metrics
 
     def plan(self, state: TrainState, batch: Any, **arguments: Any) -> Plan:
@@ -380,7 +380,7 @@ class TrainStep:
         return self._plan_for(state, self._programs.feed(batch, arguments)).compiled
 
     def _plan_for(self, state: TrainState, batch: Any) -> Planned:
-        _check_state(state)
+        check_state(state)
         # Whichever way it lies now, a state like that of `init` goes where `init` planned it.
         is_home = self._home is not None and _types(state) == _types(self._home)
         program = self._program(self._home if self._home and is_home else state, batch)
@@ -432,7 +432,7 @@ class TrainStep:
                 "train_step: some parameters are complex, and JAX's gradient for those must be "
                 "conjugated if the step is to descend. Give conjugate=True, or conjugate=False if "
                 "your optimizer does that itself.",
-                stacklevel=6,
+                stacklevel=level_of_user(),
             )
 
 
@@ -442,13 +442,10 @@ def _checked_loss(loss_fn: Any) -> Callable[..., Any]:
     return loss_fn
 
 
-def _check_state(state: Any) -> None:
-    if not isinstance(state, TrainState):
-        library = "flax " if type(state).__module__.startswith("flax") else ""
-        raise ConfigError(
-            f"train_step: the state is a {library}{type(state).__name__}. Make it with "
-            "step.init, or keep your own state and step, and use jaxckpt.plan on the loss."
-        )
+def _raise_failed_checks(metrics: Metrics) -> None:
+    """The results of the loss's `checkify.check`s leave the metrics here."""
+    if CHECKS in metrics:
+        jax.device_get(metrics.pop(CHECKS)).throw()
 
 
 def _key(loss: StepLoss) -> object:

@@ -43,11 +43,7 @@ class Sharding(Variant[StepProgram]):
         dims, positions = _dimensions(program), positions_of(loss.state)
         free = dims.keys() & loss.movable
         params, moments = (jax.tree.leaves(x) for x in (positions.params, positions.opt_state))
-        changed = program.objective.shapes.model_state
-        others = [
-            x for at, x in enumerate(jax.tree.leaves(positions.model_state)) if at not in changed
-        ]
-        frozen = [*others, *(params[at] for at in loss.frozen.unchanged)]
+        frozen = program.unchanged_leaves
         # Whole moments would have to gather a sharded gradient again.
         scatters = loss.movable.issuperset(dims.keys() & moments)
 

@@ -42,10 +42,8 @@ class Streaming(Variant[StepProgram]):
         loss = program.loss
         leaves, places = jax.tree.leaves(loss.state), positions_of(loss.state)
         sizes = [device_bytes(x) for x in leaves]
-        params, changed = jax.tree.leaves(places.params), program.objective.shapes.model_state
-        others = jax.tree.leaves(places.model_state)
-        frozen = [x for at, x in enumerate(others) if at not in changed]
-        frozen += [params[at] for at in loss.frozen.unchanged]
+        params, others = jax.tree.leaves(places.params), jax.tree.leaves(places.model_state)
+        frozen = program.unchanged_leaves
         weights = np.sort([sizes[at] for at in params + others])
         least = weights[weights.cumsum() >= _KEPT_SHARE * weights.sum()][0]
 

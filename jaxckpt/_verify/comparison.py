@@ -56,8 +56,8 @@ def comparison_of(
 
     rest = dict(enumerate(arrays))
     params = [rest.pop(at) for at in varied]
-    functions = (functools.partial(call, fun) for fun in (planned, plain))
-    return Comparison(next(functions), next(functions), params, rest, types_by_path(args, "args"))
+    ours, theirs = functools.partial(call, planned), functools.partial(call, plain)
+    return Comparison(ours, theirs, params, rest, types_by_path(args, "args"))
 
 
 def loss_and_others(result: Any) -> tuple[jax.Array, dict[str, Any]]:

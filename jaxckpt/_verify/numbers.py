@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt._common.dtypes import in_sum_dtype, sum_dtype
+from jaxckpt._common.dtypes import in_sum_dtype, is_inexact, sum_dtype
 
 
 def direction(like: list[Any], seed: Any, steps: Any) -> list[jax.Array]:
@@ -45,7 +45,7 @@ def nudged(tree: Any, seed: Any, eps: float) -> Any:
     Whole numbers stay, since they may be labels or masks."""
     leaves, treedef = jax.tree.flatten(tree)
     for at, leaf in enumerate(leaves):
-        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+        if is_inexact(leaf):
             key = jax.random.fold_in(jax.random.key(seed), at)
             share = max(eps, float(jnp.finfo(leaf.dtype).eps))
             noise = share * jax.random.normal(key, leaf.shape, sum_dtype(leaf.dtype))
