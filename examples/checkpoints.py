@@ -25,9 +25,12 @@ class Checkpoints:
         )
         self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
         # Orbax counts batches. `state.step` counts updates, and so leaves out any that was skipped.
-        self.batches_done: int = self._manager.latest_step() or 0
-        if self.batches_done:
-            saved = self._restore(settings=ocp.args.JsonRestore())["settings"]
+        latest = self._manager.latest_step()
+        self.batches_done: int = latest or 0
+        self.figures: dict[str, Any] = {}
+        if latest is not None:  # Orbax would delete any other folder that has a number for a name.
+            stored = self._restore(settings=ocp.args.JsonRestore(), figures=ocp.args.JsonRestore())
+            saved, self.figures = stored["settings"], stored["figures"]
             for name, value in self._settings.items():
                 if saved.get(name) != value:
                     raise ResumeError(
@@ -35,11 +38,13 @@ class Checkpoints:
                         f"{value}. Resume it as it was started, or give a new --checkpoints."
                     )
 
-    def save(self, batches_done: int, state: jaxckpt.TrainState) -> None:
-        """Frozen weights are left out, since the model's own files have them."""
+    def save(self, batches_done: int, state: jaxckpt.TrainState, figures: dict[str, Any]) -> None:
+        """Frozen weights are left out, since the model's own files have them. `figures` are what
+        the run has reported so far."""
         items = ocp.args.Composite(
             state=ocp.args.StandardSave(state.replace(model_state=None)),
             settings=ocp.args.JsonSave(self._settings),
+            figures=ocp.args.JsonSave(figures),
         )
         self._manager.save(batches_done, args=items)
 

@@ -31,6 +31,7 @@ from text_batches import Batch, TextError, read_text
 import jaxckpt
 
 CLIP_NORM = 1.0
+DTYPES = "float32", "bfloat16", "float16"
 SHAPES = {"llama-3.1-8b": llama.LLAMA_3_1_8B}
 Rows = list[packing.Row]
 
@@ -133,29 +134,39 @@ def read_rows(options: argparse.Namespace, folder: Path, config: llama.Config) -
     return rows[:kept], rows[kept:]
 
 
-def open_checkpoints(options: argparse.Namespace, config: llama.Config, rows: Rows) -> Checkpoints:
+def open_checkpoints(
+    options: argparse.Namespace, folder: Path, config: llama.Config, rows: Rows
+) -> Checkpoints:
     """The budget, microbatches and devices may change, since no update depends on them."""
-    names = "model", "rank", "rows", "length", "learning_rate", "dtype"
+    names = "rank", "rows", "length", "learning_rate", "dtype"
     settings = {f"--{name.replace('_', '-')}": getattr(options, name) for name in names}
     settings["text's digest"] = hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:12]
-    return Checkpoints(options.checkpoints, settings | dataclasses.asdict(config))
+    settings["model's digest"] = llama_files.digest(folder)
+    checkpoints = Checkpoints(options.checkpoints, settings | dataclasses.asdict(config))
+    if (done := checkpoints.batches_done) > options.steps:
+        raise ResumeError(
+            f"{str(options.checkpoints)!r} holds a run that has done {done} steps already. Give "
+            f"--steps {done} or more, or a new --checkpoints."
+        )
+    return checkpoints
 
 
 def train(
     options: argparse.Namespace, folder: Path, config: llama.Config, rows: Rows, held_out: Rows
 ) -> dict[str, Any]:
-    """Run the steps that are left, and return their losses by step."""
-    checkpoints = options.checkpoints and open_checkpoints(options, config, rows)
+    """Run the steps that are left, and return the whole run's losses by step."""
+    checkpoints = options.checkpoints and open_checkpoints(options, folder, config, rows)
     step, state = start(options, folder, config)
     done = 0
+    figures: dict[str, Any] = {"losses": {}, "held_out": {}}
     if checkpoints and checkpoints.batches_done:
         state, done = checkpoints.resume(state), checkpoints.batches_done
+        figures = checkpoints.figures
         say(f"Resuming after step {done}.")
-    figures: dict[str, Any] = {"losses": {}, "held_out": {}}
 
     def evaluate() -> None:
         batches = packing.in_order(held_out, options.rows, options.length)
-        figures["held_out"][done] = loss = held_out_loss(step, state, batches)
+        figures["held_out"][str(done)] = loss = held_out_loss(step, state, batches)
         say(f"step {done}  held-out loss {loss:.5f}")
 
     evaluate()
@@ -163,15 +174,15 @@ def train(
     while done < options.steps:
         state, metrics = step(state, next(batches))
         done += 1
-        figures["losses"][done] = loss = float(metrics["loss"])
+        figures["losses"][str(done)] = loss = float(metrics["loss"])
         skipped = ", skipped" if metrics["skipped"] else ""
         say(f"step {done}  loss {loss:.5f}  on {float(metrics['tokens']):.0f} tokens{skipped}")
         if done % options.every == 0 or done == options.steps:
-            if checkpoints:
-                checkpoints.save(done, state)
             evaluate()
+            if checkpoints:
+                checkpoints.save(done, state, figures)
     if options.save is not None:
-        llama_files.save(step.model(state), folder, options.save)
+        llama_files.save(step.model(state), folder, options.save, options.save_dtype)
         say(f"Saved the model in {str(options.save)!r}.")
     return figures
 
@@ -220,13 +231,13 @@ def fine_tune(options: argparse.Namespace) -> None:
     say(f"Fine-tuning {options.model} on {len(rows):,} rows, with {len(held_out):,} held out.\n")
 
     figures = train(options, folder, config, rows, held_out)
-    if options.compare and figures["losses"]:
+    if options.compare:
         try:
             figures["plain"] = plain = train_plainly(options, folder, config, rows)
         except jax.errors.JaxRuntimeError as error:
             say(f"The plain step did not finish, as happens when memory runs out: {error}")
         else:
-            gap = max(abs(loss - plain[at]) for at, loss in figures["losses"].items())
+            gap = max(abs(loss - plain[int(at)]) for at, loss in figures["losses"].items())
             say(f"The losses differ by at most {gap:.1e}.")
     if options.json is not None:
         options.json.write_text(json.dumps(figures, indent=2) + "\n")
@@ -249,11 +260,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--length", type=count, default=256, help="tokens in a row")
     add("--microbatches", type=count_or_auto, default=1, help='parts of a batch, or "auto"')
     add("--learning-rate", type=float, help="AdamW's; None is 5e-4 with LoRA, and else 5e-5")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="None is by the hardware")
+    add("--dtype", choices=DTYPES, help="None is by the hardware")
     add("--held-out", type=Path, metavar="FILE", help="to evaluate on, in place of the last 5%%")
     add("--every", type=count, default=100, help="steps between evaluations and checkpoints")
     add("--checkpoints", type=local_folder, metavar="FOLDER", help="to save the run in, and resume")
     add("--save", type=new_folder, metavar="FOLDER", help="where to write the trained model")
+    add("--save-dtype", choices=DTYPES, default="float32", help="16 bits round small updates away")
     add("--compare", action="store_true", help="also run the steps in plain JAX")
     add("--encoding", help="the files', if it is not UTF-8 and they have no byte-order mark")
     add("--json", type=Path, metavar="FILE", help="where to write the losses")

@@ -1,8 +1,10 @@
 """Reading and writing a Llama in Hugging Face's layout."""
 
 import dataclasses
+import hashlib
 import json
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -106,13 +108,15 @@ def _files_by_tensor(folder: Path) -> dict[str, Path]:
 
 
 def read_weights(folder: Path, config: Config) -> nnx.State:
-    """The weights for `nnx.update`, as NumPy arrays of `config.dtype`. No device is touched."""
+    """The weights for `nnx.update`, as NumPy arrays of `config.dtype`. No device is touched. They
+    lie in temporary files, so that a model may be larger than the host's memory."""
     files, weights = _files_by_tensor(folder), []
     advice = f"Take the weights and {CONFIG} from the same model."
     if any(name.startswith(f"model.layers.{config.num_hidden_layers}.") for name in files):
         raise ModelError(f"{folder} has more than {config.num_hidden_layers} layers. {advice}")
     for path, like in nnx.to_flat_state(jax.eval_shape(lambda: nnx.state(Llama(config)))):
-        array = np.empty(like.shape, like.dtype)
+        with tempfile.TemporaryFile() as file:
+            array = np.asarray(np.memmap(file, like.dtype, "w+", shape=like.shape))
         for name, part in _tensors(path, array).items():
             tensor = None
             if name in files:
@@ -125,9 +129,17 @@ def read_weights(folder: Path, config: Config) -> nnx.State:
     return nnx.from_flat_state(weights)
 
 
-def save(model: Llama, source: Path, folder: Path) -> None:
-    """Write a folder like `source`, in its dtype, with LoRA merged into the weights."""
-    dtype = read_config(source).dtype
+def digest(folder: Path) -> str:
+    """It tells one model's weights from another's, wherever they lie."""
+    total = hashlib.sha256()
+    for file in sorted(set(_files_by_tensor(folder).values())):
+        with file.open("rb") as weights:
+            total.update(hashlib.file_digest(weights, "sha256").digest())
+    return total.hexdigest()[:12]
+
+
+def save(model: Llama, source: Path, folder: Path, dtype: str) -> None:
+    """Write a folder like `source`, with LoRA merged into the weights."""
     tensors: dict[str, np.ndarray] = {}
     arrays = {path: x.get_value() for path, x in nnx.to_flat_state(nnx.state(model))}
     for path in (path for path in arrays if path[-1] == "weight"):
@@ -137,6 +149,8 @@ def save(model: Llama, source: Path, folder: Path) -> None:
         tensors |= _tensors(path, np.ascontiguousarray(weight, dtype))
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-    for file in (CONFIG, TOKENIZER, *PASSED_ON):
+    config = json.loads((source / CONFIG).read_bytes()) | {"dtype": dtype, "torch_dtype": dtype}
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    for file in (TOKENIZER, *PASSED_ON):
         if (source / file).is_file():
             shutil.copyfile(source / file, folder / file)

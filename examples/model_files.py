@@ -1,6 +1,7 @@
 """Finding a pretrained model's files, in a folder or on the Hugging Face Hub."""
 
 import importlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,10 @@ def damaged(file: Path, error: Exception) -> ModelError:
 def read_tokenizer(folder: Path) -> Any:
     tokenizers = _from_the_extra("tokenizers")
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
+        # One that was saved after training may cut texts short, or pad them.
+        stored = json.loads((folder / TOKENIZER).read_bytes())
+        whole_texts = stored | {"truncation": None, "padding": None}
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(whole_texts))
         # From tokenizers 1.0, only a compiled one encodes.
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # `tokenizers` raises nothing narrower.

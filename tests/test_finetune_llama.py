@@ -14,7 +14,7 @@ import numpy as np
 import packing
 import pytest
 from flax import nnx
-from model_files import ModelError
+from model_files import ModelError, read_tokenizer
 from safetensors.numpy import load_file, save_file
 
 # Of the four pairs of a head, this keeps the first, blends the second and slows the others.
@@ -258,7 +258,8 @@ def test_a_run_on_four_devices_follows_plain_jax_and_saves_what_it_learned(
     before = reference_loss(write_model(tmp_path), held_out)
     after = reference_loss(load_file(saved / "model.safetensors"), held_out)
     assert figures["held_out"]["0"] == pytest.approx(before, rel=1e-5)
-    assert figures["held_out"]["4"] == pytest.approx(after, rel=0.02)  # Saved in bfloat16.
+    assert figures["held_out"]["4"] == pytest.approx(after, rel=1e-5)
+    assert llama_files.read_config(saved).dtype == "float32"
     assert after < before - 0.5
 
 
@@ -279,14 +280,44 @@ def test_a_killed_run_resumes_with_the_losses_of_an_unbroken_one(command, tmp_pa
         return list(json.loads((tmp_path / "out.json").read_text())["losses"].items())
 
     resumed = losses(*checkpoints)
-    assert len(resumed) == 4
-    assert resumed == losses()[done:]
+    assert len(resumed) == done + 4
+    assert dict(resumed) == dict(losses())
 
+    with pytest.raises(SystemExit, match=f"has done {done + 4} steps already"):
+        finetune_llama.main([*command, *checkpoints, "--steps", "1"])
     with pytest.raises(SystemExit, match=r"--rows is 8, not 4.*new --checkpoints"):
         finetune_llama.main([*command, *checkpoints, "--rows", "4"])
     (tmp_path / "text.txt").write_text(f"not to be\n\n{TEXT}")
     with pytest.raises(SystemExit, match="text's digest"):
         finetune_llama.main([*command, *checkpoints])
+    (tmp_path / "text.txt").write_text(TEXT)
+    shard = tmp_path / "model" / SHARDS[0]
+    save_file({name: x / 2 for name, x in load_file(shard).items()}, shard)
+    with pytest.raises(SystemExit, match="model's digest"):
+        finetune_llama.main([*command, *checkpoints])
+
+
+@pytest.mark.manual
+def test_a_folder_with_something_else_in_it_is_not_taken_for_checkpoints(command, tmp_path):
+    (notes := tmp_path / "runs" / "0" / "notes.txt").parent.mkdir(parents=True)
+    notes.write_text("mine")
+    with pytest.raises(SystemExit, match="no usable checkpoint 0"):
+        finetune_llama.main([*command, "--checkpoints", str(tmp_path / "runs"), "--steps", "1"])
+    assert notes.read_text() == "mine"
+
+
+@pytest.mark.manual
+def test_a_tokenizer_that_was_saved_to_cut_and_pad_does_neither(tmp_path):
+    write_model(tmp_path)
+    stored = json.loads((tmp_path / "tokenizer.json").read_text())
+    cut = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    pad = {"strategy": {"Fixed": 3}, "direction": "Right", "pad_to_multiple_of": None}
+    pad |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "?"}
+    (tmp_path / "tokenizer.json").write_text(
+        json.dumps(stored | {"truncation": cut, "padding": pad})
+    )
+    documents = packing.to_documents("to\n\nto be or not", read_tokenizer(tmp_path), 1, 2)
+    assert documents == [[1, 3, 2], [1, 3, 4, 5, 6, 2]]
 
 
 @pytest.mark.manual

@@ -206,3 +206,11 @@ def test_frozen_weights_may_be_streamed(plan):
 
 def test_a_default_beyond_what_jax_can_index_is_only_a_start():
     assert search(linear, start=7_000_000_000)[0].value == search(linear)[0].value
+
+
+@pytest.mark.parametrize("start", [18, 50, 152])
+@pytest.mark.parametrize(("most", "expected"), [(20, 18), (100, 50), (120, 101), (10**4, 152)])
+def test_a_model_that_takes_only_a_few_sizes_gets_the_largest_of_those(start, most, expected):
+    depths = {18, 34, 50, 101, 152}
+    found, _ = search(lambda size: LIMIT * size // most, start, depths.__contains__)
+    assert found.value == expected

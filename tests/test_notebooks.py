@@ -1,5 +1,4 @@
 import importlib.metadata
-import importlib.util
 import json
 import re
 import subprocess
@@ -58,15 +57,11 @@ class Machine:
         with self.monkeypatch.context() as patch:
             patch.setattr(subprocess, "run", self.run)
             patch.setattr(importlib.metadata, "version", self.version)
-            patch.setattr(importlib.util, "find_spec", self.find_spec)
             patch.setattr(Path, "glob", with_devices)
             patch.delitem(sys.modules, "jax")
             for name, module in self.loaded.items():
                 patch.setitem(sys.modules, name, module)
             exec(cell, {})
-
-    def find_spec(self, name):
-        return SimpleNamespace(origin=name) if name in self.versions else None
 
     def version(self, name):
         if name not in self.versions:
@@ -88,7 +83,9 @@ def machine(monkeypatch):
     return Machine(monkeypatch)
 
 
-def test_the_install_cell_installs_a_checkout_once(machine):
+@pytest.mark.parametrize("folder", [CHECKOUT, CHECKOUT / "notebooks"])
+def test_the_install_cell_installs_a_checkout_once(machine, monkeypatch, folder):
+    monkeypatch.chdir(folder)
     machine.run_cell()
     machine.run_cell()
     assert machine.installs == [[CHECKOUT]]

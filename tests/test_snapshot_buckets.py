@@ -243,6 +243,26 @@ def test_a_bucket_that_cannot_be_used_says_why(url, monkeypatch):
             call()
 
 
+@pytest.mark.parametrize("error", [TimeoutError("503"), PermissionError("403")])
+def test_a_request_that_fails_is_not_taken_for_damage(url, monkeypatch, error):
+    store, read = GradientCheckpointer(None, url), StandIn.cat_file
+    save(store, f32(0))
+    save(store, f32(1))
+
+    def failing(self, path):
+        if "00000001/" in path:
+            raise error
+        return read(self, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(StandIn, "cat_file", failing)
+        for call in store.latest, store.stats, lambda: save(store, f32(2)):
+            with pytest.raises(SnapshotError, match=f"Snapshot 1 .* could not be fetched: {error}"):
+                call()
+    assert store.flush().step == 3
+    assert contents(url) == {0: 0, 1: 1, 2: 2}
+
+
 def test_a_missing_driver_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     with pytest.raises(ConfigError, match=r"driver for 'gs://bucket/grads'.*install gcsfs"):
@@ -253,6 +273,8 @@ def test_a_missing_driver_is_named(monkeypatch):
     ("directory", "says"),
     [
         ("nonesuch://bucket/grads", "no driver"),
+        ("simplecache::standin://bucket/grads", "no driver"),
+        (" nonesuch://bucket/grads", "no driver"),
         ("standin://", "not a place in a bucket"),
         ("standin://bucket/run-*", "not a place in a bucket"),
         (Path("gs://bucket/grads"), "Give the string 'gs://bucket/grads'"),

@@ -10,8 +10,10 @@ may need twice as much as its neighbours. So round sizes are tried first, and ot
 two of those.
 """
 
+import itertools
 import math
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -30,6 +32,8 @@ _SHARE_IN_DOUBT = 0.8  # Of the way from a size that is too large to the predict
 _ROUND_BITS = 5  # A round size has no more significant bits.
 _EXACT_PLANS = 16  # After this many plans, the answer may be short by `_TOLERANCE`.
 _TOLERANCE = 0.01
+_FARTHEST = 4096  # From a guess, where sizes are tried one by one.
+_MOST_SECONDS_REFUSED = 30  # A refusal takes no compilation, but it may take a trace.
 
 
 class Largest(NamedTuple):
@@ -50,6 +54,7 @@ class LargestSearch:
         self._plain_peaks: dict[int, int] = {}
         self._too_large: dict[int, BudgetError] = {}
         self._refused: dict[int, str] = {}
+        self._seconds_refused = 0.0
         # What is left to try lies strictly between these two.
         self._low, self._high = 0, _CEILING + 1
         self._guesses_low = False  # A size has fitted that the line said was too large.
@@ -72,7 +77,8 @@ class LargestSearch:
                 predicted = None if has_stalled else self._extrapolated()
                 guess = self._middle() if predicted is None else self._rounded(predicted)
             guess = min(max(guess, self._low + 1), self._high - 1)
-            near = (size for size in _near(guess, first) if self._low < size < self._high)
+            sizes = itertools.chain(_near(guess, first), self._one_by_one(guess))
+            near = (size for size in sizes if self._low < size < self._high)
             if not any(map(self._try, near)):  # It is beyond the sizes that the model takes.
                 if self._best is None:
                     self._low = guess
@@ -80,10 +86,18 @@ class LargestSearch:
                     self._high = guess
         return self._result()
 
+    def _one_by_one(self, guess: int) -> Iterator[int]:
+        """Outwards from `guess`, for a model that takes only a few sizes, such as squares."""
+        for distance in range(1, _FARTHEST):
+            if self._seconds_refused > _MOST_SECONDS_REFUSED:
+                return
+            yield from (guess - distance, guess + distance)
+
     def _try(self, size: int) -> bool:
         """Plan for `size`, and narrow the search by it. False if the model refuses it."""
         if size in self._refused:
             return False
+        start = time.perf_counter()
         try:
             plan = self._plan_at(size)
         except BudgetError as error:
@@ -93,6 +107,7 @@ class LargestSearch:
             print(f"jaxckpt: {self._shortfall(size)}", file=sys.stderr)
         except JaxckptError as error:
             self._refused[size] = str(error)
+            self._seconds_refused += time.perf_counter() - start
             return False
         else:
             self._peaks[size], self._plain_peaks[size] = plan.peak_bytes, plan.baseline_bytes
@@ -168,7 +183,7 @@ class LargestSearch:
             limited_by, reason = "memory", f"{self._shortfall(min(self._too_large))}."
         elif self._high <= _CEILING:
             limited_by = "function"
-            cause = printable(self._refused[self._high].partition("\n")[0])
+            cause = printable(self._refused[self._high].partition("\n")[0].removeprefix("plan: "))
             reason = f"There is memory for more, but with {name}={self._high}, {cause}"
         else:
             verdict = f"No limit was found: {name}={value} fits, and nothing larger was tried."

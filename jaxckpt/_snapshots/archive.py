@@ -125,7 +125,7 @@ class Archive:
                 again = " The gradients are still pending." if reason == "flush" else ""
                 raise SnapshotError(
                     f"Cannot write a snapshot in {self.shelf.name}: {error.strerror or error}."
-                    f"{again} Free some space or fix the path."
+                    f"{again} Check that it can be reached and written, and has room."
                 ) from error
 
     def _add(
@@ -236,6 +236,11 @@ class Archive:
         """`reader(id)`, with an error that tells damage from the work of a live writer."""
         try:
             return reader(id)
+        except ConnectionError as error:
+            raise SnapshotError(
+                f"{self._name(id)} could not be fetched: {error}. Check the connection and your "
+                "permissions, and try again."
+            ) from error
         except (OSError, ValueError, RecursionError) as error:
             if id not in (ids := self.shelf.ids()):
                 raise MissingError(

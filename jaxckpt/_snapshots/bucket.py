@@ -58,7 +58,13 @@ class Bucket:
         return [posixpath.basename(path.rstrip("/")) for path in paths]
 
     def read(self, path: str) -> bytes:
-        return self._request(path, lambda driver, path: driver.cat_file(path))
+        """A request that fails says nothing of the object, and is a `ConnectionError`."""
+        try:
+            return self._request(path, lambda driver, path: driver.cat_file(path))
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            raise ConnectionError(error.strerror or str(error)) from error
 
     def create(self, path: str, data: bytes) -> None:
         """Write a new object. One that is there is never replaced."""

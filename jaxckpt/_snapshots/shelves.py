@@ -158,9 +158,9 @@ def _files_at(directory: object) -> Disk | Bucket:
             f"directory: {directory!r} is blank, perhaps from a variable that is not set. "
             "Name a directory or a bucket, or leave it out to keep snapshots in host memory."
         )
-    if re.match(r"[a-z][a-z0-9]+://", name, re.I):
-        return Bucket(name)
-    if re.match(r"(gs|gcs|s3):/", name):  # It would be a local directory that no one looks in.
+    if re.match(r"\s*[a-z][a-z0-9:]+://", name, re.I):
+        return Bucket(name.strip())
+    if re.match(r"(gs|gcs|s3|az|abfs|hf|memory):/", name):  # No one would look in that directory.
         raise ConfigError(
             f"directory: {name!r} is a URL that has lost a slash, as it does in a pathlib.Path. "
             f"Give the string {name.replace(':/', '://', 1)!r}."
