@@ -109,6 +109,11 @@ class _ModelStep(TrainStep):
         self, model: Any, *, key: Any = None, batch: Any = None, copy: bool = True, **arguments: Any
     ) -> TrainState:
         """The first state, from a model or a function of no arguments that makes one."""
+        if "model_state" in arguments:
+            raise ConfigError(
+                "nnx.train_step: the model holds its own state, so step.init takes no model_state. "
+                "Make frozen weights a part of the model, and leave them out of `wrt`."
+            )
         makers = Makers(self._mesh)
         if not isinstance(model, nnx.Module) and callable(model):
             make = model

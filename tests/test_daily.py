@@ -311,3 +311,56 @@ def test_per_example_gradients_are_told_to_be_aggregated_first():
     chained = optax.chain(optax.contrib.differentially_private_aggregate(9.0, 0.0, 0), tx)
     state = chained.update(grads, chained.init(w), w)[1]
     assert chained.update(grads, state, w)[0]["b"] == -1
+
+
+def test_a_collective_over_the_losss_own_vmap_does_not_see_padding():
+    def centered(w, x):
+        within_row = jax.vmap(lambda x: x - jax.lax.pmean(x, "i"), 1, 1, axis_name="i")
+        return (within_row(w * x) ** 2).mean()
+
+    w, x = jnp.arange(3.0), jnp.sin(jnp.arange(21.0)).reshape(7, 3)
+    step = jaxckpt.train_step(centered, optax.sgd(1.0), mesh=jax.make_mesh((4,), ("data",)))
+    state, _ = step(step.init(w), x)
+    np.testing.assert_allclose(state.params, w - jax.grad(centered)(w, x), atol=1e-6)
+
+
+def test_a_metric_that_only_evaluation_reports_keeps_its_rule():
+    def counting(w, x):
+        return jaxckpt.Loss(w * x.mean(), metrics={"correct": (x > 0).sum()})
+
+    rules, x = {"correct": "sum"}, jnp.ones(8)
+    step = jaxckpt.train_step(
+        lambda w, x: w * x.mean(), optax.sgd(1.0), microbatches=4, combine_metrics=rules
+    )
+    with pytest.warns(UserWarning, match=r"no metric 'correct'.*step\.evaluate") as warned:
+        state, _ = step(step.init(jnp.ones(())), x)
+    assert warned[0].filename == __file__
+    assert step.evaluate(state, x, loss_fn=counting)["correct"] == 8
+
+
+def test_an_integer_that_is_taken_for_a_size_is_named():
+    step = jaxckpt.train_step(lambda w, x, count: w * x[:count].mean(), optax.sgd(1.0))
+    with pytest.raises(IndexError, match="the integer `count` is traced"):
+        step(step.init(jnp.ones(())), jnp.ones(8), count=2)
+
+
+def test_a_padded_batch_that_does_not_fit_says_how_many_rows_would():
+    mesh = jax.make_mesh((4,), ("data",))
+    step = jaxckpt.train_step(lambda w, x: (x @ w).mean(), optax.sgd(1.0), mesh=mesh, budget=64)
+    with pytest.raises(jaxckpt.BudgetError, match=r"^train_step: .* A multiple of 4 rows"):
+        step(step.init(jnp.ones((8, 8))), jnp.ones((7, 8)))
+
+
+def test_the_model_of_something_else_than_a_state_is_refused():
+    step = jaxckpt.train_step(jnp.vdot, optax.sgd(1.0))
+    with pytest.raises(ConfigError, match=r"Make it with step\.init"):
+        step.model(step.init(jnp.ones(2)).params)
+
+
+def test_a_maximum_over_the_devices_would_see_padding_too():
+    def scaled(w, x):
+        return (w * x).mean() / jax.lax.pmax(x.max(), "data")
+
+    step = jaxckpt.train_step(scaled, optax.sgd(1.0), mesh=jax.make_mesh((4,), ("data",)))
+    with pytest.raises(ConfigError, match=r"has a collective at test_daily\.py:"):
+        step(step.init(jnp.ones(())), jnp.arange(7.0))

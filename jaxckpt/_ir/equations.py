@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -39,6 +40,14 @@ def runs_once(eqn: JaxprEqn) -> bool:
 def communicates(eqn: JaxprEqn) -> bool:
     """Whether `eqn` or its derivative exchanges values over a named axis."""
     return any(_has(inner, Trait.COMMUNICATES) for inner in equations(eqn))
+
+
+def collectives_over(closed: Any, axis: str) -> Iterator[JaxprEqn]:
+    """Those within a jaxpr. The axis of a `vmap` has no name by the time that it is traced."""
+    for eqn in equations_of(closed):
+        names = jax.tree.leaves((eqn.params.get("axes"), eqn.params.get("axis_name")))
+        if axis in names and eqn.primitive.name != "axis_index":
+            yield eqn
 
 
 def _has(eqn: JaxprEqn, trait: Trait) -> bool:

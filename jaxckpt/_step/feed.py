@@ -13,9 +13,9 @@ from jaxckpt._common.trees import by_path, has_hash, is_array
 from jaxckpt._errors import ConfigError
 
 PADDING_NEEDS_ROOM = (
-    "train_step: this batch's rows do not divide over the devices. So its last microbatch runs at "
-    "two sizes, whose sum needs room. A batch that divides needs less: drop some rows, or add some "
-    "that have no weight."
+    "train_step: this batch's rows do not divide over the {0} devices, so its last microbatch runs "
+    "at two sizes, whose sum needs room. A multiple of {0} rows needs less: drop some rows, or add "
+    "some that have no weight."
 )
 
 

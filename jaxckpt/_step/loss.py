@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxckpt._errors import ConfigError
 from jaxckpt._ir.faults import Faults
+from jaxckpt._ir.source import user_line
 from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.frozen import Frozen
@@ -78,12 +79,13 @@ class StepLoss:
             objective = self.objective(split, size)
             if not self.evaluates:
                 self.rules.check_named(dict(objective.shapes.metrics or {}))
-            if split.padding and objective.communicates:
+            if split.padding and objective.collective is not None:
                 devices = self.placement.devices
                 raise ConfigError(
                     f"train_step: the batch's {split.rows * devices - split.padding} rows do not "
-                    f'divide over the {devices} devices of "data", and the loss has a collective, '
-                    f"which would see the padding. Give a multiple of {devices}."
+                    f'divide over the {devices} devices of "data", and the loss has a collective '
+                    f"at {user_line(objective.collective.source_info)}, which would see the "
+                    f"padding. Give a multiple of {devices}, or leave `mesh` out."
                 )
 
     def split(self, count: int) -> Split:

@@ -1,6 +1,7 @@
 """Combining the loss's metrics over microbatches and devices, each by its own rule."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jaxckpt._common.dtypes import in_sum_dtype, is_inexact
 from jaxckpt._common.trees import by_path, difference
 from jaxckpt._errors import ConfigError, FunctionError, did_you_mean
+from jaxckpt._ir.source import level_of_user
 from jaxckpt._step.microbatches import Split
 from jaxckpt._step.placement import DATA
 
@@ -78,9 +80,15 @@ class MetricRules:
         )
 
     def check_named(self, metrics: Metrics) -> None:
+        """A rule for none of `metrics` is a slip, unless it is for the loss of an evaluation."""
         for name in self.by_name.keys() - metrics.keys():
-            hint = did_you_mean(name, metrics) or " Return it in Loss.metrics, or leave it out."
-            raise ConfigError(f"combine_metrics: the loss reports no metric {name!r}.{hint}")
+            missing = f"combine_metrics: the loss reports no metric {name!r}."
+            if hint := did_you_mean(name, metrics.keys() - self.by_name.keys()):
+                raise ConfigError(missing + hint)
+            warnings.warn(
+                f"{missing} Its rule applies only if a loss given to step.evaluate reports it.",
+                stacklevel=level_of_user(),
+            )
 
     def check_shapes(self, by_rows: Mapping[int, Metrics]) -> None:
         """`by_rows` has the metrics' shapes for microbatches of each size."""

@@ -15,7 +15,7 @@ from jaxckpt._common import error_text
 from jaxckpt._common.dtypes import is_inexact, sum_dtype
 from jaxckpt._common.trees import by_path, difference, flatten
 from jaxckpt._errors import FunctionError
-from jaxckpt._ir.equations import communicates, makes_checks
+from jaxckpt._ir.equations import collectives_over, makes_checks
 from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._loss import Loss, check_scalar, check_weight
 from jaxckpt._model.costs import Profiler
@@ -66,7 +66,7 @@ class Objective:
     ) -> None:
         def normalized(params: Any, batch: Any, **given: Any) -> Loss:
             (before, treedef), feed = flatten(given.get("model_state")), Feed.of(batch)
-            with _for_one_devices_rows():
+            with _for_one_devices_rows(), _with_traced_integers(feed.arguments):
                 result = loss_fn(params, feed.batch, **given, **feed.keywords)
             loss = _checked(
                 result if isinstance(result, Loss) else Loss(result), treedef.unflatten(before)
@@ -80,7 +80,7 @@ class Objective:
         def trace_and_note(fun: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
             traced = trace_call(fun, args, kwargs)
             if fun is normalized:  # So it has none of the gathers of sharded weights.
-                self.communicates = any(map(communicates, traced.jaxpr.eqns))
+                self.collective = next(collectives_over(traced.jaxpr, DATA), None)
             return traced
 
         normalized.__name__ = getattr(loss_fn, "__name__", "the loss")
@@ -181,6 +181,25 @@ def _for_one_devices_rows() -> Iterator[None]:
             "train_step: with `mesh`, the loss runs within jax.shard_map. If it works only outside "
             "one, as diffrax does, leave `mesh` out and shard the batch with jax.device_put."
         )
+        raise
+
+
+@contextlib.contextmanager
+def _with_traced_integers(arguments: Mapping[str, Any]) -> Iterator[None]:
+    """Around the user's loss, which may take one for a size. JAX's error would not name it."""
+    try:
+        yield
+    except Exception as error:
+        for name, value in arguments.items():
+            if (
+                isinstance(value, jax.core.Tracer)
+                and jax.typeof(value).weak_type
+                and not is_inexact(value)
+            ):
+                error.add_note(
+                    f"train_step: the integer `{name}` is traced, so that it may change in each "
+                    "step. If it is a size, close over it instead."
+                )
         raise
 
 

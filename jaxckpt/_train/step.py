@@ -149,8 +149,8 @@ class TrainStep:
     ) -> TrainState:
         if arguments and batch is None:
             raise FunctionError(
-                f"step.init: it takes no {next(iter(arguments))!r}. Besides key, model_state and "
-                "copy, it takes a batch to plan for, and only then the loss's own arguments."
+                f"step.init: it takes no {next(iter(arguments))!r}. It takes the loss's own "
+                "arguments only together with a batch to plan for."
             )
         copy, given = to_flag(copy, "copy"), (self._arrays_of(given[0]), *given[1:])
         start = Start(
@@ -391,9 +391,10 @@ class TrainStep:
                 self._check_optimizer_state(program.loss.state)
                 raise
             except BudgetError as error:
-                if Feed.of(batch).padding:
-                    error.add_note(PADDING_NEEDS_ROOM)
-                raise
+                if not Feed.of(batch).padding:
+                    raise
+                cause = PADDING_NEEDS_ROOM.format(program.loss.placement.devices)
+                raise BudgetError(f"{cause}\n{error}", error.smallest_bytes) from None
         if self._is_to_be_tuned and is_real((state, batch)):
             check_runnable(state, batch)
             if (faster := self._planned[key].tuned(state, batch)) is not None:
