@@ -419,3 +419,14 @@ def test_bad_input_is_explained(loss, fields, params, batch, says):
     with pytest.raises(jaxckpt.JaxckptError, match=says):
         step = jaxckpt.train_step(loss, SGD, **fields)
         step(step.init(params), batch)
+
+
+@pytest.mark.parametrize("size", [3.0, 3e25])
+def test_many_small_leaves_are_clipped_by_their_joint_norm(size):
+    def loss(params, x):
+        return sum((w * x).sum() for w in params)
+
+    step = jaxckpt.train_step(loss, optax.sgd(1.0), clip_norm=1.0)
+    state, metrics = step(step.init([jnp.zeros((2, 2))] * 16), jnp.full((2, 2), size))
+    np.testing.assert_allclose(metrics["grad_norm"], 8 * size, rtol=1e-6)
+    np.testing.assert_allclose(state.params, -1 / 8, rtol=1e-6)

@@ -68,18 +68,19 @@ class Update:
             maxima = self.frozen.maxima(grads)
             return [grads[at] if at in maxima else x for at, x in enumerate(changed)]
 
-        counted, others = self.frozen.by_share(grads)
-        norm = self._norm(counted, finish)
-        finite = norm.finite
-        if others:
-            finite &= self._norm(others, finish).finite
-        usable = (finite if settings.skips_nonfinite else True) & (jnp.asarray(loss.weight) > 0)
         leaves = jax.tree.leaves(state.model_state)
         old = (
             self._changing(state.params),
             state.opt_state,
             {at: leaves[at] for at in loss.model_state},
         )
+        is_small = _has_many_small_leaves(old)
+        counted, others = self.frozen.by_share(grads)
+        norm = self._norm(counted, finish, is_small)
+        finite = norm.finite
+        if others:
+            finite &= self._norm(others, finish, is_small).finite
+        usable = (finite if settings.skips_nonfinite else True) & (jnp.asarray(loss.weight) > 0)
 
         def apply(grads: list[Any], **extra: Any) -> Any:
             clipped = but_maxima(cast(list[Any], clip(grads, norm, settings.clip_norm)))
@@ -101,7 +102,7 @@ class Update:
             applied, skipped = after.emitted, after.skipped > window.skipped
         elif not (settings.skips_nonfinite or self.weighted):
             params, opt_state, changed = apply(finish(grads))
-        elif self.leaf_by_leaf or (self.may_run_in_vain and _has_many_small_leaves(old)):
+        elif self.leaf_by_leaf or (self.may_run_in_vain and is_small):
             pick = functools.partial(jnp.where, usable)
             params, opt_state, changed = jax.tree.map(pick, apply(finish(grads)), old)
         else:  # Choosing leaf by leaf would make the compiler copy the optimizer's state.
@@ -121,10 +122,17 @@ class Update:
             metrics |= {GRADIENT: but_maxima(finish(grads)), UPDATES: jnp.copy(new.step)}
         return new, metrics | dict(loss.metrics or {})
 
-    def _norm(self, grads: list[Any], finish: Callable[[list[Any]], list[Any]]) -> Norm:
+    def _norm(
+        self, grads: list[Any], finish: Callable[[list[Any]], list[Any]], is_small: bool
+    ) -> Norm:
         if not self.settings.waits_for_norm:
             return plain_norm(finish(grads))
-        return norm_at_one_look(finish(grads)) if self.leaf_by_leaf else global_norm(grads, finish)
+        if self.leaf_by_leaf:
+            return norm_at_one_look(finish(grads))
+        is_whole = jax.sharding.get_abstract_mesh().empty
+        if is_small and is_whole and len({grad.dtype for grad in grads}) == 1:
+            return global_norm(jnp.concatenate([grad.ravel() for grad in finish(grads)]))
+        return global_norm(grads, finish)
 
     def _changing(self, params: Any) -> dict[int, jax.Array]:
         """The leaves that an update may change, by position. The others are never copied."""
@@ -148,7 +156,7 @@ class Update:
 
 
 def _has_many_small_leaves(state: Any) -> bool:
-    """A `cond` takes time for each leaf, which then matters more than a copy of them all."""
+    """A `cond` or a norm takes time for each leaf, which then matters more than a copy of them all."""
     return len(jax.tree.leaves(state)) >= _MANY_LEAVES and device_bytes(state) <= _FEW_BYTES
 
 
