@@ -130,7 +130,8 @@ class Update:
         if self.leaf_by_leaf:
             return norm_at_one_look(finish(grads))
         is_whole = jax.sharding.get_abstract_mesh().empty
-        if is_small and is_whole and len({grad.dtype for grad in grads}) == 1:
+        is_alike = len({grad.dtype for grad in grads}) == 1
+        if is_small and is_whole and is_alike and device_bytes(grads) <= _FEW_BYTES:
             return global_norm(jnp.concatenate([grad.ravel() for grad in finish(grads)]))
         return global_norm(grads, finish)
 
@@ -156,7 +157,7 @@ class Update:
 
 
 def _has_many_small_leaves(state: Any) -> bool:
-    """A `cond` or a norm takes time for each leaf, which then matters more than a copy of them all."""
+    """A `cond` or a norm takes time for each leaf, which then matters more than a copy of all."""
     return len(jax.tree.leaves(state)) >= _MANY_LEAVES and device_bytes(state) <= _FEW_BYTES
 
 
