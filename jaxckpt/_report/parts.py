@@ -50,7 +50,9 @@ def parts_of(program: Program, recipe: Recipe, memory: Memory) -> list[Part]:
     needed = (v for v in fates(program.profile, recipe) if v.fate != Fate.OFFLOADED)
     unspent = memory.temporaries - (0 if program.returns_gradients else parts[-1].size)
     offloaded = memory.host - sum(map(_on_host, (*contents.state.values(), contents.gradients)))
-    where = "on the device" + (f", and {format_bytes(offloaded)} on the host" if offloaded else "")
+    where = "on the device" + (
+        f", and {format_bytes(offloaded)} on the host" if offloaded > 0 else ""
+    )
     add("activations", min(sum(v.size * v.copies for v in needed), unspent), where)
     add("the rest", left, "on the device: the batch, and other temporaries")
     return parts
