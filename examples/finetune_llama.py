@@ -189,7 +189,7 @@ def train(
 
 def train_plainly(
     options: argparse.Namespace, folder: Path, config: llama.Config, rows: Rows
-) -> dict[int, float]:
+) -> dict[str, float]:
     """The losses of the same run without jaxckpt, on one device."""
     model = make_model(options, config, llama_files.read_weights(folder, config))
     parts: Any = nnx.split(model, trained_variables(options), ...)
@@ -205,8 +205,8 @@ def train_plainly(
     batches = packing.shuffled(rows, options.rows, options.length)
     for done, batch in enumerate(itertools.islice(batches, options.steps), 1):
         state, metrics = step(state, frozen, batch)
-        losses[done] = float(metrics["loss"])
-        say(f"plain step {done}  loss {losses[done]:.5f}")
+        losses[str(done)] = value = float(metrics["loss"])
+        say(f"plain step {done}  loss {value:.5f}")
     return losses
 
 
@@ -237,7 +237,7 @@ def fine_tune(options: argparse.Namespace) -> None:
         except jax.errors.JaxRuntimeError as error:
             say(f"The plain step did not finish, as happens when memory runs out: {error}")
         else:
-            gap = max(abs(loss - plain[int(at)]) for at, loss in figures["losses"].items())
+            gap = max(abs(loss - plain[at]) for at, loss in figures["losses"].items())
             say(f"The losses differ by at most {gap:.1e}.")
     if options.json is not None:
         options.json.write_text(json.dumps(figures, indent=2) + "\n")

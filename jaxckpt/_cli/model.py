@@ -36,14 +36,14 @@ class Model(NamedTuple):
 
 def check_arguments(build: Callable[..., Any], address: str, varied: str | None) -> None:
     """The function must need no argument but `varied`, the keyword of `--largest`."""
+    parameters = parameters_of(build) or []
     if varied is not None:
-        parameters = parameters_of(build) or []
         by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
         names = [p.name for p in parameters if p.kind in by_name]
         if varied not in names and not any(p.kind is p.VAR_KEYWORD for p in parameters):
             hint = did_you_mean(varied, names) or " Name its size, as `rows` in build(rows=8)."
             raise ConfigError(f"--largest: {address} has no keyword {varied!r}.{hint}")
-    if needed := [name for name in required(parameters_of(build)) if name != varied]:
+    if needed := [name for name in required(parameters) if name != varied]:
         raise ConfigError(
             f"plan: {address} takes arguments ({', '.join(needed)}). Give them defaults, or name "
             "a function that takes none, and returns (loss, params, batch)."

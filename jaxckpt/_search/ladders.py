@@ -2,7 +2,6 @@
 fallback variants. Each costs compilations, so only those with a chance are climbed."""
 
 import functools
-from typing import cast
 
 from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.compiler import Compiler
@@ -85,9 +84,8 @@ class Ladders:
     def _fastest_usual(self, budget: int) -> Candidate | None:
         """The same as `fastest`, with no fallback variant."""
         best, fallbacks = self._usual.fit(budget), self._candidates.with_fallback_levers()
-        if fallbacks and _may_win(min(each.estimate.seconds for each in fallbacks), best):
-            best = cast(Ladder, self._with_levers).improve(best, budget)
-        return best
+        may_win = any(_may_win(each.estimate.seconds, best) for each in fallbacks)
+        return self._with_levers.improve(best, budget) if may_win and self._with_levers else best
 
     @functools.cached_property
     def _usual(self) -> Ladder:

@@ -71,7 +71,7 @@ def replaced_by(
     is_checked = any(varying(graph.avals[value]) for value in (*inputs, *made))
     with _compat.tracking_varying_axes() if is_checked else contextlib.nullcontext():
         jaxpr, _ = trace_beside(own[-1], flat, *(graph.avals[value] for value in inputs))
-    part = build_graph(jaxpr, lambda each: each, tidy)
+    part = build_graph(jaxpr, tidy_bodies=tidy)
     # Its own values get new numbers, and its results take the old ones' places.
     numbers = dict(zip(part.inputs, inputs, strict=True))
     numbers = {v: numbers.get(v, len(graph.avals) + v) for v in range(len(part.avals))}
