@@ -14,6 +14,7 @@ from benchmarks.measure import peak
 from benchmarks.targets import compile_for
 from benchmarks.workloads import gpt
 from jaxckpt._targets.hardware import HARDWARE
+from tests.test_memory_model import model_errors
 
 ASYNCHRONOUS = r"all-reduce-start\(|(async|call)-start\(|(?i:async.?collective.?start)"
 
@@ -55,6 +56,12 @@ def check_that_a_long_layer_offloads_only_what_the_host_holds(target):
     memory = jaxckpt.MemoryOptimizationConfig(max_host_memory=int(1.2 * carries))
     plan = jaxckpt.plan(fun, *args, budget="min", target=target, memory=memory)
     assert "attention" in str(plan) and 0 < plan.host_bytes <= 1.2 * carries, plan
+
+
+def check_the_memory_model(target):
+    """In slices of these few rows, the gradients of the weights outweigh the activations."""
+    wide = gpt(abstract=True, layers=2, width=1024, length=128, rows=32)
+    assert model_errors(*wide, target=target) == pytest.approx([1, 1], abs=0.25)
 
 
 def four_devices(target):
@@ -161,4 +168,6 @@ if __name__ == "__main__":
     check_the_other_targets(sys.argv[1])
     if sys.argv[1].startswith("tpu"):
         check_a_pallas_kernel(sys.argv[1])
+    else:
+        check_the_memory_model(sys.argv[1])
     assert jnp.ones(2).sum() == 2  # The process's own devices still work.

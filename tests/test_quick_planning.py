@@ -10,9 +10,11 @@ import optax
 import pytest
 
 import jaxckpt
+from benchmarks.workloads import gpt
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._plan import outcome_of
 from jaxckpt._search import compiler
+from jaxckpt._search.graph_search import Search
 from jaxckpt._search.ladder import worth_compiling
 from jaxckpt._search.problem import Candidate
 from tests.models import normal
@@ -70,6 +72,24 @@ def test_an_error_in_the_background_is_raised_as_it_came(monkeypatch):
     with pytest.raises(jax.errors.JaxRuntimeError, match="the user's kernel"):
         jaxckpt.plan(loss, W, X, budget="min")
     assert threads[0] is not threading.current_thread()
+
+
+def test_tiles_are_searched_before_the_plain_program_is_waited_for(monkeypatch):
+    events, options, measure = [], Search.options, compiler.Compiler.measure
+
+    def searching(self, profile, context):
+        events.append("tiles" if "attention" in {x.name for x in profile.graph.nodes} else "other")
+        return options(self, profile, context)
+
+    def waiting(self, choice):
+        events.append("wait")
+        return measure(self, choice)
+
+    monkeypatch.setattr(Search, "options", searching)
+    monkeypatch.setattr(compiler.Compiler, "measure", waiting)
+    size = {"layers": 1, "width": 16, "heads": 1, "length": 2048, "rows": 1, "vocabulary": 16}
+    jaxckpt.plan(*gpt(abstract=True, **size), budget="min")
+    assert events.index("tiles") < events.index("wait")
 
 
 def test_progress_shows_in_a_notebook_and_not_in_a_log(monkeypatch, capsys):

@@ -7,6 +7,7 @@ Nests may have any depth, and a few in turn come near Griewank's binomial schedu
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -65,7 +66,7 @@ class ScanRuns(NodeLever):
         if not isinstance(flow, Scan) or not flow.trips:
             return []
         (profile,) = site.cost.bodies
-        sizes, bodies = _ScanSizes.of(flow, profile), site.body_options(profile)
+        sizes, bodies = _ScanSizes.of(flow, profile, site.held), site.body_options(profile)
         found = [sizes.estimate((flow.trips,), body) for body in bodies]
         if not site.cost.reads:  # With no gradient, a trip keeps nothing for later.
             pairs = zip(found, bodies, strict=True)
@@ -133,19 +134,23 @@ class _ScanSizes:
     length: int
     carry: float
     xs: float
+    held_xs: float  # Those that stay in memory beside any copy of them.
+    cotangents: float  # Of the xs.
     ys: float
     gradients: float  # Of the constants. Each level of a nest sums its own.
     seconds: float
     flops: float
 
     @classmethod
-    def of(cls, flow: Scan, body: Profile) -> Self:
+    def of(cls, flow: Scan, body: Profile, held: Sequence[bool]) -> Self:
         graph = body.graph
         consts, carry, xs = flow.split(graph.inputs)
         return cls(
             length=flow.trips,
             carry=graph.total_size(carry),
             xs=graph.total_size(xs),
+            held_xs=graph.total_size(list(itertools.compress(xs, flow.split(held)[2]))),
+            cotangents=graph.total_size(body.active.intersection(xs)),
             ys=graph.total_size(graph.outputs[len(carry) :]),
             gradients=graph.total_size(body.active.intersection(consts)),
             seconds=body.seconds + _SECONDS_PER_TRIP,
@@ -160,7 +165,7 @@ class _ScanSizes:
         peak = innermost * kept_per_trip + one.peak - one.kept + 2 * self.carry
         for level, count in enumerate(outer):
             # One chunk's rows, their cotangents, and the cotangents of its results.
-            chunk = math.prod(shape[level + 1 :]) * (2 * self.xs + self.ys)
+            chunk = math.prod(shape[level + 1 :]) * (self.xs + self.cotangents + self.ys)
             peak += (count + 2) * self.carry + self.gradients + chunk
         estimate = Estimate(
             kept=outer[0] * self.carry if outer else trips * kept_per_trip,
@@ -173,8 +178,8 @@ class _ScanSizes:
 
     def in_turn(self, head: _EstimatedRuns, tail: _EstimatedRuns) -> _EstimatedRuns:
         """Two runs. Each works on a copy of its rows, and the results are joined."""
-        copies = self.length * self.xs
-        joining = self.length * (self.xs + self.ys) + self.gradients
+        copies = self.length * self.held_xs
+        joining = self.length * (self.cotangents + self.ys) + self.gradients
         second_loop = _SECOND_LOOP * self.length * self.seconds
         both = head[0].then(tail[0]).plus(kept=copies, peak=copies)
         return both.plus(peak=joining, seconds=second_loop), head[1] + tail[1]
@@ -183,7 +188,7 @@ class _ScanSizes:
         """Shapes of `depth` levels near the best one, which cover `trips` or a few less."""
         # The peak is least if all levels hold equally much. An innermost trip holds more than an
         # outer one, which holds a carry alone.
-        innermost_bytes = self.carry + body.estimate.kept + 2 * self.xs + self.ys
+        innermost_bytes = self.carry + body.estimate.kept + self.xs + self.cotangents + self.ys
         outer_over_innermost = (self.carry + 1) / (innermost_bytes + 1)
         ideal = (trips * outer_over_innermost ** (depth - 1)) ** (1 / depth)
         for innermost in range(max(int(ideal / 2), 2), int(ideal * 2) + 3):

@@ -37,6 +37,7 @@ _LONG = 0.25  # Of the graph's time. An axis through so much of it is worth thos
 _MOST_LONG = 2
 WORTH_IT = 0.9  # More slices must leave at most this share of the memory.
 _NEGLIGIBLE_SECONDS = 2e-3
+_LEFT_AT_END = 1 / 3  # Of a slice's activations, by its last gradient. From an H100's compiler.
 # How many points to keep: of a chain within a loop, of those for one span, and of a span's loops.
 _POINTS_WITHIN, _RECIPES_PER_SPAN, _LOOPS_PER_SPAN = 32, 12, 48
 
@@ -200,7 +201,7 @@ class _LoopMaker:
         shrinking = np.maximum(least_peaks - model.gradient_bytes[end], 0)
         share_of_nodes_before = shrinking * costs.written_before / max(costs.written, 1)
         held = np.maximum(costs.kept_before, share_of_nodes_before) + costs.new_sums
-        fixed = held + at_ends + model.gradient_bytes[start] + costs.slice_gradient
+        fixed = held + at_ends + model.gradient_bytes[start]
 
         again = Estimate(seconds=seconds_again, flops=model.running_again(start, end).flops)
         blocks, seconds_per_slice = math.gcd(length, model.devices), self._seconds_per_slice(costs)
@@ -219,7 +220,7 @@ class _LoopMaker:
             # What every slice repeats, it repeats in each of its own recomputations too.
             own_flops = 2 * ((length - 1) // size) * costs.per_slice.flops
             loop = functools.partial(_Loop, start, end, axis, costs, own_seconds)
-            peaks = share * shrinking + fixed + copied
+            peaks = self._with_terms(share * shrinking, costs) + fixed + copied
             for index in (peaks < WORTH_IT * least_peaks).nonzero()[0].tolist():
                 least_peaks[index], whole = peaks[index], wholes[index]
                 seconds, flops = whole.seconds + own_seconds, whole.flops + own_flops
@@ -231,6 +232,12 @@ class _LoopMaker:
                     once = once.plus(kept=held[index] + model.widths[start])
                     recipe = functools.partial(recipe, early)
                     yield loop(estimate=once, recipe=recipe, is_early=True)
+
+    def _with_terms(self, working: np.ndarray, costs: SpanCosts) -> np.ndarray:
+        """What one slice needs, with its terms of the gradients that the loop sums."""
+        if self.model.hardware.puts_off_gradients:
+            return np.maximum(working, _LEFT_AT_END * working + costs.all_terms)
+        return working + costs.slice_gradient
 
     def _seconds_per_slice(self, costs: SpanCosts) -> float:
         # Adding to a sum reads two arrays and writes one. Over several devices, each slice's terms

@@ -36,6 +36,7 @@ class Cost:
     residual_bytes: int = 0  # What its derivative keeps, besides operands and results.
     factor_bytes: int = 0  # More of that, which the compiler fuses away except in a loop.
     scratch_bytes: int = 0  # What its derivative needs while it runs.
+    is_in_place: bool = False  # Its derivative is one kernel, which writes over the cotangent.
     runs_once: bool = False
     closes_over_tracers: bool = False  # A custom derivative's rule does.
     bodies: tuple["Profile", ...] = ()
@@ -157,6 +158,8 @@ class Profiler:
             and not (node.params["symbolic_zeros"] or cost.runs_once)
             and derivative.residual_bytes <= _MOST_RESIDUALS * graph.total_size(node.outputs)
         )
+        is_fused = cost.fusion <= Fusion.REDUCE and self.target.hardware.fuses_softmaxes
+        largest = max(nbytes(var.aval) for eqn in [node.eqn, *inner] for var in eqn.outvars)
         return dataclasses.replace(
             cost,
             fusion=Fusion.HEAVY,
@@ -165,9 +168,8 @@ class Profiler:
             reads=tuple(node.inputs[at] for at in derivative.reads),
             reruns=derivative.reads_more,
             residual_bytes=derivative.residual_bytes,
-            scratch_bytes=max(
-                nbytes(var.aval) for eqn in [node.eqn, *inner] for var in eqn.outvars
-            ),
+            scratch_bytes=0 if is_fused else largest,
+            is_in_place=is_fused,
         )
 
     def _call_cost(self, graph: Graph, node: Node, varied: list[bool]) -> Cost:

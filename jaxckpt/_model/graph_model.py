@@ -57,6 +57,7 @@ class Context:
     # What the compiler makes of it with no recomputation, if known. A call may wait for that.
     plain_peak: Callable[[], float | None] | None = None
     fetches: Fetches = Fetches()
+    spare_bytes: int = 0  # Of the program's results, what temporaries may borrow meanwhile.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,8 +153,10 @@ class GraphModel:
     def plain_spans(self) -> Estimate:
         """`spans.plain`, corrected by the compiler's figure where there is one."""
         peak = None if self.context.plain_peak is None else self.context.plain_peak()
-        plain = self.spans.plain
-        return plain if peak is None else memory.calibrated(plain, self.hardware, peak)
+        if peak is None:
+            return self.spans.plain
+        peak = memory.before_borrowing(peak, self.context.spare_bytes)
+        return memory.calibrated(self.spans.plain, self.hardware, peak)
 
     def cached(self, analysis: Callable[["GraphModel"], T]) -> T:
         """`analysis(self)`, worked out once for all levers."""

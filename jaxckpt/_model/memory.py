@@ -17,6 +17,8 @@ from jaxckpt._model.estimate import Estimate
 from jaxckpt._targets.hardware import Hardware
 
 SECONDS_PER_SEGMENT = 1e-6  # A barrier is not free, so of equal recipes the simpler one wins.
+# Of the temporaries. A buffer holds one of them at a time. From `benchmarks.ranking` for an H100.
+_MOST_BORROWED = 0.22
 
 
 class Spans(NamedTuple):
@@ -36,7 +38,10 @@ def backward_bytes(profile: Profile, hardware: Hardware, holds_gradients: bool) 
     for at, (node, cost) in enumerate(zip(graph.nodes, profile.costs, strict=True)):
         if cost.fusion is Fusion.HEAVY:
             made = graph.total_size(node.outputs)
-            total[at] = live[at] + made + cost.scratch_bytes
+            # Data that it reads has no cotangent, and counts among the residuals.
+            data = {value for value in cost.reads if value in graph.makers} - profile.active
+            total[at] = live[at] - graph.total_size(data) + cost.scratch_bytes
+            total[at] = max(total[at], made) if cost.is_in_place else total[at] + made
             if node.name == "conv_general_dilated" and hardware.transposes_for_convolutions:
                 total[at] += made + graph.total_size(node.inputs)
         elif cost.fusion is Fusion.REDUCE:
@@ -91,6 +96,16 @@ def calibrated(plain: Estimate, hardware: Hardware, compiled_peak: float) -> Est
     error_by_kept_byte = np.clip((compiled_peak - whole.peak) / max(whole.kept, 1), -0.5, 1)
     more = error_by_kept_byte * plain.kept
     return plain.plus(kept=more, peak=more)
+
+
+def after_borrowing(peak: float, spare: float) -> float:
+    """The temporaries that need room of their own, if a result's `spare` bytes can be borrowed."""
+    return peak - min(spare, _MOST_BORROWED * peak)
+
+
+def before_borrowing(peak: float, spare: float) -> float:
+    """The inverse of `after_borrowing`."""
+    return min(peak + spare, peak / (1 - _MOST_BORROWED))
 
 
 @dataclasses.dataclass

@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxckpt._common.dtypes import is_coarse, sum_dtype
 from jaxckpt._ir.axes import AxisMapping, Partial
+from jaxckpt._ir.control_flow import Scan
 from jaxckpt._ir.graph import Node, nbytes
 from jaxckpt._ir.primitives import Fusion
 from jaxckpt._model.costs import PASSES_IN_GRADIENT, Profile
@@ -30,6 +31,7 @@ LEAD = 6  # A span may start this many cuts before its axis does, and make its o
 TRAIL = 16  # And end this many nodes after it, with a weighted sum of means, say.
 _LEAST_SHARE = 1 / 64  # Of the graph's largest value. An axis through smaller ones is no help.
 _SMALL_BYTES = 1024  # A whole value of up to this size is not worth counting.
+_SUMS_IN_A_SCAN = 2  # Of its constants' gradients: one trip's term, and a nest's inner sum.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +61,8 @@ class SpanCosts(NamedTuple):
     summed: float  # The gradients of whole values, which each slice adds to.
     new_sums: float  # The part of `summed` that needs room of its own.
     summed_matrices: float  # What of that stays whole within another loop, with room to add to it.
-    slice_gradient: float  # One slice's terms of those sums, before they are added.
+    slice_gradient: float  # One slice's terms of those sums, if each is added as it is made.
+    all_terms: float  # The same, if all are added at the slice's end.
     kept_before: float  # By the nodes that run before the loop.
     written_before: float  # To memory, by those nodes.
     written: float  # By all of the span.
@@ -100,6 +103,7 @@ class AxisCosts:
             new_sums=self._new_sums[a, b],
             summed_matrices=self._summed_matrices[a, b],
             slice_gradient=self._slice_gradient[a:b].max(),
+            all_terms=self._all_terms[a, b],
             kept_before=self._kept_before[a:b].sum(),
             written_before=self._written_before[a:b].sum(),
             written=self._written[a:b].sum(),
@@ -239,7 +243,7 @@ class AxisCosts:
         one. Its bytes are entered at the first end that includes it, and then summed along ends.
         """
         graph, count, inputs = self._graph, len(self._cuts), set(self._graph.inputs)
-        summed, new_sums, matrices = np.zeros((3, count, count + 1))
+        summed, new_sums, matrices, terms = np.zeros((4, count, count + 1))
         self._slice_gradient = self._zeros()
         for value in self._profile.active.intersection(whole_values):
             aval, size, uses = graph.avals[value], graph.sizes[value], sorted(whole_values[value])
@@ -250,10 +254,16 @@ class AxisCosts:
             for previous, use in itertools.pairwise([-1, *uses]):
                 spans = slice(previous + 1, use + 1), use + 1
                 summed[spans] += sum_bytes
+                terms[spans] += size
                 new_sums[spans] += 0 if has_room else sum_bytes
                 matrices[spans] += 1.5 * sum_bytes if len(aval.shape) <= 2 else 0
+        for at in self.region.mappings:
+            if isinstance(flow := graph.nodes[at].flow, Scan):
+                consts = set(flow.split(graph.nodes[at].inputs)[0]) & set(self._used_whole(at))
+                size = graph.total_size(self._profile.active & consts)
+                self._slice_gradient[self._stretch_of(at)] += _SUMS_IN_A_SCAN * size
         self._summed, self._new_sums = summed.cumsum(-1), new_sums.cumsum(-1)
-        self._summed_matrices = matrices.cumsum(-1)
+        self._summed_matrices, self._all_terms = matrices.cumsum(-1), terms.cumsum(-1)
 
 
 def extra_slices(size: int, length: int) -> int:

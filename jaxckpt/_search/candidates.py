@@ -39,6 +39,14 @@ def alternatives(problem: Problem, kind: type[Variant[Any]]) -> list[Variant[Any
     return found
 
 
+def _spare_bytes(program: Program) -> int:
+    """A step has none, since its results are written over its state."""
+    if not (program.returns_gradients and program.target.hardware.lends_results):
+        return 0
+    graph, active = program.profile.graph, program.profile.active
+    return max((graph.sizes[value] for value in graph.inputs if value in active), default=0)
+
+
 class Candidates:
     """The plain program's FLOPs limit the extra work, and its temporaries correct the model."""
 
@@ -72,6 +80,16 @@ class Candidates:
         """Those that use one of the fallback levers, beside any others."""
         found = self._find(more, with_fallback_levers=True) if self._fallbacks else ()
         return [each for each in found if uses(each.choice.recipe, self._fallbacks)]
+
+    def search_ahead(self) -> None:
+        """For while the plain program compiles. What needs its memory comes last."""
+        _, *others = self.combinations(Stage.USUAL)
+        for variants in others:
+            variants = self._problem.in_order([*self._problem.given, *variants])
+            self._frontier(variants, with_fallback_levers=False)
+            if self._fallbacks:
+                self._frontier(variants, with_fallback_levers=True)
+        self.usual()
 
     def combinations(self, stage: Stage) -> list[Variants]:
         """Each way to use some of the variants of `stage`. The first uses none."""
@@ -121,6 +139,7 @@ class Candidates:
                 holds_gradients=program.holds_gradients,
                 plain_peak=self._plain_temporaries if is_like_plain else None,
                 fetches=program.fetches,
+                spare_bytes=_spare_bytes(program),
             )
             options = Search(levers, limits).options(profile, context)
             may_recompute = self._problem.may_recompute and profile.closure is None

@@ -88,7 +88,7 @@ def _best(problem: Problem, compiler: Compiler, limit: int | None) -> Decision:
     thrifty = Candidates(problem, compiler.plain_flops, compiler.plain_temporaries)
     if limit is None or limit < program.fixed_bytes + _LIKELY_KEPT * residuals:
         compiler.start(problem.plain)
-        thrifty.usual()  # Much of the search comes before it needs the plain program's memory.
+        thrifty.search_ahead()
     if compiler.measure(problem.plain).fits(limit) and limit is not None:
         return Decision(problem.plain, 0.0, limit, problem, compiler)
     best = _among(thrifty, problem, compiler, limit)

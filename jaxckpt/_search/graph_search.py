@@ -16,6 +16,7 @@ from jaxckpt._ir.graph import Node
 from jaxckpt._model.costs import Profile
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._model.graph_model import RECOMPUTING, Context, Enclosure, GraphModel, Limits
+from jaxckpt._model.memory import after_borrowing
 from jaxckpt._search.chain import Chain, Moves, MoveTable
 from jaxckpt._search.lever import Lever, Option, Site, worth_offering
 
@@ -85,7 +86,9 @@ class _GraphSearch:
             most_host=model.limits.most_host / context.trips,
             copies=context.copies,
         )
-        points = enumerate(chain.estimates(0).unstack())
+        estimates = chain.estimates(0)
+        peaks = [after_borrowing(peak, context.spare_bytes) for peak in estimates.peak]
+        points = enumerate(estimates._replace(peak=np.array(peaks)).unstack())
         found = [Option(estimate, chain.recipe(0, point)) for point, estimate in points]
         if not found:
             raise LookupError("No moves lead from the first cut to the last.")
@@ -151,9 +154,13 @@ class _GraphSearch:
             at,
             node,
             self.model.profile.costs[at],
+            held=[not self._is_used_up(value, at) for value in node.inputs],
             body_options=lambda body: self.search.options(body, context),
             may_repeat=lambda body: all(self.search.limits.may_repeat(body, context.trips)),
         )
+
+    def _is_used_up(self, value: int, at: int) -> bool:
+        return value in self.graph.makers and self.graph.readers[value] == [at]
 
     def _node_moves(self, lever: type[Lever], site: Site, start: int) -> list[Moves]:
         if not (options := lever.node_options(site)):

@@ -56,7 +56,7 @@ class Hardware:
     def launch_seconds(self, primitive: str) -> float:
         """What a kernel takes however little it does."""
         if self.platform == "cpu":
-            return 1e-4 if primitive == "conv_general_dilated" else 3e-6
+            return 1.5e-4 if primitive == "conv_general_dilated" else 3e-6
         return 1e-6 if self.platform == "tpu" else 4e-6
 
     def paging_seconds(self, temporaries: float) -> float:
@@ -75,6 +75,16 @@ class Hardware:
     def repeats_costly_operations(self) -> bool:
         """Whether the compiler computes an exponential in each reader, rather than store it."""
         return self.platform != "cpu"
+
+    @property
+    def fuses_softmaxes(self) -> bool:
+        """Whether what lies between reductions, as in a softmax, stays out of memory."""
+        return self.platform == "gpu"
+
+    @property
+    def lends_results(self) -> bool:
+        """Whether a temporary usually borrows the largest gradient's buffer until that is made."""
+        return self.platform == "gpu"
 
     @property
     def puts_off_gradients(self) -> bool:

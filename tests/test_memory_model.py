@@ -1,0 +1,45 @@
+"""The memory model against the compiler. `on_target.py` runs the same for an accelerator."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxckpt
+from benchmarks.workloads import lstm
+from jaxckpt._model.memory import after_borrowing, before_borrowing
+from jaxckpt._plan import outcome_of
+from jaxckpt._search.compiler import Compiler
+from jaxckpt._search.ladder import pareto_candidates
+
+
+def model_errors(loss, *args, target=None):
+    """Compiled over modelled temporaries, for the leanest candidate and one a third of the way."""
+    outcome = outcome_of(jaxckpt.plan(loss, *args, budget="64GiB", target=target))
+    frontier, compiler = pareto_candidates(outcome.usual_candidates()), Compiler(outcome.problem)
+    chosen = frontier[0], frontier[len(frontier) // 3]
+    return [compiler.measure(each.choice).temporaries / each.estimate.peak for each in chosen]
+
+
+@pytest.mark.slow
+def test_a_scan_in_slices_holds_whole_gradients_of_its_weights():
+    assert model_errors(*lstm(abstract=True)) == pytest.approx([1, 1], abs=0.25)
+
+
+@pytest.mark.slow
+def test_the_data_that_a_scan_reads_has_no_cotangent():
+    def loss(w, series):
+        def cell(h, x):
+            return jnp.tanh(jnp.roll(h, 1, 0) @ w + x[:, None]), None  # Its rows mix.
+
+        return jax.lax.scan(cell, jnp.zeros((512, 16)), series.T)[0].sum()
+
+    args = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((16, 16), (512, 2039))]
+    assert model_errors(loss, *args) == pytest.approx([1, 1], abs=0.25)
+
+
+def test_borrowing_keeps_the_order_of_peaks_and_can_be_undone():
+    peaks = np.geomspace(1, 1e4, 30)
+    after = [after_borrowing(peak, spare=100) for peak in peaks]
+    assert after == sorted(set(after)) and after[0] > 0 and after[-1] == 1e4 - 100
+    assert [before_borrowing(peak, spare=100) for peak in after] == pytest.approx(peaks)
