@@ -38,6 +38,18 @@ def test_the_data_that_a_scan_reads_has_no_cotangent():
     assert model_errors(loss, *args) == pytest.approx([1, 1], abs=0.25)
 
 
+@pytest.mark.slow
+def test_splitting_a_scan_needs_its_computed_data_twice():
+    def loss(params, x):
+        def cell(h, row):
+            return jnp.tanh(jnp.sin(jnp.roll(h, 1, 0) @ params[1] + row @ params[0])), None
+
+        return jax.lax.scan(cell, jnp.zeros((16, 64)), jnp.log1p(x * x))[0].sum()
+
+    w, u, x = (jax.ShapeDtypeStruct(s, "float32") for s in ((512, 64), (64, 64), (250, 16, 512)))
+    assert model_errors(loss, (w, u), x) == pytest.approx([1, 1], abs=0.25)
+
+
 def test_borrowing_keeps_the_order_of_peaks_and_can_be_undone():
     peaks = np.geomspace(1, 1e4, 30)
     after = [after_borrowing(peak, spare=100) for peak in peaks]

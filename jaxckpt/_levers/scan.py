@@ -182,7 +182,9 @@ class _ScanSizes:
         joining = self.length * (self.cotangents + self.ys) + self.gradients
         second_loop = _SECOND_LOOP * self.length * self.seconds
         both = head[0].then(tail[0]).plus(kept=copies, peak=copies)
-        return both.plus(peak=joining, seconds=second_loop), head[1] + tail[1]
+        both = both.plus(peak=joining, seconds=second_loop)
+        # While the rows are split, even those that are then freed stand beside their copies.
+        return both._replace(peak=np.maximum(both.peak, self.length * self.xs)), head[1] + tail[1]
 
     def nests(self, trips: int, body: Option, depth: int) -> Iterator[tuple[int, ...]]:
         """Shapes of `depth` levels near the best one, which cover `trips` or a few less."""

@@ -198,10 +198,12 @@ class _LoopMaker:
 
         # For each recipe: what shrinks with a slice, and what is held whatever its size.
         least_peaks = np.array([whole.peak for whole in wholes])
+        has_checkpoints = np.array([whole.seconds > 0 for whole in wholes])
         shrinking = np.maximum(least_peaks - model.gradient_bytes[end], 0)
         share_of_nodes_before = shrinking * costs.written_before / max(costs.written, 1)
         held = np.maximum(costs.kept_before, share_of_nodes_before) + costs.new_sums
         fixed = held + at_ends + model.gradient_bytes[start]
+        fixed += _sums_in_scans(axis, model.nodes(start, end), recipes)
 
         again = Estimate(seconds=seconds_again, flops=model.running_again(start, end).flops)
         blocks, seconds_per_slice = math.gcd(length, model.devices), self._seconds_per_slice(costs)
@@ -220,7 +222,7 @@ class _LoopMaker:
             # What every slice repeats, it repeats in each of its own recomputations too.
             own_flops = 2 * ((length - 1) // size) * costs.per_slice.flops
             loop = functools.partial(_Loop, start, end, axis, costs, own_seconds)
-            peaks = self._with_terms(share * shrinking, costs) + fixed + copied
+            peaks = self._with_terms(share * shrinking, costs, has_checkpoints) + fixed + copied
             for index in (peaks < WORTH_IT * least_peaks).nonzero()[0].tolist():
                 least_peaks[index], whole = peaks[index], wholes[index]
                 seconds, flops = whole.seconds + own_seconds, whole.flops + own_flops
@@ -233,11 +235,15 @@ class _LoopMaker:
                     recipe = functools.partial(recipe, early)
                     yield loop(estimate=once, recipe=recipe, is_early=True)
 
-    def _with_terms(self, working: np.ndarray, costs: SpanCosts) -> np.ndarray:
+    def _with_terms(
+        self, working: np.ndarray, costs: SpanCosts, has_checkpoints: np.ndarray
+    ) -> np.ndarray:
         """What one slice needs, with its terms of the gradients that the loop sums."""
-        if self.model.hardware.puts_off_gradients:
-            return np.maximum(working, _LEFT_AT_END * working + costs.all_terms)
-        return working + costs.slice_gradient
+        if not self.model.hardware.puts_off_gradients:
+            return working + costs.slice_gradient
+        # A checkpoint's barrier comes between a scatter and the sum.
+        terms = costs.all_terms - costs.scattered * ~has_checkpoints
+        return np.maximum(working, _LEFT_AT_END * working + terms)
 
     def _seconds_per_slice(self, costs: SpanCosts) -> float:
         # Adding to a sum reads two arrays and writes one. Over several devices, each slice's terms
@@ -270,6 +276,24 @@ class _LoopMaker:
             early=early,
         )
         return (lever,)
+
+
+def _sums_in_scans(axis: AxisCosts, span: range, recipes: Sequence[MakeRecipe]) -> np.ndarray:
+    """For each recipe, the gradients that scans within a slice hold, beside their results. Each
+    run of a scan has a sum of its own, and so has each level of a nest."""
+    most = np.zeros(len(recipes))
+    for at, size in axis.summed_by_scans.items():
+        for index, recipe in enumerate(recipes if at in span else ()):
+            depths = [len(trips) for trips in _runs_of(recipe(), at)] or [1]
+            most[index] = max(most[index], size * (max(depths) + len(depths) - 1))
+    return most
+
+
+def _runs_of(recipe: Recipe, at: int) -> Iterator[tuple[int, ...]]:
+    """The trips of each loop in which `recipe` runs the body of node `at`."""
+    for lever in (lever for lever in recipe if at in lever.span):
+        for inner in lever.inner_recipes():
+            yield from _runs_of(inner.recipe, at) if inner.body is None else [inner.trips]
 
 
 def is_quick(loop_seconds: float, forward: Estimate) -> bool:

@@ -31,7 +31,6 @@ LEAD = 6  # A span may start this many cuts before its axis does, and make its o
 TRAIL = 16  # And end this many nodes after it, with a weighted sum of means, say.
 _LEAST_SHARE = 1 / 64  # Of the graph's largest value. An axis through smaller ones is no help.
 _SMALL_BYTES = 1024  # A whole value of up to this size is not worth counting.
-_SUMS_IN_A_SCAN = 2  # Of its constants' gradients: one trip's term, and a nest's inner sum.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +61,8 @@ class SpanCosts(NamedTuple):
     new_sums: float  # The part of `summed` that needs room of its own.
     summed_matrices: float  # What of that stays whole within another loop, with room to add to it.
     slice_gradient: float  # One slice's terms of those sums, if each is added as it is made.
-    all_terms: float  # The same, if all are added at the slice's end.
+    all_terms: float  # The same, if all wait for the slice's end.
+    scattered: float  # Of those, the terms that a scatter can add straight to their sums.
     kept_before: float  # By the nodes that run before the loop.
     written_before: float  # To memory, by those nodes.
     written: float  # By all of the span.
@@ -104,6 +104,7 @@ class AxisCosts:
             summed_matrices=self._summed_matrices[a, b],
             slice_gradient=self._slice_gradient[a:b].max(),
             all_terms=self._all_terms[a, b],
+            scattered=self._scattered[a:b].sum(),
             kept_before=self._kept_before[a:b].sum(),
             written_before=self._written_before[a:b].sum(),
             written=self._written[a:b].sum(),
@@ -130,6 +131,16 @@ class AxisCosts:
         shape[dim] = max(shape[dim] * size // length, 1)
         padded = nbytes(graph.avals[value].update(shape=tuple(shape)), graph.tile)
         return max(padded / graph.sizes[value], size / length)
+
+    @functools.cached_property
+    def summed_by_scans(self) -> dict[int, float]:
+        """For each scan, the gradients of its whole constants, which it sums over its trips."""
+        found: dict[int, float] = {}
+        for at in self.region.mappings:
+            if isinstance((node := self._graph.nodes[at]).flow, Scan):
+                whole = set(node.flow.split(node.inputs)[0]).intersection(self._used_whole(at))
+                found[at] = self._graph.total_size(self._profile.active & whole)
+        return found
 
     def early_scalar(self, start: int, end: int) -> int | None:
         """A span's only differentiated result, if that is a sum whose gradient can go early."""
@@ -244,11 +255,13 @@ class AxisCosts:
         """
         graph, count, inputs = self._graph, len(self._cuts), set(self._graph.inputs)
         summed, new_sums, matrices, terms = np.zeros((4, count, count + 1))
-        self._slice_gradient = self._zeros()
+        self._slice_gradient, self._scattered = self._zeros(), self._zeros()
         for value in self._profile.active.intersection(whole_values):
             aval, size, uses = graph.avals[value], graph.sizes[value], sorted(whole_values[value])
             self._slice_gradient[uses] += size
             sum_bytes = size * sum_dtype(aval.dtype).itemsize / aval.dtype.itemsize
+            is_table = {graph.nodes[at].name for at in graph.readers.get(value, ())} == {"gather"}
+            self._scattered[uses[0]] += size * (is_table and sum_bytes == size)
             # An input's gradient has room already, which a sum of the same dtype can use.
             has_room = value in inputs and sum_bytes == size
             for previous, use in itertools.pairwise([-1, *uses]):
@@ -257,11 +270,6 @@ class AxisCosts:
                 terms[spans] += size
                 new_sums[spans] += 0 if has_room else sum_bytes
                 matrices[spans] += 1.5 * sum_bytes if len(aval.shape) <= 2 else 0
-        for at in self.region.mappings:
-            if isinstance(flow := graph.nodes[at].flow, Scan):
-                consts = set(flow.split(graph.nodes[at].inputs)[0]) & set(self._used_whole(at))
-                size = graph.total_size(self._profile.active & consts)
-                self._slice_gradient[self._stretch_of(at)] += _SUMS_IN_A_SCAN * size
         self._summed, self._new_sums = summed.cumsum(-1), new_sums.cumsum(-1)
         self._summed_matrices, self._all_terms = matrices.cumsum(-1), terms.cumsum(-1)
 
