@@ -90,6 +90,7 @@ def by_keras(name):
         import keras
 
         if not layers:
+            keras.utils.set_random_seed(0)  # Other weights may put the loss too near to zero.
             with jax.ensure_compile_time_eval():
                 sizes = (4, 8) if name == "MultiHeadAttention" else (8, 4, 2)
                 layers.append(getattr(keras.layers, name)(*sizes))
