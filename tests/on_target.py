@@ -12,7 +12,7 @@ from jax.experimental import pallas
 import jaxckpt
 from benchmarks.measure import peak
 from benchmarks.targets import compile_for
-from benchmarks.workloads import gpt
+from benchmarks.workloads import gpt, lstm
 from jaxckpt._targets.hardware import HARDWARE
 from tests.test_memory_model import model_errors
 
@@ -59,9 +59,10 @@ def check_that_a_long_layer_offloads_only_what_the_host_holds(target):
 
 
 def check_the_memory_model(target):
-    """In slices of these few rows, the gradients of the weights outweigh the activations."""
+    """In the GPT's slices the weights' gradients weigh most, and in the LSTM its data does."""
     wide = gpt(abstract=True, layers=2, width=1024, length=128, rows=32)
-    assert model_errors(*wide, target=target) == pytest.approx([1, 1], abs=0.25)
+    for model in (wide, lstm(abstract=True, rows=1024)):
+        assert model_errors(*model, target=target) == pytest.approx([1, 1], abs=0.25)
 
 
 def four_devices(target):

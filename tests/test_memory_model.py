@@ -27,18 +27,6 @@ def test_a_scan_in_slices_holds_whole_gradients_of_its_weights():
 
 
 @pytest.mark.slow
-def test_the_data_that_a_scan_reads_has_no_cotangent():
-    def loss(w, series):
-        def cell(h, x):
-            return jnp.tanh(jnp.roll(h, 1, 0) @ w + x[:, None]), None  # Its rows mix.
-
-        return jax.lax.scan(cell, jnp.zeros((512, 16)), series.T)[0].sum()
-
-    args = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((16, 16), (512, 2039))]
-    assert model_errors(loss, *args) == pytest.approx([1, 1], abs=0.25)
-
-
-@pytest.mark.slow
 def test_splitting_a_scan_needs_its_computed_data_twice():
     def loss(params, x):
         def cell(h, row):

@@ -160,7 +160,10 @@ class _GraphSearch:
         )
 
     def _is_used_up(self, value: int, at: int) -> bool:
-        return value in self.graph.makers and self.graph.readers[value] == [at]
+        """Whether a copy of it can take its place. On a CPU that depends on what is fused, and
+        to count on it leads to plans that compile larger."""
+        is_only_reader = value in self.graph.makers and self.graph.readers[value] == [at]
+        return is_only_reader and not self.model.hardware.allocates_loops_early
 
     def _node_moves(self, lever: type[Lever], site: Site, start: int) -> list[Moves]:
         if not (options := lever.node_options(site)):
