@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
+from jaxckpt._common.files import blank_directory
 from jaxckpt._common.sizes import to_budget, to_bytes
 from jaxckpt._errors import ConfigError, did_you_mean
 from jaxckpt._strategies import (
@@ -87,10 +88,7 @@ def _path(value: object, field: str) -> str:
     if not isinstance(value, str | os.PathLike):
         raise ConfigError(f"{field}: {value!r} is not a path.")
     if not os.fspath(value).strip():
-        raise ConfigError(
-            f"{field}: {value!r} is blank, perhaps from a variable that is not set. "
-            "Name a directory or a bucket, or leave it out to keep snapshots in host memory."
-        )
+        raise blank_directory(value, field)
     return os.fspath(value)
 
 

@@ -20,6 +20,14 @@ def to_path(path: object, caller: str) -> Path:
     return Path(os.path.expanduser(name))  # Unlike pathlib's, it leaves an unknown user's `~` be.
 
 
+def blank_directory(value: object, field: str) -> ConfigError:
+    """The error for a directory of snapshots that has no name."""
+    return ConfigError(
+        f"{field}: {value!r} is blank, perhaps from a variable that is not set. "
+        "Name a directory or a bucket, or leave it out to keep snapshots in host memory."
+    )
+
+
 def to_destination(path: object, caller: str) -> Path:
     """`path`, if a file can have that name."""
     file = to_path(path, caller)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
+from jaxckpt._common.files import blank_directory
 from jaxckpt._errors import ConfigError, SnapshotError
 from jaxckpt._snapshots.bucket import Bucket
 from jaxckpt._snapshots.disk import Disk
@@ -154,10 +155,7 @@ def _files_at(directory: object) -> Disk | Bucket:
         raise ConfigError(f"directory: {directory!r} is not a path. Give None for memory.")
     name = name.removeprefix("file://")
     if not name.strip():
-        raise ConfigError(
-            f"directory: {directory!r} is blank, perhaps from a variable that is not set. "
-            "Name a directory or a bucket, or leave it out to keep snapshots in host memory."
-        )
+        raise blank_directory(directory, "directory")
     if re.match(r"\s*[a-z][a-z0-9:]+://", name, re.I):
         return Bucket(name.strip())
     if re.match(r"(gs|gcs|s3|az|abfs|hf|memory):/", name):  # No one would look in that directory.
