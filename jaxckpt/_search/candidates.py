@@ -83,9 +83,7 @@ class Candidates:
 
     def search_ahead(self) -> None:
         """For while the plain program compiles. What needs its memory comes last."""
-        _, *others = self.combinations(Stage.USUAL)
-        for variants in others:
-            variants = self._problem.in_order([*self._problem.given, *variants])
+        for variants in (variants for chosen, variants in self._usual_with(()) if chosen):
             self._frontier(variants, with_fallback_levers=False)
             if self._fallbacks:
                 self._frontier(variants, with_fallback_levers=True)
@@ -98,15 +96,19 @@ class Candidates:
         found = (tuple(variant for variant in way if variant is not None) for way in ways)
         return [variants for variants in found if go_together(variants)]
 
-    def _find(self, more: Variants, with_fallback_levers: bool) -> Iterator[Candidate]:
-        problem = self._problem
+    def _usual_with(self, more: Variants) -> Iterator[tuple[Variants, Variants]]:
+        """For each way to use the usual variants beside `more`: those that the planner has
+        chosen, and the same with those that the user has asked for."""
         for usual in self.combinations(Stage.USUAL):
-            variants = problem.in_order([*problem.given, *usual, *more])
-            if not go_together(variants):
-                continue
+            variants = self._problem.in_order([*self._problem.given, *usual, *more])
+            if go_together(variants):
+                yield (*usual, *more), variants
+
+    def _find(self, more: Variants, with_fallback_levers: bool) -> Iterator[Candidate]:
+        for chosen, variants in self._usual_with(more):
             for option in self._frontier(variants, with_fallback_levers):
-                if all(variant.suits(option.recipe) for variant in (*usual, *more)):
-                    yield problem.candidate(option, variants)
+                if all(variant.suits(option.recipe) for variant in chosen):
+                    yield self._problem.candidate(option, variants)
 
     def _room_on_host(self, program: Program) -> float:
         """For activations, over all devices. It is infinite if they could not fill it, so that
