@@ -14,7 +14,7 @@ from benchmarks.measure import peak
 from benchmarks.targets import compile_for
 from benchmarks.workloads import gpt, lstm
 from jaxckpt._targets.hardware import HARDWARE
-from tests.test_memory_model import model_errors
+from tests.test_memory_model import compiled_and_modelled, model_errors
 
 ASYNCHRONOUS = r"all-reduce-start\(|(async|call)-start\(|(?i:async.?collective.?start)"
 
@@ -63,6 +63,20 @@ def check_the_memory_model(target):
     wide = gpt(abstract=True, layers=2, width=1024, length=128, rows=32)
     for model in (wide, lstm(abstract=True, rows=1024)):
         assert model_errors(*model, target=target) == pytest.approx([1, 1], abs=0.25)
+
+
+def check_that_a_scan_is_not_split_where_that_holds_its_data_twice(target):
+    def recurrent(params, x):
+        def cell(h, row):
+            return jnp.tanh(jnp.sin(jnp.roll(h, 1, 0) @ params[1] + row @ params[0])), None
+
+        data = x[..., :64] @ jax.lax.stop_gradient(params[0]).T  # It cannot be made in parts.
+        return jax.lax.scan(cell, jnp.zeros((16, 64)), data)[0].sum()
+
+    sizes = (512, 64), (64, 64), (250, 16, 512)
+    w, u, x = (jax.ShapeDtypeStruct(each, jnp.float32) for each in sizes)
+    (leanest, _), _ = compiled_and_modelled(recurrent, (w, u), x, target=target)
+    assert leanest < 1.5 * 250 * 16 * 512 * 4
 
 
 def four_devices(target):
@@ -171,4 +185,5 @@ if __name__ == "__main__":
         check_a_pallas_kernel(sys.argv[1])
     else:
         check_the_memory_model(sys.argv[1])
+        check_that_a_scan_is_not_split_where_that_holds_its_data_twice(sys.argv[1])
     assert jnp.ones(2).sum() == 2  # The process's own devices still work.

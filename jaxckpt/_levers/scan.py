@@ -75,7 +75,7 @@ class ScanRuns(NodeLever):
             ]
         elif not site.cost.runs_once:  # Its operands may be references, which cannot be split.
             few = best_options(bodies, lambda e: e.peak + flow.trips * e.kept, _MOST_BODIES)
-            found.extend(_splits(sizes, few, may_nest=site.may_repeat(profile)))
+            found.extend(_splits(sizes, few, may_nest=site.may_nest(profile)))
         untouched = (Run((flow.trips,), ()),)
         return [
             Option(estimate, () if runs == untouched else (cls(site.at, runs),))
@@ -157,6 +157,11 @@ class _ScanSizes:
             flops=body.flops,
         )
 
+    @property
+    def rows(self) -> float:
+        """What a chunk holds for each trip: its row, that row's cotangent, and its result's."""
+        return self.xs + self.cotangents + self.ys
+
     def estimate(self, shape: tuple[int, ...], body: Option) -> _EstimatedRuns:
         """One run. Each outer level of a nest runs all its trips once more."""
         (*outer, innermost), trips, one = shape, math.prod(shape), body.estimate
@@ -164,8 +169,7 @@ class _ScanSizes:
         # Each level also holds the running carry and its cotangent.
         peak = innermost * kept_per_trip + one.peak - one.kept + 2 * self.carry
         for level, count in enumerate(outer):
-            # One chunk's rows, their cotangents, and the cotangents of its results.
-            chunk = math.prod(shape[level + 1 :]) * (self.xs + self.cotangents + self.ys)
+            chunk = math.prod(shape[level + 1 :]) * self.rows
             peak += (count + 2) * self.carry + self.gradients + chunk
         estimate = Estimate(
             kept=outer[0] * self.carry if outer else trips * kept_per_trip,
@@ -190,7 +194,7 @@ class _ScanSizes:
         """Shapes of `depth` levels near the best one, which cover `trips` or a few less."""
         # The peak is least if all levels hold equally much. An innermost trip holds more than an
         # outer one, which holds a carry alone.
-        innermost_bytes = self.carry + body.estimate.kept + self.xs + self.cotangents + self.ys
+        innermost_bytes = self.carry + body.estimate.kept + self.rows
         outer_over_innermost = (self.carry + 1) / (innermost_bytes + 1)
         ideal = (trips * outer_over_innermost ** (depth - 1)) ** (1 / depth)
         for innermost in range(max(int(ideal / 2), 2), int(ideal * 2) + 3):

@@ -20,6 +20,7 @@ from jaxckpt._model.graph_model import Enclosure, GraphModel
 from jaxckpt._model.slice_costs import (
     AxisCosts,
     EnclosingLoop,
+    NoNests,
     NoSlices,
     SpanCosts,
     extra_slices,
@@ -77,6 +78,8 @@ def slice_moves(
     long_axes = (axis for axis in axes if axis.share_of_time > _LONG)
     for axis in sorted(long_axes, key=lambda axis: axis.share_of_time, reverse=True)[:_MOST_LONG]:
         loops += maker.around_chains(axis, table_within(NoSlices()), only_thinnest=False)
+        if axis.summed_by_scans:
+            loops += maker.around_chains(axis, table_within(NoNests()), only_thinnest=False)
         if not isinstance(enclosure, EnclosingLoop):  # Two levels are enough.
             loops += maker.around_other_loops(axis, flat, table_within)
     if isinstance(enclosure, EnclosingLoop):
@@ -281,12 +284,16 @@ class _LoopMaker:
 def _sums_in_scans(axis: AxisCosts, span: range, recipes: Sequence[MakeRecipe]) -> np.ndarray:
     """For each recipe, the gradients that scans within a slice hold, beside their results. Each
     run of a scan has a sum of its own, and so has each level of a nest."""
-    most = np.zeros(len(recipes))
-    for at, size in axis.summed_by_scans.items():
-        for index, recipe in enumerate(recipes if at in span else ()):
-            depths = [len(trips) for trips in _runs_of(recipe(), at)] or [1]
-            most[index] = max(most[index], size * (max(depths) + len(depths) - 1))
-    return most
+    sizes = {at: size for at, size in axis.summed_by_scans.items() if at in span}
+    if not sizes:
+        return np.zeros(len(recipes))
+
+    def count(recipe: Recipe, at: int) -> int:
+        depths = [len(trips) for trips in _runs_of(recipe, at)] or [1]
+        return max(depths) + len(depths) - 1
+
+    made = (make() for make in recipes)
+    return np.array([max(size * count(each, at) for at, size in sizes.items()) for each in made])
 
 
 def _runs_of(recipe: Recipe, at: int) -> Iterator[tuple[int, ...]]:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -38,6 +38,8 @@ _USUAL_SAVE_SET = 2  # The third cheapest saves about what matmuls make.
 @dataclasses.dataclass(frozen=True)
 class Enclosure:
     """What a graph runs within. A lever that limits what may go inside it has a subclass."""
+
+    allows_nests: ClassVar[bool] = True  # Of scans.
 
     def for_body(self, at: int, node: Node) -> "Enclosure":
         """The same for the bodies of one of the graph's nodes."""

@@ -98,9 +98,9 @@ def calibrated(plain: Estimate, hardware: Hardware, compiled_peak: float) -> Est
     return plain.plus(kept=more, peak=more)
 
 
-def after_borrowing(peak: float, spare: float) -> float:
+def after_borrowing(peaks: np.ndarray, spare: float) -> np.ndarray:
     """The temporaries that need room of their own, if a result's `spare` bytes can be borrowed."""
-    return peak - min(spare, _MOST_BORROWED * peak)
+    return peaks - np.minimum(spare, _MOST_BORROWED * peaks)
 
 
 def before_borrowing(peak: float, spare: float) -> float:

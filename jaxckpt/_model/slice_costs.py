@@ -38,6 +38,16 @@ class NoSlices(Enclosure):
     """The graph may have no loop over slices."""
 
 
+class NoNests(NoSlices):
+    """Nor may its own scans be nested. Each level of a nest sums whole gradients, which slices do
+    not shrink, so a nest that beats a flat scan on a whole batch may lose to it on a slice."""
+
+    allows_nests = False
+
+    def for_body(self, at: int, node: Node) -> Enclosure:
+        return NoSlices()
+
+
 @dataclasses.dataclass(frozen=True)
 class EnclosingLoop(Enclosure):
     """The graph runs within a loop over slices, so its own loops must lie along other axes."""
@@ -134,12 +144,13 @@ class AxisCosts:
 
     @functools.cached_property
     def summed_by_scans(self) -> dict[int, float]:
-        """For each scan, the gradients of its whole constants, which it sums over its trips."""
+        """For each scan with whole constants to differentiate, the gradients that it sums."""
         found: dict[int, float] = {}
         for at in self.region.mappings:
             if isinstance((node := self._graph.nodes[at]).flow, Scan):
                 whole = set(node.flow.split(node.inputs)[0]).intersection(self._used_whole(at))
-                found[at] = self._graph.total_size(self._profile.active & whole)
+                if summed := self._profile.active & whole:
+                    found[at] = self._graph.total_size(summed)
         return found
 
     def early_scalar(self, start: int, end: int) -> int | None:

@@ -87,8 +87,8 @@ class _GraphSearch:
             copies=context.copies,
         )
         estimates = chain.estimates(0)
-        peaks = [after_borrowing(peak, context.spare_bytes) for peak in estimates.peak]
-        points = enumerate(estimates._replace(peak=np.array(peaks)).unstack())
+        peaks = after_borrowing(estimates.peak, context.spare_bytes)
+        points = enumerate(estimates._replace(peak=peaks).unstack())
         found = [Option(estimate, chain.recipe(0, point)) for point, estimate in points]
         if not found:
             raise LookupError("No moves lead from the first cut to the last.")
@@ -156,14 +156,15 @@ class _GraphSearch:
             self.model.profile.costs[at],
             held=[not self._is_used_up(value, at) for value in node.inputs],
             body_options=lambda body: self.search.options(body, context),
-            may_repeat=lambda body: all(self.search.limits.may_repeat(body, context.trips)),
+            may_nest=lambda body: (
+                enclosure.allows_nests and all(self.search.limits.may_repeat(body, context.trips))
+            ),
         )
 
     def _is_used_up(self, value: int, at: int) -> bool:
-        """Whether a copy of it can take its place. On a CPU that depends on what is fused, and
-        to count on it leads to plans that compile larger."""
+        """Whether a copy of it can take its place."""
         is_only_reader = value in self.graph.makers and self.graph.readers[value] == [at]
-        return is_only_reader and not self.model.hardware.allocates_loops_early
+        return is_only_reader and self.model.hardware.frees_what_is_copied
 
     def _node_moves(self, lever: type[Lever], site: Site, start: int) -> list[Moves]:
         if not (options := lever.node_options(site)):

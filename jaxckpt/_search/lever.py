@@ -38,7 +38,7 @@ class Site(NamedTuple):
     cost: Cost
     held: Sequence[bool]  # For each operand, whether it stays in memory for others than this node.
     body_options: Callable[[Profile], list[Option]]  # The frontier of a body, leanest first.
-    may_repeat: Callable[[Profile], bool]  # Whether all of a body may run again.
+    may_nest: Callable[[Profile], bool]  # Whether a body may be in a nest, which runs it all again.
 
 
 class InnerRecipe(NamedTuple):

@@ -96,6 +96,12 @@ class Hardware:
         """Whether the scheduler makes room for every loop's results when the program starts."""
         return self.platform == "cpu"
 
+    @property
+    def frees_what_is_copied(self) -> bool:
+        """Whether a value whose only reader copies it is then freed. On a CPU that depends on what
+        is fused, and to count on it leads to plans that compile larger."""
+        return self.platform != "cpu"
+
     def working_set_factor(self, ordered: bool) -> float:
         """A segment's compiled working set over the modelled one: these compilers run ahead."""
         return {"tpu": 1.3, "gpu": 1.3 if ordered else 1.8}.get(self.platform, 1)
