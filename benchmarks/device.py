@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import jax
@@ -130,8 +131,9 @@ def run_programs(name, compiled):
 
 
 def in_a_fresh_process(fun, *args):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(fun, args)
+    """Unlike a `multiprocessing.Pool`, this raises if the process is killed."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(fun, *args).result()
 
 
 if __name__ == "__main__":
