@@ -100,6 +100,26 @@ def test_what_it_cannot_run_unseen_is_refused(capsys):
         jaxckpt.plan(loss, W, X, tune="yes")
 
 
+@pytest.mark.parametrize("check_is_in_rule", [False, True])
+def test_a_check_does_not_hide_an_effect_of_the_backward_pass(check_is_in_rule):
+    def check(x):
+        checkify.check(x[0, 0] < 99, "too large")
+        return x
+
+    logged = jax.custom_vjp(check if check_is_in_rule else lambda x: x)
+    logged.defvjp(lambda x: (x, None), lambda _, g: (jax.debug.print("{}", g[0, 0]) or g,))
+
+    def layers(w, x):
+        def layer(h, _):
+            return logged(jnp.tanh(h if check_is_in_rule else check(h))), None
+
+        return jax.lax.scan(layer, x @ w, length=2)[0].mean()
+
+    step = jaxckpt.train_step(layers, optax.sgd(1.0), tune=True)
+    with pytest.raises(ConfigError, match="would run the effect"):
+        step(step.init(W), X)
+
+
 def checked(w, x, key):
     checkify.check(x[0, 0] < 99, "too large")
     return loss(w, x)
@@ -197,3 +217,35 @@ def test_a_shorter_batch_of_wide_rows_runs_plain_where_that_fits():
 
     plain = planned_for(1600, budget="1GiB").peak_bytes
     assert planned_for(1750, 1600, budget=plain).overhead == 0
+
+
+def test_a_smaller_batch_runs_plain_unless_tuning_saw_that_lose(clock):
+    step = jaxckpt.train_step(loss, optax.sgd(1.0), budget="700KiB", tune=True)
+    assert "against an estimate" in str(step.plan(state := step.init(W), X))
+    assert step.plan(state, X[:272]).overhead == 0
+
+
+@pytest.mark.slow
+def test_a_smaller_batch_follows_a_plan_tuned_with_no_budget_whether_saved_or_not(clock, tmp_path):
+    step = jaxckpt.train_step(loss, optax.sgd(1.0), tune=True)
+    (tuned := step.plan(state := step.init(W), X)).save(path := tmp_path / "plan.json")
+    steps = step, jaxckpt.train_step(loss, optax.sgd(1.0), saved=path)
+    live, saved = (each.plan(state, X[:768]) for each in steps)
+    assert live.overhead == saved.overhead == tuned.overhead < 0
+    assert live.peak_bytes == saved.peak_bytes and "budget of" not in f"{live}{saved}"
+
+
+@pytest.mark.slow
+def test_a_small_first_batch_does_not_use_up_the_tuning(clock):
+    step = jaxckpt.train_step(loss, optax.sgd(1.0), budget="1GiB", tune=True)
+    state = step(step(step.init(W), X[:2])[0], X)[0]
+    assert "less time, measured" in str(step.plan(state, X))
+    clock.runs.clear()
+    assert step(state, normal(2048, 8))[0].step == 3 and len(clock.runs) == 1
+
+
+def test_a_plan_that_cannot_be_tuned_yet_says_so(monkeypatch):
+    monkeypatch.setattr(Problem, "device_budget", lambda self: 0)
+    step = jaxckpt.train_step(loss, optax.sgd(0.1), budget="1GiB", tune=True)
+    with pytest.warns(UserWarning, match="not tuned yet.*Call the step once"):
+        step.plan(step.init(W), X[:8])

@@ -37,6 +37,12 @@ def runs_once(eqn: JaxprEqn) -> bool:
     )
 
 
+def is_seen(eqn: JaxprEqn) -> bool:
+    """Whether it has an effect that is no `checkify.check`. Those are only values once compiled."""
+    innermost = (x for x in equations(eqn) if not _compat.inner_jaxprs(x))
+    return runs_once(eqn) and {x.primitive.name for x in innermost if runs_once(x)} != {"check"}
+
+
 def communicates(eqn: JaxprEqn) -> bool:
     """Whether `eqn` or its derivative exchanges values over a named axis."""
     return any(_has(inner, Trait.COMMUNICATES) for inner in equations(eqn))

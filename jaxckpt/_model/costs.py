@@ -9,7 +9,7 @@ from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._ir.control_flow import Checkpoint
 from jaxckpt._ir.custom import CUSTOM_DERIVATIVES
 from jaxckpt._ir.derivative import Derivative, trace_derivative
-from jaxckpt._ir.equations import equations, flops, runs_once
+from jaxckpt._ir.equations import equations, flops, is_seen, runs_once
 from jaxckpt._ir.graph import Graph, Node, nbytes
 from jaxckpt._ir.primitives import Fusion, Reads, Trait, primitive_named
 from jaxckpt._model.roofline import seconds
@@ -38,6 +38,7 @@ class Cost:
     scratch_bytes: int = 0  # What its derivative needs while it runs.
     is_in_place: bool = False  # Its derivative is one kernel, which writes over the cotangent.
     runs_once: bool = False
+    is_seen: bool = False  # It, or a rule of its derivative, has an effect that is no check.
     closes_over_tracers: bool = False  # A custom derivative's rule does.
     bodies: tuple["Profile", ...] = ()
 
@@ -107,7 +108,9 @@ class Profiler:
         with graph.faults.tolerated("estimating costs", [node]):
             return self._known_cost(graph, node, active)
         # After a fault, the node is left as it is.
-        return Cost(Fusion.HEAVY, seconds=0, flops=0, reads=node.inputs, runs_once=True)
+        return Cost(
+            Fusion.HEAVY, seconds=0, flops=0, reads=node.inputs, runs_once=True, is_seen=True
+        )
 
     def _known_cost(self, graph: Graph, node: Node, active: frozenset[int]) -> Cost:
         differentiated = not active.isdisjoint(node.outputs)
@@ -125,7 +128,8 @@ class Profiler:
             factor_bytes=differentiated * rule.factors * graph.total_size(node.outputs),
             reruns=differentiated and rule.reads in (Reads.RESULT, Reads.BOTH),
             scratch_bytes=rule.inside(node.eqn).scratch_bytes,
-            runs_once=runs_once(node.eqn),
+            runs_once=(once := runs_once(node.eqn)),
+            is_seen=once and is_seen(node.eqn),
         )
 
     def _opaque_cost(self, graph: Graph, node: Node, varied: list[bool]) -> Cost:
@@ -137,6 +141,7 @@ class Profiler:
             seconds(node.eqn, self.target.hardware),
             flops(node.eqn),
             runs_once=runs_once(node.eqn),
+            is_seen=is_seen(node.eqn),
         )
         # A rule runs whenever an operand varies, even if no gradient comes back through it.
         operands = varied if any(varied) else [is_inexact(graph.avals[v]) for v in node.inputs]
@@ -145,6 +150,7 @@ class Profiler:
             cost = dataclasses.replace(
                 cost,
                 runs_once=cost.runs_once or derivative.runs_once,
+                is_seen=cost.is_seen or derivative.is_seen,
                 closes_over_tracers=derivative.closes_over_tracers and any(varied),
             )
         if not any(varied):
@@ -203,6 +209,7 @@ class Profiler:
             scratch_bytes=scratch,
             runs_once=runs_once(node.eqn)
             or any(cost.runs_once for body in bodies for cost in body.costs),
+            is_seen=is_seen(node.eqn) or any(x.is_seen for body in bodies for x in body.costs),
             bodies=bodies,
         )
 

@@ -14,7 +14,7 @@ from jaxckpt._search.ladder import worth_compiling
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice, LossVariant
 
-_MOST_RATIO = 4  # Of the activations. Further off, a search would find a better plan.
+MOST_RATIO = 4  # Of the activations. Further off, a search would find a better plan.
 _MARGIN = 1.2  # By this much, the plain program may need less than its scaled memory.
 _MOST_TRIES = 2
 
@@ -28,14 +28,14 @@ def from_nearby(problem: Problem, earlier: Iterable[Decision]) -> Decision | Non
 
     searched = [x for x in earlier if x.frontier and x.problem.given == problem.given]
     near = min(searched, key=lambda each: abs(math.log(ratio(each))), default=None)
-    if near is None or not 1 / _MOST_RATIO <= ratio(near) <= _MOST_RATIO:
+    if near is None or not 1 / MOST_RATIO <= ratio(near) <= MOST_RATIO:
         return None
     if (limit := limit_of(problem, problem.budget)) is None:
         return None
     plain = near.compiler.measure(problem.plain)
     fixed = plain.peak - plain.temporaries + _more_fixed_bytes(problem, near)
     plain_may_fit = fixed + plain.temporaries * ratio(near) / _MARGIN <= limit
-    if plain_may_fit and near.measured is None:  # A tuned choice is known to beat it.
+    if plain_may_fit and not near.plain_was_timed:  # If it was, it is known to lose.
         return None
     try:
         kinds = (kind for kind in problem.variants if issubclass(kind, LossVariant))
@@ -50,6 +50,13 @@ def from_nearby(problem: Problem, earlier: Iterable[Decision]) -> Decision | Non
 
 def _more_fixed_bytes(problem: Problem, near: Decision) -> int:
     return problem.program.fixed_bytes - near.problem.program.fixed_bytes
+
+
+def _overhead(near: Decision, candidate: Candidate) -> float:
+    """For the shapes of `near`, as timed if it was."""
+    if candidate.choice != near.choice:
+        return near.problem.overhead(candidate)
+    return near.overhead if near.measured is None else near.measured
 
 
 def _adapted(problem: Problem, near: Decision, ratio: float, limit: int) -> Decision | None:
@@ -75,8 +82,7 @@ def _adapted(problem: Problem, near: Decision, ratio: float, limit: int) -> Deci
         if problem.graph_for(last).structure != near.problem.graph_for(last).structure:
             return None
         if (memory := compiler.measure_to_run(last)).fits(limit):
-            own = Candidate(estimates[last], last)
-            overhead = near.overhead if last == near.choice else near.problem.overhead(own)
-            return Decision(last, overhead, limit, problem, compiler)
+            overhead = _overhead(near, Candidate(estimates[last], last))
+            return Decision(last, overhead, near.budget and limit, problem, compiler)
         fixed, temporaries = memory.peak - memory.temporaries, memory.temporaries
     return None

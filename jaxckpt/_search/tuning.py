@@ -13,10 +13,7 @@ from typing import cast
 import jax
 import numpy as np
 
-from jaxckpt import _compat
 from jaxckpt._errors import ConfigError
-from jaxckpt._ir.equations import equations, runs_once
-from jaxckpt._ir.graph import Node
 from jaxckpt._ir.source import line_of
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._search.blame import despite_faults
@@ -52,18 +49,12 @@ def check_tunable(problem: Problem) -> None:
         )
     profile = problem.profile
     for node, cost in zip(profile.graph.nodes, profile.costs, strict=True):
-        if cost.runs_once and not _only_checks(node):
+        if cost.is_seen:
             place = profile.graph.places.name(line_of(node.source))
             raise ConfigError(
                 f"{caller}: tune=True would run the effect at {place} many times. Remove it, or "
                 "leave out `tune`."
             )
-
-
-def _only_checks(node: Node) -> bool:
-    """Whether its effects are all `checkify.check`s, which are only values once it is compiled."""
-    innermost = (x for x in equations(node.eqn) if not _compat.inner_jaxprs(x))
-    return {x.primitive.name for x in innermost if runs_once(x)} == {"check"}
 
 
 def tuned(untuned: Decision, run: Run, room: int | None = None) -> Decision:

@@ -48,6 +48,10 @@ class Planned:
         with program.loss.placement.context():
             return cls(plan_step(program, resident_bytes, saved, searched))
 
+    @property
+    def activation_bytes(self) -> int:
+        return self.decision.problem.profile.residual_bytes
+
     def tuned(self, state: TrainState, batch: Any) -> "Planned | None":
         """By timing steps on a copy of `state`. None if the device has no room for one."""
         program, decision = self._program, self.decision

@@ -163,7 +163,8 @@ def within_saved_budget(program: StepProgram, saved: PlanFile) -> StepProgram:
     """For a program that is searched for beside a saved one, unless the step has its own budget."""
     if program.memory.max_memory_usage is not None:
         return program
-    is_lean = bool(saved.choice(LEVERS, VARIANTS).recipe)
+    # A recipe that was timed against the plain program was chosen for its speed.
+    is_lean = saved.choice(LEVERS, VARIANTS).recipe and not saved.document.get("plain_was_timed")
     budget = saved.document["budget_bytes"] or ("min" if is_lean else None)
     memory = dataclasses.replace(program.memory, max_memory_usage=budget)
     settings = dataclasses.replace(program.loss.settings, memory=memory)

@@ -25,6 +25,7 @@ from jaxckpt._config import Config, memory_settings, replace, to_flag, to_settin
 from jaxckpt._errors import BudgetError, ConfigError, FunctionError
 from jaxckpt._ir.source import level_of_user
 from jaxckpt._plan import Plan
+from jaxckpt._search.nearby import MOST_RATIO
 from jaxckpt._search.plan_files import read_plan
 from jaxckpt._search.tuning import is_real
 from jaxckpt._settings import StepSettings
@@ -87,7 +88,8 @@ class TrainStep:
         self._evaluations: dict[object, Planned] = {}
         self._has_warned = False
         self._home: TrainState | None = None  # Shapes, if `init` planned with a batch.
-        self._is_to_be_tuned = config.tune and saved is None
+        self._tunes = config.tune and saved is None
+        self._tuned_up_to = -1  # In bytes of activations. A batch with more is still to be tuned.
         self._recorder = None if config.snapshots is None else Recorder(config)
 
     @property
@@ -282,10 +284,10 @@ class TrainStep:
         self._programs.check_present(state, batch)
         planned = self._plan_for(state, batch)
         check_runnable(state, batch, planned.program.donates)
-        if self._is_to_be_tuned:  # There was no room for a copy of the state.
+        if self._needs_tuning(planned, state, batch):  # There was no room for a copy of the state.
             faster, state = planned.tuned_in_place(state, batch)
-            self._planned = {key: faster if x is planned else x for key, x in self._planned.items()}
-            planned, self._is_to_be_tuned = faster, False
+            self._take_tuned(planned, faster)
+            planned = faster
         self._recent[kind] = planned
         return (planned.move_and_run if planned.is_elsewhere(state) else planned.run)(state, batch)
 
@@ -354,7 +356,14 @@ class TrainStep:
             >>> step.plan(state, batch).overhead
             0.0
         """
-        return self._plan_for(state, self._programs.feed(batch, arguments)).plan
+        planned = self._plan_for(state, batch := self._programs.feed(batch, arguments))
+        if self._needs_tuning(planned, state, batch):
+            warnings.warn(
+                "step.plan: this plan is not tuned yet, since the device has no room for a copy of "
+                "the state. Call the step once, and then ask for its plan.",
+                stacklevel=level_of_user(),
+            )
+        return planned.plan
 
     def compile(self, state: TrainState, batch: Any, **arguments: Any) -> jax.stages.Compiled:
         """The program that the step runs. Arguments may be shapes.
@@ -395,11 +404,20 @@ class TrainStep:
                     raise
                 cause = PADDING_NEEDS_ROOM.format(program.loss.placement.devices)
                 raise BudgetError(f"{cause}\n{error}", error.smallest_bytes) from None
-        if self._is_to_be_tuned and is_real((state, batch)):
+        if self._needs_tuning(planned := self._planned[key], state, batch):
             check_runnable(state, batch)
-            if (faster := self._planned[key].tuned(state, batch)) is not None:
-                self._planned[key], self._is_to_be_tuned = faster, False
+            if (faster := planned.tuned(state, batch)) is not None:
+                self._take_tuned(planned, faster)
         return self._planned[key]
+
+    def _needs_tuning(self, planned: Planned, state: TrainState, batch: Any) -> bool:
+        is_untuned = self._tunes and planned.activation_bytes > self._tuned_up_to
+        return is_untuned and is_real((state, batch))
+
+    def _take_tuned(self, untuned: Planned, faster: Planned) -> None:
+        """Only a batch too large to start from this plan is tuned again."""
+        self._planned = {key: faster if x is untuned else x for key, x in self._planned.items()}
+        self._tuned_up_to = MOST_RATIO * faster.activation_bytes
 
     def _plan_anew(self, program: StepProgram, state: TrainState, batch: Any) -> Planned:
         saved = self._saved
