@@ -92,14 +92,16 @@ def test_tiles_are_searched_before_the_plain_program_is_waited_for(monkeypatch):
     assert events.index("tiles") < events.index("wait")
 
 
-def test_progress_shows_in_a_notebook_and_not_in_a_log(monkeypatch, capsys):
-    monkeypatch.setenv("JAXCKPT_CACHE_DIR", "")
-    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
-    jaxckpt.plan(loss, W, X)
-    assert not capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("shell", "is_shown"),
+    [(None, False), (types.SimpleNamespace(), False), (types.SimpleNamespace(kernel=1), True)],
+    ids=["only imported", "a script under IPython", "a notebook"],
+)
+def test_progress_shows_in_a_notebook_and_not_in_a_log(shell, is_shown, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ipykernel", types.ModuleType("ipykernel"))
+    monkeypatch.setitem(sys.modules, "IPython", types.SimpleNamespace(get_ipython=lambda: shell))
     jaxckpt.plan(loss, W, X)
-    assert "jaxckpt: planning, compilation 1" in capsys.readouterr().err
+    assert ("jaxckpt: planning, compilation 1" in capsys.readouterr().err) == is_shown
 
 
 def test_a_shorter_batch_takes_slices_that_leave_no_remainder_to_compile(compilations):

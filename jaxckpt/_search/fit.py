@@ -42,7 +42,9 @@ def limit_of(problem: Problem, budget: Budget) -> int | None:
 
 def _is_watched() -> bool:
     """Whether progress would be seen: in a terminal, or in a notebook."""
-    return bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
+    ipython = sys.modules.get("IPython")  # A script may import it, or ipykernel, and run neither.
+    in_notebook = hasattr(ipython and ipython.get_ipython(), "kernel")
+    return in_notebook or bool(sys.stderr and sys.stderr.isatty())
 
 
 @contextlib.contextmanager
