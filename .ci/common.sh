@@ -17,9 +17,9 @@ interpreter() {  # pyenv's shims exist even for versions that they will not run.
   echo "${managed:-$1}"
 }
 
-install() {  # VERSION REQUIREMENT...: a fresh environment, in $scratch/VERSION.
-  local version=$1
+install() {  # VERSION[-NAME] REQUIREMENT...: a fresh environment, in $scratch/VERSION[-NAME].
+  local place=$scratch/$1 version=${1%%-*}
   shift
-  "$uv" venv --quiet --clear --python "$(interpreter "$version")" "$scratch/$version"
-  "$uv" pip install --quiet --python "$scratch/$version" "$@"
+  "$uv" venv --quiet --clear --python "$(interpreter "$version")" "$place"
+  "$uv" pip install --quiet --python "$place" "$@"
 }
