@@ -83,9 +83,14 @@ class Places:
         return f"{Path(*parts[-length:]).as_posix()}:{line.number}"
 
 
+def ipython_shell() -> object | None:
+    """The shell that runs this code, if any. A script may import IPython and run none."""
+    ipython = sys.modules.get("IPython")
+    return ipython and ipython.get_ipython()
+
+
 def _execution_count(file: str) -> str | None:
     """The number that a notebook shows beside a cell, if IPython knows it."""
-    ipython = sys.modules.get("IPython")
-    compiler = getattr(ipython and ipython.get_ipython(), "compile", None)
+    compiler = getattr(ipython_shell(), "compile", None)
     label = getattr(compiler, "format_code_name", lambda file: None)(file)  # ("Cell", "In[3]")
     return count[0] if label and (count := re.search(r"\d+", label[1])) else None

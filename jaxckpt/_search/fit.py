@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxckpt._common.sizes import Budget
+from jaxckpt._ir.source import ipython_shell
 from jaxckpt._search.blame import despite_faults
 from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.compiler import Compiler
@@ -42,9 +43,7 @@ def limit_of(problem: Problem, budget: Budget) -> int | None:
 
 def _is_watched() -> bool:
     """Whether progress would be seen: in a terminal, or in a notebook."""
-    ipython = sys.modules.get("IPython")  # A script may import it, or ipykernel, and run neither.
-    in_notebook = hasattr(ipython and ipython.get_ipython(), "kernel")
-    return in_notebook or bool(sys.stderr and sys.stderr.isatty())
+    return hasattr(ipython_shell(), "kernel") or bool(sys.stderr and sys.stderr.isatty())
 
 
 @contextlib.contextmanager
