@@ -200,12 +200,47 @@ def test_an_offset_comes_out_of_the_keys_exactly_and_never_makes_them_larger():
     offsets = np.array([0, 1, 8, -30, 300, -7e3, 1e-3, 4], np.float32)
     for dtype in ("bfloat16", "float16"):
         key = (normal(2, 300, 2, 8) + offsets).astype(dtype).at[0, 5, 0, 4].set(jnp.inf)
-        heads = Heads(jnp.ones_like(key), key, key)
-        moved, made = without_offset(Form(), heads, Made(None, jnp.zeros((2, 2, 300))))
+        heads = Heads(jnp.ones_like(key), key, normal(*key.shape).astype(dtype))
+        moved, made = without_offset(None, Form(), heads, Made(None, jnp.zeros((2, 2, 300))))
         before, after = (np.float64(x)[1] for x in (key, moved.key))
         assert (np.ptp(before - after, 0) == 0).all() and (abs(after) <= abs(before)).all()
         assert abs(after[..., 3:5]).max() < 12 and np.isfinite(made.log_totals).all()
         assert pytest.approx((after - before).sum(-1), rel=1e-6) == made.log_totals[1].T
+
+
+OFFSETS = {
+    "causal": ("mosaic", "causal", None),
+    "packing": ("cudnn", "packing", None),
+    "large padding": ("mosaic", "padding", None),
+    "soft cap": ("mosaic", "packing and padding", 30.0),
+    "splash": ("splash", "causal", None),
+    "splash with a soft cap": ("splash", "causal", 30.0),
+}
+
+
+@pytest.mark.parametrize("name", mostly_slow(OFFSETS, every=6))
+def test_offsets_of_both_keys_and_values_cost_a_kernel_little_accuracy(name, request):
+    kernel, mask, cap = OFFSETS[name]
+    request.getfixturevalue("interpreted" if kernel == "splash" else "on_a_gpu")
+    # Each document has offsets of its own.
+    offsets = 3 * normal(2, 3, 64, seed=4)[:, IDS * ("packing" in mask)]
+    hidden = 999 * (IDS > 0)[..., None] * (name == "large padding")
+    pairs = zip(ARRAYS[1:], offsets, strict=True)
+    narrow = [NARROW[0], *((x + offset + hidden).astype("bfloat16") for x, offset in pairs)]
+
+    def loss(arrays, ids):
+        query, key, value = arrays
+        scores = jnp.einsum("bthd,bsd->bhts", query, key, preferred_element_type="float32") / 4
+        scores = cap * jnp.tanh(scores / cap) if cap else scores
+        visible = MASKS[mask](POSITIONS[:, None], POSITIONS, ids)
+        weights = jax.nn.softmax(jnp.where(visible, scores, -1e9)).astype(value.dtype)
+        mixed = jnp.einsum("bhts,bsd->bthd", weights, value)
+        return (mixed * normal(*mixed.shape, seed=5).astype("bfloat16")).sum(dtype="float32")
+
+    assert specs_in(loss, narrow, IDS, kernel=kernel)[0].kernel
+    exact = jax.jit(jax.grad(loss))([x.astype("float32") for x in narrow], IDS)
+    ours, plain = (jax.jit(jax.grad(f))(narrow, IDS) for f in (attending(loss, kernel), loss))
+    assert all(error(a, c) < 3 * error(b, c) for a, b, c in zip(ours, plain, exact, strict=True))
 
 
 @pytest.mark.slow

@@ -133,13 +133,15 @@ def of_tiles(task: Task, sizing: Sizing, tiling: Tiling, backwards: bool) -> Ins
 
 
 def of_kernel(task: Task, backwards: bool) -> Inside:
-    """Its scores never pass through memory. Sorting by ids and mending empty rows make copies."""
+    """Its scores never pass through memory. Sorting by ids and mending empty rows make copies.
+    Under a soft cap the backward pass repeats the forward one: see `_kernels/offsets.py`."""
     scores = task.heads * task.queries * task.form.keys_per_query(task.queries, task.keys)
+    repeats = backwards and task.form.cap is not None
     sorts = task.has_ids and not task.form.has_sorted_ids
     copies = sorts * (task.query_bytes + task.key_entries * task.itemsize) * (1 + backwards)
     copies += task.has_padding * task.query_bytes / 2 * (1 + backwards)
     return Inside(
-        task.flops(scores, backwards),
+        task.flops(scores, backwards) + repeats * task.flops(scores, backwards=False),
         traffic=2 * copies + backwards * task.query_bytes,
         scratch_bytes=int(copies / 2),
         launches=2 + 2 * backwards + 8 * (task.has_ids + sorts + task.has_padding),

@@ -63,7 +63,7 @@ class Cudnn(Kernel):
         return Made(result, log_totals)
 
     def backward(self, form: Form, heads: Heads, made: Made, cotangent: Any) -> tuple[Any, ...]:
-        heads, (result, log_totals) = without_offset(form, heads, made)
+        heads, (result, log_totals) = without_offset(self, form, heads, made)
         if (ids := heads.key_ids) is not None:
             shape = len(ids) * _most_documents(ids), *log_totals.shape[1:]
             document, position = _places(ids)

@@ -84,7 +84,7 @@ class Mosaic(Kernel):
         return Made(taken(result, back), taken(log_totals.mT, back).mT)
 
     def backward(self, form: Form, heads: Heads, made: Made, cotangent: Any) -> tuple[Any, ...]:
-        heads, made = without_offset(form, heads, made)
+        heads, made = without_offset(self, form, heads, made)
         mask, queries, keys = _sorted_mask(form, heads)
         by_query = [
             taken(x, queries) for x in (heads.query, made.result, made.log_totals.mT, cotangent)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._kernels.kernel import Form, Heads, Kernel, Made, Run, backward_of, forward_of
+from jaxckpt._kernels.offsets import without_offset
 
 _LANES = 128
 _NO_SEGMENT = np.iinfo(np.int32).min
@@ -40,6 +41,10 @@ class Splash(Kernel):
         return Made(_ungrouped(result, rows), log_totals.reshape(rows, count, queries))
 
     def backward(self, form: Form, heads: Heads, made: Made, cotangent: Any) -> tuple[Any, ...]:
+        if heads.key.dtype.itemsize == 2:  # The chip would round moved float32 keys another way.
+            scaled = heads._replace(query=_scaled(form, heads.query))
+            moved, made = without_offset(self, form._replace(scale=1), scaled, made)
+            heads = moved._replace(query=heads.query)
         result, cotangent = (_grouped(x, heads.key.shape[2]) for x in (made.result, cotangent))
         own = result, made.log_totals.reshape(result.shape[:-1])
         found = backward_of(self._run(form, heads), _grouped_arrays(heads), own, cotangent)
@@ -65,10 +70,14 @@ class Splash(Kernel):
                 attn_logits_soft_cap=form.cap,
                 interpret=self.interprets,
             )
-            scaled = (query.astype(jnp.float32) * form.scale).astype(query.dtype)
+            scaled = _scaled(form, query)
             return jax.vmap(kernel)(scaled, key[:, 0], value[:, 0], ids and splash.SegmentIds(*ids))
 
         return run
+
+
+def _scaled(form: Form, query: Any) -> Any:
+    return (query.astype(jnp.float32) * form.scale).astype(query.dtype)
 
 
 def _grouped(array: Any, key_heads: int) -> Any:
