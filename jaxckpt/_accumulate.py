@@ -28,7 +28,6 @@ from jaxckpt._update import (
     global_norm,
     in_dtypes_of,
     mean_of,
-    never,
     run_if,
     times,
     with_extra_args,
@@ -199,25 +198,19 @@ def accumulate(
 
             # Outside `jit`, an ordinary gradient needs no look at the optimizer.
             is_traced, leaves = isinstance(norm.scale, jax.core.Tracer), jax.tree.leaves(combined)
-            hazards = Hazards(may_mend=False)
-            if is_traced or norm.scale != 1:
+            hazards, clips = Hazards(may_mend=False), clip_norm is not None
+            if (skips or clips) and (is_traced or norm.scale != 1):
                 hazards = Hazards.of(jax.make_jaxpr(run)(combined, state.inner_state), len(leaves))
-            to_clip_by, clips = norm, clip_norm is not None
+            to_clip_by = norm
             if clips and (hazards.may_mend or hazards.harmless):
                 to_clip_by = either(
                     norm.finite, lambda: norm, lambda: global_norm(combined, finite_part)
                 )
             suspects = hazards.suspects(norm, dict(enumerate(leaves)), clips) & skips
             finite = ~suspects.any()
-            applied, tries = has_weight & finite, hazards.may_mend and skips
-            if tries and not hazards.only_computes:  # Its effects must not run twice.
-                result = either(has_weight, apply, skip)
-                applied |= has_weight & is_mended(result)
-                updates, inner_state = either(applied, lambda: result, skip)
-            else:
-                if tries:
-                    applied |= either(has_weight & ~finite, lambda: is_mended(apply()), never)
-                updates, inner_state = either(applied, apply, skip)
+            applied, (updates, inner_state) = hazards.decided(
+                apply, skip, has_weight, finite, is_mended if skips else None
+            )
             if not is_traced and has_weight:
                 _count_skip(streak, applied, suspects, combined)
             scale = scale.after(applied, finite) if scaling else scale

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -23,13 +23,16 @@ from jaxckpt._ir.build import build_graph
 from jaxckpt._ir.control_flow import Cond
 from jaxckpt._ir.equations import equations_of, runs_once
 from jaxckpt._ir.graph import Graph, Node
-from jaxckpt._update import Norm
+from jaxckpt._update import Norm, T, either, never
 
-# A value that is not finite in any operand of these gives such a value in the result.
-_PASS_ON = frozenset(
-    {"add", "add_any", "sub", "mul", "neg", "abs", "conj", "square", "sqrt", "reduce_sum", "copy"}
-    | {"convert_element_type", "reshape", "transpose", "broadcast_in_dim", "squeeze", "concatenate"}
+# The results of these are about as large as their operands.
+_KEEP_SIZE = frozenset(
+    {"add", "add_any", "sub", "neg", "abs", "conj", "reduce_sum", "copy", "convert_element_type"}
+    | {"reshape", "transpose", "broadcast_in_dim", "squeeze", "concatenate"}
 )
+# A value that is not finite in any operand of these gives such a value in the result.
+_PASS_ON = _KEEP_SIZE | {"mul", "square", "sqrt"}
+_Join = Callable[[int, int], int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,18 +59,17 @@ class Hazards:
             matters = more
         graph = build_graph(update)
         gradients = {value: 1 << at for at, value in enumerate(graph.inputs[:count])}
-        squares = {x.outputs[0]: gradients.get(x.inputs[0], 0) for x in graph.nodes if _squares(x)}
 
-        def passed_on(sources: dict[int, int]) -> frozenset[int]:
-            reached = _union(itertools.compress(_spread(graph, sources), matters))
+        def passed_on(by_output: list[int]) -> frozenset[int]:
+            reached = _union(itertools.compress(by_output, matters))
             return frozenset(at for at in range(count) if reached >> at & 1)
 
         harmless = frozenset(at for at in range(count) if not is_read[at])
         return cls(
             harmless,
-            squared=passed_on(squares),
+            squared=passed_on(_squared(graph, gradients)),
             unread=frozenset(at for at, on in enumerate(matters[count:]) if not on),
-            may_mend=len(harmless | passed_on(gradients)) < count,
+            may_mend=len(harmless | passed_on(_spread(graph, gradients, operator.and_))) < count,
             only_computes=not any(
                 runs_once(eqn) or eqn.primitive.name in ("while", "pure_callback")
                 for eqn in equations_of(update)
@@ -85,6 +87,29 @@ class Hazards:
         limits = np.array([limit(*pair) for pair in leaves.items()], norm.scale.dtype)
         is_safe = jnp.isfinite(norm.by_leaf) & (norm.by_leaf <= limits * norm.scale)
         return ~is_safe & np.array([at not in self.harmless for at in leaves], bool)
+
+    def decided(
+        self,
+        apply: Callable[[], T],
+        skip: Callable[[], T],
+        has_weight: jax.Array,
+        finite: jax.Array,
+        is_mended: Callable[[T], jax.Array] | None,
+        selects: bool = False,
+    ) -> tuple[jax.Array, T]:
+        """Whether the update is applied, and `apply()` or `skip()`. One whose gradient is not
+        `finite` is tried, and applied if it `is_mended`. With `selects` the choice is made
+        leaf by leaf and not by a `cond`, though the compiler may then copy the state."""
+        applied, judge = has_weight & finite, is_mended if self.may_mend else None
+        if selects or (judge and not self.only_computes):  # Its effects must not run twice.
+            new = apply() if selects else either(has_weight, apply, skip)
+            applied |= has_weight & judge(new) if judge else False
+            if selects:
+                return applied, jax.tree.map(functools.partial(jnp.where, applied), new, skip())
+            return applied, either(applied, lambda: new, skip)
+        if judge:
+            applied |= either(has_weight & ~finite, lambda: judge(apply()), never)
+        return applied, either(applied, apply, skip)
 
     def stays_finite(self, old: Any, new: Any, leaf_by_leaf: bool = False) -> jax.Array:
         """Whether all that was finite in a pair of weights and optimizer state still is."""
@@ -112,24 +137,55 @@ def _squares(node: Node) -> bool:
     return is_power or (node.name in ("square", "mul") and len(set(node.inputs)) == 1)
 
 
-def _spread(graph: Graph, sources: dict[int, int]) -> list[int]:
-    """For each output, the sources that are sure to spoil it, as the bits of an integer."""
+def _squared(graph: Graph, sources: dict[int, int]) -> list[int]:
+    """For each output, the sources whose squares may reach it. So may the square of a value that
+    grows as they do, as a running mean does and a clipped gradient does not."""
+    scaled, reached, squares = dict(sources), set(sources), dict[int, int]()
+    for node in graph.nodes:
+        if not (varied := [at for at, value in enumerate(node.inputs) if value in reached]):
+            continue
+        reached.update(node.outputs)
+        given = [scaled.get(value, 0) for value in node.inputs]
+        scales = (node.name, varied) in [("mul", [0]), ("mul", [1]), ("div", [0])]
+        if _squares(node):
+            squares[node.outputs[0]] = given[0]
+        elif scales or node.name in _KEEP_SIZE or (node.name == "select_n" and 0 not in varied):
+            scaled[node.outputs[0]] = _union(given)
+        elif isinstance(node.flow, Cond) and 0 not in varied:
+            ways = (_squared(x, _of_inputs(x, given)) for x in _branches(graph, node))
+            squares.update(zip(node.outputs, map(_union, zip(*ways, strict=True)), strict=False))
+    return _spread(graph, squares, operator.or_)
+
+
+def _branches(graph: Graph, cond: Node) -> Sequence[Graph]:
+    """Those that can run. `optax.MultiSteps` has a constant index, unless it is told to skip."""
+    index = graph.constants.get(cond.inputs[0])
+    return cond.bodies if index is None or isinstance(index, jax.Array) else [cond.bodies[index]]
+
+
+def _of_inputs(branch: Graph, given: Sequence[int]) -> dict[int, int]:
+    return {value: bits for value, bits in zip(branch.inputs, given[1:], strict=True) if bits}
+
+
+def _spread(graph: Graph, sources: dict[int, int], join: _Join) -> list[int]:
+    """For each output, the sources that spoil it, as the bits of an integer. `join` combines those
+    of a choice's cases: `and_` for the ones that are sure to, `or_` for the ones that may."""
     found = dict(sources)
     for node in graph.nodes:
         given = [found.get(value, 0) for value in node.inputs]
         if isinstance(node.flow, Cond) and node.bodies:
-            ways = (_spread(x, dict(zip(x.inputs, given[1:], strict=True))) for x in node.bodies)
-            results = [functools.reduce(operator.and_, each) for each in zip(*ways, strict=True)]
+            ways = (_spread(x, _of_inputs(x, given), join) for x in _branches(graph, node))
+            results = [functools.reduce(join, each) for each in zip(*ways, strict=True)]
         else:
-            results = [_through(graph, node, given)] * len(node.outputs)
+            results = [_through(graph, node, given, join)] * len(node.outputs)
         for value, reached in zip(node.outputs, results, strict=True):
             found[value] = (found.get(value, 0) | reached) * is_inexact(graph.avals[value])
     return [found.get(value, 0) for value in graph.outputs]
 
 
-def _through(graph: Graph, node: Node, given: Sequence[int]) -> int:
+def _through(graph: Graph, node: Node, given: Sequence[int], join: _Join) -> int:
     if node.name == "select_n" and _is_one_number(graph, node.inputs[0]):
-        return functools.reduce(operator.and_, given[1:])
+        return functools.reduce(join, given[1:])
     if node.name == "div" or (node.name == "integer_pow" and node.params["y"] > 0):
         return given[0]
     return _union(given) if node.name in _PASS_ON else 0

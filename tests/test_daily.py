@@ -1,5 +1,6 @@
 """What a real run meets: its last batch, arguments, metrics, evaluation, and odd dtypes."""
 
+import dataclasses
 import gc
 import weakref
 
@@ -378,6 +379,23 @@ def test_an_evaluation_lives_as_long_as_its_loss_and_is_compiled_once():
     del scaled
     gc.collect()
     assert runners[0] == runners[1] and table() is None
+
+
+def test_equal_losses_share_an_evaluation_and_only_the_newest_are_held():
+    @dataclasses.dataclass(frozen=True)
+    class Scaled:
+        factor: float
+
+        def __call__(self, w, x):
+            return (w * x).sum() * self.factor
+
+    step, first = jaxckpt.train_step(square, optax.sgd(1.0)), Scaled(2.0)
+    assert step.evaluate(step.init(1.0), jnp.ones(2), loss_fn=first)["loss"] == 4
+    assert step._evaluations.of(Scaled(2.0))
+    first = weakref.ref(first)
+    assert not any(step._evaluations.of(Scaled(factor)) for factor in range(3, 9))
+    gc.collect()
+    assert first() is None
 
 
 def test_an_integer_metric_stays_exact():

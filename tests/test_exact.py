@@ -351,6 +351,19 @@ def test_an_extreme_finds_the_element_that_it_came_from(extreme):
     assert_same(gradient(in_slices(loss, 2), *args)(*args), jax.value_and_grad(loss)(*args))
 
 
+def test_a_softmax_of_huge_products_stays_finite():
+    """With no guard, the compiler rounds them for the maximum alone, at some shapes."""
+
+    def loss(w, x):
+        scores = (x @ w + jnp.where(x[:, :1] > 0, 0, -1e30)) * 0.3
+        return jnp.sin(9 * jax.nn.softmax(scores)).sum()
+
+    args = normal(4, 100), normal(8, 4, seed=1)
+    with jax.disable_jit():
+        expected = jax.value_and_grad(loss)(*args)
+    assert_same(gradient(in_slices(loss, 2), *args)(*args), expected)
+
+
 def test_a_weights_gradient_is_clipped_once_within_the_rule_of_a_custom_jvp():
     clipped = jax.custom_vjp(lambda w: w)
     clipped.defvjp(lambda w: (w, None), lambda _, g: (g.clip(-1e-4, 1e-4),))

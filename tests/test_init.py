@@ -1,5 +1,6 @@
 """`step.init`: a state that is made, moved or taken over, straight in its place."""
 
+import itertools
 import random
 import types
 
@@ -214,3 +215,14 @@ def test_a_function_that_needs_values_draws_what_a_plain_call_draws(source):
 
     got = jaxckpt.train_step(wide_loss, ADAM).init(maker()).params
     np.testing.assert_array_equal(got, maker()())
+
+
+@pytest.mark.parametrize(
+    "make", [iter, lambda x: iter(list(x)), lambda x: (n for n in x), lambda _: itertools.count()]
+)
+def test_a_function_is_never_called_again_on_an_iterator_that_it_has_moved(make):
+    step, numbers, idle = jaxckpt.train_step(wide_loss, ADAM), make(range(9)), make(range(9))
+    assert step.init(lambda: jnp.ones(()) + next(numbers)).params == 1
+    assert step.init(lambda: np.abs(jnp.ones(()) * bool(idle))).params == 1
+    with pytest.raises(jaxckpt.JaxckptError, match="Make that iterator inside the function"):
+        step.init(lambda: np.abs(jnp.ones(()) * next(numbers)))

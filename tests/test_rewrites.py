@@ -184,13 +184,36 @@ def test_a_total_that_feeds_back_is_taken_in_a_pass_of_its_own(loss, args, tmp_p
     assert_same_gradient(jaxckpt.plan(loss, *args, saved=tmp_path / "plan.json").fn, loss, *args)
 
 
-def test_a_saturated_softmax_in_passes_hides_no_small_gradient():
+@jax.custom_vjp
+def clipping(x):
+    return x
+
+
+clipping.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent.clip(-1, 1),))
+
+
+def test_a_rule_before_or_between_passes_gets_its_whole_cotangent():
+    def loss(w, x):
+        h = x @ clipping(w)
+        h -= clipping(2 * clipping(h.mean(0)))
+        return jnp.sin(h / clipping((h**2).mean(0) + 1)).sum()
+
+    args = normal(4, 64), normal(8, 4, seed=1)
+    graph = trace(loss, args, {}, EVERYTHING, "test").graph
+    recipe = (Passes(0, len(graph.nodes), (1, 0), 8, 2),)
+    with watching() as (fired, _):
+        assert_same_gradient(lambda *xs: run_recipe(graph, recipe, xs)[0], loss, *args)
+    assert "passes" in fired
+
+
+@pytest.mark.parametrize("rule", [lambda total: total, clipping], ids=["no rule", "a rule"])
+def test_a_saturated_softmax_in_passes_hides_no_small_gradient(rule):
     """In each column one row wins outright, so the softmax's two terms cancel exactly."""
 
     def loss(w, x):
         logits = 2.0**30 * (h := x @ w)
         terms = jnp.exp(logits - jax.lax.stop_gradient(logits.max(0)))
-        return (jnp.sin(terms / terms.sum(0)) + h).sum()
+        return (jnp.sin(terms / rule(terms.sum(0))) + h).sum()
 
     args = normal(4, 1024), normal(8, 4, seed=1)
     graph = trace(loss, args, {}, EVERYTHING, "test").graph

@@ -123,7 +123,18 @@ def test_what_the_optimizer_does_not_mend_is_skipped(name):
     assert metrics["skipped"] and window.skipped == 3
 
 
-@pytest.mark.parametrize(("tx", "skips"), [(optax.adam(0.1), True), (optax.sgd(1e-30), False)])
+@pytest.mark.parametrize(
+    ("tx", "skips"),
+    [
+        (optax.adam(0.1), True),
+        (optax.sgd(1e-30), False),
+        (optax.MultiSteps(optax.adam(0.1), 2).gradient_transformation(), True),
+        pytest.param(
+            optax.chain(optax.add_decayed_weights(0.1), optax.adam(0.1)), True, marks=slow
+        ),
+        (optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1)), False),
+    ],
+)
 def test_a_finite_gradient_is_skipped_only_if_its_square_would_spoil_a_moment(tx, skips):
     def steep(w, x):
         return (w * (1e30 * x[0, :2])).sum()

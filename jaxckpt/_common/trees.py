@@ -48,6 +48,19 @@ def replaced(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any])
     return merged
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Same:
+    """A key for one very object. It keeps that alive, so that no other can take its `id`."""
+
+    value: object
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
 def has_hash(value: object) -> bool:
     """A class that is `Hashable` may still hold what is not, such as an array."""
     try:

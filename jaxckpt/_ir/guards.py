@@ -12,6 +12,9 @@ From jaxlib 0.12, it may fold the factor of a mean into a function such as `rsqr
 from the mean's other readers in that fusion. A layer norm's derivative is one, once it is
 recomputed, from 4096 rows on. With a barrier, the mean is made apart.
 
+It may fuse a product, unrounded, into the subtraction of its maximum. The largest term then misses
+0 by up to half a digit, and beyond 1e9 a softmax is NaN. With a barrier, it is rounded first.
+
 It may give an FFT the layout of its neighbours, but can run only a row-major one. A constraint on
 each side keeps it so.
 
@@ -28,6 +31,7 @@ from jaxckpt import _compat
 from jaxckpt._common.barriers import cotangent_barrier, value_barrier
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._ir.depthwise import is_taken_densely, with_taps
+from jaxckpt._ir.equations import equations
 from jaxckpt._ir.picks import picks_from_rows, with_dense_derivative
 
 _TAKE_FACTORS = frozenset({"rsqrt", "sqrt", "exp", "expm1", "log", "log1p", "logistic", "erf"})
@@ -47,6 +51,8 @@ def guarded(
             return with_dense_derivative(node.params, bind, operands)
     if node.name == "fft":
         return [_row_major(x) for x in bind([_row_major(operands[0])])]
+    if node.name in ("mul", "div") and _has_its_maximum_taken(graph, node.outputs[0]):
+        return [_on_the_cpu(value_barrier, bind(operands)[0])]
     if node.name == "dynamic_slice":  # Its transpose is an update.
         return cotangent_barrier(list(bind(operands)))
     if node.name == "dynamic_update_slice" or node.name.startswith("scatter"):
@@ -63,6 +69,23 @@ def may_lose_a_factor(graph: Any, node: Any) -> bool:
     return node.name in _TAKE_FACTORS and _compat.misplaces_factors() and _is_mean(graph, node)
 
 
+def _has_its_maximum_taken(graph: Any, value: int) -> bool:
+    """Here, or within a function with a rule of its own, as `jax.nn.softmax` is."""
+
+    def takes_it(node: Any) -> bool:
+        inner = equations(node.eqn) if node.name == "custom_jvp_call" else [node.eqn]
+        return any(eqn.primitive.name == "reduce_max" for eqn in inner)
+
+    readers = (graph.nodes[at] for at in graph.readers.get(value, ()))
+    return is_inexact(graph.avals[value]) and any(map(takes_it, readers))
+
+
+def _on_the_cpu(guard: Callable[[Any], Any], x: Any) -> Any:
+    if not isinstance(x, jax.core.Tracer):  # It has no neighbours.
+        return x
+    return jax.lax.platform_dependent(x, cpu=guard, default=lambda x: x)
+
+
 def _has_whole_rows(graph: Any, node: Any, table: Any) -> bool:
     """A slice along the rows themselves must move its indices, which only `bind` does."""
     (dim,) = node.params["dimension_numbers"].start_index_map
@@ -73,9 +96,7 @@ def _row_major(x: Any) -> jax.Array:
     def constrained(x: jax.Array) -> jax.Array:
         return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
-    if not isinstance(x, jax.core.Tracer):  # It has no neighbours.
-        return x
-    return jax.lax.platform_dependent(x, cpu=constrained, default=lambda x: x)
+    return _on_the_cpu(constrained, x)
 
 
 def _has_cotangent(graph: Any, value: int) -> bool:

@@ -15,6 +15,7 @@ from jaxckpt._ir.equations import equations
 from jaxckpt._ir.graph import Graph
 from jaxckpt._ir.interpreter import Values, run_nodes
 from jaxckpt._levers.ordering import fenced, gradients_together
+from jaxckpt._slicing.bodies import axes_of
 from jaxckpt._slicing.early import jvp_in
 from jaxckpt._slicing.joint import Joint, with_totals_given
 from jaxckpt._slicing.loop import SliceLoop
@@ -52,7 +53,8 @@ class JointPasses:
             args = gradients_together(graph, inputs, args) if self.ordered else args
             local = known | dict(zip(inputs, args, strict=True))
             self._add_totals(local, fixed)
-            made = jax.checkpoint(lambda: _whole_values(graph, others, local))()
+            self._add_nonlinear(local)
+            made = _recomputed(graph, others, local)
             return [*(local[value] for value in totals), *made]
 
         def jvp(primals: Sequence[Any], changes: Sequence[Any]) -> tuple[Any, Any]:
@@ -71,10 +73,22 @@ class JointPasses:
         """Each has its value from `fixed`, and its tangent from the loops up to its own pass."""
         terms = collections.defaultdict[int, list[Any]](list)
         for own, joint in zip(self.passes, self.joints, strict=True):
+            self._add_nonlinear(varying)
             for value, term in zip(joint.outputs, self._loop(joint, varying, fixed), strict=True):
                 terms[value].append(term)
             for value in own.outputs:
                 varying[value] = _with_tangents_of(fixed[value], terms[value])
+
+    def _add_nonlinear(self, varying: Values) -> None:
+        """Each loop makes its whole inputs again, so the nodes for those get their cotangents in
+        parts. A rule that clips them, say, must get the sum. It runs here, as soon as it can."""
+        graph, whole = self.graph, set(self.whole)
+        for node in (graph.nodes[at] for at in self.whole):
+            if axes_of(graph).linearity(node).in_parts:
+                continue
+            if (needed := graph.nodes_for(node.outputs, varying)) and whole.issuperset(needed):
+                made = _recomputed(graph, list(node.outputs), varying)
+                varying.update(zip(node.outputs, made, strict=True))
 
     def _loop(self, joint: Joint, varying: Values, fixed: Values) -> list[Any]:
         graph, stands_for = with_totals_given(self.graph, joint.fed_back)
@@ -95,6 +109,10 @@ class JointPasses:
 def has_rules(graph: Graph, nodes: list[int]) -> bool:
     eqns = (eqn for at in nodes for eqn in equations(graph.nodes[at].eqn))
     return any(_compat.name_of(eqn) in CUSTOM_DERIVATIVES for eqn in eqns)
+
+
+def _recomputed(graph: Graph, wanted: list[int], known: Values) -> list[Any]:
+    return jax.checkpoint(lambda: _whole_values(graph, wanted, known))()
 
 
 def _whole_values(graph: Graph, wanted: list[int], known: Values) -> list[Any]:

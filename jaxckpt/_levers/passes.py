@@ -66,9 +66,7 @@ class Passes(AlongAxis):
             (value for loop in made for value in loop.inputs),
             {*values, *(value for loop in made for value in loop.outputs)},
         )
-        # Each joint loop runs whole nodes again, which so get their cotangents in parts.
-        is_linear = all(axes_of(graph).linearity(graph.nodes[at]).in_parts for at in whole)
-        if share_derivatives(passes) and is_linear:
+        if share_derivatives(passes):
             joints = joint_loops(graph, mappings, passes, self.span)
             flags = self.ordered, self.fenced
             JointPasses(graph, passes, joints, whole, loop_in, *flags).run(forward, values)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt._common.trees import by_path, flatten, has_hash, is_array
+from jaxckpt._common.trees import Same, by_path, flatten, has_hash, is_array
 from jaxckpt._errors import ConfigError
 
 _DEEPEST = 3  # Of objects within an argument.
@@ -92,9 +92,9 @@ def _contents(value: Any, around: tuple[int, ...] = ()) -> Hashable:
     """The attributes of an object that is hashed by its identity, as they are now."""
     is_by_identity = type(value).__hash__ is object.__hash__
     if not (is_by_identity and hasattr(value, "__dict__")) or isinstance(value, type | ModuleType):
-        return value if has_hash(value) else id(value)
+        return value if has_hash(value) else Same(value)
     if id(value) in around or len(around) == _DEEPEST:
-        return id(value)
+        return value
     leaves, treedef = flatten(dict(vars(value)))
     return value, treedef, *(_contents(leaf, (*around, id(value))) for leaf in leaves)
 

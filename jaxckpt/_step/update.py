@@ -32,7 +32,6 @@ from jaxckpt._update import (
     global_norm,
     in_dtypes_of,
     mean_of,
-    never,
     norm_at_one_look,
     plain_norm,
     times,
@@ -122,20 +121,14 @@ class Update:
         elif not (settings.skips_nonfinite or self.weighted):
             params, opt_state, changed = apply(finish(grads))
         else:
-            tries = hazards.may_mend and settings.skips_nonfinite
-            if self.leaf_by_leaf or (is_small if hazards.only_computes else tries):
-                new = apply(finish(grads))
-                applied |= tries and has_weight & is_mended(new)
-                params, opt_state, changed = jax.tree.map(
-                    functools.partial(jnp.where, applied), new, old
-                )
-            else:  # Choosing leaf by leaf would make the compiler copy the optimizer's state.
-                if tries:
-                    is_open = has_weight & ~finite
-                    applied |= either(is_open, lambda: is_mended(apply(finish(grads))), never)
-                params, opt_state, changed = either(
-                    applied, lambda: apply(finish(grads)), lambda: old
-                )
+            applied, (params, opt_state, changed) = hazards.decided(
+                lambda: apply(finish(grads)),
+                lambda: old,
+                has_weight,
+                finite,
+                is_mended if settings.skips_nonfinite else None,
+                selects=self.leaf_by_leaf or (is_small and hazards.only_computes),
+            )
         skipped = ~applied if window is None else skipped
         new = state.replace(
             key=None if state.key is None else jax.random.split(state.key)[0],
