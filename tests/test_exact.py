@@ -351,7 +351,7 @@ def test_an_extreme_finds_the_element_that_it_came_from(extreme):
     assert_same(gradient(in_slices(loss, 2), *args)(*args), jax.value_and_grad(loss)(*args))
 
 
-def test_a_softmax_of_huge_products_stays_finite():
+def test_a_softmax_of_rows_that_are_masked_and_then_scaled_stays_finite():
     """With no guard, the compiler rounds them for the maximum alone, at some shapes."""
 
     def loss(w, x):

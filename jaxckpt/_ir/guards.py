@@ -13,7 +13,8 @@ from the mean's other readers in that fusion. A layer norm's derivative is one, 
 recomputed, from 4096 rows on. With a barrier, the mean is made apart.
 
 It may fuse a product, unrounded, into the subtraction of its maximum. The largest term then misses
-0 by up to half a digit, and beyond 1e9 a softmax is NaN. With a barrier, it is rounded first.
+0 by up to half a digit, and a softmax of a row that was masked and then scaled is NaN. With a
+barrier, the product is rounded first.
 
 It may give an FFT the layout of its neighbours, but can run only a row-major one. A constraint on
 each side keeps it so.
@@ -51,7 +52,7 @@ def guarded(
             return with_dense_derivative(node.params, bind, operands)
     if node.name == "fft":
         return [_row_major(x) for x in bind([_row_major(operands[0])])]
-    if node.name in ("mul", "div") and _has_its_maximum_taken(graph, node.outputs[0]):
+    if _scales_masked_scores(graph, node) and _has_its_maximum_taken(graph, node.outputs[0]):
         return [_on_the_cpu(value_barrier, bind(operands)[0])]
     if node.name == "dynamic_slice":  # Its transpose is an update.
         return cotangent_barrier(list(bind(operands)))
@@ -67,6 +68,12 @@ def guarded(
 
 def may_lose_a_factor(graph: Any, node: Any) -> bool:
     return node.name in _TAKE_FACTORS and _compat.misplaces_factors() and _is_mean(graph, node)
+
+
+def _scales_masked_scores(graph: Any, node: Any) -> bool:
+    """Only a mask's fill is large enough for the rounding to matter."""
+    makers = (graph.nodes[graph.makers[v]].name for v in node.inputs if v in graph.makers)
+    return node.name in ("mul", "div") and not {"add", "sub", "select_n"}.isdisjoint(makers)
 
 
 def _has_its_maximum_taken(graph: Any, value: int) -> bool:
