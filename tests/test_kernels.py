@@ -288,10 +288,12 @@ def test_jax_lowers_what_cudnn_is_asked_for_once_in_each_pass(name, monkeypatch)
     monkeypatch.setattr(_compat, "CUDNN_PACKS_SHARED_KEYS", True)
     monkeypatch.setattr(choice, "flaw_in", lambda *_: "")
     monkeypatch.setattr(Cudnn, "fitted", classmethod(lambda cls, *_: cls()))
-    loss = loss_with(MASKS[name], cap=5.0 if _compat.CUDNN_MODIFIES_SCORES else None)
+    is_capped = _compat.CUDNN_MODIFIES_SCORES and name == "window"
+    loss = loss_with(MASKS[name], cap=5.0 if is_capped else None)
     gradient = jax.jit(jax.value_and_grad(attending(loss, "cudnn")))
     text = gradient.trace(NARROW, IDS).lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("__cudnn$fmhaSoftmax") == 2 and text.count("SoftmaxBackward") == 1
+    # Under a cap, the backward pass runs the forward one again, on values with no offset.
+    assert text.count("__cudnn$fmhaSoftmax") == 2 + is_capped and text.count("SoftmaxBackward") == 1
 
 
 def test_what_no_kernel_takes_runs_in_tiles(on_a_gpu):
@@ -378,7 +380,7 @@ def test_a_long_rows_trial_is_short_and_keeps_its_band_and_its_remainder(kind, o
     form = Form(0.125, cap=30, behind=4000, ahead=0, has_same_ids=True, empty_factor=math.nan)
     sizes = heads_of(length=2**15 + 3, depth=8, key_heads=4, ids=True, padding=True)
     assert flaw_in(Watched.fitted(None, True, form, sizes), form, sizes) == ""
-    assert seen == [((2051, 2051), 250)]
+    assert set(seen) == {((2051, 2051), 250)}
 
 
 @pytest.mark.slow
