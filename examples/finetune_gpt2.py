@@ -44,7 +44,7 @@ def token_loss(model: gpt2.GPT2, params: Any, batch: Batch) -> tuple[jax.Array, 
 
 def planned_step(options: argparse.Namespace, model: gpt2.GPT2, params: Any, batch: Batch) -> Start:
     step = jaxckpt.train_step(
-        lambda params, batch: jaxckpt.Loss(*token_loss(model, params, batch)),
+        lambda params, batch: token_loss(model, params, batch)[0],
         optax.adamw(options.learning_rate),
         budget=options.budget,
         clip_norm=CLIP_NORM,

@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,7 @@ def loss_fn(model: llama.Llama, batch: Batch) -> jaxckpt.Loss:
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
     tokens = jnp.sum(batch["weights"])
     mean = (losses * batch["weights"]).sum() / jnp.maximum(tokens, 1)
+    # The weight is for the mean over the held-out batches.
     return jaxckpt.Loss(mean, tokens, metrics={"tokens": tokens})
 
 
@@ -102,12 +103,6 @@ def start(options: argparse.Namespace, folder: Path, config: llama.Config) -> tu
     return step, state
 
 
-def held_out_loss(step: Any, state: jaxckpt.TrainState, batches: Iterable[Batch]) -> float:
-    results = jax.device_get([step.evaluate(state, batch) for batch in batches])
-    total = sum(float(x["loss"]) * float(x["tokens"]) for x in results)
-    return total / sum(float(x["tokens"]) for x in results)
-
-
 def read_rows(options: argparse.Namespace, folder: Path, config: llama.Config) -> tuple[Rows, Rows]:
     """The rows to train on, and those to evaluate on."""
     tokenizer = read_tokenizer(folder)
@@ -166,7 +161,7 @@ def train(
 
     def evaluate() -> None:
         batches = packing.in_order(held_out, options.rows, options.length)
-        figures["held_out"][str(done)] = loss = held_out_loss(step, state, batches)
+        figures["held_out"][str(done)] = loss = float(step.evaluate_all(state, batches)["loss"])
         say(f"step {done}  held-out loss {loss:.5f}")
 
     evaluate()

@@ -119,6 +119,44 @@ def function_of(eqn: Any) -> Any:
     return open_jaxpr(params_of(eqn)["call_jaxpr"])[0].debug_info
 
 
+def named_like(fun: Callable[..., Any], eqn: Any) -> Callable[..., Any]:
+    """`fun`, for which `function_of` will say what it says of `eqn`. JAX reads that from the code
+    of what a function wraps, and has no way to be told."""
+
+    def original(*args: Any) -> None: ...
+
+    known = function_of(eqn)
+    original.__name__ = original.__qualname__ = known.func_name
+    original.__code__ = original.__code__.replace(
+        co_filename=known.func_filename or "", co_firstlineno=known.func_lineno or 1
+    )
+    return functools.wraps(original)(lambda *args: fun(*args))
+
+
+@contextlib.contextmanager
+def constraints_without(axis: str) -> Iterator[None]:
+    """Within a `shard_map` over `axis`, a sharding constraint may name that axis, and does without
+    it. JAX refuses one while it is traced, so this stands in for the function that reads it."""
+    from jax._src import pjit
+
+    read = pjit._create_sharding_for_array
+
+    def without(mesh: Any, given: Any, *names: Any) -> Any:
+        here = jax.sharding.get_abstract_mesh()
+        spec = given.spec if isinstance(given, jax.NamedSharding) else given
+        if axis in here.manual_axes and isinstance(spec, jax.P):
+            entries = (each if isinstance(each, tuple) else (each,) for each in spec)
+            kept = [tuple(name for name in each if name not in (axis, None)) for each in entries]
+            mesh, given = here, jax.P(*(x[0] if len(x) == 1 else x or None for x in kept))
+        return read(mesh, given, *names)
+
+    vars(pjit)["_create_sharding_for_array"] = without
+    try:
+        yield
+    finally:
+        vars(pjit)["_create_sharding_for_array"] = read
+
+
 def is_jax_file(name: str) -> bool:
     return name.startswith(os.path.dirname(jax.__file__) + os.sep)
 

@@ -38,6 +38,16 @@ class Loss(NamedTuple):
     model_state: Any = None
 
 
+def as_loss(result: Any) -> Loss:
+    """What a loss function returned: a scalar, a `Loss`, or a pair of a scalar and its metrics."""
+    if isinstance(result, Loss):
+        return result
+    has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    if has_metrics and not isinstance(result[0], Loss):
+        return Loss(result[0], metrics=result[1])
+    return Loss(result)
+
+
 def check_scalar(value: Any, caller: str, for_several: str) -> None:
     """Raise unless `value`, a traced loss or its type, can be differentiated."""
     if not hasattr(value, "shape") and not isinstance(value, float):

@@ -121,7 +121,7 @@ def _norm(grads: chex.ArrayTree, scale: chex.Numeric, squares: Callable[[Any], A
     """`squares` gives the sum of the squares of a real leaf, each times `scale`."""
     leaves = jax.tree.leaves(grads)
     dtypes = (sum_dtype(x.real.dtype) for x in leaves)
-    dtype = jnp.finfo(jnp.result_type(jnp.float32, *dtypes)).dtype
+    dtype = max(dtypes, key=lambda each: each.itemsize, default=jnp.dtype(jnp.float32))
     magnitudes = (jnp.abs(x) if jnp.iscomplexobj(x) else x for x in leaves)
     sums = [squares(x.astype(dtype)) for x in magnitudes]
     total = sum(sums, jnp.zeros((), dtype))

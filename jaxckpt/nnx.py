@@ -17,10 +17,10 @@ from jaxckpt import _plan, _remat
 from jaxckpt._common.trees import difference
 from jaxckpt._config import Config, MemoryOptimizationConfig
 from jaxckpt._errors import ConfigError
-from jaxckpt._loss import Loss, check_pair
+from jaxckpt._loss import Loss, as_loss, check_pair
 from jaxckpt._precision.loss import in_precision
 from jaxckpt._step.makers import Makers, check_no_arguments
-from jaxckpt._step.placement import DATA
+from jaxckpt._step.placement import data_axis
 from jaxckpt._step.state import Edited, TrainState
 from jaxckpt._strategies import (
     GradientCheckpointingStrategy,
@@ -34,8 +34,8 @@ from jaxckpt._verify.comparison import Comparison, comparison_of, differentiated
 __all__ = ["plan", "remat", "train_step"]
 
 
-def _for_this_device(keys: jax.Array) -> jax.Array:
-    index = jax.lax.axis_index(DATA)
+def _for_this_replica(keys: jax.Array) -> jax.Array:
+    index = jax.lax.axis_index(data_axis())
     return jax.vmap(lambda key: jax.random.fold_in(key, index))(keys.ravel()).reshape(keys.shape)
 
 
@@ -100,23 +100,25 @@ class _ModelStep(TrainStep):
             """Also returns the model's variables afterwards, by path."""
             model = self._merge(params, state)
             result = loss_fn(model, batch, **given)
-            loss = result if isinstance(result, Loss) else Loss(result)
+            loss = as_loss(result)
             if loss.model_state is not None:
                 raise ConfigError(
                     "nnx.train_step: the model holds its own state. Leave Loss.model_state out."
                 )
             return loss, dict(nnx.to_flat_state(nnx.state(model)))
 
+        has_replicas = self._mesh is not None and self._settings.has_replicas
+
         @functools.wraps(loss_fn, updated=())
         def model_loss(params: Any, batch: Any, /, model_state: Any, **given: Any) -> Loss:
             sown = _sown(model_state, lambda: call(params, model_state, batch, given)[1])
-            # Each device has its own seeds. Their streams advance by their counts.
-            is_own = nnx.filterlib.to_predicate(nnx.RngKey if self._mesh is not None else False)
+            # Each replica has its own seeds. Their streams advance by their counts.
+            is_own = nnx.filterlib.to_predicate(nnx.RngKey if has_replicas else False)
 
             def as_seen(path: Any, x: Any) -> Any:
                 if path in sown:
                     return x.replace(())
-                return jax.tree.map(_for_this_device, x) if is_own(path, x) else x
+                return jax.tree.map(_for_this_replica, x) if is_own(path, x) else x
 
             loss, now = call(params, nnx.map_state(as_seen, model_state), batch, given)
 
@@ -190,7 +192,7 @@ def train_step(
         config: The step's settings.
         wrt: A filter for the variables to train.
         budget: Bytes per device, for the whole step.
-        mesh: Makes the step data parallel over the mesh's axis `"data"`.
+        mesh: The devices that the step may use.
         target: Hardware to plan for, present or not.
         saved: A file from `step.plan(...).save`, to use in place of a search.
         **fields: Settings that override those of `config`.

@@ -106,15 +106,6 @@ def test_padding_reaches_neither_sharded_weights_nor_the_model_state(accumulatio
     assert state.model_state == 1
 
 
-def test_a_loss_with_a_collective_refuses_rows_that_do_not_divide():
-    def centred(w, x):
-        return square(w, x - jax.lax.pmean(x.mean(), "data"))
-
-    step = jaxckpt.train_step(centred, optax.sgd(1.0), mesh=make_mesh(4))
-    with pytest.raises(ConfigError, match=r"6 rows do not divide .* has a collective"):
-        step(step.init(1.0), jnp.ones(6))
-
-
 def test_numbers_are_traced_once_and_a_flag_once_for_each_value():
     traces = []
 
@@ -283,7 +274,8 @@ def test_a_float8_history_takes_the_maximum_and_is_not_clipped(devices, more):
 
 def test_settings_that_cannot_work_are_refused(tmp_path):
     def run(loss, **rules):
-        step = jaxckpt.train_step(loss, optax.sgd(0.1), combine_metrics=rules)
+        fields = {"accumulation": "standard", "microbatches": 2, "combine_metrics": rules}
+        step = jaxckpt.train_step(loss, optax.sgd(0.1), **fields)
         step.plan(step.init(1.0), jnp.ones(4))
 
     with pytest.raises(ConfigError, match="'total', for 'n', is not one of mean, sum"):
@@ -340,26 +332,10 @@ def test_an_integer_that_is_taken_for_a_size_is_named():
         step(step.init(jnp.ones(())), jnp.ones(8), count=2)
 
 
-def test_a_padded_batch_that_does_not_fit_says_how_many_rows_would():
-    mesh = jax.make_mesh((4,), ("data",))
-    step = jaxckpt.train_step(lambda w, x: (x @ w).mean(), optax.sgd(1.0), mesh=mesh, budget=64)
-    with pytest.raises(jaxckpt.BudgetError, match=r"^train_step: .* A multiple of 4 rows"):
-        step(step.init(jnp.ones((8, 8))), jnp.ones((7, 8)))
-
-
 def test_the_model_of_something_else_than_a_state_is_refused():
     step = jaxckpt.train_step(jnp.vdot, optax.sgd(1.0))
     with pytest.raises(ConfigError, match=r"Make it with step\.init"):
         step.model(step.init(jnp.ones(2)).params)
-
-
-def test_a_maximum_over_the_devices_would_see_padding_too():
-    def scaled(w, x):
-        return (w * x).mean() / jax.lax.pmax(x.max(), "data")
-
-    step = jaxckpt.train_step(scaled, optax.sgd(1.0), mesh=jax.make_mesh((4,), ("data",)))
-    with pytest.raises(ConfigError, match=r"has a collective at test_daily\.py:"):
-        step(step.init(jnp.ones(())), jnp.arange(7.0))
 
 
 def test_an_evaluation_lives_as_long_as_its_loss_and_is_compiled_once():

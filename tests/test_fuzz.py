@@ -3,6 +3,7 @@
 import pytest
 
 from tests.fuzz.operations import PRIMITIVES, operations
+from tests.fuzz.parts import run_parts
 from tests.fuzz.steps import run_job
 from tests.fuzz.trial import run_trial
 from tests.models import mostly_slow
@@ -28,3 +29,8 @@ def test_an_fft_beside_a_loop_over_slices_runs():
 @pytest.mark.parametrize("seed", mostly_slow([2, 10, *range(20, 44), 204], every=99))
 def test_a_random_step_agrees_with_plain_optax(seed):
     run_job(seed)
+
+
+@pytest.mark.parametrize("seed", mostly_slow(range(0, 180, 4), every=9))
+def test_a_random_loss_is_the_same_on_a_mesh_and_in_microbatches(seed):
+    run_parts(seed)

@@ -44,6 +44,7 @@ def test_each_layer_uses_only_those_before_it():
         "_targets",
         "_ir",
         "_slicing",
+        "_partition",
         "_kernels",
         "_attention",
         "_backward",

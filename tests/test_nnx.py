@@ -35,15 +35,15 @@ def arrays(state):
     ]
 
 
-@pytest.mark.parametrize("accumulation", ["average", "checkpointing"])
+@pytest.mark.parametrize("accumulation", ["average", "checkpointing", "standard"])
 def test_the_step_matches_a_loop_by_hand_with_dropout_and_batch_statistics(accumulation):
     model, x = Model(), normal(8, 4)
     step = jaxckpt.nnx.train_step(loss, SGD, microbatches=2, accumulation=accumulation)
     trained = step.model(step(step.init(model), x)[0])
-    grads = [nnx.grad(loss)(model, rows) for rows in (x[:4], x[4:])]
-    params = jax.tree.map(lambda p, a, b: p - (a + b) / 2, nnx.state(model, nnx.Param), *grads)
+    grads = [nnx.grad(loss)(model, rows) for rows in jnp.split(x, 1 + (accumulation == "standard"))]
+    params = jax.tree.map(lambda p, *terms: p - sum(terms), nnx.state(model, nnx.Param), *grads)
     nnx.update(model, params)
-    assert trained.dropout.rngs.count[...] == 2
+    assert trained.dropout.rngs.count[...] == len(grads)
     chex.assert_trees_all_close(arrays(nnx.state(trained)), arrays(nnx.state(model)), atol=1e-6)
 
 
@@ -100,7 +100,7 @@ def test_a_frozen_weight_that_the_loss_changes_stays_changed():
         return loss(model, x)
 
     step = jaxckpt.nnx.train_step(averaging, SGD, wrt=nnx.LoRAParam, microbatches=2)
-    assert step.model(step(step.init(Model()), normal(8, 4))[0]).dense.bias[0] == 2
+    assert step.model(step(step.init(Model()), normal(8, 4))[0]).dense.bias[0] == 1
 
 
 def test_a_plan_keeps_the_gradient_and_the_changes_in_less_memory():

@@ -196,20 +196,6 @@ def test_standard_gives_one_devices_sum():
     assert step(step.init(0.0), jnp.array([1.0, 3, 5, 7]))[0].params == -8
 
 
-def test_devices_have_their_own_keys_and_one_model_state():
-    def loss(w, x, key, model_state):
-        draw = jax.random.uniform(key) * (jnp.arange(4) == jax.lax.axis_index("data"))
-        new = {"mean": x.mean(), "first": x[0].astype(int), "key": key}
-        return Loss((w * draw).sum(), model_state=new)
-
-    step, key = jaxckpt.train_step(loss, SGD, mesh=make_mesh()), jax.random.key(0)
-    state = step.init(jnp.zeros(4), key=key, model_state={"mean": 0.0, "first": 0, "key": key})
-    state, _ = step(state, jnp.arange(1.0, 9))
-    assert len(set(state.params.tolist())) == 4
-    for name, expected in (("mean", 4.5), ("first", 1)):
-        assert [s.data for s in state.model_state[name].addressable_shards] == [expected] * 4
-
-
 def test_nnx_dropout_differs_between_devices_and_steps():
     model = nnx.Sequential(nnx.Linear(1, 64, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
     step = jaxckpt.nnx.train_step(lambda m, x: m(x).sum(), SGD, mesh=make_mesh(2))
@@ -217,7 +203,7 @@ def test_nnx_dropout_differs_between_devices_and_steps():
     for _ in range(2):
         state, _ = step(state, jnp.zeros((2, 1)))
         biases.append(np.array(step.model(state).layers[0].bias[...]) - biases[-1])
-    assert set(biases[1].tolist()) == {0, -1, -2}  # Dropped on both devices, on one, or on none.
+    assert set(biases[1].tolist()) == {0, -2, -4}  # Dropped in both rows, in one, or in none.
     assert (biases[1] != biases[2]).any()
 
 
@@ -238,14 +224,16 @@ def test_sharded_stacks_may_be_indexed_normalized_and_used_in_a_branch(spec):
     assert error(stack - jax.device_get(state.params), jax.grad(loss)(stack, x)) < 1e-4
 
 
-def test_an_array_that_is_not_per_row_is_never_split_silently():
+def test_replicas_never_split_an_array_that_is_not_per_row_silently():
     mesh, table = make_mesh(2), jnp.arange(2.0)
-    step = jaxckpt.train_step(lambda w, b: (w * b["table"][b["ids"]]).mean(), SGD, mesh=mesh)
+    step = jaxckpt.train_step(
+        lambda w, b: (w * b["table"][b["ids"]]).mean(), SGD, mesh=mesh, sync="no_sync"
+    )
     batch = {"ids": jnp.ones(4, int), "table": table}
     with pytest.raises(jaxckpt.ConfigError, match=r"batch\['table'\] has 2 rows.*P\(\)"):
         step(step.init(0.0), batch)
     batch["table"] = jax.device_put(table, NamedSharding(mesh, P()))
-    assert step(step.init(0.0), batch)[0].params == -1
+    assert step(step.init(0.0), batch)[0].params.tolist() == [-1, -1]
 
 
 @pytest.mark.parametrize(("sync", "spec"), [("synchronous", P("data")), ("no_sync", P("model"))])
@@ -256,16 +244,6 @@ def test_an_optimizer_with_factored_moments_works_on_explicit_axes(sync, spec):
     state, _ = step(step.init(jax.device_put(w, NamedSharding(mesh, spec))), x)
     expected = w + tx.update(3 * w**2, tx.init(w), w)[0]
     assert np.allclose(jax.device_get(state.params), expected, atol=1e-5)
-
-
-def test_a_constraint_that_names_the_data_axis_is_explained():
-    step = jaxckpt.train_step(
-        lambda w, x: jax.lax.with_sharding_constraint(w * x, P("data")).sum(),
-        SGD,
-        mesh=make_mesh(2, 2),
-    )
-    with pytest.raises(jaxckpt.JaxckptError, match="Leave that axis out"):
-        step(step.init(0.0), jnp.ones(4))
 
 
 def test_the_loss_may_compute_a_constant_while_it_is_traced():
@@ -287,11 +265,11 @@ def test_one_devices_nan_skips_the_update_on_all():
 
 def test_bad_input_is_explained():
     mesh, (loss, params, x) = make_mesh(), deep(depth=1, rows=6)
-    with pytest.raises(jaxckpt.ConfigError, match=r"^mesh: .*'batch'.*\"data\""):
-        jaxckpt.train_step(loss, SGD, mesh=jax.make_mesh((4,), ("batch",)))
+    with pytest.raises(jaxckpt.ConfigError, match=r"^mesh: 4 is not a Mesh"):
+        jaxckpt.train_step(loss, SGD, mesh=4)
     step = jaxckpt.train_step(loss, SGD, mesh=mesh, sync="no_sync", microbatches=2)
     with pytest.raises(
-        jaxckpt.ConfigError, match=r"6 rows, which do not divide over the 4 devices"
+        jaxckpt.ConfigError, match=r"6 rows, which do not divide over the 4 replicas"
     ):
         step(step.init(params), x)
     with pytest.raises(jaxckpt.ConfigError, match=r"params\[0\] is sharded over \"data\".*NO_SYNC"):

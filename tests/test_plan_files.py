@@ -170,7 +170,7 @@ def test_what_decides_a_graphs_nodes_has_not_changed():
     """If it must, add a version to `jaxckpt/_ir/versions.py`, so that plan files keep opening."""
     tidied = [(name, each) for name, each in sorted(PRIMITIVES.items()) if each.tidied]
     facts = [(name, each.cost.fusion.name, each.is_elementwise) for name, each in tidied]
-    assert digest(facts)[:16] == "315e10b3af3e13ec"
+    assert digest(facts)[:16] == "9304c4b0a8670967"
 
 
 def test_a_file_with_an_offload_a_scan_and_variants_is_read_as_it_was_written():

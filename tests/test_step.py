@@ -15,6 +15,9 @@ from tests.models import EVERYTHING, deep, layer, normal, weights
 SGD = optax.sgd(1.0)
 
 
+STANDARD = {"accumulation": "standard", "microbatches": 2}
+
+
 def linear(w, x):
     """Its gradient is the mean of the rows."""
     return (x * w).mean(0).sum()
@@ -113,11 +116,11 @@ def test_donation_can_be_turned_off():
 
 
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
-def test_each_update_and_microbatch_has_its_own_key(make_key):
+def test_each_update_and_each_standard_microbatch_has_its_own_key(make_key):
     def loss(w, x, key):
         return linear(w, x) * jax.random.uniform(key)
 
-    step = jaxckpt.train_step(loss, SGD, microbatches=3)
+    step = jaxckpt.train_step(loss, SGD, microbatches=3, accumulation="standard")
     state = step.init(jnp.zeros(4), key=make_key(0))
     first = np.array((state := step(state, jnp.eye(4))[0]).params)
     second = step(state, jnp.eye(4))[0].params - first
@@ -188,9 +191,11 @@ def test_standard_sums_unweighted_microbatches():
     assert step(step.init(0.0), jnp.array([1.0, 3, 5, 7]))[0].params == -8
 
 
-@pytest.mark.parametrize("accumulation", ["average", "checkpointing"])
-@pytest.mark.parametrize(("count", "expected"), [(1, 0.1), (2, 0.19)])
-def test_batch_statistics_move_once_for_each_microbatch(accumulation, count, expected):
+@pytest.mark.parametrize(
+    ("accumulation", "count", "expected"),
+    [("average", 1, 0.1), ("average", 2, 0.1), ("checkpointing", 2, 0.1), ("standard", 2, 0.19)],
+)
+def test_batch_statistics_move_once_for_each_loss(accumulation, count, expected):
     norm, x = nn.BatchNorm(use_running_average=False, momentum=0.9), jnp.array([[0.0], [2]] * 2)
 
     def loss(params, x, model_state):
@@ -226,10 +231,13 @@ def test_checkpointing_lowers_the_memory_of_microbatches():
 
 @pytest.mark.slow
 def test_auto_splits_only_when_it_pays_and_goes_below_recomputation():
-    # No axis passes this loss, and yet its gradient is the same in microbatches.
+    # No slice passes a rule that is told which tangents are zero, but a microbatch does.
+    same = jax.custom_jvp(lambda x: x)
+    same.defjvp(lambda xs, tangents: (xs[0], tangents[0]), symbolic_zeros=True)
+
     def loss(params, x):
         for w in params:
-            x = layer(x[::-1], w)[::-1]
+            x = same(layer(x, w))
         return (x**2).mean()
 
     _, params, x = deep(depth=4, rows=2048)
@@ -259,7 +267,7 @@ def test_mixed_precision_computes_narrow_over_float32_parameters(dtype):
 def test_float16_overflow_halves_the_scale_and_zero_gradients_stay_finite():
     fields = {"accumulation": "mixed_precision", "compute_dtype": "float16", "microbatches": 2}
     step = jaxckpt.train_step(linear, optax.adam(1.0), **fields)
-    state, first = step(step.init(1.0), jnp.ones(2))
+    state, first = step(step.init(1.0), jnp.full(2, 2.0))
     state, second = step(state, jnp.zeros(2))
     assert (first["skipped"], second["skipped"], second["loss_scale"]) == (True, False, 32768)
     assert state.params == 1
@@ -401,7 +409,7 @@ def test_it_runs_under_strict_promotion():
     ("loss", "fields", "params", "batch", "says"),
     [
         (lambda w, x: w * x, {}, 1.0, np.ones(2), r"shape \(2,\)"),
-        (lambda w, x: (w, {}), {}, 1.0, None, "jaxckpt.Loss"),
+        (lambda w, x: (w, w), {}, 1.0, None, "jaxckpt.Loss"),
         (lambda w, x: Loss(w, x), {}, 1.0, np.ones(2), "Loss.weight"),
         (lambda w, x: Loss(w, metrics={"loss": w}), {}, 1.0, None, "Rename"),
         (lambda w, x: Loss(w, model_state={"n": w}), {}, 1.0, None, r"model_state\['n'\]"),
@@ -411,8 +419,8 @@ def test_it_runs_under_strict_promotion():
         (linear, {}, {"n": np.arange(2)}, None, r"params\['n'\].*model_state"),
         (lambda w, x, key: w, {}, 1.0, None, "'key'.*step.init"),
         (linear, {}, 1.0, {"file": "a.txt"}, r"batch\['file'\] is a str"),
-        (linear, {"microbatches": 3}, 1.0, 1.0, "no array with rows"),
-        (linear, {"microbatches": 2}, 1.0, [np.ones(2), np.ones(3)], r"batch\[1\] has 3 rows"),
+        (linear, STANDARD, 1.0, 1.0, "no array with rows"),
+        (linear, STANDARD, 1.0, [np.ones(2), np.ones(3)], r"batch\[1\] has 3 rows"),
     ],
 )
 def test_bad_input_is_explained(loss, fields, params, batch, says):

@@ -214,7 +214,13 @@ def test_it_needs_real_arguments():
 
 @pytest.mark.parametrize(
     "settings",
-    [{"microbatches": 2}, {"mesh": 2}, {"mesh": 2, "sync": "no_sync"}, {"mesh": 2, "shard": True}],
+    [
+        {"microbatches": 2},
+        {"microbatches": 2, "accumulation": "standard"},
+        {"mesh": 2},
+        {"mesh": 2, "sync": "no_sync"},
+        {"mesh": 2, "shard": True},
+    ],
     ids=str,
 )
 @pytest.mark.slow
@@ -232,7 +238,7 @@ def test_a_steps_plan_is_checked_as_the_step_runs_it(settings, monkeypatch):
     plan = step.plan(state, x)
     found = plan.verify(state, x)
     assert found.gradient_error < 1e-4
-    assert ["first" in each for each in found.unchecked] == [True] * ("microbatches" in settings)
+    assert ["first" in each for each in found.unchecked] == [True] * ("accumulation" in settings)
     with pytest.raises(ConfigError, match="the state from step"):
         plan.verify(params, x)
     with pytest.raises(ConfigError, match="like those of"):

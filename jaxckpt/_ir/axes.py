@@ -316,6 +316,14 @@ def from_keys(op: Operation) -> Iterator[AxisMapping]:
         )
 
 
+PART_OF_BITS = "part_of_bits"  # The primitive of `bits.py`.
+
+
+def part_of_bits(op: Operation) -> Iterator[AxisMapping]:
+    for dim in range(len(op.outputs[0])):
+        yield AxisMapping((dim if dim < len(op.inputs[0]) else None, None), (dim,))
+
+
 def _dtype(var: Any) -> Any:
     return var.aval.dtype
 

@@ -49,6 +49,15 @@ def flow_back(
     return sizes
 
 
+def varied_values(graph: Graph, inputs: Iterable[int]) -> set[int]:
+    """The values that may have a derivative in these inputs."""
+    found = set(inputs)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.inputs) and _has_derivative(graph, node):
+            found.update(value for value in node.outputs if is_inexact(graph.avals[value]))
+    return found
+
+
 def _has_derivative(graph: Graph, node: Node) -> bool:
     if node.name == "sign":  # That of a complex number turns with it.
         return jnp.issubdtype(graph.avals[node.inputs[0]].dtype, jnp.complexfloating)

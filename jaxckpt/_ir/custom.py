@@ -8,7 +8,7 @@ import jax
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._common.trees import replaced
 from jaxckpt._ir.build import build_graph
-from jaxckpt._ir.derivative import trace_beside
+from jaxckpt._ir.derivative import Derivative, trace_beside, trace_derivative
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.tidy import drop_unused
 
@@ -71,3 +71,13 @@ def rules(node: Node) -> list[Graph]:
     graphs = [build_graph(jaxpr, drop_unused) for jaxpr in jaxprs]
     constants = (x for graph in graphs for body in graph.walk() for x in body.constants.values())
     return [] if any(isinstance(x, jax.core.Tracer) for x in constants) else graphs
+
+
+def has_closure(graph: Graph) -> bool:
+    """Whether a custom derivative closes over a traced value, so that no graph can run it."""
+    for body, node in {id(x.eqn): (g, x) for g in graph.walk() for x in g.nodes}.values():
+        if node.name in CUSTOM_DERIVATIVES:
+            varied = [at in differentiable(node)[0] for at in range(len(node.inputs))]
+            if (trace_derivative(body, node, varied) or Derivative()).closes_over_tracers:
+                return True
+    return False

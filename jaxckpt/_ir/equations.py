@@ -48,12 +48,9 @@ def communicates(eqn: JaxprEqn) -> bool:
     return any(_has(inner, Trait.COMMUNICATES) for inner in equations(eqn))
 
 
-def collectives_over(closed: Any, axis: str) -> Iterator[JaxprEqn]:
-    """Those within a jaxpr. The axis of a `vmap` has no name by the time that it is traced."""
-    for eqn in equations_of(closed):
-        names = jax.tree.leaves((eqn.params.get("axes"), eqn.params.get("axis_name")))
-        if axis in names and eqn.primitive.name != "axis_index":
-            yield eqn
+def names_axis(eqn: JaxprEqn, axis: str) -> bool:
+    """Whether it is a collective over `axis`, or asks for its place on it."""
+    return axis in jax.tree.leaves((eqn.params.get("axes"), eqn.params.get("axis_name")))
 
 
 def _has(eqn: JaxprEqn, trait: Trait) -> bool:

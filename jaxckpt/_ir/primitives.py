@@ -311,6 +311,7 @@ _pure("triangular_solve", UNKNOWN_COST, axes.triangular_solve)
 # Random numbers.
 _tidied("random_wrap random_unwrap", _VIEW, axes.leading)
 _tidied("random_bits random_split random_fold_in", _RANDOM, axes.from_keys)
+_tidied(axes.PART_OF_BITS, _RANDOM, axes.part_of_bits)
 _tidied("random_seed threefry2x32", _RANDOM, None)
 
 # Devices.

@@ -94,3 +94,8 @@ def _execution_count(file: str) -> str | None:
     compiler = getattr(ipython_shell(), "compile", None)
     label = getattr(compiler, "format_code_name", lambda file: None)(file)  # ("Cell", "In[3]")
     return count[0] if label and (count := re.search(r"\d+", label[1])) else None
+
+
+def is_watched() -> bool:
+    """Whether progress would be seen: in a terminal, or in a notebook."""
+    return hasattr(ipython_shell(), "kernel") or bool(sys.stderr and sys.stderr.isatty())

@@ -10,10 +10,8 @@ from jaxckpt import _compat
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._common.trees import is_array, split_arrays
 from jaxckpt._ir.build import build_graph
-from jaxckpt._ir.custom import CUSTOM_DERIVATIVES, differentiable
-from jaxckpt._ir.derivative import Derivative, trace_derivative
+from jaxckpt._ir.custom import has_closure
 from jaxckpt._ir.equations import equations_of
-from jaxckpt._ir.graph import Graph
 from jaxckpt._loss import Loss
 from jaxckpt._precision.demand import PRODUCTS
 from jaxckpt._precision.narrowing import NARROWED, Kind, Narrowing
@@ -76,7 +74,7 @@ def in_precision(
         graph = build_graph(traced.jaxpr)
         products = (x for x in equations_of(traced.jaxpr) if x.primitive.name in PRODUCTS)
         has_wide = any(narrowing.is_wide(var.aval) for eqn in products for var in eqn.invars)
-        if _has_closure(graph):
+        if has_closure(graph):
             results = traced.function(*traced.arrays)
         elif has_wide or NARROWED in own_kinds:
             results = narrowing.run(graph, cast, own_kinds)
@@ -122,13 +120,3 @@ def _written(traced: Trace) -> list[int]:
     returned = jax.tree.leaves(result.model_state) if isinstance(result, Loss) else []
     pairs = enumerate(zip(returned, jaxpr.invars, strict=False))
     return [at for at, (new, old) in pairs if new is not old]
-
-
-def _has_closure(graph: Graph) -> bool:
-    """Whether a custom derivative closes over a traced value, so that no graph can run it."""
-    for body, node in {id(x.eqn): (g, x) for g in graph.walk() for x in g.nodes}.values():
-        if node.name in CUSTOM_DERIVATIVES:
-            varied = [at in differentiable(node)[0] for at in range(len(node.inputs))]
-            if (trace_derivative(body, node, varied) or Derivative()).closes_over_tracers:
-                return True
-    return False

@@ -69,6 +69,7 @@ def remarks(outcome: Outcome) -> Iterator[Remark]:
     yield from host_remarks(outcome)
     if outcome.offloads_in_vain:
         yield "host", CANNOT_OFFLOAD
+    yield from outcome.program.remarks()
     for variant in variants:
         yield from variant.remarks()
     if not recipe and all(x.is_for_speed for x in variants if isinstance(x, LossVariant)):

@@ -2,12 +2,11 @@
 
 import contextlib
 import gc
-import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxckpt._common.sizes import Budget
-from jaxckpt._ir.source import ipython_shell
+from jaxckpt._ir.source import is_watched
 from jaxckpt._search.blame import despite_faults
 from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.compiler import Compiler
@@ -41,11 +40,6 @@ def limit_of(problem: Problem, budget: Budget) -> int | None:
     return None if budget == "min" else problem.device_budget() if budget == "device" else budget
 
 
-def _is_watched() -> bool:
-    """Whether progress would be seen: in a terminal, or in a notebook."""
-    return hasattr(ipython_shell(), "kernel") or bool(sys.stderr and sys.stderr.isatty())
-
-
 @contextlib.contextmanager
 def _fewer_collections() -> Iterator[None]:
     """Tracing and searching make many objects, of which few are garbage. At its usual rate,
@@ -70,7 +64,7 @@ def fit(problem: Problem, budget: Budget) -> Decision:
     with tqdm(
         desc="jaxckpt: planning",
         bar_format="{desc}, compilation {n} [{elapsed}]",
-        disable=not _is_watched(),
+        disable=not is_watched(),
         delay=1e-6,  # Nothing shows unless something is compiled.
         mininterval=0,
         miniters=1,

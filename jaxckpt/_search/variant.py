@@ -146,6 +146,10 @@ class Program(abc.ABC):
     def with_loss(self, rewrite: Callable[[Trace], Trace]) -> Self:
         """The same program, with each trace of its loss rewritten."""
 
+    def remarks(self) -> Iterable[Remark]:
+        """What a report says of it, whatever the recipe."""
+        return ()
+
     def without_arrays(self) -> Self:
         """The same program, but holding none of the caller's arrays, so that a plan may keep it."""
         return self

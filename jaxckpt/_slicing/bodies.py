@@ -144,7 +144,7 @@ class _Trips(_OneBody):
         first_stacked = carries.stop
         if 0 in dims[first_stacked:]:  # Trips depend on each other.
             return None
-        states: list[SliceState] = [*dims[:first_stacked], *_shifted(dims[first_stacked:], -1)]
+        states: list[SliceState] = [*dims[:first_stacked], *shifted(dims[first_stacked:], -1)]
         # A carry that starts whole, as zeros do, is sliced if it is on any later trip.
         while body := _through(self.bodies[0], states, may_slice_more=True):
             next_states = list(body.operands)
@@ -159,12 +159,12 @@ class _Trips(_OneBody):
         carried = [Partial.COPY if states[at] is None else states[at] for at in carries]
         stacked_results = body.results[len(carries) :]
         body = _giving(body, [*carried, *stacked_results])
-        inputs = (*states[:first_stacked], *_shifted(states[first_stacked:], 1))
-        outputs = (*carried, *_shifted(stacked_results, 1))
+        inputs = (*states[:first_stacked], *shifted(states[first_stacked:], 1))
+        outputs = (*carried, *shifted(stacked_results, 1))
         return body and AxisMapping(inputs, outputs, BodyMappings((body,)))
 
 
-def _shifted(states: Sequence[SliceState], by: int) -> list[SliceState]:
+def shifted(states: Sequence[SliceState], by: int) -> list[SliceState]:
     return [state + by if isinstance(state, int) else state for state in states]
 
 

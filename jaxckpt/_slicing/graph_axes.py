@@ -82,7 +82,7 @@ class GraphAxes:
             found: list[AxisMapping] = []
             with self._tolerating(node):
                 bodies = self._body_axes(node)
-                found = bodies.mappings() if bodies else _by_rule(node)
+                found = bodies.mappings() if bodies else _fine_mappings(node)
             self._mappings[node.eqn] = [each for each in found if not self._rounds(node, each)]
         return self._mappings[node.eqn]
 
@@ -167,7 +167,14 @@ def common_length(graph: Graph, mappings: Mapping[int, AxisMapping]) -> int:
     return math.gcd(*(most_slices(graph.nodes[at].eqn, each) for at, each in mappings.items()))
 
 
-def _by_rule(node: Node) -> list[AxisMapping]:
+def _fine_mappings(node: Node) -> list[AxisMapping]:
+    """An 8-bit gradient is too coarse to sum from many slices."""
+    variables: list[Any] = [*node.eqn.invars, *node.eqn.outvars]
+    found = mappings_by_rule(node)
+    return [] if found and any(is_coarse(var.aval.dtype) for var in variables) else found
+
+
+def mappings_by_rule(node: Node) -> list[AxisMapping]:
     """The registry's mappings for `node` that can be cut into at least two slices."""
     eqn, rule = node.eqn, node.primitive.axis_rule
     if rule is None or _compat.has_effects(eqn.effects):
@@ -187,10 +194,9 @@ def _plain(states: Sequence[Any]) -> tuple[SliceState, ...]:
 
 
 def _may_be_sliced(aval: Any) -> bool:
-    """An 8-bit gradient is too coarse to sum from parts, and one that awaits a reduction over
-    devices has a type that no sum can start from."""
+    """A gradient that awaits a reduction over devices has a type that no sum can start from."""
     spec = aval.sharding.spec
-    return not (is_coarse(aval.dtype) or spec.reduced or spec.unreduced)
+    return not (spec.reduced or spec.unreduced)
 
 
 def _is_floating(aval: Any) -> bool:

@@ -4,9 +4,10 @@ Slicing gives a weight's cotangent to an operation in parts, and an early gradie
 another scale. JAX's own derivatives do not mind. A rule that clips it does, and so does rounding.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
@@ -16,7 +17,7 @@ from jaxckpt._common.dtypes import is_coarse, is_inexact
 from jaxckpt._ir import custom
 from jaxckpt._ir.control_flow import ADAPTERS, ShardMap
 from jaxckpt._ir.equations import communicates, equations, runs_once
-from jaxckpt._ir.graph import Node
+from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.held import HELD
 from jaxckpt._ir.primitives import Trait, primitive_named
 
@@ -58,6 +59,41 @@ def linearity(eqn: JaxprEqn) -> Linearity:
     floats = {var.aval.dtype for var in variables if is_inexact(var.aval)}
     local = not any(map(communicates, eqns))
     return Linearity(in_parts, at_any_scale=in_parts and local and floats <= _WIDE_RANGE)
+
+
+def needs_whole_cotangent(node: Node) -> bool:
+    """Whether its derivative of a sum of cotangents may differ from the sum of its derivatives."""
+    operands: list[Any] = node.eqn.invars
+    if any(is_inexact(var.aval) and is_coarse(var.aval.dtype) for var in operands):
+        return True
+    if node.name != "custom_vjp_call":
+        return any(map(distorts_cotangents, with_rules(node.eqn)))
+    rules = custom.rules(node) if distorts_cotangents(node.eqn) else None
+    if not rules:
+        return rules is not None
+    cotangents = rules[1].inputs[len(rules[1].inputs) - len(custom.differentiable(node)[1]) :]
+    return not _is_linear(rules[1], cotangents)
+
+
+def _is_linear(graph: Graph, inputs: Sequence[int]) -> bool:
+    """Whether each output is zero or linear in `inputs`, as far as the registry shows."""
+    linear = set(inputs)
+    zeros = {
+        v for v, x in graph.constants.items() if not isinstance(x, jax.Array) and not np.any(x)
+    }
+    for node in graph.nodes:
+        given = tuple(at for at, value in enumerate(node.inputs) if value in linear)
+        if not given:
+            if Trait.KEEPS_CONSTANTS in node.primitive.traits and node.inputs[0] in zeros:
+                zeros.update(node.outputs)
+            continue
+        is_masked = node.name == "select_n" and (linear | zeros).issuperset(node.inputs[1:])
+        if not (is_masked or given in node.primitive.sums) or distorts_cotangents(node.eqn):
+            return False
+        if not is_inexact(graph.avals[node.outputs[0]]):
+            return False
+        linear.update(node.outputs)
+    return (linear | zeros).issuperset(graph.outputs)
 
 
 def _is_known(eqn: JaxprEqn) -> bool:

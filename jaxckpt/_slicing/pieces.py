@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jax.extend.random import threefry2x32_p
 
-from jaxckpt._common.varying import vary, varying
-from jaxckpt._ir.axes import AxisMapping, Partial
+from jaxckpt._common.trees import replaced
+from jaxckpt._ir.axes import PART_OF_BITS, AxisMapping, Partial
+from jaxckpt._ir.bits import hashed, part_of_bits
 from jaxckpt._ir.graph import Node
 from jaxckpt._slicing.combining import COMBINING, has_own_type
 from jaxckpt._slicing.convolutions import convolve
 from jaxckpt._slicing.linearity import with_rules
 from jaxckpt._slicing.window import Window
+
+DRAWS = "random_bits", PART_OF_BITS
 
 
 class SlicedAxis(NamedTuple):
@@ -30,8 +32,9 @@ def bind_piece(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) 
         if node.name == "iota":
             positions = _positions(node, axes, node.eqn.params["dimension"])
             return [positions.astype(_result(node).dtype)]
-        if node.name == "random_bits" and any(_splits_one_draw(mapping) for mapping, _ in axes):
-            return [_random_bits(node, operands[0], axes)]
+        is_split = node.name == "random_bits" and any(_splits_one_draw(x) for x, _ in axes)
+        if is_split or (node.name == PART_OF_BITS and axes):
+            return [_random_bits(node, operands, axes)]
     if node.name == "gather":
         return [_gather(node, operands, axes)]
     if node.name == "conv_general_dilated":
@@ -57,7 +60,7 @@ def depends_on_position(node: Node, mapping: AxisMapping) -> bool:
     return (
         is_open
         or (indexes and may_sum)
-        or bool(names & {"iota", "random_bits", "ragged_dot_general"})
+        or bool(names & {"iota", *DRAWS, "ragged_dot_general"})
         or _has_constants(mapping)
     )
 
@@ -105,18 +108,35 @@ def _splits_one_draw(mapping: AxisMapping) -> bool:
     return mapping.inputs[0] is None and isinstance(mapping.outputs[0], int)
 
 
-def _random_bits(node: Node, keys: jax.Array, axes: Sequence[SlicedAxis]) -> jax.Array:
+def _draw(node: Node, operands: Sequence[Any]) -> tuple[Any, list[int]]:
+    """The position of its first element in the whole draw, and the strides of that."""
+    if node.name == PART_OF_BITS:
+        return operands[1], list(node.params["strides"])
+    shape = _result(node).shape[operands[0].ndim :]
+    return jnp.uint32(0), [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
+def _random_bits(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) -> jax.Array:
     """Threefry hashes each element's position, so a slice draws the very numbers of the whole."""
-    whole, data = _result(node), jax.random.key_data(keys)
-    counts: Any = sum(
-        _positions(node, axes, dim, jnp.uint32) * jnp.uint32(math.prod(whole.shape[dim + 1 :]))
-        for dim in range(keys.ndim, whole.ndim)
-    )
-    words = (jnp.expand_dims(data[..., at], range(keys.ndim, whole.ndim)) for at in (0, 1))
-    zeros = jnp.zeros_like(counts)
-    operands = [*(word + zeros for word in words), zeros, counts]
-    first, second = threefry2x32_p.bind(*(vary(x, varying(whole)) for x in operands))
-    return (first ^ second).astype(whole.dtype)
+    first, strides = _draw(node, operands)
+    for dim, stride in enumerate(strides, operands[0].ndim):
+        first = first + _positions(node, axes, dim, jnp.uint32) * jnp.uint32(stride)
+    return hashed(operands[0], first, _result(node))
+
+
+def draw_part(node: Node, operands: Sequence[Any], axis: SlicedAxis) -> jax.Array | None:
+    """A slice of random bits as one node, for a graph that is to be sliced again. None for any
+    other operation, and for a slice that is not in one piece."""
+    (mapping, window), whole = axis, _result(node)
+    if node.name not in DRAWS or not _splits_one_draw(mapping) or window.blocks > 1:
+        return None
+    dim = cast(int, mapping.outputs[0])
+    shape = replaced(whole.shape, [dim], [window.narrow(whole.shape[dim])])
+    with node.context(), node.eqn.ctx.manager:
+        first, strides = _draw(node, operands)
+        step = whole.shape[dim] // window.length * strides[dim - operands[0].ndim]
+        first = first + window.start.astype(jnp.uint32) * jnp.uint32(step)
+        return part_of_bits(operands[0], first, whole.update(shape=tuple(shape)), strides)
 
 
 def _counted_once(node: Node, operand: Any, axes: Sequence[SlicedAxis]) -> Any:

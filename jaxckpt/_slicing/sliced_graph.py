@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxckpt import _compat
 from jaxckpt._errors import FunctionError
 from jaxckpt._ir import custom
 from jaxckpt._ir.axes import Partial, SliceState
@@ -195,14 +196,15 @@ def _call_held(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) 
         return run
 
     if (held := held_by(node)) is None:
-        return _call_custom(node, program, windows, operands)
+        return call_custom(node, program, windows, operands)
     programs = [functools.partial(program(at), windows) for at in range(len(held.jaxprs))]
     return held.rebuild(programs, operands)
 
 
-def _call_custom(
-    node: Node, program: Callable[[int], Any], windows: list[Window], operands: Sequence[Any]
+def call_custom(
+    node: Node, program: Callable[[int], Any], windows: list[Any], operands: Sequence[Any]
 ) -> Sequence[Any]:
+    """A custom derivative again, around other programs. Each gets `windows` first."""
     varied, results = custom.differentiable(node)
 
     def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
@@ -223,10 +225,11 @@ def _call_custom(
         by_position = dict(zip(varied, made, strict=True))
         return None, *map(by_position.get, range(len(node.inputs)))
 
+    primal = _compat.named_like(program(0), node.eqn)
     if node.name == "custom_jvp_call":
-        function = jax.custom_jvp(program(0))
+        function = jax.custom_jvp(primal)
         function.defjvp(jvp)
         return function(windows, *operands)
-    reverse_only = jax.custom_vjp(program(0))
+    reverse_only = jax.custom_vjp(primal)
     reverse_only.defvjp(forward, backward)
     return reverse_only(windows, *operands)

@@ -11,9 +11,10 @@ from jax.sharding import PartitionSpec as P
 from jaxckpt._search.lever import Recipe
 from jaxckpt._step.hosting import reading_from_host
 from jaxckpt._step.metrics import Metrics
-from jaxckpt._step.placement import DATA
 from jaxckpt._step.program import StepProgram
 from jaxckpt._step.state import TrainState
+
+WEIGHT = "jaxckpt.weight"  # Among the metrics.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,20 +41,22 @@ class EvaluationProgram(StepProgram):
 
     def trace(self, recipe: Recipe) -> jax.stages.Traced:
         loss, placement = self.loss, self.loss.placement
-        loss.trace_for(self.split)
+        loss.prepare(self.parts)
 
         def on_device(state: TrainState, batch: Any) -> tuple[Metrics, Metrics]:
-            run = self._gathering_ahead(functools.partial(self._gradient, recipe))
+            run = self._gathering_ahead(functools.partial(self.gradient, recipe))
             _, reported, checks = run(state, batch)
-            return {"loss": reported.value} | reported.metrics, checks
+            return {"loss": reported.value, WEIGHT: reported.weight} | reported.metrics, checks
 
         def streaming(fun: Callable[..., Any]) -> Callable[..., Any]:
             return reading_from_host(fun, self.stored_state, placement.data_parallel)
 
         def evaluate(state: TrainState, batch: Any) -> Metrics:
-            specs = P(DATA) if placement.replicas else (P(), P(DATA))
-            metrics, checks = loss.on_each_device(on_device, specs, streaming)(state, batch)
+            specs = P(placement.axis) if placement.replicas else (P(), P(placement.axis))
+            metrics, checks = loss.on_each_device(on_device, self.parts, specs, streaming)(
+                state, batch
+            )
             return metrics | checks
 
         # A weight that this loss does not read still fills the device.
-        return jax.jit(evaluate, keep_unused=True).trace(self.stored_state, loss.batch)
+        return jax.jit(evaluate, keep_unused=True).trace(self.stored_state, self.feeding.shapes)

@@ -1,4 +1,4 @@
-"""What a step is given besides its state: the batch, with any arguments and padding."""
+"""What a step is given besides its state: the batch, with any arguments."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping
@@ -8,17 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxckpt._common.trees import Same, by_path, flatten, has_hash, is_array
 from jaxckpt._errors import ConfigError
 
 _DEEPEST = 3  # Of objects within an argument.
-PADDING_NEEDS_ROOM = (
-    "train_step: this batch's rows do not divide over the {0} devices, so its last microbatch runs "
-    "at two sizes, whose sum needs room. A multiple of {0} rows needs less: drop some rows, or add "
-    "some that have no weight."
-)
 
 
 @jax.tree_util.register_static
@@ -37,17 +31,20 @@ class Feed:
 
     batch: Any
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # On this many devices, the last ones, the last row is only there to make the shapes equal.
-    padding: int = dataclasses.field(default=0, metadata={"static": True})
 
     @classmethod
     def of(cls, given: Any) -> "Feed":
         return given if isinstance(given, Feed) else cls(given)
 
+    @classmethod
+    def for_call(cls, batch: Any, keywords: Mapping[str, Any]) -> Any:
+        """What a step's program takes for a call with these."""
+        return cls(batch, _as_arguments(keywords)).as_given if keywords else batch
+
     @property
     def as_given(self) -> Any:
         """The inverse of `of`."""
-        return self if self.arguments or self.padding else self.batch
+        return self if self.arguments else self.batch
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -62,7 +59,7 @@ class Feed:
         return dataclasses.replace(self, batch=batch).as_given
 
 
-def as_arguments(keywords: Mapping[str, Any]) -> dict[str, Any]:
+def _as_arguments(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Arrays and numbers are traced. A flag is not, since a loss branches on it in Python."""
 
     def is_traced(leaf: Any) -> bool:
@@ -97,19 +94,3 @@ def _contents(value: Any, around: tuple[int, ...] = ()) -> Hashable:
         return value
     leaves, treedef = flatten(dict(vars(value)))
     return value, treedef, *(_contents(leaf, (*around, id(value))) for leaf in leaves)
-
-
-def padded(batch: Any, rows: int, devices: int) -> tuple[Any, int]:
-    """`batch` with a multiple of `devices` rows, and how many were added. The rows keep their
-    order, and each device that is one short ends with a copy of the first."""
-    each, full = divmod(rows, devices)
-    order = np.insert(np.arange(rows), full + each * np.arange(full + 1, devices + 1), 0)
-
-    def pad(leaf: Any) -> Any:
-        if not getattr(leaf, "shape", ()):
-            return leaf
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            return leaf.update(shape=(len(order), *leaf.shape[1:]))
-        return leaf[order] if isinstance(leaf, np.ndarray) else jnp.take(leaf, order, axis=0)
-
-    return jax.tree.map(pad, batch), devices - full

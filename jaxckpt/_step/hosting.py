@@ -8,7 +8,7 @@ import jax
 
 from jaxckpt._common.shardings import device_bytes, is_on_host, spec_of
 from jaxckpt._common.trees import flatten
-from jaxckpt._step.placement import DATA
+from jaxckpt._step.placement import data_axis
 from jaxckpt._step.state import TrainState, positions_of
 from jaxckpt._streaming.run import Place, streamed
 from jaxckpt._targets.target import Target
@@ -70,8 +70,12 @@ def part_bytes(state: TrainState) -> int:
 
 def indivisible(shapes: Any, data_is_manual: bool) -> list[int]:
     """The leaves whose rows the compiler spreads over devices, so that none has a run of them."""
-    firsts = (set(jax.tree.leaves(tuple(spec_of(x))[:1])) for x in jax.tree.leaves(shapes))
-    return [at for at, axes in enumerate(firsts) if axes - ({DATA} if data_is_manual else set())]
+
+    def is_spread(leaf: Any) -> bool:
+        axes = set(jax.tree.leaves(tuple(spec_of(leaf))[:1]))
+        return bool(axes and axes - {data_axis(leaf.sharding.mesh) if data_is_manual else None})
+
+    return [at for at, leaf in enumerate(jax.tree.leaves(shapes)) if is_spread(leaf)]
 
 
 def making(fun: Callable[..., Any], results: Any, size: int, given: Any = ()) -> Callable[..., Any]:

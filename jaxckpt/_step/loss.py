@@ -1,31 +1,44 @@
-"""A step's loss, for one shape of state and batch, traced for each size of microbatch as needed."""
+"""A step's loss, for one shape of state and batch: traced once, and divided as needed."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
+from jaxckpt import _compat
 from jaxckpt._errors import ConfigError
 from jaxckpt._hazards import Hazards
+from jaxckpt._ir.axes import Dims
 from jaxckpt._ir.faults import Faults
-from jaxckpt._ir.source import user_line
+from jaxckpt._ir.interpreter import first_values
 from jaxckpt._ir.versions import GraphVersion
+from jaxckpt._partition.operations import TERM
+from jaxckpt._partition.stages import Loop, Stages
 from jaxckpt._precision.patterns import overwritten
 from jaxckpt._settings import StepSettings
+from jaxckpt._step.feed import Feed
+from jaxckpt._step.feeding import Feeding
 from jaxckpt._step.frozen import Frozen
 from jaxckpt._step.metrics import MetricRules
-from jaxckpt._step.microbatches import Split
+from jaxckpt._step.microbatches import Split, blocks_of
 from jaxckpt._step.objective import Objective
 from jaxckpt._step.optimizer import trace_optimizer
-from jaxckpt._step.placement import DATA, Placement, data_spec
+from jaxckpt._step.placement import Placement, data_dimension, data_spec, sharded_along
 from jaxckpt._step.rows import BatchRows
+from jaxckpt._step.shares import Share, trace_on
 from jaxckpt._step.state import TrainState
+from jaxckpt._step.whole import inputs_of, trace_whole
+from jaxckpt._sync.gather import Gatherer, as_shards
 from jaxckpt._targets.target import Target
-from jaxckpt._tracing.trace import Trace, trace
+from jaxckpt._tracing.trace import Trace
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -44,7 +57,8 @@ class StepLoss:
     version: GraphVersion = GraphVersion.CURRENT
     rewrites: tuple[Callable[[Trace], Trace], ...] = ()  # Those of its variants.
     evaluates: bool = False  # Nothing is differentiated.
-    _objectives: dict[int, Objective] = dataclasses.field(default_factory=dict, init=False)
+    shares: dict[int | None, Share] = dataclasses.field(default_factory=dict)  # By their rows.
+    _objectives: dict[object, Objective] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
     def optimizer_jaxpr(self) -> Any:
@@ -72,61 +86,158 @@ class StepLoss:
     def rules(self) -> MetricRules:
         return MetricRules(self.settings.metric_rules)
 
-    def at_most_rows(self, microbatches: int) -> int:
-        """A short batch, as at the end of an epoch, has one microbatch for each row."""
-        rows = BatchRows(self.batch)
-        if not rows.by_path:  # That is an error, which splitting it explains.
-            return microbatches
-        if microbatches > 1 and not rows.count:
-            raise ConfigError(f"microbatches: {rows.main} has no rows. Leave an empty batch out.")
-        return min(microbatches, max(rows.count // self.placement.devices, 1))
+    @property
+    def blocks(self) -> int:
+        return blocks_of(self.feeding(1).shapes, self.placement)
 
-    def trace_for(self, split: Split) -> None:
-        """Trace the loss at each size by itself, and not within the program around it."""
-        for size in filter(None, [*(size for _, size in split.sizes), split.short_size]):
-            objective = self.objective(split, size)
-            if not self.evaluates:
-                self.rules.check_named(dict(objective.shapes.metrics or {}))
-            if split.padding and objective.collective is not None:
-                devices = self.placement.devices
-                raise ConfigError(
-                    f"train_step: the batch's {split.rows * devices - split.padding} rows do not "
-                    f'divide over the {devices} devices of "data", and the loss has a collective '
-                    f"at {user_line(objective.collective.source_info)}, which would see the "
-                    f"padding. Give a multiple of {devices}, or leave `mesh` out."
-                )
+    @property
+    def sharded_dims(self) -> Dims:
+        """For each of the loss's inputs that is a weight, along which the devices share it."""
+        batch = jax.tree.map(lambda _: 0, self.batch)
+        leaves = inputs_of(self.state, batch, self.state.key)
+        return tuple(data_dimension(x) if self.placement.synchronizes else None for x in leaves)
 
-    def split(self, count: int) -> Split:
-        return Split.of(self.batch, count, self.placement)
+    def split(self, parts: int) -> Split | None:
+        """None unless each microbatch has its own loss. A short batch has one for each row."""
+        if parts == 1 or self.settings.takes_mean:
+            return None
+        split = Split.of(self.batch, parts, self.placement)
+        return dataclasses.replace(split, count=min(parts, split.rows)) if split.rows > 1 else None
 
-    def objective(self, split: Split, size: int | None = None) -> Objective:
-        """The loss on microbatches of `size`. The default is the largest, which recipes are for."""
-        size = split.sizes[0][1] if size is None else size
-        rows = size * split.blocks
+    def share(self, split: Split | None = None, size: int | None = None) -> Share:
+        """What a device runs of the batch's loss, or of a microbatch's with `size` rows a block."""
+        rows, placement = size * split.blocks if split and size else None, self.placement
 
         def capture(state: TrainState, batch: Any) -> None:
-            self._objectives[rows] = Objective(
-                self.function,
-                state,
-                split.take(batch, 0, size),
-                frozen=self.frozen,
-                shards=self.state if self.placement.synchronizes else None,
-                target=self.target,
-                rules=self.rules,
-                trace_call=self._trace,
+            batch = split.take(batch, 0, size) if split and size else batch
+            axis = placement.axis if placement.synchronizes else None
+            with (
+                _compat.without_concrete_mesh()
+                if placement.data_parallel
+                else contextlib.nullcontext()
+            ):
+                whole = trace_whole(
+                    self.function, state, batch, self.rules, self.settings.memory, axis
+                )
+            share = Share(whole, self._likely_rows(), self._positions(trained=not self.evaluates))
+            if placement.synchronizes:
+                share = share.over_devices(placement.axis, placement.devices, rows is not None)
+            self.shares[rows] = share
+
+        if rows not in self.shares:
+            shapes = self.as_traced((self.state, self.batch))
+            with placement.context():
+                jax.eval_shape(self.within_mesh(capture, shapes, P()), *shapes)
+            if not self.evaluates:
+                self.rules.check_named(dict(self.shares[rows].shapes.metrics or {}))
+        return self.shares[rows]
+
+    def as_traced(self, shapes: Any) -> Any:
+        """Synchronized devices trace the loss as if each had all of these."""
+        if not self.placement.synchronizes:
+            return shapes
+        return jax.tree.map(lambda x: sharded_along(x, None), shapes)
+
+    def largest_share(self, parts: int) -> Share:
+        split = self.split(parts)
+        return self.share(split, split.sizes[0][1] if split else None)
+
+    def _likely_rows(self) -> dict[int, int | None]:
+        first, leaves = len(jax.tree.leaves(self.state.params)), Feed.of(self.batch).batch
+        return dict(enumerate(map(data_dimension, jax.tree.leaves(leaves)), first))
+
+    def _positions(self, trained: bool) -> list[int]:
+        """Those of the parameters among the loss's inputs."""
+        every = list(range(len(jax.tree.leaves(self.state.params))))
+        return self.frozen.trained(every) if trained else every
+
+    def stages(self, parts: int) -> Stages | None:
+        """How a device runs its share in exact microbatches, if it does."""
+        if parts == 1 or not self.settings.takes_mean:
+            return None
+        if (rows := BatchRows(self.batch)).by_path and not rows.count:
+            raise ConfigError(f"microbatches: {rows.main} has no rows. Leave an empty batch out.")
+        if parts not in (share := self.share()).stages:
+            blocks = self.blocks
+            self._within(lambda: share.split(parts, blocks))
+        return share.stages[parts]
+
+    def trips(self, parts: int) -> int:
+        """How often the step runs its objective."""
+        if split := self.split(parts):
+            return split.count
+        stages = self.stages(parts)
+        return stages.division.count if stages and stages.only_loop else 1
+
+    def feeding(self, parts: int) -> Feeding:
+        if not self.placement.synchronizes:
+            return Feeding(self.batch, {})
+        first, leaves = len(jax.tree.leaves(self.state.params)), jax.tree.leaves(self.batch)
+        if split := self.split(parts):
+            sizes = [size for trips, size in split.sizes for _ in range(trips)]
+            pieces = [(self.share(split, size).division, size) for size in sizes]
+            rows = len(jax.tree.leaves(Feed.of(self.batch).batch))
+            dims = tuple(0 if x.shape and at < rows else None for at, x in enumerate(leaves))
+        else:
+            pieces, dims = [(self.share().division, 1)], self.share().dims[first:][: len(leaves)]
+        return Feeding.of(self.batch, dims, [(x, size) for x, size in pieces if x])
+
+    def objective(self, parts: int, size: int | None = None) -> Objective:
+        """`size` is that of a `split`'s microbatch. The default is the largest."""
+        split = self.split(parts)
+        size = size or (split.sizes[0][1] if split else None)
+        if (key := (parts, size)) not in self._objectives:
+            share, stages = self.share(split, size), self.stages(parts)
+            self._objectives[key] = self._within(lambda: self._objective(share, stages))
+        return self._objectives[key]
+
+    def _objective(self, share: Share, stages: Stages | None) -> Objective:
+        traced, dims = share.traced, self.sharded_dims
+        is_sharded = any(dim is not None for dim in dims)
+        if stages and stages.only_loop:
+            traced = _one_trip(stages, stages.only_loop, traced)
+        elif stages and stages.loops:
+            traced = trace_on(
+                lambda *xs: stages.run(first_values(stages.graph, xs), widens=not is_sharded),
+                traced.jaxpr.in_avals,
+                traced,
             )
+        traced = self._rewritten(traced)
+        if is_sharded:
+            traced = self._rewritten(self.on_shards(traced))
+        return Objective(traced, self._positions(trained=True), self.target)
 
-        if rows not in self._objectives:
-            with self.placement.context():
-                jax.eval_shape(self.on_each_device(capture, P()), self.state, self.batch)
-        return self._objectives[rows]
-
-    def _trace(self, fun: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
-        traced = trace(fun, args, kwargs, self.settings.memory, "train_step")
+    def _rewritten(self, traced: Trace) -> Trace:
         traced = dataclasses.replace(traced, faults=self.faults, version=self.version)
         for rewrite in self.rewrites:
             traced = rewrite(traced)
         return traced
+
+    def on_shards(self, traced: Trace) -> Trace:
+        """For one device's shards of the weights. Each is gathered where it is used."""
+        dims, count, avals = self.sharded_dims, self.placement.devices, list(traced.jaxpr.in_avals)
+        for at, dim in enumerate(dims):
+            shape = (n // count if i == dim else n for i, n in enumerate(avals[at].shape))
+            avals[at] = avals[at].update(shape=tuple(shape))
+
+        def gathering(*arrays: Any) -> list[Any]:
+            return Gatherer(self.placement.axis).run(traced.graph, as_shards(arrays, dims))
+
+        return trace_on(gathering, avals, traced)
+
+    def _within(self, make: Callable[[], T]) -> T:
+        """`make()`, where the types are those of one device."""
+        found: list[T] = []
+        run = self.within_mesh(lambda *_: found.append(make()), (None, None), P())
+        with self.placement.context():
+            jax.eval_shape(run, None, None)
+        return found[0]
+
+    def prepare(self, parts: int) -> None:
+        """Trace each objective by itself, and not within the program around it."""
+        split = self.split(parts)
+        for _, size in split.sizes if split else [(1, None)]:
+            self.objective(parts, size)
 
     def placed(self, state: TrainState) -> "StepLoss":
         """The same loss, for a state with other shardings."""
@@ -140,23 +251,62 @@ class StepLoss:
     def on_each_device(
         self,
         fun: Callable[..., Any],
+        parts: int,
         out_specs: Any,
         around: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fun: fun,
     ) -> Callable[..., Any]:
-        """`fun(state, batch)`, on one device's rows and part of the state if there is a mesh.
-        `around` transforms all that a device runs."""
-        if not self.placement.data_parallel:
+        """`fun(state, batch)`, on one device's rows and part of the state if there is a mesh. The
+        batch is as `feeding(parts)` has it. `around` transforms all that a device runs."""
+        return self.within_mesh(fun, (self.state, self.feeding(parts).shapes), out_specs, around)
+
+    def within_mesh(
+        self,
+        fun: Callable[..., Any],
+        shapes: tuple[Any, Any],
+        out_specs: Any,
+        around: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fun: fun,
+    ) -> Callable[..., Any]:
+        placement = self.placement
+        if not placement.data_parallel:
             return around(fun)
 
-        def on_replica(state: TrainState, batch: Any) -> Any:
-            result = fun(jax.tree.map(lambda x: x[0], state), batch)
-            return jax.tree.map(lambda x: x[None], result)
+        def on_device(state: TrainState, batch: Any) -> Any:
+            with _compat.constraints_without(placement.axis):
+                if not placement.replicas:
+                    return fun(state, batch)
+                result = fun(jax.tree.map(lambda x: x[0], state), batch)
+                return jax.tree.map(lambda x: x[None], result)
 
         return jax.shard_map(
-            around(on_replica if self.placement.replicas else fun),
-            mesh=self.placement.mesh,
-            in_specs=jax.tree.map(data_spec, (self.state, self.batch)),
+            around(on_device),
+            mesh=placement.mesh,
+            in_specs=jax.tree.map(data_spec, shapes),
             out_specs=out_specs,
-            axis_names={DATA},
+            axis_names={placement.axis},
             check_vma=False,  # It would reject ordinary models, such as an RNN that starts at zero.
         )
+
+
+def extras_of(loop: Loop) -> list[int]:
+    """The positions in `loop.given` of what a trip gets besides the loss's own whole inputs."""
+    inputs = set(loop.demand.layout.graph.inputs)
+    reads = enumerate(loop.given)
+    return [at for at, (value, state) in reads if value not in inputs or isinstance(state, int)]
+
+
+def _one_trip(stages: Stages, loop: Loop, whole: Trace) -> Trace:
+    """From the loss's inputs, the `extras_of` the loop and an index, to a term and what is kept."""
+    graph, extras = stages.graph, extras_of(loop)
+
+    def trip(*arrays: Any) -> list[Any]:
+        inputs = dict(zip(graph.inputs, arrays, strict=False))
+        pieces = dict(zip(extras, arrays[len(inputs) :], strict=False))
+        given = [pieces[at] if at in pieces else inputs[v] for at, (v, _) in enumerate(loop.given)]
+        run = loop.run(given, arrays[-1])
+        return [run.read(graph.outputs[0], TERM), *loop.results_of(run)]
+
+    reads = (loop.given[at] for at in extras)
+    more = [stages.division.part_type(graph.avals[value], state) for value, state in reads]
+    return trace_on(
+        trip, [*whole.jaxpr.in_avals, *more, jax.core.ShapedArray((), jnp.int32)], whole
+    )

@@ -1,4 +1,4 @@
-"""Combining the loss's metrics over microbatches and devices, each by its own rule."""
+"""Combining the metrics of several losses, each by its own rule."""
 
 import dataclasses
 import warnings
@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._common.dtypes import in_sum_dtype, is_inexact
+from jaxckpt._common.dtypes import in_sum_dtype, is_inexact, sum_dtype
 from jaxckpt._common.trees import by_path, difference
 from jaxckpt._errors import ConfigError, FunctionError, did_you_mean
 from jaxckpt._ir.source import level_of_user
+from jaxckpt._loss import Loss
 from jaxckpt._step.microbatches import Split
-from jaxckpt._step.placement import DATA
+from jaxckpt._update import add_weighted, mean_of
 
 Metrics = dict[str, Any]
 
@@ -67,19 +68,14 @@ class MetricRules:
             self._with_rule(shapes, *_FOLDS),
         )
 
-    def merged(self, totals: Metrics, metrics: Metrics, weight: Any, counts: Any) -> Metrics:
-        """A microbatch of weight 0 may report NaN for its lack of rows, and that is left out."""
+    def merged(self, totals: Metrics, metrics: Metrics, weight: Any) -> Metrics:
+        """A loss of weight 0 may report NaN for its lack of rows, and that is left out."""
 
         def leaf(rule: str, total: jax.Array, value: jax.Array) -> jax.Array:
-            is_real = counts & ~((weight == 0) & jnp.isnan(value))
+            is_real = ~((weight == 0) & jnp.isnan(value))
             return jnp.where(is_real, _FOLDS[rule].merge(total, value), total)
 
         return self._each(leaf, totals, metrics)
-
-    def over_devices(self, totals: Metrics) -> Metrics:
-        return self._each(
-            lambda rule, x: _FOLDS[rule].along_axis(jax.lax.all_gather(x, DATA), 0), totals
-        )
 
     def check_named(self, metrics: Metrics) -> None:
         """A rule for none of `metrics` is a slip, unless it is for the loss of an evaluation."""
@@ -111,7 +107,7 @@ class MetricRules:
         for other in others:
             if problem := difference(other, "metrics", first, "metrics"):
                 raise FunctionError(
-                    f"train_step: on microbatches of two sizes, {problem}. Reduce each metric over "
+                    f"train_step: on batches of two sizes, {problem}. Reduce each metric over "
                     'its rows, or give it the rule "concatenate" in combine_metrics.'
                 )
 
@@ -128,6 +124,30 @@ class MetricRules:
         return {name: metric(name) for name in first}
 
 
+class Tally(NamedTuple):
+    """The losses so far, without the metrics that are to be concatenated."""
+
+    means: Any  # Weighted sums of the loss, and of the metrics that are means.
+    folded: Metrics  # Those that are sums, maxima or minima.
+    weight: jax.Array
+
+    @classmethod
+    def empty(cls, rules: MetricRules, like: Loss) -> "Tally":
+        metrics = dict(like.metrics or {})
+        means = like.value, rules.means(metrics)
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, sum_dtype(x.dtype)), means)
+        return cls(zeros, rules.start(metrics), jnp.zeros((), float))
+
+    def plus(self, rules: MetricRules, loss: Loss) -> "Tally":
+        metrics, weight = dict(loss.metrics or {}), jnp.asarray(loss.weight)
+        means = add_weighted(self.means, (loss.value, rules.means(metrics)), weight)
+        return Tally(means, rules.merged(self.folded, metrics, weight), self.weight + weight)
+
+    def total(self, rows: Metrics) -> Loss:
+        value, means = mean_of(self.means, self.weight)
+        return Loss(value, self.weight, means | self.folded | rows)
+
+
 def joined_rows(runs: list[Metrics], split: Split) -> Metrics:
     """In the batch's order. Each of `runs` has a leading axis of microbatches."""
 
@@ -141,15 +161,3 @@ def joined_rows(runs: list[Metrics], split: Split) -> Metrics:
         return jnp.concatenate(parts, 1).reshape(-1, *rest)
 
     return jax.tree.map(join, *runs)
-
-
-def rows_of_all_devices(rows: Metrics, split: Split) -> Metrics:
-    """Without the padding."""
-
-    def gather(own: jax.Array) -> jax.Array:
-        every = jax.lax.all_gather(own, DATA)
-        full, per_row = len(every) - split.padding, len(own) // (split.rows * split.blocks)
-        parts = every[:full], every[full:, : len(own) - per_row]
-        return jnp.concatenate([jax.lax.collapse(part, 0, 2) for part in parts])
-
-    return jax.tree.map(gather, rows)

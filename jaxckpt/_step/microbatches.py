@@ -1,4 +1,4 @@
-"""Splitting a batch's rows into microbatches."""
+"""Splitting a batch under `accumulation="standard"`, where each microbatch has its own loss."""
 
 import dataclasses
 import math
@@ -9,6 +9,11 @@ import jax
 from jaxckpt._step.feed import Feed
 from jaxckpt._step.placement import Placement, row_shards
 from jaxckpt._step.rows import BatchRows
+
+
+def blocks_of(batch: Any, placement: Placement) -> int:
+    """Over how many devices the compiler spreads the rows that a device's loss sees."""
+    return max(math.lcm(*row_shards(batch)) // placement.devices, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,29 +27,21 @@ class Split:
     count: int
     rows: int  # In one block.
     blocks: int = 1
-    padding: int = 0  # On this many devices, the last ones, the last row does not count.
 
     @classmethod
     def of(cls, batch: Any, count: int, placement: Placement) -> "Split":
-        found, padding = BatchRows(batch), Feed.of(batch).padding
-        if count == 1:  # With nothing to split, the arrays need not agree.
-            return cls(1, max(found.count // placement.devices, 1), padding=padding)
+        found = BatchRows(batch)
         found.check_all_equal()
-        rows = found.count // placement.devices
-        blocks = math.lcm(*row_shards(batch)) // placement.devices
+        rows = found.count // (placement.devices if placement.replicas else 1)
+        blocks = 1 if placement.synchronizes else blocks_of(batch, placement)
         blocks = blocks if count * blocks <= rows else 1
-        return cls(count, rows // blocks, blocks, padding)
+        return cls(count, rows // blocks, blocks)
 
     @property
     def sizes(self) -> list[tuple[int, int]]:
         """How many microbatches take how many rows of a block. The larger size comes first."""
         size, larger = divmod(self.rows, self.count)
         return [(n, size) for n, size in ((larger, size + 1), (self.count - larger, size)) if n]
-
-    @property
-    def short_size(self) -> int:
-        """That of the last microbatch on a device with padding, or 0 if there is none."""
-        return self.sizes[-1][1] - 1 if self.padding else 0
 
     def take(self, batch: Any, start: Any, size: int) -> Any:
         """The microbatch of `size` rows from `start` in each block."""
@@ -58,7 +55,5 @@ class Split:
             taken = jax.lax.dynamic_slice_in_dim(blocks, start, size, 1)
             return taken.reshape(self.blocks * size, *x.shape[1:])
 
-        if self.count == 1 and size == self.rows:
-            return batch
         feed = Feed.of(batch)
         return feed.with_batch(jax.tree.map(lambda x: rows(x) if x.shape else x, feed.batch))

@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import starmap
-from typing import Any
+from typing import Any, cast
 
 import jax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt._common.shardings import (
@@ -21,10 +21,17 @@ from jaxckpt._common.shardings import (
 )
 from jaxckpt._common.trees import by_path, structure_of
 from jaxckpt._errors import ConfigError
-from jaxckpt._step.feed import Feed, as_arguments, padded
+from jaxckpt._step.feed import Feed
 from jaxckpt._step.rows import BatchRows
 
 DATA = "data"
+_NAMES_FOR_ROWS = DATA, "batch", "dp", "fsdp"
+
+
+def data_axis(mesh: Any = None) -> str:
+    """The axis of a mesh that rows are split over. By default the mesh is the one in use."""
+    names = (jax.sharding.get_abstract_mesh() if mesh is None else mesh).axis_names
+    return next((name for name in (*_NAMES_FOR_ROWS, *names) if name in names), DATA)
 
 
 def data_mesh(devices: Sequence[Any]) -> Mesh:
@@ -35,11 +42,6 @@ def data_mesh(devices: Sequence[Any]) -> Mesh:
 def check_mesh(mesh: object) -> None:
     if mesh is not None and not isinstance(mesh, Mesh):
         raise ConfigError(f'mesh: {mesh!r} is not a Mesh. Give jax.make_mesh((n,), ("data",)).')
-    if mesh is not None and DATA not in mesh.axis_names:
-        raise ConfigError(
-            f'mesh: its axes are {mesh.axis_names}, and none is "data". Name the axis that the '
-            "batch is split over so, or leave `mesh` out and shard the arguments."
-        )
 
 
 def axis_names(entry: Any) -> tuple[str, ...]:
@@ -48,26 +50,30 @@ def axis_names(entry: Any) -> tuple[str, ...]:
 
 
 def data_dimension(leaf: Any) -> int | None:
-    """Which dimension of `leaf` is sharded over `"data"`, if any."""
-    return next((at for at, entry in enumerate(spec_of(leaf)) if DATA in axis_names(entry)), None)
+    """Which dimension of `leaf` is sharded over its mesh's `data_axis`, if any."""
+    entries = enumerate(map(axis_names, spec_of(leaf)))
+    return next((at for at, names in entries if data_axis(leaf.sharding.mesh) in names), None)
 
 
 def data_spec(leaf: Any) -> P:
-    """The part of a leaf's sharding that `shard_map` over `"data"` is told."""
-    return spec_along(data_dimension(leaf))
-
-
-def spec_along(dimension: int | None) -> P:
-    return P() if dimension is None else P(*[None] * dimension, DATA)
+    """The part of a leaf's sharding that a `shard_map` over that axis is told."""
+    dimension = data_dimension(leaf)
+    return P() if dimension is None else P(*[None] * dimension, data_axis(leaf.sharding.mesh))
 
 
 def sharded_along(leaf: Any, dimension: int | None) -> Any:
-    """A shape on a mesh, with this dimension sharded over `"data"` too."""
-    if dimension is None or dimension == data_dimension(leaf):
+    """A shape on a mesh, with that axis on this dimension, or for None on no dimension."""
+    if dimension == data_dimension(leaf):
         return leaf
-    entries = [*spec_of(leaf), *[None] * (dimension + 1 - len(spec_of(leaf)))]
-    entries[dimension] = DATA
-    return leaf.update(sharding=leaf.sharding.update(spec=P(*entries)))
+    axis, entries = data_axis(leaf.sharding.mesh), list(map(axis_names, spec_of(leaf)))
+    entries = [tuple(name for name in names if name != axis) for names in entries]
+    if dimension is not None:
+        entries += [()] * (dimension + 1 - len(entries))
+        entries[dimension] = (axis, *entries[dimension])
+    while entries and not entries[-1]:
+        entries.pop()
+    spec = P(*(names[0] if len(names) == 1 else names or None for names in entries))
+    return leaf.update(sharding=leaf.sharding.update(spec=spec))
 
 
 def one_replica(leaf: Any) -> Any:
@@ -93,8 +99,9 @@ class Placement:
     """The mesh of a step, given or else found on its arguments, or None on one device."""
 
     mesh: Mesh | None
-    data_parallel: bool  # The mesh was given, so the loss sees one device's rows.
+    data_parallel: bool  # The step runs within a `shard_map` over the mesh's `axis`.
     replicas: bool  # Each device trains its own copy, along a leading axis of the state.
+    spreads_batch: bool = False  # The mesh was given, so the step puts the batch on it.
 
     @classmethod
     def of(cls, mesh: Mesh | None, no_sync: bool, arguments: Any) -> "Placement":
@@ -107,13 +114,25 @@ class Placement:
         return (
             cls(found, data_parallel=False, replicas=False)
             if mesh is None
-            else cls(mesh, data_parallel=True, replicas=no_sync)
+            else cls(mesh, data_parallel=True, replicas=no_sync, spreads_batch=True)
         )
+
+    def for_the_compiler(self) -> "Placement":
+        """With no `shard_map`, so that the compiler partitions the step."""
+        assert self.mesh is not None
+        pairs = zip(self.mesh.axis_names, self.mesh.axis_types, strict=True)
+        types = tuple(AxisType.Auto if name == self.axis else kind for name, kind in pairs)
+        mesh = Mesh(self.mesh.devices, self.mesh.axis_names, axis_types=types)
+        return dataclasses.replace(self, mesh=mesh, data_parallel=False)
+
+    @property
+    def axis(self) -> str:
+        return DATA if self.mesh is None else data_axis(self.mesh)
 
     @property
     def devices(self) -> int:
-        """How many ways the batch is split before the loss sees it."""
-        return self.mesh.shape[DATA] if self.mesh is not None and self.data_parallel else 1
+        """Over how many the step itself splits the batch."""
+        return self.mesh.shape[self.axis] if self.mesh is not None and self.data_parallel else 1
 
     @property
     def synchronizes(self) -> bool:
@@ -139,51 +158,48 @@ class Placement:
         """The shapes of `state`, where what was not placed is on every device."""
         self.check_same_mesh(state, "state")
         return jax.tree.map(
-            lambda x: self._on_mesh(shape_of(x), spec_of(x) or P(DATA if self.replicas else None)),
+            lambda x: self._on_mesh(
+                shape_of(x), spec_of(x) or P(self.axis if self.replicas else None)
+            ),
             state,
         )
 
     def batch_shapes(self, batch: Any) -> Any:
-        """The shapes of `batch`, whose rows a data parallel step splits over `"data"`."""
+        """The shapes of `batch`, with its leading dimensions split over `axis` where that is likely
+        to be right. Replicas need it to be. Otherwise the loss's graph has the last word."""
         found, feed = BatchRows(batch), Feed.of(batch)
 
         def whole(leaf: Any) -> jax.ShapeDtypeStruct:
-            is_split = self.data_parallel and data_dimension(leaf) is not None
+            is_split = self.spreads_batch and data_dimension(leaf) is not None
             return self._on_mesh(shape_of(leaf), P() if is_split else spec_of(leaf))
 
         def placed(path: str, leaf: Any) -> jax.ShapeDtypeStruct:
             shape, spec = shape_of(leaf), spec_of(leaf)
-            if not (self.data_parallel and shape.shape) or data_dimension(leaf) == 0:
+            if not (self.spreads_batch and shape.shape) or data_dimension(leaf) == 0:
                 return self._on_mesh(shape, spec)
-            rows = shape.shape[0]
+            rows, mesh = shape.shape[0], cast(Mesh, self.mesh)
+            if not self.replicas:
+                is_even = rows == found.count and rows % mesh.shape[self.axis] == 0
+                is_free = is_even and data_dimension(leaf) is None
+                return self._on_mesh(shape, P(self.axis) if is_free else spec)
             if rows != found.count and self.devices > 1:
                 if named_sharding(leaf) is not None and data_dimension(leaf) is None:
                     return self._on_mesh(shape, spec)  # The user put it whole on every device.
                 raise ConfigError(
                     f"train_step: {path} has {rows} rows, but {found.main} has {found.count}, "
-                    "so it is not clear whether to split it over the devices. Place it with "
-                    'jax.device_put: as P("data") to split it, or as P() to give it whole to each.'
+                    "so it is not clear whether to split it over the replicas. Place it with "
+                    f"jax.device_put: as {P(self.axis)} to split it, or as P() to give it to each."
                 )
             if rows % self.devices:
                 raise ConfigError(
                     f"train_step: {path} has {rows} rows, which do not divide over the "
-                    f'{self.devices} devices of "data". Give a multiple of {self.devices}: pad the '
-                    "batch, and leave the padding out of Loss.weight."
+                    f"{self.devices} replicas. Give a multiple of {self.devices}."
                 )
-            return self._on_mesh(shape, P(DATA))
+            return self._on_mesh(shape, P(self.axis))
 
         leaves = starmap(placed, by_path(feed.batch, "batch").items())
         arguments = jax.tree.map(whole, feed.arguments)
-        return Feed(structure_of(feed.batch).unflatten(leaves), arguments, feed.padding).as_given
-
-    def feed(self, batch: Any, keywords: Mapping[str, Any]) -> Any:
-        """What a step's program takes for a call with these."""
-        padding, shapes = 0, (getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(batch))
-        if self.synchronizes and any(shape and shape[0] % self.devices for shape in shapes):
-            rows = BatchRows(batch)
-            if len(set(rows.by_path.values())) == 1:
-                batch, padding = padded(batch, rows.count, self.devices)
-        return Feed(batch, as_arguments(keywords), padding).as_given
+        return Feed(structure_of(feed.batch).unflatten(leaves), arguments).as_given
 
     def check_same_mesh(self, tree: Any, name: str) -> None:
         for path, leaf in by_path(tree, name).items():

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -13,25 +13,25 @@ from jax.sharding import PartitionSpec as P
 from jaxckpt._backward.run import Interleaved
 from jaxckpt._backward.schedule import Schedule
 from jaxckpt._common.dtypes import sum_dtype
-from jaxckpt._common.shardings import device_bytes, is_on_host, spec_of
+from jaxckpt._common.shardings import device_bytes, is_on_host, partitioned_devices, spec_of
 from jaxckpt._common.trees import by_path
-from jaxckpt._ir.versions import GraphVersion
+from jaxckpt._errors import JaxckptError
 from jaxckpt._levers import LEVERS
+from jaxckpt._loss import Loss
 from jaxckpt._model.costs import Profile
 from jaxckpt._model.fetches import Fetches
-from jaxckpt._search.lever import Recipe
+from jaxckpt._search.lever import Recipe, Remark
 from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Contents, Program
 from jaxckpt._slicing.parts import part_of
-from jaxckpt._step.combine import Combiner, Group
+from jaxckpt._step.combine import Combiner
 from jaxckpt._step.feed import Feed
+from jaxckpt._step.feeding import Feeding
 from jaxckpt._step.hosting import Hosting, on_host, part_bytes, streaming_step
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.metrics import Metrics
-from jaxckpt._step.microbatches import Split
-from jaxckpt._step.objective import Objective, inputs_of
+from jaxckpt._step.objective import Objective
 from jaxckpt._step.placement import (
-    DATA,
     axis_names,
     data_dimension,
     data_spec,
@@ -40,8 +40,11 @@ from jaxckpt._step.placement import (
 )
 from jaxckpt._step.replicas import sketch
 from jaxckpt._step.rows import BatchRows
+from jaxckpt._step.shares import Share, UnreadableError
 from jaxckpt._step.state import TrainState, changeable, positions_of
+from jaxckpt._step.trips import trips_of
 from jaxckpt._step.update import GRADIENT, Update
+from jaxckpt._step.whole import inputs_of
 from jaxckpt._streaming.run import MOST_KEPT
 from jaxckpt._sync.gradient import Sync
 from jaxckpt._sync.partition import on_shards
@@ -54,6 +57,7 @@ CHECKS = "jaxckpt.checks"  # Among the metrics, for a loss that calls `checkify.
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class StepProgram(Program):
     loss: StepLoss
+    parts: int = 1  # How many microbatches were asked for. `microbatches` counts the trips.
     hosting: Hosting = Hosting()
     # If it updates during the backward pass: how many of those it takes. Otherwise 0.
     passes: int = 0
@@ -63,13 +67,50 @@ class StepProgram(Program):
 
     returns_gradients = False
 
-    @functools.cached_property
-    def split(self) -> Split:
-        return self.loss.split(self.microbatches)
-
     @property
     def objective(self) -> Objective:
-        return self.loss.objective(self.split)
+        """The one that recipes are for."""
+        return self.loss.objective(self.parts)
+
+    @property
+    def share(self) -> Share:
+        return self.loss.largest_share(self.parts)
+
+    @functools.cached_property
+    def feeding(self) -> Feeding:
+        return self.loss.feeding(self.parts)
+
+    def in_parts(self, parts: int) -> Self:
+        return dataclasses.replace(self, parts=parts, microbatches=self.loss.trips(parts))
+
+    def readable(self) -> Self:
+        """Itself, unless its loss cannot run within a `shard_map`. The compiler partitions that."""
+        loss, parts = self.loss, self.loss.settings.microbatches or 1
+        try:
+            loss.largest_share(parts)
+        except Exception as error:
+            if isinstance(error, JaxckptError) or not loss.placement.synchronizes:
+                raise
+            placement = loss.placement.for_the_compiler()
+            shapes = {"state": placement.state_shapes(loss.state)}
+            shapes["batch"] = placement.batch_shapes(loss.batch)
+            loss = dataclasses.replace(loss, placement=placement, shares={}, **shapes)
+            try:
+                loss.largest_share(parts)
+            except Exception:
+                if not isinstance(error, UnreadableError):
+                    raise error from error.__cause__
+                raise
+            return dataclasses.replace(self, loss=loss, devices=partitioned_devices(placement.mesh))
+        return self
+
+    def remarks(self) -> Iterator[Remark]:
+        placement = self.loss.placement
+        if placement.spreads_batch and not placement.data_parallel:
+            yield "rows", "split by the compiler, since the loss cannot run within a shard_map"
+        if self.loss.split(self.parts):
+            yield "split", f"{self.microbatches} microbatches; below are the values of one"
+        yield from self.share.remarks(self.parts)
 
     @property
     def profile(self) -> Profile:
@@ -86,7 +127,7 @@ class StepProgram(Program):
     @property
     def donates(self) -> bool:
         """A check that fails is an exception, after which the caller has only the old state."""
-        return self.memory.enable_in_place_operations and not self.objective.has_checks
+        return self.memory.enable_in_place_operations and not self.share.has_checks
 
     @functools.cached_property
     def stored_state(self) -> TrainState:
@@ -97,7 +138,7 @@ class StepProgram(Program):
     def changed_leaves(self) -> set[int]:
         """The positions in the state of the leaves that the loss changes."""
         places = changeable(positions_of(self.loss.state))
-        return {places[at] for at in self.objective.shapes.model_state}
+        return {places[at] for at in self.share.shapes.model_state}
 
     @property
     def unchanged_leaves(self) -> list[int]:
@@ -112,7 +153,9 @@ class StepProgram(Program):
         """The shapes of a combined gradient."""
         trained, scatters = self.loss.frozen.trained(self.loss.state.params), dict(self.scatters)
         wide = (leaf.update(dtype=sum_dtype(leaf.dtype)) for leaf in trained)
-        return [sharded_along(leaf, scatters.get(at)) for at, leaf in enumerate(wide)]
+        return [
+            sharded_along(x, scatters[at]) if at in scatters else x for at, x in enumerate(wide)
+        ]
 
     @property
     def gradient_bytes(self) -> int:
@@ -157,7 +200,7 @@ class StepProgram(Program):
     @property
     def fixed_bytes(self) -> int:
         on_device = [x for x in jax.tree.leaves(self.stored_state) if not is_on_host(x)]
-        return self.copies_of_state * device_bytes(on_device) + device_bytes(self.loss.batch)
+        return self.copies_of_state * device_bytes(on_device) + device_bytes(self.feeding.shapes)
 
     @property
     def lasting_bytes(self) -> int:
@@ -211,7 +254,7 @@ class StepProgram(Program):
     @property
     def rows(self) -> int:
         count = BatchRows(self.loss.batch).count
-        return -(-count // (self.loss.placement.devices * self.microbatches))
+        return -(-count // (self.loss.placement.devices * self.parts))
 
     @property
     def advice_on_state(self) -> str:
@@ -240,7 +283,8 @@ class StepProgram(Program):
 
     def trace(self, recipe: Recipe) -> jax.stages.Traced:
         loss, placement = self.loss, self.loss.placement
-        loss.trace_for(self.split)
+        loss.prepare(self.parts)
+        each = P(placement.axis)
 
         def on_device(state: TrainState, batch: Any) -> tuple[TrainState, Metrics, Metrics]:
             """The whole step, within any `shard_map`. Each device has its own checks."""
@@ -257,16 +301,16 @@ class StepProgram(Program):
 
         def train_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
             if placement.replicas or self.passes or self.hosting:
-                specs = jax.tree.map(data_spec, loss.state), P(), P(DATA)
+                specs = jax.tree.map(data_spec, loss.state), P(), each
                 run = loss.on_each_device(
-                    on_device, P(DATA) if placement.replicas else specs, self._streaming
+                    on_device, self.parts, each if placement.replicas else specs, self._streaming
                 )
                 state, metrics, checks = run(state, batch)
                 return state, metrics | checks
             # The optimizer sees whole arrays, and the compiler partitions it.
-            gradient = self._gathering_ahead(functools.partial(self._gradient, recipe))
-            results = [data_spec(leaf) for leaf in self.gradients], P(), P(DATA)
-            *combined, checks = loss.on_each_device(gradient, results)(state, batch)
+            gradient = self._gathering_ahead(functools.partial(self.gradient, recipe))
+            results = [data_spec(leaf) for leaf in self.gradients], P(), each
+            *combined, checks = loss.on_each_device(gradient, self.parts, results)(state, batch)
             state, metrics = self._update(state, *combined)
             if GRADIENT in metrics:
                 grads = self._constrained(metrics[GRADIENT])
@@ -279,7 +323,7 @@ class StepProgram(Program):
             None,
         )
         step = jax.jit(train_step, donate_argnums=donated, out_shardings=shardings)
-        return step.trace(self.stored_state, loss.batch)
+        return step.trace(self.stored_state, self.feeding.shapes)
 
     def schedule(self) -> Schedule | None:
         """How the update would be woven into the backward pass, if it can be."""
@@ -289,8 +333,10 @@ class StepProgram(Program):
             step = functools.partial(dataclasses.replace(self, passes=1)._step_on_device, ())
             found.append(Interleaved(step, state, batch).schedule)
 
+        self.loss.prepare(self.parts)
         try:
-            jax.eval_shape(self.loss.on_each_device(capture, P()), self.loss.state, self.loss.batch)
+            run = self.loss.on_each_device(capture, self.parts, P())
+            jax.eval_shape(run, self.loss.state, self.feeding.shapes)
         except Exception:
             if not jax.sharding.get_abstract_mesh().explicit_axes:
                 raise
@@ -302,33 +348,38 @@ class StepProgram(Program):
         return streaming_step(step, self.stored_state, is_manual) if self.hosting else step
 
     def _gathering_ahead(self, fun: Callable[..., Any]) -> Callable[..., Any]:
-        """Plans from before this was done may have no room for it."""
         loss = self.loss
         weights = jax.tree.leaves((loss.state.params, loss.state.model_state))
         gathers = loss.placement.synchronizes and any(map(any, map(data_spec, weights)))
         can_overlap = self.target.hardware.overlaps_exchanges
-        is_current = loss.version is GraphVersion.CURRENT
-        return prefetching(fun) if gathers and can_overlap and is_current else fun
+        return prefetching(fun) if gathers and can_overlap else fun
 
-    def _gradient(self, recipe: Recipe, state: TrainState, batch: Any) -> tuple[Any, Any, Metrics]:
+    def key_of(self, state: TrainState) -> Any:
+        """The key that the loss gets. Each replica has its own."""
+        key, placement = state.key, self.loss.placement
+        key = None if key is None else jax.random.split(key)[1]
+        if key is None or not placement.replicas:
+            return key
+        return jax.random.fold_in(key, jax.lax.axis_index(placement.axis))
+
+    def gradient(self, recipe: Recipe, state: TrainState, batch: Any) -> tuple[Any, Any, Metrics]:
         """What `_update` takes, and any checks' errors along a leading axis of devices."""
-        combine = self._combiner(recipe)
-        key = None if state.key is None else jax.random.split(state.key)[1]
-        if key is not None and self.loss.placement.data_parallel:
-            key = jax.random.fold_in(key, jax.lax.axis_index(DATA))
-        if not self.objective.has_checks:
+        combine, key = functools.partial(self._combined, recipe), self.key_of(state)
+        if not self.share.has_checks:
             return *combine(state, batch, key), {}
         error, combined = checkify.checkify(combine)(state, batch, key)
         return *combined, {CHECKS: jax.tree.map(lambda x: jnp.asarray(x)[None], error)}
 
     def _step_on_device(self, recipe: Recipe, state: TrainState, batch: Any) -> Any:
-        grads, reported, checks = self._gradient(recipe, state, batch)
+        grads, reported, checks = self.gradient(recipe, state, batch)
         given = state, grads, reported
         dims = [data_dimension(x) for x in jax.tree.leaves(self.loss.state)]
         all_dims = [*dims, *map(data_dimension, self.gradients)]
         if self.loss.placement.synchronizes and any(dim is not None for dim in all_dims):
             all_dims += [None] * len(jax.tree.leaves(reported))
-            state, metrics = on_shards(self._update, given, DATA, all_dims, dims)
+            state, metrics = on_shards(
+                self._update, given, self.loss.placement.axis, all_dims, dims
+            )
         else:
             state, metrics = self._update(*given)
         if GRADIENT in metrics:
@@ -338,14 +389,12 @@ class StepProgram(Program):
     @property
     def _update(self) -> Update:
         settings, is_taken_apart = self.loss.settings, bool(self.passes or self.hosting)
-        has_sums = self.microbatches > 1 or self._sync is not None or bool(self.hosting.gradients)
         return Update(
             self.loss.optimizer,
             settings,
             self.loss.frozen,
             self.loss.hazards,
-            weighted=self.objective.shapes.weight is not None,
-            averages=settings.takes_mean and has_sums,
+            weighted=self.share.shapes.weight is not None,
             leaf_by_leaf=is_taken_apart or not settings.waits_for_norm,
             is_taken_apart=is_taken_apart,
         )
@@ -357,7 +406,12 @@ class StepProgram(Program):
             return None
         trained = enumerate(self.loss.frozen.trained(self.loss.state.params))
         scattered = frozenset(at for at, leaf in trained if data_dimension(leaf) is not None)
-        sync = Sync((DATA,), None, scattered, maxima=self.loss.frozen.maxima(self.gradients))
+        sync = Sync(
+            (self.loss.placement.axis,),
+            None,
+            scattered,
+            maxima=self.loss.frozen.maxima(self.gradients),
+        )
         # Here each gradient is reduced as it comes, in no bucket.
         if self.passes or self.scatters or self.hosting.gradients:
             return dataclasses.replace(sync, scatters=dict(self.scatters), together=False)
@@ -387,30 +441,19 @@ class StepProgram(Program):
 
         return list(map(constrain, grads, self.gradients)) if auto else grads
 
-    def _combiner(self, recipe: Recipe) -> Combiner:
-        largest, split = self.objective, self.split
+    def _combined(
+        self, recipe: Recipe, state: TrainState, batch: Any, key: Any
+    ) -> tuple[Any, Loss]:
+        def recipe_for(objective: Objective) -> Recipe:
+            """A smaller microbatch's graph may differ, as it often does for a single row."""
+            if not recipe or objective.profile.graph.structure == self.profile.graph.structure:
+                return recipe
+            return UncheckedSearch(objective.profile, self.target, LEVERS).by_budget(0).recipe
 
-        def group(trips: int, size: int) -> Group:
-            objective, own_recipe = self.loss.objective(split, size), recipe
-            # The smaller microbatches' graph may differ, as it often does for a single row.
-            if recipe and objective.profile.graph.structure != largest.profile.graph.structure:
-                search = UncheckedSearch(objective.profile, self.target, LEVERS)
-                own_recipe = search.by_budget(0).recipe
-            forward = functools.partial(objective.forward, own_recipe)
-            return Group(trips, size, forward, objective.shapes)
-
-        groups = [group(*each) for each in split.sizes]
-        short = group(1, split.short_size) if split.short_size else None
-        self.loss.rules.check_shapes(
-            {x.size * split.blocks: x.metrics for x in (*groups, short) if x is not None}
-        )
-        return Combiner(
-            groups,
-            split,
-            short=short,
-            rules=self.loss.rules,
+        combine = Combiner(
+            trips_of(self.loss, self.parts, state, batch, key),
+            recipe_for,
             maxima=self.loss.frozen.maxima(self.gradients),
-            mean=self.loss.settings.takes_mean,
             sync=self._sync,
             constrain=self._constrained,
             like_gradient=self._like_gradient,
@@ -418,3 +461,4 @@ class StepProgram(Program):
             adds_in_place=self._adds_in_place,
             is_marked=self.passes > 0,
         )
+        return combine(state)

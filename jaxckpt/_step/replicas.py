@@ -1,4 +1,4 @@
-"""One model state for synchronized devices, and how far unsynchronized replicas drift apart."""
+"""How far unsynchronized replicas drift apart."""
 
 from typing import Any
 
@@ -6,24 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from jaxckpt._common.dtypes import is_inexact
-from jaxckpt._step.placement import DATA
-from jaxckpt._update import add_weighted, empty_sums, mean_of
-
 _SKETCH_WIDTH = 64
-
-
-def agree(leaf: jax.Array, counts: jax.Array) -> jax.Array:
-    """One value for all devices. If it is floating, that is the mean of the devices for which
-    `counts` holds, and otherwise it is the first device's."""
-    if is_inexact(leaf):
-        share = counts.astype(float)
-        sums = jax.lax.psum((add_weighted(empty_sums(leaf), leaf, share), share), DATA)
-        return mean_of(*sums).astype(leaf.dtype)
-    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        bits = agree(jax.random.key_data(leaf), counts)
-        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))
-    return jax.lax.all_gather(leaf, DATA)[0]
 
 
 def sketch(params: Any) -> jax.Array:

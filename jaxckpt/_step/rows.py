@@ -18,14 +18,14 @@ class BatchRows:
         self.count = self.by_path.get(self.main, 0)
 
     def check_all_equal(self) -> None:
-        """They must be, if the batch is to be split into microbatches."""
+        """They must be, if each microbatch is to have its own loss."""
         if not self.by_path:
             raise ConfigError("microbatches: the batch holds no array with rows to split.")
         first, rows = next(iter(self.by_path.items()))
         for path, size in self.by_path.items():
             if size != rows:
                 raise ConfigError(
-                    f"microbatches: {path} has {size} rows, but {first} has {rows}. Give every "
-                    "array the same leading size, and give what is not per row as an argument: "
-                    "step(state, batch, name=array)."
+                    f"microbatches: {path} has {size} rows, but {first} has {rows}. Under "
+                    '"standard", give every array the same leading size, and give what is not per '
+                    "row as an argument: step(state, batch, name=array)."
                 )

@@ -20,7 +20,7 @@ from jaxckpt._settings import StepSettings
 from jaxckpt._step.hosting import Hosting, making, part_bytes
 from jaxckpt._step.makers import Makers
 from jaxckpt._step.moving import moved
-from jaxckpt._step.placement import DATA, Placement, data_dimension, one_replica
+from jaxckpt._step.placement import Placement, data_dimension, one_replica
 from jaxckpt._step.state import TrainState, check_arrays, positions_of
 
 
@@ -155,7 +155,7 @@ def _shardings(state: TrainState, given: tuple[Any, Any, Any], placement: Placem
         model_state=jax.tree.map(spec_of, model_state),
     )
     return jax.tree.map(
-        lambda s: placement.sharding(P(DATA, *s) if placement.replicas else s), specs
+        lambda s: placement.sharding(P(placement.axis, *s) if placement.replicas else s), specs
     )
 
 
@@ -167,8 +167,8 @@ def _check(params: Any, key: Any, model_state: Any, placement: Placement) -> Non
         for path, leaf in by_path(tree, name).items():
             if placement.replicas and data_dimension(leaf) is not None:
                 raise ConfigError(
-                    f'train_step: {path} is sharded over "data", but under NO_SYNC each replica '
-                    'needs a whole copy. Replicate it, or use sync="synchronous".'
+                    f'train_step: {path} is sharded over "{placement.axis}", but under NO_SYNC '
+                    'each replica needs a whole copy. Replicate it, or use sync="synchronous".'
                 )
     if not jax.tree.leaves(params):
         raise ConfigError("train_step: params holds no array, so there is nothing to train.")

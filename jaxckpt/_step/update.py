@@ -31,7 +31,6 @@ from jaxckpt._update import (
     finite_part,
     global_norm,
     in_dtypes_of,
-    mean_of,
     norm_at_one_look,
     plain_norm,
     times,
@@ -60,7 +59,6 @@ class Update:
     frozen: Frozen
     hazards: Hazards
     weighted: bool  # The loss gave its weight, which is otherwise its row count.
-    averages: bool  # The gradient comes as a weighted sum, and the optimizer wants the mean.
     # No `cond` takes all leaves: they are streamed, made one by one, or need not wait for the norm.
     leaf_by_leaf: bool
     # Its operations are run one by one among others, so all must see the same kind of mesh.
@@ -74,7 +72,6 @@ class Update:
         def finish(grads: list[Any]) -> list[Any]:
             """Each reader does this itself. Made ahead of a `cond`, the result would be a copy."""
             grads = [grad.conj() for grad in grads] if settings.conjugates else grads
-            grads = mean_of(grads, jnp.asarray(loss.weight)) if self.averages else grads
             return grads if scale is None else [times(grad, 1 / scale.scale) for grad in grads]
 
         def but_maxima(changed: list[Any]) -> list[Any]:
@@ -197,7 +194,8 @@ class Update:
             specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, results)
             run = jax.sharding.auto_axes(run, out_sharding=specs, axes=axes)
         updates, opt_state = run(given, extra)
-        return optax.apply_updates(state.params, updates), opt_state
+        with jax.numpy_dtype_promotion("standard"):  # A float16 weight's update is wider.
+            return optax.apply_updates(state.params, updates), opt_state
 
 
 def _has_many_small_leaves(state: Any) -> bool:

@@ -6,6 +6,7 @@ pass rather than kept. The derivative of a gather reduces and scatters that weig
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +18,9 @@ from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._ir.control_flow import Checkpoint, Scan
 from jaxckpt._ir.equations import runs_once
 from jaxckpt._ir.graph import Graph, Node
-from jaxckpt._ir.interpreter import first_values, run_graph, run_nodes
+from jaxckpt._ir.interpreter import run_graph
 from jaxckpt._ir.primitives import Fusion
+from jaxckpt._partition.stages import SCOPE
 from jaxckpt._slicing.linearity import has_linear_vjp
 
 PICKS = ("slice", "dynamic_slice", "squeeze", "unstack")
@@ -50,86 +52,84 @@ class _Exchange(NamedTuple):
 
 
 @has_linear_vjp
-def _all_gather(how: _Exchange, array: jax.Array, has_weight: jax.Array) -> jax.Array:
+def _all_gather(how: _Exchange, array: jax.Array) -> jax.Array:
     return jax.lax.all_gather(array.astype(how.sent), how.axis, axis=how.dimension, tiled=True)
 
 
-def _gather_forward(how: _Exchange, array: jax.Array, has_weight: jax.Array) -> Any:
-    return _all_gather(how, array, has_weight), has_weight
-
-
-def _gather_backward(how: _Exchange, has_weight: jax.Array, whole: jax.Array) -> Any:
-    # A mean over no rows is NaN, and must not reach the other devices' shards.
-    terms = jnp.where(has_weight | jnp.isfinite(whole), whole, 0).astype(sum_dtype(how.stored))
-    return _compat.psum_scatter(terms, how.axis, how.dimension).astype(how.stored), None
+def _gather_backward(how: _Exchange, _: None, whole: jax.Array) -> Any:
+    terms = whole.astype(sum_dtype(how.stored))
+    return (_compat.psum_scatter(terms, how.axis, how.dimension).astype(how.stored),)
 
 
 _gather = jax.custom_vjp(_all_gather, nondiff_argnums=(0,))
-_gather.defvjp(_gather_forward, _gather_backward)
+_gather.defvjp(lambda how, array: (_all_gather(how, array), None), _gather_backward)
+
+
+def as_shards(arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
+    """Arrays beyond `dims` are whole."""
+    pairs = itertools.zip_longest(arrays, dims)
+    return [array if dim is None else Shard(array, dim) for array, dim in pairs]
 
 
 class Gatherer:
-    """For one run of a graph. `has_weight` says whether this device's loss counts at all.
+    """For one run of a graph. A weight that is first cast to fewer bits is sent in those."""
 
-    If it `narrows`, a weight that is first cast to fewer bits is sent in those.
-    """
-
-    def __init__(self, axis: str, has_weight: jax.Array, narrows: bool) -> None:
-        self.axis, self.has_weight, self.narrows = axis, has_weight, narrows
+    def __init__(self, axis: str) -> None:
+        self.axis = axis
         self._trades: dict[int, tuple[Shard, Shard]] = {}
         self._previous: Sequence[jax.Array] = []  # A result of the latest node that gathered.
 
     def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
         """The outputs of `graph`, traced on whole arrays, for `args` that may be shards."""
+        return list(map(self.whole, run_graph(graph, args, functools.partial(self.apply, graph))))
 
-        def apply(at: int, operands: list[Any]) -> Sequence[Any]:
-            with graph.nodes[at].context(scoped=False):
-                return self._bind(graph, graph.nodes[at], operands)
+    def apply(self, graph: Graph, at: int, operands: list[Any]) -> Sequence[Any]:
+        """The interpreter's hook. Its results may be shards too."""
+        with graph.nodes[at].context(scoped=False):
+            return self._bind(graph, graph.nodes[at], operands)
 
-        return [self._whole(result) for result in run_graph(graph, args, apply)]
-
-    def _whole(self, value: Any) -> Any:
+    def whole(self, value: Any) -> Any:
         if not isinstance(value, Shard):
             return value
         stored = sent = value.array.dtype
-        if self.narrows and value.waiting and value.waiting[0][0] == "convert_element_type":
+        if value.waiting and value.waiting[0][0] == "convert_element_type":
             cast = jax.eval_shape(value.waiting[0][1], value.array).dtype
             is_narrower = jnp.issubdtype(cast, jnp.floating) and cast.itemsize < stored.itemsize
             sent = cast if is_narrower and jnp.issubdtype(stored, jnp.floating) else stored
         how = _Exchange(self.axis, value.dimension, stored, sent)
-        whole = _gather(how, value.array, self.has_weight)
+        whole = _gather(how, value.array)
         for _, apply in value.waiting[sent != stored :]:
             whole = apply(whole)
         return whole
 
     def _bind(self, graph: Graph, node: Node, operands: list[Any]) -> Sequence[Any]:
         # A vector costs less to keep than to gather twice.
-        operands = [self._whole(x) if _is_vector(x) else x for x in operands]
+        operands = [self.whole(x) if _is_vector(x) else x for x in operands]
         shards = [x for x in operands if isinstance(x, Shard)]
         if not shards:
             return node.bind(operands)
         if isinstance(node.flow, Scan):
-            return self._scan(node.flow, node.bodies[0], operands)
+            return self._scan(node, node.flow, operands)
         # Devices may take different branches of a `cond`, so no gather moves into one.
         if node.bodies and isinstance(node.flow, Checkpoint):
             body = functools.partial(self._call, node.bodies[0], operands)
             return node.flow.rebuild([body], _arrays(operands))
         if runs_once(node.eqn):
-            return node.bind([self._whole(x) for x in operands])
+            return node.bind([self.whole(x) for x in operands])
         first = shards[0]
         if operands[0] is first and (picked := self._pick(graph, node, operands)) is not None:
             return picked
         if _can_wait(graph, node, operands, first):
 
             def apply(whole: jax.Array) -> jax.Array:
-                return node.bind([whole if x is first else self._whole(x) for x in operands])[0]
+                return node.bind([whole if x is first else self.whole(x) for x in operands])[0]
 
             # With a second array among its operands, it no longer suits a slice of the first.
             name = node.name if len(operands) == 1 else "other"
             return [dataclasses.replace(first, waiting=(*first.waiting, (name, apply)))]
 
         def use(*arrays: Any) -> Sequence[Any]:
-            return node.bind([self._whole(x) for x in _with_arrays(operands, arrays)])
+            return node.bind([self.whole(x) for x in _with_arrays(operands, arrays)])
 
         # The barrier keeps the compiler from gathering every weight before the first layer runs.
         # An operation on weights alone, such as a norm, waits for the previous one that gathered.
@@ -140,20 +140,22 @@ class Gatherer:
         return results
 
     def _inner(self) -> "Gatherer":
-        return Gatherer(self.axis, self.has_weight, self.narrows)
+        return Gatherer(self.axis)
 
     def _call(self, body: Graph, operands: list[Any], *arrays: Any) -> tuple[Any, ...]:
         return tuple(self._inner().run(body, _with_arrays(operands, arrays)))
 
-    def _scan(self, flow: Scan, body: Graph, operands: list[Any]) -> list[Any]:
-        """Stacked weights are gathered a trip at a time. What every trip reads whole, once."""
-        consts, carry, xs = flow.split(operands)
-        carry = [self._whole(x) for x in carry]
+    def _scan(self, node: Node, flow: Scan, operands: list[Any]) -> list[Any]:
+        """Stacked weights are gathered a trip at a time. What every trip reads whole is gathered
+        once, unless the trips are microbatches, each of which reads all weights."""
+        (body,), (consts, carry, xs) = node.bodies, flow.split(operands)
+        carry = [self.whole(x) for x in carry]
         read_whole = {v for n in body.nodes if n.name != "dynamic_slice" for v in n.inputs}
-        consts = [
-            self._whole(x) if value in read_whole else self._by_trip(x)
-            for value, x in zip(body.inputs, consts, strict=False)
-        ]
+        if not str(node.source.name_stack).endswith(SCOPE):
+            consts = [
+                self.whole(x) if value in read_whole else self._by_trip(x)
+                for value, x in zip(body.inputs, consts, strict=False)
+            ]
         xs = [self._by_trip(x) for x in xs]
         rows = [x.of(x.array, x.dimension - 1) if isinstance(x, Shard) else x for x in xs]
 
@@ -189,9 +191,9 @@ class Gatherer:
     def _by_trip(self, stack: Any) -> Any:
         """`stack`, such that each of its rows is a shard, or else whole."""
         if not isinstance(stack, Shard) or not stack.elementwise:
-            return self._whole(stack)
+            return self.whole(stack)
         stack = self._traded(stack)
-        return stack if stack.dimension else self._whole(stack)
+        return stack if stack.dimension else self.whole(stack)
 
     def _traded(self, stack: Shard) -> Shard:
         """A stack of which each device has whole layers, as a part of each if they divide."""
@@ -226,19 +228,3 @@ def _arrays(values: Sequence[Any]) -> list[Any]:
 
 def _with_arrays(values: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
     return [x.of(a) if isinstance(x, Shard) else a for x, a in zip(values, arrays, strict=True)]
-
-
-def early_value(graph: Graph, value: int, args: Sequence[Any], gatherer: Gatherer | None) -> Any:
-    """`value` by itself, or None if it depends on something that runs once. If it depends on a
-    shard, that takes a forward pass of its own, and so a `gatherer`."""
-    values = first_values(graph, args)
-    nodes = graph.nodes_for([value], values)
-    needed = {value, *(operand for at in nodes for operand in graph.nodes[at].inputs)}
-    if any(runs_once(graph.nodes[at].eqn) for at in nodes):
-        return None
-    if not any(isinstance(values.get(each), Shard) for each in needed):
-        run_nodes(graph, nodes, values, graph.bind)
-        return values[value]
-    part = dataclasses.replace(graph, nodes=[graph.nodes[at] for at in nodes], outputs=(value,))
-    fixed = _with_arrays(args, jax.lax.stop_gradient(_arrays(args)))
-    return None if gatherer is None else gatherer.run(part, fixed)[0]

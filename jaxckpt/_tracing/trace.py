@@ -79,6 +79,7 @@ def trace(
     kwargs: dict[str, Any],
     memory: MemoryOptimizationConfig,
     caller: str,
+    axis_sizes: Sequence[tuple[str, int]] = (),
 ) -> Trace:
     """Trace `fun(*args, **kwargs)`. `caller` is the public name that errors begin with."""
     arrays, skeleton = split_arrays((args, kwargs))
@@ -98,7 +99,7 @@ def trace(
     flat.__name__ = flat.__qualname__ = name
     try:
         with watching_vmaps():
-            jaxpr = jax.make_jaxpr(flat)(*arrays)
+            jaxpr = jax.make_jaxpr(flat, axis_env=axis_sizes or None)(*arrays)
     except NEEDS_A_VALUE as error:
         cause = error_text.first_line(error)
         raise FunctionError(

@@ -45,6 +45,7 @@ class Planned:
     ) -> "Planned":
         """`others` are the step's plans for other batches."""
         searched = [each.decision for each in others]
+        program = program.readable()
         with program.loss.placement.context():
             return cls(plan_step(program, resident_bytes, saved, searched))
 
@@ -90,7 +91,7 @@ class Planned:
         return planned, state
 
     def _timed(self, scratch: TrainState, batch: Any, room: int | None) -> "Planned":
-        batch, donates = jax.device_put(batch, self._batch_shardings), self._program.donates
+        batch, donates = self._program.feeding.placed(batch), self._program.donates
 
         def run(compiled: jax.stages.Compiled) -> Any:
             nonlocal scratch
@@ -114,7 +115,7 @@ class Planned:
         def compare(planned: Callable[..., Any], args: Any, kwargs: Any) -> Comparison:
             if len(args) == 2 and isinstance(args[0], TrainState):
                 check_usable(args[0])
-                feed = self._placement.feed(args[1], kwargs)
+                feed = Feed.for_call(args[1], kwargs)
                 return step_comparison(program, recipe, args[0], feed)
             if not kwargs and not (loss.state.key is None and loss.state.model_state is None):
                 raise ConfigError(
@@ -145,16 +146,13 @@ class Planned:
 
     @functools.cached_property
     def runner(self) -> Runner:
-        shardings, is_parallel = self._batch_shardings, self._placement.data_parallel
-        return Runner(self.compiled, self._program.stored_state, shardings, is_parallel)
+        program = self._program
+        feeding = program.feeding if self._placement.spreads_batch else None
+        return Runner(self.compiled, program.stored_state, feeding)
 
     def is_elsewhere(self, state: TrainState) -> bool:
         """Whether a leaf is not where the compiled step wants it."""
         return is_elsewhere(state, self._program.stored_state)
-
-    @property
-    def _batch_shardings(self) -> Any:
-        return jax.tree.map(lambda x: x.sharding, self._program.loss.batch)
 
 
 def lent(state: TrainState) -> TrainState:

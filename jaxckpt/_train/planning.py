@@ -1,5 +1,6 @@
 """Choosing a step's variants and recipe: by the budget if it has one, else by its thresholds."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -12,6 +13,7 @@ import jax
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._common.shardings import spans_processes
 from jaxckpt._common.trees import by_path, structure_of, types_by_path
+from jaxckpt._errors import BudgetError
 from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._levers import LEVERS
 from jaxckpt._model.estimate import Estimate
@@ -60,7 +62,7 @@ def plan_step(
 ) -> Decision:
     """`resident_bytes` of the state are on the device already. `searched` are for other batches."""
     settings = program.loss.settings
-    count = program.loss.at_most_rows(settings.microbatches or 1)
+    count = settings.microbatches or 1
     evaluates = program.loss.evaluates
     problem = Problem(
         caller="step.evaluate" if evaluates else "train_step",
@@ -77,12 +79,26 @@ def plan_step(
     if (decision := from_nearby(problem, searched)) and _has_same_state(decision, program):
         return decision
     if settings.memory.max_memory_usage is not None or settings.microbatches is None:
-        decision = fit_or_refuse(problem)
+        decision = _within_budget(problem, program)
         is_final = evaluates or decision.choice != problem.plain
         return decision if is_final else _no_more_than_plain(decision)
     if evaluates:
         return _by_thresholds(problem, None)
     return _no_more_than_plain(_by_thresholds(problem, settings.thresholds))
+
+
+def _within_budget(problem: Problem, program: StepProgram) -> Decision:
+    """A last batch that does not divide needs a few bytes more than the full one whose budget it
+    has, for its masks. More microbatches make up for that, and change no result."""
+    try:
+        return fit_or_refuse(problem)
+    except BudgetError:
+        settings = program.loss.settings
+        if settings.microbatches and settings.takes_mean and program.feeding.orders:
+            finer = dataclasses.replace(problem, given=(Microbatches(2 * settings.microbatches),))
+            with contextlib.suppress(BudgetError):
+                return fit_or_refuse(finer)
+        raise
 
 
 def _has_same_state(decision: Decision, program: StepProgram) -> bool:
@@ -157,12 +173,14 @@ def _as_saved(problem: Problem, program: StepProgram, saved: PlanFile) -> Decisi
 
 def _was_traced_otherwise(program: StepProgram) -> bool:
     """Whether the releases that wrote earlier formats made another graph of this step's loss."""
-    loss, metrics = (
-        program.loss,
-        program.loss.rules.means(dict(program.objective.shapes.metrics or {})),
+    loss = program.loss
+    if loss.placement.data_parallel or loss.settings.microbatches != 1:
+        return True
+    shapes = program.share.shapes
+    has_counts = not all(
+        map(is_inexact, jax.tree.leaves(loss.rules.means(dict(shapes.metrics or {}))))
     )
-    has_counts = not all(map(is_inexact, jax.tree.leaves(metrics)))
-    writes_weights = parted_changes(loss.state, program.objective.shapes.model_state).params
+    writes_weights = parted_changes(loss.state, shapes.model_state).params
     return loss.settings.compute_dtype is not None or has_counts or bool(writes_weights)
 
 
@@ -176,7 +194,7 @@ def saved_batch(saved: PlanFile, batch: Any) -> Any:
         if not is_alike or any(map(operator.gt, leaf.shape, shape)):
             return None
         shapes.append(leaf.update(shape=shape))
-    if shapes == jax.tree.leaves(feed.batch) and not feed.padding:
+    if shapes == jax.tree.leaves(feed.batch):
         return None
     return Feed(structure_of(feed.batch).unflatten(shapes), feed.arguments).as_given
 

@@ -35,12 +35,6 @@ class Programs:
     def placement(self, arguments: Any) -> Placement:
         return Placement.of(self.mesh, self.settings.has_replicas, arguments)
 
-    def feed(self, batch: Any, arguments: dict[str, Any]) -> Any:
-        """What the methods below take as `batch`."""
-        if self.mesh is None and not arguments:
-            return batch
-        return self.placement(()).feed(batch, arguments)
-
     def training(
         self,
         loss_fn: Callable[..., Any],

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxckpt._common.trees import flatten
+from jaxckpt._step.feeding import Feeding
 from jaxckpt._step.moving import is_in_place, moved
 from jaxckpt._step.state import TrainState
 
@@ -16,14 +17,10 @@ class Runner:
 
     compiled: jax.stages.Compiled
     stored_state: TrainState  # Shapes.
-    batch_shardings: Any
-    is_data_parallel: bool
+    feeding: Feeding | None  # With None, the batch stays where it is.
 
     def __call__(self, state: TrainState, batch: Any) -> Any:
-        return self.compiled(state, self.placed(batch) if self.is_data_parallel else batch)
-
-    def placed(self, batch: Any) -> Any:
-        return jax.device_put(batch, self.batch_shardings)
+        return self.compiled(state, batch if self.feeding is None else self.feeding.placed(batch))
 
     def evaluate(self, state: TrainState, batch: Any) -> Any:
         """A leaf that is elsewhere is copied, and stays as it is."""

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -22,7 +22,7 @@ from jaxckpt._common.trees import (
     types_by_path,
 )
 from jaxckpt._config import Config, to_flag
-from jaxckpt._errors import BudgetError, ConfigError, FunctionError, UsedUpError
+from jaxckpt._errors import ConfigError, FunctionError, UsedUpError
 from jaxckpt._ir.source import level_of_user
 from jaxckpt._plan import Plan
 from jaxckpt._precision.loss import in_precision
@@ -30,10 +30,11 @@ from jaxckpt._search.nearby import MOST_RATIO
 from jaxckpt._search.plan_files import read_plan
 from jaxckpt._search.tuning import is_real
 from jaxckpt._settings import StepSettings
-from jaxckpt._step.feed import PADDING_NEEDS_ROOM, Feed
+from jaxckpt._step.evaluation import WEIGHT
+from jaxckpt._step.feed import Feed
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.makers import Makers, is_function
-from jaxckpt._step.metrics import Metrics
+from jaxckpt._step.metrics import MetricRules, Metrics
 from jaxckpt._step.placement import check_mesh
 from jaxckpt._step.program import CHECKS, StepProgram
 from jaxckpt._step.replicas import drift
@@ -43,6 +44,7 @@ from jaxckpt._step.update import FATE, GRADIENT, UPDATES
 from jaxckpt._targets.target import find_target
 from jaxckpt._train.configuring import step_config, warn_of_unread
 from jaxckpt._train.evaluations import Evaluations
+from jaxckpt._train.held_out import combined
 from jaxckpt._train.latest import Latest
 from jaxckpt._train.losses import numbers_for, with_what_it_takes
 from jaxckpt._train.planned import Planned, check_runnable, check_state, check_usable, lent
@@ -196,7 +198,7 @@ class TrainStep:
             abstract = start.is_abstract or is_absent
             return start.shapes if abstract else start.made(start.shapes, copy, room=None)
         assumed = {k: v for k, v in numbers_for(self._user_loss).items() if k not in arguments}
-        feed = self._programs.feed(batch, assumed | arguments)
+        feed = Feed.for_call(batch, assumed | arguments)
         program = self._program(start.shapes, feed, start.movable())
         if self._saved is not None:
             full = saved_batch(self._saved, program.loss.batch)
@@ -212,7 +214,8 @@ class TrainStep:
                 error.add_note(f"step.init took {names} to be a number. If not, give it here too.")
             raise
         self._home, self._recent = planned.program.stored_state, {}
-        self._planned[_key(planned.program.loss)] = planned
+        shapes = (self._home, planned.program.loss.batch)
+        self._planned[_key(self._program(*shapes).loss)] = planned
         if start.is_abstract or not program.target.present:
             return self._home
         return start.made(self._home, copy, planned.spare_bytes)
@@ -285,7 +288,7 @@ class TrainStep:
             self._recorder.make_room()
         if self._watch is not None:
             self._watch.check()
-        state, metrics = self._run(state, self._programs.feed(batch, arguments))
+        state, metrics = self._run(state, Feed.for_call(batch, arguments))
         _raise_failed_checks(metrics)
         self._latest.state = state
         if FATE in metrics:
@@ -324,7 +327,7 @@ class TrainStep:
             planned = faster
         self._recent[kind] = planned
         if planned.is_elsewhere(state):  # Moving uses the state up, so what may fail comes first.
-            batch = planned.runner.placed(batch)
+            planned.program.feeding.placed(batch)
             state = self._latest.move(planned, state)
         return self._latest.run(planned, state, batch)
 
@@ -345,7 +348,7 @@ class TrainStep:
             **arguments: For the loss, as in a call of the step.
 
         Returns:
-            A dict of `"loss"` and the loss's own metrics, combined as the step combines them.
+            A dict of `"loss"` and the loss's own metrics.
 
         Raises:
             BudgetError: No plan fits the budget.
@@ -356,8 +359,56 @@ class TrainStep:
             >>> float(step.evaluate(step.init(jnp.zeros(())), jnp.array([1.0, 3.0]))["loss"])
             5.0
         """
+        metrics = self._evaluate(state, batch, loss_fn, arguments)
+        del metrics[WEIGHT]
+        return metrics
+
+    def evaluate_all(
+        self,
+        state: TrainState,
+        batches: Iterable[Any],
+        *,
+        loss_fn: Callable[..., Any] | None = None,
+        **arguments: Any,
+    ) -> Metrics:
+        """`evaluate` over many batches. It waits for the device only at the end.
+
+        Args:
+            state: From `init`, or from a call of the step.
+            batches: Any iterable of batches, which may differ in size.
+            loss_fn: Another loss, as in `evaluate`.
+            **arguments: For the loss, as in a call of the step.
+
+        Returns:
+            A dict of `"loss"`, which is the mean by `Loss.weight`, and the loss's own metrics,
+            each combined by its rule in `combine_metrics`.
+
+        Raises:
+            BudgetError: No plan fits the budget.
+            ConfigError: There is no batch, or the state, a batch or `loss_fn` cannot be used.
+
+        Examples:
+            >>> step = jaxckpt.train_step(lambda w, x: ((w - x) ** 2).mean(), optax.sgd(0.25))
+            >>> batches = [jnp.array([1.0, 1.0, 1.0]), jnp.array([3.0])]
+            >>> float(step.evaluate_all(step.init(jnp.zeros(())), batches)["loss"])
+            3.0
+        """
+        return combined(
+            lambda batch: self._evaluate(state, batch, loss_fn, arguments),
+            batches,
+            MetricRules(self._settings.metric_rules),
+            has_replicas=self._mesh is not None and self._settings.has_replicas,
+        )
+
+    def _evaluate(
+        self,
+        state: TrainState,
+        batch: Any,
+        loss_fn: Callable[..., Any] | None,
+        arguments: dict[str, Any],
+    ) -> Metrics:
         called = self._user_loss if loss_fn is None else with_what_it_takes(_checked_loss(loss_fn))
-        batch = self._programs.feed(batch, arguments)
+        batch = Feed.for_call(batch, arguments)
         check_state(state)
         check_runnable(state, batch)
         self._programs.check_present(state, batch)
@@ -393,7 +444,7 @@ class TrainStep:
             >>> step.plan(state, batch).overhead
             0.0
         """
-        planned = self._plan_for(state, batch := self._programs.feed(batch, arguments))
+        planned = self._plan_for(state, batch := Feed.for_call(batch, arguments))
         if self._needs_tuning(planned, state, batch):
             warnings.warn(
                 "step.plan: this plan is not tuned yet, since the device has no room for a copy of "
@@ -423,7 +474,7 @@ class TrainStep:
             >>> step.compile(state, batch).memory_analysis().temp_size_in_bytes < 1024
             True
         """
-        return self._plan_for(state, self._programs.feed(batch, arguments)).compiled
+        return self._plan_for(state, Feed.for_call(batch, arguments)).compiled
 
     def _plan_for(self, state: TrainState, batch: Any) -> Planned:
         check_state(state)
@@ -436,11 +487,6 @@ class TrainStep:
             except (AttributeError, TypeError, ValueError):
                 self._check_optimizer_state(program.loss.state)
                 raise
-            except BudgetError as error:
-                if not Feed.of(batch).padding:
-                    raise
-                cause = PADDING_NEEDS_ROOM.format(program.loss.placement.devices)
-                raise BudgetError(f"{cause}\n{error}", error.smallest_bytes) from None
         if self._needs_tuning(planned := self._planned[key], state, batch):
             check_runnable(state, batch)
             if (faster := planned.tuned(state, batch)) is not None:
@@ -515,13 +561,14 @@ def train_step(
     """The fastest training step that fits `budget`, optimizer included.
 
     Args:
-        loss_fn: A function of `(params, batch)` that returns a scalar or a `Loss`.
+        loss_fn: A function of `(params, batch)` that returns a scalar, a `Loss`, or a pair
+            of a scalar and a dict of metrics.
         optimizer: Any optax transformation.
         config: The step's settings.
         budget: Bytes per device, short for `memory.max_memory_usage`. With none, the step
             recomputes what `checkpointing` and its thresholds say.
-        mesh: Makes the step data parallel over the mesh's axis `"data"`, by `sync`: `loss_fn` then
-            sees one device's rows. With none, it sees the whole batch, sharded or not.
+        mesh: The devices that the step may use. `loss_fn` still sees the whole batch, and no
+            result changes.
         target: Hardware to plan for, such as `"tpu-v5e:2x4"`. If it is absent, the step can be
             planned and compiled, but not run.
         saved: A file from `step.plan(...).save`, to use in place of a search.

@@ -31,11 +31,10 @@ class EarlyUpdate(Variant[StepProgram]):
 
     @classmethod
     def alternatives(cls, program: StepProgram) -> Iterable[Self]:
-        loss, objective = program.loss, program.objective
+        loss = program.loss
         # Each of these needs the whole gradient, or must see the old state again.
-        is_summed = program.microbatches > 1 or program.split.short_size
-        keeps_it = is_summed or accumulate_states(loss.state.opt_state)
-        if keeps_it or loss.settings.returns_gradient or objective.has_checks:
+        keeps_it = program.parts > 1 or accumulate_states(loss.state.opt_state)
+        if keeps_it or loss.settings.returns_gradient or program.share.has_checks:
             return []
         schedule = program.schedule()
         if schedule is None or schedule.passes > _MOST_PASSES or schedule.held_share > _WORTHWHILE:
@@ -55,8 +54,6 @@ class EarlyUpdate(Variant[StepProgram]):
         return Estimate(kept=held, peak=held)
 
     def build(self, program: StepProgram) -> StepProgram:
-        if program.split.short_size:
-            raise ValueError("A padded batch takes two backward passes, whose sum must be held.")
         return dataclasses.replace(program, passes=self.passes, gradient_share=self.held_share)
 
     def remarks(self) -> Iterator[Remark]:

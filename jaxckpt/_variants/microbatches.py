@@ -1,11 +1,10 @@
 """The variant in which a step runs the loss on a few rows at a time, and sums the gradients."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, Self
 
 from jaxckpt._model.estimate import Estimate
-from jaxckpt._search.lever import Remark
 from jaxckpt._search.variant import Variant
 from jaxckpt._step.placement import row_shards
 from jaxckpt._step.program import StepProgram
@@ -23,26 +22,22 @@ class Microbatches(Variant[StepProgram]):
 
     @classmethod
     def alternatives(cls, program: StepProgram) -> Iterable[Self]:
-        """Only under `"auto"`, since a split changes a loss whose rows are not independent."""
-        if program.loss.settings.microbatches is not None:
+        """Only under `"auto"`, and only if nothing runs twice. Slices do that better."""
+        loss = program.loss
+        if loss.settings.microbatches is not None:
             return []
-        batch = program.loss.batch
-        rows = BatchRows(batch)
-        rows.check_all_equal()
-        rows_per_device = rows.count // max(row_shards(batch))
-        return map(cls, _counts_to_weigh(rows_per_device))
+        rows = BatchRows(batch := program.feeding.shapes).count // max(row_shards(batch), default=1)
+        counts = _counts_to_weigh(max(rows, 1))
+        return map(cls, counts) if counts and loss.trips(counts[0]) > 1 else []
 
     def estimate(self, program: StepProgram) -> Estimate:
         """Each microbatch reads its gradient and the accumulator, and writes the latter."""
-        accumulator = program.gradient_bytes
-        seconds = self.count * 3 * accumulator / program.target.hardware.bytes_per_second
+        accumulator = program.gradient_bytes * (program.microbatches > 1)
+        seconds = program.microbatches * 3 * accumulator / program.target.hardware.bytes_per_second
         return Estimate(kept=accumulator, peak=accumulator, seconds=seconds)
 
     def build(self, program: StepProgram) -> StepProgram:
-        return dataclasses.replace(program, microbatches=program.loss.at_most_rows(self.count))
-
-    def remarks(self) -> Iterator[Remark]:
-        yield "split", f"{self.count} microbatches; below are the values of one"
+        return program.in_parts(self.count)
 
     def to_stored(self) -> int:
         return self.count

@@ -73,7 +73,7 @@ class Sharding(Variant[StepProgram]):
         return dataclasses.replace(program, loss=program.loss.placed(state), scatters=scatters)
 
     def remarks(self) -> Iterator[Remark]:
-        yield "sharded", 'over "data", as the planner chose'
+        yield "sharded", "as the planner chose"
 
 
 def _is_whole(leaf: Any, dim: int) -> bool:

@@ -1,6 +1,7 @@
-"""`python -m tests.fuzz [steps|attention] FIRST STOP`: run these seeds, and say what they found.
+"""`python -m tests.fuzz [steps|attention|parts] FIRST STOP`: run these seeds, and report.
 
-They are losses and their plans, or whole training steps, or attention and its near misses.
+They are losses and their plans, whole training steps, attention and its near misses, or losses on a
+mesh and in microbatches.
 """
 
 import collections
@@ -16,6 +17,7 @@ from jaxckpt._ir.faults import PlannerWarning
 from jaxckpt._ir.primitives import PRIMITIVES
 from tests.fuzz.attention import run_case
 from tests.fuzz.operations import OWN
+from tests.fuzz.parts import run_parts
 from tests.fuzz.steps import run_job
 from tests.fuzz.trial import run_trial
 
@@ -59,6 +61,14 @@ def attention(seeds):
     return bool(failed)
 
 
+def parts(seeds):
+    cases, failed = run_seeds(run_parts, seeds)
+    for said in ("every device gets", "values of one", "totals taken first", "by the compiler"):
+        print(f"{said!r} in {sum(said in plan for _, plan in cases.values())} plans")
+    print(f"{len(cases)} losses agreed with one device, and {len(failed)} did not:", *failed)
+    return bool(failed)
+
+
 def losses(seeds):
     trials, failed = run_seeds(run_trial, seeds)
     for field in ("lever", "transformation", "is_sharp"):
@@ -78,5 +88,5 @@ def losses(seeds):
 
 if __name__ == "__main__":
     *kind, first, stop = sys.argv[1:]
-    run = {"": losses, "steps": steps, "attention": attention}["".join(kind)]
+    run = {"": losses, "steps": steps, "attention": attention, "parts": parts}["".join(kind)]
     sys.exit(run(range(int(first), int(stop))))

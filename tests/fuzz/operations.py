@@ -23,7 +23,7 @@ from jax.extend.core import Primitive
 
 from jaxckpt import _compat
 from jaxckpt._ir import primitives
-from jaxckpt._ir.axes import ATTENTION, ATTENTION_BACKWARD, ATTENTION_FORWARD
+from jaxckpt._ir.axes import ATTENTION, ATTENTION_BACKWARD, ATTENTION_FORWARD, PART_OF_BITS
 from jaxckpt._ir.control_flow import ADAPTERS
 from jaxckpt._ir.custom import CUSTOM_DERIVATIVES
 from jaxckpt._ir.equations import equations
@@ -34,8 +34,8 @@ _PURE = {n for n, each in primitives.PRIMITIVES.items() if primitives.Trait.PURE
 _WITH_BODIES = {*ADAPTERS, *CUSTOM_DERIVATIVES, *HELD, "optimization_barrier"}
 # Those that this release of JAX has. `lax.expand_dims` is a broadcast in every one.
 _KNOWN = {each.name for each in gc.get_objects() if type(each) is Primitive}
-# Only a rewrite makes these, so they are in `attention.py`.
-OWN = {ATTENTION, ATTENTION_FORWARD, ATTENTION_BACKWARD}
+# Only a rewrite makes these, so they are in `attention.py` and `parts.py`.
+OWN = {ATTENTION, ATTENTION_FORWARD, ATTENTION_BACKWARD, PART_OF_BITS}
 PRIMITIVES = sorted(_PURE & _KNOWN - OWN | _WITH_BODIES)
 
 

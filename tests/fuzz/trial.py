@@ -124,23 +124,23 @@ def _compare(trial, rng):
     """False if plain JAX cannot run the program, or if the lever has no place in it."""
     program, transform = trial.program, TRANSFORMATIONS[trial.transformation]
     args = program.arguments()
-    traced = _unless_refused(lambda: _traced(program, args))
+    traced = unless_refused(lambda: _traced(program, args))
     if traced is None or trial.primitive not in primitives_in(traced.jaxpr.eqns):
         return False
     if trial.lever not in _SEARCHED:
         trial.recipe = random_recipe(rng, traced.graph, trial.primitive, trial.lever)
         if not trial.recipe:
             return False
-    if (plain := _unless_refused(lambda: jax.jit(transform(program.loss)).trace(*args))) is None:
+    if (plain := unless_refused(lambda: jax.jit(transform(program.loss)).trace(*args))) is None:
         return False
     eqns = [inner for eqn in plain.jaxpr.eqns for inner in equations(eqn)]
     # Any checkpoint clips a value's cotangent and its copy's apart. `docs/verifying.md` says so.
     if trial.transformation == "grad of grad" and any(e.params.get("name") == "clip" for e in eqns):
         return False
-    rounding = _rounding(trial, eqns)
+    rounding = rounding_of(trial, eqns)
     # Otherwise the compiler rounds a narrow float or not, depending on what it fuses.
     options = jaxckpt.compiler_options() | {"xla_allow_excess_precision": False}
-    if (plain := _unless_refused(lambda: plain.lower().compile(options))) is None:
+    if (plain := unless_refused(lambda: plain.lower().compile(options))) is None:
         return False
     if (ours := _rewritten(trial, rng, args)) is None:
         return False
@@ -164,10 +164,10 @@ def _compare(trial, rng):
     jitter = float(jnp.finfo(program.dtype).eps) * 4
     nearby = [plain(*program.arguments(jitter, draw)) for draw in range(4)]
     try:
-        trial.is_sharp = _assert_close(got, plain(*args), nearby, rounding)
+        trial.is_sharp = assert_close(got, plain(*args), nearby, rounding)
     except AssertionError:
         with jax.disable_jit():  # A scan of no trips cannot run so.
-            uncompiled = _unless_refused(lambda: transform(program.loss)(*args))
+            uncompiled = unless_refused(lambda: transform(program.loss)(*args))
         if uncompiled is None or _is_finite_and_close(plain(*args), uncompiled, rounding):
             trial.needed_float64 = _rounding_explains(trial, args, got, plain(*args), rounding)
             if trial.needed_float64:
@@ -177,7 +177,7 @@ def _compare(trial, rng):
         # that undo each other.
         trial.needed_no_jit = True
         with jax.disable_jit():
-            _assert_close(transform(ours)(*args), uncompiled, [uncompiled], rounding)
+            assert_close(transform(ours)(*args), uncompiled, [uncompiled], rounding)
     return True
 
 
@@ -196,19 +196,19 @@ def _rounding_explains(trial, args, got, expected, rounding):
         return False
     further = jax.tree.map(lambda x, y: y + 3 * (y - np.asarray(x)), expected, exact)
     with contextlib.suppress(AssertionError):
-        _assert_close(got, expected, [further], rounding)
+        assert_close(got, expected, [further], rounding)
         return True
     return False
 
 
 def _is_finite_and_close(got, expected, rounding):
     with contextlib.suppress(AssertionError):
-        _assert_close(got, expected, [expected], rounding)
+        assert_close(got, expected, [expected], rounding)
         return all(np.isfinite(np.asarray(x, np.float64)).all() for x in jax.tree.leaves(got))
     return False
 
 
-def _unless_refused(plain_jax):
+def unless_refused(plain_jax):
     with contextlib.suppress(Exception), warnings.catch_warnings(action="error"):
         return plain_jax()
     return None
@@ -224,7 +224,7 @@ def _rewritten(trial, rng, args):
     if trial.lever == "remat":
         return jaxckpt.remat(loss, rng.choice(["balanced", "checkpointing"]), memory=_EVERYTHING)
     if trial.lever == "plan":
-        if _unless_refused(lambda: jax.jit(_gradient(loss)).lower(*args)) is None:
+        if unless_refused(lambda: jax.jit(_gradient(loss)).lower(*args)) is None:
             return None
         plan = jaxckpt.plan(loss, *args, budget="min", has_aux=True)
         trial.recipe = outcome_of(plan).choice.recipe
@@ -238,7 +238,7 @@ def _rewritten(trial, rng, args):
     return rewritten
 
 
-def _rounding(trial, eqns):
+def rounding_of(trial, eqns):
     """The relative error that a change in the order of sums explains. Rounding to 8 bits explains
     none, since it must happen to the same numbers as in plain JAX. The exception is a second
     reverse pass, where any checkpoint rounds a value's cotangent and its copy's apart."""
@@ -251,7 +251,7 @@ def _rounding(trial, eqns):
     return max(errors.get(dtype, 0) for dtype in dtypes)
 
 
-def _assert_close(got, expected, nearby, rounding):
+def assert_close(got, expected, nearby, rounding):
     """Results must be finite, infinite and NaN in the same places. A derivative must be finite
     wherever plain JAX's is. Where `nearby` arguments move a result far, so may rounding."""
     is_sharp = True

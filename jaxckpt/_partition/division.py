@@ -1,0 +1,94 @@
+"""An axis in parts of one size.
+
+If the size does not divide the axis, the last parts move back until they fit, and so repeat rows of
+the parts before. Nothing is padded: every row that a part computes on is a real one, at its real
+position. A repeated row is left out wherever rows are summed or joined. With 7 rows in 3 parts:
+
+    part 0    0 1 2
+    part 1          3 4 5
+    part 2           (4 5) 6
+"""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt._slicing.window import Window
+
+
+@dataclasses.dataclass(frozen=True)
+class Division:
+    """The units and blocks are those of a `Window`."""
+
+    length: int  # In units.
+    count: int
+    blocks: int = 1
+    axis: str | None = None  # The mesh axis, if the parts are devices. Otherwise they run in turn.
+
+    @classmethod
+    def over_devices(cls, rows: int, count: int, axis: str) -> Self:
+        return cls(rows if rows % count else count, count, axis=axis)
+
+    @classmethod
+    def in_turn(cls, rows: int, most: int, blocks: int = 1) -> Self:
+        """With as few parts as have no more rows than `most` parts would."""
+        blocks = math.gcd(max(rows, 1), blocks)
+        length = max(rows // blocks, 1)
+        count = math.ceil(length / math.ceil(length / most))
+        return cls(length if length % count else count, count, blocks)
+
+    @property
+    def size(self) -> int:
+        return math.ceil(self.length / self.count)
+
+    @property
+    def is_even(self) -> bool:
+        return self.length == self.count
+
+    @property
+    def share(self) -> float:
+        return self.size / self.length
+
+    def divides(self, size: int) -> bool:
+        return self.length > 1 and size > 0 and size % (self.length * self.blocks) == 0
+
+    def narrow(self, whole: int) -> int:
+        return whole // self.length * self.size
+
+    def part_type(self, aval: Any, dim: Any) -> Any:
+        """`dim` is a dimension, or any other state of a value."""
+        if not isinstance(dim, int):
+            return aval
+        shape = (self.narrow(size) if at == dim else size for at, size in enumerate(aval.shape))
+        return aval.update(shape=tuple(shape))
+
+    def window(self, index: Any) -> Window:
+        start = index if self.is_even else jnp.minimum(index * self.size, self.length - self.size)
+        return Window(start, self.size, self.length, self.blocks)
+
+    def positions(self, index: int, whole: int) -> np.ndarray:
+        """Those that a part has of a dimension of size `whole`, if there is one block."""
+        start = min(index * self.size, self.length - self.size) * (whole // self.length)
+        return start + np.arange(self.narrow(whole))
+
+    def without_repeats(self, x: Any, dim: int, index: Any, fill: Any) -> Any:
+        """A part, with `fill` in the rows that an earlier part has too."""
+        if self.is_even:
+            return x
+        block = x.shape[dim] // self.blocks
+        units = np.arange(x.shape[dim], dtype=np.int32) % block // (block // self.size)
+        is_own = self.window(index).start + units >= index * self.size
+        others = [at for at in range(x.ndim) if at != dim]
+        return jnp.where(jnp.expand_dims(is_own, others), x, jnp.asarray(fill, x.dtype))
+
+    def joined(self, parts: Any, dim: int) -> jax.Array:
+        """The whole, from all parts along a new first dimension."""
+        (full, rest), window = divmod(self.length, self.size), self.window(0)
+        last = None
+        if rest:
+            last = Window(self.size - rest, rest, self.size, self.blocks).take(parts[full], dim)
+        return window.join(parts[:full], last, dim)

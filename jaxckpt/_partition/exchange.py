@@ -1,0 +1,92 @@
+"""How devices meet, within a `shard_map` that has `check_vma=False`.
+
+There a collective's transpose is a collective. So each device has the true cotangent of its own
+rows, but only a term of a whole value's, and the weights' gradients stay terms until the step sums
+them.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt._common.dtypes import in_sum_dtype, is_inexact
+from jaxckpt._ir.axes import Partial
+from jaxckpt._ir.equations import equations
+from jaxckpt._ir.graph import Node
+from jaxckpt._partition.division import Division
+from jaxckpt._slicing.parts import joined
+
+_CALLBACKS = "debug_callback", "debug_print", "io_callback"
+
+
+def whole_of(part: Any, state: Any, aval: Any, division: Division) -> Any:
+    if state is Partial.SUM:
+        return jax.lax.psum(part, division.axis).astype(aval.dtype)
+    if isinstance(state, int) and division.is_even:
+        return _gathered(part, division.axis, axis=state, tiled=True)
+    return from_all_parts(_gathered(part, division.axis), state, aval, division)
+
+
+def _gathered(part: Any, axis_name: Any, **options: Any) -> Any:
+    """JAX cannot lower every gather of keys."""
+    if not jnp.issubdtype(jnp.result_type(part), jax.dtypes.prng_key):
+        return jax.lax.all_gather(part, axis_name, **options)
+    data = jax.lax.all_gather(jax.random.key_data(part), axis_name, **options)
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(part))
+
+
+def from_all_parts(parts: Any, state: Any, aval: Any, division: Division) -> Any:
+    """They lie along a new first dimension."""
+    return division.joined(parts, state) if isinstance(state, int) else joined(parts, state, aval)
+
+
+def only_in_first(x: Any, index: Any) -> Any:
+    """A whole value as a term of itself."""
+    return jnp.where(index == 0, x, jnp.zeros_like(x))
+
+
+def calls_the_host(node: Node) -> bool:
+    return any(eqn.primitive.name in _CALLBACKS for eqn in equations(node.eqn))
+
+
+def on_first_device(node: Node, operands: Sequence[Any], axis: str) -> Sequence[Any]:
+    """The others get its results."""
+
+    def idle() -> list[Any]:
+        return [jnp.zeros(var.aval.shape, var.aval.dtype) for var in outputs]
+
+    outputs: list[Any] = node.eqn.outvars
+    results = jax.lax.cond(jax.lax.axis_index(axis) == 0, lambda: list(node.bind(operands)), idle)
+    return [_gathered(x, axis)[0] for x in results]
+
+
+def with_whole_cotangents(
+    fun: Callable[[list[Any]], Sequence[Any]], operands: Sequence[Any], axis: str
+) -> list[Any]:
+    """`fun` of whole values. Its derivative gets the sum of all devices' terms, and what that hands
+    back counts once."""
+    results = fun([_counted_once(axis, x) if is_inexact(x) else x for x in operands])
+    return [_summed(axis, x) if is_inexact(x) else x for x in results]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _summed(axis: str, x: Any) -> Any:
+    return x
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _counted_once(axis: str, x: Any) -> Any:
+    return x
+
+
+_summed.defvjp(
+    lambda axis, x: (x, None),
+    lambda axis, _, term: (jax.lax.psum(in_sum_dtype(term), axis).astype(term.dtype),),
+)
+_counted_once.defvjp(
+    lambda axis, x: (x, None),
+    lambda axis, _, whole: (only_in_first(whole, jax.lax.axis_index(axis)),),
+)

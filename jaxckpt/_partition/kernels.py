@@ -1,0 +1,156 @@
+"""Kernels whose code cannot be read. One runs on a part only if its rows are shown to be apart: by
+its block specs, by the partitioning rule that it is known to have, or by a trial."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt import _compat
+from jaxckpt._ir.axes import AxisMapping
+from jaxckpt._ir.equations import KERNEL, equations_of, runs_once
+from jaxckpt._ir.graph import Node
+from jaxckpt._partition.division import Division
+
+_CUDNN = "dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"
+_CUDNN_OFFSETS_AND_PAGES = slice(6, 10)  # Among the operands. They refer to the whole batch.
+# With these, a foreign function declares that it takes further leading dimensions as a batch.
+_TAKES_BATCHES = "expand_dims", "broadcast_all", "legacy_vectorized"
+_MOST_TRIAL_BYTES = 2**30
+
+
+class Resized(NamedTuple):
+    """The `inside` of a mapping: the node with the parameters that it has in a part."""
+
+    node: Node
+
+    def bind(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+        return dataclasses.replace(self.node, source=node.source).bind(operands)
+
+
+def of_kernel(node: Node, division: Division) -> Iterator[AxisMapping]:
+    if runs_once(node.eqn):
+        return
+    if node.name == KERNEL:
+        yield from _by_block_specs(node, division)
+    elif node.name in _CUDNN:
+        yield from _of_cudnn(node)
+    elif node.name in ("ffi_call", "pure_callback"):
+        yield from _by_trial(node, division)
+
+
+def _types(variables: Sequence[Any]) -> list[Any]:
+    return [var.aval for var in variables]
+
+
+def _by_block_specs(node: Node, division: Division) -> Iterator[AxisMapping]:
+    """An axis of the grid that picks one block of each result, and of each operand one block or all
+    of it. The kernel must not ask where on that axis it is, nor keep anything from step to step."""
+    grid, kernel = node.params["grid_mapping"], node.params["jaxpr"]
+    if grid.num_index_operands or not all(isinstance(size, int) for size in grid.grid):
+        return
+    asked = {
+        eqn.params.get("axis", eqn.params.get("axis_name"))
+        for eqn in equations_of(kernel)
+        if eqn.primitive.name in ("program_id", "num_programs", "axis_index")
+    }
+    own = [axis for axis in range(len(grid.grid)) if axis not in grid.vmapped_dims]
+    semantics = getattr(node.params["compiler_params"], "dimension_semantics", None) or ()
+    parallel = {
+        a for a, kind in zip(own, semantics, strict=False) if "parallel" in str(kind).lower()
+    }
+    for axis, steps in enumerate(grid.grid):
+        if axis in own:
+            name = (grid.grid_names or [None] * len(own))[own.index(axis)]
+            if asked & {own.index(axis), name} or (grid.scratch_avals and axis not in parallel):
+                continue
+        found = [_dimensions_picked(block, axis, steps) for block in grid.block_mappings]
+        if not division.divides(steps) or any(x is None or len(x) > 1 for x in found):
+            continue
+        dims = [each[0] if each else None for each in found]
+        inputs, outputs = tuple(dims[: grid.num_inputs]), tuple(dims[grid.num_inputs :])
+        if None in outputs:
+            continue
+        smaller = grid.replace(
+            grid=(*grid.grid[:axis], division.narrow(steps), *grid.grid[axis + 1 :]),
+            block_mappings=tuple(
+                block.replace(array_aval=division.part_type(block.array_aval, dim))
+                for block, dim in zip(grid.block_mappings, dims, strict=True)
+            ),
+        )
+        results = tuple(map(division.part_type, node.params["out_avals"], outputs))
+        resized = node.with_params(grid_mapping=smaller, out_avals=results)
+        yield AxisMapping(inputs, outputs, Resized(resized))
+
+
+def _dimensions_picked(block: Any, axis: int, steps: int) -> list[int] | None:
+    """Those whose block is the position on a grid's axis. None if the axis has any other use."""
+    jaxpr, _ = _compat.open_jaxpr(block.index_map_jaxpr)
+    position = jaxpr.invars[axis]
+    dims = [dim for dim, var in enumerate(jaxpr.outvars) if var is position]
+    if any(var is position for eqn in jaxpr.eqns for var in eqn.invars):
+        return None
+    for dim in dims:
+        size = {"Squeezed": 1}.get(kind := type(block.block_shape[dim]).__name__)
+        size = block.block_shape[dim].block_size if kind == "Blocked" else size
+        if size is None or size * steps != block.array_aval.shape[dim]:
+            return None
+    return dims
+
+
+def _of_cudnn(node: Node) -> Iterator[AxisMapping]:
+    """Its own partitioning rule splits the leading dimension. Its dropout goes by position."""
+    operands, results = _types(node.eqn.invars), _types(node.eqn.outvars)
+    rows = operands[0].shape[0]
+    if node.params["dropout_rate"] or any(x.size for x in operands[_CUDNN_OFFSETS_AND_PAGES]):
+        return
+    inputs, outputs = (
+        tuple(0 if x.shape[:1] == (rows,) else None for x in side) for side in (operands, results)
+    )
+    has_other_operands = any(x is None and y.size for x, y in zip(inputs, operands, strict=True))
+    if None not in outputs and not (has_other_operands and node.params.get("score_mod")):
+        yield AxisMapping(inputs, outputs, Resized(node))
+
+
+def _by_trial(node: Node, division: Division) -> Iterator[AxisMapping]:
+    """Along the leading dimension of the first operand, and of all that have one as long."""
+    operands, results = _types(node.eqn.invars), _types(node.eqn.outvars)
+    if node.params["vmap_method"] not in _TAKES_BATCHES or not operands or not operands[0].shape:
+        return
+    rows = operands[0].shape[0]
+    are_floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in operands)
+    is_small = sum(x.size * x.dtype.itemsize for x in (*operands, *results)) <= _MOST_TRIAL_BYTES
+    has_rows = all(x.shape[:1] == (rows,) for x in results) and division.divides(rows)
+    if not (are_floats and is_small and has_rows):
+        return
+    inputs = tuple(0 if x.shape[:1] == (rows,) else None for x in operands)
+    smaller = tuple(division.part_type(x, 0) for x in node.params["result_avals"])
+    part = node.with_params(result_avals=smaller)
+    with ThreadPoolExecutor(1) as thread:  # There, no trace and no mesh is active.
+        trial = thread.submit(_has_rows_apart, node, part, inputs, division.narrow(rows))
+        if trial.exception() is None and trial.result():
+            yield AxisMapping(inputs, (0,) * len(results), Resized(part))
+
+
+def _has_rows_apart(whole: Node, part: Node, dims: Sequence[int | None], size: int) -> bool:
+    """Whether the first rows and the last give alone what they give among all."""
+
+    def run(node: Node, arrays: list[Any]) -> list[Any]:
+        types = (jax.core.ShapedArray(x.shape, x.dtype) for x in node.params["result_avals"])
+        params = node.eqn.params | {"result_avals": tuple(types)}
+        return jax.device_get(jax.jit(lambda *xs: node.eqn.primitive.bind(*xs, **params))(*arrays))
+
+    random = np.random.default_rng(0)
+    arrays = [random.uniform(0.1, 1, x.shape).astype(x.dtype) for x in _types(whole.eqn.invars)]
+    expected = run(whole, arrays)
+    for rows in (slice(size), slice(-size, None)):
+        own = [x if dim is None else x[rows] for x, dim in zip(arrays, dims, strict=True)]
+        for got, wanted in zip(run(part, own), expected, strict=True):
+            is_telling = np.isfinite(wanted).all() and (wanted != wanted[0]).any()
+            if not (is_telling and np.allclose(got, wanted[rows], rtol=1e-6, atol=0)):
+                return False
+    return True

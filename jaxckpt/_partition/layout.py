@@ -1,0 +1,270 @@
+"""How a graph runs on one part of an axis.
+
+A value is held whole (None), in parts along a dimension, or as a `Partial` of a total. Going
+forward, `Layout` follows the parts through each operation that has a mapping for them. Going back
+from the results, `Demand` then finds the state in which each value is read. So random bits and
+zeros are made in parts, and a sum stays in terms for as long as all that follows is linear.
+
+Where a value is read in another state than it is made in, the parts must meet. That is a *tie*.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from jaxckpt._common.dtypes import is_coarse
+from jaxckpt._ir.axes import AxisMapping, Dims, Partial, SliceState
+from jaxckpt._ir.cotangents import varied_values
+from jaxckpt._ir.equations import runs_once
+from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._partition.division import Division
+from jaxckpt._partition.operations import TERM, like_rows, mappings_of, needs_position, on_terms
+from jaxckpt._slicing.graph_axes import can_read
+from jaxckpt._slicing.linearity import needs_whole_cotangent
+
+Read = tuple[int, SliceState]  # A value, in a state.
+
+
+class Tie(NamedTuple):
+    node: Node  # What needs the parts together.
+    aval: Any  # The type of what it needs.
+    is_total: bool  # Or else that is gathered.
+    times: int = 1
+
+
+class Bodies(Protocol):
+    """The operations that hold programs, for one division. `bodies.py` has the one such class."""
+
+    division: Division
+
+    def mapping(
+        self, graph: Graph, node: Node, dims: Dims, varied: Sequence[bool], in_rule: bool
+    ) -> AxisMapping | None: ...
+
+
+class Inner(NamedTuple):
+    """The `inside` of a mapping through programs."""
+
+    programs: tuple["Program", ...]
+    trips: int = 1
+
+    @property
+    def ties(self) -> list[Tie]:
+        found = (tie for program in self.programs for tie in program.demand.ties)
+        return [tie._replace(times=tie.times * self.trips) for tie in found]
+
+    @property
+    def needs_position(self) -> bool:
+        return any(program.demand.needs_position for program in self.programs)
+
+
+class Layout:
+    """`seeds` are the values that begin in parts, with the state of each. The inputs in
+    `varied` are differentiated. `in_rule` marks the graph of a custom derivative's rule."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        bodies: Bodies,
+        seeds: Mapping[int, SliceState],
+        varied: Iterable[int],
+        in_rule: bool = False,
+    ) -> None:
+        self.graph, self.division, self._bodies = graph, bodies.division, bodies
+        self.varied, self.in_rule = varied_values(graph, varied), in_rule
+        # Also of the values that are made whole, and then best divided.
+        self.dims = {value: dim for value, dim in seeds.items() if isinstance(dim, int)}
+        self.mappings: dict[int, AxisMapping] = {}  # Of the nodes that read parts.
+        self.made: dict[int, SliceState] = {}  # The states of their results, unless whole.
+        self.linear: dict[int, AxisMapping] = {}  # Of the nodes that can run on terms.
+        self.terms = {v for v, state in seeds.items() if state is TERM}  # Each part has one.
+        for at, node in enumerate(graph.nodes):
+            if not self.dims.keys().isdisjoint(node.inputs):
+                self._add(at, node)
+            elif not self.terms.isdisjoint(node.inputs):
+                # Of a product of totals, the term is that of the one that is differentiated.
+                chosen = self.terms.intersection(node.inputs)
+                if mapping := on_terms(graph, node, chosen & self.varied or chosen):
+                    self.linear[at] = mapping
+                    self.terms.update(node.outputs)
+
+    def _add(self, at: int, node: Node) -> None:
+        """If the operands' parts do not go together, the largest one's decide."""
+        graph, dims = self.graph, tuple(map(self.dims.get, node.inputs))
+        in_parts = (place for place, dim in enumerate(dims) if dim is not None)
+        by_size = sorted(in_parts, key=lambda place: -graph.sizes[node.inputs[place]])
+        alone = (tuple(d if i == place else None for i, d in enumerate(dims)) for place in by_size)
+        found = (self._mapping(node, each) for each in dict.fromkeys([dims, *alone]))
+        if (mapping := next(filter(None, found), None)) is None:
+            source = graph.avals[node.inputs[by_size[0]]], self.dims[node.inputs[by_size[0]]]
+            for value in node.outputs:
+                if (dim := like_rows(graph.avals[value], *source, self.division)) is not None:
+                    self.dims[value] = dim
+            return
+        self.mappings[at] = mapping
+        for value, state in zip(node.outputs, mapping.outputs, strict=True):
+            if isinstance(state, int):
+                self.dims[value] = state
+            if state not in (None, Partial.COPY):
+                self.made[value] = state
+            if state is TERM:
+                self.terms.add(value)
+
+    def _mapping(self, node: Node, dims: Dims) -> AxisMapping | None:
+        if found := [x for x in self._plain_mappings(node) if can_read(x, dims)]:
+            return found[0]
+        varied = [value in self.varied for value in node.inputs]
+        return self._bodies.mapping(self.graph, node, dims, varied, self.in_rule)
+
+    def _plain_mappings(self, node: Node) -> list[AxisMapping]:
+        """The terms of a whole operand's cotangent must not be rounded to 8 bits."""
+        avals, varied = self.graph.avals, self.varied.intersection(node.inputs)
+        coarse = {(value, None) for value in varied if is_coarse(avals[value].dtype)}
+        found = mappings_of(self.graph, node, self.division)
+        return [mapping for mapping in found if coarse.isdisjoint(operands_of(node, mapping))]
+
+    def natural(self, value: int) -> SliceState:
+        """The state in which a value costs least."""
+        return self.dims.get(value, TERM if value in self.terms else None)
+
+    def needs_whole_cotangent(self, node: Node) -> bool:
+        """Each part gives a whole value only a term of its cotangent, which a rule may not take."""
+        is_varied = not (self.in_rule or self.varied.isdisjoint(node.inputs))
+        return is_varied and needs_whole_cotangent(node)
+
+    def ways(self, at: int, wanted: Sequence[set[SliceState]]) -> list[AxisMapping | None]:
+        """How a node runs for its results to be in the `wanted` states. None is on whole values."""
+        if at in self.mappings:
+            return [self.mappings[at]]
+        node, states = self.graph.nodes[at], set[SliceState]().union(*wanted)
+        if at in self.linear and TERM in states:
+            return [self.linear[at], *[None] * (len(states) > 1)]
+        if len(states) == 1 and None not in states and not self.needs_whole_cotangent(node):
+            for mapping in self._plain_mappings(node):
+                makes = zip(wanted, mapping.outputs, strict=True)
+                if TERM not in states and all(each <= {made} for each, made in makes):
+                    return [mapping]
+        return [None]
+
+
+class Demand:
+    """What it takes to make the `wanted` values and run the `effects`. The values for which
+    `is_given` holds come from outside, in the state that they are read in."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        wanted: Iterable[Read],
+        effects: Collection[int] = (),
+        is_given: Callable[[int, SliceState], bool] = lambda value, state: False,
+    ) -> None:
+        self.layout, graph = layout, layout.graph
+        self.reads = collections.defaultdict[int, set[SliceState]](set)
+        self.ways: dict[int, list[AxisMapping | None]] = {}
+        self.held: dict[int, SliceState] = {}  # The states of the inputs, unless whole.
+        for value, state in wanted:
+            self.reads[value].add(state)
+        for at, node in reversed(list(enumerate(graph.nodes))):
+            states = [
+                {state for state in self.reads.get(value, ()) if not is_given(value, state)}
+                for value in node.outputs
+            ]
+            if any(states) or at in effects:
+                self.ways[at] = layout.ways(at, states)
+                for way in self.ways[at]:
+                    for value, state in operands_of(node, way):
+                        self.reads[value].add(state)
+        self.ways = dict(reversed(self.ways.items()))
+
+    def cheapest(self, value: int) -> SliceState:
+        """The state in which an input is best given."""
+        states = self.reads.get(value, ())
+        return next(iter(states)) if len(states) == 1 else self.layout.dims.get(value)
+
+    def _made(self, value: int) -> set[SliceState]:
+        graph = self.layout.graph
+        if (at := graph.makers.get(value)) is None:
+            return {self.held.get(value)}
+        place = graph.nodes[at].outputs.index(value)
+        made = (way and way.outputs[place] for way in self.ways.get(at, ()))
+        return {None if state is Partial.COPY else state for state in made}
+
+    def _is_tied(self, value: int, state: SliceState) -> bool:
+        return bool(made := self._made(value)) and made.isdisjoint({state, None})
+
+    @functools.cached_property
+    def ties(self) -> list[Tie]:
+        layout, graph, found = self.layout, self.layout.graph, dict[object, Tie]()
+        for value, states in self.reads.items():
+            if tied := [state for state in states if self._is_tied(value, state)]:
+                readers = (at for at in graph.readers.get(value, ()) if at in self.ways)
+                reader = (x for x in readers if self._reads(x, (value, tied[0])))
+                at = next(reader, graph.makers.get(value, len(graph.nodes) - 1))
+                is_total = value not in layout.dims
+                found[value] = Tie(graph.nodes[at], graph.avals[value], is_total)
+        for at, ways in self.ways.items():
+            node = graph.nodes[at]
+            if None in ways and (runs_once(node.eqn) or layout.needs_whole_cotangent(node)):
+                found[node] = Tie(node, None, is_total=True)
+            elif ways[0] and isinstance(ways[0].inside, Inner):
+                found.update({(at, i): tie for i, tie in enumerate(ways[0].inside.ties)})
+        return list(found.values())
+
+    def _reads(self, at: int, read: Read) -> bool:
+        return any(read in operands_of(self.layout.graph.nodes[at], x) for x in self.ways[at])
+
+    @functools.cached_property
+    def needs_position(self) -> bool:
+        """Whether a part must know which one it is."""
+        nodes = self.layout.graph.nodes
+        cuts = (states - self._made(value) - {None} for value, states in self.reads.items())
+        if not self.layout.division.is_even or any(cuts):
+            return True
+        return any(
+            way.inside.needs_position
+            if isinstance(way.inside, Inner)
+            else needs_position(nodes[at], way)
+            for at, ways in self.ways.items()
+            for way in filter(None, ways)
+        )
+
+    def repeated(self, measure: Callable[[Node], float]) -> float:
+        """The sum over the operations that every part runs whole."""
+        total = 0.0
+        for at, ways in self.ways.items():
+            if None in ways:
+                total += measure(self.layout.graph.nodes[at])
+            elif ways[0] and isinstance(inner := ways[0].inside, Inner) and inner.programs:
+                total += inner.trips * inner.programs[0].demand.repeated(measure)
+        return total
+
+
+def operands_of(node: Node, way: AxisMapping | None) -> list[Read]:
+    return list(zip(node.inputs, way.inputs if way else [None] * len(node.inputs), strict=True))
+
+
+def effects_in(graph: Graph) -> list[int]:
+    return [at for at, node in enumerate(graph.nodes) if runs_once(node.eqn)]
+
+
+class Program(NamedTuple):
+    """A whole graph for one part, with the states of its inputs and its results."""
+
+    demand: Demand
+    inputs: tuple[SliceState, ...]
+    results: tuple[SliceState, ...]
+
+    @classmethod
+    def of(
+        cls,
+        layout: Layout,
+        results: Sequence[SliceState],
+        inputs: Mapping[int, SliceState] | None = None,
+    ) -> "Program":
+        """`inputs` has the states of some, by position. The others take the cheapest."""
+        graph, fixed = layout.graph, inputs or {}
+        demand = Demand(layout, zip(graph.outputs, results, strict=True), graph.cached(effects_in))
+        states = [fixed.get(at, demand.cheapest(value)) for at, value in enumerate(graph.inputs)]
+        demand.held = dict(zip(graph.inputs, states, strict=True))
+        return cls(demand, tuple(states), tuple(results))

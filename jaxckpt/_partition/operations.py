@@ -1,0 +1,105 @@
+"""How one operation with no program of its own runs on a part, or on a term of a sum."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt._common.dtypes import is_inexact, is_narrow, sum_dtype
+from jaxckpt._ir.axes import AxisMapping, Partial
+from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._partition.division import Division
+from jaxckpt._partition.indexing import OwnRows, by_own_rows
+from jaxckpt._partition.kernels import Resized, of_kernel
+from jaxckpt._slicing.graph_axes import mappings_by_rule, most_slices
+from jaxckpt._slicing.pieces import SlicedAxis, bind_piece, depends_on_position, draw_part
+from jaxckpt._slicing.sliced_graph import bind_slice
+from jaxckpt._slicing.window import Window
+
+TERM = Partial.SUM
+_JOINS = "concatenate", "stack"
+_ROUND_AS_THEY_GO = "gather", "scatter-add", "scatter-sub"
+
+
+def mappings_of(graph: Graph, node: Node, division: Division) -> list[AxisMapping]:
+    """Those that can be cut into the parts. The first is the best."""
+    found = [*by_own_rows(graph, node), *mappings_by_rule(node), *of_kernel(node, division)]
+    return [
+        mapping
+        for mapping in found
+        if division.divides(most_slices(node.eqn, mapping._replace(inside=None)))
+        and not _rounds_terms(graph, node, mapping)
+    ]
+
+
+def _rounds_terms(graph: Graph, node: Node, mapping: AxisMapping) -> bool:
+    """Whether it would round each term of a sum, where the whole rounds once."""
+    if mapping.outputs[0] is not TERM or not is_narrow(graph.avals[node.outputs[0]]):
+        return False
+    return node.name not in ("dot_general", "reduce_sum", *_ROUND_AS_THEY_GO)
+
+
+def on_terms(graph: Graph, node: Node, terms: Collection[int]) -> AxisMapping | None:
+    """How a term of its result follows from those of the values in `terms`, if it is linear."""
+    given = {at for at, value in enumerate(node.inputs) if value in terms}
+    options = node.primitive.sums
+    if node.name in (*_JOINS, "select_n"):
+        options = (tuple(range(node.name == "select_n", len(node.inputs))),)
+    for option in filter(given.intersection, options):
+        values = [*(node.inputs[at] for at in option), *node.outputs]
+        if node.name == "add" or all(is_inexact(graph.avals[value]) for value in values):
+            inputs = (TERM if at in option else None for at in range(len(node.inputs)))
+            return AxisMapping(tuple(inputs), (TERM,))
+    return None
+
+
+def like_rows(result: Any, operand: Any, dim: int, division: Division) -> int | None:
+    """After an operation that has mixed along `dim`, where its result is best divided again."""
+    shape, before = getattr(result, "shape", ()), math.prod(operand.shape[:dim])
+    rows = before * operand.shape[dim]
+    if math.prod(shape) == operand.size and len(shape) > operand.ndim:  # As a reshape unfolds it.
+        dims = [at for at in range(len(shape)) if before < math.prod(shape[: at + 1]) <= rows]
+    elif len(shape) == operand.ndim:
+        dims = [dim]
+    else:
+        dims = [at for at, size in enumerate(shape) if size == operand.shape[dim] or at == dim == 0]
+    return next((at for at in dims if division.divides(shape[at])), None)
+
+
+def needs_position(node: Node, mapping: AxisMapping) -> bool:
+    """Whether `on_part` reads the window's start."""
+    if isinstance(mapping.inside, OwnRows | Resized) or TERM in mapping.inputs:
+        return False
+    return mapping.inside is not None or depends_on_position(node, mapping)
+
+
+def on_part(
+    graph: Graph, node: Node, mapping: AxisMapping, operands: Sequence[Any], window: Window
+) -> Sequence[Any]:
+    """A term that it makes of a 16-bit sum is wider than that."""
+    if isinstance(mapping.inside, OwnRows | Resized):
+        return mapping.inside.bind(node, operands)
+    if TERM in mapping.inputs:
+        return node.bind(operands)
+    axis, result = SlicedAxis(mapping, window), graph.avals[node.outputs[0]]
+    if mapping.inside is not None:
+        return bind_slice(node, operands, axis)
+    if (drawn := draw_part(node, operands, axis)) is not None:
+        return [drawn]
+    if mapping.outputs[0] is TERM and is_narrow(result):
+        wide = sum_dtype(result.dtype)
+        if node.name == "dot_general":
+            node = node.with_params(preferred_element_type=wide)
+        elif node.name == "reduce_sum":
+            with node.context():
+                operands = [jax.lax.convert_element_type(operands[0], wide)]
+    return bind_piece(node, operands, [axis])
+
+
+def neutral(state: Any, array: Any) -> Any:
+    """The entry that changes no total of this kind. Repeating an integer changes no extreme."""
+    if state is TERM:
+        return 0
+    return (-jnp.inf if state is Partial.MAX else jnp.inf) if is_inexact(array) else None

@@ -1,0 +1,205 @@
+"""A graph in microbatches: parts that run in turn, and so can meet only between loops.
+
+What follows from the batch with no real work, such as a count of tokens, is made whole *ahead*. Any
+other tie ends a loop: the values that cross it are kept whole, and the next loop has the next
+*level*. Most losses need only one loop, of which each trip makes a term of the loss. Their gradient
+can then be taken within the trip, and nothing runs twice.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt._common.dtypes import in_sum_dtype, is_narrow
+from jaxckpt._ir.axes import SliceState
+from jaxckpt._ir.equations import flops, runs_once
+from jaxckpt._ir.interpreter import Apply, Values, run_nodes
+from jaxckpt._partition.exchange import from_all_parts
+from jaxckpt._partition.layout import Demand, Read, Tie, effects_in, operands_of
+from jaxckpt._partition.operations import TERM
+from jaxckpt._partition.rows import Rows
+from jaxckpt._partition.run import Run
+from jaxckpt._slicing.loop import with_derivative_of
+
+SCOPE = "jaxckpt.microbatches"  # Names the loops that `Stages.run` makes.
+
+
+class Stages:
+    def __init__(self, rows: Rows) -> None:
+        self.layout, self._refused = rows.layout, rows.bodies.refused
+        self.graph, self.division = rows.layout.graph, rows.layout.division
+        graph = self.graph
+        # Values that no loop may make again in each trip: they have rows, or must be made once.
+        self._outer = set(graph.inputs).intersection(self.layout.dims)
+        self._costly = set(self.layout.varied)  # And those that cannot be made ahead.
+        self._ready = collections.defaultdict[int, int](int)  # After how many loops it is whole.
+        self._levels: dict[int, int] = {}  # Of the nodes that must run in a loop.
+        known = {*graph.inputs, *graph.constants}
+        effects = graph.cached(effects_in)
+        read = (value for at in effects for value in graph.nodes[at].inputs)
+        self._live = sorted({*effects, *graph.nodes_for([*graph.outputs, *read], known)})
+        for at in self._live:
+            self._add(at)
+
+    def _add(self, at: int) -> None:
+        layout, node = self.layout, self.graph.nodes[at]
+        way, has_rows = layout.mappings.get(at), not self._outer.isdisjoint(node.inputs)
+        if way or has_rows or runs_once(node.eqn) or layout.needs_whole_cotangent(node):
+            self._outer.update(node.outputs)
+        is_work = way is not None and (bool(node.bodies) or flops(node.eqn) > 0)
+        ready = (
+            self._levels.get(self.graph.makers.get(value, -1), 0)
+            if self._stays_in_parts(value, state)
+            else self._ready[value]
+            for value, state in operands_of(node, way)
+        )
+        level = max(ready, default=0)
+        if is_work or level or not self._costly.isdisjoint(node.inputs):
+            self._costly.update(node.outputs)
+            if way:
+                self._levels[at], level = level, level + 1
+        self._ready.update(dict.fromkeys(node.outputs, level))
+
+    def _stays_in_parts(self, value: int, state: SliceState) -> bool:
+        return isinstance(state, int) and self.layout.made.get(value) == state
+
+    def _crossing(self, level: int) -> list[Read]:
+        """What that loop makes for the nodes after it."""
+        graph, mappings = self.graph, self.layout.mappings
+        later = set(graph.outputs)
+        for at in self._live:
+            is_within = self._levels.get(at) == level
+            reads = operands_of(graph.nodes[at], mappings.get(at))
+            later.update(v for v, x in reads if not (is_within and self._stays_in_parts(v, x)))
+        own = (at for at, each in self._levels.items() if each == level)
+        made = (
+            pair
+            for at in own
+            for pair in zip(graph.nodes[at].outputs, mappings[at].outputs, strict=True)
+        )
+        return [(value, self.layout.made.get(value)) for value, _ in made if value in later]
+
+    def _loop(self, level: int, terms: Sequence[int] = ()) -> "Loop":
+        makers = self.graph.makers
+
+        def is_given(value: int, state: SliceState) -> bool:
+            if value not in makers or value not in self._outer:
+                return value in self.graph.inputs
+            if (at := makers[value]) in self._levels and self._levels[at] == level:
+                return state != self.layout.made.get(value)
+            if state is TERM and at in self.layout.linear and terms:
+                return False
+            return at in self._levels or not self._stays_in_parts(value, state)
+
+        results = self._crossing(level)
+        wanted = [*((value, TERM) for value in terms), *results]
+        demand = Demand(self.layout, wanted, is_given=is_given)
+        given = [(v, x) for v, states in demand.reads.items() for x in states if is_given(v, x)]
+        # A weight comes whole, for its gradient's sake, and a term is made within the trip.
+        cut = {(v, x if isinstance(x, int) and v in self._outer else None) for v, x in given}
+        return Loop(demand, sorted(cut, key=repr), results)
+
+    @functools.cached_property
+    def only_loop(self) -> "Loop | None":
+        """The loop whose trips make the terms of the first output, if one is enough."""
+        loop = self._loop(0, self.graph.outputs[:1])
+        made = (value for value, _ in loop.given if value in self.graph.makers)
+        has_parts = bool(self._levels) and self.division.count > 1
+        return loop if has_parts and self._costly.isdisjoint(made) else None
+
+    @functools.cached_property
+    def loops(self) -> list["Loop"]:
+        return [self._loop(level) for level in sorted(set(self._levels.values()))]
+
+    @property
+    def looped_share(self) -> float:
+        """Of the arithmetic, that which runs in loops."""
+        work = {at: flops(self.graph.nodes[at].eqn) for at in self._live}
+        return sum(work[at] for at in self._levels) / max(sum(work.values()), 1)
+
+    @property
+    def ties(self) -> list[Tie]:
+        """Where a loop must end. With `only_loop`, those that need more than a total."""
+        graph, found = self.graph, {}
+        for at in self._live:
+            node = graph.nodes[at]
+            for value, state in operands_of(node, self.layout.mappings.get(at)):
+                has_rows = value in self.layout.dims and not self._stays_in_parts(value, state)
+                is_cut = value in self.layout.made or value in graph.inputs
+                feeds_back = at in self._levels and value not in self.layout.dims
+                is_work = value in self._costly or flops(node.eqn) > 0
+                if has_rows and is_cut and is_work and (state is None or value in graph.makers):
+                    cause = self._refused.get(node.eqn, node)
+                    found[value] = Tie(cause, graph.avals[value], is_total=False)
+                elif feeds_back and self._ready[value] and not self.only_loop:
+                    found[value] = Tie(node, graph.avals[value], is_total=True)
+        return list(found.values())
+
+    def make(self, wanted: Iterable[int], values: Values, apply: Apply) -> None:
+        """Add whole values to `values`, with no loop."""
+        run_nodes(self.graph, self.graph.nodes_for(wanted, values), values, apply)
+
+    def finish(self, values: Values, apply: Apply) -> list[Any]:
+        """The outputs, after the last loop. The effects that have not run yet run here."""
+        graph, nodes = self.graph, self.graph.nodes
+        effects = [at for at in graph.cached(effects_in) if not values.keys() & nodes[at].outputs]
+        read = (value for at in effects for value in nodes[at].inputs)
+        due = {*effects, *graph.nodes_for([*graph.outputs, *read], values)}
+        run_nodes(graph, sorted(due), values, apply)
+        return graph.results(values)
+
+    def run(self, values: Values, widens: bool) -> list[Any]:
+        """The outputs, by loops whose backward passes run each trip again. If it `widens`, a 16-bit
+        value's cotangent is summed over the trips in float32."""
+        for loop in self.loops:
+            self.make((value for value, _ in loop.given), values, self.graph.bind)
+            narrow = (v for v, state in loop.given if state is None and v in self.layout.varied)
+            wide = {v: in_sum_dtype(values[v]) for v in narrow if is_narrow(self.graph.avals[v])}
+            trip = jax.checkpoint(_trip(loop, values, wide if widens else {}), prevent_cse=False)
+            with jax.named_scope(SCOPE):
+                parts = jax.lax.map(trip, jnp.arange(self.division.count, dtype=jnp.int32))
+            values |= loop.joined(parts)
+        return self.finish(values, self.graph.bind)
+
+
+def _trip(loop: "Loop", values: Values, wide: Values) -> Callable[[Any], list[Any]]:
+    fixed = {value: jax.lax.stop_gradient(values[value]) for value in wide}
+
+    def trip(index: Any) -> list[Any]:
+        own = values | {v: with_derivative_of(fixed[v], x) for v, x in wide.items()}
+        return loop.results_of(loop.run(loop.pieces(own, index), index))
+
+    return trip
+
+
+class Loop:
+    def __init__(self, demand: Demand, given: list[Read], results: list[Read]) -> None:
+        self.demand, self.given, self.results = demand, given, results
+        self._graph, self._division = demand.layout.graph, demand.layout.division
+
+    def pieces(self, values: Values, index: Any) -> list[Any]:
+        """What a trip is `given`, from whole values."""
+        window = self._division.window(index)
+        return [
+            window.take(values[value], state) if isinstance(state, int) else values[value]
+            for value, state in self.given
+        ]
+
+    def run(self, pieces: Sequence[Any], index: Any) -> Run:
+        return Run(self.demand, dict(zip(self.given, pieces, strict=True)), index)
+
+    def results_of(self, run: Run) -> list[Any]:
+        return [run.held(*each) for each in self.results]
+
+    def joined(self, parts: Sequence[Any]) -> Values:
+        """The whole results, from those of all trips."""
+        return {
+            value: each[0]
+            if state is None
+            else from_all_parts(each, state, self._graph.avals[value], self._division)
+            for (value, state), each in zip(self.results, parts, strict=True)
+        }
