@@ -144,8 +144,9 @@ def constraints_without(axis: str) -> Iterator[None]:
     def without(mesh: Any, given: Any, *names: Any) -> Any:
         here = jax.sharding.get_abstract_mesh()
         spec = given.spec if isinstance(given, jax.NamedSharding) else given
-        if axis in here.manual_axes and isinstance(spec, jax.P):
-            entries = (each if isinstance(each, tuple) else (each,) for each in spec)
+        given_entries = spec if isinstance(spec, jax.P) else ()
+        entries = [each if isinstance(each, tuple) else (each,) for each in given_entries]
+        if axis in here.manual_axes and any(axis in each for each in entries):
             kept = [tuple(name for name in each if name not in (axis, None)) for each in entries]
             mesh, given = here, jax.P(*(x[0] if len(x) == 1 else x or None for x in kept))
         return read(mesh, given, *names)

@@ -109,6 +109,18 @@ def recurrent(w, batch):
     return lax.scan(cell, (jnp.zeros_like(batch["x"][:, 0]), 0.0), batch["x"].swapaxes(0, 1))[0][1]
 
 
+def with_a_key_handed_on(w, batch):
+    """The scan's key is whole, and the same in every part."""
+
+    def layer(carry, _):
+        key, own = jax.random.split(carry[1])
+        return (jnp.tanh(carry[0] @ w) * jax.random.uniform(own, carry[0].shape), key), None
+
+    (h, key), _ = lax.scan(layer, (features(w, batch), jax.random.key(0)), length=2)
+    h, w = lax.optimization_barrier((h, w))
+    return (h @ w.T * jax.random.normal(jax.random.split(key)[0], h.shape)).mean()
+
+
 def row_by_row(w, batch):
     return lax.map(lambda x: jnp.tanh(x @ w).max(), batch["x"]).mean()
 
@@ -133,7 +145,7 @@ rounded.defvjp(lambda w: (rounded(w), abs(w) < 0.5), lambda near, g: (jnp.where(
 clipped.defvjp(lambda w: (w, None), lambda _, g: (g.clip(-0.01, 0.01),))
 
 SEPARABLE = [masked_mean, picked, smoothed, two_kinds_of_term, groups, recurrent, row_by_row]
-SEPARABLE += [with_metrics, lambda w, batch: masked_mean(rounded(w), batch)]
+SEPARABLE += [with_a_key_handed_on, with_metrics, lambda w, batch: masked_mean(rounded(w), batch)]
 
 
 def contrastive(w, batch):

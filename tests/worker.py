@@ -5,6 +5,7 @@ import os
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -45,6 +46,24 @@ def train_as_planned(mesh, budget):
     return str(step.plan(state, x)), losses
 
 
+def masked_mean(w, x):
+    return (jnp.tanh(x @ w).sum(1) * (x[:, 0] > 0)).sum() / (x[:, 0] > 0).sum()
+
+
+def contrastive(w, x):
+    return -jnp.diag(jax.nn.log_softmax(jnp.tanh(x @ w) @ x.T)).mean()
+
+
+def train_whole_batches(loss, **fields):
+    """The losses of full batches and a last one."""
+    step = jaxckpt.train_step(loss, optax.sgd(0.5), **fields)
+    state, losses = step.init(np.asarray(normal(8, 8))), []
+    for rows in (8, 8, 5):
+        state, metrics = step(state, np.asarray(normal(rows, 8, seed=1)))
+        losses.append(float(metrics["loss"]))
+    return losses
+
+
 if __name__ == "__main__":
     rank, port = map(int, sys.argv[1:])
     jax.config.update("jax_platforms", "cpu")
@@ -61,6 +80,8 @@ if __name__ == "__main__":
     mesh = jax.sharding.Mesh(jax.devices(), "data")
     runs = [train(mesh, "overlapped", False), train(mesh, "synchronous", True)]
     runs.append(train_as_planned(mesh, "260KiB"))
+    for loss in (masked_mean, contrastive):
+        runs.append(("", train_whole_batches(loss, mesh=mesh, microbatches=2)))
     print("results", json.dumps([run[:2] for run in runs]), flush=True)
     if rank == 1:
         os._exit(0)  # With no farewell, as when a machine is lost.

@@ -8,7 +8,7 @@ can then be taken within the trip, and nothing runs twice.
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -38,6 +38,7 @@ class Stages:
         self._costly = set(self.layout.varied)  # And those that cannot be made ahead.
         self._ready = collections.defaultdict[int, int](int)  # After how many loops it is whole.
         self._levels: dict[int, int] = {}  # Of the nodes that must run in a loop.
+        self._copies = set[int]()  # The whole values that those make, alike in every trip.
         known = {*graph.inputs, *graph.constants}
         effects = graph.cached(effects_in)
         read = (value for at in effects for value in graph.nodes[at].inputs)
@@ -48,40 +49,38 @@ class Stages:
     def _add(self, at: int) -> None:
         layout, node = self.layout, self.graph.nodes[at]
         way, has_rows = layout.mappings.get(at), not self._outer.isdisjoint(node.inputs)
-        if way or has_rows or runs_once(node.eqn) or layout.needs_whole_cotangent(node):
+        is_once = way is None and (runs_once(node.eqn) or layout.needs_whole_cotangent(node))
+        if way or has_rows or is_once:
             self._outer.update(node.outputs)
+        reads = operands_of(node, way)
+        within = [self._level_of(v) for v, x in reads if not is_once and self._is_at_hand(v, x)]
+        after = [self._ready[v] for v, x in reads if is_once or not self._is_at_hand(v, x)]
+        level = max([0, *within, *after])
         is_work = way is not None and (bool(node.bodies) or flops(node.eqn) > 0)
-        ready = (
-            self._levels.get(self.graph.makers.get(value, -1), 0)
-            if self._stays_in_parts(value, state)
-            else self._ready[value]
-            for value, state in operands_of(node, way)
-        )
-        level = max(ready, default=0)
         if is_work or level or not self._costly.isdisjoint(node.inputs):
             self._costly.update(node.outputs)
-            if way:
+            if way or level in within:
+                self._copies.update(set(node.outputs).difference(layout.made))
                 self._levels[at], level = level, level + 1
         self._ready.update(dict.fromkeys(node.outputs, level))
 
-    def _stays_in_parts(self, value: int, state: SliceState) -> bool:
-        return isinstance(state, int) and self.layout.made.get(value) == state
+    def _level_of(self, value: int) -> int:
+        return self._levels.get(self.graph.makers.get(value, -1), 0)
+
+    def _is_at_hand(self, value: int, state: SliceState) -> bool:
+        """Whether a trip that makes the value can also read it so."""
+        is_same = isinstance(state, int) and self.layout.made.get(value) == state
+        return is_same or value in self._copies
 
     def _crossing(self, level: int) -> list[Read]:
         """What that loop makes for the nodes after it."""
-        graph, mappings = self.graph, self.layout.mappings
-        later = set(graph.outputs)
+        graph, later = self.graph, set(self.graph.outputs)
         for at in self._live:
             is_within = self._levels.get(at) == level
-            reads = operands_of(graph.nodes[at], mappings.get(at))
-            later.update(v for v, x in reads if not (is_within and self._stays_in_parts(v, x)))
-        own = (at for at, each in self._levels.items() if each == level)
-        made = (
-            pair
-            for at in own
-            for pair in zip(graph.nodes[at].outputs, mappings[at].outputs, strict=True)
-        )
-        return [(value, self.layout.made.get(value)) for value, _ in made if value in later]
+            reads = operands_of(graph.nodes[at], self.layout.mappings.get(at))
+            later.update(v for v, x in reads if not (is_within and self._is_at_hand(v, x)))
+        own = (graph.nodes[at] for at, each in self._levels.items() if each == level)
+        return [(v, self.layout.made.get(v)) for node in own for v in node.outputs if v in later]
 
     def _loop(self, level: int, terms: Sequence[int] = ()) -> "Loop":
         makers = self.graph.makers
@@ -90,10 +89,10 @@ class Stages:
             if value not in makers or value not in self._outer:
                 return value in self.graph.inputs
             if (at := makers[value]) in self._levels and self._levels[at] == level:
-                return state != self.layout.made.get(value)
+                return value not in self._copies and state != self.layout.made.get(value)
             if state is TERM and at in self.layout.linear and terms:
                 return False
-            return at in self._levels or not self._stays_in_parts(value, state)
+            return at in self._levels or not self._is_at_hand(value, state)
 
         results = self._crossing(level)
         wanted = [*((value, TERM) for value in terms), *results]
@@ -128,9 +127,9 @@ class Stages:
         for at in self._live:
             node = graph.nodes[at]
             for value, state in operands_of(node, self.layout.mappings.get(at)):
-                has_rows = value in self.layout.dims and not self._stays_in_parts(value, state)
+                has_rows = value in self.layout.dims and not self._is_at_hand(value, state)
                 is_cut = value in self.layout.made or value in graph.inputs
-                feeds_back = at in self._levels and value not in self.layout.dims
+                feeds_back = at in self._levels and not (has_rows or self._is_at_hand(value, state))
                 is_work = value in self._costly or flops(node.eqn) > 0
                 if has_rows and is_cut and is_work and (state is None or value in graph.makers):
                     cause = self._refused.get(node.eqn, node)
@@ -171,26 +170,31 @@ def _trip(loop: "Loop", values: Values, wide: Values) -> Callable[[Any], list[An
 
     def trip(index: Any) -> list[Any]:
         own = values | {v: with_derivative_of(fixed[v], x) for v, x in wide.items()}
-        return loop.results_of(loop.run(loop.pieces(own, index), index))
+        given = dict(zip(loop.given, loop.pieces(loop.given, own, index), strict=True))
+        return loop.results_of(loop.run(given, index))
 
     return trip
 
 
 class Loop:
-    def __init__(self, demand: Demand, given: list[Read], results: list[Read]) -> None:
-        self.demand, self.given, self.results = demand, given, results
-        self._graph, self._division = demand.layout.graph, demand.layout.division
+    """Each trip is `given` some values, whole or its part of them, and makes the `results`."""
 
-    def pieces(self, values: Values, index: Any) -> list[Any]:
-        """What a trip is `given`, from whole values."""
-        window = self._division.window(index)
+    def __init__(self, demand: Demand, given: list[Read], results: list[Read]) -> None:
+        self._demand, self.given, self.results = demand, given, results
+        self.graph, self.division = demand.layout.graph, demand.layout.division
+        inputs = {(value, None) for value in self.graph.inputs}
+        self.extras = [read for read in given if read not in inputs]  # Besides whole inputs.
+
+    def pieces(self, reads: Sequence[Read], values: Values, index: Any) -> list[Any]:
+        """One trip's, from whole values."""
+        window = self.division.window(index)
         return [
             window.take(values[value], state) if isinstance(state, int) else values[value]
-            for value, state in self.given
+            for value, state in reads
         ]
 
-    def run(self, pieces: Sequence[Any], index: Any) -> Run:
-        return Run(self.demand, dict(zip(self.given, pieces, strict=True)), index)
+    def run(self, given: Mapping[Read, Any], index: Any) -> Run:
+        return Run(self._demand, given, index)
 
     def results_of(self, run: Run) -> list[Any]:
         return [run.held(*each) for each in self.results]
@@ -200,6 +204,6 @@ class Loop:
         return {
             value: each[0]
             if state is None
-            else from_all_parts(each, state, self._graph.avals[value], self._division)
+            else from_all_parts(each, state, self.graph.avals[value], self.division)
             for (value, state), each in zip(self.results, parts, strict=True)
         }

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
@@ -16,10 +15,8 @@ from jaxckpt._errors import ConfigError
 from jaxckpt._hazards import Hazards
 from jaxckpt._ir.axes import Dims
 from jaxckpt._ir.faults import Faults
-from jaxckpt._ir.interpreter import first_values
 from jaxckpt._ir.versions import GraphVersion
-from jaxckpt._partition.operations import TERM
-from jaxckpt._partition.stages import Loop, Stages
+from jaxckpt._partition.stages import Stages
 from jaxckpt._precision.patterns import overwritten
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.feed import Feed
@@ -30,11 +27,11 @@ from jaxckpt._step.microbatches import Split, blocks_of
 from jaxckpt._step.objective import Objective
 from jaxckpt._step.optimizer import trace_optimizer
 from jaxckpt._step.placement import Placement, data_dimension, data_spec, sharded_along
+from jaxckpt._step.retracing import in_loops, on_shards, one_trip
 from jaxckpt._step.rows import BatchRows
-from jaxckpt._step.shares import Share, trace_on
+from jaxckpt._step.shares import Share
 from jaxckpt._step.state import TrainState
 from jaxckpt._step.whole import inputs_of, trace_whole
-from jaxckpt._sync.gather import Gatherer, as_shards
 from jaxckpt._targets.target import Target
 from jaxckpt._tracing.trace import Trace
 
@@ -97,6 +94,10 @@ class StepLoss:
         leaves = inputs_of(self.state, batch, self.state.key)
         return tuple(data_dimension(x) if self.placement.synchronizes else None for x in leaves)
 
+    @property
+    def has_sharded_weights(self) -> bool:
+        return any(dim is not None for dim in self.sharded_dims)
+
     def split(self, parts: int) -> Split | None:
         """None unless each microbatch has its own loss. A short batch has one for each row."""
         if parts == 1 or self.settings.takes_mean:
@@ -111,14 +112,10 @@ class StepLoss:
         def capture(state: TrainState, batch: Any) -> None:
             batch = split.take(batch, 0, size) if split and size else batch
             axis = placement.axis if placement.synchronizes else None
-            with (
-                _compat.without_concrete_mesh()
-                if placement.data_parallel
-                else contextlib.nullcontext()
-            ):
-                whole = trace_whole(
-                    self.function, state, batch, self.rules, self.settings.memory, axis
-                )
+            is_mapped = placement.data_parallel
+            given = self.function, state, batch, self.rules, self.settings.memory, axis
+            with _compat.without_concrete_mesh() if is_mapped else contextlib.nullcontext():
+                whole = trace_whole(*given)
             share = Share(whole, self._likely_rows(), self._positions(trained=not self.evaluates))
             if placement.synchronizes:
                 share = share.over_devices(placement.axis, placement.devices, rows is not None)
@@ -192,18 +189,13 @@ class StepLoss:
         return self._objectives[key]
 
     def _objective(self, share: Share, stages: Stages | None) -> Objective:
-        traced, dims = share.traced, self.sharded_dims
-        is_sharded = any(dim is not None for dim in dims)
+        traced = share.traced
         if stages and stages.only_loop:
-            traced = _one_trip(stages, stages.only_loop, traced)
+            traced = one_trip(traced, stages.only_loop)
         elif stages and stages.loops:
-            traced = trace_on(
-                lambda *xs: stages.run(first_values(stages.graph, xs), widens=not is_sharded),
-                traced.jaxpr.in_avals,
-                traced,
-            )
+            traced = in_loops(traced, stages, widens=not self.has_sharded_weights)
         traced = self._rewritten(traced)
-        if is_sharded:
+        if self.has_sharded_weights:
             traced = self._rewritten(self.on_shards(traced))
         return Objective(traced, self._positions(trained=True), self.target)
 
@@ -214,16 +206,7 @@ class StepLoss:
         return traced
 
     def on_shards(self, traced: Trace) -> Trace:
-        """For one device's shards of the weights. Each is gathered where it is used."""
-        dims, count, avals = self.sharded_dims, self.placement.devices, list(traced.jaxpr.in_avals)
-        for at, dim in enumerate(dims):
-            shape = (n // count if i == dim else n for i, n in enumerate(avals[at].shape))
-            avals[at] = avals[at].update(shape=tuple(shape))
-
-        def gathering(*arrays: Any) -> list[Any]:
-            return Gatherer(self.placement.axis).run(traced.graph, as_shards(arrays, dims))
-
-        return trace_on(gathering, avals, traced)
+        return on_shards(traced, self.sharded_dims, self.placement.axis, self.placement.devices)
 
     def _within(self, make: Callable[[], T]) -> T:
         """`make()`, where the types are those of one device."""
@@ -285,28 +268,3 @@ class StepLoss:
             axis_names={placement.axis},
             check_vma=False,  # It would reject ordinary models, such as an RNN that starts at zero.
         )
-
-
-def extras_of(loop: Loop) -> list[int]:
-    """The positions in `loop.given` of what a trip gets besides the loss's own whole inputs."""
-    inputs = set(loop.demand.layout.graph.inputs)
-    reads = enumerate(loop.given)
-    return [at for at, (value, state) in reads if value not in inputs or isinstance(state, int)]
-
-
-def _one_trip(stages: Stages, loop: Loop, whole: Trace) -> Trace:
-    """From the loss's inputs, the `extras_of` the loop and an index, to a term and what is kept."""
-    graph, extras = stages.graph, extras_of(loop)
-
-    def trip(*arrays: Any) -> list[Any]:
-        inputs = dict(zip(graph.inputs, arrays, strict=False))
-        pieces = dict(zip(extras, arrays[len(inputs) :], strict=False))
-        given = [pieces[at] if at in pieces else inputs[v] for at, (v, _) in enumerate(loop.given)]
-        run = loop.run(given, arrays[-1])
-        return [run.read(graph.outputs[0], TERM), *loop.results_of(run)]
-
-    reads = (loop.given[at] for at in extras)
-    more = [stages.division.part_type(graph.avals[value], state) for value, state in reads]
-    return trace_on(
-        trip, [*whole.jaxpr.in_avals, *more, jax.core.ShapedArray((), jnp.int32)], whole
-    )

@@ -13,9 +13,8 @@ from jax.sharding import PartitionSpec as P
 from jaxckpt._backward.run import Interleaved
 from jaxckpt._backward.schedule import Schedule
 from jaxckpt._common.dtypes import sum_dtype
-from jaxckpt._common.shardings import device_bytes, is_on_host, partitioned_devices, spec_of
+from jaxckpt._common.shardings import device_bytes, is_on_host, spec_of
 from jaxckpt._common.trees import by_path
-from jaxckpt._errors import JaxckptError
 from jaxckpt._levers import LEVERS
 from jaxckpt._loss import Loss
 from jaxckpt._model.costs import Profile
@@ -40,8 +39,9 @@ from jaxckpt._step.placement import (
 )
 from jaxckpt._step.replicas import sketch
 from jaxckpt._step.rows import BatchRows
-from jaxckpt._step.shares import Share, UnreadableError
+from jaxckpt._step.shares import Share
 from jaxckpt._step.state import TrainState, changeable, positions_of
+from jaxckpt._step.tie_remarks import between_devices, between_microbatches, in_one_loop
 from jaxckpt._step.trips import trips_of
 from jaxckpt._step.update import GRADIENT, Update
 from jaxckpt._step.whole import inputs_of
@@ -83,34 +83,15 @@ class StepProgram(Program):
     def in_parts(self, parts: int) -> Self:
         return dataclasses.replace(self, parts=parts, microbatches=self.loss.trips(parts))
 
-    def readable(self) -> Self:
-        """Itself, unless its loss cannot run within a `shard_map`. The compiler partitions that."""
-        loss, parts = self.loss, self.loss.settings.microbatches or 1
-        try:
-            loss.largest_share(parts)
-        except Exception as error:
-            if isinstance(error, JaxckptError) or not loss.placement.synchronizes:
-                raise
-            placement = loss.placement.for_the_compiler()
-            shapes = {"state": placement.state_shapes(loss.state)}
-            shapes["batch"] = placement.batch_shapes(loss.batch)
-            loss = dataclasses.replace(loss, placement=placement, shares={}, **shapes)
-            try:
-                loss.largest_share(parts)
-            except Exception:
-                if not isinstance(error, UnreadableError):
-                    raise error from error.__cause__
-                raise
-            return dataclasses.replace(self, loss=loss, devices=partitioned_devices(placement.mesh))
-        return self
-
     def remarks(self) -> Iterator[Remark]:
         placement = self.loss.placement
         if placement.spreads_batch and not placement.data_parallel:
             yield "rows", "split by the compiler, since the loss cannot run within a shard_map"
+        yield from between_devices(self.share.ties)
         if self.loss.split(self.parts):
-            yield "split", f"{self.microbatches} microbatches; below are the values of one"
-        yield from self.share.remarks(self.parts)
+            yield in_one_loop(self.microbatches)
+        elif self.parts in self.share.stages:
+            yield from between_microbatches(self.share.stages[self.parts])
 
     @property
     def profile(self) -> Profile:

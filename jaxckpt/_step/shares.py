@@ -2,20 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from jaxckpt._common.sizes import format_bytes
 from jaxckpt._ir.axes import Dims
 from jaxckpt._ir.build import build_graph
 from jaxckpt._ir.custom import has_closure
 from jaxckpt._ir.equations import equations_of, makes_checks
-from jaxckpt._ir.graph import Graph, nbytes, type_text
-from jaxckpt._ir.source import user_line
+from jaxckpt._ir.graph import Graph
 from jaxckpt._ir.vmapped import holds_foreign_loop
-from jaxckpt._ir.without_rules import REASONS
 from jaxckpt._loss import Loss
 from jaxckpt._partition.division import Division
 from jaxckpt._partition.layout import Program, Tie
@@ -23,11 +20,8 @@ from jaxckpt._partition.operations import TERM
 from jaxckpt._partition.rows import Rows, find_rows
 from jaxckpt._partition.run import run_program
 from jaxckpt._partition.stages import Stages
-from jaxckpt._search.lever import Remark
-from jaxckpt._text import printable
-from jaxckpt._tracing.trace import Trace, trace
-
-_MOST_REMARKS = 3
+from jaxckpt._step.retracing import trace_on
+from jaxckpt._tracing.trace import Trace
 
 
 class UnreadableError(Exception):
@@ -41,20 +35,6 @@ def _needs_the_compiler(eqn: Any) -> bool:
     return eqn.primitive.name == "while" and holds_foreign_loop(eqn)
 
 
-def trace_on(fun: Callable[..., Any], avals: Sequence[Any], like: Trace) -> Trace:
-    """`fun(*arrays)`, which replays what `like` has traced."""
-    found: list[Trace] = []
-
-    def named(*arrays: Any) -> Any:
-        return fun(*arrays)
-
-    named.__name__ = like.function.__name__
-    jax.make_jaxpr(lambda *xs: found.append(trace(named, xs, {}, like.memory, "train_step")))(
-        *avals
-    )
-    return found[0]
-
-
 class Share:
     """`batch` has the positions of the batch's arrays among the inputs, each with the dimension
     that its rows likely have. `varied` are those of the differentiated ones."""
@@ -65,7 +45,8 @@ class Share:
         self.has_checks = makes_checks(whole.jaxpr)
         self.division: Division | None = None  # Over devices.
         self.dims: Dims = (None,) * len(whole.jaxpr.in_avals)  # Of each input, over devices.
-        self._batch, self._varied, self._ties = batch, varied, list[Tie]()
+        self.ties: list[Tie] = []  # Between devices.
+        self._batch, self._varied = batch, varied
         self.stages: dict[int, Stages | None] = {}  # By their count. With None it stays whole.
 
     @functools.cached_property
@@ -81,13 +62,10 @@ class Share:
 
     def over_devices(self, axis: str, count: int, by_leading: bool) -> "Share":
         """With `by_leading`, the batch is divided along its leading dimensions at any cost."""
-        if not self.can_be_replayed or any(
-            map(_needs_the_compiler, equations_of(self.whole.jaxpr))
-        ):
+        equations, outputs = equations_of(self.whole.jaxpr), self.graph.outputs
+        if not self.can_be_replayed or any(map(_needs_the_compiler, equations)):
             raise UnreadableError
-        graph = dataclasses.replace(
-            self.graph, outputs=(self.graph.outputs[0], *self.graph.outputs)
-        )
+        graph = dataclasses.replace(self.graph, outputs=(outputs[0], *outputs))
         divide = functools.partial(Division.over_devices, count=count, axis=axis)
         layout = self._find_rows(graph, divide, by_leading).layout
         division, results = layout.division, [TERM, *[None] * (len(graph.outputs) - 1)]
@@ -104,12 +82,12 @@ class Share:
 
         share = Share(self.whole, {at: dims[at] for at in self._batch}, self._varied)
         share.traced = trace_on(lambda *arrays: run_program(program, arrays), avals, self.whole)
-        share.division, share.dims, share._ties = division, dims, program.demand.ties
+        share.division, share.dims, share.ties = division, dims, program.demand.ties
         share.can_be_replayed = True
         return share
 
     def _find_rows(self, graph: Graph, divide: Callable[[int], Division], is_known: bool) -> Rows:
-        batch = {graph.inputs[at]: dim for at, dim in self._batch.items()}
+        batch = {graph.inputs[at]: 0 if is_known else dim for at, dim in self._batch.items()}
         return find_rows(graph, batch, [graph.inputs[at] for at in self._varied], divide, is_known)
 
     def split(self, count: int, blocks: int) -> None:
@@ -117,45 +95,3 @@ class Share:
         divide = functools.partial(Division.in_turn, most=count, blocks=blocks)
         rows = self._find_rows(self.graph, divide, False) if self.can_be_replayed else None
         self.stages[count] = rows and Stages(rows)
-
-    def remarks(self, count: int) -> Iterator[Remark]:
-        """Where rows are tied, and what that costs."""
-        for tie in _largest(tie for tie in self._ties if not tie.is_total):
-            yield "rows", f"every device gets all of {_value(tie)}, {_cause(tie)}"
-        if count not in self.stages:
-            return
-        stages = self.stages[count]
-        if stages is None or not stages.loops:
-            yield "split", "no microbatches, since no work can be done on some rows alone"
-        elif stages.only_loop:
-            yield "split", f"{stages.division.count} microbatches; below are the values of one"
-        else:
-            loops = f"{len(stages.loops)} loops" if stages.loops[1:] else "a loop"
-            yield (
-                "split",
-                f"{stages.division.count} microbatches in {loops}, with totals taken first. Each "
-                f"runs its forward pass twice, for {stages.looped_share / 3:.0%} more arithmetic",
-            )
-        for tie in _largest(stages.ties if stages else ()):
-            what = "waits for a total" if tie.is_total else f"keeps {_value(tie)} whole"
-            yield "rows", f"the loss {what}, {_cause(tie)}"
-
-
-def _largest(ties: Iterable[Tie]) -> list[Tie]:
-    """One for each line."""
-    ranked = sorted(ties, key=lambda tie: (tie.is_total, -nbytes(tie.aval) * tie.times))
-    by_line: dict[str, Tie] = {}
-    for tie in ranked:
-        by_line.setdefault(user_line(tie.node.source), tie)
-    return list(by_line.values())[:_MOST_REMARKS]
-
-
-def _value(tie: Tie) -> str:
-    times = f", {tie.times} times" if tie.times > 1 else ""
-    return f"{type_text(tie.aval)} ({format_bytes(nbytes(tie.aval))}{times})"
-
-
-def _cause(tie: Tie) -> str:
-    place = f"{tie.node.name} at {printable(user_line(tie.node.source))}"
-    reason = REASONS.get(tie.node.name, "it needs the rows together")
-    return f"because of {place}: {reason}"

@@ -13,7 +13,7 @@ from jaxckpt._ir.interpreter import first_values
 from jaxckpt._loss import Loss
 from jaxckpt._partition.stages import Stages
 from jaxckpt._slicing.parts import part_of
-from jaxckpt._step.loss import StepLoss, extras_of
+from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.metrics import Tally, joined_rows
 from jaxckpt._step.objective import Objective
 from jaxckpt._step.placement import data_dimension
@@ -111,14 +111,14 @@ class TermsOfOneLoss(Trips):
         self._apply = functools.partial(self._gatherer.apply, stages.graph)
         self._inputs = inputs_of(self._state, self._batch, self._key)
         self._values = first_values(stages.graph, as_shards(self._inputs, self._loss.sharded_dims))
-        ahead = [self._loop.given[at][0] for at in extras_of(self._loop)]
+        ahead = [value for value, _ in self._loop.extras]
         stages.make(ahead, self._values, self._apply)
         self._ahead = {value: self._gatherer.whole(self._values[value]) for value in ahead}
 
     def arrays(self, group: Group, carry: Any, index: Any) -> list[Any]:
         index = jnp.asarray(index, jnp.int32)
-        pieces = self._loop.pieces(self._values | self._ahead, index)
-        return [*self._inputs, *(pieces[at] for at in extras_of(self._loop)), index]
+        pieces = self._loop.pieces(self._loop.extras, self._values | self._ahead, index)
+        return [*self._inputs, *pieces, index]
 
     def finish(self, carry: Any, runs: list[Any]) -> Loss:
         parts = [jnp.concatenate(stacks) for stacks in zip(*runs, strict=True)]

@@ -1,6 +1,7 @@
 """The user's loss, checked and traced on the whole batch. A step derives the rest from that."""
 
 import contextlib
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -19,6 +20,7 @@ from jaxckpt._ir.graph import Node
 from jaxckpt._loss import Loss, as_loss, check_scalar, check_weight
 from jaxckpt._step.feed import Feed
 from jaxckpt._step.metrics import MetricRules
+from jaxckpt._step.retracing import trace_on
 from jaxckpt._step.state import Edited, TrainState
 from jaxckpt._tracing.trace import Trace, trace
 
@@ -67,14 +69,13 @@ def trace_whole(
     sizes = [] if axis is None else [(axis, 1)]
     traced = trace(normalized, args, given, memory, "train_step", sizes)
     if axis is None or not _has_collective(traced.jaxpr, axis):
-        return traced
+        return dataclasses.replace(traced, arrays=[])  # They are tracers.
 
     def alone(*arrays: Any) -> Loss:
         run = jax.vmap(jaxpr_as_fun(traced.jaxpr), None, axis_name=axis, axis_size=1)
         return traced.result.fill([x[0] for x in run(*arrays)])
 
-    alone.__name__ = normalized.__name__
-    return trace(alone, traced.arrays, {}, memory, "train_step")
+    return trace_on(alone, traced.jaxpr.in_avals, traced)
 
 
 def _has_collective(jaxpr: Any, axis: str) -> bool:

@@ -135,7 +135,7 @@ def _plain(program: StepProgram, state: TrainState, batch: Any) -> Any:
     def on_device(state: TrainState, batch: Any) -> Any:
         arrays = inputs_of(state, batch, program.key_of(state))
         whole = share.whole
-        if any(dim is not None for dim in loss.sharded_dims):
+        if loss.has_sharded_weights:
             whole = loss.on_shards(whole)
         replays = program.objective.traced.replays
         run = dataclasses.replace(whole, replays=replays).run_unchanged

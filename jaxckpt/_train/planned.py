@@ -22,6 +22,7 @@ from jaxckpt._step.state import TrainState
 from jaxckpt._train.comparison import step_comparison
 from jaxckpt._train.interrupts import with_signals_delayed
 from jaxckpt._train.planning import identity, plan_step
+from jaxckpt._train.programs import readable
 from jaxckpt._train.runner import Runner, is_elsewhere, moved_state
 from jaxckpt._verify.comparison import Comparison, comparison_of
 
@@ -45,7 +46,7 @@ class Planned:
     ) -> "Planned":
         """`others` are the step's plans for other batches."""
         searched = [each.decision for each in others]
-        program = program.readable()
+        program = readable(program)
         with program.loss.placement.context():
             return cls(plan_step(program, resident_bytes, saved, searched))
 

@@ -18,6 +18,7 @@ from jaxckpt._step.hosting import Hosting
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.placement import Placement
 from jaxckpt._step.program import StepProgram
+from jaxckpt._step.shares import UnreadableError
 from jaxckpt._step.state import TrainState, check_arrays
 from jaxckpt._targets.target import Target, find_target
 
@@ -88,3 +89,24 @@ class Programs:
             "loss": loss,
             "hosting": Hosting.as_in(state),
         }
+
+
+def readable(program: StepProgram) -> StepProgram:
+    """`program`, unless its loss cannot run within a `shard_map`. The compiler partitions that."""
+    loss, parts = program.loss, program.loss.settings.microbatches or 1
+    try:
+        loss.largest_share(parts)
+    except Exception as error:
+        if isinstance(error, JaxckptError) or not loss.placement.synchronizes:
+            raise
+        placement = loss.placement.for_the_compiler()
+        state, batch = placement.state_shapes(loss.state), placement.batch_shapes(loss.batch)
+        loss = dataclasses.replace(loss, placement=placement, state=state, batch=batch, shares={})
+        try:
+            loss.largest_share(parts)
+        except Exception:
+            if not isinstance(error, UnreadableError):  # The first error is the user's own.
+                raise error from error.__cause__
+            raise
+        return dataclasses.replace(program, loss=loss, devices=partitioned_devices(placement.mesh))
+    return program
