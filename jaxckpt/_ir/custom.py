@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxckpt import _compat
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._common.trees import replaced
 from jaxckpt._ir.build import build_graph
@@ -76,7 +77,7 @@ def rules(node: Node) -> list[Graph]:
 def has_closure(graph: Graph) -> bool:
     """Whether a custom derivative closes over a traced value, so that no graph can run it."""
     for body, node in {id(x.eqn): (g, x) for g in graph.walk() for x in g.nodes}.values():
-        if node.name in CUSTOM_DERIVATIVES:
+        if node.name in CUSTOM_DERIVATIVES and not _compat.normalizer_in(node.eqn):
             varied = [at in differentiable(node)[0] for at in range(len(node.inputs))]
             if (trace_derivative(body, node, varied) or Derivative()).closes_over_tracers:
                 return True

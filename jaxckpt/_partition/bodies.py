@@ -8,6 +8,7 @@ meet there, so for them such an operation stays whole.
 from collections.abc import Sequence
 from typing import Any
 
+from jaxckpt import _compat
 from jaxckpt._common.dtypes import is_narrow
 from jaxckpt._ir import custom
 from jaxckpt._ir.axes import AxisMapping, Dims, SliceState
@@ -41,7 +42,9 @@ class PartsOfBodies:
             return AxisMapping(dims, dims)
         if held_by(node) is not None:
             return self._held(graph, node, dims, varied)
-        if (key := (node.eqn, dims, tuple(varied), in_rule)) not in self._found:
+        # Each of JAX's own softmaxes has an equation of its own, whose rule follows from its text.
+        same = str(node.params["call_jaxpr"]) if _compat.normalizer_in(node.eqn) else node.eqn
+        if (key := (same, dims, tuple(varied), in_rule)) not in self._found:
             found = _Operation(self, node, dims, varied, in_rule).mapping()
             if found and self.division.axis is None and (ties := found.inside.ties):
                 self.refused[node.eqn] = self.refused.get(ties[0].node.eqn, ties[0].node)

@@ -112,17 +112,19 @@ class Layout:
                 self.terms.add(value)
 
     def _mapping(self, node: Node, dims: Dims) -> AxisMapping | None:
-        if found := [x for x in self._plain_mappings(node) if can_read(x, dims)]:
-            return found[0]
+        if found := self._plain_mapping(node, lambda mapping: can_read(mapping, dims)):
+            return found
         varied = [value in self.varied for value in node.inputs]
         return self._bodies.mapping(self.graph, node, dims, varied, self.in_rule)
 
-    def _plain_mappings(self, node: Node) -> list[AxisMapping]:
+    def _plain_mapping(
+        self, node: Node, suits: Callable[[AxisMapping], bool]
+    ) -> AxisMapping | None:
         """The terms of a whole operand's cotangent must not be rounded to 8 bits."""
         avals, varied = self.graph.avals, self.varied.intersection(node.inputs)
         coarse = {(value, None) for value in varied if is_coarse(avals[value].dtype)}
-        found = mappings_of(self.graph, node, self.division)
-        return [mapping for mapping in found if coarse.isdisjoint(operands_of(node, mapping))]
+        found = mappings_of(self.graph, node, self.division, suits)
+        return next((x for x in found if coarse.isdisjoint(operands_of(node, x))), None)
 
     def natural(self, value: int) -> SliceState:
         """The state in which a value costs least."""
@@ -140,12 +142,13 @@ class Layout:
         node, states = self.graph.nodes[at], set[SliceState]().union(*wanted)
         if at in self.linear and TERM in states:
             return [self.linear[at], *[None] * (len(states) > 1)]
-        if len(states) == 1 and None not in states and not self.needs_whole_cotangent(node):
-            for mapping in self._plain_mappings(node):
-                makes = zip(wanted, mapping.outputs, strict=True)
-                if TERM not in states and all(each <= {made} for each, made in makes):
-                    return [mapping]
-        return [None]
+        if len(states) != 1 or states & {None, TERM} or self.needs_whole_cotangent(node):
+            return [None]
+
+        def makes_them(mapping: AxisMapping) -> bool:
+            return all(each <= {made} for each, made in zip(wanted, mapping.outputs, strict=True))
+
+        return [self._plain_mapping(node, makes_them)]
 
 
 class Demand:

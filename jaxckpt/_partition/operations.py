@@ -1,7 +1,8 @@
 """How one operation with no program of its own runs on a part, or on a term of a sum."""
 
+import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,15 +24,15 @@ _JOINS = "concatenate", "stack"
 _ROUND_AS_THEY_GO = "gather", "scatter-add", "scatter-sub"
 
 
-def mappings_of(graph: Graph, node: Node, division: Division) -> list[AxisMapping]:
-    """Those that can be cut into the parts. The first is the best."""
-    found = [*by_own_rows(graph, node), *mappings_by_rule(node), *of_kernel(node, division)]
-    return [
-        mapping
-        for mapping in found
-        if division.divides(most_slices(node.eqn, mapping._replace(inside=None)))
-        and not _rounds_terms(graph, node, mapping)
-    ]
+def mappings_of(
+    graph: Graph, node: Node, division: Division, suits: Callable[[AxisMapping], bool]
+) -> Iterator[AxisMapping]:
+    """Those that it `suits`, and that can be cut into the parts. The first is the best."""
+    found = by_own_rows(graph, node), mappings_by_rule(node), of_kernel(node, division)
+    for mapping in filter(suits, itertools.chain(*found)):
+        divides = division.divides(most_slices(node.eqn, mapping._replace(inside=None)))
+        if divides and not _rounds_terms(graph, node, mapping):
+            yield mapping
 
 
 def _rounds_terms(graph: Graph, node: Node, mapping: AxisMapping) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -168,14 +168,14 @@ def common_length(graph: Graph, mappings: Mapping[int, AxisMapping]) -> int:
 
 
 def _fine_mappings(node: Node) -> list[AxisMapping]:
-    """An 8-bit gradient is too coarse to sum from many slices."""
+    """Those that can be cut in two at least. An 8-bit gradient is too coarse to sum from slices."""
     variables: list[Any] = [*node.eqn.invars, *node.eqn.outvars]
-    found = mappings_by_rule(node)
+    found = [mapping for mapping in mappings_by_rule(node) if most_slices(node.eqn, mapping) > 1]
     return [] if found and any(is_coarse(var.aval.dtype) for var in variables) else found
 
 
-def mappings_by_rule(node: Node) -> list[AxisMapping]:
-    """The registry's mappings for `node` that can be cut into at least two slices."""
+def mappings_by_rule(node: Node) -> Iterable[AxisMapping]:
+    """The registry's mappings for `node`."""
     eqn, rule = node.eqn, node.primitive.axis_rule
     if rule is None or _compat.has_effects(eqn.effects):
         return []
@@ -184,8 +184,7 @@ def mappings_by_rule(node: Node) -> list[AxisMapping]:
         return []
     shapes = [var.aval.shape for var in variables]
     operation = Operation(eqn, eqn.params, shapes[: len(eqn.invars)], shapes[len(eqn.invars) :])
-    found = (AxisMapping(_plain(each.inputs), _plain(each.outputs)) for each in rule(operation))
-    return [mapping for mapping in found if most_slices(eqn, mapping) > 1]
+    return (AxisMapping(_plain(each.inputs), _plain(each.outputs)) for each in rule(operation))
 
 
 def _plain(states: Sequence[Any]) -> tuple[SliceState, ...]:
