@@ -67,6 +67,19 @@ def params_of(eqn: Any) -> Mapping[str, Any]:
     }
 
 
+def expansion_of(eqn: Any) -> Any:
+    """What one of JAX's own high-level operations is lowered to, as `searchsorted` is from 0.12.
+    None for any other, and for one with a derivative, which that might not have."""
+    if name_of(eqn) != "call_hi_primitive" or eqn.effects:
+        return None
+    operation, types = eqn.params["_prim"], [var.aval for var in eqn.outvars]
+    are_integers = all(jax.numpy.issubdtype(x.dtype, jax.numpy.integer) for x in types)
+    if not (type(operation).__module__.startswith("jax.") and are_integers):
+        return None
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(operation.expand)(*(var.aval for var in eqn.invars))
+
+
 def inner_jaxprs(eqn: Any) -> list[Any]:
     """The programs that an equation holds."""
     return list(jaxprs_in_params(params_of(eqn)))

@@ -121,6 +121,11 @@ def with_a_key_handed_on(w, batch):
     return (h @ w.T * jax.random.normal(jax.random.split(key)[0], h.shape)).mean()
 
 
+def bucketed(w, batch):
+    h = features(w, batch)
+    return (h * jnp.digitize(h, jnp.linspace(-1, 1, 5))).mean()
+
+
 def row_by_row(w, batch):
     return lax.map(lambda x: jnp.tanh(x @ w).max(), batch["x"]).mean()
 
@@ -145,7 +150,12 @@ rounded.defvjp(lambda w: (rounded(w), abs(w) < 0.5), lambda near, g: (jnp.where(
 clipped.defvjp(lambda w: (w, None), lambda _, g: (g.clip(-0.01, 0.01),))
 
 SEPARABLE = [masked_mean, picked, smoothed, two_kinds_of_term, groups, recurrent, row_by_row]
-SEPARABLE += [with_a_key_handed_on, with_metrics, lambda w, batch: masked_mean(rounded(w), batch)]
+SEPARABLE += [
+    bucketed,
+    with_a_key_handed_on,
+    with_metrics,
+    lambda w, batch: masked_mean(rounded(w), batch),
+]
 
 
 def contrastive(w, batch):
@@ -176,7 +186,14 @@ def centred(x):
 
 centred.defvjp(lambda x: (centred(x), None), lambda _, g: (g - g.mean(0),))
 
-TIED = [contrastive, preference, normalized_in_a_scan, normalized_in_a_branch]
+
+def through_a_ref(w, batch):
+    extra, h = jax.new_ref(0.0), features(w, batch)
+    extra[...] += (h**2).mean()
+    return h.mean() + extra[...]
+
+
+TIED = [through_a_ref, contrastive, preference, normalized_in_a_scan, normalized_in_a_branch]
 TIED += [
     lambda w, batch: jnp.sqrt(masked_mean(w, batch)),
     lambda w, batch: (centred(features(w, batch)) ** 3).mean(),
@@ -217,6 +234,30 @@ def test_a_last_batch_may_have_any_number_of_rows(rows, way):
         return masked_mean(w, batch) + (h**3).mean(), {"rows": h, "count": batch["mask"].sum()}
 
     assert_as_plain(loss, W, padded_rows(rows), WAYS[way])
+
+
+@pytest.mark.parametrize("way", mostly_slow(WAYS, every=3))
+@pytest.mark.parametrize("over_rows", [jax.vmap, lambda f: functools.partial(lax.map, f)])
+def test_a_rule_makes_no_gradient_from_a_repeated_row(way, over_rows):
+    pushed = jax.custom_vjp(lambda x: x)
+    pushed.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g) + 0.1,))
+
+    def loss(w, x):
+        return over_rows(lambda row: jnp.sin(pushed(row @ w)).sum())(x).mean()
+
+    assert_as_plain(loss, W, normal(7, 8), WAYS[way])
+
+
+@pytest.mark.parametrize("fields", [{}, pytest.param(WAYS["both"], marks=slow)])
+def test_a_rule_may_index_a_constant(fields):
+    def loss(w, x):
+        scaled = jax.custom_vjp(lambda x, table: x * table[0])
+        scaled.defvjp(
+            lambda x, t: (x * t[0], t), lambda t, g: (g * t[0 * g.argmax(1)][:, None], None)
+        )
+        return jnp.tanh(scaled(x @ w, jnp.array([2.0, 3.0]))).mean()
+
+    assert_as_plain(loss, W, normal(12, 8), fields)
 
 
 @slow
@@ -371,6 +412,27 @@ def test_the_compiler_partitions_what_cannot_run_in_a_shard_map(kind):
     assert np.isfinite(metrics["loss"]) and "by the compiler" in str(step.plan(state, normal(8, 8)))
 
 
+@slow
+def test_so_it_does_for_a_loss_with_explicit_shardings_or_a_shard_map_of_its_own():
+    def plain(w, x):
+        return (jnp.tanh(x @ w) ** 2).mean()
+
+    def resharded(w, x):
+        return plain(w, jax.reshard(x, jax.P("data")))
+
+    def mapped(w, x):
+        specs = {"in_specs": (jax.P(None, "model"), jax.P()), "out_specs": jax.P()}
+        own = jax.shard_map(
+            lambda *xs: lax.pmean(plain(*xs), "model"), axis_names={"model"}, **specs
+        )
+        return own(w, x)
+
+    assert_as_plain(resharded, W, normal(8, 8), {"mesh": mesh_of(2), "microbatches": 2}, plain)
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
+    for rows in (8, 7):
+        assert_as_plain(mapped, W, normal(rows, 8), {"mesh": mesh, "microbatches": 2}, plain)
+
+
 def in_blocks(kernel):
     def call(x):
         block = pallas.BlockSpec((2, 8), lambda i: (i, 0))
@@ -398,6 +460,7 @@ KERNELS = {
     "it asks where it is": (in_blocks(numbering), False),
     "by a trial": (on_the_host(np.sin), True),
     "it fails its trial": (on_the_host(lambda x: np.cumsum(x, 0)), False),
+    "only large numbers tie it": (on_the_host(lambda x: x / max(1, abs(x).max())), False),
 }
 
 
@@ -414,6 +477,7 @@ def test_a_kernel_runs_on_a_part_only_if_its_rows_are_shown_to_be_apart(name):
     assert_as_plain(loss, W, normal(16, 8), fields)
     plan = str(plan_of(loss, W, normal(16, 8), **fields))
     assert ("it runs code that jaxckpt cannot read" in plan) != is_apart
+    assert ("a trial found them independent" in plan) == (name == "by a trial")
 
 
 def test_cudnns_attention_runs_on_each_devices_rows(monkeypatch):
@@ -503,6 +567,21 @@ def test_evaluate_all_weighs_each_batch_and_combines_metrics_by_their_rules():
     np.testing.assert_allclose([got["loss"], got["mean"]], masked_mean(W, rows), 1e-5)
     assert (got["tokens"], got["most"]) == (rows["mask"].sum(), 18) and len(got) == 5
     np.testing.assert_array_equal(got["y"], rows["y"])
+
+
+def test_a_batch_weighs_as_many_rows_as_its_loss_shows_it_to_have():
+    def looked_up(w, batch):
+        return jnp.tanh(batch["table"][batch["ids"]] @ w).mean()
+
+    x, table = normal(4, 6, 8), {"table": normal(50, 8)}
+    cases = [
+        (time_major, lambda at: x[:, at]),
+        (looked_up, lambda at: table | {"ids": np.arange(6)[at]}),
+    ]
+    for loss, rows in cases:
+        step = jaxckpt.train_step(loss, optax.sgd(1.0))
+        got = step.evaluate_all(step.init(W), map(rows, (slice(4), slice(4, 6))))["loss"]
+        np.testing.assert_allclose(got, loss(W, rows(slice(6))), 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import source_info_util
@@ -68,6 +69,8 @@ class Node:
         with self.context(), self.eqn.ctx.manager, np.errstate(all="ignore"):
             if self.name == "name":  # Under `jax_remat3` its equation fits one shape only.
                 return [checkpoint_name(args[0], self.params["name"])]
+            if self.name == "custom_vjp_call":  # Its rule may index a constant by a traced value.
+                args = [jnp.asarray(x) if isinstance(x, np.ndarray) and x.ndim else x for x in args]
             result = primitive.bind(*args, **primitive.get_bind_params(self.eqn.params))
         return result if primitive.multiple_results else [result]
 

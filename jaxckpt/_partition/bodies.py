@@ -22,9 +22,7 @@ from jaxckpt._partition.layout import Inner, Layout, Program
 from jaxckpt._partition.operations import TERM
 from jaxckpt._slicing.bodies import axes_of, shifted
 from jaxckpt._slicing.graph_axes import most_slices
-
-# A call whose own rule only `vmap` uses.
-INLINED = "custom_vmap_call"
+from jaxckpt._slicing.linearity import needs_whole_cotangent
 
 
 class PartsOfBodies:
@@ -33,6 +31,7 @@ class PartsOfBodies:
     def __init__(self, division: Division) -> None:
         self.division = division
         self.refused: dict[Any, Node] = {}  # For an equation that stays whole, what ties its rows.
+        self.tried: list[Node] = []  # The kernels whose rows are apart only by a trial.
         self._found: dict[object, AxisMapping | None] = {}
 
     def mapping(
@@ -41,7 +40,7 @@ class PartsOfBodies:
         if node.name == "optimization_barrier":
             return AxisMapping(dims, dims)
         if held_by(node) is not None:
-            return self._held(graph, node, dims, varied)
+            return self._held(graph, node, dims)
         # Each of JAX's own softmaxes has an equation of its own, whose rule follows from its text.
         same = str(node.params["call_jaxpr"]) if _compat.normalizer_in(node.eqn) else node.eqn
         if (key := (same, dims, tuple(varied), in_rule)) not in self._found:
@@ -52,11 +51,11 @@ class PartsOfBodies:
             self._found[key] = found
         return self._found[key]
 
-    def _held(
-        self, graph: Graph, node: Node, dims: Dims, varied: Sequence[bool]
-    ) -> AxisMapping | None:
+    def _held(self, graph: Graph, node: Node, dims: Dims) -> AxisMapping | None:
         """Parts may take different numbers of trips through these, and so cannot meet within."""
-        found = axes_of(graph).mapping_for(node, dims)
+        found = (
+            None if _sees_repeats(node, self.division) else axes_of(graph).mapping_for(node, dims)
+        )
         if found is None or not self.division.divides(most_slices(node.eqn, found)):
             return None
         return None if TERM in found.outputs and not self.division.is_even else found
@@ -73,7 +72,9 @@ class _Operation:
         node, flow = self._node, self._node.flow
         if node.name in custom.CUSTOM_DERIVATIVES:
             return self._call(custom.primal(node)) if self._in_rule else self._custom()
-        if node.name == INLINED:
+        if (expanded := _compat.expansion_of(node.eqn)) is not None:
+            return self._call(build_graph(expanded))
+        if node.name == "custom_vmap_call":  # Only `vmap` uses its rule.
             return self._call(build_graph(node.params["call"]))
         if not (node.bodies and flow.trips):
             return None
@@ -135,7 +136,11 @@ class _Operation:
         node, division = self._node, self._bodies.division
         (body,), carries = node.bodies, node.flow.carries
         sums = zip((body.inputs[at] for at in carries), body.outputs, strict=False)
-        if runs_once(node.eqn) or not division.divides(node.flow.trips):
+        if (
+            runs_once(node.eqn)
+            or _sees_repeats(node, division)
+            or not division.divides(node.flow.trips)
+        ):
             return None
         if carries and not (division.is_even and all(_is_added_to(body, *pair) for pair in sums)):
             return None
@@ -172,6 +177,12 @@ class _Operation:
     ) -> Program:
         layout = self._layout(graph, inputs, (), in_rule=True)
         return Program.of(layout, results, dict(enumerate(inputs)))
+
+
+def _sees_repeats(node: Node, division: Division) -> bool:
+    """For one whose programs run as they are. A repeated row has a cotangent of 0, of which a rule
+    within may make anything."""
+    return not division.is_even and needs_whole_cotangent(node)
 
 
 def _natural_results(layout: Layout) -> list[SliceState]:

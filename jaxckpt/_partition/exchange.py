@@ -19,7 +19,7 @@ from jaxckpt._ir.graph import Node
 from jaxckpt._partition.division import Division
 from jaxckpt._slicing.parts import joined
 
-_CALLBACKS = "debug_callback", "debug_print", "io_callback"
+CALLBACKS = "debug_callback", "debug_print", "io_callback"
 
 
 def whole_of(part: Any, state: Any, aval: Any, division: Division) -> Any:
@@ -49,7 +49,7 @@ def only_in_first(x: Any, index: Any) -> Any:
 
 
 def calls_the_host(node: Node) -> bool:
-    return any(eqn.primitive.name in _CALLBACKS for eqn in equations(node.eqn))
+    return any(eqn.primitive.name in CALLBACKS for eqn in equations(node.eqn))
 
 
 def on_first_device(node: Node, operands: Sequence[Any], axis: str) -> Sequence[Any]:

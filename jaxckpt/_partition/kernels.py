@@ -27,6 +27,7 @@ class Resized(NamedTuple):
     """The `inside` of a mapping: the node with the parameters that it has in a part."""
 
     node: Node
+    is_by_trial: bool = False
 
     def bind(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
         return dataclasses.replace(self.node, source=node.source).bind(operands)
@@ -133,7 +134,7 @@ def _by_trial(node: Node, division: Division) -> Iterator[AxisMapping]:
     with ThreadPoolExecutor(1) as thread:  # There, no trace and no mesh is active.
         trial = thread.submit(_has_rows_apart, node, part, inputs, division.narrow(rows))
         if trial.exception() is None and trial.result():
-            yield AxisMapping(inputs, (0,) * len(results), Resized(part))
+            yield AxisMapping(inputs, (0,) * len(results), Resized(part, is_by_trial=True))
 
 
 def _has_rows_apart(whole: Node, part: Node, dims: Sequence[int | None], size: int) -> bool:
@@ -144,13 +145,25 @@ def _has_rows_apart(whole: Node, part: Node, dims: Sequence[int | None], size: i
         params = node.eqn.params | {"result_avals": tuple(types)}
         return jax.device_get(jax.jit(lambda *xs: node.eqn.primitive.bind(*xs, **params))(*arrays))
 
-    random = np.random.default_rng(0)
-    arrays = [random.uniform(0.1, 1, x.shape).astype(x.dtype) for x in _types(whole.eqn.invars)]
-    expected = run(whole, arrays)
-    for rows in (slice(size), slice(-size, None)):
-        own = [x if dim is None else x[rows] for x, dim in zip(arrays, dims, strict=True)]
-        for got, wanted in zip(run(part, own), expected, strict=True):
-            is_telling = np.isfinite(wanted).all() and (wanted != wanted[0]).any()
-            if not (is_telling and np.allclose(got, wanted[rows], rtol=1e-6, atol=0)):
+    def agrees(arrays: list[Any]) -> bool:
+        expected = run(whole, arrays)
+        for rows in (slice(size), slice(-size, None)):
+            own = [x if dim is None else x[rows] for x, dim in zip(arrays, dims, strict=True)]
+            pairs = zip(run(part, own), expected, strict=True)
+            if not all(
+                np.allclose(a, b[rows], rtol=1e-6, atol=0, equal_nan=True) for a, b in pairs
+            ):
                 return False
-    return True
+        return True
+
+    def drawn(aval: Any, dim: int | None, is_wide: bool) -> np.ndarray:
+        """Any function takes small positive numbers. Wide ones show any shared scale."""
+        if not is_wide:
+            return random.uniform(0.1, 1, aval.shape).astype(aval.dtype)
+        scales = 1 if dim is None else np.geomspace(1e-3, 1e3, aval.shape[0])
+        return (random.normal(size=aval.shape).T * scales).T.astype(aval.dtype)
+
+    random, pairs = np.random.default_rng(0), list(zip(_types(whole.eqn.invars), dims, strict=True))
+    small, wide = ([drawn(*pair, is_wide) for pair in pairs] for is_wide in (False, True))
+    is_telling = all(np.isfinite(x).all() and (x != x[0]).any() for x in run(whole, small))
+    return is_telling and agrees(small) and agrees(wide)

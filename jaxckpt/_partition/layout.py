@@ -19,6 +19,7 @@ from jaxckpt._ir.cotangents import varied_values
 from jaxckpt._ir.equations import runs_once
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._partition.division import Division
+from jaxckpt._partition.kernels import Resized
 from jaxckpt._partition.operations import TERM, like_rows, mappings_of, needs_position, on_terms
 from jaxckpt._slicing.graph_axes import can_read
 from jaxckpt._slicing.linearity import needs_whole_cotangent
@@ -37,6 +38,7 @@ class Bodies(Protocol):
     """The operations that hold programs, for one division. `bodies.py` has the one such class."""
 
     division: Division
+    tried: list[Node]
 
     def mapping(
         self, graph: Graph, node: Node, dims: Dims, varied: Sequence[bool], in_rule: bool
@@ -103,6 +105,8 @@ class Layout:
                     self.dims[value] = dim
             return
         self.mappings[at] = mapping
+        if isinstance(mapping.inside, Resized) and mapping.inside.is_by_trial:
+            self._bodies.tried.append(node)
         for value, state in zip(node.outputs, mapping.outputs, strict=True):
             if isinstance(state, int):
                 self.dims[value] = state
@@ -232,15 +236,16 @@ class Demand:
             for way in filter(None, ways)
         )
 
-    def repeated(self, measure: Callable[[Node], float]) -> float:
-        """The sum over the operations that every part runs whole."""
-        total = 0.0
+    @functools.cached_property
+    def repeated(self) -> list[tuple[Node, int]]:
+        """The operations that every part runs whole, and how often."""
+        found = []
         for at, ways in self.ways.items():
             if None in ways:
-                total += measure(self.layout.graph.nodes[at])
+                found.append((self.layout.graph.nodes[at], 1))
             elif ways[0] and isinstance(inner := ways[0].inside, Inner) and inner.programs:
-                total += inner.trips * inner.programs[0].demand.repeated(measure)
-        return total
+                found += [(node, n * inner.trips) for node, n in inner.programs[0].demand.repeated]
+        return found
 
 
 def operands_of(node: Node, way: AxisMapping | None) -> list[Read]:

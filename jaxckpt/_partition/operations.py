@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt._common.dtypes import is_inexact, is_narrow, sum_dtype
-from jaxckpt._ir.axes import AxisMapping, Partial
+from jaxckpt._ir.axes import AxisMapping, Partial, elementwise
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._partition.division import Division
 from jaxckpt._partition.indexing import OwnRows, by_own_rows
@@ -20,6 +20,7 @@ from jaxckpt._slicing.sliced_graph import bind_slice
 from jaxckpt._slicing.window import Window
 
 TERM = Partial.SUM
+_TOTAL_ORDER = "eq_to", "le_to", "lt_to"  # The comparisons within a `searchsorted`.
 _JOINS = "concatenate", "stack"
 _ROUND_AS_THEY_GO = "gather", "scatter-add", "scatter-sub"
 
@@ -28,7 +29,8 @@ def mappings_of(
     graph: Graph, node: Node, division: Division, suits: Callable[[AxisMapping], bool]
 ) -> Iterator[AxisMapping]:
     """Those that it `suits`, and that can be cut into the parts. The first is the best."""
-    found = by_own_rows(graph, node), mappings_by_rule(node), of_kernel(node, division)
+    by_rule = mappings_by_rule(node, elementwise if node.name in _TOTAL_ORDER else None)
+    found = by_own_rows(graph, node), by_rule, of_kernel(node, division)
     for mapping in filter(suits, itertools.chain(*found)):
         divides = division.divides(most_slices(node.eqn, mapping._replace(inside=None)))
         if divides and not _rounds_terms(graph, node, mapping):
@@ -48,6 +50,8 @@ def on_terms(graph: Graph, node: Node, terms: Collection[int]) -> AxisMapping | 
     options = node.primitive.sums
     if node.name in (*_JOINS, "select_n"):
         options = (tuple(range(node.name == "select_n", len(node.inputs))),)
+    elif node.name in ("psum", "psum_invariant", "pvary") and len(node.inputs) == 1:
+        options = ((0,),)
     for option in filter(given.intersection, options):
         values = [*(node.inputs[at] for at in option), *node.outputs]
         if node.name == "add" or all(is_inexact(graph.avals[value]) for value in values):

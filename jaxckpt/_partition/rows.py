@@ -18,6 +18,7 @@ _GOOD_ENOUGH = 0.05  # Of a part's work, wasted.
 class Rows(NamedTuple):
     layout: Layout
     bodies: PartsOfBodies
+    rows: int  # How many the batch has, as far as that can be told.
 
 
 def find_rows(
@@ -30,19 +31,30 @@ def find_rows(
     """`batch` has the inputs that may have rows, each with a dimension if one is likely, or even
     `is_known`. `divide` takes the count of rows."""
     work, arithmetic = (sum(map(measure, graph.nodes)) for measure in (_work, _flops))
-    tried = []
-    for division, seeds in _candidates(graph, batch, divide):
+    tried: list[tuple[float, Rows]] = []
+    tables: list[tuple[float, Rows]] = []
+    for rows, division, seeds in _candidates(graph, batch, divide):
         bodies = PartsOfBodies(division)
         layout = Layout(graph, bodies, seeds, varied)
         demand = Program.of(layout, [None] * len(graph.outputs)).demand
         moved = _FLOPS_PER_BYTE * sum(nbytes(tie.aval) * tie.times for tie in demand.ties)
+        repeated = [sum(n * each(x) for x, n in demand.repeated) for each in (_work, _flops)]
         own = division.share * work
-        cost = own + (1 - division.share) * demand.repeated(_work) + moved if seeds else work
-        tried.append((cost, Rows(layout, bodies)))
-        is_shared = demand.repeated(_flops) <= _GOOD_ENOUGH * division.share * arithmetic
-        if is_known or (seeds and is_shared and moved <= _GOOD_ENOUGH * own):
+        cost = own + (1 - division.share) * repeated[0] + moved if seeds else work
+        # A table is divided in vain, since it is only ever read whole.
+        own_rows = [v for v, dim in seeds.items() if graph.avals[v].shape[dim] == rows]
+        is_table = bool(own_rows) and all(demand.held.get(v, 0) is None for v in own_rows)
+        (tables if is_table else tried).append((cost, Rows(layout, bodies, rows)))
+        is_shared = repeated[1] <= _GOOD_ENOUGH * division.share * arithmetic
+        if is_known or (seeds and not is_table and is_shared and moved <= _GOOD_ENOUGH * own):
             break
-    return min(tried, key=lambda each: each[0])[1]
+    (first_cost, first), (cost, best) = (
+        (tried + tables)[0],
+        min(tried + tables, key=lambda each: each[0]),
+    )
+    # One row has nothing to divide, and a close choice says nothing of where the rows are.
+    is_clear = first.rows > 1 and work - cost > 2 * max(work - first_cost, 0)
+    return best._replace(rows=best.rows if is_clear and (cost, best) in tried else first.rows)
 
 
 def _flops(node: Node) -> float:
@@ -58,7 +70,7 @@ def _work(node: Node) -> float:
 
 def _candidates(
     graph: Graph, batch: Mapping[int, int | None], divide: Callable[[int], Division]
-) -> Iterator[tuple[Division, dict[int, int]]]:
+) -> Iterator[tuple[int, Division, dict[int, int]]]:
     """The largest array most likely has the rows, and most likely along its first dimension."""
     shapes = {v: graph.avals[v].shape for v in batch if graph.sizes[v] and graph.avals[v].shape}
     ranked = sorted(shapes, key=lambda value: (batch[value] is None, -graph.avals[value].size))
@@ -85,4 +97,4 @@ def _candidates(
             seeds = seeds if division.divides(rows) else {}
             if (division, seeds) not in seen:
                 seen.append((division, seeds))
-                yield division, seeds
+                yield rows, division, seeds

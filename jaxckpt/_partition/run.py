@@ -10,7 +10,7 @@ import jax
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._ir import custom
 from jaxckpt._ir.axes import AxisMapping, Partial, SliceState
-from jaxckpt._ir.control_flow import Scan
+from jaxckpt._ir.control_flow import Scan, ShardMap
 from jaxckpt._ir.graph import Node
 from jaxckpt._ir.interpreter import run_graph
 from jaxckpt._partition import exchange
@@ -49,8 +49,8 @@ class Run:
 
     @functools.cached_property
     def _index(self) -> Any:
-        axis = self._division.axis
-        return self._given_index if axis is None else jax.lax.axis_index(axis)
+        is_known = self._given_index is not None or self._division.axis is None
+        return self._given_index if is_known else jax.lax.axis_index(self._division.axis)
 
     def held(self, value: int, state: SliceState) -> Any:
         """As it was made, and so perhaps in a wider dtype."""
@@ -102,6 +102,8 @@ class Run:
 
     def _within(self, node: Node, inner: Inner, operands: list[Any]) -> Sequence[Any]:
         flow, programs = node.flow, inner.programs
+        # Within a `shard_map` over other axes, JAX cannot ask for the index on this one.
+        index = self._index if isinstance(flow, ShardMap) else self._given_index
         if isinstance(flow, Scan) and not programs:
             consts, carry, xs = flow.split(operands)
             (body,), trips = node.bodies, self._division.narrow(flow.trips)
@@ -111,11 +113,10 @@ class Run:
             return [*made[0], *made[1]]
         if node.name in custom.CUSTOM_DERIVATIVES and len(programs) > 1:
             # The index is an argument, because a rule is traced late and must close over nothing.
-            given = [self._given_index] if inner.needs_position and not self._division.axis else []
+            given = [index] if inner.needs_position and index is not None else []
             return call_custom(node, functools.partial(_rule, programs), given, operands)
         bodies = [
-            lambda *args, program=program: run_program(program, args, self._given_index)
-            for program in programs
+            lambda *args, program=program: run_program(program, args, index) for program in programs
         ]
         return flow.rebuild(bodies, operands) if node.bodies else bodies[0](*operands)
 

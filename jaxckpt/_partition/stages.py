@@ -28,6 +28,11 @@ from jaxckpt._slicing.loop import with_derivative_of
 SCOPE = "jaxckpt.microbatches"  # Names the loops that `Stages.run` makes.
 
 
+def _mark(at: int) -> int:
+    """Stands among the values for the effect of a node, which may have no results."""
+    return ~at
+
+
 class Stages:
     def __init__(self, rows: Rows) -> None:
         self.layout, self._refused = rows.layout, rows.bodies.refused
@@ -43,6 +48,7 @@ class Stages:
         effects = graph.cached(effects_in)
         read = (value for at in effects for value in graph.nodes[at].inputs)
         self._live = sorted({*effects, *graph.nodes_for([*graph.outputs, *read], known)})
+        self._last_effect: list[int] = []  # As a mark, which the next effect waits for.
         for at in self._live:
             self._add(at)
 
@@ -52,17 +58,20 @@ class Stages:
         is_once = way is None and (runs_once(node.eqn) or layout.needs_whole_cotangent(node))
         if way or has_rows or is_once:
             self._outer.update(node.outputs)
-        reads = operands_of(node, way)
+        reads, outputs = operands_of(node, way), node.outputs
+        if runs_once(node.eqn):  # It may read what an earlier one has written, as through a ref.
+            reads += [(mark, None) for mark in self._last_effect]
+            self._last_effect, outputs = [_mark(at)], (*outputs, _mark(at))
         within = [self._level_of(v) for v, x in reads if not is_once and self._is_at_hand(v, x)]
         after = [self._ready[v] for v, x in reads if is_once or not self._is_at_hand(v, x)]
         level = max([0, *within, *after])
         is_work = way is not None and (bool(node.bodies) or flops(node.eqn) > 0)
-        if is_work or level or not self._costly.isdisjoint(node.inputs):
-            self._costly.update(node.outputs)
+        if is_work or level or not self._costly.isdisjoint(v for v, _ in reads):
+            self._costly.update(outputs)
             if way or level in within:
                 self._copies.update(set(node.outputs).difference(layout.made))
                 self._levels[at], level = level, level + 1
-        self._ready.update(dict.fromkeys(node.outputs, level))
+        self._ready.update(dict.fromkeys(outputs, level))
 
     def _level_of(self, value: int) -> int:
         return self._levels.get(self.graph.makers.get(value, -1), 0)
@@ -107,8 +116,7 @@ class Stages:
         """The loop whose trips make the terms of the first output, if one is enough."""
         loop = self._loop(0, self.graph.outputs[:1])
         made = (value for value, _ in loop.given if value in self.graph.makers)
-        has_parts = bool(self._levels) and self.division.count > 1
-        return loop if has_parts and self._costly.isdisjoint(made) else None
+        return loop if self._levels and self._costly.isdisjoint(made) else None
 
     @functools.cached_property
     def loops(self) -> list["Loop"]:
@@ -138,18 +146,23 @@ class Stages:
                     found[value] = Tie(node, graph.avals[value], is_total=True)
         return list(found.values())
 
-    def make(self, wanted: Iterable[int], values: Values, apply: Apply) -> None:
-        """Add whole values to `values`, with no loop."""
-        run_nodes(self.graph, self.graph.nodes_for(wanted, values), values, apply)
+    def make(self, wanted: Iterable[int], values: Values, apply: Apply, through: int = -1) -> None:
+        """Add whole values to `values`, with no loop. Effects run in their order: those that come
+        before any that is needed, and those up to node `through`."""
+        graph, effects = self.graph, self.graph.cached(effects_in)
+        nodes = set(graph.nodes_for(wanted, values))
+        through = max([through, *nodes.intersection(effects)])
+        due = [at for at in effects if at <= through and _mark(at) not in values]
+        nodes.update(
+            due, graph.nodes_for((v for at in due for v in graph.nodes[at].inputs), values)
+        )
+        run_nodes(graph, sorted(nodes), values, apply)
+        values.update(dict.fromkeys(map(_mark, due)))
 
     def finish(self, values: Values, apply: Apply) -> list[Any]:
-        """The outputs, after the last loop. The effects that have not run yet run here."""
-        graph, nodes = self.graph, self.graph.nodes
-        effects = [at for at in graph.cached(effects_in) if not values.keys() & nodes[at].outputs]
-        read = (value for at in effects for value in nodes[at].inputs)
-        due = {*effects, *graph.nodes_for([*graph.outputs, *read], values)}
-        run_nodes(graph, sorted(due), values, apply)
-        return graph.results(values)
+        """The outputs, after the last loop."""
+        self.make(self.graph.outputs, values, apply, through=len(self.graph.nodes))
+        return self.graph.results(values)
 
     def run(self, values: Values, widens: bool) -> list[Any]:
         """The outputs, by loops whose backward passes run each trip again. If it `widens`, a 16-bit

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
 from jaxckpt._common.dtypes import is_coarse, is_inexact, is_narrow
-from jaxckpt._ir.axes import AxisMapping, Dims, Operation, Partial, SliceState
+from jaxckpt._ir.axes import AxisMapping, AxisRule, Dims, Operation, Partial, SliceState
 from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.primitives import Fusion, Trait
 from jaxckpt._slicing.linearity import Linearity, linearity
@@ -174,9 +174,9 @@ def _fine_mappings(node: Node) -> list[AxisMapping]:
     return [] if found and any(is_coarse(var.aval.dtype) for var in variables) else found
 
 
-def mappings_by_rule(node: Node) -> Iterable[AxisMapping]:
+def mappings_by_rule(node: Node, default: AxisRule | None = None) -> Iterable[AxisMapping]:
     """The registry's mappings for `node`."""
-    eqn, rule = node.eqn, node.primitive.axis_rule
+    eqn, rule = node.eqn, node.primitive.axis_rule or default
     if rule is None or _compat.has_effects(eqn.effects):
         return []
     variables: list[Any] = [*eqn.invars, *eqn.outvars]

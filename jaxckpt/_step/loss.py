@@ -11,6 +11,7 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt import _compat
+from jaxckpt._accumulate import accumulate_states
 from jaxckpt._errors import ConfigError
 from jaxckpt._hazards import Hazards
 from jaxckpt._ir.axes import Dims
@@ -117,6 +118,9 @@ class StepLoss:
             with _compat.without_concrete_mesh() if is_mapped else contextlib.nullcontext():
                 whole = trace_whole(*given)
             share = Share(whole, self._likely_rows(), self._positions(trained=not self.evaluates))
+            is_weighed = self.evaluates or accumulate_states(self.state.opt_state)
+            if is_weighed and share.shapes.weight is None and rows is None:
+                share.count_rows()
             if placement.synchronizes:
                 share = share.over_devices(placement.axis, placement.devices, rows is not None)
             self.shares[rows] = share

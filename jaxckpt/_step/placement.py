@@ -117,13 +117,15 @@ class Placement:
             else cls(mesh, data_parallel=True, replicas=no_sync, spreads_batch=True)
         )
 
-    def for_the_compiler(self) -> "Placement":
-        """With no `shard_map`, so that the compiler partitions the step."""
+    def for_the_compiler(self) -> list["Placement"]:
+        """With no `shard_map`, so that the compiler partitions the step: with `axis` Auto, and with
+        the mesh as it is."""
         assert self.mesh is not None
         pairs = zip(self.mesh.axis_names, self.mesh.axis_types, strict=True)
         types = tuple(AxisType.Auto if name == self.axis else kind for name, kind in pairs)
         mesh = Mesh(self.mesh.devices, self.mesh.axis_names, axis_types=types)
-        return dataclasses.replace(self, mesh=mesh, data_parallel=False)
+        meshes = dict.fromkeys([mesh, self.mesh])
+        return [dataclasses.replace(self, mesh=each, data_parallel=False) for each in meshes]
 
     @property
     def axis(self) -> str:

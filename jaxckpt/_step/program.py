@@ -41,7 +41,7 @@ from jaxckpt._step.replicas import sketch
 from jaxckpt._step.rows import BatchRows
 from jaxckpt._step.shares import Share
 from jaxckpt._step.state import TrainState, changeable, positions_of
-from jaxckpt._step.tie_remarks import between_devices, between_microbatches, in_one_loop
+from jaxckpt._step.tie_remarks import between_devices, between_microbatches, in_one_loop, of_trials
 from jaxckpt._step.trips import trips_of
 from jaxckpt._step.update import GRADIENT, Update
 from jaxckpt._step.whole import inputs_of
@@ -86,8 +86,12 @@ class StepProgram(Program):
     def remarks(self) -> Iterator[Remark]:
         placement = self.loss.placement
         if placement.spreads_batch and not placement.data_parallel:
-            yield "rows", "split by the compiler, since the loss cannot run within a shard_map"
-        yield from between_devices(self.share.ties)
+            yield (
+                "rows",
+                "split by the compiler, since jaxckpt cannot follow them through this loss",
+            )
+        yield from between_devices(self.share.demand)
+        yield from of_trials(self.share.tried)
         if self.loss.split(self.parts):
             yield in_one_loop(self.microbatches)
         elif self.parts in self.share.stages:

@@ -9,13 +9,14 @@ import jax
 
 from jaxckpt._ir.axes import Dims
 from jaxckpt._ir.build import build_graph
-from jaxckpt._ir.custom import has_closure
-from jaxckpt._ir.equations import equations_of, makes_checks
-from jaxckpt._ir.graph import Graph
+from jaxckpt._ir.custom import CUSTOM_DERIVATIVES, has_closure
+from jaxckpt._ir.equations import equations_of, flops, makes_checks
+from jaxckpt._ir.graph import Graph, Node
 from jaxckpt._ir.vmapped import holds_foreign_loop
 from jaxckpt._loss import Loss
 from jaxckpt._partition.division import Division
-from jaxckpt._partition.layout import Program, Tie
+from jaxckpt._partition.exchange import CALLBACKS
+from jaxckpt._partition.layout import Demand, Program
 from jaxckpt._partition.operations import TERM
 from jaxckpt._partition.rows import Rows, find_rows
 from jaxckpt._partition.run import run_program
@@ -25,14 +26,27 @@ from jaxckpt._tracing.trace import Trace
 
 
 class UnreadableError(Exception):
-    """The loss cannot run within a `shard_map`."""
+    """The loss cannot run within a `shard_map`, or would gain nothing there."""
 
 
 def _needs_the_compiler(eqn: Any) -> bool:
-    """Another library's loop, as diffrax has, or an array that is put on some devices."""
-    if eqn.primitive.name == "device_put":
+    """Another library's loop, as diffrax has, or an array that is put on some devices. JAX also
+    cannot call the host from a `shard_map` that leaves some axes to the compiler."""
+    name, mesh = eqn.primitive.name, jax.sharding.get_abstract_mesh()
+    if name == "device_put":
         return any(isinstance(each, jax.NamedSharding) for each in eqn.params["devices"])
-    return eqn.primitive.name == "while" and holds_foreign_loop(eqn)
+    if name in (*CALLBACKS, "pure_callback"):
+        return len(mesh.manual_axes) < len(mesh.axis_names)
+    return name == "while" and holds_foreign_loop(eqn)
+
+
+def _is_mostly_opaque(demand: Demand) -> bool:
+    """Whether every device would run most of the work within a loop or a custom derivative that the
+    rows cannot be followed through, as with `odeint`. The compiler may yet divide that."""
+    graph, rows = demand.layout.graph, demand.layout.dims.keys()
+    whole = (graph.nodes[at] for at, ways in demand.ways.items() if None in ways)
+    opaque = (x for x in whole if x.name in ("while", *CUSTOM_DERIVATIVES) and rows & x.inputs)
+    return 2 * sum(flops(x.eqn) for x in opaque) > sum(flops(x.eqn) for x in graph.nodes)
 
 
 class Share:
@@ -45,7 +59,9 @@ class Share:
         self.has_checks = makes_checks(whole.jaxpr)
         self.division: Division | None = None  # Over devices.
         self.dims: Dims = (None,) * len(whole.jaxpr.in_avals)  # Of each input, over devices.
-        self.ties: list[Tie] = []  # Between devices.
+        self.demand: Demand | None = None  # Of the program that a device runs.
+        self.tried: list[Node] = []  # The kernels that run on parts by a trial.
+        self.rows: int | None = None  # Of the whole batch, if they were counted.
         self._batch, self._varied = batch, varied
         self.stages: dict[int, Stages | None] = {}  # By their count. With None it stays whole.
 
@@ -67,7 +83,7 @@ class Share:
             raise UnreadableError
         graph = dataclasses.replace(self.graph, outputs=(outputs[0], *outputs))
         divide = functools.partial(Division.over_devices, count=count, axis=axis)
-        layout = self._find_rows(graph, divide, by_leading).layout
+        layout, bodies, _ = self._find_rows(graph, divide, by_leading)
         division, results = layout.division, [TERM, *[None] * (len(graph.outputs) - 1)]
         fixed: dict[int, Any] = {
             at: None for at in range(len(graph.inputs)) if at not in self._batch
@@ -78,12 +94,14 @@ class Share:
         program = Program.of(layout, results, fixed)
         dims = tuple(state if isinstance(state, int) else None for state in program.inputs)
         program = Program.of(layout, results, dict(enumerate(dims)))
+        if _is_mostly_opaque(program.demand):
+            raise UnreadableError
         avals = list(map(division.part_type, self.whole.jaxpr.in_avals, dims))
 
         share = Share(self.whole, {at: dims[at] for at in self._batch}, self._varied)
         share.traced = trace_on(lambda *arrays: run_program(program, arrays), avals, self.whole)
-        share.division, share.dims, share.ties = division, dims, program.demand.ties
-        share.can_be_replayed = True
+        share.division, share.dims, share.demand = division, dims, program.demand
+        share.can_be_replayed, share.rows, share.tried = True, self.rows, bodies.tried
         return share
 
     def _find_rows(self, graph: Graph, divide: Callable[[int], Division], is_known: bool) -> Rows:
@@ -93,5 +111,14 @@ class Share:
     def split(self, count: int, blocks: int) -> None:
         """Add to `stages`, for at most `count` microbatches."""
         divide = functools.partial(Division.in_turn, most=count, blocks=blocks)
-        rows = self._find_rows(self.graph, divide, False) if self.can_be_replayed else None
-        self.stages[count] = rows and Stages(rows)
+        # What runs under `auto_axes` cannot be cut up outside it.
+        meshes = {x.sharding.mesh for x in self.graph.avals if hasattr(x, "sharding")}
+        may_split = self.can_be_replayed and sum(not mesh.empty for mesh in meshes) <= 1
+        rows = self._find_rows(self.graph, divide, False) if may_split else None
+        self.stages[count] = Stages(rows) if rows and rows.layout.division.count > 1 else None
+        self.tried = [*self.tried, *(rows.bodies.tried if rows else ())]
+
+    def count_rows(self) -> None:
+        """They need not lie along the leading dimension of the largest array."""
+        divide = functools.partial(Division.in_turn, most=2)
+        self.rows = self._find_rows(self.graph, divide, False).rows

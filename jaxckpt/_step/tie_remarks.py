@@ -3,20 +3,34 @@
 from collections.abc import Iterable, Iterator
 
 from jaxckpt._common.sizes import format_bytes
-from jaxckpt._ir.graph import nbytes, type_text
+from jaxckpt._ir.equations import flops
+from jaxckpt._ir.graph import Node, nbytes, type_text
 from jaxckpt._ir.source import user_line
 from jaxckpt._ir.without_rules import REASONS
-from jaxckpt._partition.layout import Tie
+from jaxckpt._partition.layout import Demand, Tie
 from jaxckpt._partition.stages import Stages
 from jaxckpt._search.lever import Remark
 from jaxckpt._text import printable
 
 _MOST_REMARKS = 3
+_MUCH = 0.1
 
 
-def between_devices(ties: Iterable[Tie]) -> Iterator[Remark]:
-    for tie in _largest(tie for tie in ties if not tie.is_total):
-        yield "rows", f"every device gets all of {_value(tie)}, {_cause(tie)}"
+def between_devices(demand: Demand | None) -> Iterator[Remark]:
+    if demand is None or demand.layout.division.count == 1:
+        return
+    for tie in _largest(tie for tie in demand.ties if not tie.is_total):
+        yield "rows", f"every device gets all of {_value(tie)}, {_cause(tie.node)}"
+    work = {node: times * flops(node.eqn) for node, times in demand.repeated}
+    total = sum(flops(node.eqn) for node in demand.layout.graph.nodes)
+    if sum(work.values()) > _MUCH * total:
+        share, most = sum(work.values()) / total, _place(max(work, key=work.__getitem__))
+        yield "rows", f"every device repeats {share:.0%} of the arithmetic, most of all {most}"
+
+
+def of_trials(kernels: Iterable[Node]) -> Iterator[Remark]:
+    for place in dict.fromkeys(map(_place, kernels)):
+        yield "rows", f"{place} runs on some rows at a time, since a trial found them independent"
 
 
 def in_one_loop(count: int) -> Remark:
@@ -30,14 +44,12 @@ def between_microbatches(stages: Stages | None) -> Iterator[Remark]:
         yield in_one_loop(stages.division.count)
     else:
         loops = f"{len(stages.loops)} loops" if stages.loops[1:] else "a loop"
-        cost = (
-            f"Each runs its forward pass twice, for {stages.looped_share / 3:.0%} more arithmetic"
-        )
-        count = stages.division.count
+        count, share = stages.division.count, stages.looped_share
+        cost = f"They hold {share:.0%} of the arithmetic, and run its forward pass twice"
         yield "split", f"{count} microbatches in {loops}, with totals taken first. {cost}"
     for tie in _largest(stages.ties if stages else ()):
         what = "waits for a total" if tie.is_total else f"keeps {_value(tie)} whole"
-        yield "rows", f"the loss {what}, {_cause(tie)}"
+        yield "rows", f"the loss {what}, {_cause(tie.node)}"
 
 
 def _largest(ties: Iterable[Tie]) -> list[Tie]:
@@ -54,6 +66,9 @@ def _value(tie: Tie) -> str:
     return f"{type_text(tie.aval)} ({format_bytes(nbytes(tie.aval))}{times})"
 
 
-def _cause(tie: Tie) -> str:
-    place = f"{tie.node.name} at {printable(user_line(tie.node.source))}"
-    return f"because of {place}: {REASONS.get(tie.node.name, 'it needs the rows together')}"
+def _place(node: Node) -> str:
+    return f"{node.name} at {printable(user_line(node.source))}"
+
+
+def _cause(node: Node) -> str:
+    return f"because of {_place(node)}: {REASONS.get(node.name, 'the rows meet there')}"

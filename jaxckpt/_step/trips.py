@@ -17,7 +17,6 @@ from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.metrics import Tally, joined_rows
 from jaxckpt._step.objective import Objective
 from jaxckpt._step.placement import data_dimension
-from jaxckpt._step.rows import BatchRows
 from jaxckpt._step.shares import Share
 from jaxckpt._step.state import TrainState, changeable, with_changes
 from jaxckpt._step.whole import inputs_of
@@ -84,7 +83,7 @@ class Trips(abc.ABC):
             if (dim := data_dimension(stored[at])) is not None:
                 index = jax.lax.axis_index(placement.axis)
                 changed[at] = part_of(leaf, dim, index, placement.devices)
-        rows = max(BatchRows(self._loss.batch).count, 1) if self._loss.settings.takes_mean else 1
+        rows = (share.rows or 1) if self._loss.settings.takes_mean else 1
         weight = jnp.asarray(rows if loss.weight is None else loss.weight, float)
         return loss._replace(weight=weight, model_state=changed)
 

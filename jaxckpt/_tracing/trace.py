@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import jaxpr_as_fun
+import jax.numpy as jnp
+import numpy as np
 
+from jaxckpt import _compat
 from jaxckpt._common import error_text
 from jaxckpt._common.shardings import is_on_host
 from jaxckpt._common.trees import Skeleton, split_arrays
@@ -16,6 +18,7 @@ from jaxckpt._config import MemoryOptimizationConfig
 from jaxckpt._errors import FunctionError
 from jaxckpt._ir.build import build_graph
 from jaxckpt._ir.cotangents import UNKNOWN, with_cotangents
+from jaxckpt._ir.equations import equations_of
 from jaxckpt._ir.faults import Faults
 from jaxckpt._ir.graph import Graph
 from jaxckpt._ir.versions import GraphVersion
@@ -70,7 +73,13 @@ class Trace:
         return self.result.fill(self.jaxpr.out_avals)
 
     def run_unchanged(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        return (jaxpr_as_fun(self.jaxpr) if self.replays else self.function)(*arrays)
+        if not self.replays:
+            return self.function(*arrays)
+        jaxpr, constants = _compat.open_jaxpr(self.jaxpr)
+        # The rule of a `custom_vjp` may index a constant by a traced value.
+        if any(_compat.name_of(eqn) == "custom_vjp_call" for eqn in equations_of(jaxpr)):
+            constants = [jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in constants]
+        return jax.core.eval_jaxpr(jaxpr, constants, *arrays)
 
 
 def trace(

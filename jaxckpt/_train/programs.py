@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import optax
 from jax.sharding import Mesh
 
-from jaxckpt._common.shardings import partitioned_devices, resident_bytes
+from jaxckpt._common.shardings import partitioned_devices, resident_bytes, spec_of
 from jaxckpt._errors import JaxckptError
 from jaxckpt._ir.faults import Faults
 from jaxckpt._precision.patterns import check_patterns
@@ -16,7 +17,7 @@ from jaxckpt._step.evaluation import EvaluationProgram
 from jaxckpt._step.feed import Feed
 from jaxckpt._step.hosting import Hosting
 from jaxckpt._step.loss import StepLoss
-from jaxckpt._step.placement import Placement
+from jaxckpt._step.placement import Placement, axis_names
 from jaxckpt._step.program import StepProgram
 from jaxckpt._step.shares import UnreadableError
 from jaxckpt._step.state import TrainState, check_arrays
@@ -92,21 +93,32 @@ class Programs:
 
 
 def readable(program: StepProgram) -> StepProgram:
-    """`program`, unless its loss cannot run within a `shard_map`. The compiler partitions that."""
+    """`program`, unless its loss cannot run within a `shard_map`. The compiler partitions that,
+    over an Auto axis if the loss allows it, since few are written for shardings in types."""
     loss, parts = program.loss, program.loss.settings.microbatches or 1
-    try:
-        loss.largest_share(parts)
-    except Exception as error:
-        if isinstance(error, JaxckptError) or not loss.placement.synchronizes:
-            raise
-        placement = loss.placement.for_the_compiler()
+    if not loss.placement.synchronizes:
+        return program
+    errors = []
+    for placement in (loss.placement, *loss.placement.for_the_compiler()):
         state, batch = placement.state_shapes(loss.state), placement.batch_shapes(loss.batch)
-        loss = dataclasses.replace(loss, placement=placement, state=state, batch=batch, shares={})
+        own = dataclasses.replace(loss, placement=placement, state=state, batch=batch, shares={})
         try:
-            loss.largest_share(parts)
-        except Exception:
-            if not isinstance(error, UnreadableError):  # The first error is the user's own.
-                raise error from error.__cause__
+            if placement.data_parallel:
+                _check_shardings(loss)
+            (loss if placement.data_parallel else own).largest_share(parts)
+        except JaxckptError:
             raise
-        return dataclasses.replace(program, loss=loss, devices=partitioned_devices(placement.mesh))
-    return program
+        except Exception as error:
+            errors.append(error)
+            continue
+        if placement.data_parallel:
+            return program
+        return dataclasses.replace(program, loss=own, devices=partitioned_devices(placement.mesh))
+    raise next(error for error in errors if not isinstance(error, UnreadableError))
+
+
+def _check_shardings(loss: StepLoss) -> None:
+    """Of the axes that share a dimension, a `shard_map` can take only the first."""
+    entries = (x for leaf in jax.tree.leaves((loss.state, loss.batch)) for x in spec_of(leaf))
+    if any(loss.placement.axis in axis_names(entry)[1:] for entry in entries):
+        raise UnreadableError
