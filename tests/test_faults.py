@@ -167,18 +167,17 @@ def test_a_variant_that_fails_to_compile_costs_no_lever(monkeypatch):
     assert plan.peak_bytes == without.peak_bytes
 
 
-def test_a_rule_of_the_users_that_fails_only_on_a_microbatch_reaches_them():
+def test_a_rule_of_the_users_that_only_takes_the_whole_batch_is_given_that():
     identity = jax.custom_vjp(lambda x: x)
     identity.defvjp(lambda x: (x, None), lambda _, g: (g.reshape(64, 32),))
     _, params, x = deep(depth=2, rows=64)
-    step = jaxckpt.train_step(
-        lambda params, x: tied_loss(params, identity(x @ params[0])),
-        optax.sgd(1.0),
-        budget="min",
-        microbatches="auto",
-    )
-    with pytest.raises(TypeError, match="cannot reshape"):
-        step(step.init(params), x)
+
+    def loss(params, x):
+        return tied_loss(params, identity(x @ params[0]))
+
+    step = jaxckpt.train_step(loss, optax.sgd(1.0), microbatches=4)
+    state, _ = step(step.init(params), x)
+    assert error(jax.tree.map(jnp.subtract, params, state.params), jax.grad(loss)(params, x)) < 1e-5
 
 
 def test_a_fault_after_planning_costs_only_that_step_of_the_plan(monkeypatch, tmp_path):

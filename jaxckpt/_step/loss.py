@@ -55,7 +55,7 @@ class StepLoss:
     version: GraphVersion = GraphVersion.CURRENT
     rewrites: tuple[Callable[[Trace], Trace], ...] = ()  # Those of its variants.
     evaluates: bool = False  # Nothing is differentiated.
-    shares: dict[int | None, Share] = dataclasses.field(default_factory=dict)  # By their rows.
+    _shares: dict[int | None, Share] = dataclasses.field(default_factory=dict, init=False)
     _objectives: dict[object, Objective] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
@@ -123,15 +123,15 @@ class StepLoss:
                 share.count_rows()
             if placement.synchronizes:
                 share = share.over_devices(placement.axis, placement.devices, rows is not None)
-            self.shares[rows] = share
+            self._shares[rows] = share
 
-        if rows not in self.shares:
+        if rows not in self._shares:
             shapes = self.as_traced((self.state, self.batch))
             with placement.context():
                 jax.eval_shape(self.within_mesh(capture, shapes, P()), *shapes)
             if not self.evaluates:
-                self.rules.check_named(dict(self.shares[rows].shapes.metrics or {}))
-        return self.shares[rows]
+                self.rules.check_named(dict(self._shares[rows].shapes.metrics or {}))
+        return self._shares[rows]
 
     def as_traced(self, shapes: Any) -> Any:
         """Synchronized devices trace the loss as if each had all of these."""
@@ -226,9 +226,15 @@ class StepLoss:
         for _, size in split.sizes if split else [(1, None)]:
             self.objective(parts, size)
 
+    def traced_alike(self, **changes: Any) -> "StepLoss":
+        """With `changes` for which the user's function need not be traced and divided again."""
+        loss = dataclasses.replace(self, **changes)
+        loss._shares = self._shares
+        return loss
+
     def placed(self, state: TrainState) -> "StepLoss":
         """The same loss, for a state with other shardings."""
-        loss = dataclasses.replace(self, state=state)
+        loss = self.traced_alike(state=state)
         loss.frozen, loss.optimizer_jaxpr = self.frozen, self.optimizer_jaxpr
         seen, seen_before = ((each.params, each.model_state) for each in (state, self.state))
         if jax.tree.leaves(seen) == jax.tree.leaves(seen_before):

@@ -106,7 +106,7 @@ class StepProgram(Program):
         return self.objective.traced
 
     def with_loss(self, rewrite: Callable[[Trace], Trace]) -> Self:
-        loss = dataclasses.replace(self.loss, rewrites=(*self.loss.rewrites, rewrite))
+        loss = self.loss.traced_alike(rewrites=(*self.loss.rewrites, rewrite))
         return dataclasses.replace(self, loss=loss)
 
     @property

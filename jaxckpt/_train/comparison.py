@@ -89,7 +89,7 @@ def _for_one_gradient(program: StepProgram, batch: Any) -> StepProgram:
     if not old.settings.takes_mean:
         shapes = loss.placement.batch_shapes(batch) if old.split(program.parts) else old.batch
         settings = dataclasses.replace(old.settings, takes_mean=True)
-        loss = dataclasses.replace(loss, settings=settings, batch=shapes, shares={})
+        loss = dataclasses.replace(loss, settings=settings, batch=shapes)
         loss.frozen = old.frozen
     simple = dataclasses.replace(program, loss=loss, passes=0, scatters=(), hosting=Hosting())
     return simple.in_parts(parts)

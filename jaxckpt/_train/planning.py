@@ -157,7 +157,7 @@ def _as_saved(problem: Problem, program: StepProgram, saved: PlanFile) -> Decisi
 
     @functools.cache
     def in_version(version: GraphVersion) -> Problem:
-        loss = dataclasses.replace(program.loss, version=version)
+        loss = program.loss.traced_alike(version=version)
         return dataclasses.replace(problem, program=dataclasses.replace(program, loss=loss))
 
     def fingerprint(version: GraphVersion) -> str:
@@ -208,7 +208,7 @@ def within_saved_budget(program: StepProgram, saved: PlanFile) -> StepProgram:
     budget = saved.document["budget_bytes"] or ("min" if is_lean else None)
     memory = dataclasses.replace(program.memory, max_memory_usage=budget)
     settings = dataclasses.replace(program.loss.settings, memory=memory)
-    loss = dataclasses.replace(program.loss, settings=settings)
+    loss = program.loss.traced_alike(settings=settings)
     return dataclasses.replace(program, memory=memory, loss=loss)
 
 

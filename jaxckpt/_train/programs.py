@@ -101,7 +101,7 @@ def readable(program: StepProgram) -> StepProgram:
     errors = []
     for placement in (loss.placement, *loss.placement.for_the_compiler()):
         state, batch = placement.state_shapes(loss.state), placement.batch_shapes(loss.batch)
-        own = dataclasses.replace(loss, placement=placement, state=state, batch=batch, shares={})
+        own = dataclasses.replace(loss, placement=placement, state=state, batch=batch)
         try:
             if placement.data_parallel:
                 _check_shardings(loss)
