@@ -56,8 +56,7 @@ def make_step(options: argparse.Namespace) -> Any:
         precision = {
             "accumulation": "mixed_precision",
             "compute_dtype": options.dtype,
-            # In 16 bits a count of tokens would be rounded, and so would a norm's small updates.
-            "keep_precision": ["batch/weights", "params/*norm/weight"],
+            "keep_precision": ["params/*norm/weight"],  # 16 bits would round their small updates.
         }
     return jaxckpt.nnx.train_step(
         loss_fn,

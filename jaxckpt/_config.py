@@ -125,7 +125,7 @@ def _rules(value: object, field: str) -> _Rules:
 def _patterns(value: object, field: str) -> tuple[str, ...]:
     given = [value] if isinstance(value, str) else [] if value is None else value
     if not isinstance(given, list | tuple | set) or not all(isinstance(x, str) for x in given):
-        raise ConfigError(f'{field}: {value!r} is not a list of patterns such as "batch/weights".')
+        raise ConfigError(f'{field}: {value!r} is not a list of patterns such as "params/*/scale".')
     return tuple(given)
 
 

@@ -16,19 +16,19 @@ class Loss(NamedTuple):
     """A loss, with what else a training step needs to know.
 
     Attributes:
-        value: The mean loss, a scalar.
-        weight: What `value` is a mean over, such as a count of tokens.
+        value: The loss, a scalar.
+        weight: What `value` is a mean over, such as a count of tokens. It weighs one batch against
+            another, in `step.evaluate_all` and `accumulate`.
         metrics: Values to report, by name.
         model_state: The new model state, such as batch statistics.
 
     Examples:
-        >>> def loss(w, batch):
-        ...     count = batch["mask"].sum()
-        ...     mean = ((w - batch["x"]) ** 2 * batch["mask"]).sum() / count
-        ...     return jaxckpt.Loss(mean, weight=count, metrics={"w": w})
-        >>> step = jaxckpt.train_step(loss, optax.sgd(0.1), microbatches=2)
-        >>> batch = {"x": jnp.array([1.0, 1.0, 4.0, 9.0]), "mask": jnp.array([1, 1, 1, 0])}
-        >>> float(step(step.init(jnp.zeros(())), batch)[1]["loss"])  # (1 + 1 + 16) / 3
+        >>> def loss(w, x):
+        ...     is_known = x > 0
+        ...     return jaxckpt.Loss(jnp.mean((w - x) ** 2, where=is_known), weight=is_known.sum())
+        >>> step = jaxckpt.train_step(loss, optax.sgd(0.1))
+        >>> batches = [jnp.array([1.0, 1.0]), jnp.array([4.0, 0.0])]
+        >>> float(step.evaluate_all(step.init(jnp.zeros(())), batches)["loss"])  # (1 + 1 + 16) / 3
         6.0
     """
 

@@ -52,11 +52,6 @@ def refusal_in(error: BaseException) -> Refusal:
     )
 
 
-def names_a_manual_axis(error: BaseException) -> bool:
-    """Whether JAX refused a sharding because a `shard_map` has already split one of its axes."""
-    return isinstance(error, ValueError | AssertionError) and "Manual" in str(error)
-
-
 def names_another_mesh(error: ValueError) -> bool:
     """Whether JAX refused an array because its mesh is not the one that is set."""
     return "should match the aval mesh" in str(error)

@@ -53,9 +53,9 @@ class PartsOfBodies:
 
     def _held(self, graph: Graph, node: Node, dims: Dims) -> AxisMapping | None:
         """Parts may take different numbers of trips through these, and so cannot meet within."""
-        found = (
-            None if _sees_repeats(node, self.division) else axes_of(graph).mapping_for(node, dims)
-        )
+        if _sees_repeats(node, self.division):
+            return None
+        found = axes_of(graph).mapping_for(node, dims)
         if found is None or not self.division.divides(most_slices(node.eqn, found)):
             return None
         return None if TERM in found.outputs and not self.division.is_even else found
@@ -203,9 +203,8 @@ def _of_cotangent(state: SliceState) -> SliceState:
 
 def _is_added_to(body: Graph, carry: int, result: int) -> bool:
     readers = [body.nodes[at] for at in body.readers.get(carry, ())]
-    is_added = [(x.name, x.inputs.count(carry), x.outputs) for x in readers] == [
-        ("add", 1, (result,))
-    ]
+    uses = [(x.name, x.inputs.count(carry), x.outputs) for x in readers]
+    is_added = uses == [("add", 1, (result,))]
     is_hidden = result not in body.readers and body.outputs.count(result) == 1
     is_exact = not is_narrow(body.avals[result])
     return is_added and is_hidden and is_exact and carry not in body.outputs

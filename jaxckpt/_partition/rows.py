@@ -48,10 +48,8 @@ def find_rows(
         is_shared = repeated[1] <= _GOOD_ENOUGH * division.share * arithmetic
         if is_known or (seeds and not is_table and is_shared and moved <= _GOOD_ENOUGH * own):
             break
-    (first_cost, first), (cost, best) = (
-        (tried + tables)[0],
-        min(tried + tables, key=lambda each: each[0]),
-    )
+    first_cost, first = (tried + tables)[0]
+    cost, best = min(tried + tables, key=lambda each: each[0])
     # One row has nothing to divide, and a close choice says nothing of where the rows are.
     is_clear = first.rows > 1 and work - cost > 2 * max(work - first_cost, 0)
     return best._replace(rows=best.rows if is_clear and (cost, best) in tried else first.rows)

@@ -53,9 +53,8 @@ class EvaluationProgram(StepProgram):
 
         def evaluate(state: TrainState, batch: Any) -> Metrics:
             specs = P(placement.axis) if placement.replicas else (P(), P(placement.axis))
-            metrics, checks = loss.on_each_device(on_device, self.parts, specs, streaming)(
-                state, batch
-            )
+            run = loss.on_each_device(on_device, self.parts, specs, streaming)
+            metrics, checks = run(state, batch)
             return metrics | checks
 
         # A weight that this loss does not read still fills the device.

@@ -28,13 +28,12 @@ def _extreme(dtype: Any, sign: int) -> Any:
 class _Fold(NamedTuple):
     start: Callable[[Any], Any]  # For a dtype: the value that changes nothing.
     merge: Callable[[Any, Any], Any]
-    along_axis: Callable[..., Any]
 
 
 _FOLDS = {
-    "sum": _Fold(lambda dtype: 0, jnp.add, jnp.sum),
-    "max": _Fold(lambda dtype: _extreme(dtype, -1), jnp.maximum, jnp.max),
-    "min": _Fold(lambda dtype: _extreme(dtype, 1), jnp.minimum, jnp.min),
+    "sum": _Fold(lambda dtype: 0, jnp.add),
+    "max": _Fold(lambda dtype: _extreme(dtype, -1), jnp.maximum),
+    "min": _Fold(lambda dtype: _extreme(dtype, 1), jnp.minimum),
 }
 
 

@@ -42,13 +42,8 @@ class Trips(abc.ABC):
     """For one device's `state` and `batch`. Each trip gets a carry, and hands on the next."""
 
     def __init__(self, loss: StepLoss, parts: int, state: TrainState, batch: Any, key: Any) -> None:
-        self._loss, self._parts, self._state, self._batch, self._key = (
-            loss,
-            parts,
-            state,
-            batch,
-            key,
-        )
+        self._loss, self._parts = loss, parts
+        self._state, self._batch, self._key = state, batch, key
 
     @property
     def groups(self) -> list[Group]:
@@ -132,16 +127,13 @@ class SeparateLosses(Trips):
     def groups(self) -> list[Group]:
         loss, split = self._loss, self._loss.split(self._parts)
         assert split
-        shares = [(trips, size, loss.share(split, size)) for trips, size in split.sizes]
-        return [
-            Group(
-                trips,
-                loss.objective(self._parts, size),
-                x,
-                x.division.narrow(size) if x.division else size,
-            )
-            for trips, size, x in shares
-        ]
+
+        def group(trips: int, size: int) -> Group:
+            share = loss.share(split, size)
+            own = share.division.narrow(size) if share.division else size
+            return Group(trips, loss.objective(self._parts, size), share, own)
+
+        return [group(*each) for each in split.sizes]
 
     def start(self) -> Any:
         groups, leaves, rules = self.groups, changeable(self._state), self._loss.rules
