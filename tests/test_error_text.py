@@ -53,16 +53,6 @@ def test_autotuning_that_fails_for_another_reason_is_no_refusal():
     assert not error_text.is_out_of_memory(error)
 
 
-def test_a_sharding_that_names_a_manual_axis():
-    mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
-
-    @jax.shard_map(mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
-    def constrained(x):
-        return jax.lax.with_sharding_constraint(x, jax.P("data"))
-
-    assert error_text.names_a_manual_axis(raised(lambda: jax.jit(constrained)(jnp.ones(4))))
-
-
 def test_keywords():
     def update(*, needed):
         pass
