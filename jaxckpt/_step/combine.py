@@ -86,7 +86,7 @@ class Combiner:
             weight = self.trips.weight(group, results)
             if self.sync is None:
                 return self._added(grads, pull_back(jnp.ones_like(value))[0], weight), results
-            grads, _ = self.sync.add_gradient(grads, pull_back, value, weight, reduce=reduce)
+            (grads,) = self.sync.add_gradient(grads, pull_back, value, weight, reduce=reduce)
             return grads, results
 
         given = sums[0], self.trips.arrays(group, sums[1], index), scale
