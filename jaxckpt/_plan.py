@@ -25,7 +25,6 @@ from jaxckpt._common.shardings import (
 from jaxckpt._common.trees import is_array, types_by_path
 from jaxckpt._config import MemoryOptimizationConfig, memory_settings, to_flag
 from jaxckpt._errors import BudgetError, ConfigError, FunctionError
-from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._levers import LEVERS
 from jaxckpt._loss import USE_HAS_AUX, check_pair, check_scalar
 from jaxckpt._model.estimate import Estimate
@@ -34,8 +33,9 @@ from jaxckpt._search.fit import Decision, fit
 from jaxckpt._search.gradient import GradientProgram
 from jaxckpt._search.lever import Option, Recipe
 from jaxckpt._search.outcome import Outcome
-from jaxckpt._search.plan_files import Identity, PlanFile, read_plan, write_plan
+from jaxckpt._search.plan_files import Identity, read_plan, write_plan
 from jaxckpt._search.problem import Problem
+from jaxckpt._search.reopening import reopened
 from jaxckpt._search.tuning import check_tunable, is_real, tuned
 from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Variant, loss_in
@@ -241,12 +241,12 @@ def make_plan(
     outcome = Outcome.of(decision)
     graph, recipe, memory = outcome.profile.graph, outcome.choice.recipe, outcome.program.memory
 
-    variants, version = outcome.choice.variants, outcome.program.traced_loss.version
+    variants = outcome.choice.variants
 
     def trace_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
         traced = trace(fun, args, kwargs, memory, "plan")
         traced = dataclasses.replace(traced, faults=graph.faults, is_loss=bool(argnums))
-        return loss_in(variants, dataclasses.replace(traced, version=version))
+        return loss_in(variants, traced)
 
     def for_other_shapes(search: UncheckedSearch) -> Recipe:
         return search.by_overhead(overhead).recipe
@@ -342,8 +342,6 @@ def plan(
             stacklevel=2,
         )
     file = None if saved is None else read_plan(saved)
-    if file is not None:
-        traced, file = _as_saved_for(traced, file)
     mesh = None if hardware.is_default else hardware.mesh_like(mesh_of(traced.arrays))
     problem = Problem(
         caller="plan",
@@ -360,9 +358,7 @@ def plan(
         if file is None:
             decision = _tuned(problem, traced) if tune else fit_or_refuse(problem)
         else:
-            graph = problem.graph_for(file.choice(LEVERS, VARIANTS))
-            file.check_made_for(identity | {"program": graph.fingerprint}, "plan")
-            decision = file.confirm(problem, settings.max_memory_usage)
+            decision = reopened(file, problem, identity)
         made = make_plan(fun, decision, identity, argnums)
     return _with_numbers_as_arrays(made) if numbers_vary else made
 
@@ -424,17 +420,6 @@ def _gradient_program(
         varied=varied,
         has_aux=has_aux,
     )
-
-
-def _as_saved_for(traced: Trace, file: PlanFile) -> tuple[Trace, PlanFile]:
-    """The trace whose graph a saved plan indexes, and the plan, migrated to it."""
-    variants = file.choice(LEVERS, VARIANTS).variants
-
-    def fingerprint(version: GraphVersion) -> str:
-        return loss_in(variants, dataclasses.replace(traced, version=version)).graph.fingerprint
-
-    file, version = file.migrated(fingerprint)
-    return dataclasses.replace(traced, version=version), file
 
 
 def _trace_as_jit_would(

@@ -2,6 +2,7 @@
 that users have. The losses use `lax` alone, which every release of JAX traces alike."""
 
 from pathlib import Path
+from unittest import mock
 
 import jax
 import optax
@@ -47,11 +48,12 @@ CASES = [("format_1", shifted_logits), ("format_2", shifted_logits), ("format_2"
 
 
 @pytest.mark.parametrize(("format", "loss"), CASES)
-def test_a_plan_opens_and_can_be_saved_again(format, loss, tmp_path):
+def test_a_plan_opens_and_can_be_saved_again(format, loss, tmp_path, caplog):
     path = FILES / f"{format}_{loss.__name__}.json"
     for _ in range(2):
         plan = jaxckpt.plan(loss, *ARGS, saved=path)
         plan.save(path := tmp_path / "again.json")
+    assert caplog.text.count("is made again") == 1
     ours = compile_gradient(plan.fn, *ARGS, options=plan.compiler_options)
     assert peak(ours) == plan.peak_bytes < plan.baseline_bytes
     assert error(ours(*ARGS), jax.value_and_grad(loss)(*ARGS)) < 1e-4
@@ -161,13 +163,23 @@ def test_a_plan_of_format_3_in_mixed_precision_is_made_again_to_its_budget():
     assert error(moved, jax.grad(in_weights_dtype)(params, x)) < 0.1
 
 
-def test_the_plan_of_another_program_is_still_refused():
-    with pytest.raises(jaxckpt.ConfigError, match="other operations"):
-        jaxckpt.plan(pairs_of_rows, *ARGS, saved=FILES / "format_1_shifted_logits.json")
+@pytest.mark.parametrize("has_recipe", [False, True])
+def test_a_plan_that_is_made_again_keeps_its_layout_for_a_state_that_is_made_already(has_recipe):
+    file = read_plan(FILES / "format_3_sharded_step.json")
+    assert file.document["choice"]["recipe"]
+    choice = file.document["choice"] | ({} if has_recipe else {"recipe": []})
+    file = PlanFile("plan.json", file.document | {"choice": choice}, 3)
+    with mock.patch("jaxckpt._train.step.read_plan", lambda _: file):
+        step = jaxckpt.train_step(
+            mean_of_layers, optax.adam(1e-2), saved="plan.json", mesh=make_mesh(4), microbatches=2
+        )
+    state, _ = step(step.init(STEP_ARGS[0]), STEP_ARGS[1])
+    assert all("data" in w.sharding.spec for w in state.params)
+    assert ("recomputes nothing" in str(step.plan(state, STEP_ARGS[1]))) != has_recipe
 
 
 def test_what_decides_a_graphs_nodes_has_not_changed():
-    """If it must, add a version to `jaxckpt/_ir/versions.py`, so that plan files keep opening."""
+    """If it must, raise the `FORMAT` of plan files, so that they keep opening."""
     tidied = [(name, each) for name, each in sorted(PRIMITIVES.items()) if each.tidied]
     facts = [(name, each.cost.fusion.name, each.is_elementwise) for name, each in tidied]
     assert digest(facts)[:16] == "9304c4b0a8670967"

@@ -1,6 +1,5 @@
 """Slices of a jitted function under `vmap`, whose loop is another library's."""
 
-import dataclasses
 import functools
 
 import equinox.internal as eqxi
@@ -10,7 +9,6 @@ import pytest
 
 import jaxckpt
 from benchmarks.frameworks import diffrax_ode
-from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._levers.slices import Slices
 from jaxckpt._search.rewrite import run_recipe
 from jaxckpt._slicing.bodies import axes_of
@@ -49,8 +47,8 @@ def over_rows(row, **options):
     return lambda w, x: jnp.sin(mapped(w, x)).sum()
 
 
-def graph_of(loss, version=GraphVersion.CURRENT):
-    return dataclasses.replace(trace(loss, ARGS, {}, EVERYTHING, "test"), version=version).graph
+def graph_of(loss):
+    return trace(loss, ARGS, {}, EVERYTHING, "test").graph
 
 
 @pytest.mark.parametrize("row", [in_fixed_steps, lambda w, x: clipped(grow(w, x))])
@@ -91,11 +89,6 @@ def test_rows_that_share_something_stay_together(loss):
     graph = graph_of(loss)
     calls = [node for node in graph.nodes if node.name in ("jit", "custom_vjp_call")]
     assert calls and not any(map(axes_of(graph).mappings, calls))
-
-
-def test_the_graph_of_an_earlier_plan_file_is_as_it_was():
-    names = [node.name for node in graph_of(over_rows(grow), GraphVersion.FORMAT_2).nodes]
-    assert "custom_vjp_call" in names and "jit" not in names
 
 
 @pytest.mark.slow

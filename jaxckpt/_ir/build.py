@@ -18,17 +18,15 @@ def build_graph(
     jaxpr: Any,
     tidy: Callable[[Graph], Graph] = lambda graph: graph,
     tidy_bodies: Callable[[Graph], Graph] | None = None,
-    *,
-    inlines_vmapped: bool = False,
 ) -> Graph:
-    """The graph of `jaxpr`, with `tidy` applied to it, and by default to each body too. By default
-    a call of `vmapped.py` stays one node, with no bodies."""
-    return tidy(_Builder(tidy_bodies or tidy, inlines_vmapped).build(jaxpr))
+    """The graph of `jaxpr`, with `tidy` applied to it, and by default to each body too. A call
+    of `vmapped.py` stays one node, with no bodies."""
+    return tidy(_Builder(tidy_bodies or tidy).build(jaxpr))
 
 
 class _Builder:
-    def __init__(self, tidy: Callable[[Graph], Graph], inlines_vmapped: bool) -> None:
-        self.tidy, self.inlines_vmapped = tidy, inlines_vmapped
+    def __init__(self, tidy: Callable[[Graph], Graph]) -> None:
+        self.tidy = tidy
         self.avals: list[Any] = []
         self.nodes: list[Node] = []
         self.constants: dict[int, Any] = {}
@@ -41,7 +39,7 @@ class _Builder:
         return Graph(self.avals, inputs, self.constants, self.nodes, outputs)
 
     def body(self, closed: Any) -> Graph:
-        return build_graph(closed, self.tidy, inlines_vmapped=self.inlines_vmapped)
+        return build_graph(closed, self.tidy)
 
     def value(self, aval: Any) -> int:
         self.avals.append(aval)
@@ -79,7 +77,7 @@ class _Builder:
                 source = SourceInfo(traceback, call.name_stack + source.name_stack)
             inputs, flow = read(eqn.invars), control_flow(eqn)
             is_bare = isinstance(flow, Jit) and flow.is_bare
-            if is_bare and (self.inlines_vmapped or one_row(eqn) is None):
+            if is_bare and one_row(eqn) is None:
                 outputs = self.inline(flow.jaxprs[0], inputs, source)
             else:
                 outputs = tuple(self.value(var.aval) for var in eqn.outvars)

@@ -6,7 +6,7 @@ An entry has three parts, and a mistake in each has a different price.
 - `traits`, `axis_rule`, `sums` and `shape_param` decide results. A mistake is a wrong gradient, so
   the fuzzer and `tests/test_axes.py` run every entry against plain JAX.
 - `tidied`, with the `fusion` of a tidied primitive, decides which nodes a graph has. Plan files
-  index those, so a change needs a migration: see `versions.py`.
+  index those, so a release that changes it raises their `FORMAT`.
 - The rest of `cost` only shapes estimates.
 """
 

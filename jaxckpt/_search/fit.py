@@ -108,7 +108,8 @@ def _among(
         wanted = ladders.wanted_on_host or _with_any_host(best.choice, problem, compiler, limit)
         host_needed = min(wanted, default=0)
     decision = Decision(best.choice, problem.overhead(best), limit, problem, compiler, host_needed)
-    return decision._replace(frontier=(best, *ladders.frontier_with(best.choice.fallbacks)))
+    others = ladders.frontier_with(problem.fallbacks_in(best.choice))
+    return decision._replace(frontier=(best, *others))
 
 
 def _with_any_host(
@@ -121,7 +122,7 @@ def _with_any_host(
         problem, compiler.plain_flops, compiler.plain_temporaries, minds_host=False
     )
     room = problem.host_limit - problem.program_for(least.variants).host_needs
-    offloading = candidates.with_fallback_levers(least.fallbacks)
+    offloading = candidates.with_fallback_levers(problem.fallbacks_in(least))
     crowding = [each for each in offloading if each.estimate.host > room]
     if not crowding:
         return []

@@ -168,8 +168,9 @@ class Ladders:
         return problem.least_seconds(variants) - problem.least_seconds(problem.given) + fastest
 
     def _is_faster(self, variants: Variants, other: Candidate) -> bool:
-        others = self._problem.in_order([*self._problem.given, *other.choice.fallbacks])
-        return self._problem.least_seconds(variants) < self._problem.least_seconds(others)
+        problem = self._problem
+        others = problem.in_order([*problem.given, *problem.fallbacks_in(other.choice)])
+        return problem.least_seconds(variants) < problem.least_seconds(others)
 
     def _lasting_bytes(self, variants: Variants) -> int:
         return self._problem.program_for(variants).lasting_bytes

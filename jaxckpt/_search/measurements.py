@@ -28,6 +28,7 @@ _CODE_OF_PROGRAMS = [
     *(f"_common/{name}.py" for name in ("barriers", "dtypes", "shardings", "trees", "varying")),
     *(f"_search/{name}.py" for name in ("compiler", "gradient", "lever", "rewrite")),
     *(f"_search/{name}.py" for name in ("chain", "graph_search", "unchecked")),
+    "_partition/*.py",
     "_attention/*.py",
     "_kernels/*.py",
     "_backward/*.py",

@@ -1,29 +1,22 @@
 """A plan as a file, so that it can be made on one machine and used on another.
 
 A lever is stored as its fields under the `kind` that it names, and a variant under its own key. So
-a new one needs no code here. A release that adds one raises `FORMAT`, for earlier ones to refuse.
+a new one needs no code here. A release that adds one raises `FORMAT`, for earlier ones to refuse,
+and so does one that makes other graphs.
 """
 
-import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jaxckpt._common.files import to_path, write_text
-from jaxckpt._common.sizes import format_bytes
-from jaxckpt._errors import BudgetError, ConfigError
-from jaxckpt._ir.versions import GraphVersion
-from jaxckpt._model.estimate import Estimate
-from jaxckpt._search.blame import despite_faults
-from jaxckpt._search.compiler import Compiler
-from jaxckpt._search.fit import Decision, fit
+from jaxckpt._errors import ConfigError
 from jaxckpt._search.lever import Lever
-from jaxckpt._search.measurements import Memory, digest
+from jaxckpt._search.measurements import digest
 from jaxckpt._search.outcome import Outcome
-from jaxckpt._search.problem import Candidate, Problem
-from jaxckpt._search.variant import Choice, LossVariant, Variant
+from jaxckpt._search.variant import Choice, Variant
 from jaxckpt._targets.hardware import is_same_hardware
 
 # 2 added slices and ordered segments. 3 added passes, attention, remaking, sharding, streaming and
@@ -137,83 +130,3 @@ class PlanFile:
                     f"{caller}: the plan {self.name} was made for another program or other "
                     f"shapes: {what}. Plan again for this one."
                 )
-
-    def migrated(
-        self, fingerprint: Callable[[GraphVersion], str]
-    ) -> tuple["PlanFile", GraphVersion]:
-        """The plan for today's graphs, and the version of the graph whose nodes it indexes.
-        `fingerprint` is that of the caller's program, in each version."""
-        made_for = self.document["made_for"]
-        never = [GraphVersion.MISCUT_HEADS]
-        if self.format < 3:  # Earlier files index an older graph.
-            never.append(GraphVersion.CURRENT)
-        for version in GraphVersion:
-            if version not in never and fingerprint(version) == made_for.get("program"):
-                return self, version
-        with contextlib.suppress(Exception):  # That graph is wrong, and may be beyond making.
-            if fingerprint(GraphVersion.MISCUT_HEADS) == made_for.get("program"):
-                made_for = made_for | {"program": fingerprint(GraphVersion.FORMAT_2)}
-        document = self.document | {"made_for": made_for}
-        return dataclasses.replace(self, document=document), GraphVersion.FORMAT_2
-
-    def confirm(self, problem: Problem, budget: object) -> Decision:
-        """The saved plan, compiled once here to see that it still fits: `budget` if that is a size
-        or `"device"`, and otherwise the one that it was made for."""
-        limit = self._limit(problem, budget)
-        decision = self._replayed(problem, limit) or self.planned_again(problem, budget)
-        memory, target = decision.compiler.measure(decision.choice), problem.program.target
-        if memory.fits(limit):
-            return decision
-        if memory.crowds_host:
-            raise BudgetError(
-                f"{problem.caller}: the plan {self.name} keeps {format_bytes(memory.host_needs)} "
-                f"on the host, which may hold {format_bytes(problem.host_limit)}. Raise "
-                "max_host_memory if the machine has more, or plan again.",
-                memory.peak,
-            )
-        verdict = "over its budget. Give a larger budget, or plan again"
-        if memory.exceeds(target.room):
-            verdict = "more than the device holds, so no budget works for it there. Plan again"
-        needed = format_bytes(memory.peak, round_up=True)
-        raise BudgetError(
-            f"{problem.caller}: the plan {self.name} was made for {self.document['target']}, and "
-            f"needs {needed} on {target.name}, which is {verdict}.",
-            memory.peak,
-        )
-
-    def planned_again(self, problem: Problem, budget: object) -> Decision:
-        return fit(problem, self._limit(problem, budget) or "min")
-
-    def _limit(self, problem: Problem, budget: object) -> int | None:
-        budget = problem.device_budget() if budget == "device" else budget
-        return budget if isinstance(budget, int) else self.document["budget_bytes"]
-
-    def _replayed(self, problem: Problem, limit: int | None) -> Decision | None:
-        """None if it must be made again: it is outdated, or, after a warning, cannot be built."""
-        choice, compiler = (
-            self.choice(problem.levers, problem.variants),
-            Compiler.checking_plain(problem),
-        )
-        is_older = self.format < FORMAT
-        is_rewritten = any(isinstance(each, LossVariant) for each in choice.variants)
-        if is_older and is_rewritten and problem.program.target.hardware.runs_kernels:
-            return None  # It has small tiles where a kernel or larger ones are much faster.
-        if not all(problem.offers(type(each)) for each in choice.variants if each.is_for_speed):
-            return None  # Its kernel is turned off, or is not installed here.
-        untried = [choice]
-
-        def attempt() -> Memory | None:
-            return compiler.measure(untried.pop()) if untried else None
-
-        memory = despite_faults(attempt, problem.plain, problem.graph_for)
-        # An earlier release built the same choice into another program, which fitted.
-        if memory is None or (is_older and not memory.fits(self.document["budget_bytes"])):
-            return None
-        # The plain program is only reported, so the figure from when the plan was made will do.
-        compiler.measurements.assume(problem.plain, Memory(*self.document["plain"]))
-        overhead, measured = self.document["overhead"], self.document.get("measured")
-        decision = Decision(choice, overhead, limit, problem, compiler, measured=measured)
-        was_timed = self.document.get("plain_was_timed", False)
-        return decision._replace(
-            plain_was_timed=was_timed, frontier=(Candidate(Estimate(), choice),)
-        )

@@ -14,7 +14,7 @@ from jaxckpt._ir.graph import Graph
 from jaxckpt._model.costs import PASSES_IN_GRADIENT, Profile
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._search.lever import Lever, Option
-from jaxckpt._search.variant import Choice, LossVariant, Program, Variant
+from jaxckpt._search.variant import Choice, LossVariant, Program, Stage, Variant
 from jaxckpt._targets.memory import of_each_process
 
 Variants = tuple[Variant[Any], ...]
@@ -34,7 +34,7 @@ class Problem:
     program: Program  # With no variant built.
     levers: Sequence[type[Lever]]
     variants: Sequence[type[Variant[Any]]]  # In the order in which they are built.
-    given: Variants = ()  # Those that the user has asked for, which every choice has.
+    given: Variants = ()  # Those that every choice has: the user's, or a saved plan's layout.
     may_recompute: bool
     spans_processes: bool
     resident_bytes: int  # Of its arguments, what is on the device already.
@@ -84,6 +84,11 @@ class Problem:
     def graph_for(self, choice: Choice) -> Graph:
         """The graph that its recipe refers to."""
         return self.program_for(choice.variants).profile.graph
+
+    def fallbacks_in(self, choice: Choice) -> Variants:
+        """Those that the search has chosen."""
+        chosen = (each for each in choice.variants if each not in self.given)
+        return tuple(each for each in chosen if each.stage is Stage.FALLBACK)
 
     def in_order(self, variants: Iterable[Variant[Any]]) -> Variants:
         return tuple(sorted(variants, key=lambda variant: self.variants.index(type(variant))))

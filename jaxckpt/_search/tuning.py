@@ -92,7 +92,7 @@ def _contenders(untuned: Decision, room: int | None) -> Iterator[Candidate]:
     limit = untuned.budget or (own.peak if problem.program.memory.max_memory_usage else None)
     limit = problem.device_budget() if limit is None else limit
     limit = limit if room is None else min(limit, room)
-    fallbacks = untuned.choice.fallbacks
+    fallbacks = untuned.problem.fallbacks_in(untuned.choice)
     candidates = Candidates(problem, compiler.plain_flops, compiler.plain_temporaries)
     usual = untuned.frontier or candidates.usual(fallbacks)
     most = _MOST_ESTIMATED * (1 + untuned.overhead)

@@ -176,6 +176,7 @@ class Variant(Generic[P], abc.ABC):
     precedes_offload: ClassVar[bool] = False
     # It replaces even a plain program that fits, if it is estimated to be faster.
     is_for_speed: ClassVar[bool] = False
+    places_state: ClassVar[bool] = False  # So a saved plan keeps it, even if it is made again.
 
     # Its place in the search.
 
@@ -256,7 +257,3 @@ class Choice(NamedTuple):
     @property
     def changes_loss(self) -> bool:
         return bool(self.recipe) or any(isinstance(each, LossVariant) for each in self.variants)
-
-    @property
-    def fallbacks(self) -> tuple[Variant[Any], ...]:
-        return tuple(each for each in self.variants if each.stage is Stage.FALLBACK)

@@ -16,7 +16,6 @@ from jaxckpt._errors import ConfigError
 from jaxckpt._hazards import Hazards
 from jaxckpt._ir.axes import Dims
 from jaxckpt._ir.faults import Faults
-from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._partition.stages import Stages
 from jaxckpt._precision.patterns import overwritten
 from jaxckpt._settings import StepSettings
@@ -52,7 +51,6 @@ class StepLoss:
     optimizer: optax.GradientTransformationExtraArgs
     faults: Faults
     movable: frozenset[int] = frozenset()  # The leaves that the planner may shard or stream.
-    version: GraphVersion = GraphVersion.CURRENT
     rewrites: tuple[Callable[[Trace], Trace], ...] = ()  # Those of its variants.
     evaluates: bool = False  # Nothing is differentiated.
     _shares: dict[int | None, Share] = dataclasses.field(default_factory=dict, init=False)
@@ -204,7 +202,7 @@ class StepLoss:
         return Objective(traced, self._positions(trained=True), self.target)
 
     def _rewritten(self, traced: Trace) -> Trace:
-        traced = dataclasses.replace(traced, faults=self.faults, version=self.version)
+        traced = dataclasses.replace(traced, faults=self.faults)
         for rewrite in self.rewrites:
             traced = rewrite(traced)
         return traced

@@ -1,16 +1,13 @@
 """The rewrites that every graph goes through, in their order."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 
 from jaxckpt._ir.faults import Faults
 from jaxckpt._ir.graph import Graph
 from jaxckpt._ir.tidy import delay_derived_inputs, drop_unused, share_equal_values
-from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._tracing.casts import cast_within_scans
 from jaxckpt._tracing.crops import cut_where_narrow
-from jaxckpt._tracing.heads import reshape_before_heads
 from jaxckpt._tracing.merges import merge_where_narrow
 from jaxckpt._tracing.order import make_wide_values_late
 from jaxckpt._tracing.remaking import remake_for_readers
@@ -23,29 +20,19 @@ from jaxckpt._tracing.transposes import fold_transposes
 class Tidying:
     reuse: bool
     make_late: bool
-    version: GraphVersion
     faults: Faults
     at_any_cost: bool = False  # With those that add work too, which a plan must weigh.
 
     def __call__(self, graph: Graph) -> Graph:
         graph = dataclasses.replace(graph, faults=self.faults)
         for rewrite in self._rewrites():
-            guard = self.faults.tolerated("tidying the program", graph.nodes)
-            # That graph is wrong on purpose, so a failure to make it is no fault.
-            with contextlib.nullcontext() if self.version is GraphVersion.MISCUT_HEADS else guard:
+            with self.faults.tolerated("tidying the program", graph.nodes):
                 graph = rewrite(graph)
         return graph
 
     def _rewrites(self) -> list[Callable[[Graph], Graph]]:
         sharing = [share_equal_values] if self.reuse else []
         delaying = [delay_derived_inputs] if self.make_late else []
-        if self.version is not GraphVersion.CURRENT:
-            return [
-                drop_unused,
-                *sharing,
-                lambda g: reshape_before_heads(g, self.version),
-                *delaying,
-            ]
         return [
             drop_unused,
             *([lambda g: drop_unused(cast_within_scans(g, self))] if self.make_late else []),
@@ -62,7 +49,5 @@ class Tidying:
 
     def adds_work_to(self, graph: Graph) -> bool:
         """Whether `at_any_cost` would change `graph`, which has been through this."""
-        if self.version is not GraphVersion.CURRENT:
-            return False
         rewrites = (read_within_scans, remake_for_readers)
         return any(each(body, self, True) is not body for body in graph.walk() for each in rewrites)

@@ -21,7 +21,6 @@ from jaxckpt._ir.cotangents import UNKNOWN, with_cotangents
 from jaxckpt._ir.equations import equations_of
 from jaxckpt._ir.faults import Faults
 from jaxckpt._ir.graph import Graph
-from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._ir.vmapped import watching_vmaps
 from jaxckpt._text import printable
 from jaxckpt._tracing.tidying import Tidying
@@ -46,7 +45,6 @@ class Trace:
     faults: Faults
     replays: bool = True  # Or else, to run unchanged, the function is called again.
     is_loss: bool = True  # Its first result is what is differentiated, and the others are metrics.
-    version: GraphVersion = GraphVersion.CURRENT
     at_any_cost: bool = False  # As in `Tidying`.
 
     @property
@@ -54,15 +52,13 @@ class Trace:
         return Tidying(
             reuse=self.memory.enable_tensor_reuse,
             make_late=self.memory.enable_lifetime_optimization,
-            version=self.version,
             faults=self.faults,
             at_any_cost=self.at_any_cost,
         )
 
     @functools.cached_property
     def graph(self) -> Graph:
-        is_earlier = self.version is not GraphVersion.CURRENT
-        graph = build_graph(self.jaxpr, self.tidying, inlines_vmapped=is_earlier)
+        graph = build_graph(self.jaxpr, self.tidying)
         given = [float(at == 0) if self.is_loss else UNKNOWN for at in range(len(graph.outputs))]
         with self.faults.tolerated("following the gradient", graph.nodes):
             graph = with_cotangents(graph, given)

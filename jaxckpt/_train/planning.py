@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import operator
 from collections.abc import Sequence
@@ -10,11 +9,9 @@ from typing import Any, cast
 
 import jax
 
-from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._common.shardings import spans_processes
 from jaxckpt._common.trees import by_path, structure_of, types_by_path
 from jaxckpt._errors import BudgetError
-from jaxckpt._ir.versions import GraphVersion
 from jaxckpt._levers import LEVERS
 from jaxckpt._model.estimate import Estimate
 from jaxckpt._plan import fit_or_refuse
@@ -24,15 +21,15 @@ from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.fit import Decision
 from jaxckpt._search.lever import Option
 from jaxckpt._search.nearby import from_nearby
-from jaxckpt._search.plan_files import FORMAT, Identity, PlanFile
+from jaxckpt._search.plan_files import Identity, PlanFile
 from jaxckpt._search.problem import Problem
+from jaxckpt._search.reopening import reopened
 from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Choice, Stage, Variant
 from jaxckpt._settings import Thresholds
 from jaxckpt._step.feed import Feed
 from jaxckpt._step.loss import StepLoss
 from jaxckpt._step.program import StepProgram
-from jaxckpt._step.state import parted_changes
 from jaxckpt._variants.attention import FusedAttention, TiledAttention
 from jaxckpt._variants.early_update import EarlyUpdate
 from jaxckpt._variants.microbatches import Microbatches
@@ -75,7 +72,7 @@ def plan_step(
         resident_bytes=resident_bytes,
     )
     if saved is not None:
-        return _as_saved(problem, program, saved)
+        return reopened(saved, problem, identity(program.loss))
     if (decision := from_nearby(problem, searched)) and _has_same_state(decision, program):
         return decision
     if settings.memory.max_memory_usage is not None or settings.microbatches is None:
@@ -148,40 +145,6 @@ def _no_more_than_plain(decision: Decision) -> Decision:
         )
 
     return despite_faults(attempt, problem.plain, problem.graph_for)
-
-
-def _as_saved(problem: Problem, program: StepProgram, saved: PlanFile) -> Decision:
-    made_for = identity(program.loss)
-    saved.check_made_for(made_for, "train_step")  # Before the loss is traced at those shapes.
-    choice = saved.choice(problem.levers, problem.variants)
-
-    @functools.cache
-    def in_version(version: GraphVersion) -> Problem:
-        loss = program.loss.traced_alike(version=version)
-        return dataclasses.replace(problem, program=dataclasses.replace(program, loss=loss))
-
-    def fingerprint(version: GraphVersion) -> str:
-        return in_version(version).graph_for(choice).fingerprint
-
-    saved, version = saved.migrated(fingerprint)
-    is_other = saved.document["made_for"].get("program") != fingerprint(version)
-    if is_other and saved.format < FORMAT and _was_traced_otherwise(program):
-        return saved.planned_again(problem, program.memory.max_memory_usage)
-    saved.check_made_for(made_for | {"program": fingerprint(version)}, "train_step")
-    return saved.confirm(in_version(version), program.memory.max_memory_usage)
-
-
-def _was_traced_otherwise(program: StepProgram) -> bool:
-    """Whether the releases that wrote earlier formats made another graph of this step's loss."""
-    loss = program.loss
-    if loss.placement.data_parallel or loss.settings.microbatches != 1:
-        return True
-    shapes = program.share.shapes
-    has_counts = not all(
-        map(is_inexact, jax.tree.leaves(loss.rules.means(dict(shapes.metrics or {}))))
-    )
-    writes_weights = parted_changes(loss.state, shapes.model_state).params
-    return loss.settings.compute_dtype is not None or has_counts or bool(writes_weights)
 
 
 def saved_batch(saved: PlanFile, batch: Any) -> Any:

@@ -33,6 +33,7 @@ class Sharding(Variant[StepProgram]):
     activity = "sharding the state"
     stored_as = "sharding"
     stage = Stage.FALLBACK
+    places_state = True
     precedes_offload = True  # Devices share one host, whose link the estimate gives each in full.
 
     @classmethod

@@ -34,6 +34,7 @@ class Streaming(Variant[StepProgram]):
     activity = "streaming from the host"
     stored_as = "offload_optimizer"  # As it was when it held nothing else.
     stage = Stage.FALLBACK
+    places_state = True
 
     @classmethod
     def alternatives(cls, program: StepProgram) -> Iterable[Self]:
