@@ -34,3 +34,7 @@ def test_a_random_step_agrees_with_plain_optax(seed):
 @pytest.mark.parametrize("seed", mostly_slow(range(0, 180, 4), every=9))
 def test_a_random_loss_is_the_same_on_a_mesh_and_in_microbatches(seed):
     run_parts(seed)
+
+
+def test_a_minimum_over_microbatches_keeps_its_gradient_where_the_compiler_rounds_twice():
+    run_parts(589)

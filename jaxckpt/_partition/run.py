@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import jax
 
+from jaxckpt._common.barriers import value_barrier
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._ir import custom
 from jaxckpt._ir.axes import AxisMapping, Partial, SliceState
@@ -83,6 +84,9 @@ class Run:
                 self._without_repeats(x, dim, neutral(total, x))
                 for x, dim in zip(operands, way.inputs, strict=True)
             ]
+            # The count of an extreme's ties must read the very same numbers: see `_ir/guards.py`.
+            if total is not TERM and node.outputs[0] in self._layout.varied:
+                operands = [value_barrier(operands[0])]
         window = self._division.window(self._index if needs_position(node, way) else 0)
         return on_part(self._graph, node, way, operands, window)
 
