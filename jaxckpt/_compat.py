@@ -4,6 +4,7 @@ import _signal  # type: ignore[import-not-found]
 import contextlib
 import functools
 import os
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,6 +18,10 @@ from jax.extend.random import threefry_prng_impl
 get_handler, set_handler = _signal.getsignal, _signal.signal
 
 _BEFORE_0_11 = jax.__version_info__ < (0, 11)
+
+# By module and name: JAX's own function, and the threads that have a stand-in for it.
+_STAND_INS: dict[tuple[Any, str], tuple[Any, list[tuple[int, Callable[..., Any]]]]] = {}
+_STAND_INS_LOCK = threading.Lock()
 
 # Before 0.11, the CPU compiler drops optimization barriers and then merges each recomputed value
 # with its original, which undoes every checkpoint outside a loop. With the barriers left in, the
@@ -146,15 +151,12 @@ def named_like(fun: Callable[..., Any], eqn: Any) -> Callable[..., Any]:
     return functools.wraps(original)(lambda *args: fun(*args))
 
 
-@contextlib.contextmanager
-def constraints_without(axis: str) -> Iterator[None]:
+def constraints_without(axis: str) -> contextlib.AbstractContextManager[None]:
     """Within a `shard_map` over `axis`, a sharding constraint may name that axis, and does without
     it. JAX refuses one while it is traced, so this stands in for the function that reads it."""
     from jax._src import pjit
 
-    read = pjit._create_sharding_for_array
-
-    def without(mesh: Any, given: Any, *names: Any) -> Any:
+    def without(read: Callable[..., Any], mesh: Any, given: Any, *names: Any) -> Any:
         here = jax.sharding.get_abstract_mesh()
         spec = given.spec if isinstance(given, jax.NamedSharding) else given
         given_entries = spec if isinstance(spec, jax.P) else ()
@@ -164,11 +166,7 @@ def constraints_without(axis: str) -> Iterator[None]:
             mesh, given = here, jax.P(*(x[0] if len(x) == 1 else x or None for x in kept))
         return read(mesh, given, *names)
 
-    vars(pjit)["_create_sharding_for_array"] = without
-    try:
-        yield
-    finally:
-        vars(pjit)["_create_sharding_for_array"] = read
+    return _standing_in(pjit, "_create_sharding_for_array", without)
 
 
 def is_jax_file(name: str) -> bool:
@@ -229,21 +227,40 @@ def is_under_vmap() -> bool:
     return trace is not None
 
 
-@functools.cache
-def on_vmap_of_jit(note: Callable[..., None]) -> None:
-    """From now on, `note(batched, jaxpr, in_axes, out_axes)` hears of each jitted function that
-    `vmap` batches along an unsharded axis. No release has a public hook, or keeps a record."""
+@contextlib.contextmanager
+def _standing_in(module: Any, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Calls of one of JAX's functions go to `stand_in(original, *args)`, if they come from this
+    thread. The last thread to leave puts the original back."""
+    with _STAND_INS_LOCK:
+        original, entered = _STAND_INS.setdefault((module, name), (getattr(module, name), []))
+        entered.append(own := (threading.get_ident(), stand_in))
+
+        def call(*args: Any) -> Any:
+            found = [fun for thread, fun in entered[:] if thread == threading.get_ident()]
+            return found[-1](original, *args) if found else original(*args)
+
+        setattr(module, name, call)
+    try:
+        yield
+    finally:
+        with _STAND_INS_LOCK:
+            entered.remove(own)
+            if not entered:
+                setattr(module, name, _STAND_INS.pop((module, name))[0])
+
+
+def noting_vmaps_of_jit(note: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
+    """`note(batched, jaxpr, in_axes, out_axes)` hears of each jitted function that `vmap` batches
+    along an unsharded axis. No release has a public hook, or keeps a record."""
     from jax._src.interpreters import batching
 
-    original = batching.batch_jaxpr2
-
-    def batch_and_note(jaxpr: Any, axis: Any, in_axes: Any) -> Any:
+    def batch_and_note(original: Callable[..., Any], jaxpr: Any, axis: Any, in_axes: Any) -> Any:
         batched, out_axes = original(jaxpr, axis, in_axes)
         if axis.spmd_name is None and axis.explicit_mesh_axis is None:
             note(batched, jaxpr, tuple(in_axes), tuple(out_axes))
         return batched, out_axes
 
-    vars(batching)["batch_jaxpr2"] = batch_and_note
+    return _standing_in(batching, "batch_jaxpr2", batch_and_note)
 
 
 def forget_lowered_jaxprs() -> None:

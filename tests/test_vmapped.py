@@ -98,3 +98,10 @@ def test_a_diffrax_solve_fits_a_budget_and_its_plan_can_be_saved(tmp_path):
     assert plan.peak_bytes <= 2 * 2**20 < plan.baseline_bytes / 2
     plan.save(tmp_path / "plan.json")
     assert_same_gradient(jaxckpt.plan(loss, *args, saved=tmp_path / "plan.json").fn, loss, *args)
+
+
+def test_jax_has_its_own_function_again_after_tracing():
+    from jax._src.interpreters import batching
+
+    graph_of(over_rows(grow))
+    assert batching.batch_jaxpr2.__module__ == batching.__name__

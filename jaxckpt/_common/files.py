@@ -42,17 +42,22 @@ def to_destination(path: object, caller: str) -> Path:
 def write_text(path: object, text: str, caller: str) -> None:
     file = to_destination(path, caller)
     with _writing(file, caller):
-        if not _is_replaceable(file):
+        if _is_replaceable(file):
+            replace_text(file, text)
+        else:
             file.write_text(text, encoding="utf-8")
-            return
-        scratch = file.with_name(f".jaxckpt-{uuid.uuid4().hex}.partial")
-        try:
-            scratch.write_text(text, encoding="utf-8")
-            with contextlib.suppress(OSError):  # There may be no earlier file.
-                shutil.copymode(file, scratch)
-            scratch.replace(file)
-        finally:
-            scratch.unlink(missing_ok=True)
+
+
+def replace_text(file: Path, text: str) -> None:
+    """A reader sees the old file or the new one, and never a part."""
+    scratch = file.with_name(f".jaxckpt-{uuid.uuid4().hex}.partial")
+    try:
+        scratch.write_text(text, encoding="utf-8")
+        with contextlib.suppress(OSError):  # There may be no earlier file.
+            shutil.copymode(file, scratch)
+        scratch.replace(file)
+    finally:
+        scratch.unlink(missing_ok=True)
 
 
 def discard(file: Path, caller: str) -> None:

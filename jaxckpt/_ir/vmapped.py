@@ -7,7 +7,7 @@ maps the function for one row over fewer rows.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,14 +34,15 @@ _BY_BATCHED = weakref.WeakKeyDictionary[Any, OneRow]()
 _IS_WATCHED = jax.make_user_context(default_value=False)
 
 
-def watching_vmaps() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def watching_vmaps() -> Iterator[None]:
     """`one_row` knows of the calls that are traced while this is entered."""
-    _compat.on_vmap_of_jit(_note)
-    return _IS_WATCHED(True)
+    with _compat.noting_vmaps_of_jit(_note), _IS_WATCHED(True):
+        yield
 
 
 def _note(batched: Any, jaxpr: Any, inputs: Dims, outputs: Dims) -> None:
-    if not _IS_WATCHED.value or batched in _BY_BATCHED or all(dim is None for dim in inputs):
+    if batched in _BY_BATCHED or all(dim is None for dim in inputs):
         return
     # A collective over the rows would mix them.
     if not _compat.uses_named_axes(jaxpr.effects) and any(map(holds_foreign_loop, jaxpr.eqns)):

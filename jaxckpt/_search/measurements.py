@@ -6,7 +6,6 @@ import functools
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jaxlib
 
+from jaxckpt._common.files import replace_text
 from jaxckpt._search.variant import Choice
 
 DIRECTORY_VARIABLE = "JAXCKPT_CACHE_DIR"
@@ -147,7 +147,4 @@ class Measurements:
         text = json.dumps({"checksum": digest(self._name, self._entries), "entries": self._entries})
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._path.parent) as scratch:
-                whole = Path(scratch, "entry")
-                whole.write_text(text)
-                whole.replace(self._path)
+            replace_text(self._path, text)
