@@ -251,7 +251,7 @@ def test_a_step_slices_each_of_two_sizes_of_microbatch(tmp_path):
 
 
 def test_only_our_own_gather_is_taken_to_have_a_linear_rule():
-    def namesake(how, array, has_weight):
+    def namesake(how, array):
         return array
 
     namesake.__name__ = namesake.__qualname__ = gather._all_gather.__name__
@@ -260,7 +260,7 @@ def test_only_our_own_gather_is_taken_to_have_a_linear_rule():
     how = gather._Exchange("data", 0, jnp.float32, jnp.float32)
 
     def runs_in_parts(function):
-        trace = jax.make_jaxpr(lambda x: function(how, x, True), axis_env=[("data", 2)])
+        trace = jax.make_jaxpr(lambda x: function(how, x), axis_env=[("data", 2)])
         return linearity(trace(jnp.ones(4)).eqns[-1]).in_parts
 
     assert runs_in_parts(gather._gather)
