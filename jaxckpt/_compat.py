@@ -349,7 +349,8 @@ def psum_scatter(terms: jax.Array, axis: str, dimension: int) -> jax.Array:
 
 def raise_once_deleted(leaf: Any, error: Callable[[], Exception]) -> None:
     """In place of "Array has been deleted". No release has a public way, so this replaces the
-    array's own check. In a release that renames it, JAX's error stays."""
+    array's own check. JAX's error stays in a release that renames it, and in a call that it has
+    compiled before."""
     if not hasattr(type(leaf), "_check_if_deleted") or isinstance(leaf, jax.core.Tracer):
         return
     array = weakref.ref(leaf)  # A cycle would keep its memory.

@@ -170,7 +170,8 @@ def test_an_nnx_model_is_evaluated_in_another_mode_and_keeps_its_statistics():
         return scale * square(1, model(x))
 
     step = jaxckpt.nnx.train_step(lambda model, x: square(1, model(x)), optax.sgd(0.1))
-    state, x = step.init(nnx.BatchNorm(4, rngs=nnx.Rngs(0))), normal(8, 4) + 3
+    # No other test has this width. For a shape that it has compiled, JAX raises its own error.
+    state, x = step.init(nnx.BatchNorm(13, rngs=nnx.Rngs(0))), normal(8, 13) + 3
     found = step.evaluate(state, x, loss_fn=evaluating, scale=2.0)
     np.testing.assert_allclose(found["loss"], 2 * square(1, x), rtol=1e-4)
     np.testing.assert_allclose(step.evaluate(state, x)["loss"], 1, rtol=1e-3)
