@@ -1,6 +1,5 @@
 """One device's share of the whole batch's loss, and that share in microbatches."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,7 +53,7 @@ class Share:
     that its rows likely have. `varied` are those of the differentiated ones."""
 
     def __init__(self, whole: Trace, batch: dict[int, int | None], varied: Sequence[int]) -> None:
-        self.whole = self.traced = whole  # The results of the latter end in those of the former.
+        self.whole = self.traced = whole  # On a device, the latter has a term of the loss.
         self.shapes: Loss = whole.result_shapes
         self.has_checks = makes_checks(whole.jaxpr)
         self.division: Division | None = None  # Over devices.
@@ -74,14 +73,13 @@ class Share:
         return not has_closure(self.graph)
 
     def loss_of(self, results: Sequence[Any]) -> Loss:
-        return self.whole.result.fill(results[-len(self.whole.jaxpr.out_avals) :])
+        return self.whole.result.fill(results)
 
     def over_devices(self, axis: str, count: int, by_leading: bool) -> "Share":
         """With `by_leading`, the batch is divided along its leading dimensions at any cost."""
-        equations, outputs = equations_of(self.whole.jaxpr), self.graph.outputs
+        equations, graph = equations_of(self.whole.jaxpr), self.graph
         if not self.can_be_replayed or any(map(_needs_the_compiler, equations)):
             raise UnreadableError
-        graph = dataclasses.replace(self.graph, outputs=(outputs[0], *outputs))
         divide = functools.partial(Division.over_devices, count=count, axis=axis)
         layout, bodies, _ = self._find_rows(graph, divide, by_leading)
         division, results = layout.division, [TERM, *[None] * (len(graph.outputs) - 1)]

@@ -73,6 +73,8 @@ class Trips(abc.ABC):
     def _loss_of(self, share: Share, results: Sequence[Any]) -> Loss:
         """With a weight, and with this device's shard of any sharded leaf that has changed."""
         loss, placement = share.loss_of(results), self._loss.placement
+        if share.division:
+            loss = loss._replace(value=jax.lax.psum(loss.value, placement.axis))
         changed, stored = dict(loss.model_state), changeable(self._loss.state)
         for at, leaf in changed.items() if placement.synchronizes else ():
             if (dim := data_dimension(stored[at])) is not None:
