@@ -70,6 +70,14 @@ class Division:
         start = index if self.is_even else jnp.minimum(index * self.size, self.length - self.size)
         return Window(start, self.size, self.length, self.blocks)
 
+    def take(self, whole: Any, dim: int, index: Any) -> jax.Array:
+        """With no reshape where it can, for XLA may make a part once in each shape."""
+        window, size = self.window(index), whole.shape[dim]
+        if self.blocks > 1:
+            return window.take(whole, dim)
+        start = window.start * (size // self.length)
+        return jax.lax.dynamic_slice_in_dim(whole, start, self.narrow(size), dim)
+
     def positions(self, index: int, whole: int) -> np.ndarray:
         """Those that a part has of a dimension of size `whole`, if there is one block."""
         start = min(index * self.size, self.length - self.size) * (whole // self.length)

@@ -44,13 +44,17 @@ class Stages:
         self._ready = collections.defaultdict[int, int](int)  # After how many loops it is whole.
         self._levels: dict[int, int] = {}  # Of the nodes that must run in a loop.
         self._copies = set[int]()  # The whole values that those make, alike in every trip.
-        known = {*graph.inputs, *graph.constants}
-        effects = graph.cached(effects_in)
-        read = (value for at in effects for value in graph.nodes[at].inputs)
-        self._live = sorted({*effects, *graph.nodes_for([*graph.outputs, *read], known)})
+        self._live = self._needed_beside(())
         self._last_effect: list[int] = []  # As a mark, which the next effect waits for.
         for at in self._live:
             self._add(at)
+
+    def _needed_beside(self, known: Sequence[int]) -> list[int]:
+        """The nodes that the outputs and the effects need, if these values are at hand."""
+        graph, effects = self.graph, self.graph.cached(effects_in)
+        read = (value for at in effects for value in graph.nodes[at].inputs)
+        given = {*graph.inputs, *graph.constants, *known}
+        return sorted({*effects, *graph.nodes_for([*graph.outputs, *read], given)})
 
     def _add(self, at: int) -> None:
         layout, node = self.layout, self.graph.nodes[at]
@@ -81,13 +85,14 @@ class Stages:
         is_same = isinstance(state, int) and self.layout.made.get(value) == state
         return is_same or value in self._copies
 
-    def _crossing(self, level: int) -> list[Read]:
-        """What that loop makes for the nodes after it."""
+    def _crossing(self, level: int, terms: Sequence[int]) -> list[Read]:
+        """What that loop makes for the nodes after it, besides the `terms` of some values."""
         graph, later = self.graph, set(self.graph.outputs)
-        for at in self._live:
+        for at in self._needed_beside(terms):
             is_within = self._levels.get(at) == level
             reads = operands_of(graph.nodes[at], self.layout.mappings.get(at))
             later.update(v for v, x in reads if not (is_within and self._is_at_hand(v, x)))
+        later.difference_update(terms)
         own = (graph.nodes[at] for at, each in self._levels.items() if each == level)
         return [(v, self.layout.made.get(v)) for node in own for v in node.outputs if v in later]
 
@@ -103,7 +108,7 @@ class Stages:
                 return False
             return at in self._levels or not self._is_at_hand(value, state)
 
-        results = self._crossing(level)
+        results = self._crossing(level, terms)
         wanted = [*((value, TERM) for value in terms), *results]
         demand = Demand(self.layout, wanted, is_given=is_given)
         given = [(v, x) for v, states in demand.reads.items() for x in states if is_given(v, x)]
@@ -200,9 +205,10 @@ class Loop:
 
     def pieces(self, reads: Sequence[Read], values: Values, index: Any) -> list[Any]:
         """One trip's, from whole values."""
-        window = self.division.window(index)
         return [
-            window.take(values[value], state) if isinstance(state, int) else values[value]
+            self.division.take(values[value], state, index)
+            if isinstance(state, int)
+            else values[value]
             for value, state in reads
         ]
 

@@ -64,7 +64,7 @@ class Trips(abc.ABC):
 
     def after(self, group: Group, carry: Any, results: list[Any]) -> tuple[Any, Any]:
         """The next carry, and what is to be kept of this trip."""
-        return carry, results[1:]
+        return carry, results
 
     @abc.abstractmethod
     def finish(self, carry: Any, runs: list[Any]) -> Loss:
@@ -117,8 +117,9 @@ class TermsOfOneLoss(Trips):
         return [*self._inputs, *pieces, index]
 
     def finish(self, carry: Any, runs: list[Any]) -> Loss:
-        parts = [jnp.concatenate(stacks) for stacks in zip(*runs, strict=True)]
-        results = self._stages.finish(self._values | self._loop.joined(parts), self._apply)
+        terms, *parts = [jnp.concatenate(stacks) for stacks in zip(*runs, strict=True)]
+        made = self._loop.joined(parts) | {self._stages.graph.outputs[0]: terms.sum(0)}
+        results = self._stages.finish(self._values | made, self._apply)
         return self._loss_of(self._loss.share(), list(map(self._gatherer.whole, results)))
 
 
