@@ -71,7 +71,7 @@ def test_replicas_give_one_devices_update_and_reduce_once(kind, sync, microbatch
     )
     program = step.compile(assert_one_devices_update(step, params, batch), batch)
     size = sum(leaf.size for leaf in jax.tree.leaves(params))
-    assert size <= reduced_values(program) <= size + 3
+    assert size <= reduced_values(program) <= size + 4  # With the loss, and the totals within it.
     assert {found.kind for found in collectives(program)} == {"all-reduce"}
     assert any(found.in_loop for found in collectives(program)) == (sync == "overlapped")
     assert len(step._planned) == 1
