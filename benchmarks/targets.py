@@ -16,12 +16,12 @@ import jaxckpt
 from benchmarks.measure import MIB, compile_gradient, peak, report, temporaries, work
 from benchmarks.workloads import gpt, gpt2_small
 from jaxckpt._levers import LEVERS
-from jaxckpt._model.costs import Profiler
-from jaxckpt._model.graph_model import Context, Limits
+from jaxckpt._rewrites.trace import trace
 from jaxckpt._search.graph_search import Search
-from jaxckpt._search.rewrite import run_traced
+from jaxckpt._search.model.costs import Profiler
+from jaxckpt._search.model.graph_model import Context, Limits
+from jaxckpt._search.run_recipe import run_traced
 from jaxckpt._targets.target import find_target
-from jaxckpt._tracing.trace import trace
 
 # The budget in MiB, the most work (None for that of checkpoints by hand), and the most M cycles.
 GOALS = {

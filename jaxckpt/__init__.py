@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jaxckpt._plan import Plan, plan
     from jaxckpt._remat import policy, remat
     from jaxckpt._snapshots.store import GradientCheckpoint, GradientCheckpointer
+    from jaxckpt._step.driver.train_step import train_step
     from jaxckpt._step.state import TrainState
     from jaxckpt._strategies import (
         AccumulationMode,
@@ -19,9 +20,8 @@ if TYPE_CHECKING:
         GradientCheckpointingStrategy,
         GradSyncStrategy,
     )
-    from jaxckpt._sync.synced import synced_value_and_grad
+    from jaxckpt._synced import synced_value_and_grad
     from jaxckpt._targets.target import compiler_options, target_devices
-    from jaxckpt._train.step import train_step
 
 __all__ = [
     "AccumulationMode",
@@ -62,14 +62,14 @@ _NAMES_BY_MODULE = {
     "_remat": ["policy", "remat"],
     "_snapshots.store": ["GradientCheckpoint", "GradientCheckpointer"],
     "_step.state": ["TrainState"],
-    "_train.step": ["train_step"],
+    "_step.driver.train_step": ["train_step"],
     "_strategies": [
         "AccumulationMode",
         "GradientAccumulationStrategy",
         "GradientCheckpointingStrategy",
         "GradSyncStrategy",
     ],
-    "_sync.synced": ["synced_value_and_grad"],
+    "_synced": ["synced_value_and_grad"],
     "_targets.target": ["compiler_options", "target_devices"],
 }
 

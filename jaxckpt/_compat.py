@@ -128,7 +128,7 @@ def transposes_checkpoints() -> bool:
 
 
 def misplaces_factors() -> bool:
-    """Whether programs run on a CPU compiler that has that bug: see `_ir/guards.py`."""
+    """Whether programs run on a CPU compiler that has that bug: see `_graph/guards.py`."""
     return jax.__version_info__ >= (0, 11, 1) and jax.default_backend() == "cpu"
 
 

@@ -19,10 +19,10 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxckpt import _compat
 from jaxckpt._common.dtypes import is_inexact, sum_dtype
-from jaxckpt._ir.build import build_graph
-from jaxckpt._ir.control_flow import Cond
-from jaxckpt._ir.equations import equations_of, runs_once
-from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._graph.build import build_graph
+from jaxckpt._graph.control_flow import Cond
+from jaxckpt._graph.equations import equations_of, runs_once
+from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._update import Norm, T, either, never
 
 # The results of these are about as large as their operands.

@@ -27,11 +27,14 @@ from jaxckpt._config import MemoryOptimizationConfig, memory_settings, to_flag
 from jaxckpt._errors import BudgetError, ConfigError, FunctionError
 from jaxckpt._levers import LEVERS
 from jaxckpt._loss import USE_HAS_AUX, check_pair, check_scalar
-from jaxckpt._model.estimate import Estimate
 from jaxckpt._remat import rewritten
+from jaxckpt._report.verify.comparison import Comparison, comparison_of, differentiated
+from jaxckpt._report.verify.verifier import Verification, verify
+from jaxckpt._rewrites.trace import Trace, trace
 from jaxckpt._search.fit import Decision, fit
-from jaxckpt._search.gradient import GradientProgram
+from jaxckpt._search.gradient_program import GradientProgram
 from jaxckpt._search.lever import Option, Recipe
+from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.outcome import Outcome
 from jaxckpt._search.plan_files import Identity, read_plan, write_plan
 from jaxckpt._search.problem import Problem
@@ -40,12 +43,9 @@ from jaxckpt._search.tuning import check_tunable, is_real, tuned
 from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Variant, loss_in
 from jaxckpt._targets.target import Target, find_target
-from jaxckpt._tracing.trace import Trace, trace
 from jaxckpt._variants.attention import FusedAttention, TiledAttention
-from jaxckpt._variants.remaking import Remaking
+from jaxckpt._variants.remade import Remaking
 from jaxckpt._variants.scheduler import LeanSchedule, Unpipelined
-from jaxckpt._verify.comparison import Comparison, comparison_of, differentiated
-from jaxckpt._verify.verifier import Verification, verify
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -171,7 +171,7 @@ class Plan:
             >>> w, x = jnp.ones((8, 256)) / 8, jnp.ones((1024, 8))
             >>> jaxckpt.plan(loss, w, x).plot().savefig("memory.png")
         """
-        from jaxckpt._report.memory import MemoryPicture
+        from jaxckpt._report.memory_plot import MemoryPicture
 
         return MemoryPicture(self._outcome).figure()
 

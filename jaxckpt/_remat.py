@@ -11,12 +11,13 @@ from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._common.sizes import to_budget
 from jaxckpt._config import MemoryOptimizationConfig, memory_settings
 from jaxckpt._errors import ConfigError
-from jaxckpt._ir.faults import Faults
+from jaxckpt._graph.faults import Faults
 from jaxckpt._levers import LEVERS
-from jaxckpt._model.costs import Profiler
+from jaxckpt._rewrites.trace import Trace, trace
 from jaxckpt._search.blame import BrokenChoice, built, despite_faults
 from jaxckpt._search.lever import Recipe
-from jaxckpt._search.rewrite import run_recipe, run_traced
+from jaxckpt._search.model.costs import Profiler
+from jaxckpt._search.run_recipe import run_recipe, run_traced
 from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Choice
 from jaxckpt._settings import thresholds_of
@@ -27,7 +28,6 @@ from jaxckpt._strategies import (
     to_member,
 )
 from jaxckpt._targets.target import find_target
-from jaxckpt._tracing.trace import Trace, trace
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -18,18 +18,18 @@ from jaxckpt._common.trees import difference
 from jaxckpt._config import Config, MemoryOptimizationConfig
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss import Loss, as_loss, check_pair
-from jaxckpt._precision.loss import in_precision
-from jaxckpt._step.makers import Makers, check_no_arguments
-from jaxckpt._step.placement import data_axis
+from jaxckpt._report.verify.comparison import Comparison, comparison_of, differentiated
+from jaxckpt._rewrites.precision.mixed_loss import in_precision
+from jaxckpt._step.driver.configuring import step_config
+from jaxckpt._step.driver.planned import lent
+from jaxckpt._step.driver.train_step import OTHER_MODEL, TrainStep
+from jaxckpt._step.inputs.placement import data_axis
+from jaxckpt._step.start.makers import Makers, check_no_arguments
 from jaxckpt._step.state import Edited, TrainState
 from jaxckpt._strategies import (
     GradientCheckpointingStrategy,
     Strategy,
 )
-from jaxckpt._train.configuring import step_config
-from jaxckpt._train.planned import lent
-from jaxckpt._train.step import OTHER_MODEL, TrainStep
-from jaxckpt._verify.comparison import Comparison, comparison_of, differentiated
 
 __all__ = ["plan", "remat", "train_step"]
 

@@ -12,8 +12,8 @@ from jaxckpt._search.candidates import Candidates, alternatives, go_together
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.fit import Decision
 from jaxckpt._search.variant import Choice
+from jaxckpt._step.driver import planning
 from jaxckpt._targets.hardware import HARDWARE
-from jaxckpt._train import planning
 
 
 def with_a_host():

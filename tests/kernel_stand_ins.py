@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt import _compat
-from jaxckpt._kernels import choice
-from jaxckpt._kernels.cudnn import Cudnn
-from jaxckpt._kernels.kernel import Made
-from jaxckpt._kernels.mosaic import Mosaic
+from jaxckpt._rewrites.kernels import choice
+from jaxckpt._rewrites.kernels.cudnn import Cudnn
+from jaxckpt._rewrites.kernels.kernel import Made
+from jaxckpt._rewrites.kernels.mosaic import Mosaic
 from jaxckpt._targets.hardware import HARDWARE
 from jaxckpt._targets.target import Target
 from jaxckpt._variants import attention

@@ -1,11 +1,11 @@
 """The memory model for one span and one set of saves, in plain Python.
 
-`jaxckpt/_model/memory.py` works out the same for all spans at once, and is tested against this.
+`span_memory.py` works out the same for all spans at once, and is tested against this.
 """
 
-from jaxckpt._ir.primitives import Fusion
-from jaxckpt._model.estimate import Estimate
-from jaxckpt._model.memory import SECONDS_PER_SEGMENT
+from jaxckpt._graph.primitives import Fusion
+from jaxckpt._search.model.estimate import Estimate
+from jaxckpt._search.model.span_memory import SECONDS_PER_SEGMENT
 
 
 def checkpointed(profile, hardware, span, saved, backward_bytes, ordered=False):

@@ -7,15 +7,15 @@ import pytest
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak, temporaries
+from jaxckpt._axes.bodies import axes_of
+from jaxckpt._axes.paths import axis_ids, path_of
+from jaxckpt._axes.regions import checked_region
 from jaxckpt._levers.along_axis import AlongAxis
 from jaxckpt._levers.slices import Slices
 from jaxckpt._plan import outcome_of
+from jaxckpt._rewrites.trace import trace
 from jaxckpt._search.lever import uses
-from jaxckpt._search.rewrite import run_traced
-from jaxckpt._slicing.bodies import axes_of
-from jaxckpt._slicing.paths import axis_ids, path_of
-from jaxckpt._slicing.regions import checked_region
-from jaxckpt._tracing.trace import trace
+from jaxckpt._search.run_recipe import run_traced
 
 EVERYTHING = jaxckpt.MemoryOptimizationConfig(checkpoint_memory_threshold=0)
 

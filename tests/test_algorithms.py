@@ -12,15 +12,15 @@ import pytest
 
 from benchmarks.measure import work
 from jaxckpt._levers.segment import segment_for
-from jaxckpt._model.costs import Profiler
-from jaxckpt._model.estimate import Estimate, frontier
-from jaxckpt._model.graph_model import Context, GraphModel, Limits
-from jaxckpt._model.min_cut import SaveNetwork
+from jaxckpt._rewrites.trace import trace
 from jaxckpt._search.chain import Chain, Moves, MoveTable
-from jaxckpt._search.rewrite import run_traced
+from jaxckpt._search.model.costs import Profiler
+from jaxckpt._search.model.estimate import Estimate, frontier
+from jaxckpt._search.model.graph_model import Context, GraphModel, Limits
+from jaxckpt._search.model.min_cut import SaveNetwork
+from jaxckpt._search.run_recipe import run_traced
 from jaxckpt._targets.hardware import HARDWARE
 from jaxckpt._targets.target import find_target
-from jaxckpt._tracing.trace import trace
 from tests import memory_oracle
 from tests.models import EVERYTHING, deep_loss, normal, weights
 

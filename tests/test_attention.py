@@ -12,15 +12,15 @@ import pytest
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak, temporaries
 from benchmarks.workloads import gpt
-from jaxckpt._attention import tiles
-from jaxckpt._attention.standard import Standard
-from jaxckpt._ir.equations import equations_of
-from jaxckpt._ir.faults import PlannerWarning
+from jaxckpt._graph.equations import equations_of
+from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._levers import OffloadedSegment, ScanRuns, Segment, Slices
 from jaxckpt._plan import outcome_of
+from jaxckpt._rewrites.attention import tiles
+from jaxckpt._rewrites.attention.standard import Standard
+from jaxckpt._rewrites.trace import trace
 from jaxckpt._search.candidates import Candidates
-from jaxckpt._search.rewrite import run_traced
-from jaxckpt._tracing.trace import trace
+from jaxckpt._search.run_recipe import run_traced
 from jaxckpt._variants.attention import FusedAttention, TiledAttention
 from tests.forced import plain_training, with_a_host
 from tests.fuzz.attention import NEAR_MISSES, Case, at_small_sizes, build, run_case

@@ -9,13 +9,13 @@ import pytest
 from jax import lax
 
 from jaxckpt import MemoryOptimizationConfig
-from jaxckpt._ir.primitives import PRIMITIVES, primitive_named
+from jaxckpt._axes.bodies import axes_of
+from jaxckpt._axes.paths import axis_ids, path_of
+from jaxckpt._axes.regions import checked_region
+from jaxckpt._graph.primitives import PRIMITIVES, primitive_named
 from jaxckpt._levers.slices import Slices
-from jaxckpt._search.rewrite import run_traced
-from jaxckpt._slicing.bodies import axes_of
-from jaxckpt._slicing.paths import axis_ids, path_of
-from jaxckpt._slicing.regions import checked_region
-from jaxckpt._tracing.trace import trace
+from jaxckpt._rewrites.trace import trace
+from jaxckpt._search.run_recipe import run_traced
 from tests.fuzz.operations import OWN, Scope, operations, primitives_in
 from tests.fuzz.operations import PRIMITIVES as FUZZED
 from tests.fuzz.written import MESH_NEEDED

@@ -13,8 +13,8 @@ from benchmarks.measure import compile_gradient, peak
 from jaxckpt._cli.gpt import GPT
 from jaxckpt._cli.main import main
 from jaxckpt._snapshots.store import GradientCheckpointer
+from jaxckpt._step.variants.sharding import Sharding
 from jaxckpt._targets.hardware import HARDWARE
-from jaxckpt._variants.sharding import Sharding
 from tests.forced import forcing
 
 

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxckpt
-from jaxckpt._train.step import TrainStep
+from jaxckpt._step.driver.train_step import TrainStep
 
 
 def public_items():

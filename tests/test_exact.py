@@ -11,10 +11,10 @@ from jax.experimental import checkify
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, work
+from jaxckpt._levers.early_gradient import with_known_results
 from jaxckpt._levers.segment import Segment
-from jaxckpt._search.rewrite import run_traced
-from jaxckpt._slicing.early import with_known_results
-from jaxckpt._tracing.trace import trace
+from jaxckpt._rewrites.trace import trace
+from jaxckpt._search.run_recipe import run_traced
 from tests.models import EVERYTHING, deep, gradient, in_slices, is_sliced, normal, recipe_of
 
 W, X = normal(8, 256) * 0.3, normal(1024, 8, seed=1)

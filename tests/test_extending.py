@@ -12,13 +12,13 @@ import pytest
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak
 from jaxckpt import _levers, _plan
-from jaxckpt._ir.faults import PlannerWarning
-from jaxckpt._ir.interpreter import run_nodes
+from jaxckpt._graph.faults import PlannerWarning
+from jaxckpt._graph.interpreter import run_nodes
 from jaxckpt._plan import outcome_of
 from jaxckpt._search.chain import Moves
 from jaxckpt._search.lever import SpanLever, uses
 from jaxckpt._search.variant import Variant
-from jaxckpt._train import planning
+from jaxckpt._step.driver import planning
 from tests.models import normal, tied_loss, weights
 
 

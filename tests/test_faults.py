@@ -10,13 +10,13 @@ import pytest
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak
-from jaxckpt._ir.faults import PlannerWarning
-from jaxckpt._ir.primitives import PRIMITIVES
+from jaxckpt._graph.faults import PlannerWarning
+from jaxckpt._graph.primitives import PRIMITIVES
 from jaxckpt._levers import ScanRuns, Segment, Slices, scan
-from jaxckpt._model import costs, memory
-from jaxckpt._slicing.loop import SliceLoop
-from jaxckpt._tracing import tidying
-from jaxckpt._variants.microbatches import Microbatches
+from jaxckpt._levers.slice_loop import SliceLoop
+from jaxckpt._rewrites import tidying
+from jaxckpt._search.model import costs
+from jaxckpt._step.variants.microbatches import Microbatches
 from jaxckpt._variants.scheduler import LeanSchedule
 from tests.models import (
     EVERYTHING,
@@ -99,7 +99,7 @@ def test_a_lever_that_fails_at_one_place_is_still_used_at_others(stage, monkeypa
         (Slices, "enclosing_moves", True),
         (Slices, "run", True),
         (costs, "seconds", False),
-        (memory, "estimate_spans", False),
+        (span_memory, "estimate_spans", False),
         (jax, "checkpoint", False),
     ],
 )

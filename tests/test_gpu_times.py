@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import pytest
 
 import jaxckpt
-from jaxckpt._model.costs import Profiler
+from jaxckpt._rewrites.trace import trace
+from jaxckpt._search.model.costs import Profiler
 from jaxckpt._targets.hardware import HARDWARE
 from jaxckpt._targets.target import Target
-from jaxckpt._tracing.trace import trace
 
 H100 = HARDWARE["gpu-h100"]
 

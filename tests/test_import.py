@@ -19,7 +19,7 @@ jaxckpt.train_step
 assert not {"numcodecs", "platformdirs", "safetensors", "xxhash"} & sys.modules.keys()
 from jaxckpt import *
 
-slow = {"flax", "matplotlib", "scipy.sparse", "jaxckpt._cli", "jaxckpt._report"}
+slow = {"flax", "matplotlib", "scipy.sparse", "jaxckpt._cli", "jaxckpt._report.table"}
 assert not slow & sys.modules.keys(), slow & sys.modules.keys()
 
 import jax

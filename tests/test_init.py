@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxckpt
-from jaxckpt._variants.sharding import Sharding
+from jaxckpt._step.variants.sharding import Sharding
 from tests.forced import forcing
 from tests.models import normal, weights, wide_loss
 from tests.test_parallel import make_mesh

@@ -16,14 +16,14 @@ import jaxckpt
 from benchmarks.measure import error
 from benchmarks.workloads import gpt
 from jaxckpt import _compat
-from jaxckpt._attention import tiles
-from jaxckpt._ir.faults import PlannerWarning
-from jaxckpt._kernels import choice, mosaic
-from jaxckpt._kernels.cudnn import Cudnn
-from jaxckpt._kernels.kernel import Form, Heads, Made
-from jaxckpt._kernels.offsets import without_offset
-from jaxckpt._kernels.splash import Splash
-from jaxckpt._kernels.trial import flaw_in
+from jaxckpt._graph.faults import PlannerWarning
+from jaxckpt._rewrites.attention import tiles
+from jaxckpt._rewrites.kernels import choice, mosaic
+from jaxckpt._rewrites.kernels.cudnn import Cudnn
+from jaxckpt._rewrites.kernels.kernel import Form, Heads, Made
+from jaxckpt._rewrites.kernels.offsets import without_offset
+from jaxckpt._rewrites.kernels.splash import Splash
+from jaxckpt._rewrites.kernels.trial import flaw_in
 from jaxckpt._variants import attention
 from tests.forced import plain_training
 from tests.fuzz.attention import TRANSFORMATIONS

@@ -13,7 +13,7 @@ import jaxckpt
 from jaxckpt._cli.largest import LargestSearch
 from jaxckpt._cli.main import main
 from jaxckpt._errors import FunctionError
-from jaxckpt._variants.streaming import Streaming
+from jaxckpt._step.variants.streaming import Streaming
 from tests.forced import forcing, with_a_host
 
 LIMIT = 10**6

@@ -1,14 +1,32 @@
 """Imports run one way, between layers and between files."""
 
 import ast
+import collections
 import graphlib
-import itertools
 from pathlib import Path
 
 import jaxckpt
 from jaxckpt._search.measurements import files_of_programs
 
 PACKAGE = Path(jaxckpt.__file__).parent
+# As in the table of CONTRIBUTING.md. Each may use only those before it.
+LAYERS = [
+    "_common",
+    "_targets",
+    "_graph",
+    "_axes",
+    "_rewrites",
+    "_partition",
+    "_schedule",
+    "_search",
+    "_report",
+    "_snapshots",
+    "_levers",
+    "_variants",
+    "_step",
+    "_cli",
+]
+STEP_LAYERS = ["state", "inputs", "program", "variants", "start", "driver"]
 
 
 def module_of(file):
@@ -29,35 +47,42 @@ FILES = {module_of(file): file for file in PACKAGE.rglob("*.py")}
 IMPORTS = {module: set(imported_modules(file)) for module, file in FILES.items()}
 
 
+def imports_of_later_layers(layers):
+    def rank(module):
+        return next((at for at, x in enumerate(layers) if f"{module}.".startswith(f"{x}.")), None)
+
+    pairs = ((module, other) for module, imported in IMPORTS.items() for other in imported)
+    return [(a, b) for a, b in pairs if None not in (rank(a), rank(b)) and rank(a) < rank(b)]
+
+
 def test_no_file_imports_itself_in_a_circle():
     assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) >= set(FILES)  # Or it raises.
 
 
 def test_each_layer_uses_only_those_before_it():
-    uses = {}
+    folders = {file.parent.name for file in PACKAGE.glob("*/__init__.py")}
+    assert folders == set(LAYERS)
+    assert imports_of_later_layers(LAYERS) == []
+    assert imports_of_later_layers([f"_step.{name}" for name in STEP_LAYERS]) == []
+
+
+def test_the_modules_beside_the_folders_make_no_circle_with_them():
+    uses = collections.defaultdict(set)
     for module, imported in IMPORTS.items():
         layer = module.partition(".")[0]
-        uses.setdefault(layer, set()).update({x.partition(".")[0] for x in imported} - {layer})
+        uses[layer] |= {other.partition(".")[0] for other in imported} - {layer}
     graphlib.TopologicalSorter(uses).prepare()  # It raises on a cycle.
-    layers = [
-        "_common",
-        "_targets",
-        "_ir",
-        "_slicing",
-        "_partition",
-        "_kernels",
-        "_attention",
-        "_backward",
-        "_model",
-        "_search",
-    ]
-    layers += ["_report", "_levers", "_sync", "_step", "_variants", "_plan", "_train", "_cli"]
-    assert [(a, b) for a, b in itertools.combinations(layers, 2) if b in uses[a]] == []
     assert not {"_update", "_accumulate"} & uses["_search"]
+
+
+def test_no_two_files_have_one_name():
+    names = collections.Counter(file.name for file in FILES.values())
+    assert [name for name, count in names.items() if count > 1] == ["__init__.py"]
 
 
 def test_the_plan_cache_depends_on_the_code_that_makes_programs_and_on_no_other():
     modules = set(map(module_of, files_of_programs()))
-    assert {"_levers.slices", "_ir.tidy", "_step.combine", "_search.gradient"} <= modules
-    assert {"_search.compiler", "_search.rewrite", "_common.barriers", "_compat"} <= modules
-    assert not {"_verify.verifier", "_search.ladder", "_config_files", "_report.table"} & modules
+    assert {"_levers.slices", "_graph.tidy", "_step.program.combine", "_step.state"} <= modules
+    assert {"_rewrites.attention.tiles", "_schedule.streaming.stream", "_compat"} <= modules
+    assert {"_search.compiler", "_search.run_recipe", "_search.gradient_program"} <= modules
+    assert not {"_report.verify.verifier", "_search.ladder", "_config_files"} & modules

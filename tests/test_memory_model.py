@@ -9,10 +9,10 @@ import pytest
 
 import jaxckpt
 from benchmarks.workloads import lstm
-from jaxckpt._model.memory import after_borrowing, before_borrowing
 from jaxckpt._plan import outcome_of
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.ladder import pareto_candidates
+from jaxckpt._search.model.span_memory import after_borrowing, before_borrowing
 
 
 def compiled_and_modelled(loss, *args, target=None):

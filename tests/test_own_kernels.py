@@ -8,10 +8,10 @@ import pytest
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak, temporaries
-from jaxckpt._ir.equations import equations_of
+from jaxckpt._graph.equations import equations_of
 from jaxckpt._levers import OffloadedSegment, Segment
-from jaxckpt._search.rewrite import run_traced
-from jaxckpt._tracing.trace import trace
+from jaxckpt._rewrites.trace import trace
+from jaxckpt._search.run_recipe import run_traced
 from tests.models import normal
 
 LENGTH, WIDTH = 1024, 16

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from jaxckpt._streaming.overlap import overlapped_bytes
+from jaxckpt._search.overlapped import overlapped_bytes
 from jaxckpt._targets import target
 from jaxckpt._targets.hardware import HARDWARE
 from jaxckpt._targets.pinned import (

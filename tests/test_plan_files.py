@@ -11,14 +11,14 @@ from jax import lax
 
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak
-from jaxckpt._ir.primitives import PRIMITIVES
+from jaxckpt._graph.primitives import PRIMITIVES
 from jaxckpt._levers import LEVERS, OffloadedSegment, ScanRuns, Segment
 from jaxckpt._levers.scan import Run
 from jaxckpt._search.measurements import digest
 from jaxckpt._search.plan_files import PlanFile, read_plan
-from jaxckpt._train.planning import VARIANTS
-from jaxckpt._variants.microbatches import Microbatches
-from jaxckpt._variants.streaming import Streaming
+from jaxckpt._step.driver.planning import VARIANTS
+from jaxckpt._step.variants.microbatches import Microbatches
+from jaxckpt._step.variants.streaming import Streaming
 from tests.forced import plain_training, with_a_host
 from tests.models import normal, weights
 from tests.test_parallel import make_mesh
@@ -169,7 +169,7 @@ def test_a_plan_that_is_made_again_keeps_its_layout_for_a_state_that_is_made_alr
     assert file.document["choice"]["recipe"]
     choice = file.document["choice"] | ({} if has_recipe else {"recipe": []})
     file = PlanFile("plan.json", file.document | {"choice": choice}, 3)
-    with mock.patch("jaxckpt._train.step.read_plan", lambda _: file):
+    with mock.patch("jaxckpt._step.driver.train_step.read_plan", lambda _: file):
         step = jaxckpt.train_step(
             mean_of_layers, optax.adam(1e-2), saved="plan.json", mesh=make_mesh(4), microbatches=2
         )

@@ -3,11 +3,11 @@
 import subprocess
 import sys
 
-from jaxckpt._ir.control_flow import ADAPTERS
-from jaxckpt._ir.custom import CUSTOM_DERIVATIVES
-from jaxckpt._ir.held import HELD
-from jaxckpt._ir.primitives import PRIMITIVES
-from jaxckpt._ir.without_rules import REASONS
+from jaxckpt._graph.control_flow import ADAPTERS
+from jaxckpt._graph.custom import CUSTOM_DERIVATIVES
+from jaxckpt._graph.held import HELD
+from jaxckpt._graph.primitives import PRIMITIVES
+from jaxckpt._graph.without_rules import REASONS
 
 # In a process of its own, since other libraries and Pallas's kernels register theirs too.
 LISTING = """

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import pytest
 
 import jaxckpt
+from jaxckpt._axes.bodies import axes_of
+from jaxckpt._axes.paths import axis_ids, path_of
 from jaxckpt._levers.slices import Slices
-from jaxckpt._model.estimate import Estimate
+from jaxckpt._rewrites.trace import trace
 from jaxckpt._search.ladder import Ladder
 from jaxckpt._search.measurements import Memory
+from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.problem import Candidate
-from jaxckpt._search.rewrite import run_traced
-from jaxckpt._slicing.bodies import axes_of
-from jaxckpt._slicing.paths import axis_ids, path_of
-from jaxckpt._tracing.trace import trace
+from jaxckpt._search.run_recipe import run_traced
 from tests.fuzz.recipes import watching
 from tests.models import EVERYTHING, assert_same_gradient, check_plan, mostly_slow, normal, weights
 

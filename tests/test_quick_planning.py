@@ -11,11 +11,11 @@ import pytest
 
 import jaxckpt
 from benchmarks.workloads import gpt
-from jaxckpt._model.estimate import Estimate
 from jaxckpt._plan import outcome_of
 from jaxckpt._search import compiler
 from jaxckpt._search.graph_search import Search
 from jaxckpt._search.ladder import worth_compiling
+from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.problem import Candidate
 from tests.models import normal
 

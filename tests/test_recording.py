@@ -11,7 +11,7 @@ import pytest
 
 from jaxckpt import Config, SnapshotError
 from jaxckpt._snapshots.shelves import MemoryShelf
-from jaxckpt._train.recording import Recorder
+from jaxckpt._step.driver.recording import Recorder
 from tests.test_snapshot_files import python
 
 
@@ -128,7 +128,7 @@ def test_recording_uses_the_pool_and_leaves_what_is_pending():
 
 LEAVING = """
 import sys, time, numpy as np, jaxckpt
-from jaxckpt._train.recording import Recorder
+from jaxckpt._step.driver.recording import Recorder
 class Late:
     def __array__(self, dtype=None, copy=None):
         time.sleep(0.3)

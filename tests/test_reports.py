@@ -17,7 +17,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import jaxckpt
-from jaxckpt._ir.hlo import Module
+from jaxckpt._graph.hlo import Module
 from jaxckpt._plan import outcome_of
 from jaxckpt._report import page
 from jaxckpt._report.liveness import schedule

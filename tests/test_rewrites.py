@@ -14,10 +14,10 @@ from benchmarks.measure import error, temporaries
 from jaxckpt._levers.passes import Passes
 from jaxckpt._levers.scan import ScanRuns
 from jaxckpt._plan import outcome_of
+from jaxckpt._rewrites.trace import trace
 from jaxckpt._search.lever import all_levers, uses
-from jaxckpt._search.rewrite import run_recipe
-from jaxckpt._tracing.trace import trace
-from jaxckpt._variants.remaking import Remaking
+from jaxckpt._search.run_recipe import run_recipe
+from jaxckpt._variants.remade import Remaking
 from tests.fuzz.recipes import watching
 from tests.models import EVERYTHING, assert_same_gradient, check_plan, gradient, normal, recipe_of
 

@@ -15,12 +15,12 @@ from jax.sharding import PartitionSpec as P
 import jaxckpt
 from benchmarks.measure import error, peak
 from jaxckpt._common.shardings import device_bytes
-from jaxckpt._ir.equations import equations_of
+from jaxckpt._graph.equations import equations_of
 from jaxckpt._plan import outcome_of
 from jaxckpt._report.parts import parts_of
+from jaxckpt._step.variants.early_update import EarlyUpdate
+from jaxckpt._step.variants.sharding import Sharding
 from jaxckpt._targets.hardware import Hardware
-from jaxckpt._variants.early_update import EarlyUpdate
-from jaxckpt._variants.sharding import Sharding
 from tests.forced import forcing, plain_training
 from tests.models import nbytes, normal, scanned_loss, weights, wide
 from tests.test_parallel import make_mesh

@@ -11,9 +11,9 @@ import jaxckpt
 from benchmarks.measure import error, peak
 from jaxckpt import JaxckptError, Loss
 from jaxckpt._hazards import Hazards
-from jaxckpt._variants.early_update import EarlyUpdate
-from jaxckpt._variants.sharding import Sharding
-from jaxckpt._variants.streaming import Streaming
+from jaxckpt._step.variants.early_update import EarlyUpdate
+from jaxckpt._step.variants.sharding import Sharding
+from jaxckpt._step.variants.streaming import Streaming
 from tests.forced import forcing, with_a_host
 from tests.models import mostly_slow, normal, wide
 from tests.test_parallel import make_mesh

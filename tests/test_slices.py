@@ -12,9 +12,9 @@ from jax.sharding import AxisType
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, temporaries, work
 from benchmarks.workloads import convolve, gpt, normalize
+from jaxckpt._axes.linearity import linearity
 from jaxckpt._levers.segment import Segment
-from jaxckpt._slicing.linearity import linearity
-from jaxckpt._sync import gather
+from jaxckpt._partition import sharded_weights
 from tests.models import assert_same_gradient, check_plan, gradient, in_slices, normal
 
 
@@ -254,14 +254,14 @@ def test_only_our_own_gather_is_taken_to_have_a_linear_rule():
     def namesake(how, array):
         return array
 
-    namesake.__name__ = namesake.__qualname__ = gather._all_gather.__name__
+    namesake.__name__ = namesake.__qualname__ = sharded_weights._all_gather.__name__
     impostor = jax.custom_vjp(namesake, nondiff_argnums=(0,))
     impostor.defvjp(lambda *args: (args[1], None), lambda *args: (jnp.sign(args[2]), None))
-    how = gather._Exchange("data", 0, jnp.float32, jnp.float32)
+    how = sharded_weights._Exchange("data", 0, jnp.float32, jnp.float32)
 
     def runs_in_parts(function):
         trace = jax.make_jaxpr(lambda x: function(how, x), axis_env=[("data", 2)])
         return linearity(trace(jnp.ones(4)).eqns[-1]).in_parts
 
-    assert runs_in_parts(gather._gather)
+    assert runs_in_parts(sharded_weights._gather)
     assert not runs_in_parts(impostor)

@@ -209,7 +209,7 @@ def test_a_step_from_a_config_file_records_what_the_command_reads(url, tmp_path,
 LEAVING = """
 import sys, time, numpy as np, jaxckpt
 from concurrent.futures import ThreadPoolExecutor
-from jaxckpt._train.recording import Recorder
+from jaxckpt._step.driver.recording import Recorder
 assert "fsspec" not in sys.modules
 from tests.stand_in import StandIn
 upload, pool = StandIn.pipe_file, ThreadPoolExecutor(1)

@@ -219,7 +219,7 @@ jax.distributed.initialize(
 )
 from jaxckpt import Config, SnapshotError
 from jaxckpt._snapshots.store import GradientCheckpointer
-from jaxckpt._train.recording import Recorder
+from jaxckpt._step.driver.recording import Recorder
 import tests.stand_in
 
 def spread(x, *spec):

@@ -16,13 +16,13 @@ from jaxckpt._levers.scan import ScanRuns
 from jaxckpt._levers.slices import Slices
 from jaxckpt._plan import outcome_of
 from jaxckpt._search.candidates import Candidates
+from jaxckpt._search.host_traffic import transfers_in
 from jaxckpt._search.lever import uses
-from jaxckpt._streaming.traffic import transfers_in
+from jaxckpt._step.variants.early_update import EarlyUpdate
+from jaxckpt._step.variants.sharding import Sharding
+from jaxckpt._step.variants.streaming import Streaming
 from jaxckpt._targets.hardware import HARDWARE
 from jaxckpt._targets.target import Target
-from jaxckpt._variants.early_update import EarlyUpdate
-from jaxckpt._variants.sharding import Sharding
-from jaxckpt._variants.streaming import Streaming
 from tests.forced import forcing, plain_training, with_a_host
 from tests.models import nbytes, normal, weights
 from tests.test_parallel import make_mesh

@@ -25,10 +25,10 @@ from jaxckpt._plan import outcome_of
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.lever import uses
 from jaxckpt._search.measurements import Memory
+from jaxckpt._step.variants.microbatches import Microbatches
+from jaxckpt._step.variants.streaming import Streaming
 from jaxckpt._targets import hardware
 from jaxckpt._targets.target import Target, _kind_of
-from jaxckpt._variants.microbatches import Microbatches
-from jaxckpt._variants.streaming import Streaming
 from tests.models import (
     assert_same_gradient,
     check_plan,

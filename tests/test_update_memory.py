@@ -9,7 +9,7 @@ import pytest
 import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak
 from jaxckpt._plan import outcome_of
-from jaxckpt._variants.early_update import EarlyUpdate
+from jaxckpt._step.variants.early_update import EarlyUpdate
 from tests.forced import plain_training
 from tests.models import nbytes, normal, weights, wide
 

@@ -12,10 +12,10 @@ from flax import nnx
 import jaxckpt
 from benchmarks.measure import peak
 from jaxckpt import ConfigError, JaxckptError
-from jaxckpt._slicing import early
-from jaxckpt._slicing.window import Window
+from jaxckpt._axes.split import Window
+from jaxckpt._levers import early_gradient
+from jaxckpt._report.verify import verifier
 from jaxckpt._targets.target import Target
-from jaxckpt._verify import verifier
 from tests.models import deep, deep_loss, normal, recipe_of, weights
 
 
@@ -32,13 +32,13 @@ def with_room(monkeypatch, room):
 
 def break_gradients(monkeypatch):
     """Slices give the right value, and for one leaf a gradient that is 2% too large."""
-    right = early.EarlyGradient._with_gradients
+    right = early_gradient.EarlyGradient._with_gradients
 
     def wrong(*args, **kwargs):
         results, (first, *others) = right(*args, **kwargs)
         return results, [first * 1.02, *others]
 
-    monkeypatch.setattr(early.EarlyGradient, "_with_gradients", wrong)
+    monkeypatch.setattr(early_gradient.EarlyGradient, "_with_gradients", wrong)
 
 
 def test_it_runs_where_the_plain_gradient_does_not_fit(monkeypatch, compilations):
@@ -59,7 +59,9 @@ def test_it_catches_a_rewrite_with_a_wrong_gradient(plain_fits, monkeypatch):
     plan = jaxckpt.plan(head, *ARGS, budget="256KiB")
     assert any(getattr(lever, "early", None) for lever in recipe_of(plan))
     if not plain_fits:
-        monkeypatch.setattr("jaxckpt._verify.verifier._Verifier._reverse_slopes", does_not_fit)
+        monkeypatch.setattr(
+            "jaxckpt._report.verify.verifier._Verifier._reverse_slopes", does_not_fit
+        )
     with pytest.raises(JaxckptError, match=r"the gradient differs from plain JAX's by 0\.0"):
         plan.verify(*ARGS)
 
@@ -108,7 +110,7 @@ def test_rounding_is_no_alarm(dtype, monkeypatch):
     def loss(params, x):
         return head(params, jnp.where(x > -2, x, -1e30).clip(-2))  # In float16 that is infinite.
 
-    monkeypatch.setattr("jaxckpt._verify.verifier._Verifier._reverse_slopes", does_not_fit)
+    monkeypatch.setattr("jaxckpt._report.verify.verifier._Verifier._reverse_slopes", does_not_fit)
     with jax.enable_x64(dtype == "float64"):
         args = jax.tree.map(lambda x: jnp.asarray(x, dtype), ARGS)
         found = jaxckpt.plan(loss, *args, budget="min").verify(*args)

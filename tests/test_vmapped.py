@@ -9,10 +9,10 @@ import pytest
 
 import jaxckpt
 from benchmarks.frameworks import diffrax_ode
+from jaxckpt._axes.bodies import axes_of
 from jaxckpt._levers.slices import Slices
-from jaxckpt._search.rewrite import run_recipe
-from jaxckpt._slicing.bodies import axes_of
-from jaxckpt._tracing.trace import trace
+from jaxckpt._rewrites.trace import trace
+from jaxckpt._search.run_recipe import run_recipe
 from tests.fuzz.recipes import watching
 from tests.models import EVERYTHING, assert_same_gradient, normal
 

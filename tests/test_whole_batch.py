@@ -16,7 +16,7 @@ from jax.sharding import AxisType
 import jaxckpt
 from benchmarks.measure import error, temporaries
 from jaxckpt import Loss
-from jaxckpt._ir.equations import equations_of
+from jaxckpt._graph.equations import equations_of
 from jaxckpt._loss import as_loss
 from tests.hlo import collectives
 from tests.models import mostly_slow, normal

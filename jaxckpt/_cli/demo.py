@@ -15,9 +15,9 @@ from jaxckpt._common.sizes import format_bytes, to_budget
 from jaxckpt._config import Config, to_count
 from jaxckpt._errors import ConfigError
 from jaxckpt._plan import outcome_of
-from jaxckpt._step.placement import data_mesh
+from jaxckpt._step.driver.train_step import TrainStep, train_step
+from jaxckpt._step.inputs.placement import data_mesh
 from jaxckpt._strategies import GradSyncStrategy
-from jaxckpt._train.step import TrainStep, train_step
 
 _ROWS, _LENGTH = 16, 128
 

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from jaxckpt._errors import ConfigError, FunctionError, JaxckptError, did_you_mean
-from jaxckpt._ir.source import is_user_file
+from jaxckpt._graph.source import is_user_file
 
 
 def find_function(address: str) -> Callable[..., Any]:

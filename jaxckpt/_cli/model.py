@@ -20,7 +20,7 @@ from jaxckpt._config import Config
 from jaxckpt._errors import BudgetError, ConfigError, did_you_mean
 from jaxckpt._loss import Loss, check_scalar
 from jaxckpt._plan import Plan, outcome_of
-from jaxckpt._step.placement import data_mesh
+from jaxckpt._step.inputs.placement import data_mesh
 from jaxckpt._strategies import GradSyncStrategy
 from jaxckpt._targets.target import find_target
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import jax
 
+from jaxckpt._axes.graph_axes import common_length
+from jaxckpt._axes.split import Window
 from jaxckpt._common.shardings import explicit_devices
-from jaxckpt._ir.axes import AxisMapping
-from jaxckpt._ir.graph import Graph, Node, type_text
-from jaxckpt._ir.interpreter import Values, run_nodes
+from jaxckpt._graph.axis_rules import AxisMapping
+from jaxckpt._graph.graph import Graph, Node, type_text
+from jaxckpt._graph.interpreter import Values, run_nodes
 from jaxckpt._levers.ordering import fenced, gradients_together
-from jaxckpt._model.costs import Profile
+from jaxckpt._levers.slice_loop import SliceLoop
 from jaxckpt._search.lever import Fate, Remark, SpanLever
-from jaxckpt._slicing.graph_axes import common_length
-from jaxckpt._slicing.loop import SliceLoop
-from jaxckpt._slicing.window import Window
+from jaxckpt._search.model.costs import Profile
 
 
 @dataclasses.dataclass(frozen=True)

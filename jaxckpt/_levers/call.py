@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
-from jaxckpt._ir.control_flow import Checkpoint, Scan
-from jaxckpt._ir.graph import Node
-from jaxckpt._model.estimate import Estimate
+from jaxckpt._graph.control_flow import Checkpoint, Scan
+from jaxckpt._graph.graph import Node
 from jaxckpt._search.lever import InnerRecipe, NodeLever, Option, Recipe, Site, fastest_within
-from jaxckpt._search.rewrite import run_recipe
+from jaxckpt._search.model.estimate import Estimate
+from jaxckpt._search.run_recipe import run_recipe
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Running passes with the derivative that `_slicing/joint.py` describes."""
+"""Running passes with the derivative that `_levers/joint_derivative.py` describes."""
 
 import collections
 import dataclasses
@@ -9,18 +9,18 @@ from typing import Any, cast
 import jax
 
 from jaxckpt import _compat
+from jaxckpt._axes.bodies import axes_of
+from jaxckpt._axes.feedback import Pass
 from jaxckpt._common.dtypes import is_inexact
-from jaxckpt._ir.custom import CUSTOM_DERIVATIVES
-from jaxckpt._ir.equations import equations
-from jaxckpt._ir.graph import Graph
-from jaxckpt._ir.interpreter import Values, run_nodes
+from jaxckpt._graph.custom import CUSTOM_DERIVATIVES
+from jaxckpt._graph.equations import equations
+from jaxckpt._graph.graph import Graph
+from jaxckpt._graph.interpreter import Values, run_nodes
+from jaxckpt._levers.early_gradient import jvp_in
+from jaxckpt._levers.joint_derivative import Joint, with_totals_given
 from jaxckpt._levers.ordering import fenced, gradients_together
-from jaxckpt._slicing.bodies import axes_of
-from jaxckpt._slicing.early import jvp_in
-from jaxckpt._slicing.joint import Joint, with_totals_given
-from jaxckpt._slicing.loop import SliceLoop
-from jaxckpt._slicing.passes import Pass
-from jaxckpt._tracing.editing import leaving
+from jaxckpt._levers.slice_loop import SliceLoop
+from jaxckpt._rewrites.editing import leaving
 
 
 @dataclasses.dataclass(frozen=True)

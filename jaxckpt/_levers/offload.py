@@ -8,7 +8,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from jaxckpt._ir.custom import KERNEL_RESULT
+from jaxckpt._graph.custom import KERNEL_RESULT
 from jaxckpt._levers.along_axis import AlongAxis
 from jaxckpt._levers.segment import (
     SAVED,
@@ -17,10 +17,10 @@ from jaxckpt._levers.segment import (
     kernels_of,
     nests,
 )
-from jaxckpt._model.costs import Profile
-from jaxckpt._model.graph_model import Enclosure, GraphModel
 from jaxckpt._search.chain import MakeRecipe, Moves, MoveTable
 from jaxckpt._search.lever import Fate, Recipe
+from jaxckpt._search.model.costs import Profile
+from jaxckpt._search.model.graph_model import Enclosure, GraphModel
 from jaxckpt._targets.hardware import Hardware
 
 _OFFLOADED = "jaxckpt.offloaded"

@@ -9,7 +9,7 @@ from jax.interpreters.ad import zeros_like_aval
 from jaxckpt._common.barriers import cotangent_barrier
 from jaxckpt._common.trees import replaced
 from jaxckpt._common.varying import vary, varying
-from jaxckpt._ir.graph import Graph
+from jaxckpt._graph.graph import Graph
 
 
 def gradients_together(graph: Graph, inputs: list[int], args: list[Any]) -> list[Any]:

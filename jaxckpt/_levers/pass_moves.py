@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxckpt._axes.bodies import axes_of
+from jaxckpt._axes.feedback import mappings_within, passes_of, path_in_passes
+from jaxckpt._axes.graph_axes import common_length
+from jaxckpt._axes.paths import AxisId, axis_ids, path_of
+from jaxckpt._levers.pass_costs import PassCosts
+from jaxckpt._levers.slice_costs import LEAD, TRAIL, AxisCosts, useful_axes
 from jaxckpt._levers.slice_moves import WORTH_IT, is_quick, slice_sizes
-from jaxckpt._model.estimate import Estimate
-from jaxckpt._model.graph_model import Enclosure, GraphModel
-from jaxckpt._model.pass_costs import PassCosts
-from jaxckpt._model.slice_costs import LEAD, TRAIL, AxisCosts, useful_axes
 from jaxckpt._search.chain import Moves
 from jaxckpt._search.lever import Recipe
-from jaxckpt._slicing.bodies import axes_of
-from jaxckpt._slicing.graph_axes import common_length
-from jaxckpt._slicing.passes import mappings_within, passes_of, path_in_passes
-from jaxckpt._slicing.paths import AxisId, axis_ids, path_of
+from jaxckpt._search.model.estimate import Estimate
+from jaxckpt._search.model.graph_model import Enclosure, GraphModel
 
 _LEAST_SHARE = 1 / 8  # Of the graph's largest value.
 _ENOUGH_SLICES = 32  # A single loop of so many leaves little to gain,

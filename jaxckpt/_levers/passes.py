@@ -1,5 +1,5 @@
 """The lever of passes: loops over the slices of one axis, of which each needs the totals of those
-before. `_slicing/passes.py` finds them, and `pass_moves.py` says which the search is offered."""
+before. `_axes/feedback.py` finds them, and `pass_moves.py` says which the search is offered."""
 
 import dataclasses
 import functools
@@ -8,28 +8,28 @@ from typing import Any, cast
 
 import jax
 
-from jaxckpt._ir.axes import AxisMapping, Partial
-from jaxckpt._ir.graph import Graph, Node
-from jaxckpt._ir.interpreter import Values, run_nodes
+from jaxckpt._axes.bodies import axes_of
+from jaxckpt._axes.feedback import Early, Pass, mappings_within, passes_of
+from jaxckpt._axes.graph_axes import common_length
+from jaxckpt._axes.paths import AxisId
+from jaxckpt._axes.regions import checked_region
+from jaxckpt._axes.sliced_graph import slice_context
+from jaxckpt._axes.split import Window
+from jaxckpt._graph.axis_rules import AxisMapping, Partial
+from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.interpreter import Values, run_nodes
 from jaxckpt._levers.along_axis import AlongAxis
+from jaxckpt._levers.early_gradient import with_known_results
+from jaxckpt._levers.joint_derivative import joint_loops, share_derivatives
 from jaxckpt._levers.joint_passes import JointPasses, has_rules
 from jaxckpt._levers.pass_moves import pass_moves
 from jaxckpt._levers.segment import Segment
-from jaxckpt._model.costs import Profile
-from jaxckpt._model.graph_model import Enclosure, GraphModel
+from jaxckpt._levers.slice_loop import SliceLoop
+from jaxckpt._rewrites.editing import leaving
 from jaxckpt._search.chain import Moves, MoveTable
 from jaxckpt._search.lever import Remark
-from jaxckpt._slicing.bodies import axes_of
-from jaxckpt._slicing.early import with_known_results
-from jaxckpt._slicing.graph_axes import common_length
-from jaxckpt._slicing.joint import joint_loops, share_derivatives
-from jaxckpt._slicing.loop import SliceLoop
-from jaxckpt._slicing.passes import Early, Pass, mappings_within, passes_of
-from jaxckpt._slicing.paths import AxisId
-from jaxckpt._slicing.regions import checked_region
-from jaxckpt._slicing.sliced_graph import slice_context
-from jaxckpt._slicing.window import Window
-from jaxckpt._tracing.editing import leaving
+from jaxckpt._search.model.costs import Profile
+from jaxckpt._search.model.graph_model import Enclosure, GraphModel
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 
 from jaxckpt._common.trees import replaced
-from jaxckpt._ir.custom import differentiable
-from jaxckpt._ir.graph import Node
+from jaxckpt._graph.custom import differentiable
+from jaxckpt._graph.graph import Node
 
 
 def with_named_residuals(node: Node, operands: Sequence[Any], name: Callable[[Any], Any]) -> Any:

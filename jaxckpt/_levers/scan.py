@@ -15,10 +15,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxckpt._ir.control_flow import Scan
-from jaxckpt._ir.graph import Node
-from jaxckpt._model.costs import Profile, stacking_seconds
-from jaxckpt._model.estimate import Estimate
+from jaxckpt._graph.control_flow import Scan
+from jaxckpt._graph.graph import Node
 from jaxckpt._search.lever import (
     InnerRecipe,
     NodeLever,
@@ -29,7 +27,9 @@ from jaxckpt._search.lever import (
     best_options,
     worth_offering,
 )
-from jaxckpt._search.rewrite import run_recipe
+from jaxckpt._search.model.costs import Profile, stacking_seconds
+from jaxckpt._search.model.estimate import Estimate
+from jaxckpt._search.run_recipe import run_recipe
 from jaxckpt._targets.hardware import Hardware
 
 _SPLITS = 24  # How many places to try for the split between two runs.

@@ -11,21 +11,21 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxckpt import _compat
+from jaxckpt._axes.sliced_graph import SlicedGraph
 from jaxckpt._common.dtypes import is_coarse
-from jaxckpt._ir.custom import KERNEL_RESULT
-from jaxckpt._ir.graph import Graph, Node
-from jaxckpt._ir.interpreter import Values
-from jaxckpt._ir.primitives import Trait
+from jaxckpt._graph.custom import KERNEL_RESULT
+from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.interpreter import Values
+from jaxckpt._graph.primitives import Trait
 from jaxckpt._levers.ordering import gradients_together
 from jaxckpt._levers.residuals import with_named_residuals
-from jaxckpt._model.costs import Profile
-from jaxckpt._model.estimate import Estimate, frontier
-from jaxckpt._model.graph_model import RECOMPUTING, Enclosure, GraphModel
-from jaxckpt._model.memory import SECONDS_PER_SEGMENT
 from jaxckpt._search.chain import Chain, Moves, MoveTable
 from jaxckpt._search.lever import Fate, InnerRecipe, Recipe, Remark, SpanLever, all_levers
-from jaxckpt._search.rewrite import run_span
-from jaxckpt._slicing.sliced_graph import SlicedGraph
+from jaxckpt._search.model.costs import Profile
+from jaxckpt._search.model.estimate import Estimate, frontier
+from jaxckpt._search.model.graph_model import RECOMPUTING, Enclosure, GraphModel
+from jaxckpt._search.model.span_memory import SECONDS_PER_SEGMENT
+from jaxckpt._search.run_recipe import run_span
 
 SAVED = "jaxckpt.saved"
 _SAVE_NAMED = jax.checkpoint_policies.save_only_these_names(SAVED)

@@ -13,11 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxckpt._ir.primitives import Fusion
-from jaxckpt._model.costs import PASSES_IN_GRADIENT
-from jaxckpt._model.estimate import Estimate, frontier
-from jaxckpt._model.graph_model import Enclosure, GraphModel
-from jaxckpt._model.slice_costs import (
+from jaxckpt._graph.primitives import Fusion
+from jaxckpt._levers.slice_costs import (
     AxisCosts,
     EnclosingLoop,
     NoNests,
@@ -30,6 +27,9 @@ from jaxckpt._model.slice_costs import (
 from jaxckpt._search.chain import Chain, MakeRecipe, Moves, MoveTable
 from jaxckpt._search.graph_search import allowed
 from jaxckpt._search.lever import Recipe
+from jaxckpt._search.model.costs import PASSES_IN_GRADIENT
+from jaxckpt._search.model.estimate import Estimate, frontier
+from jaxckpt._search.model.graph_model import Enclosure, GraphModel
 
 _COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)  # Of slices, roughly.
 _MORE_COUNTS = (512, 1024, 2048, 4096)  # For a budget below "min".

@@ -7,23 +7,23 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
-from jaxckpt._ir.axes import AxisMapping
-from jaxckpt._ir.graph import Graph
-from jaxckpt._ir.interpreter import Values, run_nodes
+from jaxckpt._axes.bodies import axes_of
+from jaxckpt._axes.paths import AxisId, path_of
+from jaxckpt._axes.regions import checked_region, scaling_nodes
+from jaxckpt._axes.sliced_graph import slice_context
+from jaxckpt._graph.axis_rules import AxisMapping
+from jaxckpt._graph.graph import Graph
+from jaxckpt._graph.interpreter import Values, run_nodes
 from jaxckpt._levers.along_axis import AlongAxis
+from jaxckpt._levers.early_gradient import EarlyGradient, may_go_early
 from jaxckpt._levers.segment import Segment
+from jaxckpt._levers.slice_costs import useful_axes
+from jaxckpt._levers.slice_loop import SliceLoop
 from jaxckpt._levers.slice_moves import slice_moves
-from jaxckpt._model.graph_model import Enclosure, GraphModel
-from jaxckpt._model.slice_costs import useful_axes
 from jaxckpt._search.chain import Moves, MoveTable
 from jaxckpt._search.lever import InnerRecipe, Recipe
-from jaxckpt._search.rewrite import run_span
-from jaxckpt._slicing.bodies import axes_of
-from jaxckpt._slicing.early import EarlyGradient, may_go_early
-from jaxckpt._slicing.loop import SliceLoop
-from jaxckpt._slicing.paths import AxisId, path_of
-from jaxckpt._slicing.regions import checked_region, scaling_nodes
-from jaxckpt._slicing.sliced_graph import slice_context
+from jaxckpt._search.model.graph_model import Enclosure, GraphModel
+from jaxckpt._search.run_recipe import run_span
 
 
 @dataclasses.dataclass(frozen=True)

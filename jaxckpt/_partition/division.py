@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt._slicing.window import Window
+from jaxckpt._axes.split import Window
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxckpt._axes.node_parts import joined
 from jaxckpt._common.dtypes import in_sum_dtype, is_inexact
-from jaxckpt._ir.axes import Partial
-from jaxckpt._ir.equations import equations
-from jaxckpt._ir.graph import Node
+from jaxckpt._graph.axis_rules import Partial
+from jaxckpt._graph.equations import equations
+from jaxckpt._graph.graph import Node
 from jaxckpt._partition.division import Division
-from jaxckpt._slicing.parts import joined
 
 CALLBACKS = "debug_callback", "debug_print", "io_callback"
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxckpt._ir.axes import AxisMapping, other_dims
-from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._graph.axis_rules import AxisMapping, other_dims
+from jaxckpt._graph.graph import Graph, Node
 
 
 class OwnRows(NamedTuple):

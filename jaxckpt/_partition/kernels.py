@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt import _compat
-from jaxckpt._ir.axes import AxisMapping
-from jaxckpt._ir.equations import KERNEL, equations_of, runs_once
-from jaxckpt._ir.graph import Node
+from jaxckpt._graph.axis_rules import AxisMapping
+from jaxckpt._graph.equations import KERNEL, equations_of, runs_once
+from jaxckpt._graph.graph import Node
 from jaxckpt._partition.division import Division
 
 _CUDNN = "dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"

@@ -13,16 +13,16 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from jaxckpt._axes.graph_axes import can_read
+from jaxckpt._axes.linearity import needs_whole_cotangent
 from jaxckpt._common.dtypes import is_coarse
-from jaxckpt._ir.axes import AxisMapping, Dims, Partial, SliceState
-from jaxckpt._ir.cotangents import varied_values
-from jaxckpt._ir.equations import runs_once
-from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._graph.axis_rules import AxisMapping, Dims, Partial, SliceState
+from jaxckpt._graph.cotangents import varied_values
+from jaxckpt._graph.equations import runs_once
+from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._partition.division import Division
 from jaxckpt._partition.kernels import Resized
 from jaxckpt._partition.operations import TERM, like_rows, mappings_of, needs_position, on_terms
-from jaxckpt._slicing.graph_axes import can_read
-from jaxckpt._slicing.linearity import needs_whole_cotangent
 
 Read = tuple[int, SliceState]  # A value, in a state.
 

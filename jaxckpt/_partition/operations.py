@@ -8,16 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxckpt._axes.graph_axes import mappings_by_rule, most_slices
+from jaxckpt._axes.pieces import SlicedAxis, bind_piece, depends_on_position, draw_part
+from jaxckpt._axes.sliced_graph import bind_slice
+from jaxckpt._axes.split import Window
 from jaxckpt._common.dtypes import is_inexact, is_narrow, sum_dtype
-from jaxckpt._ir.axes import AxisMapping, Partial, elementwise
-from jaxckpt._ir.graph import Graph, Node
+from jaxckpt._graph.axis_rules import AxisMapping, Partial, elementwise
+from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._partition.division import Division
 from jaxckpt._partition.indexing import OwnRows, by_own_rows
 from jaxckpt._partition.kernels import Resized, of_kernel
-from jaxckpt._slicing.graph_axes import mappings_by_rule, most_slices
-from jaxckpt._slicing.pieces import SlicedAxis, bind_piece, depends_on_position, draw_part
-from jaxckpt._slicing.sliced_graph import bind_slice
-from jaxckpt._slicing.window import Window
 
 TERM = Partial.SUM
 _TOTAL_ORDER = "eq_to", "le_to", "lt_to"  # The comparisons within a `searchsorted`.

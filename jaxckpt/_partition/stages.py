@@ -15,15 +15,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt._common.dtypes import in_sum_dtype, is_narrow
-from jaxckpt._ir.axes import SliceState
-from jaxckpt._ir.equations import flops, runs_once
-from jaxckpt._ir.interpreter import Apply, Values, run_nodes
+from jaxckpt._common.tangents import with_derivative_of
+from jaxckpt._graph.axis_rules import SliceState
+from jaxckpt._graph.equations import flops, runs_once
+from jaxckpt._graph.interpreter import Apply, Values, run_nodes
 from jaxckpt._partition.exchange import from_all_parts
+from jaxckpt._partition.find_rows import Rows
 from jaxckpt._partition.layout import Demand, Read, Tie, effects_in, operands_of
 from jaxckpt._partition.operations import TERM
-from jaxckpt._partition.rows import Rows
-from jaxckpt._partition.run import Run
-from jaxckpt._slicing.loop import with_derivative_of
+from jaxckpt._partition.run_part import Run
 
 SCOPE = "jaxckpt.microbatches"  # Names the loops that `Stages.run` makes.
 

@@ -1,1 +1,1 @@
-"""Plans, refusals and snapshots in words and pictures. None of it loads with the package."""
+"""Plans, refusals and snapshots in words and pictures, and `plan.verify`."""

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxckpt._ir.hlo import Array, Instruction, Module, Shape, arrays
-from jaxckpt._ir.source import Line
+from jaxckpt._graph.hlo import Array, Instruction, Module, Shape, arrays
+from jaxckpt._graph.source import Line
 
 _MOST_TRIPS = 8  # Drawn for each loop, and fewer for a loop within a loop.
 _VIEWS = {"bitcast", "opt-barrier", "add-dependency", "domain"}

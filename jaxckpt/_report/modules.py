@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from jaxckpt._ir.graph import Node
+from jaxckpt._graph.graph import Node
 from jaxckpt._text import printable, shorten
 
 _NUMBER = re.compile(r"(\d+)")

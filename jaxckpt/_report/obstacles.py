@@ -4,20 +4,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxckpt import _compat
+from jaxckpt._axes.bodies import axes_of
+from jaxckpt._axes.paths import AxisPath, follow_forward
 from jaxckpt._common.sizes import format_bytes
-from jaxckpt._ir.axes import Partial
-from jaxckpt._ir.control_flow import Scan
-from jaxckpt._ir.custom import CUSTOM_DERIVATIVES
-from jaxckpt._ir.graph import Graph, Node, type_text
-from jaxckpt._ir.source import line_of
-from jaxckpt._ir.vmapped import one_row
-from jaxckpt._ir.without_rules import REASONS
-from jaxckpt._model.costs import Profile
+from jaxckpt._graph.axis_rules import Partial
+from jaxckpt._graph.control_flow import Scan
+from jaxckpt._graph.custom import CUSTOM_DERIVATIVES
+from jaxckpt._graph.graph import Graph, Node, type_text
+from jaxckpt._graph.source import line_of
+from jaxckpt._graph.vmapped import one_row
+from jaxckpt._graph.without_rules import REASONS
+from jaxckpt._rewrites.wide import WIDER, weights
 from jaxckpt._search.lever import Fate, Recipe
-from jaxckpt._slicing.bodies import axes_of
-from jaxckpt._slicing.paths import AxisPath, follow_forward
+from jaxckpt._search.model.costs import Profile
 from jaxckpt._text import printable
-from jaxckpt._tracing.wide import WIDER, weights
 
 _MOST = 3  # Obstacles in a report.
 _MOST_AXES = 2  # For one value.

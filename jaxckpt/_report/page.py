@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from jaxckpt._common.sizes import format_bytes
 from jaxckpt._report import drawing
 from jaxckpt._report.frontier import frontier_figure
-from jaxckpt._report.memory import MemoryPicture
+from jaxckpt._report.memory_plot import MemoryPicture
 from jaxckpt._report.parts import SPEC_COLUMNS, UNLISTED, spec_rows
 from jaxckpt._report.table import part_rows, remarks, title
 from jaxckpt._report.values import FATES, value_table

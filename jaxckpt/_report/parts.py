@@ -13,7 +13,7 @@ import jax
 
 from jaxckpt._common.shardings import device_bytes, is_on_host, named_sharding, spec_of
 from jaxckpt._common.sizes import format_bytes
-from jaxckpt._ir.graph import type_text
+from jaxckpt._graph.graph import type_text
 from jaxckpt._report.values import fates
 from jaxckpt._search.lever import Fate, Recipe
 from jaxckpt._search.measurements import Memory

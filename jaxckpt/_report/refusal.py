@@ -1,7 +1,7 @@
 """Why a budget is too small, and what would help."""
 
 from jaxckpt._common.sizes import format_bytes
-from jaxckpt._ir.source import line_of
+from jaxckpt._graph.source import line_of
 from jaxckpt._report.obstacles import obstacles
 from jaxckpt._report.parts import parts_of
 from jaxckpt._report.table import CANNOT_OFFLOAD

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from jaxckpt._common.sizes import format_bytes
-from jaxckpt._ir.graph import Node
-from jaxckpt._ir.source import line_of
-from jaxckpt._model.costs import Profile
+from jaxckpt._graph.graph import Node
+from jaxckpt._graph.source import line_of
 from jaxckpt._report.obstacles import obstacles
 from jaxckpt._report.parts import SPEC_COLUMNS, UNLISTED, parts_of, spec_rows
 from jaxckpt._report.traffic import host_remarks
 from jaxckpt._report.values import value_table
 from jaxckpt._search.lever import Recipe, Remark
+from jaxckpt._search.model.costs import Profile
 from jaxckpt._search.outcome import Outcome
 from jaxckpt._search.variant import LossVariant, Stage
 from jaxckpt._text import printable

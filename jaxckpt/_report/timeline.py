@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxckpt._ir.hlo import Array, Module
-from jaxckpt._ir.source import Line
+from jaxckpt._graph.hlo import Array, Module
+from jaxckpt._graph.source import Line
 from jaxckpt._report.liveness import schedule
 from jaxckpt._search.measurements import Memory
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxckpt._common.sizes import format_bytes
-from jaxckpt._ir.control_flow import Checkpoint
-from jaxckpt._ir.graph import Graph, Node, type_text
-from jaxckpt._ir.primitives import Fusion
-from jaxckpt._ir.source import Line, Places, line_of
-from jaxckpt._model.costs import Profile
+from jaxckpt._graph.control_flow import Checkpoint
+from jaxckpt._graph.graph import Graph, Node, type_text
+from jaxckpt._graph.primitives import Fusion
+from jaxckpt._graph.source import Line, Places, line_of
 from jaxckpt._report.modules import ModulePath, module_of, shared_name, without_numbers
 from jaxckpt._search.lever import Fate, InnerRecipe, Lever, Recipe, SpanLever
+from jaxckpt._search.model.costs import Profile
 from jaxckpt._text import printable
 
 _COLUMNS = ("fate", "bytes", "count", "value", "made by", "module", "at")

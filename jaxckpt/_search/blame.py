@@ -5,10 +5,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jaxckpt._ir.faults import PlannerWarning
-from jaxckpt._ir.graph import Graph
-from jaxckpt._model.graph_model import RECOMPUTING
+from jaxckpt._graph.faults import PlannerWarning
+from jaxckpt._graph.graph import Graph
 from jaxckpt._search.lever import Lever, Recipe, SpanLever
+from jaxckpt._search.model.graph_model import RECOMPUTING
 from jaxckpt._search.variant import Choice, LossVariant, Variant
 
 T = TypeVar("T")

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxckpt._errors import JaxckptError
-from jaxckpt._ir.faults import PlannerWarning
-from jaxckpt._model.graph_model import Context, Limits
+from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._search.graph_search import Search
 from jaxckpt._search.lever import Option, uses
+from jaxckpt._search.model.graph_model import Context, Limits
 from jaxckpt._search.problem import Candidate, Problem, Variants
 from jaxckpt._search.variant import LossVariant, Program, Stage, Variant
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxckpt._model.estimate import Estimate, frontier
+from jaxckpt._search.model.estimate import Estimate, frontier
 
 # Few moves are ever chosen, so their recipes are made on demand.
 MakeRecipe = Callable[[], tuple[Any, ...]]

@@ -12,20 +12,20 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxckpt import _compat
 from jaxckpt._common import error_text
-from jaxckpt._ir.axes import ATTENTION
-from jaxckpt._ir.equations import equations_of, live_flops
-from jaxckpt._ir.faults import PlannerWarning
-from jaxckpt._ir.graph import nbytes
-from jaxckpt._ir.source import Line, line_of
+from jaxckpt._graph.axis_rules import ATTENTION
+from jaxckpt._graph.equations import equations_of, live_flops
+from jaxckpt._graph.faults import PlannerWarning
+from jaxckpt._graph.graph import nbytes
+from jaxckpt._graph.source import Line, line_of
 from jaxckpt._search.background import Background, has_cores_for_two
 from jaxckpt._search.blame import built
+from jaxckpt._search.host_traffic import Traffic, traffic_of
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.measurements import Measurements, Memory
+from jaxckpt._search.overlapped import overlapped_bytes
 from jaxckpt._search.problem import Problem
 from jaxckpt._search.variant import Choice, Program
-from jaxckpt._streaming.overlap import overlapped_bytes
-from jaxckpt._streaming.traffic import Traffic, traffic_of
-from jaxckpt._targets.memory import of_each_process
+from jaxckpt._targets.limits import of_each_process
 from jaxckpt._targets.target import Target
 
 _SMALL_CONSTANT = 1024  # No JAX release counts closed-over arrays as small as this.

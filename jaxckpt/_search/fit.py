@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxckpt._common.sizes import Budget
-from jaxckpt._ir.source import is_watched
+from jaxckpt._graph.source import is_watched
 from jaxckpt._search.blame import despite_faults
 from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.compiler import Compiler

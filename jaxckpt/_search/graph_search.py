@@ -11,14 +11,14 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from jaxckpt._ir.control_flow import Checkpoint
-from jaxckpt._ir.graph import Node
-from jaxckpt._model.costs import Profile
-from jaxckpt._model.estimate import Estimate
-from jaxckpt._model.graph_model import RECOMPUTING, Context, Enclosure, GraphModel, Limits
-from jaxckpt._model.memory import after_borrowing
+from jaxckpt._graph.control_flow import Checkpoint
+from jaxckpt._graph.graph import Node
 from jaxckpt._search.chain import Chain, Moves, MoveTable
 from jaxckpt._search.lever import Lever, Option, Site, worth_offering
+from jaxckpt._search.model.costs import Profile
+from jaxckpt._search.model.estimate import Estimate
+from jaxckpt._search.model.graph_model import RECOMPUTING, Context, Enclosure, GraphModel, Limits
+from jaxckpt._search.model.span_memory import after_borrowing
 
 # How many points a frontier keeps. More are slower to search, and gain little.
 _POINTS, _POINTS_IN_BODY = 160, 48

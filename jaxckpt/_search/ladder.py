@@ -10,8 +10,8 @@ larger budget never ends on a slower rung, however unevenly the compiler behaves
 import math
 from collections.abc import Callable, Sequence
 
-from jaxckpt._model.estimate import Estimate, frontier
 from jaxckpt._search.measurements import Memory
+from jaxckpt._search.model.estimate import Estimate, frontier
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice
 

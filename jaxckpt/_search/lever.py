@@ -13,12 +13,12 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from jaxckpt._ir.graph import Graph, Node
-from jaxckpt._ir.interpreter import Values, run_nodes
-from jaxckpt._model.costs import Cost, Profile
-from jaxckpt._model.estimate import Estimate, frontier
-from jaxckpt._model.graph_model import Enclosure, GraphModel
+from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.interpreter import Values, run_nodes
 from jaxckpt._search.chain import Moves, MoveTable
+from jaxckpt._search.model.costs import Cost, Profile
+from jaxckpt._search.model.estimate import Estimate, frontier
+from jaxckpt._search.model.graph_model import Enclosure, GraphModel
 from jaxckpt._targets.hardware import Hardware
 
 Recipe: TypeAlias = tuple["Lever", ...]  # In order. Nodes that none of them covers run as they are.

@@ -24,20 +24,14 @@ _TIMES, _MILLION = "times", 10**6
 # program's own text is part of the key. The model is here because a step searches for the
 # recipe of its smaller microbatches while it is built.
 _CODE_OF_PROGRAMS = [
-    *(f"{folder}/*.py" for folder in ("_ir", "_slicing", "_levers", "_variants", "_step", "_sync")),
+    *(f"{folder}/**/*.py" for folder in ("_graph", "_axes", "_rewrites", "_partition", "_levers")),
+    *(f"{folder}/**/*.py" for folder in ("_schedule", "_variants", "_search/model")),
+    *(f"_step/{folder}/*.py" for folder in (".", "inputs", "program", "variants")),
     *(f"_common/{name}.py" for name in ("barriers", "dtypes", "shardings", "trees", "varying")),
-    *(f"_search/{name}.py" for name in ("compiler", "gradient", "lever", "rewrite")),
-    *(f"_search/{name}.py" for name in ("chain", "graph_search", "unchecked")),
-    "_partition/*.py",
-    "_attention/*.py",
-    "_kernels/*.py",
-    "_backward/*.py",
-    "_streaming/*.py",
-    "_tracing/*.py",
-    "_model/*.py",
+    *(f"_search/{name}.py" for name in ("compiler", "gradient_program", "lever", "run_recipe")),
+    *(f"_search/{name}.py" for name in ("chain", "graph_search", "overlapped", "unchecked")),
     *(f"_targets/{name}.py" for name in ("absent", "hardware", "target")),
-    "_compat.py",
-    "_update.py",
+    *(f"{name}.py" for name in ("_compat", "_hazards", "_update")),
 ]
 
 

@@ -6,7 +6,7 @@ A recipe names nodes and not sizes, so it also runs a graph that differs in its 
 import math
 from collections.abc import Iterable
 
-from jaxckpt._ir.faults import PlannerWarning
+from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._search.candidates import alternatives
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.fit import Decision, limit_of

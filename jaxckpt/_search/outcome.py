@@ -3,15 +3,15 @@
 import dataclasses
 from typing import Any
 
-from jaxckpt._ir.source import Line
-from jaxckpt._model.costs import Profile
+from jaxckpt._graph.source import Line
 from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.compiler import Listing
 from jaxckpt._search.fit import Decision
+from jaxckpt._search.host_traffic import Traffic
 from jaxckpt._search.measurements import Measurements, Memory
+from jaxckpt._search.model.costs import Profile
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice, Program, Stage
-from jaxckpt._streaming.traffic import Traffic
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

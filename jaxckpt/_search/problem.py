@@ -10,12 +10,12 @@ import jax
 from jaxckpt import _compat
 from jaxckpt._common.shardings import device_bytes, is_on_host
 from jaxckpt._common.sizes import Budget, to_budget
-from jaxckpt._ir.graph import Graph
-from jaxckpt._model.costs import PASSES_IN_GRADIENT, Profile
-from jaxckpt._model.estimate import Estimate
+from jaxckpt._graph.graph import Graph
 from jaxckpt._search.lever import Lever, Option
+from jaxckpt._search.model.costs import PASSES_IN_GRADIENT, Profile
+from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.variant import Choice, LossVariant, Program, Stage, Variant
-from jaxckpt._targets.memory import of_each_process
+from jaxckpt._targets.limits import of_each_process
 
 Variants = tuple[Variant[Any], ...]
 

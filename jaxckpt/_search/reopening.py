@@ -9,11 +9,11 @@ import logging
 
 from jaxckpt._common.sizes import format_bytes
 from jaxckpt._errors import BudgetError
-from jaxckpt._model.estimate import Estimate
 from jaxckpt._search.blame import despite_faults
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.fit import Decision, fit
 from jaxckpt._search.measurements import Memory
+from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.plan_files import FORMAT, Identity, PlanFile
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice, LossVariant

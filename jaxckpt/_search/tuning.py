@@ -14,14 +14,14 @@ import jax
 import numpy as np
 
 from jaxckpt._errors import ConfigError
-from jaxckpt._ir.source import line_of
-from jaxckpt._model.estimate import Estimate
+from jaxckpt._graph.source import line_of
 from jaxckpt._search.blame import despite_faults
 from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.fit import Decision
 from jaxckpt._search.ladder import pareto_candidates
+from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.problem import Candidate, Problem
-from jaxckpt._targets.memory import of_each_process
+from jaxckpt._targets.limits import of_each_process
 
 Run = Callable[[jax.stages.Compiled], object]  # Runs one of the programs once, on real arrays.
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import jax
 
 from jaxckpt._common.shardings import partitioned_devices
-from jaxckpt._model.costs import PASSES_IN_GRADIENT, Profile
-from jaxckpt._model.graph_model import Context, Limits
 from jaxckpt._search.graph_search import Search
 from jaxckpt._search.lever import Lever, Option, fastest_within
+from jaxckpt._search.model.costs import PASSES_IN_GRADIENT, Profile
+from jaxckpt._search.model.graph_model import Context, Limits
 from jaxckpt._settings import Thresholds
 from jaxckpt._targets.target import Target
 

@@ -2,8 +2,8 @@
 
 A variant is a frozen dataclass of plain data, as a lever is. It turns one `Program` into another,
 and any recipe then runs in that. To add one, subclass `Variant`, and name it in the `VARIANTS` of
-`_train/planning.py`. A `LossVariant`, or one that only has `compiler_options`, may be in those of
-`_plan.py` too.
+`_step/driver/planning.py`. A `LossVariant`, or one that only has `compiler_options`, may be in
+those of `_plan.py` too.
 """
 
 import abc
@@ -15,12 +15,12 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 import jax
 
 from jaxckpt._config import MemoryOptimizationConfig
-from jaxckpt._model.costs import Profile
-from jaxckpt._model.estimate import Estimate
-from jaxckpt._model.fetches import Fetches
+from jaxckpt._rewrites.trace import Trace
 from jaxckpt._search.lever import Recipe, Remark
+from jaxckpt._search.model.costs import Profile
+from jaxckpt._search.model.estimate import Estimate
+from jaxckpt._search.model.fetches import Fetches
 from jaxckpt._targets.target import Target
-from jaxckpt._tracing.trace import Trace
 
 
 class Contents(NamedTuple):

@@ -13,13 +13,13 @@ import numpy as np
 from jaxckpt._config import CheckpointerConfig, is_given
 from jaxckpt._errors import SnapshotError
 from jaxckpt._snapshots import manifest as manifests
+from jaxckpt._snapshots.arithmetic import distance
 from jaxckpt._snapshots.manifest import GradientCheckpoint, Manifest
 from jaxckpt._snapshots.peers import Peers
 from jaxckpt._snapshots.pending import Pending
 from jaxckpt._snapshots.reading import Leaf, read
 from jaxckpt._snapshots.shelves import MANIFEST, DirectoryShelf, MemoryShelf, Shelf
 from jaxckpt._snapshots.threads import uninterrupted
-from jaxckpt._snapshots.values import distance
 from jaxckpt._snapshots.writing import Writer
 
 _T = TypeVar("_T")

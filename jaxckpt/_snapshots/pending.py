@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._errors import ConfigError, SnapshotError
-from jaxckpt._snapshots.paths import ancestors, keyed_leaves, path_of
+from jaxckpt._snapshots.arithmetic import BLOCK, host_sum_dtype
+from jaxckpt._snapshots.leaf_paths import ancestors, keyed_leaves, path_of
 from jaxckpt._snapshots.peers import processes_of
 from jaxckpt._snapshots.pool import Pool
-from jaxckpt._snapshots.values import BLOCK, host_sum_dtype
 from jaxckpt._strategies import AccumulationMode
 
 Region = tuple[tuple[int, int], ...]  # A start and a stop on each axis.

@@ -12,11 +12,11 @@ import safetensors.numpy
 from numcodecs import blosc
 
 from jaxckpt._errors import SnapshotError, did_you_mean
+from jaxckpt._snapshots.arithmetic import named_dtype
+from jaxckpt._snapshots.leaf_paths import keyed_leaves, nest, path_of
 from jaxckpt._snapshots.manifest import Manifest, digest
-from jaxckpt._snapshots.paths import keyed_leaves, nest, path_of
 from jaxckpt._snapshots.pending import Region, region_of
 from jaxckpt._snapshots.threads import parallel_map
-from jaxckpt._snapshots.values import named_dtype
 
 
 class Leaf:

@@ -10,11 +10,7 @@ import safetensors.numpy
 from numcodecs import blosc
 
 from jaxckpt._config import CheckpointerConfig
-from jaxckpt._snapshots.manifest import Manifest, canonical, digest, json_number
-from jaxckpt._snapshots.peers import Peers
-from jaxckpt._snapshots.pending import Pending, Region
-from jaxckpt._snapshots.threads import parallel_map
-from jaxckpt._snapshots.values import (
+from jaxckpt._snapshots.arithmetic import (
     BLOCK,
     Summary,
     dtype_name,
@@ -24,6 +20,10 @@ from jaxckpt._snapshots.values import (
     summarize,
     total_norm,
 )
+from jaxckpt._snapshots.manifest import Manifest, canonical, digest, json_number
+from jaxckpt._snapshots.peers import Peers
+from jaxckpt._snapshots.pending import Pending, Region
+from jaxckpt._snapshots.threads import parallel_map
 
 _PART_BYTES = 4 * 2**20
 

@@ -17,7 +17,7 @@ from jaxckpt._errors import ConfigError, did_you_mean
 from jaxckpt._strategies import GradSyncStrategy, to_member
 from jaxckpt._targets import absent
 from jaxckpt._targets.hardware import HARDWARE, UNLISTED, Hardware
-from jaxckpt._targets.memory import allocator_bytes, available_bytes, machine_bytes
+from jaxckpt._targets.limits import allocator_bytes, available_bytes, machine_bytes
 from jaxckpt._targets.pinned import pinned_limit, pool_for
 
 

@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, Self
 
-from jaxckpt._attention.matching import may_be_scores
-from jaxckpt._attention.method import Method
-from jaxckpt._attention.rewriting import Found, with_attention
-from jaxckpt._ir.axes import ATTENTION
-from jaxckpt._ir.equations import equations_of
-from jaxckpt._kernels.choice import names_for
+from jaxckpt._graph.axis_rules import ATTENTION
+from jaxckpt._graph.equations import equations_of
+from jaxckpt._rewrites.attention.matching import may_be_scores
+from jaxckpt._rewrites.attention.method import Method
+from jaxckpt._rewrites.attention.rewriting import Found, with_attention
+from jaxckpt._rewrites.kernels.choice import names_for
+from jaxckpt._rewrites.trace import Trace
 from jaxckpt._search.variant import LossVariant, Program, Variant
 from jaxckpt._targets.hardware import HARDWARE
 from jaxckpt._targets.target import find_target
-from jaxckpt._tracing.trace import Trace
 
 # A tile should stay in a CPU's cache, and must hide the cost of starting an accelerator's kernels.
 # A GPU's fast tiles take up to two gigabytes, so it is also offered lean ones.

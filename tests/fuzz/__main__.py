@@ -13,8 +13,8 @@ import warnings
 import jax
 
 import tests.conftest  # noqa: F401 (It sets JAX up as the tests have it.)
-from jaxckpt._ir.faults import PlannerWarning
-from jaxckpt._ir.primitives import PRIMITIVES
+from jaxckpt._graph.faults import PlannerWarning
+from jaxckpt._graph.primitives import PRIMITIVES
 from tests.fuzz.attention import run_case
 from tests.fuzz.operations import OWN
 from tests.fuzz.parts import run_parts

@@ -20,10 +20,10 @@ from jax import lax
 
 from benchmarks.measure import error
 from jaxckpt import MemoryOptimizationConfig
-from jaxckpt._attention import matching, method, work
-from jaxckpt._ir.equations import equations_of
-from jaxckpt._search.rewrite import run_traced
-from jaxckpt._tracing.trace import trace
+from jaxckpt._graph.equations import equations_of
+from jaxckpt._rewrites.attention import matching, method, work
+from jaxckpt._rewrites.trace import trace
+from jaxckpt._search.run_recipe import run_traced
 from jaxckpt._variants.attention import FusedAttention
 from tests.fuzz.recipes import random_recipe
 from tests.kernel_stand_ins import standing_in
@@ -36,8 +36,8 @@ def at_small_sizes():
         mock.patch.multiple(matching, **lengths),
         mock.patch.object(method, "_SCORES_PER_LAUNCH_BYTE", 0),
         mock.patch.object(work, "_SMALLEST_SIDE", 4),
-        mock.patch("jaxckpt._kernels.mosaic._BLOCK", 2),
-        mock.patch("jaxckpt._kernels.cudnn._TOKENS_PER_DOCUMENT", 8),
+        mock.patch("jaxckpt._rewrites.kernels.mosaic._BLOCK", 2),
+        mock.patch("jaxckpt._rewrites.kernels.cudnn._TOKENS_PER_DOCUMENT", 8),
     ):
         yield
 

@@ -22,12 +22,12 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from jaxckpt import _compat
-from jaxckpt._ir import primitives
-from jaxckpt._ir.axes import ATTENTION, ATTENTION_BACKWARD, ATTENTION_FORWARD, PART_OF_BITS
-from jaxckpt._ir.control_flow import ADAPTERS
-from jaxckpt._ir.custom import CUSTOM_DERIVATIVES
-from jaxckpt._ir.equations import equations
-from jaxckpt._ir.held import HELD
+from jaxckpt._graph import primitives
+from jaxckpt._graph.axis_rules import ATTENTION, ATTENTION_BACKWARD, ATTENTION_FORWARD, PART_OF_BITS
+from jaxckpt._graph.control_flow import ADAPTERS
+from jaxckpt._graph.custom import CUSTOM_DERIVATIVES
+from jaxckpt._graph.equations import equations
+from jaxckpt._graph.held import HELD
 from tests.fuzz.written import WRITTEN
 
 _PURE = {n for n, each in primitives.PRIMITIVES.items() if primitives.Trait.PURE in each.traits}

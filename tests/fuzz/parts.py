@@ -10,8 +10,8 @@ import optax
 from jax.sharding import AxisType
 
 import jaxckpt
-from jaxckpt._ir.equations import equations_of
-from jaxckpt._variants.sharding import Sharding
+from jaxckpt._graph.equations import equations_of
+from jaxckpt._step.variants.sharding import Sharding
 from tests.forced import forcing
 from tests.fuzz.operations import PRIMITIVES, primitives_in
 from tests.fuzz.programs import Program

@@ -5,19 +5,19 @@ import itertools
 from dataclasses import replace
 from unittest import mock
 
-from jaxckpt._ir.axes import Partial
-from jaxckpt._ir.control_flow import Scan, ShardMap
-from jaxckpt._ir.cotangents import UNKNOWN, flow_back
+from jaxckpt._axes.bodies import axes_of
+from jaxckpt._axes.feedback import mappings_within, passes_of, path_in_passes
+from jaxckpt._axes.graph_axes import common_length
+from jaxckpt._axes.paths import axis_ids, path_of
+from jaxckpt._axes.regions import checked_region, scaling_nodes
+from jaxckpt._axes.sliced_graph import SlicedGraph
+from jaxckpt._graph.axis_rules import Partial
+from jaxckpt._graph.control_flow import Scan, ShardMap
+from jaxckpt._graph.cotangents import UNKNOWN, flow_back
 from jaxckpt._levers import Call, Passes, ScanRuns, Segment, Slices
+from jaxckpt._levers.early_gradient import EarlyGradient, may_go_early
 from jaxckpt._levers.scan import Run
-from jaxckpt._slicing.bodies import axes_of
-from jaxckpt._slicing.early import EarlyGradient, may_go_early
-from jaxckpt._slicing.graph_axes import common_length
-from jaxckpt._slicing.loop import SliceLoop
-from jaxckpt._slicing.passes import mappings_within, passes_of, path_in_passes
-from jaxckpt._slicing.paths import axis_ids, path_of
-from jaxckpt._slicing.regions import checked_region, scaling_nodes
-from jaxckpt._slicing.sliced_graph import SlicedGraph
+from jaxckpt._levers.slice_loop import SliceLoop
 from tests.fuzz.operations import primitives_in
 
 

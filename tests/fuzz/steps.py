@@ -13,10 +13,10 @@ import optax
 from jax.sharding import AxisType
 
 import jaxckpt
+from jaxckpt._step.variants.early_update import EarlyUpdate
+from jaxckpt._step.variants.sharding import Sharding
+from jaxckpt._step.variants.streaming import Streaming
 from jaxckpt._targets.hardware import Hardware
-from jaxckpt._variants.early_update import EarlyUpdate
-from jaxckpt._variants.sharding import Sharding
-from jaxckpt._variants.streaming import Streaming
 from tests.forced import forcing, plain_training, with_a_host
 
 ROWS = 24

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxckpt
-from jaxckpt._ir.equations import equations
+from jaxckpt._graph.equations import equations
 from jaxckpt._plan import outcome_of
-from jaxckpt._search.rewrite import run_traced
-from jaxckpt._tracing.trace import trace
+from jaxckpt._rewrites.trace import trace
+from jaxckpt._search.run_recipe import run_traced
 from tests.fuzz.operations import PRIMITIVES, primitives_in
 from tests.fuzz.programs import Program
 from tests.fuzz.recipes import random_recipe, watching

@@ -497,7 +497,7 @@ uses("jit")(lambda s, a, b: jax.jit(lambda a, w: s.body(a, w))(a, s.w))
 
 @uses("while")
 def _foreign_loop(s, a, b):
-    """For `_ir/vmapped.py`. Something may be done to the cotangent of a row, or of the weight."""
+    """For `_graph/vmapped.py`. Something may be done to the cotangent of a row or the weight."""
     of_row, of_weight = (s.pick(jnp.sin, jnp.sin, _with_cotangent(_distortion(s))) for _ in "rw")
     trips_vary, axis, result_axis = s.pick(True, True, False), s.pick(0, 0, 1), s.pick(0, 1)
 

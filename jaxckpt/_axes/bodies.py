@@ -1,0 +1,339 @@
+"""Axes through the operations that hold programs: control flow and custom derivatives.
+
+An axis passes such an operation if it passes the whole of each of its programs.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxckpt import _compat
+from jaxckpt._axes.combining import has_own_type
+from jaxckpt._axes.graph_axes import GraphAxes, can_read, most_slices
+from jaxckpt._axes.regions import SliceRegion, body_region, scales_by_data
+from jaxckpt._axes.vmapped_rows import are_rows_apart
+from jaxckpt._graph import custom
+from jaxckpt._graph.axis_rules import AxisMapping, Dims, Partial, SliceState
+from jaxckpt._graph.build import build_graph
+from jaxckpt._graph.control_flow import Checkpoint, Cond, ControlFlow, Scan
+from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.held import ByPlatform, LinearSolve, Vmapped, While, held_by
+from jaxckpt._graph.tidy import drop_unused
+
+
+class BodyMapping(NamedTuple):
+    """One of an operation's programs, with an axis through the whole of it."""
+
+    axes: GraphAxes
+    region: SliceRegion
+    results: tuple[SliceState, ...]  # As the operation needs them. A whole one may be sliced.
+
+    @property
+    def operands(self) -> tuple[SliceState, ...]:
+        return tuple(self.region.states.get(value) for value in self.axes.graph.inputs)
+
+
+class BodyMappings(NamedTuple):
+    """What `AxisMapping.inside` holds."""
+
+    bodies: tuple[BodyMapping, ...]
+    # For a `custom_jvp` within a rule, whose own rule only a higher derivative needs.
+    deferred: Callable[[], BodyMapping | None] | None = None
+
+    @property
+    def length(self) -> int:
+        return math.gcd(*(body.region.length for body in self.bodies))
+
+
+def axes_of(graph: Graph) -> GraphAxes:
+    return graph.cached(_new_axes)
+
+
+def _new_axes(graph: Graph, in_rule: bool = False) -> GraphAxes:
+    return GraphAxes(graph, _open_bodies, in_rule)
+
+
+def _through(
+    axes: GraphAxes,
+    states: Sequence[SliceState],
+    *,
+    may_slice_more: bool = False,
+    is_derivative: bool = False,
+) -> BodyMapping | None:
+    """The axis through a program whose inputs are in these `states`, if it passes."""
+    graph = axes.graph
+    given = {v: s for v, s in zip(graph.inputs, states, strict=True) if isinstance(s, int)}
+    region = body_region(axes, given, may_slice_more)
+    # Within an operation, no factor can wait for the total. A derivative's never can, in slices.
+    if region is None or (scales_by_data(graph, region) and not is_derivative):
+        return None
+    results = tuple(region.states.get(value, Partial.COPY) for value in graph.outputs)
+    # The operation's results have no room for what such a part holds besides.
+    return None if any(map(has_own_type, results)) else BodyMapping(axes, region, results)
+
+
+def _giving(body: BodyMapping | None, wanted: Sequence[SliceState]) -> BodyMapping | None:
+    """`body`, if its results are, or can be turned into, the `wanted` ones."""
+    if body is None:
+        return None
+    pairs = zip(body.results, wanted, strict=True)
+    fits = all(made in (state, Partial.COPY) for made, state in pairs)
+    return body._replace(results=tuple(wanted)) if fits else None
+
+
+class _OneBody:
+    """An operation that runs its one program once. The other kinds change `_find`."""
+
+    def __init__(self, node: Node, in_rule: bool) -> None:
+        self.node, self.in_rule = node, in_rule
+        self._found: dict[Dims, AxisMapping | None] = {}
+
+    @functools.cached_property
+    def bodies(self) -> list[GraphAxes]:
+        return [_new_axes(body, self.in_rule) for body in self.node.bodies]
+
+    def mapping(self, dims: Dims) -> AxisMapping | None:
+        """That of the axis along which the operands are sliced as `dims` says."""
+        if dims not in self._found:
+            found = self._find(dims)
+            self._found[dims] = found if found and most_slices(self.node.eqn, found) > 1 else None
+        return self._found[dims]
+
+    def mappings(self) -> list[AxisMapping]:
+        """Those that begin at one dimension of one operand."""
+        found: list[AxisMapping] = []
+        operands: list[Any] = self.node.eqn.invars
+        for position, var in enumerate(operands):
+            for dim, size in enumerate(getattr(var.aval, "shape", ())):
+                if size > 1 and not any(each.inputs[position] == dim for each in found):
+                    dims = tuple(dim if at == position else None for at in range(len(operands)))
+                    found += filter(None, [self.mapping(dims)])
+        return found
+
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        body = _through(self.bodies[0], dims, may_slice_more=True)
+        return body and AxisMapping(body.operands, body.results, BodyMappings((body,)))
+
+
+class _Branches(_OneBody):
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        branches = [_through(body, dims[self.node.flow.own_operands :]) for body in self.bodies]
+        # A result is sliced if any branch slices it. The others then slice their whole one.
+        results = [
+            next((state for state in states if state is not Partial.COPY), Partial.COPY)
+            for states in zip(*(branch.results for branch in branches if branch), strict=True)
+        ]
+        agreeing = tuple(filter(None, (_giving(branch, results) for branch in branches)))
+        if len(agreeing) < len(branches):
+            return None
+        return AxisMapping(dims, tuple(results), BodyMappings(agreeing))
+
+
+class _Barrier(_OneBody):
+    """Each operand is a result of its own."""
+
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        return AxisMapping(dims, tuple(Partial.COPY if dim is None else dim for dim in dims))
+
+
+class _Trips(_OneBody):
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        carries = self.node.flow.carries
+        first_stacked = carries.stop
+        if 0 in dims[first_stacked:]:  # Trips depend on each other.
+            return None
+        states: list[SliceState] = [*dims[:first_stacked], *shifted(dims[first_stacked:], -1)]
+        # A carry that starts whole, as zeros do, is sliced if it is on any later trip.
+        while body := _through(self.bodies[0], states, may_slice_more=True):
+            next_states = list(body.operands)
+            for position, made in zip(carries, body.results, strict=False):
+                if next_states[position] is None and isinstance(made, int):
+                    next_states[position] = made
+            if next_states == states:
+                break
+            states = next_states
+        else:
+            return None
+        carried = [Partial.COPY if states[at] is None else states[at] for at in carries]
+        stacked_results = body.results[len(carries) :]
+        body = _giving(body, [*carried, *stacked_results])
+        inputs = (*states[:first_stacked], *shifted(states[first_stacked:], 1))
+        outputs = (*carried, *shifted(stacked_results, 1))
+        return body and AxisMapping(inputs, outputs, BodyMappings((body,)))
+
+
+def shifted(states: Sequence[SliceState], by: int) -> list[SliceState]:
+    return [state + by if isinstance(state, int) else state for state in states]
+
+
+class _Held(_OneBody):
+    """An operation of `held.py`."""
+
+    @functools.cached_property
+    def held(self) -> Any:
+        return held_by(self.node)
+
+    @functools.cached_property
+    def bodies(self) -> list[GraphAxes]:
+        graphs = (build_graph(jaxpr, drop_unused) for jaxpr in self.held.jaxprs)
+        return [_new_axes(graph, self.in_rule) for graph in graphs]
+
+    def _settled(
+        self, dims: Dims, fed_back: Mapping[int, int]
+    ) -> tuple[Dims, list[BodyMapping]] | None:
+        """The operands' states, once all programs agree on which to slice. By program, `fed_back`
+        has the operand from which on its results take the operands' places."""
+        states = list[Any](dims)
+        while True:
+            before, bodies = list(states), []
+            for index, own in enumerate(self.held.operands(range(len(dims)))):
+                body = _through(self.bodies[index], [states[at] for at in own], may_slice_more=True)
+                if body is None:
+                    return None
+                bodies.append(body)
+                places = range(fed_back.get(index, len(dims)), len(dims))
+                for at, state in (
+                    *zip(own, body.operands, strict=True),
+                    *zip(places, body.results, strict=False),
+                ):
+                    states[at] = (
+                        state if states[at] is None and isinstance(state, int) else states[at]
+                    )
+            if states == before:
+                return tuple(states), bodies
+
+
+class _Platforms(_Held, _Branches):
+    pass
+
+
+class _Iterations(_Held):
+    """A `while_loop`. Each row stops by itself, or all by a condition that reads no slice."""
+
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        first = self.held.first_carry
+        if (settled := self._settled(dims, {1: first})) is None:
+            return None
+        states, (condition, body) = settled
+        (stops,), rank = condition.results, self.held.jaxprs[0].out_avals[0].ndim
+        carried = [Partial.COPY if state is None else state for state in states[first:]]
+        # A condition's dimensions are the first ones of every carry.
+        leading = {
+            state if isinstance(state, int) and state < rank else Partial.COPY for state in carried
+        }
+        stepping = _giving(body, carried)
+        if stepping is None or leading != {stops}:
+            return None
+        return AxisMapping(states, tuple(carried), BodyMappings((condition, stepping)))
+
+
+class _Solve(_Held):
+    """The axis must pass the product with the matrix too, which only derivatives run."""
+
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        first = self.held.first_vector
+        if (settled := self._settled(dims, dict.fromkeys(range(3), first))) is None:
+            return None
+        states, bodies = settled
+        vector = states[first:]
+        # What else a solver returns, such as a count of steps, belongs to no slice.
+        if None in vector or any(body.results != vector for body in bodies):
+            return None
+        return AxisMapping(states, vector, BodyMappings(tuple(bodies)))
+
+
+class _Rows(_Held):
+    """Only the axis of the `vmap` passes."""
+
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        row = self.held.row
+        results = tuple(Partial.COPY if dim is None else dim for dim in row.outputs)
+        mapping = AxisMapping(row.inputs, results, BodyMappings(()))
+        return mapping if can_read(mapping, dims) else None
+
+
+class _Custom(_OneBody):
+    """The axis must pass through the function and through its rule, which may mix on its own."""
+
+    @functools.cached_property
+    def bodies(self) -> list[GraphAxes]:
+        # Its rule stands in for its derivative, so no maximum in it needs a guard.
+        graph = custom.primal(self.node)
+        maxima = (node.outputs[0] for node in graph.nodes if node.name == "reduce_max")
+        graph = dataclasses.replace(graph, cotangents=dict.fromkeys(maxima, 0))
+        return [_new_axes(graph, in_rule=True)]
+
+    @functools.cached_property
+    def rules(self) -> list[GraphAxes]:
+        return [_new_axes(graph, in_rule=True) for graph in custom.rules(self.node)]
+
+    def _find(self, dims: Dims) -> AxisMapping | None:
+        mapping = super()._find(dims)
+        if mapping is None or Partial.COPY in mapping.outputs:
+            return None
+        (primal,) = mapping.inside.bodies
+        if self.node.name == "custom_vjp_call":
+            rules = self._both_passes(mapping)
+        elif self.in_rule:  # A rule may call its own function, so this could go on for ever.
+            deferred = functools.partial(self._tangents, mapping)
+            return mapping._replace(inside=BodyMappings((primal,), deferred))
+        else:
+            rules = [self._tangents(mapping)]
+        passed = tuple(filter(None, rules))
+        if len(passed) < len(rules):
+            return None
+        return mapping._replace(inside=BodyMappings((primal, *passed)))
+
+    def _tangents(self, mapping: AxisMapping) -> BodyMapping | None:
+        if not self.rules:
+            return None
+        operands, results = custom.differentiable(self.node)
+        states = [*mapping.inputs, *(mapping.inputs[at] for at in operands)]
+        rule = _through(self.rules[0], states, is_derivative=True)
+        return _giving(rule, [*mapping.outputs, *(mapping.outputs[at] for at in results)])
+
+    def _both_passes(self, mapping: AxisMapping) -> list[BodyMapping | None]:
+        forward = _through(self.rules[0], mapping.inputs) if self.rules else None
+        residuals = forward.results[len(mapping.outputs) :] if forward else ()
+        if forward is None or Partial.SUM in residuals:
+            return [None]
+        operands, results = custom.differentiable(self.node)
+        states = [*residuals, *(mapping.outputs[at] for at in results)]
+        backward = _through(self.rules[1], states, is_derivative=True)
+        # The cotangent of a whole operand is summed over the slices.
+        inputs = (mapping.inputs[at] for at in operands)
+        wanted = [Partial.SUM if state is None else state for state in inputs]
+        return [_giving(forward, [*mapping.outputs, *residuals]), _giving(backward, wanted)]
+
+
+# No axis passes the other control flow. Its bodies are sliced on their own.
+_BY_CONTROL_FLOW: dict[type[ControlFlow], type[_OneBody]] = {
+    Cond: _Branches,
+    Checkpoint: _OneBody,
+    Scan: _Trips,
+}
+_BY_HELD: dict[type, type[_OneBody]] = {
+    ByPlatform: _Platforms,
+    While: _Iterations,
+    LinearSolve: _Solve,
+    Vmapped: _Rows,
+}
+
+
+def _open_bodies(graph: Graph, node: Node, in_rule: bool) -> _OneBody | None:
+    """None if `node` holds no program that an axis could pass through."""
+    if _compat.has_effects(node.eqn.effects) or not node.flow.trips:
+        return None
+    if node.name == "optimization_barrier":
+        return _Barrier(node, in_rule)
+    if node.name in custom.CUSTOM_DERIVATIVES:
+        # A rule that is told which tangents are zero is another program for each set of them.
+        return None if node.params["symbolic_zeros"] else _Custom(node, in_rule)
+    if (held := held_by(node)) is not None:
+        if isinstance(held, Vmapped) and not are_rows_apart(graph, node, held.row):
+            return None
+        return _BY_HELD[type(held)](node, in_rule)
+    kind = _BY_CONTROL_FLOW.get(type(node.flow))
+    return kind(node, in_rule) if kind and node.bodies else None

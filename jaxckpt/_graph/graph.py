@@ -1,0 +1,234 @@
+"""The graph: a flat list of operations over numbered values."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+from jaxckpt import _compat
+from jaxckpt._graph.control_flow import ControlFlow, control_flow
+from jaxckpt._graph.faults import Faults
+from jaxckpt._graph.guards import guarded
+from jaxckpt._graph.primitives import Primitive, primitive_named
+from jaxckpt._graph.source import Places, line_of
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """One equation. `bodies` are the graphs of those sub-programs that a plan may reach into."""
+
+    eqn: JaxprEqn
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    source: source_info_util.SourceInfo
+    bodies: tuple["Graph", ...] = ()
+
+    @functools.cached_property
+    def name(self) -> str:
+        return _compat.name_of(self.eqn)
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return _compat.params_of(self.eqn)
+
+    @property
+    def primitive(self) -> Primitive:
+        """What the registry knows of this operation."""
+        return primitive_named(self.name)
+
+    @functools.cached_property
+    def flow(self) -> ControlFlow:
+        """How the node runs its bodies."""
+        return control_flow(self.eqn)
+
+    def context(self, scoped: bool = True) -> Any:
+        """While this is entered, new equations carry this one's line, and its name scope."""
+        scope = source_info_util.current_name_stack() + self.source.name_stack
+        return source_info_util.user_context(
+            self.source.traceback, name_stack=scope if scoped else None
+        )
+
+    def with_params(self, **changes: Any) -> "Node":
+        return dataclasses.replace(self, eqn=self.eqn.replace(params=self.eqn.params | changes))
+
+    def bind(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Apply the equation, as it was traced, to `args`."""
+        primitive = self.eqn.primitive
+        # JAX folds a cast of a literal at once, and NumPy would warn of -1e30 in float16.
+        with self.context(), self.eqn.ctx.manager, np.errstate(all="ignore"):
+            if self.name == "name":  # Under `jax_remat3` its equation fits one shape only.
+                return [checkpoint_name(args[0], self.params["name"])]
+            if self.name == "custom_vjp_call":  # Its rule may index a constant by a traced value.
+                args = [jnp.asarray(x) if isinstance(x, np.ndarray) and x.ndim else x for x in args]
+            result = primitive.bind(*args, **primitive.get_bind_params(self.eqn.params))
+        return result if primitive.multiple_results else [result]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """A program in running order. A value is an index into `avals`, and `at` one into `nodes`."""
+
+    avals: Sequence[Any]
+    inputs: tuple[int, ...]
+    constants: dict[int, Any]
+    nodes: Sequence[Node]
+    outputs: tuple[int, ...]
+    shared_bytes: int = 0  # Of the values that were dropped for being equal to earlier ones.
+    delayed_bytes: int = 0  # By how much making values late narrowed the widest point.
+    tile: tuple[int, int] = (1, 1)  # How the target pads arrays.
+    # The size of each value's cotangent, where that is known: see `cotangents.py`.
+    cotangents: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    faults: Faults = dataclasses.field(default_factory=Faults)
+
+    # What follows from the nodes.
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        return [nbytes(aval, self.tile) for aval in self.avals]
+
+    def total_size(self, values: Collection[int]) -> int:
+        return sum(map(self.sizes.__getitem__, values))
+
+    @functools.cached_property
+    def result_sizes(self) -> list[int]:
+        """For each node, the bytes that it makes."""
+        return [self.total_size(node.outputs) for node in self.nodes]
+
+    @functools.cached_property
+    def makers(self) -> dict[int, int]:
+        """The node that makes each value. Inputs and constants have none."""
+        return {value: at for at, node in enumerate(self.nodes) for value in node.outputs}
+
+    @functools.cached_property
+    def readers(self) -> dict[int, list[int]]:
+        """The nodes that read each value, in order. The graph's outputs do not count as reads."""
+        readers: dict[int, list[int]] = {}
+        for at, node in enumerate(self.nodes):
+            for value in dict.fromkeys(node.inputs):
+                readers.setdefault(value, []).append(at)
+        return readers
+
+    @functools.cached_property
+    def last_use(self) -> dict[int, int]:
+        """The last of each value's `readers`."""
+        return {value: at for at, node in enumerate(self.nodes) for value in node.inputs}
+
+    def is_read_after(self, value: int, span: range) -> bool:
+        """Whether a later node reads `value`, or the graph returns it."""
+        return self.last_use.get(value, -1) >= span.stop or value in self.outputs
+
+    def nodes_for(self, wanted: Iterable[int], known: Collection[int]) -> list[int]:
+        """The nodes that it takes to get from the `known` values to the `wanted` ones, in order."""
+        nodes, stack = set[int](), list(wanted)
+        while stack:
+            if (value := stack.pop()) not in known and (at := self.makers[value]) not in nodes:
+                nodes.add(at)
+                stack.extend(self.nodes[at].inputs)
+        return sorted(nodes)
+
+    def live_bytes(self, free: Collection[int] = ()) -> np.ndarray:
+        """For each point, the bytes made before it and read after it. Point i precedes node i."""
+        change = np.zeros(len(self.nodes) + 1)
+        for at, node in enumerate(self.nodes):
+            for value in node.outputs:
+                if value in self.last_use and value not in free:
+                    change[at + 1] += self.sizes[value]
+                    change[self.last_use[value] + 1] -= self.sizes[value]
+        return change.cumsum()
+
+    def walk(self) -> Iterator["Graph"]:
+        """This graph, and every body within it."""
+        yield self
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.walk()
+
+    @functools.cached_property
+    def places(self) -> Places:
+        """Short names for the user's lines in this graph and its bodies."""
+        return Places(line_of(node.source) for graph in self.walk() for node in graph.nodes)
+
+    @functools.cached_property
+    def _analyses(self) -> dict[object, Any]:
+        return {}
+
+    def cached(self, analysis: Callable[["Graph"], T]) -> T:
+        """`analysis(self)`, worked out once: a cached property that another module defines."""
+        if analysis not in self._analyses:
+            self._analyses[analysis] = analysis(self)
+        return self._analyses[analysis]
+
+    # Its identity. Plan files hold the fingerprint, so neither digest may ever change.
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for graphs of one structure and the same shapes, which have the same best plan."""
+        shapes = [[(nbytes(a), getattr(a, "shape", None)) for a in g.avals] for g in self.walk()]
+        return hashlib.sha256(repr((self.structure, shapes)).encode()).hexdigest()
+
+    @functools.cached_property
+    def structure(self) -> str:
+        """Equal for graphs that differ in shapes at most, so that one's plan can run the other."""
+        nodes = [
+            (
+                node.name,
+                node.inputs,
+                node.outputs,
+                node.flow.trips,
+                _compat.has_effects(node.eqn.effects),
+                [body.structure for body in node.bodies],
+            )
+            for node in self.nodes
+        ]
+        return hashlib.sha256(repr((nodes, self.inputs, self.outputs)).encode()).hexdigest()
+
+    # What the interpreter asks. A graph that runs in slices has answers of its own.
+
+    def operands(self, at: int, values: Mapping[int, Any]) -> list[Any]:
+        return [values[value] for value in self.nodes[at].inputs]
+
+    def apply(self, at: int, operands: Sequence[Any]) -> Sequence[Any]:
+        return guarded(self, at, self.nodes[at].bind, operands)
+
+    def bind(self, at: int, operands: Sequence[Any]) -> Sequence[Any]:
+        """The hook that runs each node exactly as it was traced."""
+        return self.nodes[at].bind(operands)
+
+    def results(self, values: Mapping[int, Any]) -> list[Any]:
+        return [values[value] for value in self.outputs]
+
+
+def type_text(aval: Any) -> str:
+    """Such as `f32[8,128]`."""
+    dtype = str(getattr(aval, "dtype", "token"))
+    for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i")):
+        dtype = dtype.replace(long, short)
+    return f"{dtype}[{','.join(map(str, getattr(aval, 'shape', ())))}]"
+
+
+def nbytes(aval: Any, tile: tuple[int, int] = (1, 1)) -> int:
+    """The size of an array's type. A token has none."""
+    if not hasattr(aval, "shape") or not hasattr(aval, "dtype"):
+        return 0
+    size = math.prod(aval.shape) * aval.dtype.itemsize
+    if tile == (1, 1) or len(aval.shape) < 2 or not size:
+        return size
+    # The compiler is free to choose the two dimensions that are padded, and shortens thin tiles.
+    pairs = itertools.permutations(aval.shape, 2)
+    return int(size * min(padding(a, min(tile[0], a)) * padding(b, tile[1]) for a, b in pairs))
+
+
+def padding(size: int, multiple: int) -> float:
+    """By what factor rounding `size` up to a `multiple` enlarges it."""
+    return math.ceil(size / multiple) * multiple / size if size else 1

@@ -1,0 +1,36 @@
+"""The one guard of `guards.py` that a program needs even if it is not rewritten."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.guards import may_lose_a_factor
+from jaxckpt._graph.interpreter import run_graph
+
+_LEAST_ROWS = 4096
+
+
+def needs_guard(graph: Graph) -> bool:
+    return any(_is_at_risk(body, node) for body in graph.walk() for node in body.nodes)
+
+
+def run_guarded(graph: Graph, *args: Any) -> list[Any]:
+    """As it was traced, but with the means of large normalizations made apart."""
+
+    def apply(at: int, operands: list[Any]) -> Sequence[Any]:
+        node = graph.nodes[at]
+        if any(map(needs_guard, node.bodies)):
+            with node.context():
+                bodies = [functools.partial(run_guarded, body) for body in node.bodies]
+                return node.flow.rebuild(bodies, operands)
+        is_at_risk = _is_at_risk(graph, node)
+        return node.bind(jax.lax.optimization_barrier(operands) if is_at_risk else operands)
+
+    return run_graph(graph, args, apply)
+
+
+def _is_at_risk(graph: Graph, node: Node) -> bool:
+    return may_lose_a_factor(graph, node) and graph.avals[node.inputs[0]].size >= _LEAST_ROWS

@@ -1,0 +1,144 @@
+"""Running what a `Demand` says, for one part."""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import jax
+
+from jaxckpt._axes.sliced_graph import call_custom
+from jaxckpt._common.barriers import value_barrier
+from jaxckpt._common.dtypes import is_inexact
+from jaxckpt._graph import custom
+from jaxckpt._graph.axis_rules import AxisMapping, Partial, SliceState
+from jaxckpt._graph.control_flow import Scan, ShardMap
+from jaxckpt._graph.graph import Node
+from jaxckpt._graph.interpreter import run_graph
+from jaxckpt._partition import exchange
+from jaxckpt._partition.layout import Demand, Inner, Program, Read, operands_of
+from jaxckpt._partition.operations import TERM, needs_position, neutral, on_part
+
+
+def run_program(program: Program, args: Sequence[Any], index: Any = None) -> list[Any]:
+    graph = program.demand.layout.graph
+    reads = zip(graph.inputs, program.inputs, strict=True)
+    run = Run(program.demand, dict(zip(reads, args, strict=True)), index)
+    return [run.read(*each) for each in zip(graph.outputs, program.results, strict=True)]
+
+
+class Run:
+    """`index` says which part this is. A device needs none, since it can ask."""
+
+    def __init__(self, demand: Demand, given: Mapping[Read, Any], index: Any = None) -> None:
+        self._layout, self._given_index = demand.layout, index
+        self._graph, self._division = demand.layout.graph, demand.layout.division
+        self._arrays = collections.defaultdict[int, dict[SliceState, Any]](dict)
+        for value, constant in self._graph.constants.items():
+            self._arrays[value][None] = constant
+        for (value, state), array in given.items():
+            self._arrays[value][state] = array
+        for at, ways in demand.ways.items():
+            node = self._graph.nodes[at]
+            for way in ways:
+                with node.context(scoped=False):
+                    operands = [self.read(*each) for each in operands_of(node, way)]
+                    results = self._bind(node, way, operands)
+                for place, (value, result) in enumerate(zip(node.outputs, results, strict=True)):
+                    state = way and way.outputs[place]
+                    self._arrays[value][None if state is Partial.COPY else state] = result
+
+    @functools.cached_property
+    def _index(self) -> Any:
+        is_known = self._given_index is not None or self._division.axis is None
+        return self._given_index if is_known else jax.lax.axis_index(self._division.axis)
+
+    def held(self, value: int, state: SliceState) -> Any:
+        """As it was made, and so perhaps in a wider dtype."""
+        return self._arrays[value][state]
+
+    def read(self, value: int, state: SliceState) -> Any:
+        arrays, aval = self._arrays[value], self._graph.avals[value]
+        if state not in arrays and None not in arrays:
+            held, part = next(iter(arrays.items()))
+            arrays[None] = exchange.whole_of(part, held, aval, self._division)
+        if state not in arrays and isinstance(state, int):
+            arrays[state] = self._division.window(self._index).take(arrays[None], state)
+        elif state not in arrays:
+            # A cotangent of 0 in the other parts would make NaN of an infinite derivative.
+            is_shared = value in self._layout.varied
+            whole, count = arrays[None], self._division.count
+            arrays[state] = (
+                whole / count if is_shared else exchange.only_in_first(whole, self._index)
+            )
+        return arrays[state].astype(aval.dtype) if state is TERM else arrays[state]
+
+    def _bind(self, node: Node, way: AxisMapping | None, operands: list[Any]) -> Sequence[Any]:
+        if way is None:
+            return self._whole(node, operands)
+        if isinstance(way.inside, Inner):
+            with node.context(), node.eqn.ctx.manager:
+                return self._within(node, way.inside, operands)
+        if way.inside is None and isinstance(total := way.outputs[0], Partial):
+            operands = [
+                self._without_repeats(x, dim, neutral(total, x))
+                for x, dim in zip(operands, way.inputs, strict=True)
+            ]
+            # The count of an extreme's ties must read the same numbers: see `_graph/guards.py`.
+            if total is not TERM and node.outputs[0] in self._layout.varied:
+                operands = [value_barrier(operands[0])]
+        window = self._division.window(self._index if needs_position(node, way) else 0)
+        return on_part(self._graph, node, way, operands, window)
+
+    def _without_repeats(self, x: Any, state: SliceState, fill: Any) -> Any:
+        if self._division.is_even or fill is None or not isinstance(state, int):
+            return x
+        return self._division.without_repeats(x, state, self._index, fill)
+
+    def _whole(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+        if (axis := self._division.axis) is None:
+            return node.bind(operands)
+        if exchange.calls_the_host(node):
+            return exchange.on_first_device(node, operands, axis)
+        if self._layout.needs_whole_cotangent(node):
+            return exchange.with_whole_cotangents(node.bind, operands, axis)
+        return node.bind(operands)
+
+    def _within(self, node: Node, inner: Inner, operands: list[Any]) -> Sequence[Any]:
+        flow, programs = node.flow, inner.programs
+        # Within a `shard_map` over other axes, JAX cannot ask for the index on this one.
+        index = self._index if isinstance(flow, ShardMap) else self._given_index
+        if isinstance(flow, Scan) and not programs:
+            consts, carry, xs = flow.split(operands)
+            (body,), trips = node.bodies, self._division.narrow(flow.trips)
+            made = flow.scan(
+                lambda carry, x: run_graph(body, [*consts, *carry, *x], body.bind), carry, xs, trips
+            )
+            return [*made[0], *made[1]]
+        if node.name in custom.CUSTOM_DERIVATIVES and len(programs) > 1:
+            # The index is an argument, because a rule is traced late and must close over nothing.
+            given = [index] if inner.needs_position and index is not None else []
+            return call_custom(node, functools.partial(_rule, programs), given, operands)
+        bodies = [
+            lambda *args, program=program: run_program(program, args, index) for program in programs
+        ]
+        return flow.rebuild(bodies, operands) if node.bodies else bodies[0](*operands)
+
+
+def _rule(programs: Sequence[Program], which: int) -> Callable[..., list[Any]]:
+    """As `call_custom` numbers them. The last of three is the backward pass of a `custom_vjp`."""
+    program, division = programs[which], programs[which].demand.layout.division
+
+    def run(given: list[Any], *args: Any) -> list[Any]:
+        results = run_program(program, args, *given)
+        if which < 2 or division.is_even:
+            return results
+        index = given[0] if given else jax.lax.axis_index(cast(str, division.axis))
+        return [
+            division.without_repeats(x, dim, index, 0)
+            if isinstance(dim, int) and is_inexact(x)
+            else x
+            for x, dim in zip(results, program.results, strict=True)
+        ]
+
+    return run

@@ -1,0 +1,230 @@
+"""Running a loss on weights that are sharded over a named axis, with no device holding them all.
+
+Each weight is gathered just before the operation that uses it, and gathered again in the backward
+pass rather than kept. The derivative of a gather reduces and scatters that weight's gradient.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt import _compat
+from jaxckpt._axes.linearity import has_linear_vjp
+from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._graph.control_flow import Checkpoint, Scan
+from jaxckpt._graph.equations import runs_once
+from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.interpreter import run_graph
+from jaxckpt._graph.primitives import Fusion
+from jaxckpt._partition.stages import SCOPE
+
+PICKS = ("slice", "dynamic_slice", "squeeze", "unstack")
+_MOST_WAITING = 8  # What waits is repeated at each use.
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """One device's part of a weight, with the cheap operations that wait for it to be gathered."""
+
+    array: jax.Array
+    dimension: int
+    waiting: tuple[tuple[str, Callable[[jax.Array], jax.Array]], ...] = ()
+
+    @property
+    def elementwise(self) -> bool:
+        """Whether what waits may just as well wait on a slice."""
+        return all(name == "convert_element_type" for name, _ in self.waiting)
+
+    def of(self, array: jax.Array, dimension: int | None = None) -> "Shard":
+        return Shard(array, self.dimension if dimension is None else dimension, self.waiting)
+
+
+class _Exchange(NamedTuple):
+    axis: str
+    dimension: int
+    stored: Any  # The shard's dtype.
+    sent: Any  # The dtype in which it is gathered. Its gradient is summed in a wide one.
+
+
+@has_linear_vjp
+def _all_gather(how: _Exchange, array: jax.Array) -> jax.Array:
+    return jax.lax.all_gather(array.astype(how.sent), how.axis, axis=how.dimension, tiled=True)
+
+
+def _gather_backward(how: _Exchange, _: None, whole: jax.Array) -> Any:
+    terms = whole.astype(sum_dtype(how.stored))
+    return (_compat.psum_scatter(terms, how.axis, how.dimension).astype(how.stored),)
+
+
+_gather = jax.custom_vjp(_all_gather, nondiff_argnums=(0,))
+_gather.defvjp(lambda how, array: (_all_gather(how, array), None), _gather_backward)
+
+
+def as_shards(arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
+    """Arrays beyond `dims` are whole."""
+    pairs = itertools.zip_longest(arrays, dims)
+    return [array if dim is None else Shard(array, dim) for array, dim in pairs]
+
+
+class Gatherer:
+    """For one run of a graph. A weight that is first cast to fewer bits is sent in those."""
+
+    def __init__(self, axis: str) -> None:
+        self.axis = axis
+        self._trades: dict[int, tuple[Shard, Shard]] = {}
+        self._previous: Sequence[jax.Array] = []  # A result of the latest node that gathered.
+
+    def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
+        """The outputs of `graph`, traced on whole arrays, for `args` that may be shards."""
+        return list(map(self.whole, run_graph(graph, args, functools.partial(self.apply, graph))))
+
+    def apply(self, graph: Graph, at: int, operands: list[Any]) -> Sequence[Any]:
+        """The interpreter's hook. Its results may be shards too."""
+        with graph.nodes[at].context(scoped=False):
+            return self._bind(graph, graph.nodes[at], operands)
+
+    def whole(self, value: Any) -> Any:
+        if not isinstance(value, Shard):
+            return value
+        stored = sent = value.array.dtype
+        if value.waiting and value.waiting[0][0] == "convert_element_type":
+            cast = jax.eval_shape(value.waiting[0][1], value.array).dtype
+            is_narrower = jnp.issubdtype(cast, jnp.floating) and cast.itemsize < stored.itemsize
+            sent = cast if is_narrower and jnp.issubdtype(stored, jnp.floating) else stored
+        how = _Exchange(self.axis, value.dimension, stored, sent)
+        whole = _gather(how, value.array)
+        for _, apply in value.waiting[sent != stored :]:
+            whole = apply(whole)
+        return whole
+
+    def _bind(self, graph: Graph, node: Node, operands: list[Any]) -> Sequence[Any]:
+        # A vector costs less to keep than to gather twice.
+        operands = [self.whole(x) if _is_vector(x) else x for x in operands]
+        shards = [x for x in operands if isinstance(x, Shard)]
+        if not shards:
+            return node.bind(operands)
+        if isinstance(node.flow, Scan):
+            return self._scan(node, node.flow, operands)
+        # Devices may take different branches of a `cond`, so no gather moves into one.
+        if node.bodies and isinstance(node.flow, Checkpoint):
+            body = functools.partial(self._call, node.bodies[0], operands)
+            return node.flow.rebuild([body], _arrays(operands))
+        if runs_once(node.eqn):
+            return node.bind([self.whole(x) for x in operands])
+        first = shards[0]
+        if operands[0] is first and (picked := self._pick(graph, node, operands)) is not None:
+            return picked
+        if _can_wait(graph, node, operands, first):
+
+            def apply(whole: jax.Array) -> jax.Array:
+                return node.bind([whole if x is first else self.whole(x) for x in operands])[0]
+
+            # With a second array among its operands, it no longer suits a slice of the first.
+            name = node.name if len(operands) == 1 else "other"
+            return [dataclasses.replace(first, waiting=(*first.waiting, (name, apply)))]
+
+        def use(*arrays: Any) -> Sequence[Any]:
+            return node.bind([self.whole(x) for x in _with_arrays(operands, arrays)])
+
+        # The barrier keeps the compiler from gathering every weight before the first layer runs.
+        # An operation on weights alone, such as a norm, waits for the previous one that gathered.
+        after = jax.lax.stop_gradient(list(self._previous)) if len(shards) == len(operands) else []
+        arrays, _ = jax.lax.optimization_barrier((_arrays(operands), after))
+        results = jax.checkpoint(use)(*arrays)
+        self._previous = results[:1]
+        return results
+
+    def _inner(self) -> "Gatherer":
+        return Gatherer(self.axis)
+
+    def _call(self, body: Graph, operands: list[Any], *arrays: Any) -> tuple[Any, ...]:
+        return tuple(self._inner().run(body, _with_arrays(operands, arrays)))
+
+    def _scan(self, node: Node, flow: Scan, operands: list[Any]) -> list[Any]:
+        """Stacked weights are gathered a trip at a time. What every trip reads whole is gathered
+        once, unless the trips are microbatches, each of which reads all weights."""
+        (body,), (consts, carry, xs) = node.bodies, flow.split(operands)
+        carry = [self.whole(x) for x in carry]
+        read_whole = {v for n in body.nodes if n.name != "dynamic_slice" for v in n.inputs}
+        if not str(node.source.name_stack).endswith(SCOPE):
+            consts = [
+                self.whole(x) if value in read_whole else self._by_trip(x)
+                for value, x in zip(body.inputs, consts, strict=False)
+            ]
+        xs = [self._by_trip(x) for x in xs]
+        rows = [x.of(x.array, x.dimension - 1) if isinstance(x, Shard) else x for x in xs]
+
+        def trip(carry: list[Any], arrays: list[Any]) -> list[Any]:
+            return self._inner().run(body, [*consts, *carry, *_with_arrays(rows, arrays)])
+
+        carry, ys = flow.scan(trip, carry, _arrays(xs), flow.trips)
+        return [*carry, *ys]
+
+    def _pick(self, graph: Graph, node: Node, operands: list[Any]) -> list[Shard] | None:
+        """The results of an operation that picks layers from a stack, with no gather."""
+        params, shard = node.eqn.params, operands[0]
+        if node.name not in PICKS or not shard.elementwise:
+            return None
+        whole, result = graph.avals[node.inputs[0]].shape, graph.avals[node.outputs[0]].shape
+        dropped = [params["axis"]] if node.name == "unstack" else params.get("dimensions", ())
+        if shard.dimension == 0 and (0 in dropped or (not dropped and whole[0] != result[0])):
+            shard = self._traded(shard)
+        at = shard.dimension
+        if at in dropped or (not dropped and whole[at] != result[at]):
+            return None
+        if dropped:
+            at -= sum(axis < at for axis in dropped)
+            return [shard.of(part, at) for part in node.bind([shard.array])]
+        sizes = list(params["limit_indices"] if node.name == "slice" else result)
+        sizes[at] = shard.array.shape[at]
+        if node.name == "dynamic_slice":
+            return [shard.of(jax.lax.dynamic_slice(shard.array, operands[1:], sizes))]
+        return [
+            shard.of(jax.lax.slice(shard.array, params["start_indices"], sizes, params["strides"]))
+        ]
+
+    def _by_trip(self, stack: Any) -> Any:
+        """`stack`, such that each of its rows is a shard, or else whole."""
+        if not isinstance(stack, Shard) or not stack.elementwise:
+            return self.whole(stack)
+        stack = self._traded(stack)
+        return stack if stack.dimension else self.whole(stack)
+
+    def _traded(self, stack: Shard) -> Shard:
+        """A stack of which each device has whole layers, as a part of each if they divide."""
+        devices = jax.lax.axis_size(self.axis)
+        even = [at for at, size in enumerate(stack.array.shape) if at and size % devices == 0]
+        if stack.dimension or not even:
+            return stack
+        if id(stack) not in self._trades:
+            traded = jax.lax.all_to_all(stack.array, self.axis, even[0], 0, tiled=True)
+            # So that the layers' gradients are joined once, and not for each device they go to.
+            traded = jax.lax.optimization_barrier(traded)
+            self._trades[id(stack)] = stack, stack.of(traded, even[0])
+        return self._trades[id(stack)][1]
+
+
+def _can_wait(graph: Graph, node: Node, operands: list[Any], shard: Shard) -> bool:
+    """Whether `node` cheaply makes a weight from `shard`, as a cast or a normalization does."""
+    if len(node.outputs) != 1 or not node.primitive.is_movable(Fusion.CHEAP):
+        return False
+    weight = next(v for v, x in zip(node.inputs, operands, strict=True) if x is shard)
+    same_size = graph.avals[node.outputs[0]].size == graph.avals[weight].size
+    return same_size and len(shard.waiting) < _MOST_WAITING
+
+
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, Shard) and value.array.ndim < 2
+
+
+def _arrays(values: Sequence[Any]) -> list[Any]:
+    return [x.array if isinstance(x, Shard) else x for x in values]
+
+
+def _with_arrays(values: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+    return [x.of(a) if isinstance(x, Shard) else a for x, a in zip(values, arrays, strict=True)]

@@ -1,0 +1,91 @@
+"""One attention, apart from the graph that it was found in.
+
+Its arrays have one rank. Queries are `[..., queries, depth]`, keys and values `[..., keys, depth]`,
+and the operands of its formulas `[..., queries, keys]`. All but the queries may have size 1 in a
+dimension along which they do not vary.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+from jaxckpt._graph.primitives import Inside
+from jaxckpt._rewrites.attention.formulas import Formula
+from jaxckpt._rewrites.attention.standard import Standard
+from jaxckpt._rewrites.attention.tiling import Reach, Tiling
+from jaxckpt._rewrites.attention.work import Sizing, Task, of_kernel, of_tiles, tiling_for
+from jaxckpt._rewrites.kernels.kernel import Form, Kernel
+
+# What the forward pass leaves for the backward pass, for each row: the shift and the total of its
+# softmax, and the range of the keys that count for it.
+STATISTICS = 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Spec:
+    scores: Formula  # Of the product of queries and keys.
+    weights: Formula  # Of the softmax of those.
+    precisions: tuple[Any, Any]  # Of the two products.
+    dtype: Any  # Of the result.
+    wide: Any  # The dtype of the softmax, and of sums.
+    rounds: bool  # Its products, or its weights, are less precise than that.
+    sizing: Sizing
+    reach: Reach | None
+    standard: Standard | None
+    kernel: Kernel | None = None  # With none it runs in tiles.
+    falls_back: bool = False  # It tests each batch, and runs in tiles what its kernel cannot.
+
+    def __repr__(self) -> str:
+        return f"fused, by {self.kernel.title}" if self.kernel else "in tiles"
+
+    @property
+    def slices_queries(self) -> bool:
+        """A kernel, and a static reach, count their positions from 0. And a slice of the queries
+        would leave a GPU's tiles too small to fill it."""
+        return self.kernel is None and bool(self.sizing.side)
+
+    @property
+    def raw_dtype(self) -> Any:
+        """That of the product of queries and keys."""
+        return self.scores.on_input()[0].dtype
+
+    # The rest takes the types of the queries, keys and values, which slices may have shrunk.
+
+    def tiling(self, query: Any, key: Any, value: Any) -> Tiling:
+        return tiling_for(self._task(query, key, value), self.sizing)
+
+    def described(self, query: Any, key: Any, value: Any) -> str:
+        if self.kernel:
+            return (
+                repr(self)
+                + " (or in slower tiles, for a batch that fails its test)" * self.falls_back
+            )
+        tiling = self.tiling(query, key, value)
+        rows, keys = tiling.rows.size, "" if tiling.keys == tiling.rows.size else f"{tiling.keys} "
+        share = tiling.keys_read / (tiling.rows.number * key.shape[-2])
+        skipped = f", skipping {1 - share:.0%}" if share < 0.995 else ""
+        return f"in tiles of {rows} queries and {keys}keys{skipped}"
+
+    def work(self, query: Any, key: Any, value: Any, *, backwards: bool) -> Inside:
+        task = self._task(query, key, value)
+        if self.kernel:
+            return of_kernel(task, backwards)
+        return of_tiles(task, self.sizing, self.tiling(query, key, value), backwards)
+
+    def _task(self, query: Any, key: Any, value: Any) -> Task:
+        *batch, queries, depth = query.shape
+        return Task(
+            heads=math.prod(batch),
+            key_heads=math.prod(key.shape[:-2]),
+            queries=queries,
+            keys=key.shape[-2],
+            depths=(depth, value.shape[-1]),
+            itemsize=query.dtype.itemsize,
+            raw_itemsize=self.raw_dtype.itemsize,
+            wide_itemsize=self.wide.itemsize,
+            rounds=self.rounds,
+            form=self.standard.form._replace(empty_factor=None) if self.standard else Form(),
+            reach=self.reach,
+            has_ids=bool(self.standard and self.standard.segments),
+            has_padding=bool(self.standard and self.standard.has_padding),
+        )

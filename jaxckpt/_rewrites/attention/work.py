@@ -1,0 +1,149 @@
+"""The work of one attention, in tiles or as a kernel, and the tiles that make it least.
+
+The constants for a GPU are counted from the kernels that XLA compiles: see `benchmarks/floor.py`.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+from jaxckpt._graph.primitives import Inside
+from jaxckpt._rewrites.attention.tiling import Reach, Tiling, dynamic_tiling, static_tiling
+from jaxckpt._rewrites.kernels.kernel import Form
+from jaxckpt._targets.hardware import LAUNCHES_PER_WAIT
+
+_ARRAYS_PER_TILE = 4  # Scores, weights, and their cotangents.
+_PASSES_OVER_SCORES = 4
+_KERNEL_SLOWDOWN = 1.6  # Over a large matmul: 500 TFLOP/s against 790, on an H100.
+_SMALLEST_SIDE = 16
+_USUAL_DOCUMENT = 1024  # In tokens. It only decides between tilings.
+
+
+class Sizing(NamedTuple):
+    """How large tiles are. A GPU's are chosen for each slice, and the others have one `side`."""
+
+    side: int = 0
+    # The scores in a tile, over all heads. It may have more than the least only for large queries.
+    least_scores: int = 0
+    most_scores: int = 0
+    launch_bytes: float = 0  # What could pass through memory in the time of one launch.
+
+
+class Task(NamedTuple):
+    """The sizes of an attention. The heads are those of all rows."""
+
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    depths: tuple[int, int]  # Of the keys and of the values.
+    itemsize: int
+    raw_itemsize: int
+    wide_itemsize: int
+    rounds: bool
+    form: Form
+    reach: Reach | None
+    has_ids: bool
+    has_padding: bool
+
+    @property
+    def query_bytes(self) -> float:
+        """Those of the queries and the result."""
+        return self.heads * self.queries * sum(self.depths) * self.itemsize
+
+    @property
+    def key_entries(self) -> int:
+        """Those of the keys and the values."""
+        return self.key_heads * self.keys * sum(self.depths)
+
+    def flops(self, scores: float, backwards: bool) -> int:
+        """The backward pass makes the scores again, and has four products of its own."""
+        key, value = self.depths
+        return int(2 * scores * (3 * key + 2 * value if backwards else key + value))
+
+
+@functools.lru_cache(256)
+def tiling_for(task: Task, sizing: Sizing) -> Tiling:
+    def in_squares(side: int, form: Form = task.form) -> Tiling:
+        return dynamic_tiling(task.queries, task.keys, side, form.behind, form.ahead)
+
+    def cost(tiling: Tiling) -> float:
+        if task.has_ids and not tiling.is_static:  # It skips other documents.
+            behind, ahead = (min(x, _USUAL_DOCUMENT) for x in (task.form.behind, task.form.ahead))
+            tiling = in_squares(tiling.rows.size, Form(behind=behind, ahead=ahead))
+        both = (of_tiles(task, sizing, tiling, backwards) for backwards in (False, True))
+        return sum(
+            x.traffic + sizing.launch_bytes * (x.launches + LAUNCHES_PER_WAIT * x.waits)
+            for x in both
+        )
+
+    if sizing.side:
+        return in_squares(sizing.side)
+    # A tile much larger than the queries would be all that fills the memory.
+    scores = max(task.query_bytes / task.itemsize, sizing.least_scores)
+    scores = max(min(scores, sizing.most_scores) / task.heads, _SMALLEST_SIDE**2)
+    powers = (_SMALLEST_SIDE << power for power in range(task.queries.bit_length()))
+    sides = [x for x in powers if x == _SMALLEST_SIDE or x < 2 * task.queries]
+    found = []
+    if task.reach is None or task.has_ids:
+        found += [in_squares(side) for side in sides if side**2 <= scores]
+    for side in (x for x in sides if task.reach and x * _SMALLEST_SIDE <= scores):
+        widest = 2 ** int(math.log2(scores / min(side, task.queries)))
+        found.append(static_tiling(task.reach, task.keys, side, widest))
+    return min(found, key=cost)
+
+
+def of_tiles(task: Task, sizing: Sizing, tiling: Tiling, backwards: bool) -> Inside:
+    scores = task.heads * tiling.rows.size * tiling.keys_read
+    # Tiles sum the gradients of keys and values in the wide dtype.
+    scratch = (
+        _ARRAYS_PER_TILE * task.heads * tiling.scores + task.key_entries
+    ) * task.wide_itemsize
+    flops = task.flops(scores, backwards)
+    if sizing.side:
+        traffic = (1 + backwards) * _PASSES_OVER_SCORES * scores * task.wide_itemsize
+        return Inside(flops, traffic, scratch)
+
+    # The passes over each score, key and query of a tile, in bytes, and the launches for a tile.
+    raw, narrow, wide = task.raw_itemsize, task.itemsize, task.wide_itemsize
+    held = 0 if task.reach else 2 * wide  # Behind a barrier.
+    sweeps = 1 + (backwards and task.rounds and not tiling.has_whole_rows)
+    if backwards:
+        by_score = (sweeps + 2) * (raw + narrow) + 5 * narrow + sweeps * held
+        by_key, by_query, launches = (
+            3 * sweeps * narrow + 4 * wide,
+            2 * narrow + 2 * wide,
+            6 + 6 * sweeps,
+        )
+        flops += (sweeps - 1) * task.flops(scores, backwards=False)
+    else:
+        by_score = 3 * raw + 2 * narrow + held
+        by_key, by_query, launches = 3 * narrow, narrow + 2 * wide, 9
+    entries = sum(task.depths)
+    traffic = scores * by_score + by_key * entries * task.key_heads * tiling.keys_read
+    traffic += by_query * entries * task.heads * tiling.rows.size * tiling.visits
+    rows = tiling.rows.number
+    started = launches * tiling.visits + 6 * rows
+    least = min(task.heads * tiling.scores, sizing.least_scores, sizing.most_scores)
+    inside = Inside(flops, traffic, scratch, _ARRAYS_PER_TILE * least * wide, started)
+    if tiling.is_static:
+        return inside
+    finding = 0 if backwards else 3 * rows * math.ceil(task.keys / tiling.keys)
+    return inside._replace(launches=started + finding, waits=sweeps * tiling.visits)
+
+
+def of_kernel(task: Task, backwards: bool) -> Inside:
+    """Its scores never pass through memory. Sorting by ids and mending empty rows make copies.
+    Under a soft cap the backward pass repeats the forward one: see `kernels/offsets.py`."""
+    scores = task.heads * task.queries * task.form.keys_per_query(task.queries, task.keys)
+    repeats = backwards and task.form.cap is not None
+    sorts = task.has_ids and not task.form.has_sorted_ids
+    copies = sorts * (task.query_bytes + task.key_entries * task.itemsize) * (1 + backwards)
+    copies += task.has_padding * task.query_bytes / 2 * (1 + backwards)
+    return Inside(
+        task.flops(scores, backwards) + repeats * task.flops(scores, backwards=False),
+        traffic=2 * copies + backwards * task.query_bytes,
+        scratch_bytes=int(copies / 2),
+        launches=2 + 2 * backwards + 8 * (task.has_ids + sorts + task.has_padding),
+        slowdown=_KERNEL_SLOWDOWN,
+    )

@@ -1,0 +1,95 @@
+"""Taking the offset of the keys, or of the values, out of a kernel's backward pass.
+
+A row's cotangents of its scores sum to 0, so an offset that its keys share adds nothing to the
+query's gradient. A kernel's sum is off by the rounding of its result, and that error grows
+with the product of the keys' offset and the values'. It can exceed the gradient itself.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxckpt._rewrites.kernels.kernel import Form, Heads, Kernel, Made
+from jaxckpt._rewrites.kernels.ranges import taken
+
+_GROUPS = 16  # Of segments, by their ids. Each has its own mean.
+# Rounded keys pay where the values' offset, in spreads, is at least so large, and so much larger
+# for each unit of the scores' spread. Both are fitted to pretrained GPT-2 and Llama heads.
+_LEAST_OFFSET, _PER_SCORE = 0.4, 1 / 8
+_EXTREME = 4  # How many spreads the largest of many numbers is from their mean.
+
+
+def without_offset(kernel: Kernel, form: Form, heads: Heads, made: Made) -> tuple[Heads, Made]:
+    """An attention with the same derivative, whose keys are nearer to 0. A soft cap would tell
+    such keys apart, so there the values are moved, at the cost of a second forward pass."""
+    if form.cap is not None:
+        offsets = _for_each(_value_offsets(heads), heads.key_ids)
+        heads = heads._replace(value=_moved(heads.value, offsets))
+        return heads, kernel.forward(form, heads)
+    offsets, sharing = _key_offsets(form, heads), heads.query.shape[2] // heads.key.shape[2]
+    shared = _for_each(offsets, heads.query_ids).repeat(sharing, 2)
+    lowered = form.scale * (heads.query.astype(jnp.float32) * shared).sum(-1).mT
+    key = _moved(heads.key, _for_each(offsets, heads.key_ids))
+    return heads._replace(key=key), Made(made.result, made.log_totals - lowered)
+
+
+def _for_each(by_group: Any, ids: Any) -> Any:
+    return by_group if ids is None else taken(by_group, ids % _GROUPS)
+
+
+def _moved(array: Any, offsets: Any) -> Any:
+    return (array.astype(jnp.float32) - offsets).astype(array.dtype)
+
+
+def _value_offsets(heads: Heads) -> Any:
+    """The means. They are cut to a few times the smallest value, which must keep its digits."""
+    means = _means(heads, heads.value)
+    sizes = abs(heads.value).max(-1, keepdims=True).astype(jnp.float32)
+    most = _EXTREME * sizes.min(1, keepdims=True, where=_valid(heads), initial=jnp.inf)
+    return _finite(jnp.clip(means, -most, most))
+
+
+def _finite(offsets: Any) -> Any:
+    return jnp.where(jnp.isfinite(offsets), offsets, 0)
+
+
+def _key_offsets(form: Form, heads: Heads) -> Any:
+    """By row, group, head of keys and dimension. Each is the keys' mean, if that is worth rounding
+    their differences from it. Otherwise it is as near to the mean as leaves those exact."""
+    key, mean = heads.key, _means(heads, heads.key)
+    low = key.min(1, keepdims=True, where=_valid(heads), initial=jnp.inf).astype(jnp.float32)
+    high = key.max(1, keepdims=True, where=_valid(heads), initial=-jnp.inf).astype(jnp.float32)
+    # A difference is exact if it is no larger than its key, and the offset has no finer digits.
+    exact = jnp.clip(mean, jnp.minimum(2 * high, 0), jnp.maximum(2 * low, 0))
+    digit = jnp.ldexp(jnp.float32(1), jnp.frexp(jnp.maximum(-low, high))[1])
+    digit /= 2 ** (jnp.finfo(key.dtype).nmant + 1)
+    offsets = jnp.where(_may_round(form, heads, (high - low) / 2), mean, exact)
+    return _finite(jnp.trunc(offsets / digit) * digit)
+
+
+def _may_round(form: Form, heads: Heads, extent: Any) -> Any:
+    """Rounding a key moves its scores in proportion to their spread. The error that is saved is in
+    proportion to the values' offset. `extent` is half of the keys' range."""
+    rows, _, count, depth = heads.key.shape
+    largest = abs(heads.query).max(1).reshape(rows, 1, count, -1, depth).max(3)
+    spread = form.scale * jnp.linalg.norm(largest * extent, axis=-1) / _EXTREME**2
+    offset = jnp.square(_means(heads, heads.value)).sum(-1)
+    squares = jnp.square(heads.value.astype(jnp.float32)).sum(-1, keepdims=True)
+    variance = abs(_means(heads, squares)[..., 0] - offset)
+    return (offset >= variance * (_LEAST_OFFSET + _PER_SCORE * spread) ** 2)[..., None]
+
+
+def _valid(heads: Heads) -> Any:
+    return None if heads.valid_keys is None else heads.valid_keys[:, :, None, None]
+
+
+def _means(heads: Heads, array: Any) -> Any:
+    """Of the valid keys' entries in `array`, for each group."""
+    if heads.key_ids is None:
+        return array.mean(1, jnp.float32, keepdims=True, where=_valid(heads))
+    members = heads.key_ids[:, None] % _GROUPS == jnp.arange(_GROUPS)[:, None]
+    members &= True if heads.valid_keys is None else heads.valid_keys[:, None]
+    sums = jnp.einsum(
+        "bgk,bkhd->bghd", members.astype(array.dtype), array, preferred_element_type=jnp.float32
+    )
+    return sums / members.sum(-1)[..., None, None]

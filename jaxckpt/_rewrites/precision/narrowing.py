@@ -1,0 +1,307 @@
+"""Running a loss in 16 bits from where its wide batch meets its narrow weights.
+
+Traced on a float32 batch, JAX promotes everything that follows to float32. This undoes that:
+
+- A product of the batch and the weights, or of what came from both, takes and makes narrow values.
+- From there on an operation runs narrow if it makes an activation: see `demand.py`.
+- All else runs as it was traced. So does what the model itself widens, away from the batch.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt._graph import custom
+from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.interpreter import run_graph
+from jaxckpt._rewrites.precision.demand import (
+    MAY_BE_NARROW,
+    VIEWS,
+    activations,
+    has_product,
+    is_layer,
+    of_results,
+)
+
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+
+
+class Kind(NamedTuple):
+    """Where a value comes from. Two kinds join field by field."""
+
+    of_batch: bool = False  # It is wide because the batch is.
+    of_weights: bool = False  # It comes from a value that the program has narrow.
+    is_kept: bool = False  # It is a wide weight, or `keep_precision` names it.
+    is_narrowed: bool = False  # It was traced wide, and its array is narrow.
+
+
+NARROWED = Kind(of_batch=True, of_weights=True, is_narrowed=True)
+
+
+@dataclasses.dataclass(eq=False)
+class _Value:
+    array: Any
+    kind: Kind
+    aval: Any  # As it was traced.
+    original: Any = None  # The narrow array of which it is only a wide copy.
+    number: float | None = None  # If it is one constant throughout.
+    is_product: bool = False  # Only narrow operations lie between it and a product.
+
+    @functools.cached_property
+    def as_traced(self) -> Any:
+        return _in(self.array, self.aval.dtype) if self.kind.is_narrowed else self.array
+
+
+class Narrowing:
+    def __init__(self, dtype: Any) -> None:
+        self._dtype = jnp.dtype(dtype)
+
+    def is_wide(self, aval: Any) -> bool:
+        is_float = hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.floating)
+        return is_float and aval.dtype.itemsize > self._dtype.itemsize
+
+    def run(self, graph: Graph, arrays: Sequence[Any], kinds: Sequence[Kind]) -> list[Any]:
+        """The results, in the dtypes that they were traced in."""
+        results = self._run(graph, arrays, kinds, [False] * len(graph.outputs))
+        return [x.as_traced for x in results]
+
+    def _run(
+        self, graph: Graph, arrays: Sequence[Any], kinds: Sequence[Kind], of_outputs: list[bool]
+    ) -> list[_Value]:
+        wanted = activations(graph, of_outputs)
+
+        def wrapped(values: Sequence[int], items: Sequence[Any]) -> list[_Value]:
+            pairs = zip(items, (graph.avals[value] for value in values), strict=True)
+            return [x if isinstance(x, _Value) else self._constant(x, aval) for x, aval in pairs]
+
+        def apply(at: int, operands: list[Any]) -> list[_Value]:
+            node = graph.nodes[at]
+            with node.context(scoped=False):
+                return self._apply(node, wrapped(node.inputs, operands), wanted)
+
+        avals = (graph.avals[value] for value in graph.inputs)
+        inputs = list(map(self._value, arrays, kinds, avals))
+        return wrapped(graph.outputs, run_graph(graph, inputs, apply))
+
+    def _value(self, array: Any, kind: Kind, aval: Any) -> _Value:
+        if getattr(aval, "dtype", None) == self._dtype:
+            return _Value(array, Kind(of_weights=True), aval, original=array)
+        is_float = hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.floating)
+        return _Value(array, kind if is_float else Kind(), aval)
+
+    def _constant(self, array: Any, aval: Any) -> _Value:
+        value = self._value(array, Kind(), aval)
+        if self.is_wide(aval) and not aval.shape and not isinstance(array, jax.core.Tracer):
+            value.number = float(np.asarray(array))
+        return value
+
+    def _apply(self, node: Node, operands: list[_Value], wanted: set[int]) -> list[_Value]:
+        kinds = [x.kind for x in operands]
+        has_narrowed = any(kind.is_narrowed for kind in kinds)
+        is_activation = has_narrowed and not wanted.isdisjoint(node.outputs)
+        if node.bodies:
+            return self._control_flow(node, operands, of_results(node, wanted))
+        if node.name in custom.CUSTOM_DERIVATIVES and (
+            found := self._custom(node, operands, [value in wanted for value in node.outputs])
+        ):
+            return found
+        if is_layer(node) and self._meets_weights(node, operands):
+            results = self._narrowed(node.with_params(preferred_element_type=self._dtype), operands)
+            results[0].is_product = True
+            return results
+        if node.name == "convert_element_type" and has_narrowed:
+            if self.is_wide(aval := node.eqn.outvars[0].aval):
+                return [dataclasses.replace(operands[0], aval=aval)]
+            return self._results(node, node.bind([operands[0].array]), Kind())
+        if node.name in _COMPARISONS and has_narrowed and all(map(self._is_exact, operands)):
+            return self._narrowed(node, operands)
+        if is_activation and node.name in MAY_BE_NARROW and all(map(self._is_in_range, operands)):
+            if node.name not in _ARITHMETIC or self._are_narrow_terms(operands):
+                results = self._narrowed(node, operands)
+                results[0].is_product = any(x.is_product for x in operands)
+                return results
+            arrays = [_in(x, self._dtype) for x in node.bind([x.as_traced for x in operands])]
+            return self._results(node, arrays, NARROWED)
+        return self._as_traced(node, operands)
+
+    def _meets_weights(self, node: Node, operands: list[_Value]) -> bool:
+        factors, precision = operands[:2], node.params["precision"]
+        is_default = precision is None or precision == (jax.lax.Precision.DEFAULT,) * 2
+        are_floats = all(self.is_wide(x.aval) or x.original is not None for x in factors)
+        if not (is_default and are_floats and any(self.is_wide(x.aval) for x in factors)):
+            return False
+        kind = _joined([x.kind for x in factors])
+        # Integers and random numbers come to the weights as the batch does.
+        is_direct = any(x.original is not None for x in factors) and not all(
+            x.kind.of_weights for x in factors
+        )
+        # A mask that weighs wide losses meets no weight.
+        is_weighing = not any(map(self._is_exact, factors)) and not all(
+            x.kind.of_weights for x in factors
+        )
+        return (
+            kind.of_weights and (kind.of_batch or is_direct) and not (kind.is_kept or is_weighing)
+        )
+
+    def _are_narrow_terms(self, operands: list[_Value]) -> bool:
+        """Activations, constants and a layer's bias are. A statistic or a count may be too large
+        for 16 bits, and a normalization's gradients are sums that cancel."""
+        is_biased = any(x.is_product for x in operands)
+        return all(
+            x.kind.is_narrowed or x.number is not None or (is_biased and x.original is not None)
+            for x in operands
+        )
+
+    def _is_exact(self, x: _Value) -> bool:
+        """Whether narrowing it changes nothing."""
+        if x.number is not None:
+            return self._rounded(x.number) == x.number
+        return x.kind.is_narrowed or x.original is not None
+
+    def _is_in_range(self, x: _Value) -> bool:
+        """Whether it is no constant that would overflow or vanish, as a fill or an epsilon may."""
+        if x.number is None or self._is_exact(x):
+            return True
+        return float(jnp.finfo(self._dtype).tiny) <= abs(self._rounded(x.number)) < np.inf
+
+    def _rounded(self, number: float) -> float:
+        with np.errstate(all="ignore"):
+            return float(np.asarray(number).astype(self._dtype))
+
+    def _narrow(self, x: _Value) -> Any:
+        if x.original is not None:
+            return x.original
+        return _in(x.array, self._dtype) if self.is_wide(x.aval) else x.array
+
+    def _narrowed(self, node: Node, operands: list[_Value]) -> list[_Value]:
+        return self._results(node, node.bind(list(map(self._narrow, operands))), NARROWED)
+
+    def _results(self, node: Node, arrays: Sequence[Any], kind: Kind) -> list[_Value]:
+        pairs = zip(arrays, node.eqn.outvars, strict=True)
+        return [self._value(array, kind, var.aval) for array, var in pairs]
+
+    def _as_traced(self, node: Node, operands: list[_Value]) -> list[_Value]:
+        arrays = [x.kind.is_kept for x in operands if x.number is None and self.is_wide(x.aval)]
+        kind = _joined([x.kind for x in operands])._replace(is_narrowed=False)
+        kind = kind._replace(is_kept=kind.is_kept and all(arrays) and not kind.of_weights)
+        results = self._results(node, node.bind([x.as_traced for x in operands]), kind)
+        is_cast = node.name == "convert_element_type"
+        if (is_cast or node.name in VIEWS) and len(operands) == 1 and self.is_wide(results[0].aval):
+            original, results[0].number = operands[0].original, operands[0].number
+            if original is not None:
+                results[0].original = original if is_cast else node.bind([original])[0]
+        return results
+
+    def _as_kind(self, x: _Value, kind: Kind) -> Any:
+        return self._narrow(x) if kind.is_narrowed else x.as_traced
+
+    def _control_flow(self, node: Node, operands: list[_Value], wanted: list[bool]) -> list[_Value]:
+        """A carry or a branch's result is narrow if it is an activation that may come narrow."""
+        own, carries = node.flow.own_operands, node.flow.carries
+        given, made = [x.kind for x in operands], [Kind()] * len(node.outputs)
+
+        def body(graph: Graph, *arrays: Any) -> list[Any]:
+            results = self._run(graph, arrays, given[own:], wanted)
+            for at, x in enumerate(results):
+                kind = _joined([x.kind, made[at]])
+                seen[at].append(kind._replace(is_narrowed=kind.is_narrowed and wanted[at]))
+            return list(map(self._as_kind, results, made))
+
+        def rebuilt() -> Sequence[Any]:
+            bodies = [functools.partial(body, graph) for graph in node.bodies]
+            return node.flow.rebuild(bodies, list(map(self._as_kind, operands, given)))
+
+        while True:
+            for index, at in enumerate(carries):
+                given[at] = made[index] = _joined([given[at], made[index]])
+            seen: list[list[Kind]] = [[] for _ in made]
+            jax.eval_shape(rebuilt)
+            after = [_joined([kind, *kinds]) for kind, kinds in zip(made, seen, strict=True)]
+            if after == made:
+                break
+            made = after
+        with node.context():
+            return list(map(self._value, rebuilt(), made, (var.aval for var in node.eqn.outvars)))
+
+    def _custom(self, node: Node, operands: list[_Value], wanted: list[bool]) -> list[_Value]:
+        """The function with its own derivative, both narrowed. Nothing, if it stays as it is."""
+        given, primal = [x.kind for x in operands], custom.primal(node)
+        varied, results = custom.differentiable(node)
+        is_activation = any(wanted) and any(kind.is_narrowed for kind in given)
+        # Given two dtypes, a rule that was written for one may return a cotangent in the other.
+        is_mixed = any(operands[at].aval.dtype == self._dtype for at in varied)
+        has_wide = any(self.is_wide(x.aval) for x in operands)
+        is_wanted = is_activation or (has_wide and (is_mixed or has_product(primal)))
+        if not (is_wanted and len(results) == len(node.outputs) and (rules := custom.rules(node))):
+            return []
+        made: list[Kind] = []
+
+        def function(*arrays: Any) -> list[Any]:
+            found = self._run(primal, arrays, given, wanted)
+            made[:] = [x.kind for x in found]
+            return [x.array for x in found]
+
+        arrays = [x.array for x in operands]
+        dtypes = [jnp.result_type(arrays[at]) for at in varied]
+        jax.eval_shape(function, *arrays)
+        rule = self._with_jvp if node.name == "custom_jvp_call" else self._with_vjp
+        with node.context():
+            found = rule(function, rules, _Signature(given, varied, made, wanted, dtypes))(*arrays)
+        return list(map(self._value, found, made, (var.aval for var in node.eqn.outvars)))
+
+    def _with_jvp(self, function: Callable[..., Any], rules: list[Graph], of: "_Signature") -> Any:
+        def rule(arrays: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+            kinds = [*of.given, *(of.given[at] for at in of.varied)]
+            inputs = [*arrays, *(tangents[at] for at in of.varied)]
+            found = self._run(rules[0], inputs, kinds, 2 * of.wanted)
+            both = list(map(self._as_kind, found, 2 * of.made))
+            return both[: len(of.made)], both[len(of.made) :]
+
+        wrapped = jax.custom_jvp(function)
+        wrapped.defjvp(rule)
+        return wrapped
+
+    def _with_vjp(self, function: Callable[..., Any], rules: list[Graph], of: "_Signature") -> Any:
+        count, kept = len(of.made), list[Kind]()
+
+        def forward(*arrays: Any) -> tuple[Any, Any]:
+            others = [True] * (len(rules[0].outputs) - count)
+            found = self._run(rules[0], arrays, of.given, of.wanted + others)
+            kept[:] = [x.kind for x in found[count:]]
+            return list(map(self._as_kind, found, of.made)), [x.array for x in found[count:]]
+
+        def backward(residuals: list[Any], cotangents: list[Any]) -> tuple[Any, ...]:
+            wanted = [dtype == self._dtype for dtype in of.dtypes]
+            found = self._run(rules[1], [*residuals, *cotangents], kept + of.made, wanted)
+            made = map(_in, (x.array for x in found), of.dtypes)
+            by_position = dict(zip(of.varied, made, strict=True))
+            return tuple(by_position.get(at) for at in range(len(of.given)))
+
+        wrapped = jax.custom_vjp(function)
+        wrapped.defvjp(forward, backward)
+        return wrapped
+
+
+class _Signature(NamedTuple):
+    """That of a function with a derivative of its own."""
+
+    given: list[Kind]
+    varied: list[int]  # The positions of the operands that have derivatives.
+    made: list[Kind]
+    wanted: list[bool]  # Which results are activations.
+    dtypes: list[Any]  # Of the operands that have derivatives.
+
+
+def _joined(kinds: Sequence[Kind]) -> Kind:
+    return Kind(*map(any, zip(Kind(), *kinds, strict=True)))
+
+
+def _in(array: Any, dtype: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return jax.lax.convert_element_type(array, dtype)

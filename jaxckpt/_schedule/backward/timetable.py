@@ -1,0 +1,242 @@
+"""When each operation that consumes gradients can run, and how many backward passes that takes.
+
+The graph is a forward pass, a backward pass, and a tail that reads gradients: an optimizer, say.
+Nothing here knows what the tail does. It only tells large values from small ones:
+
+- A large value that is made from a gradient is *anchored* at the point of the backward pass where
+  that gradient appears. It is used there and dropped.
+- A small value, such as a sum of squares, is kept once it is known.
+- If an anchored operation needs a small value that is only known later, as clipping needs the norm,
+  it runs in the next backward pass, which makes the gradient again.
+
+This decides memory and time, but no result: `run.py` runs nothing before its operands exist.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxckpt._axes.node_parts import mapping_in_parts
+from jaxckpt._graph.axis_rules import AxisMapping
+from jaxckpt._graph.control_flow import Scan
+from jaxckpt._graph.equations import runs_once
+from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.primitives import Fusion
+
+_SEED, _GRADIENT = "jaxckpt.seed", "jaxckpt.gradient"
+_SMALL_SHARE = 0.02  # The smallest gradients are simply kept, up to this share of all.
+
+
+def marked(pull_back: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`pull_back`, such that a `Schedule` finds where it begins and ends."""
+
+    def run(seed: Any) -> Any:
+        grads = pull_back(checkpoint_name(seed, _SEED))
+        return jax.tree.map(lambda grad: checkpoint_name(grad, _GRADIENT), grads)
+
+    return run
+
+
+class Moment(NamedTuple):
+    """A point in one of the backward passes."""
+
+    run: int  # Which pass, from 0.
+    at: int  # The backward node.
+    after: bool = True  # Or else within that node, which is a scan, a trip at a time.
+
+    @property
+    def point(self) -> tuple[int, bool]:
+        return self.at, self.after
+
+
+class Schedule:
+    """`replaced` has, for each output that takes the place of an input, that input."""
+
+    def __init__(self, graph: Graph, replaced: Mapping[int, int]) -> None:
+        self.graph, self.replaced = graph, replaced
+        (self.start,) = _marks(graph, _SEED)  # The nodes up to this one are the forward pass.
+        self.seed = graph.nodes[self.start].outputs[0]
+        self.backward, self.tail = self._split()
+        self.anchored: set[int] = set()  # Nodes.
+        self.moments: dict[int, Moment] = {}  # Of the values that depend on the seed.
+        self._large: set[int] = set()  # Those of them that are dropped after use.
+        self._dims: dict[int, int] = {}  # Of those within a scan: along which dimension.
+        self._within: set[int] = set()  # The nodes that run within a scan.
+        for at in sorted(self.backward | self.tail):
+            (self._place_backward if at in self.backward else self._place_tail)(at)
+
+    @classmethod
+    def of(cls, graph: Graph, replaced: Mapping[int, int]) -> "Schedule | None":
+        """None if no gradient is used, or if some of its work may be neither moved nor repeated."""
+        seeds = _marks(graph, _SEED)
+        if not seeds or any(runs_once(node.eqn) for node in graph.nodes[seeds[0] :]):
+            return None
+        schedule = cls(graph, replaced)
+        moved = (
+            n for at, n in enumerate(graph.nodes) if at > seeds[0] and at not in schedule.backward
+        )
+        avals = (graph.avals[value] for node in moved for value in node.outputs)
+        meshes = {aval.sharding.mesh for aval in avals if hasattr(aval, "sharding")}
+        # What runs under `auto_axes` cannot be cut up outside it.
+        return schedule if sum(not mesh.empty for mesh in meshes) <= 1 else None
+
+    @functools.cached_property
+    def passes(self) -> int:
+        return 1 + max((self._moment_of(at).run for at in self.anchored), default=0)
+
+    def kept_from(self, run: int) -> list[int]:
+        """The small values which that pass works out for the later ones."""
+        nodes = self.graph.nodes
+        made = {value for at in self.anchored | self.backward for value in nodes[at].outputs}
+        read = {value for at in self.tail for value in nodes[at].inputs} | set(self.graph.outputs)
+        return sorted(v for v in (made & read) - self._large if self.moments[v].run == run)
+
+    @functools.cached_property
+    def reductions_of_inputs(self) -> list[int]:
+        """The nodes that need no gradient and make small values of large ones, such as a weight's
+        norm. They come before any update."""
+        return [
+            at
+            for at, node in enumerate(self.graph.nodes)
+            if at > self.start and at not in self.backward and at not in self.tail
+            if any(map(self.is_large, node.inputs)) and not any(map(self.is_large, node.outputs))
+        ]
+
+    @functools.cached_property
+    def not_before(self) -> dict[int, int]:
+        """For the nodes that overwrite a weight: the last backward node that reads the old one."""
+        graph, last_read = self.graph, dict[int, int]()
+        for at in sorted(self.backward):
+            if graph.nodes[at].name != "optimization_barrier":
+                last_read |= dict.fromkeys(map(self.source_of, graph.nodes[at].inputs), at)
+        waits = {new: last_read[old] for new, old in self.replaced.items() if old in last_read}
+        found = {}
+        for at in sorted(self.anchored, reverse=True):
+            node = graph.nodes[at]
+            if later := [waits[value] for value in self._large & {*node.outputs} if value in waits]:
+                found[at] = max(later)
+                waits |= {value: max(found[at], waits.get(value, 0)) for value in node.inputs}
+        return found
+
+    @functools.cached_property
+    def held_share(self) -> float:
+        """The share of the gradient that exists at once, at most."""
+        graph, used_until = self.graph, dict[int, tuple[int, bool]]()
+        for at in sorted(self.anchored, reverse=True):
+            node = graph.nodes[at]
+            points = [
+                used_until[value] for value in self._large & used_until.keys() & {*node.outputs}
+            ]
+            points.append((self.not_before.get(at, 0), False))
+            for value in self._large.intersection(node.inputs):
+                own = self.moments[value].point if at in self._within else self._moment_of(at).point
+                used_until[value] = max(own, *points, used_until.get(value, own))
+        change = np.zeros(len(graph.nodes) + 1)
+        for value, (last, after) in used_until.items():
+            if (first := graph.makers[value]) in self.backward:
+                parts = graph.nodes[first].flow.trips if (last, after) == (first, False) else 1
+                change[[first, last + 1]] += np.array([1, -1]) * graph.sizes[value] / parts
+        return float(change.cumsum().max()) / max(graph.total_size(self._gradients), 1)
+
+    def is_large(self, value: int) -> bool:
+        return getattr(self.graph.avals[value], "size", 0) >= self._least_large_size
+
+    def source_of(self, value: int) -> int:
+        """The value of which this one is the same bytes."""
+        while (at := self.graph.makers.get(value)) is not None:
+            node = self.graph.nodes[at]
+            is_view = node.name == "reshape" and node.params["dimensions"] is None
+            if not (is_view or node.name in ("optimization_barrier", "name", "copy", "squeeze")):
+                break
+            value = node.inputs[node.outputs.index(value)]
+        return value
+
+    @property
+    def _gradients(self) -> list[int]:
+        return [self.graph.nodes[at].outputs[0] for at in _marks(self.graph, _GRADIENT)]
+
+    @functools.cached_property
+    def _least_large_size(self) -> int:
+        sizes = np.sort([self.graph.avals[value].size for value in self._gradients])
+        large = sizes[sizes.cumsum() > _SMALL_SHARE * sizes.sum()]
+        return max(int(large[0]), 2) if len(large) else 2
+
+    def _downstream(self, first: Sequence[int]) -> set[int]:
+        nodes, found = self.graph.nodes, set(first)
+        values = {value for at in first for value in nodes[at].outputs}
+        for at in range(self.start + 1, len(nodes)):
+            if values.intersection(nodes[at].inputs):
+                found.add(at)
+                values.update(nodes[at].outputs)
+        return found
+
+    def _split(self) -> tuple[set[int], set[int]]:
+        """The backward nodes and the tail. Cheap last steps of a gradient count as the tail."""
+        graph, tail = self.graph, self._downstream(_marks(self.graph, _GRADIENT))
+        backward = self._downstream([self.start]) - tail - {self.start}
+        for at in sorted(backward, reverse=True):
+            node = graph.nodes[at]
+            readers = {reader for value in node.outputs for reader in graph.readers.get(value, ())}
+            # The compiler folds a transpose into the product before it, if no barrier parts them.
+            makers = (graph.nodes[graph.makers[v]].name for v in node.inputs if v in graph.makers)
+            is_folded = node.name == "transpose" and "dot_general" in makers
+            if node.primitive.is_movable(Fusion.CHEAP) and readers <= tail and not is_folded:
+                tail.add(at)
+        return backward - tail, tail
+
+    def _moment_of(self, at: int) -> Moment:
+        return self.moments[self.graph.nodes[at].outputs[0]]
+
+    def _place_backward(self, at: int) -> None:
+        node = self.graph.nodes[at]
+        stacked = stacked_results(node)
+        self._dims |= dict.fromkeys(stacked, 0)
+        self.moments |= {value: Moment(0, at, value not in stacked) for value in node.outputs}
+        self._large.update(filter(self.is_large, node.outputs))
+
+    def _place_tail(self, at: int) -> None:
+        node = self.graph.nodes[at]
+        known = [self.moments[value] for value in node.inputs if value in self.moments]
+        anchors = [self.moments[value].point for value in node.inputs if value in self._large]
+
+        def at_anchor(point: tuple[int, bool]) -> Moment:
+            return Moment(max(each.run + (each.point > point) for each in known), *point)
+
+        moment = at_anchor(max(anchors)) if anchors else max(known, default=Moment(0, self.start))
+        mapping = None if moment.after else self._mapping(node, moment)
+        if mapping is not None:
+            self._within.add(at)
+        elif not moment.after:  # It needs the results of all trips at once.
+            moment = at_anchor((moment.at, True)) if anchors else moment._replace(after=True)
+        for position, value in enumerate(node.outputs):
+            dim = mapping and mapping.outputs[position]
+            self.moments[value] = moment._replace(after=not isinstance(dim, int))
+            if isinstance(dim, int):
+                self._dims[value] = dim
+        if anchors:
+            self.anchored.add(at)
+            self._large.update(filter(self.is_large, node.outputs))
+
+    def _mapping(self, node: Node, moment: Moment) -> AxisMapping | None:
+        def dim(value: int) -> int | None:
+            if (made := self.moments.get(value)) is None or made.point != moment.point:
+                return None
+            return self._dims[value] if value in self._large or made.run == moment.run else None
+
+        trips = self.graph.nodes[moment.at].flow.trips
+        return mapping_in_parts(self.graph, node, [dim(value) for value in node.inputs], trips)
+
+
+def _marks(graph: Graph, name: str) -> list[int]:
+    nodes = enumerate(graph.nodes)
+    return [at for at, node in nodes if node.name == "name" and node.params["name"] == name]
+
+
+def stacked_results(node: Node) -> tuple[int, ...]:
+    """Those of a scan's results to which each trip adds a row."""
+    is_loop = isinstance(node.flow, Scan) and node.flow.trips > 1
+    return node.outputs[len(node.flow.carries) :] if is_loop else ()

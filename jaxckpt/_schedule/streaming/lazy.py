@@ -1,0 +1,219 @@
+"""Arrays that are not on the device: they wait in host memory, or are yet to be computed.
+
+Each can be read whole. Most can also be read some rows at a time, which is how one that is larger
+than the device passes through it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt._axes.pieces import SlicedAxis
+from jaxckpt._axes.sliced_graph import bind_slice
+from jaxckpt._axes.split import Window
+from jaxckpt._graph.axis_rules import AxisMapping
+from jaxckpt._graph.graph import Node, nbytes
+
+# Gives its argument back, but no sooner than the point of the program that is reading.
+Delay = Callable[[Any], Any]
+
+
+def to_host(array: Any) -> Any:
+    return jax.device_put(array, jax.memory.Space.Host)
+
+
+def to_device(array: Any) -> Any:
+    return jax.device_put(array, jax.memory.Space.Device)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Lazy:
+    aval: Any  # Its type on the device.
+    units: int  # Into how many equal runs its rows can be cut. With 1, it is only read whole.
+    widest: int  # The bytes of the largest value that it is made from, or its own.
+    sources: frozenset["Parked"] = frozenset()  # What reading it fetches.
+    holds: bool = False  # Until it is computed, it keeps an array of its size on the device.
+    exchanges: bool = (
+        False  # A collective makes it, so all devices must read the same rows at once.
+    )
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it is one array of the host's, or cheaply made from one, as a cast weight is."""
+        return len(self.sources) == 1 and not self.holds
+
+    @property
+    def nbytes(self) -> int:
+        return nbytes(self.aval)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Parked(Lazy):
+    array: Any  # In host memory.
+    is_scratch: bool = False  # It is a sum, and the next one takes its place.
+
+    def __post_init__(self) -> None:
+        self.sources = frozenset([self])
+
+    @classmethod
+    def of(cls, array: Any, aval: Any, is_divisible: bool = True) -> "Parked":
+        """Rows that the compiler spreads over devices are never divisible."""
+        is_divisible = is_divisible and aval.ndim > 0 and not any(aval.sharding.spec[:1])
+        units = max(aval.shape[0], 1) if is_divisible else 1
+        return cls(array=array, aval=aval, units=units, widest=nbytes(aval))
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Rows(Lazy):
+    """Consecutive rows of `source`. In `aval`, they may be one dimension, several, or none."""
+
+    source: Lazy
+    first: Any
+    count: int
+
+    @classmethod
+    def of(cls, source: Lazy, first: Any, count: int, aval: Any) -> "Rows | None":
+        """None unless `source` can be read that way. Here `first` and `count` are of its rows."""
+        if not source.aval.shape:
+            return None
+        if isinstance(source, Rows):
+            scale, rest = divmod(source.count, source.aval.shape[0])
+            if rest or source.aval.ndim < source.source.aval.ndim:
+                return None
+            first, count, source = source.first + first * scale, count * scale, source.source
+        rows, *row = source.aval.shape
+        leading = aval.shape[: max(aval.ndim - len(row), 0)]
+        if source.units != rows or (*leading, *row) != aval.shape or math.prod(leading) != count:
+            return None
+        units = leading[0] if leading else 1
+        return cls(
+            aval=aval,
+            units=units,
+            widest=source.widest * count // rows,
+            sources=source.sources,
+            holds=source.holds,
+            exchanges=source.exchanges,
+            source=source,
+            first=first,
+            count=count,
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """A node with its operands. If it has a `mapping`, that reads each lazy one by rows."""
+
+    node: Node
+    operands: Sequence[Any]
+    mapping: AxisMapping | None
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Deferred(Lazy):
+    call: Call
+    position: int = 0  # Among the results of `call`.
+    stored: Any = None  # Once it has been computed and kept: the array, or where it is parked.
+
+
+def settled(value: Any) -> Any:
+    return value.stored if isinstance(value, Deferred) and value.stored is not None else value
+
+
+class Reader:
+    """Reads values in one `window` of their rows, or with None whole. It fetches each only once.
+
+    `buffers` has, by the identity of an array that is being overwritten, its present version.
+    Only the rows in the window are sure to be unchanged in that.
+    """
+
+    def __init__(
+        self, window: Window | None, delay: Delay, buffers: dict[int, Any] | None = None
+    ) -> None:
+        self._window, self._delay, self._buffers = window, delay, buffers or {}
+        self._known: dict[Lazy | Call, Any] = {}
+
+    def read(self, value: Any, dim: int = 0) -> Any:
+        value = settled(value)
+        if not isinstance(value, Lazy):
+            array = value if dim else self._buffers.get(id(value), value)
+            return array if self._window is None else self._window.take(array, dim)
+        key = value.call if isinstance(value, Deferred) else value
+        if key not in self._known:
+            self._known[key] = self._made(key)
+        return self._known[key][value.position] if isinstance(value, Deferred) else self._known[key]
+
+    def _made(self, value: Any) -> Any:
+        window = self._window
+        if isinstance(value, Call):
+            return self._results(value)
+        if isinstance(value, Rows):
+            return self._rows(value)
+        array = self._buffers.get(id(value.array), value.array)
+        if window is None:
+            return to_device(self._delay(array))
+        scale = len(array) // window.length
+        start = self._delay(jnp.asarray(window.start * scale))
+        return to_device(jax.lax.dynamic_slice_in_dim(array, start, window.size * scale))
+
+    def _rows(self, rows: Rows) -> Any:
+        window, shape = self._window, rows.aval.shape
+        first, count = rows.first, rows.count
+        if window is not None:
+            scale, shape = count // window.length, (window.narrow(shape[0]), *shape[1:])
+            first, count = first + window.start * scale, window.size * scale
+        total = rows.source.aval.shape[0]
+        own = None if count == total else Window(first, count, total, 1)
+        buffers = self._buffers if rows.count == total else None
+        return Reader(own, self._delay, buffers).read(rows.source).reshape(shape)
+
+    def _results(self, call: Call) -> Sequence[Any]:
+        node, window = call.node, self._window
+        if window is None or call.mapping is None:
+            return node.bind(list(map(self.read, call.operands)))
+        pairs = zip(call.operands, call.mapping.inputs, strict=True)
+        operands = [self.read(x, dim) if isinstance(dim, int) else x for x, dim in pairs]
+        if looks_up_rows(node) and call.mapping.inputs == (0, *[None] * (len(operands) - 1)):
+            return [_on_rows(node, operands, window)]
+        return bind_slice(node, operands, SlicedAxis(call.mapping, window))
+
+
+def looks_up_rows(node: Node) -> bool:
+    """Whether it is an embedding's lookup, or the gradient of one."""
+    if node.name not in ("gather", "scatter-add"):
+        return False
+    table, indices = _types(node)[:2]
+    _, single_rows, indexed, *batched = node.params["dimension_numbers"]
+    if node.name == "gather" and node.params["slice_sizes"][1:] != table.shape[1:]:
+        return False
+    if jax.dtypes.issubdtype(table.dtype, jax.dtypes.prng_key):  # Keys cannot be added up.
+        return False
+    is_signed = indices.dtype in (jnp.int32, jnp.int64)
+    return tuple(single_rows) == tuple(indexed) == (0,) and not any(batched) and is_signed
+
+
+def _types(node: Node) -> list[Any]:
+    return [var.aval for var in node.eqn.invars]
+
+
+def _on_rows(node: Node, operands: Sequence[Any], window: Window) -> Any:
+    """That operation, for the indices that lie in `window`. A lookup has zeros for the others."""
+    (part, indices, *updates), rows = operands, _types(node)[0].shape[0]
+    nearest, modes = jnp.clip(indices, 0, rows - 1), jax.lax.GatherScatterMode
+    local, here = window.from_whole(nearest, rows)
+    unpromised = {"unique_indices": False, "indices_are_sorted": False}
+    if updates:
+        kept = here & ((nearest == indices) | (node.params["mode"] == modes.CLIP))
+        # With one index, XLA would merge its read of `part` with a dynamic slice, and lose the
+        # bounds of that (github.com/openxla/xla/issues/49121).
+        part = jax.lax.optimization_barrier(part) if indices.size == 1 else part
+        dropping = node.with_params(mode=modes.FILL_OR_DROP, **unpromised)
+        return dropping.bind([part, jnp.where(kept, local, len(part)), *updates])[0]
+    # An index that is out of bounds stays so, in the part at that end.
+    local = jnp.where(here, local + indices - nearest, 0)
+    (found,) = node.with_params(**unpromised).bind([part, local])
+    offsets = node.params["dimension_numbers"].offset_dims
+    return jnp.where(jnp.expand_dims(here[..., 0], offsets), found, 0)

@@ -1,0 +1,88 @@
+"""Computing lazy values in one loop over their rows, and writing each part to its place."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters.ad import zeros_like_aval
+
+from jaxckpt._axes.combining import COMBINING
+from jaxckpt._axes.split import Window
+from jaxckpt._graph.axis_rules import Partial
+from jaxckpt._schedule.streaming.lazy import Deferred, Delay, Lazy, Reader, to_host
+
+_SUM: Any = COMBINING[Partial.SUM]
+_EXTREMES = {Partial.MAX: jnp.maximum, Partial.MIN: jnp.minimum}
+
+
+class Wanted(NamedTuple):
+    value: Lazy
+    on_host: bool = False
+    old: Any = None  # An array, in that memory, that it is to overwrite.
+
+
+def computed(wanted: Sequence[Wanted], part_bytes: int | None, delay: Delay) -> list[Any]:
+    """The arrays. Values that are made from the same ones of the host's share each fetch."""
+    units = math.gcd(*(each.value.units for each in wanted))
+    largest = max(each.value.widest for each in wanted)
+    if units == 1 or part_bytes is None or largest <= part_bytes:
+        reader = Reader(None, delay)
+        arrays = [reader.read(each.value) for each in wanted]
+        return [to_host(x) if each.on_host else x for x, each in zip(arrays, wanted, strict=True)]
+    # A power of two keeps the parts in line with the tiles in which a device stores rows.
+    size = 2 ** int(math.log2(max(units * part_bytes // largest, 1)))
+    count, rest = divmod(units, size)
+
+    def add(window: Window, buffers: list[Any]) -> list[Any]:
+        pairs = list(zip(wanted, buffers, strict=True))
+        olds = {id(x.old): buffer for x, buffer in pairs if not isinstance(_dim(x), Partial)}
+        reader = Reader(window, lambda x: x, olds)
+        parts = [reader.read(each.value) for each in wanted]
+        parts = jax.lax.optimization_barrier(parts)  # All reading is over before any writing.
+        return [_written(*pair, part, window) for pair, part in zip(pairs, parts, strict=True)]
+
+    is_new = [each.old is None or isinstance(_dim(each), Partial) for each in wanted]
+    first = [_empty(x) if new else delay(x.old) for x, new in zip(wanted, is_new, strict=True)]
+    arrays = jax.lax.fori_loop(
+        0, count, lambda at, x: add(Window(at * size, size, units, 1), x), first
+    )
+    if rest:
+        arrays = add(Window(jnp.int32(count * size), rest, units, 1), arrays)
+    return [_finished(each, array) for each, array in zip(wanted, arrays, strict=True)]
+
+
+def _finished(wanted: Wanted, array: Any) -> Any:
+    """A reduction is made on the device."""
+    array = _SUM.finish(array, wanted.value.aval) if _dim(wanted) is Partial.SUM else array
+    return to_host(array) if wanted.on_host and isinstance(_dim(wanted), Partial) else array
+
+
+def _dim(wanted: Wanted) -> Any:
+    """Along which dimension its parts lie, or how else they combine."""
+    value = wanted.value
+    mapping = value.call.mapping if isinstance(value, Deferred) else None
+    return mapping.outputs[value.position] if mapping and isinstance(value, Deferred) else 0
+
+
+def _empty(wanted: Wanted) -> Any:
+    aval = wanted.value.aval
+    if _dim(wanted) is Partial.SUM:
+        return _SUM.running.empty(aval)
+    if not wanted.on_host or _dim(wanted) in _EXTREMES:
+        return zeros_like_aval(aval)
+    # Zeros would be merged with any of the device's, and then stay there.
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    return to_host(jax.lax.empty(aval.shape, aval.dtype, out_sharding=sharding))
+
+
+def _written(wanted: Wanted, buffer: Any, part: Any, window: Window) -> Any:
+    if (dim := _dim(wanted)) is Partial.SUM:
+        return _SUM.running.add(buffer, part)
+    if dim in _EXTREMES:
+        part = COMBINING[dim].finish(part, wanted.value.aval)
+        return jnp.where(window.start == 0, part, _EXTREMES[dim](buffer, part))
+    start = window.start * (buffer.shape[dim] // window.length)
+    part = to_host(part) if wanted.on_host else part
+    return jax.lax.dynamic_update_slice_in_dim(buffer, part, start, dim)

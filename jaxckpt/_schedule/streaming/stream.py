@@ -1,0 +1,389 @@
+"""Running a finished program, which was traced as if all were on the device, on host arrays.
+
+An array of the host's is fetched where an operation reads it, and a stack a layer in each trip of
+its scan. A result for the host is written where it is made. Nothing here knows a model from an
+optimizer: `deferring.py` goes by operations and sizes alone.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxckpt._common.barriers import barrier
+from jaxckpt._common.trees import flatten, structure_of
+from jaxckpt._graph.control_flow import Scan
+from jaxckpt._graph.graph import Graph, Node, nbytes
+from jaxckpt._graph.interpreter import first_values
+from jaxckpt._graph.opened import opened_graph
+from jaxckpt._graph.tidy import drop_unused
+from jaxckpt._schedule.streaming.branches import without_branches
+from jaxckpt._schedule.streaming.deferring import Sizes, as_rows, deferred, is_used, shrinks
+from jaxckpt._schedule.streaming.lazy import (
+    Deferred,
+    Lazy,
+    Parked,
+    Reader,
+    Rows,
+    settled,
+    to_device,
+    to_host,
+)
+from jaxckpt._schedule.streaming.row_loop import Wanted, computed
+
+_SUM_ON_HOST = "jaxckpt.sum_on_host"
+MOST_KEPT = 32  # In parts: a loop that reads more than this of the host's fetches in each trip.
+
+
+def sum_on_host(total: Any) -> Any:
+    """Marks a running sum for `streamed` to keep in host memory. Each version needs the mark."""
+    return checkpoint_name(total, _SUM_ON_HOST)
+
+
+class Place(NamedTuple):
+    """Where a result goes."""
+
+    on_host: bool
+    replaces: int | None = None  # The input whose memory it takes.
+    is_divisible: bool = True  # It may be written a part at a time.
+
+
+def streamed(
+    fun: Callable[..., Any],
+    places: Sequence[Place],
+    part_bytes: int,
+    indivisible: Iterable[int] = (),
+) -> Callable[..., Any]:
+    """`fun`, for arguments of which some are in host memory. It is not to be differentiated.
+
+    `places` are for the first leaves of its result, and the others stay on the device. Arguments
+    go by their positions among the leaves. The `indivisible` ones are only ever fetched whole.
+    """
+
+    def run(*args: Any) -> Any:
+        leaves, treedef = flatten(args)
+        types = treedef.unflatten(jax.eval_shape(to_device, leaves))
+        jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*types)
+        graph, whole = opened_graph(jaxpr), set(indivisible)
+        large = {x.shape for x in leaves if _is_on_host(x) and nbytes(x) > part_bytes}
+        graph = drop_unused(without_branches(graph, lambda x: getattr(x, "shape", ()) in large))
+        given = [
+            Parked.of(x, graph.avals[value], is_divisible=at not in whole) if _is_on_host(x) else x
+            for at, (x, value) in enumerate(zip(leaves, graph.inputs, strict=True))
+        ]
+        hosted = [
+            value for value, x in zip(graph.inputs, given, strict=True) if isinstance(x, Lazy)
+        ]
+        hosted += _destinations(graph, places, only_host=True)
+        sizes = Sizes(part_bytes, frozenset(graph.avals[value].shape for value in hosted))
+        results = _Run(graph, given, places, sizes, None).results()
+        # For an absent GPU, JAX takes a program that never mentions the host to have nothing there.
+        unchanged = {id(x) for x in given if isinstance(x, Parked)}
+        arrays = (to_host(x.array) if id(x) in unchanged else _array_of(x) for x in results)
+        return structure_of(shapes).unflatten(arrays)
+
+    return run
+
+
+def _is_on_host(array: Any) -> bool:
+    return jax.typeof(array).memory_space == jax.memory.Space.Host
+
+
+def _array_of(value: Any) -> Any:
+    return value.array if isinstance(value, Parked) else value
+
+
+def _is_mark(node: Node) -> bool:
+    return node.name == "name" and node.params["name"] == _SUM_ON_HOST
+
+
+def _destinations(
+    graph: Graph, places: Sequence[Place], only_host: bool = False
+) -> dict[int, Place]:
+    """The place of each value that is a result or a marked sum, or becomes one unchanged."""
+    pairs = zip(graph.outputs, places, strict=False)
+    found = {value: place for value, place in pairs if value in graph.makers}
+    for node in reversed(graph.nodes):
+        if _is_mark(node):
+            found[node.inputs[0]] = found.get(node.outputs[0], Place(on_host=True))
+        elif node.name in ("optimization_barrier", "name"):
+            pairs_of_values = zip(node.inputs, node.outputs, strict=True)
+            found |= {before: found[after] for before, after in pairs_of_values if after in found}
+    return {value: place for value, place in found.items() if place.on_host or not only_host}
+
+
+class _Run:
+    """One run of a graph. A loop's `index` keeps its fetches from being moved out of the loop."""
+
+    def __init__(
+        self, graph: Graph, args: Sequence[Any], places: Sequence[Place], sizes: Sizes, index: Any
+    ) -> None:
+        self._graph, self._args, self._places, self._sizes = graph, args, places, sizes
+        self._values = first_values(graph, args)
+        self._destinations = _destinations(graph, places)
+        self._waiting: dict[Deferred, Place] = {}  # Results that are yet to be computed.
+        self._overwritten = [args[p.replaces] for p in places if p.replaces is not None]
+        self._is_in_loop = index is not None
+        # An operand and a result of the latest node that fetched. The next fetch waits for the
+        # former, so it runs beside that node. Overwriting waits for the latter.
+        self._started, self._finished = index, None
+
+    def results(self) -> list[Any]:
+        """Each is an array on the device, or is `Parked`."""
+        graph, values = self._graph, self._values
+        for node in graph.nodes:
+            with node.context():
+                made = self._run(node, [settled(values[value]) for value in node.inputs])
+            values.update(zip(node.outputs, made, strict=True))
+            for value, result in zip(node.outputs, made, strict=True):
+                if isinstance(result, Deferred) and value in self._destinations:
+                    self._waiting.setdefault(result, self._destinations[value])
+        places = [*self._places, *[Place(False)] * (len(graph.outputs) - len(self._places))]
+        pairs = zip(graph.outputs, places, strict=True)
+        return [self._placed(values[value], graph.avals[value], place) for value, place in pairs]
+
+    def _run(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+        graph, has_lazy = self._graph, any(isinstance(x, Lazy) for x in operands)
+        places = [self._destinations.get(value, Place(False)) for value in node.outputs]
+        if _is_mark(node):
+            total = self._placed(
+                operands[0], graph.avals[node.outputs[0]], places[0]._replace(on_host=True)
+            )
+            return [dataclasses.replace(total, is_scratch=True)]
+        if node.name == "optimization_barrier":
+            return self._barrier(node, operands, places)
+        if isinstance(node.flow, Scan) and self._streams(node, operands, places):
+            return self._scan(node, operands, places)
+        if has_lazy and (moved := self._moved_rows(node, operands, places)):
+            return moved
+        if found := as_rows(graph, node, operands) or deferred(graph, node, operands, self._sizes):
+            for value, result in zip(node.outputs, found, strict=True):
+                if isinstance(result, Deferred) and shrinks(result) and is_used(graph, value):
+                    self._on_device(result)
+            return list(map(settled, found))
+        results = node.bind(self._all_on_device(operands))
+        if has_lazy:
+            self._has_fetched(node, operands, results)
+        return results
+
+    def _has_fetched(self, node: Node, operands: Sequence[Any], results: Sequence[Any]) -> None:
+        pairs = zip(node.inputs, operands, strict=True)
+        arrays = {self._graph.makers.get(v, -1): x for v, x in pairs if _is_traced_on_device(x)}
+        if (result := next(filter(_is_traced_on_device, results), None)) is not None:
+            self._started, self._finished = arrays[max(arrays)] if arrays else result, result
+
+    def _delayed(self, value: Any) -> Any:
+        """The compiler can then neither fetch all weights at the start, nor merge two fetches."""
+        return value if self._started is None else barrier([value, self._started])[0]
+
+    def _after_reads(self, value: Any) -> Any:
+        return value if self._finished is None else barrier([value, self._finished])[0]
+
+    # From lazy values to arrays.
+
+    def _all_on_device(self, values: Sequence[Any]) -> list[Any]:
+        known = {value: self._on_device(value) for value in values if isinstance(value, Lazy)}
+        return [known[value] if isinstance(value, Lazy) else value for value in values]
+
+    def _on_device(self, value: Any) -> Any:
+        """A view is fetched anew for each use. Anything else is computed once, and kept."""
+        value = settled(value)
+        if not isinstance(value, Lazy):
+            return value
+        if not isinstance(value, Deferred) or (value.is_view and not shrinks(value)):
+            return Reader(None, self._delayed).read(value)
+        if value.sources or (shrinks(value) and not value.holds):
+            self._compute(value, self._waiting.get(value, Place(False)))
+            return self._on_device(value)
+        value.stored = Reader(None, self._delayed).read(value)
+        return value.stored
+
+    def _placed(self, value: Any, aval: Any, place: Place) -> Any:
+        value = settled(value)
+        if not place.on_host:
+            return self._on_device(value)
+        if isinstance(value, Deferred):
+            self._compute(value, place)
+            return value.stored
+        return (
+            value if isinstance(value, Parked) else Parked.of(to_host(self._on_device(value)), aval)
+        )
+
+    def _compute(self, value: Deferred, place: Place) -> None:
+        """With it go the results that read the same arrays of the host's, unless it is small."""
+        group, sources = {value: place}, set(value.sources)
+        while not shrinks(value) and (more := self._reading(sources, group)):
+            group |= more
+            sources.update(*(each.sources for each in more))
+        wanted = [Wanted(x, to.on_host, self._old(x, to)) for x, to in group.items()]
+        size = self._sizes.part_bytes if all(to.is_divisible for to in group.values()) else None
+        arrays = computed(wanted, size, self._after_reads)
+        for (each, to), array in zip(group.items(), arrays, strict=True):
+            each.stored = Parked.of(array, each.aval, each.units > 1) if to.on_host else array
+            self._waiting.pop(each, None)
+
+    def _reading(
+        self, sources: set[Parked], known: Mapping[Deferred, Place]
+    ) -> dict[Deferred, Place]:
+        waiting = (
+            (x, to) for x, to in self._waiting.items() if x not in known and x.stored is None
+        )
+        return {x: place for x, place in waiting if not sources.isdisjoint(x.sources)}
+
+    def _old(self, value: Deferred, place: Place) -> Any:
+        """The array that it is to overwrite, if any."""
+        olds: list[Any] = [x for x in value.sources if x.is_scratch]
+        olds = olds if place.replaces is None else [self._args[place.replaces]]
+        arrays = (_array_of(old) for old in olds if isinstance(old, Parked) == place.on_host)
+        wanted = value.aval.shape, value.aval.dtype
+        return next(
+            (x for x in arrays if not isinstance(x, Lazy) and (x.shape, x.dtype) == wanted), None
+        )
+
+    # Operations that can work on the host's arrays themselves.
+
+    def _barrier(self, node: Node, operands: list[Any], places: list[Place]) -> list[Any]:
+        """It holds what is written or computed. What is only read waits for it in `_delayed`."""
+        held = {}
+        for at, (operand, place) in enumerate(zip(operands, places, strict=True)):
+            if place.on_host:
+                held[at] = self._placed(operand, self._graph.avals[node.outputs[at]], place)
+            elif not isinstance(operand, Lazy) or operand.holds or len(operand.sources) > 1:
+                held[at] = self._on_device(operand)
+        after = barrier(list(map(_array_of, held.values())))
+        for (at, before), array in zip(held.items(), after, strict=True):
+            operands[at] = _like(before, array)
+        if len(held) < len(operands):
+            self._started = next(filter(_is_traced_on_device, after), self._started)
+        return operands
+
+    def _moved_rows(self, node: Node, operands: list[Any], places: list[Place]) -> list[Any] | None:
+        """The result of reading or writing some rows of a stack, at a position that varies."""
+        stack, is_move = operands[0], node.name in ("dynamic_slice", "dynamic_update_slice")
+        # The position may differ between devices.
+        if not (is_move and isinstance(stack, Lazy)) or stack.exchanges:
+            return None
+        aval = self._graph.avals[node.outputs[0]]
+        if node.name == "dynamic_slice":
+            count = aval.shape[0] if aval.ndim and aval.shape[1:] == stack.aval.shape[1:] else 0
+            first = _clamped(operands[1], stack.aval.shape[0] - count) if count else 0
+            if not count or (rows := Rows.of(stack, first, count, aval)) is None:
+                return None
+            # The rows that a trip updates can come while its backward pass runs.
+            is_updated = self._is_in_loop and any(stack is each for each in self._overwritten)
+            return [Reader(None, lambda x: x).read(rows) if is_updated else rows]
+        part = self._graph.avals[node.inputs[1]]
+        if isinstance(stack, Parked) and places[0].on_host and part.shape[1:] == aval.shape[1:]:
+            rows_to_write = to_host(self._on_device(operands[1]))
+            written = jax.lax.dynamic_update_slice_in_dim(
+                stack.array, rows_to_write, _clamped(operands[2], aval.shape[0] - part.shape[0]), 0
+            )
+            return [_like(stack, written)]
+        return None
+
+    def _streams(self, node: Node, operands: list[Any], places: list[Place]) -> bool:
+        """Whether a scan goes through the host's arrays, rather than work on parts of them."""
+        _, carry, _ = Scan(node.params).split(operands)
+        is_on_parts = any(isinstance(x, Deferred) and x.sources and not x.is_view for x in carry)
+        has_lazy = any(isinstance(x, Lazy) and x.sources for x in operands)
+        return (
+            not is_on_parts and node.flow.trips > 0 and (has_lazy or any(p.on_host for p in places))
+        )
+
+    def _scan(self, node: Node, operands: list[Any], places: list[Place]) -> list[Any]:
+        flow, body = Scan(node.params), drop_unused(opened_graph(node.params["jaxpr"]))
+        (consts, carry, xs), (fixed, carried, rows) = flow.split(operands), flow.split(body.inputs)
+        consts = self._constants(body, dict(zip(fixed, consts, strict=True)))
+        stays = [
+            (isinstance(x, Lazy) and place.on_host and _is_written_by_rows(body, value))
+            or (isinstance(x, Parked) and x.is_scratch)
+            for x, value, place in zip(carry, carried, places, strict=False)
+        ]
+        pairs = zip(carry, node.outputs, stays, strict=False)
+        carry = [self._placed(x, self._graph.avals[value], Place(stay)) for x, value, stay in pairs]
+        inside = [Place(stay, len(consts) + at if stay else None) for at, stay in enumerate(stays)]
+        inside += [Place(place.on_host) for place in places[len(carry) :]]
+        stacks = _Stacks(body, dict(zip(rows, xs, strict=True)), flow, self._on_device)
+
+        def trip(last: list[Any], given: tuple[Any, dict[int, Any]]) -> list[Any]:
+            (index, arrays), own, fetched = given, last[: len(carry)], last[len(carry) :]
+            ahead = stacks.fetch(stacks.after(index), lambda x: x)
+            args = [*consts, *map(_like, carry, own), *stacks.rows(index, arrays, fetched)]
+            made = list(map(_array_of, _Run(body, args, inside, self._sizes, index).results()))
+            return [*made[: len(carry)], *ahead, *made[len(carry) :]]
+
+        start = [*map(_array_of, carry), *stacks.fetch(stacks.first, self._delayed)]
+        last, ys = flow.scan(trip, start, (jnp.arange(flow.trips), stacks.on_device), flow.trips)
+        self._has_fetched(node, operands, [*last[: len(carry)], *ys])
+        stacked = zip(ys, node.outputs[len(carry) :], inside[len(carry) :], strict=True)
+        ys = [Parked.of(y, self._graph.avals[v]) if to.on_host else y for y, v, to in stacked]
+        return [*map(_like, carry, last), *ys]
+
+    def _constants(self, body: Graph, consts: dict[int, Any]) -> list[Any]:
+        """What each trip reads whole is fetched once, unless that is much of the model."""
+        views = {v: x for v, x in consts.items() if isinstance(x, Lazy) and x.is_view}
+        read_whole = [
+            value
+            for value in views
+            if any(body.nodes[at].name != "dynamic_slice" for at in body.readers.get(value, ()))
+        ]
+        is_much = sum(views[v].nbytes for v in read_whole) > MOST_KEPT * self._sizes.part_bytes
+        stay = views.keys() - ([] if is_much else read_whole)
+        return [x if value in stay else self._on_device(x) for value, x in consts.items()]
+
+
+class _Stacks:
+    """A scan's stacked inputs. Each trip fetches the next one's layer while it computes."""
+
+    def __init__(
+        self, body: Graph, stacks: dict[int, Any], flow: Scan, on_device: Callable[[Any], Any]
+    ) -> None:
+        self._body, self._stacks, self._last = body, stacks, flow.trips - 1
+        self._step, self.first = (-1, self._last) if flow.params["reverse"] else (1, 0)
+        rows = {value: self._row(value, 0) for value in stacks}
+        self.on_device = {v: on_device(stacks[v]) for v, row in rows.items() if row is None}
+        # Rows that are several layers go on to an inner scan as they are.
+        self._fetched = [
+            value for value, row in rows.items() if row and row.count == 1 and is_used(body, value)
+        ]
+
+    def _row(self, value: int, index: Any) -> Rows | None:
+        stack = self._stacks[value]
+        is_view = isinstance(stack, Lazy) and stack.is_view
+        return Rows.of(stack, index, 1, self._body.avals[value]) if is_view else None
+
+    def after(self, index: Any) -> Any:
+        """The last trip fetches its own layer once more, for nothing."""
+        return jnp.clip(index + self._step, 0, self._last)
+
+    def fetch(self, index: Any, delay: Callable[[Any], Any]) -> list[Any]:
+        return [Reader(None, delay).read(self._row(value, index)) for value in self._fetched]
+
+    def rows(self, index: Any, arrays: dict[int, Any], fetched: list[Any]) -> list[Any]:
+        known = arrays | dict(zip(self._fetched, fetched, strict=True))
+        return [known[v] if v in known else self._row(v, index) for v in self._stacks]
+
+
+def _clamped(start: Any, most: int) -> jax.Array:
+    """As a dynamic slice takes it, in a dtype that has room for any row."""
+    start = jnp.asarray(start)
+    return jnp.clip(start, 0, min(most, jnp.iinfo(start.dtype).max)).astype(jnp.int32)
+
+
+def _is_written_by_rows(body: Graph, stack: int) -> bool:
+    """Otherwise each trip would move the whole of it to write a part."""
+    readers = (body.nodes[at] for at in body.readers.get(stack, ()))
+    parts = (body.avals[node.inputs[1]] for node in readers if node.name == "dynamic_update_slice")
+    return all(part.shape[1:] == body.avals[stack].shape[1:] for part in parts)
+
+
+def _like(value: Any, array: Any) -> Any:
+    """`array`, as a later version of `value`."""
+    return dataclasses.replace(value, array=array) if isinstance(value, Parked) else array
+
+
+def _is_traced_on_device(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer) and value.ndim > 0 and not _is_on_host(value)

@@ -1,0 +1,44 @@
+"""The compiled evaluations of a step, each kept for as long as its loss function lives."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from jaxckpt._common.trees import Same, has_hash
+from jaxckpt._step.driver.runner import Runner
+
+_MOST_HELD = 4
+
+
+class Evaluations:
+    def __init__(self) -> None:
+        # By the identities that make up a function: references to those, and a runner for each key.
+        self._kept: dict[tuple[int, ...], tuple[list[Any], dict[object, Runner]]] = {}
+        # The newest of those that are known by their value, or can have no weak reference.
+        self._held: dict[Hashable, dict[object, Runner]] = {}
+
+    def of(self, loss_fn: Callable[..., Any]) -> dict[object, Runner]:
+        parts: tuple[object, ...] = (loss_fn,)
+        if inspect.ismethod(loss_fn):  # It is a new object each time, but its parts are not.
+            parts = loss_fn.__func__, loss_fn.__self__
+        elif type(loss_fn).__hash__ is not object.__hash__ and has_hash(loss_fn):
+            return self._hold(loss_fn)
+        identity, own = tuple(map(id, parts)), weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if (evaluations := own()) is not None:
+                evaluations._kept.pop(identity, None)
+
+        if identity not in self._kept:
+            try:
+                self._kept[identity] = [weakref.ref(part, forget) for part in parts], {}
+            except TypeError:
+                return self._hold(tuple(map(Same, parts)))
+        return self._kept[identity][1]
+
+    def _hold(self, key: Hashable) -> dict[object, Runner]:
+        runners = self._held[key] = self._held.pop(key, {})
+        if len(self._held) > _MOST_HELD:
+            del self._held[next(iter(self._held))]
+        return runners

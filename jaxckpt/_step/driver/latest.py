@@ -1,0 +1,66 @@
+"""Keeping hold of a step's newest state, through Ctrl-C and errors."""
+
+from typing import Any
+
+import jax
+
+from jaxckpt._common import error_text
+from jaxckpt._errors import UsedUpError
+from jaxckpt._step.driver.interrupts import with_signals_delayed
+from jaxckpt._step.driver.planned import Planned, is_deleted
+from jaxckpt._step.driver.runner import moved_state
+from jaxckpt._step.program.metrics import Metrics
+from jaxckpt._step.program.step_program import CHECKS
+from jaxckpt._step.state import TrainState
+
+_KEEP_IT = "memory=MemoryOptimizationConfig(enable_in_place_operations=False)"
+
+
+class Latest:
+    """Whatever uses a state up does so through this."""
+
+    def __init__(self) -> None:
+        self.state: TrainState | None = None
+
+    def run(self, planned: Planned, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        runner = planned.runner  # Compiling can be interrupted.
+
+        def run() -> tuple[TrainState, Metrics]:
+            new, metrics = runner(state, batch)
+            if CHECKS not in metrics:  # If one fails, the old state is the one to go on with.
+                self.state = new
+            return new, metrics
+
+        try:
+            return with_signals_delayed(run)
+        except jax.errors.JaxRuntimeError as error:
+            if error_text.names_a_deleted_array(error) or not _is_gone(state):
+                raise
+            self.state = None if _is_gone(self.state) else self.state
+            raise UsedUpError(
+                "train_step: the step failed while it ran, and had by then used up the state that "
+                f"it was given: {error_text.last_line(error)}\nGo on from a checkpoint. To keep "
+                f"the state through such a failure, at the cost of a second one, give {_KEEP_IT}."
+            ) from error
+
+    def move(self, planned: Planned, state: TrainState) -> TrainState:
+        """`state`, where the plan wants it."""
+        program = planned.program
+
+        def move() -> TrainState:
+            self.state = moved_state(state, program.stored_state, take=program.donates)
+            return self.state
+
+        return with_signals_delayed(move)
+
+    def tune(self, planned: Planned, state: TrainState, batch: Any) -> tuple[Planned, TrainState]:
+        try:
+            return planned.tuned_in_place(state, batch, lambda x: setattr(self, "state", x))
+        except BaseException as error:
+            vars(error)["state"] = self.state
+            error.add_note("train_step: tuning had taken the state. It is now step.latest.")
+            raise
+
+
+def _is_gone(state: TrainState | None) -> bool:
+    return any(map(is_deleted, jax.tree.leaves(state)))

@@ -1,0 +1,225 @@
+"""A step once it is planned, for one shape of state and batch."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+import jax
+
+from jaxckpt import _compat
+from jaxckpt._common.trees import by_path
+from jaxckpt._errors import ConfigError, JaxckptError, UsedUpError
+from jaxckpt._graph.equations import runs_once
+from jaxckpt._plan import Plan, make_plan
+from jaxckpt._report.verify.comparison import Comparison, comparison_of
+from jaxckpt._search.fit import Decision
+from jaxckpt._search.plan_files import PlanFile
+from jaxckpt._search.tuning import check_tunable, tuned
+from jaxckpt._step.driver.interrupts import with_signals_delayed
+from jaxckpt._step.driver.planning import identity, plan_step
+from jaxckpt._step.driver.programs import readable
+from jaxckpt._step.driver.runner import Runner, is_elsewhere, moved_state
+from jaxckpt._step.driver.step_comparison import step_comparison
+from jaxckpt._step.inputs.feed import Feed
+from jaxckpt._step.inputs.hosting import on_host
+from jaxckpt._step.program.step_program import StepProgram
+from jaxckpt._step.state import TrainState
+
+
+class Planned:
+    """Each part is made when it is first asked for."""
+
+    def __init__(self, decision: Decision) -> None:
+        self.decision, self._choice = decision, decision.choice
+        self._program = cast(StepProgram, decision.problem.program_for(self._choice.variants))
+        self._placement = self._program.loss.placement
+        decision.compiler.keep_only(self._choice)
+
+    @classmethod
+    def of(
+        cls,
+        program: StepProgram,
+        resident_bytes: int,
+        saved: PlanFile | None,
+        others: Iterable["Planned"] = (),
+    ) -> "Planned":
+        """`others` are the step's plans for other batches."""
+        searched = [each.decision for each in others]
+        program = readable(program)
+        with program.loss.placement.context():
+            return cls(plan_step(program, resident_bytes, saved, searched))
+
+    @property
+    def activation_bytes(self) -> int:
+        return self.decision.problem.profile.residual_bytes
+
+    def tuned(self, state: TrainState, batch: Any) -> "Planned | None":
+        """By timing steps on a copy of `state`. None if the device has no room for one."""
+        program, decision = self._program, self.decision
+        check_tunable(decision.problem)
+        if any(map(runs_once, getattr(program.loss.optimizer_jaxpr, "eqns", ()))):
+            raise ConfigError(
+                "train_step: tune=True would run an effect of the optimizer many times, such as a "
+                "callback or a write to a ref. Remove it, or leave out `tune`."
+            )
+        room = decision.problem.device_budget() - program.fixed_bytes
+        if program.donates or self.is_elsewhere(state):
+            if decision.compiler.measure(self._choice).peak > room:
+                return None
+            return self._timed(moved_state(state, program.stored_state, take=False), batch, room)
+        return self._timed(state, batch, room=None)
+
+    def tuned_in_place(
+        self, state: TrainState, batch: Any, keep: Callable[[TrainState], None]
+    ) -> tuple["Planned", TrainState]:
+        """The state waits on the host meanwhile. It comes back unchanged, in new arrays, and `keep`
+        gets it even after an error."""
+        program, stored = self._program, self._program.stored_state
+        everything = frozenset(range(len(jax.tree.leaves(stored))))
+        keep(state)
+        waiting = moved_state(state, on_host(stored, everything, program.target), take=False)
+        keep(waiting)
+
+        def bring_back() -> TrainState:
+            keep(back := moved_state(waiting, stored, take=True))
+            return back
+
+        try:
+            planned = self._timed(moved_state(state, stored, program.donates), batch, room=None)
+        finally:
+            state = with_signals_delayed(bring_back)
+        return planned, state
+
+    def _timed(self, scratch: TrainState, batch: Any, room: int | None) -> "Planned":
+        batch, donates = self._program.feeding.placed(batch), self._program.donates
+
+        def run(compiled: jax.stages.Compiled) -> Any:
+            nonlocal scratch
+            results = compiled(scratch, batch)
+            scratch = results[0] if donates else scratch
+            return results
+
+        try:
+            with self._placement.context():
+                return Planned(tuned(self.decision, run, room))
+        finally:
+            for leaf in jax.tree.leaves(scratch) if donates else ():
+                leaf.delete()
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        program, recipe, loss = self._program, self._choice.recipe, self._program.loss
+        with self._placement.context():
+            plan = make_plan(loss.function, self.decision, identity(loss))
+
+        def compare(planned: Callable[..., Any], args: Any, kwargs: Any) -> Comparison:
+            if len(args) == 2 and isinstance(args[0], TrainState):
+                check_usable(args[0])
+                feed = Feed.for_call(args[1], kwargs)
+                return step_comparison(program, recipe, args[0], feed)
+            if not kwargs and not (loss.state.key is None and loss.state.model_state is None):
+                raise ConfigError(
+                    "plan.verify: this is a step's plan, so give it the state from step.init and a "
+                    "batch, as in plan.verify(state, batch)."
+                )
+            return comparison_of(planned, loss.function, args, kwargs)
+
+        return dataclasses.replace(plan, _compare=compare)
+
+    @functools.cached_property
+    def compiled(self) -> jax.stages.Compiled:
+        with self._placement.context():
+            return self.decision.compiler.executable(self._choice)
+
+    @property
+    def program(self) -> StepProgram:
+        return self._program
+
+    @property
+    def spare_bytes(self) -> int | None:
+        """What the budget leaves beside the state and the batch, if there is a budget."""
+        decision = self.decision
+        if self._program.memory.max_memory_usage is None:
+            return None
+        budget = decision.budget or decision.compiler.measure(self._choice).peak
+        return budget - self._program.fixed_bytes
+
+    @functools.cached_property
+    def runner(self) -> Runner:
+        program = self._program
+        feeding = program.feeding if self._placement.spreads_batch else None
+        return Runner(self.compiled, program.stored_state, feeding)
+
+    def is_elsewhere(self, state: TrainState) -> bool:
+        """Whether a leaf is not where the compiled step wants it."""
+        return is_elsewhere(state, self._program.stored_state)
+
+
+def lent(state: TrainState) -> TrainState:
+    """`state`, whose model's arrays will say why if they are used after a step has taken them."""
+    check_state(state)
+    state_of_model = state.replace(opt_state=None, key=None, step=None, loss_scale=None)
+    _check_not_donated(state_of_model)
+    error = functools.partial(
+        UsedUpError,
+        "step.model: this model shares its arrays with a state that was donated to a later step, "
+        "so they are gone. Call step.model(state) again with the latest state. To keep a model, "
+        "copy it first, with jax.tree.map(jnp.copy, ...) or jax.device_get.",
+    )
+    for leaf in jax.tree.leaves(state_of_model):
+        _compat.raise_once_deleted(leaf, error)
+    return state
+
+
+def check_runnable(state: TrainState, batch: Any, donates: bool = False) -> None:
+    check_usable(state)
+    donated = set(map(id, jax.tree.leaves(state))) if donates else ()
+    for path, leaf in by_path(Feed.of(batch).arguments, "the argument ").items():
+        if isinstance(leaf, jax.Array) and id(leaf) in donated:
+            raise ConfigError(
+                f"train_step: {path} is an array of the state, which this step uses up. Give a "
+                "copy, made with jax.tree.map(jnp.copy, ...)."
+            ) from None
+    for path, leaf in (by_path(state, "state") | by_path(batch, "batch")).items():
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            raise ConfigError(
+                f"train_step: {path} is only a shape. Give the step arrays, or give the shapes to "
+                "step.plan."
+            ) from None
+        if is_deleted(leaf):
+            raise JaxckptError(f"train_step: {path} has been deleted. Load it again.") from None
+
+
+def check_state(state: Any) -> None:
+    if not isinstance(state, TrainState):
+        library = "flax " if type(state).__module__.startswith("flax") else ""
+        raise ConfigError(
+            f"train_step: the state is a {library}{type(state).__name__}. Make it with "
+            "step.init, or keep your own state and step, and use jaxckpt.plan on the loss."
+        )
+
+
+def check_usable(state: TrainState) -> None:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
+        raise JaxckptError(
+            "train_step: the step is compiled already, and cannot be put under jit, scan or "
+            "vmap. Call it directly, or use jaxckpt.plan in a step of your own."
+        ) from None
+    _check_not_donated(state)
+
+
+def is_deleted(leaf: Any) -> bool:
+    return (
+        isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted()
+    )
+
+
+def _check_not_donated(state: TrainState) -> None:
+    for path, leaf in by_path(state, "state").items():
+        if is_deleted(leaf):
+            raise UsedUpError(
+                f"train_step: {path} was donated to an earlier step, and is gone. Use the state "
+                "that the step returned, which after Ctrl-C is step.latest, or turn donation off "
+                "with memory=MemoryOptimizationConfig(enable_in_place_operations=False)."
+            ) from None

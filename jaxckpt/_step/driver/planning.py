@@ -1,0 +1,187 @@
+"""Choosing a step's variants and recipe: by the budget if it has one, else by its thresholds."""
+
+import contextlib
+import dataclasses
+import json
+import operator
+from collections.abc import Sequence
+from typing import Any, cast
+
+import jax
+
+from jaxckpt._common.shardings import spans_processes
+from jaxckpt._common.trees import by_path, structure_of, types_by_path
+from jaxckpt._errors import BudgetError
+from jaxckpt._levers import LEVERS
+from jaxckpt._plan import fit_or_refuse
+from jaxckpt._search.blame import built, despite_faults
+from jaxckpt._search.candidates import alternatives
+from jaxckpt._search.compiler import Compiler
+from jaxckpt._search.fit import Decision
+from jaxckpt._search.lever import Option
+from jaxckpt._search.model.estimate import Estimate
+from jaxckpt._search.nearby import from_nearby
+from jaxckpt._search.plan_files import Identity, PlanFile
+from jaxckpt._search.problem import Problem
+from jaxckpt._search.reopening import reopened
+from jaxckpt._search.unchecked import UncheckedSearch
+from jaxckpt._search.variant import Choice, Stage, Variant
+from jaxckpt._settings import Thresholds
+from jaxckpt._step.inputs.feed import Feed
+from jaxckpt._step.program.job import StepLoss
+from jaxckpt._step.program.step_program import StepProgram
+from jaxckpt._step.variants.early_update import EarlyUpdate
+from jaxckpt._step.variants.microbatches import Microbatches
+from jaxckpt._step.variants.sharding import Sharding
+from jaxckpt._step.variants.streaming import Streaming
+from jaxckpt._variants.attention import FusedAttention, TiledAttention
+from jaxckpt._variants.remade import Remaking
+from jaxckpt._variants.scheduler import LeanSchedule, Unpipelined
+
+VARIANTS: list[type[Variant[Any]]] = [
+    FusedAttention,
+    TiledAttention,
+    Remaking,
+    Sharding,
+    Microbatches,
+    EarlyUpdate,
+    Streaming,
+    LeanSchedule,
+    Unpipelined,
+]
+
+
+def plan_step(
+    program: StepProgram,
+    resident_bytes: int,
+    saved: PlanFile | None,
+    searched: Sequence[Decision],
+) -> Decision:
+    """`resident_bytes` of the state are on the device already. `searched` are for other batches."""
+    settings = program.loss.settings
+    count = settings.microbatches or 1
+    evaluates = program.loss.evaluates
+    problem = Problem(
+        caller="step.evaluate" if evaluates else "train_step",
+        program=program,
+        levers=LEVERS,
+        variants=[kind for kind in VARIANTS if not (evaluates and kind.stage is Stage.FALLBACK)],
+        given=(Microbatches(count),) if count > 1 else (),
+        may_recompute=settings.thresholds is not None,
+        spans_processes=spans_processes(program.loss.state),
+        resident_bytes=resident_bytes,
+    )
+    if saved is not None:
+        return reopened(saved, problem, identity(program.loss))
+    if (decision := from_nearby(problem, searched)) and _has_same_state(decision, program):
+        return decision
+    if settings.memory.max_memory_usage is not None or settings.microbatches is None:
+        decision = _within_budget(problem, program)
+        is_final = evaluates or decision.choice != problem.plain
+        return decision if is_final else _no_more_than_plain(decision)
+    if evaluates:
+        return _by_thresholds(problem, None)
+    return _no_more_than_plain(_by_thresholds(problem, settings.thresholds))
+
+
+def _within_budget(problem: Problem, program: StepProgram) -> Decision:
+    """A last batch that does not divide needs a few bytes more than the full one whose budget it
+    has, for its masks. More microbatches make up for that, and change no result."""
+    try:
+        return fit_or_refuse(problem)
+    except BudgetError:
+        settings = program.loss.settings
+        if settings.microbatches and settings.takes_mean and program.feeding.orders:
+            finer = dataclasses.replace(problem, given=(Microbatches(2 * settings.microbatches),))
+            with contextlib.suppress(BudgetError):
+                return fit_or_refuse(finer)
+        raise
+
+
+def _has_same_state(decision: Decision, program: StepProgram) -> bool:
+    """Whether it keeps the state where it lies."""
+    built = cast(StepProgram, decision.problem.program_for(decision.choice.variants))
+    return jax.tree.leaves(built.stored_state) == jax.tree.leaves(program.stored_state)
+
+
+def _by_thresholds(problem: Problem, thresholds: Thresholds | None) -> Decision:
+    """Nothing is compiled, but the program is traced, so that a fault is met here."""
+    compiler = Compiler.checking_plain(problem)
+
+    def attempt() -> Decision:
+        option, variants = (
+            Option(Estimate(), ()),
+            problem.in_order([*problem.given, *problem.for_speed()]),
+        )
+        profile = problem.program_for(variants).profile
+        if thresholds is not None and profile.closure is None:
+            search = UncheckedSearch(profile, problem.program.target, problem.levers)
+            option = search.by_thresholds(thresholds)
+        candidate = problem.candidate(option, variants)
+        built(candidate.choice, compiler.lower)
+        return Decision(candidate.choice, problem.overhead(candidate), None, problem, compiler)
+
+    return despite_faults(attempt, problem.plain, problem.graph_for)
+
+
+def _no_more_than_plain(decision: Decision) -> Decision:
+    """Where nothing waits for the whole gradient, an update during the backward pass costs no time.
+    Whether it needs less, or even whether the recipe does, only the compiler can say."""
+    problem, compiler, (recipe, variants) = decision.problem, decision.compiler, decision.choice
+    settings = cast(StepProgram, problem.program).loss.settings
+    # Buckets are exchanged while the backward pass goes on, and the user has asked for that.
+    if settings.waits_for_norm or settings.bucket_bytes is not None:
+        return decision
+
+    def attempt() -> Decision:
+        found = cast(list[EarlyUpdate], alternatives(problem, EarlyUpdate))
+        early = [(*variants, x) for x in found if x.passes == 1 and x.suits(recipe)]
+        ways = [decision, *(decision._replace(choice=Choice(recipe, each)) for each in early)]
+        if recipe:
+            bare = problem.candidate(Option(Estimate(), ()), variants)
+            ways.append(decision._replace(choice=bare.choice, overhead=problem.overhead(bare)))
+        return (
+            min(ways, key=lambda way: compiler.measure(way.choice).peak) if ways[1:] else decision
+        )
+
+    return despite_faults(attempt, problem.plain, problem.graph_for)
+
+
+def saved_batch(saved: PlanFile, batch: Any) -> Any:
+    """The shapes that the plan was made for, if `batch` is like them but smaller. Else None."""
+    feed, shapes = Feed.of(batch), []
+    for path, leaf in by_path(feed.batch, "batch").items():
+        dtype, _, sizes = saved.document["made_for"].get(path, "[]").partition("[")
+        shape = tuple(json.loads(f"[{sizes}"))
+        is_alike = dtype == str(leaf.dtype) and len(shape) == leaf.ndim
+        if not is_alike or any(map(operator.gt, leaf.shape, shape)):
+            return None
+        shapes.append(leaf.update(shape=shape))
+    if shapes == jax.tree.leaves(feed.batch):
+        return None
+    return Feed(structure_of(feed.batch).unflatten(shapes), feed.arguments).as_given
+
+
+def within_saved_budget(program: StepProgram, saved: PlanFile) -> StepProgram:
+    """For a program that is searched for beside a saved one, unless the step has its own budget."""
+    if program.memory.max_memory_usage is not None:
+        return program
+    # A recipe that was timed against the plain program was chosen for its speed.
+    is_lean = saved.choice(LEVERS, VARIANTS).recipe and not saved.document.get("plain_was_timed")
+    budget = saved.document["budget_bytes"] or ("min" if is_lean else None)
+    memory = dataclasses.replace(program.memory, max_memory_usage=budget)
+    settings = dataclasses.replace(program.loss.settings, memory=memory)
+    loss = program.loss.traced_alike(settings=settings)
+    return dataclasses.replace(program, memory=memory, loss=loss)
+
+
+def identity(loss: StepLoss) -> Identity:
+    """What a saved plan must have been made for, besides the loss's operations."""
+    feed = Feed.of(loss.batch)
+    shapes = types_by_path(loss.state, "state") | types_by_path(feed.batch, "batch")
+    shapes |= types_by_path(feed.arguments, "arguments")
+    return shapes | {
+        "microbatches": str(loss.settings.microbatches or "auto"),
+        "the hardware": loss.target.kind,
+        'the size of "data"': str(loss.placement.devices),
+    }

@@ -1,0 +1,124 @@
+"""From the arguments of a call to the program that a step plans for them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import Mesh
+
+from jaxckpt._common.shardings import partitioned_devices, resident_bytes, spec_of
+from jaxckpt._errors import JaxckptError
+from jaxckpt._graph.faults import Faults
+from jaxckpt._rewrites.precision.patterns import check_patterns
+from jaxckpt._settings import StepSettings
+from jaxckpt._step.inputs.feed import Feed
+from jaxckpt._step.inputs.hosting import Hosting
+from jaxckpt._step.inputs.placement import Placement, axis_names
+from jaxckpt._step.program.evaluation import EvaluationProgram
+from jaxckpt._step.program.job import StepLoss
+from jaxckpt._step.program.shares import UnreadableError
+from jaxckpt._step.program.step_program import StepProgram
+from jaxckpt._step.state import TrainState, check_arrays
+from jaxckpt._targets.target import Target, find_target
+
+
+@dataclasses.dataclass(frozen=True)
+class Programs:
+    """What all the programs of one step share."""
+
+    settings: StepSettings
+    optimizer: optax.GradientTransformationExtraArgs
+    mesh: Mesh | None
+    target_name: str | None
+    faults: Faults = dataclasses.field(default_factory=lambda: Faults("train_step"))
+
+    def placement(self, arguments: Any) -> Placement:
+        return Placement.of(self.mesh, self.settings.has_replicas, arguments)
+
+    def training(
+        self,
+        loss_fn: Callable[..., Any],
+        state: TrainState,
+        batch: Any,
+        movable: frozenset[int],
+    ) -> StepProgram:
+        patterns = self.settings.kept_precise
+        check_patterns(patterns, state.params, state.model_state, Feed.of(batch).batch)
+        return StepProgram(**self._fields(loss_fn, state, batch, movable=movable))
+
+    def evaluation(self, loss_fn: Callable[..., Any], state: TrainState, batch: Any) -> StepProgram:
+        fields = self._fields(loss_fn, state.replace(opt_state=None), batch, evaluates=True)
+        return EvaluationProgram(**fields, idle_bytes=resident_bytes(state.opt_state))
+
+    def check_present(self, state: TrainState, batch: Any) -> None:
+        if not (target := self._target(self.placement((state, batch)))).present:
+            raise JaxckptError(
+                f"train_step: this step is planned for {target.name}, which is not here, so it "
+                "cannot run. Use step.plan(state, batch) and save that for the job, or leave "
+                "`target` out."
+            )
+
+    def _target(self, placement: Placement) -> Target:
+        overlapped = placement.data_parallel and self.settings.bucket_bytes is not None
+        return find_target(self.target_name, placement.mesh, overlapped=overlapped)
+
+    def _fields(
+        self, loss_fn: Callable[..., Any], state: TrainState, batch: Any, **of_loss: Any
+    ) -> dict[str, Any]:
+        advice = "Leave it out of the batch, and give it to the step by keyword."
+        check_arrays(Feed.of(batch).batch, "batch", advice)
+        placement = self.placement((state, batch))
+        target = self._target(placement)
+        placement = dataclasses.replace(placement, mesh=target.mesh_like(placement.mesh))
+        loss = StepLoss(
+            function=loss_fn,
+            settings=self.settings,
+            target=target,
+            placement=placement,
+            state=placement.state_shapes(state),
+            batch=placement.batch_shapes(batch),
+            optimizer=self.optimizer,
+            faults=self.faults,
+            **of_loss,
+        )
+        return {
+            "target": target,
+            "memory": self.settings.memory,
+            "devices": partitioned_devices(placement.mesh) // placement.devices,
+            "loss": loss,
+            "hosting": Hosting.as_in(state),
+        }
+
+
+def readable(program: StepProgram) -> StepProgram:
+    """`program`, unless its loss cannot run within a `shard_map`. The compiler partitions that,
+    over an Auto axis if the loss allows it, since few are written for shardings in types."""
+    loss, parts = program.loss, program.loss.settings.microbatches or 1
+    if not loss.placement.synchronizes:
+        return program
+    errors = []
+    for placement in (loss.placement, *loss.placement.for_the_compiler()):
+        state, batch = placement.state_shapes(loss.state), placement.batch_shapes(loss.batch)
+        own = dataclasses.replace(loss, placement=placement, state=state, batch=batch)
+        try:
+            if placement.data_parallel:
+                _check_shardings(loss)
+            (loss if placement.data_parallel else own).largest_share(parts)
+        except JaxckptError:
+            raise
+        except Exception as error:
+            errors.append(error)
+            continue
+        if placement.data_parallel:
+            return program
+        return dataclasses.replace(program, loss=own, devices=partitioned_devices(placement.mesh))
+    raise next(error for error in errors if not isinstance(error, UnreadableError))
+
+
+def _check_shardings(loss: StepLoss) -> None:
+    """Of the axes that share a dimension, a `shard_map` can take only the first."""
+    entries = (x for leaf in jax.tree.leaves((loss.state, loss.batch)) for x in spec_of(leaf))
+    if any(loss.placement.axis in axis_names(entry)[1:] for entry in entries):
+        raise UnreadableError

@@ -1,0 +1,38 @@
+"""Running a compiled step."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jaxckpt._common.trees import flatten
+from jaxckpt._step.inputs.feeding import Feeding
+from jaxckpt._step.inputs.moving import is_in_place, moved
+from jaxckpt._step.state import TrainState
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    """A program, and where it wants its arguments. It holds no function of the user's."""
+
+    compiled: jax.stages.Compiled
+    stored_state: TrainState  # Shapes.
+    feeding: Feeding | None  # With None, the batch stays where it is.
+
+    def __call__(self, state: TrainState, batch: Any) -> Any:
+        return self.compiled(state, batch if self.feeding is None else self.feeding.placed(batch))
+
+    def evaluate(self, state: TrainState, batch: Any) -> Any:
+        """A leaf that is elsewhere is copied, and stays as it is."""
+        if is_elsewhere(state, self.stored_state):
+            state = moved_state(state, self.stored_state, take=False)
+        return self(state, batch)
+
+
+def is_elsewhere(state: TrainState, shapes: TrainState) -> bool:
+    return not all(map(is_in_place, *map(jax.tree.leaves, (state, shapes))))
+
+
+def moved_state(state: TrainState, shapes: TrainState, take: bool) -> TrainState:
+    leaves, treedef = flatten(state)
+    return treedef.unflatten(moved(leaves, jax.tree.leaves(shapes), take=take))

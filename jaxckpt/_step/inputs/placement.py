@@ -1,0 +1,213 @@
+"""Where a step's arrays live. Parameters keep their sharding, and the rest follows them."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Sequence
+from itertools import starmap
+from typing import Any, cast
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxckpt._common.shardings import (
+    is_lone,
+    is_on_host,
+    mesh_of,
+    named_sharding,
+    shape_of,
+    spec_of,
+)
+from jaxckpt._common.trees import by_path, structure_of
+from jaxckpt._errors import ConfigError
+from jaxckpt._step.inputs.feed import Feed
+from jaxckpt._step.inputs.rows import BatchRows
+
+DATA = "data"
+_NAMES_FOR_ROWS = DATA, "batch", "dp", "fsdp"
+
+
+def data_axis(mesh: Any = None) -> str:
+    """The axis of a mesh that rows are split over. By default the mesh is the one in use."""
+    names = (jax.sharding.get_abstract_mesh() if mesh is None else mesh).axis_names
+    return next((name for name in (*_NAMES_FOR_ROWS, *names) if name in names), DATA)
+
+
+def data_mesh(devices: Sequence[Any]) -> Mesh:
+    """The mesh of a step that is data parallel over all of `devices`."""
+    return Mesh(list(devices), DATA)
+
+
+def check_mesh(mesh: object) -> None:
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise ConfigError(f'mesh: {mesh!r} is not a Mesh. Give jax.make_mesh((n,), ("data",)).')
+
+
+def axis_names(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def data_dimension(leaf: Any) -> int | None:
+    """Which dimension of `leaf` is sharded over its mesh's `data_axis`, if any."""
+    entries = enumerate(map(axis_names, spec_of(leaf)))
+    return next((at for at, names in entries if data_axis(leaf.sharding.mesh) in names), None)
+
+
+def data_spec(leaf: Any) -> P:
+    """The part of a leaf's sharding that a `shard_map` over that axis is told."""
+    dimension = data_dimension(leaf)
+    return P() if dimension is None else P(*[None] * dimension, data_axis(leaf.sharding.mesh))
+
+
+def sharded_along(leaf: Any, dimension: int | None) -> Any:
+    """A shape on a mesh, with that axis on this dimension, or for None on no dimension."""
+    if dimension == data_dimension(leaf):
+        return leaf
+    axis, entries = data_axis(leaf.sharding.mesh), list(map(axis_names, spec_of(leaf)))
+    entries = [tuple(name for name in names if name != axis) for names in entries]
+    if dimension is not None:
+        entries += [()] * (dimension + 1 - len(entries))
+        entries[dimension] = (axis, *entries[dimension])
+    while entries and not entries[-1]:
+        entries.pop()
+    spec = P(*(names[0] if len(names) == 1 else names or None for names in entries))
+    return leaf.update(sharding=leaf.sharding.update(spec=spec))
+
+
+def one_replica(leaf: Any) -> Any:
+    """A shape with a leading axis of replicas, without that."""
+    sharding = leaf.sharding.update(spec=P(*spec_of(leaf)[1:]))
+    return leaf.update(shape=leaf.shape[1:], sharding=sharding)
+
+
+def row_shards(batch: Any) -> list[int]:
+    """For each leaf of `batch`, over how many devices its rows are split."""
+    return list(map(_row_shards, jax.tree.leaves(Feed.of(batch).batch)))
+
+
+def _row_shards(leaf: Any) -> int:
+    sharding = named_sharding(leaf)
+    if sharding is None or not sharding.spec:
+        return 1
+    return math.prod(sharding.mesh.shape[axis] for axis in axis_names(sharding.spec[0]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The mesh of a step, given or else found on its arguments, or None on one device."""
+
+    mesh: Mesh | None
+    data_parallel: bool  # The step runs within a `shard_map` over the mesh's `axis`.
+    replicas: bool  # Each device trains its own copy, along a leading axis of the state.
+    spreads_batch: bool = False  # The mesh was given, so the step puts the batch on it.
+
+    @classmethod
+    def of(cls, mesh: Mesh | None, no_sync: bool, arguments: Any) -> "Placement":
+        found = None if is_lone(mesh_of(arguments)) else mesh_of(arguments)
+        if no_sync and mesh is None and found is not None and found.size > 1:
+            raise ConfigError(
+                "sync: without `mesh` the compiler synchronizes sharded arguments, so NO_SYNC "
+                "would do nothing. Give train_step the mesh."
+            )
+        return (
+            cls(found, data_parallel=False, replicas=False)
+            if mesh is None
+            else cls(mesh, data_parallel=True, replicas=no_sync, spreads_batch=True)
+        )
+
+    def for_the_compiler(self) -> list["Placement"]:
+        """With no `shard_map`, so that the compiler partitions the step: with `axis` Auto, and with
+        the mesh as it is."""
+        assert self.mesh is not None
+        pairs = zip(self.mesh.axis_names, self.mesh.axis_types, strict=True)
+        types = tuple(AxisType.Auto if name == self.axis else kind for name, kind in pairs)
+        mesh = Mesh(self.mesh.devices, self.mesh.axis_names, axis_types=types)
+        meshes = dict.fromkeys([mesh, self.mesh])
+        return [dataclasses.replace(self, mesh=each, data_parallel=False) for each in meshes]
+
+    @property
+    def axis(self) -> str:
+        return DATA if self.mesh is None else data_axis(self.mesh)
+
+    @property
+    def devices(self) -> int:
+        """Over how many the step itself splits the batch."""
+        return self.mesh.shape[self.axis] if self.mesh is not None and self.data_parallel else 1
+
+    @property
+    def synchronizes(self) -> bool:
+        """Whether the step itself sums the devices' gradients."""
+        return self.data_parallel and not self.replicas
+
+    def context(self) -> Any:
+        return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
+
+    def sharding(self, spec: P) -> NamedSharding | None:
+        return None if self.mesh is None else NamedSharding(self.mesh, spec)
+
+    def _on_mesh(self, shape: jax.ShapeDtypeStruct, spec: P) -> jax.ShapeDtypeStruct:
+        # Equal shardings must look equal, or the step would be planned again for its own result.
+        entries = list(spec)
+        while entries and entries[-1] is None:
+            entries.pop()
+        if self.mesh is None and not (is_on_host(shape) or is_lone(mesh_of(shape))):
+            return shape
+        return shape.update(sharding=self.sharding(P(*entries)))
+
+    def state_shapes(self, state: Any) -> Any:
+        """The shapes of `state`, where what was not placed is on every device."""
+        self.check_same_mesh(state, "state")
+        return jax.tree.map(
+            lambda x: self._on_mesh(
+                shape_of(x), spec_of(x) or P(self.axis if self.replicas else None)
+            ),
+            state,
+        )
+
+    def batch_shapes(self, batch: Any) -> Any:
+        """The shapes of `batch`, with its leading dimensions split over `axis` where that is likely
+        to be right. Replicas need it to be. Otherwise the loss's graph has the last word."""
+        found, feed = BatchRows(batch), Feed.of(batch)
+
+        def whole(leaf: Any) -> jax.ShapeDtypeStruct:
+            is_split = self.spreads_batch and data_dimension(leaf) is not None
+            return self._on_mesh(shape_of(leaf), P() if is_split else spec_of(leaf))
+
+        def placed(path: str, leaf: Any) -> jax.ShapeDtypeStruct:
+            shape, spec = shape_of(leaf), spec_of(leaf)
+            if not (self.spreads_batch and shape.shape) or data_dimension(leaf) == 0:
+                return self._on_mesh(shape, spec)
+            rows, mesh = shape.shape[0], cast(Mesh, self.mesh)
+            if not self.replicas:
+                is_even = rows == found.count and rows % mesh.shape[self.axis] == 0
+                is_free = is_even and data_dimension(leaf) is None
+                return self._on_mesh(shape, P(self.axis) if is_free else spec)
+            if rows != found.count and self.devices > 1:
+                if named_sharding(leaf) is not None and data_dimension(leaf) is None:
+                    return self._on_mesh(shape, spec)  # The user put it whole on every device.
+                raise ConfigError(
+                    f"train_step: {path} has {rows} rows, but {found.main} has {found.count}, "
+                    "so it is not clear whether to split it over the replicas. Place it with "
+                    f"jax.device_put: as {P(self.axis)} to split it, or as P() to give it to each."
+                )
+            if rows % self.devices:
+                raise ConfigError(
+                    f"train_step: {path} has {rows} rows, which do not divide over the "
+                    f"{self.devices} replicas. Give a multiple of {self.devices}."
+                )
+            return self._on_mesh(shape, P(self.axis))
+
+        leaves = starmap(placed, by_path(feed.batch, "batch").items())
+        arguments = jax.tree.map(whole, feed.arguments)
+        return Feed(structure_of(feed.batch).unflatten(leaves), arguments).as_given
+
+    def check_same_mesh(self, tree: Any, name: str) -> None:
+        for path, leaf in by_path(tree, name).items():
+            unknown = {a for e in spec_of(leaf) for a in axis_names(e)}
+            if self.mesh is not None and (unknown := unknown - set(self.mesh.axis_names)):
+                raise ConfigError(
+                    f"train_step: {path} is sharded over {sorted(unknown)}, but the mesh has the "
+                    f"axes {self.mesh.axis_names}. Put it on that mesh with jax.device_put."
+                )

@@ -1,0 +1,61 @@
+"""The program of `step.evaluate`: the step's loss and metrics, with no gradient and no update."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec as P
+
+from jaxckpt._search.lever import Recipe
+from jaxckpt._step.inputs.hosting import reading_from_host
+from jaxckpt._step.program.metrics import Metrics
+from jaxckpt._step.program.step_program import StepProgram
+from jaxckpt._step.state import TrainState
+
+WEIGHT = "jaxckpt.weight"  # Among the metrics.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class EvaluationProgram(StepProgram):
+    """Its state has no optimizer state, and its loss no trained leaves."""
+
+    idle_bytes: int  # Of the optimizer's state, which waits on the device meanwhile.
+
+    @property
+    def donates(self) -> bool:
+        return False
+
+    @property
+    def held_bytes(self) -> int:
+        return self.idle_bytes
+
+    @property
+    def copies_of_state(self) -> int:
+        return 1
+
+    @property
+    def _adds_in_place(self) -> bool:
+        return False
+
+    def trace(self, recipe: Recipe) -> jax.stages.Traced:
+        loss, placement = self.loss, self.loss.placement
+        loss.prepare(self.parts)
+
+        def on_device(state: TrainState, batch: Any) -> tuple[Metrics, Metrics]:
+            run = self._gathering_ahead(functools.partial(self.gradient, recipe))
+            _, reported, checks = run(state, batch)
+            return {"loss": reported.value, WEIGHT: reported.weight} | reported.metrics, checks
+
+        def streaming(fun: Callable[..., Any]) -> Callable[..., Any]:
+            return reading_from_host(fun, self.stored_state, placement.data_parallel)
+
+        def evaluate(state: TrainState, batch: Any) -> Metrics:
+            specs = P(placement.axis) if placement.replicas else (P(), P(placement.axis))
+            run = loss.on_each_device(on_device, self.parts, specs, streaming)
+            metrics, checks = run(state, batch)
+            return metrics | checks
+
+        # A weight that this loss does not read still fills the device.
+        return jax.jit(evaluate, keep_unused=True).trace(self.stored_state, self.feeding.shapes)

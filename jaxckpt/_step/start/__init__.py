@@ -1,0 +1,1 @@
+"""`step.init`: making each leaf of the first state in its place."""

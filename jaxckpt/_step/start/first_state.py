@@ -1,0 +1,203 @@
+"""The first state of a run: checked, and made in its place."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import PartitionSpec as P
+
+from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._common.shardings import is_lone, is_on_host, mesh_of, named_sharding, spec_of
+from jaxckpt._common.trees import by_path, flatten, is_array, replaced
+from jaxckpt._errors import ConfigError
+from jaxckpt._loss_scale import LossScale
+from jaxckpt._settings import StepSettings
+from jaxckpt._step.inputs.hosting import Hosting, making, part_bytes
+from jaxckpt._step.inputs.moving import moved
+from jaxckpt._step.inputs.placement import Placement, data_dimension, one_replica
+from jaxckpt._step.start.makers import Makers
+from jaxckpt._step.state import TrainState, check_arrays, positions_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    given: tuple[Any, Any, Any]  # The parameters, key and model state.
+    makers: Makers  # For those of their leaves that are yet to be made.
+    optimizer: optax.GradientTransformation
+    settings: StepSettings
+    placement: Placement
+
+    def __post_init__(self) -> None:
+        _check(*self.given, self.placement)
+
+    @property
+    def is_traced(self) -> bool:
+        return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self.given))
+
+    @property
+    def is_abstract(self) -> bool:
+        shapes = (x for x in jax.tree.leaves(self.given) if isinstance(x, jax.ShapeDtypeStruct))
+        return any(shape not in self.makers for shape in shapes)
+
+    @functools.cached_property
+    def shapes(self) -> TrainState:
+        """Those of the state, where the optimizer's follows the parameters as they were given."""
+        placement = self.placement
+        if placement.mesh is None:
+            return jax.eval_shape(self.unplaced, *jax.tree.map(_on_device, self.given))
+        given = Placement(placement.mesh, data_parallel=False, replicas=False).state_shapes(
+            self.given
+        )
+        with placement.context():
+            shardings = _shardings(jax.eval_shape(self._one_state, *given), given, placement)
+            return jax.jit(self.unplaced, out_shardings=shardings).eval_shape(*given)
+
+    def movable(self) -> frozenset[int]:
+        """The leaves of the state that the user gave no sharding, by position."""
+        pairs = self._given_by_position().items()
+        free = [at for at, leaf in pairs if named_sharding(leaf) is None or is_lone(mesh_of(leaf))]
+        return frozenset(free + jax.tree.leaves(positions_of(self.shapes).opt_state))
+
+    def pinned(self) -> Hosting:
+        """The leaves that the user gave a sharding in host memory."""
+        pairs = self._given_by_position().items()
+        return Hosting(frozenset(at for at, leaf in pairs if is_on_host(leaf)) - self.movable())
+
+    def _given_by_position(self) -> dict[int, Any]:
+        positions, (params, _, model_state) = positions_of(self.shapes), self.given
+        places = jax.tree.leaves((positions.params, positions.model_state))
+        return dict(zip(places, jax.tree.leaves((params, model_state)), strict=True))
+
+    def unplaced(self, *given: Any) -> TrainState:
+        """The state as a plain function of what was given."""
+        state, count = self._one_state(*given), self.placement.devices
+        if not self.placement.replicas:
+            return state
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), state)
+
+    def made(self, shapes: TrainState, copy: bool, room: int | None) -> TrainState:
+        """The state as `shapes` has it. Each device makes or gets its own part only, with `room`
+        bytes for temporaries if that is known."""
+        wanted = shapes.params, shapes.key, shapes.model_state
+        if self.placement.replicas:
+            wanted = jax.tree.map(one_replica, wanted)
+        leaves, treedef = flatten(self.given)
+        targets = jax.tree.leaves(wanted)
+        unmade = [at for at, leaf in enumerate(leaves) if leaf in self.makers]
+        others = [at for at, leaf in enumerate(leaves) if leaf not in self.makers]
+        arrays = moved([leaves[at] for at in others], [targets[at] for at in others], take=not copy)
+        size = part_bytes(shapes)
+        made = self.makers.make(
+            [leaves[at] for at in unmade], [targets[at] for at in unmade], room, size
+        )
+        given = treedef.unflatten(replaced(replaced(leaves, others, arrays), unmade, made))
+        if all(leaf.sharding is None for leaf in jax.tree.leaves(shapes)):
+            return self._around(*given)
+        # Under `jit`, each device makes its own part only.
+        start, rest = self.unplaced, shapes
+        if not self.placement.replicas:
+            start, rest = self._all_but_given, _without_given(shapes)
+        with self.placement.context():
+            start = _with_auto_axes(making(start, rest, size, wanted), rest)
+            state = jax.jit(start, out_shardings=jax.tree.map(lambda x: x.sharding, rest))(*given)
+        if self.placement.replicas:
+            return state
+        return state.replace(params=given[0], key=given[1], model_state=given[2])
+
+    def _one_state(self, params: Any, key: Any, model_state: Any) -> TrainState:
+        params, key, model_state = jax.tree.map(_own, (params, key, model_state))
+        if self.settings.compute_dtype is not None:  # These are the master weights.
+            params = jax.tree.map(lambda leaf: leaf.astype(sum_dtype(leaf.dtype)), params)
+        return self._around(params, key, model_state)
+
+    def _around(self, params: Any, key: Any, model_state: Any) -> TrainState:
+        return TrainState(
+            params=params,
+            opt_state=_own_all(lambda: self.optimizer.init(params)),
+            model_state=model_state,
+            key=key,
+            step=jnp.zeros((), jnp.int32),
+            loss_scale=LossScale.start() if self.settings.compute_dtype == "float16" else None,
+        )
+
+    def _all_but_given(self, *given: Any) -> TrainState:
+        return _without_given(self._around(*given))
+
+
+def _with_auto_axes(fun: Callable[..., TrainState], shapes: TrainState) -> Callable[..., Any]:
+    """Optimizers are not written for shardings in types."""
+    if not (axes := jax.sharding.get_abstract_mesh().explicit_axes):
+        return fun
+    return jax.sharding.auto_axes(fun, out_sharding=jax.tree.map(spec_of, shapes), axes=axes)
+
+
+def _without_given(state: TrainState) -> TrainState:
+    return state.replace(params=None, key=None, model_state=None)
+
+
+def _shardings(state: TrainState, given: tuple[Any, Any, Any], placement: Placement) -> TrainState:
+    """A leaf of the optimizer's state follows the parameter whose shape and path it ends with."""
+    params, _, model_state = given
+    leaders = {(path, x.shape): spec_of(x) for path, x in jax.tree.leaves_with_path(params)}
+
+    def follow(path: tuple[Any, ...], leaf: Any) -> P:
+        endings = ((path[at:], leaf.shape) for at in range(len(path) + 1))
+        return next((leaders[ending] for ending in endings if ending in leaders), P())
+
+    specs = jax.tree.map(lambda _: P(), state).replace(
+        params=jax.tree.map(spec_of, params),
+        opt_state=jax.tree.map_with_path(follow, state.opt_state),
+        model_state=jax.tree.map(spec_of, model_state),
+    )
+    return jax.tree.map(
+        lambda s: placement.sharding(P(placement.axis, *s) if placement.replicas else s), specs
+    )
+
+
+def _check(params: Any, key: Any, model_state: Any, placement: Placement) -> None:
+    advice = "Keep it out of the state, and close over it."
+    for name, tree in (("params", params), ("model_state", model_state)):
+        check_arrays(tree, name, advice)
+        placement.check_same_mesh(tree, name)
+        for path, leaf in by_path(tree, name).items():
+            if placement.replicas and data_dimension(leaf) is not None:
+                raise ConfigError(
+                    f'train_step: {path} is sharded over "{placement.axis}", but under NO_SYNC '
+                    'each replica needs a whole copy. Replicate it, or use sync="synchronous".'
+                )
+    if not jax.tree.leaves(params):
+        raise ConfigError("train_step: params holds no array, so there is nothing to train.")
+    for path, leaf in by_path(params, "params").items():
+        if not jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.inexact):
+            raise ConfigError(
+                f"train_step: {path} has dtype {dtype}, which has no gradient. "
+                "Make it floating point, or move it to model_state. For an NNX model, "
+                "jaxckpt.nnx.train_step does that."
+            )
+    if key is not None:
+        typed = is_array(key) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        if not (key.ndim == 0 if typed else is_array(key) and key.dtype == np.uint32 and key.ndim):
+            raise ConfigError(f"key: {key!r} is not one random key. Give jax.random.key(seed).")
+
+
+def _on_device(leaf: Any) -> Any:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_on_host(leaf) else leaf
+
+
+def _own(leaf: Any) -> jax.Array:
+    """A copy that can be donated, of a type that an update leaves as it is."""
+    array = jnp.array(leaf, copy=True)
+    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
+
+
+def _own_all(make: Callable[[], Any]) -> Any:
+    """`_own` for each leaf of the tree that `make()` returns, with one spare copy at a time."""
+    leaves, treedef = flatten(make())
+    for at, leaf in enumerate(leaves):
+        leaves[at] = _own(leaf)
+    return treedef.unflatten(leaves)

@@ -1,0 +1,95 @@
+"""Taking back the random numbers that a call of the user's function has drawn."""
+
+import functools
+import gc
+import itertools
+import operator
+import random
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxckpt._common.trees import Same
+from jaxckpt._errors import FunctionError
+from jaxckpt._graph.source import is_user_file
+
+_MOST_OBJECTS = 100_000  # The nearest are looked at, so that a large dataset takes no time.
+_RANGE = type(iter(range(0)))  # The collector does not track it.
+
+
+def rewinder(fun: Callable[[], Any]) -> Callable[[], None]:
+    """A function that puts NumPy's and Python's generators back as they are now: the global ones,
+    and those that `fun` can reach. It raises if an iterator has moved, which cannot be put back."""
+    undo: list[Callable[[], Any]] = [
+        functools.partial(np.random.set_state, np.random.get_state(legacy=False)),
+        functools.partial(random.setstate, random.getstate()),
+    ]
+    for each in _reachable(fun):
+        if type(each) is np.random.RandomState:
+            undo.append(functools.partial(each.set_state, each.get_state(legacy=False)))
+        elif type(each) is random.Random:
+            undo.append(functools.partial(each.setstate, each.getstate()))
+        elif issubclass(type(each), np.random.BitGenerator):
+            undo.append(functools.partial(setattr, each, "state", each.state))
+        elif issubclass(type(each), Iterator):
+            undo.append(functools.partial(_check_unmoved, each, _position(each)))
+
+    def rewind() -> None:
+        for step in undo:
+            step()
+
+    return rewind
+
+
+def _position(iterator: Iterator[Any]) -> object:
+    """Iterators show it in several ways. One that wraps another is given away by that one."""
+    if isinstance(iterator, types.GeneratorType):
+        frame = iterator.gi_frame
+        return frame and (frame.f_lasti, *map(Same, frame.f_locals.values()))
+    if isinstance(iterator, itertools.count):
+        return repr(iterator)
+    if hasattr(iterator, "__length_hint__"):
+        return operator.length_hint(iterator)
+    return [*map(Same, getattr(iterator, "__dict__", {}).values())]
+
+
+def _check_unmoved(iterator: Iterator[Any], position: object) -> None:
+    if _position(iterator) != position:
+        raise FunctionError(
+            "step.init: a function that it was given cannot be traced, and a second call would go "
+            f"on from where the first left a {type(iterator).__name__}. Make that iterator inside "
+            "the function, or call the function yourself and give step.init its arrays."
+        )
+
+
+def _reachable(root: object) -> Iterator[Any]:
+    found, seen = [root], {id(root)}
+    for each in found:
+        yield each
+        for other in _held_by(each) if len(found) < _MOST_OBJECTS else ():
+            if id(other) not in seen and (gc.is_tracked(other) or type(other) is _RANGE):
+                seen.add(id(other))
+                found.append(other)
+
+
+def _held_by(holder: Any) -> list[Any]:
+    """Of modules, classes and a function's globals, only the user's own code is followed."""
+    if isinstance(holder, types.ModuleType):
+        is_own = is_user_file(vars(holder).get("__file__") or "<frozen")
+        return list(vars(holder).values()) if is_own else []
+    if isinstance(holder, type):
+        return [*vars(holder).values(), *holder.__bases__]
+    if not isinstance(holder, types.FunctionType):
+        return gc.get_referents(holder)
+    names = _names_in(holder.__code__) if is_user_file(holder.__code__.co_filename) else ()
+    own = holder.__closure__, holder.__defaults__, holder.__kwdefaults__
+    return [*own, *map(holder.__globals__.get, names)]
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)

@@ -1,0 +1,1 @@
+"""The variants that only a training step can have, one to a file."""

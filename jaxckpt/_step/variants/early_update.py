@@ -1,0 +1,66 @@
+"""The variant in which a step updates each weight as the backward pass reaches it.
+
+The whole gradient then never exists. What needs all of it, as the norm does, is summed by a
+backward pass of its own, which drops each gradient after reading it. See
+`_schedule/backward/timetable.py`.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+from jaxckpt._accumulate import accumulate_states
+from jaxckpt._levers.scan import ScanRuns
+from jaxckpt._search.lever import Recipe, Remark
+from jaxckpt._search.model.estimate import Estimate
+from jaxckpt._search.variant import Stage, Variant
+from jaxckpt._step.program.step_program import StepProgram
+from jaxckpt._step.variants.microbatches import Microbatches
+
+_MOST_PASSES = 4
+_WORTHWHILE = 0.75  # It must hold less than this share of the gradient at once.
+
+
+@dataclasses.dataclass(frozen=True)
+class EarlyUpdate(Variant[StepProgram]):
+    passes: int
+    held_share: float  # Of the gradient, the most that exists at once.
+
+    activity = "updating during the backward pass"
+    stored_as = "early_update"
+    stage = Stage.FALLBACK
+
+    @classmethod
+    def alternatives(cls, program: StepProgram) -> Iterable[Self]:
+        loss = program.loss
+        # Each of these needs the whole gradient, or must see the old state again.
+        keeps_it = program.parts > 1 or accumulate_states(loss.state.opt_state)
+        if keeps_it or loss.settings.returns_gradient or program.share.has_checks:
+            return []
+        schedule = program.schedule()
+        if schedule is None or schedule.passes > _MOST_PASSES or schedule.held_share > _WORTHWHILE:
+            return []
+        return [cls(schedule.passes, round(schedule.held_share, 3))]
+
+    def goes_with(self, other: Variant[Any]) -> bool:
+        return not isinstance(other, Microbatches)
+
+    def suits(self, recipe: Recipe) -> bool:
+        """A scan that is split in two works on copies of its stacks."""
+        return not any(isinstance(lever, ScanRuns) and len(lever.runs) > 1 for lever in recipe)
+
+    def estimate(self, program: StepProgram) -> Estimate:
+        """The time of its further passes is in the program's own."""
+        held = self.held_share * program.gradient_bytes
+        return Estimate(kept=held, peak=held)
+
+    def build(self, program: StepProgram) -> StepProgram:
+        return dataclasses.replace(program, passes=self.passes, gradient_share=self.held_share)
+
+    def remarks(self) -> Iterator[Remark]:
+        which = (
+            "the backward pass"
+            if self.passes == 1
+            else f"the last of {self.passes} backward passes"
+        )
+        yield "update", f"during {which}, so that the whole gradient never exists"

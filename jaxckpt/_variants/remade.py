@@ -1,0 +1,30 @@
+"""The variant whose graph makes wide values again for each reader, and reads stacks within their
+scans, even where that adds work. `_rewrites/remaking.py` and `_rewrites/stacks.py` do that."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Self
+
+from jaxckpt._rewrites.trace import Trace
+from jaxckpt._search.lever import Recipe, Remark
+from jaxckpt._search.variant import LossVariant, Program
+
+
+@dataclasses.dataclass(frozen=True)
+class Remaking(LossVariant):
+    activity = "making wide values again"
+    stored_as = "remaking"
+
+    @classmethod
+    def alternatives(cls, program: Program) -> Iterable[Self]:
+        return [cls()] if program.traced_loss.tidying.adds_work_to(program.profile.graph) else []
+
+    def suits(self, recipe: Recipe) -> bool:
+        """With no recipe, the loss runs as it was written."""
+        return bool(recipe)
+
+    def rewrite(self, loss: Trace) -> Trace:
+        return dataclasses.replace(loss, at_any_cost=True)
+
+    def remarks(self) -> Iterator[Remark]:
+        yield "remade", "wide values are made where they are read, even in each trip of a loop"
