@@ -15,7 +15,7 @@ from jaxckpt._graph.primitives import PRIMITIVES
 from jaxckpt._levers import ScanRuns, Segment, Slices, scan
 from jaxckpt._levers.slice_loop import SliceLoop
 from jaxckpt._rewrites import tidying
-from jaxckpt._search.model import costs
+from jaxckpt._search.model import costs, span_memory
 from jaxckpt._step.variants.microbatches import Microbatches
 from jaxckpt._variants.scheduler import LeanSchedule
 from tests.models import (
