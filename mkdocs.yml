@@ -47,27 +47,25 @@ plugins:
             filters: ["!^_"]
 
 nav:
-  - Start: index.md
-  - It does not fit: fitting.md
-  - Moving to jaxckpt: moving.md
-  - In other trainers: trainers.md
-  - A real fine-tune: finetuning.md
-  - Guide:
+  - Read first:
+      - index.md
       - training.md
+      - fitting.md
+      - devices.md
+  - Look up:
+      - step.md
       - large-models.md
-      - streaming.md
       - long-context.md
-      - recomputation.md
-      - slicing.md
       - verifying.md
-      - reports.md
-      - accumulation.md
-      - synchronization.md
       - targets.md
       - snapshots.md
+      - finetuning.md
+  - In a loop of your own:
+      - recomputation.md
+      - accumulation.md
+      - trainers.md
   - Reference:
       - settings.md
-      - config-files.md
       - api.md
       - limits.md
       - planner.md
