@@ -267,7 +267,7 @@ class Config(_Checked):
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Config":
-        """The settings in a TOML, YAML or JSON file. `docs/config-files.md` describes them.
+        """The settings in a TOML, YAML or JSON file. `docs/settings.md` describes them.
 
         Args:
             path: A file whose name ends in `.toml`, `.yaml`, `.yml` or `.json`.

@@ -75,12 +75,10 @@ class InGroups(Variant):
 
     def build(self, program):
         def grouped(params, x):
-            one = functools.partial(program.loss.function, params)
+            one = functools.partial(program.job.function, params)
             return jax.lax.map(one, x.reshape(self.groups, -1, x.shape[-1])).mean()
 
-        return dataclasses.replace(
-            program, loss=dataclasses.replace(program.loss, function=grouped)
-        )
+        return dataclasses.replace(program, job=dataclasses.replace(program.job, function=grouped))
 
     def remarks(self):
         yield "groups", str(self.groups)

@@ -68,7 +68,7 @@ def streaming(kinds=(), optimizer=ADAMW, params=PARAMS, batch=BATCH, fun=loss, *
 def transfers(step, state, batch=BATCH):
     """The size of each array that crosses between the two memories."""
     outcome = outcome_of(step.plan(state, batch))
-    with outcome.program.loss.placement.context():
+    with outcome.program.job.placement.context():
         jaxpr = outcome.program.trace(outcome.choice.recipe).jaxpr
     return [size for size, _, _ in transfers_in(jaxpr)]
 

@@ -547,7 +547,7 @@ def test_verify_compares_a_step_with_the_plain_loss_on_the_whole_batch(monkeypat
         return step.plan(state := step.init(W), padded_rows()).verify(state, padded_rows())
 
     assert not (report := verified()).unchecked and report.gradient_error < 1e-4
-    keep = "jaxckpt._partition.division.Division.without_repeats"
+    keep = "jaxckpt._axes.split.Split.without_repeats"
     monkeypatch.setattr(keep, lambda self, x, *_: x)
     with pytest.raises(jaxckpt.JaxckptError, match="differs"):
         verified()

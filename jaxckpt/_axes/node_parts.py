@@ -6,14 +6,11 @@ Unlike a plan's slices, these are never differentiated.
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from jaxckpt._axes.bodies import axes_of
-from jaxckpt._axes.combining import COMBINING
 from jaxckpt._axes.graph_axes import most_slices
 from jaxckpt._axes.pieces import SlicedAxis
 from jaxckpt._axes.sliced_graph import bind_slice
-from jaxckpt._axes.split import Window
+from jaxckpt._axes.window import Window
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
 from jaxckpt._graph.graph import Graph, Node
 
@@ -47,19 +44,7 @@ def _divides(node: Node, mapping: AxisMapping, count: int) -> bool:
 
 
 def bind_part(
-    node: Node, mapping: AxisMapping, operands: Sequence[Any], index: Any, count: int
+    node: Node, mapping: AxisMapping, operands: Sequence[Any], window: Window
 ) -> Sequence[Any]:
-    """Part `index` of the node's results. `operands` are as `mapping` wants them."""
-    return bind_slice(node, operands, SlicedAxis(mapping, Window(index, 1, count, 1)))
-
-
-def part_of(whole: Any, dim: int, index: Any, count: int) -> jax.Array:
-    size = whole.shape[dim] // count
-    return jax.lax.dynamic_slice_in_dim(whole, index * size, size, dim)
-
-
-def joined(parts: jax.Array, state: Any, aval: Any) -> jax.Array:
-    """A value of type `aval`, from all its parts along a new first dimension."""
-    if isinstance(state, Partial):
-        return COMBINING[state].finish(COMBINING[state].merge(parts), aval)
-    return Window(0, 1, len(parts), 1).join(parts, None, state)
+    """The part of the node's results that lies in `window`, from operands as `mapping` has them."""
+    return bind_slice(node, operands, SlicedAxis(mapping, window))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxckpt._axes.combining import COMBINING, has_own_type
 from jaxckpt._axes.convolutions import convolve
 from jaxckpt._axes.linearity import with_rules
-from jaxckpt._axes.split import Window
+from jaxckpt._axes.window import Window
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import PART_OF_BITS, AxisMapping, Partial
 from jaxckpt._graph.bits import hashed, part_of_bits

@@ -14,7 +14,7 @@ from jaxckpt._axes.bodies import BodyMapping, axes_of
 from jaxckpt._axes.graph_axes import GraphAxes, most_slices
 from jaxckpt._axes.pieces import SlicedAxis, bind_piece
 from jaxckpt._axes.regions import SliceRegion
-from jaxckpt._axes.split import Window
+from jaxckpt._axes.window import Window
 from jaxckpt._errors import FunctionError
 from jaxckpt._graph import custom
 from jaxckpt._graph.axis_rules import Partial, SliceState

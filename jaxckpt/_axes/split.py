@@ -1,84 +1,134 @@
-"""One slice of an axis, and how arrays are cut into slices and joined again."""
+"""A split: an axis in parts of one size. The parts are the trips of a loop, or devices.
+
+Whatever divides an array does so with `take`, and whatever puts parts together does so with
+`combine`, or with `gather` if the parts are devices.
+
+If the size does not divide the axis, the last parts move back until they fit, and so repeat rows of
+the parts before. Nothing is padded: every row that a part computes on is a real one, at its real
+position. A repeated row is left out wherever rows are summed or joined. With 7 rows in 3 parts:
+
+    part 0    0 1 2
+    part 1          3 4 5
+    part 2           (4 5) 6
+"""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import math
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt._axes.combining import COMBINING
+from jaxckpt._axes.window import Window
+from jaxckpt._graph.axis_rules import Partial
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Window:
-    """An axis is `blocks` blocks of `length` units. A slice has `size` units from `start` in each.
+class Split:
+    """The units and blocks are those of a `Window`."""
 
-    Devices hold whole blocks, so each has its share of every slice and no data moves. A dimension
-    may have several elements to a unit, as rows do once they are merged with their tokens.
-    """
+    length: int  # In units.
+    count: int
+    blocks: int = 1
+    axis: str | None = None  # The mesh axis, if the parts are devices. Otherwise they run in turn.
 
-    start: Any
-    size: int = dataclasses.field(metadata={"static": True})
-    length: int = dataclasses.field(metadata={"static": True})
-    blocks: int = dataclasses.field(metadata={"static": True})
+    @classmethod
+    def equal(cls, count: int, axis: str | None = None) -> Self:
+        """A split for any dimension that `count` divides."""
+        return cls(count, count, axis=axis)
 
-    def divides(self, whole: int) -> bool:
-        return whole % (self.blocks * self.length) == 0
+    @classmethod
+    def over_devices(cls, rows: int, count: int, axis: str) -> Self:
+        return cls(rows if rows % count else count, count, axis=axis)
+
+    @classmethod
+    def in_turn(cls, rows: int, most: int, blocks: int = 1) -> Self:
+        """With as few parts as have no more rows than `most` parts would."""
+        blocks = math.gcd(max(rows, 1), blocks)
+        length = max(rows // blocks, 1)
+        count = math.ceil(length / math.ceil(length / most))
+        return cls(length if length % count else count, count, blocks)
+
+    @property
+    def size(self) -> int:
+        return math.ceil(self.length / self.count)
+
+    @property
+    def is_even(self) -> bool:
+        return self.length == self.count
+
+    @property
+    def share(self) -> float:
+        return self.size / self.length
+
+    def divides(self, size: int) -> bool:
+        return self.length > 1 and size > 0 and size % (self.length * self.blocks) == 0
 
     def narrow(self, whole: int) -> int:
-        """The slice's share of a dimension."""
         return whole // self.length * self.size
 
-    def take(self, x: Any, dim: int) -> jax.Array:
-        x = self._in_units(x, dim, self.length)
-        return _merged(jax.lax.dynamic_slice_in_dim(x, self.start, self.size, dim + 1), dim)
+    def part_type(self, aval: Any, dim: Any) -> Any:
+        """`dim` is a dimension, or any other state of a value."""
+        if not isinstance(dim, int):
+            return aval
+        shape = (self.narrow(size) if at == dim else size for at, size in enumerate(aval.shape))
+        return aval.update(shape=tuple(shape))
 
-    def to_whole(self, index: jax.Array, whole: int) -> jax.Array:
-        """Positions in the slice, as positions in a dimension of size `whole`."""
-        block, share = whole // self.blocks, self.narrow(whole) // self.blocks
-        first = (self.start * (block // self.length)).astype(index.dtype)
-        return first + (index if self.blocks == 1 else index // share * block + index % share)
+    def window(self, index: Any) -> Window:
+        start = index if self.is_even else jnp.minimum(index * self.size, self.length - self.size)
+        return Window(start, self.size, self.length, self.blocks)
 
-    def from_whole(self, index: jax.Array, whole: int) -> tuple[jax.Array, jax.Array]:
-        """The inverse, and which of the positions lie in the slice."""
-        block, share = whole // self.blocks, self.narrow(whole) // self.blocks
-        offset = index % block - (self.start * (block // self.length)).astype(index.dtype)
-        return index // block * share + offset, (offset >= 0) & (offset < share)
+    def take(self, whole: Any, dim: int, index: Any) -> jax.Array:
+        """With no reshape where it can, for XLA may make a part once in each shape."""
+        window, size = self.window(index), whole.shape[dim]
+        if self.blocks > 1:
+            return window.take(whole, dim)
+        start = window.start * (size // self.length)
+        return jax.lax.dynamic_slice_in_dim(whole, start, self.narrow(size), dim)
 
-    def split(self, x: Any, dim: int) -> tuple[jax.Array, jax.Array | None]:
-        """All slices of this size, stacked, and the remainder if there is one."""
-        count, rest = divmod(self.length, self.size)
-        x, left = self._in_units(x, dim, self.length), None
+    def put(self, whole: Any, part: Any, dim: int, index: Any) -> jax.Array:
+        return self.window(index).put(whole, part, dim)
+
+    def positions(self, index: int, whole: int) -> np.ndarray:
+        """Those that a part has of a dimension of size `whole`, if there is one block."""
+        start = min(index * self.size, self.length - self.size) * (whole // self.length)
+        return start + np.arange(self.narrow(whole))
+
+    def without_repeats(self, x: Any, dim: int, index: Any, fill: Any) -> Any:
+        """A part, with `fill` in the rows that an earlier part has too."""
+        if self.is_even:
+            return x
+        block = x.shape[dim] // self.blocks
+        units = np.arange(x.shape[dim], dtype=np.int32) % block // (block // self.size)
+        is_own = self.window(index).start + units >= index * self.size
+        others = [at for at in range(x.ndim) if at != dim]
+        return jnp.where(jnp.expand_dims(is_own, others), x, jnp.asarray(fill, x.dtype))
+
+    def combine(self, parts: Any, state: Any, aval: Any) -> jax.Array:
+        """The whole value of type `aval`, from all its parts along a new first dimension. `state`
+        is the dimension that was split, or the kind of `Partial` that each part is."""
+        if isinstance(state, Partial):
+            return COMBINING[state].finish(COMBINING[state].merge(parts), aval)
+        full, rest = divmod(self.length, self.size)
+        last = None
         if rest:
-            x, left = jax.lax.split(x, (count * self.size, rest), dim + 1)
-        stacked = jnp.moveaxis(_reshaped(x, dim + 1, 1, (count, self.size)), dim + 1, 0)
-        return _merged(stacked, dim + 1), None if left is None else _merged(left, dim)
+            last = Window(self.size - rest, rest, self.size, self.blocks).take(parts[full], state)
+        return self.window(0).join(parts[:full], last, state)
 
-    def join(self, stacked: jax.Array, left: jax.Array | None, dim: int) -> jax.Array:
-        """The inverse of `split`."""
-        x = jnp.moveaxis(self._in_units(stacked, dim + 1, self.size), 0, dim + 1)
-        x = _reshaped(x, dim + 1, 2, (len(stacked) * self.size,))
-        if left is not None:
-            x = jax.lax.concatenate(
-                [x, self._in_units(left, dim, self.length % self.size)], dim + 1
-            )
-        return _merged(x, dim)
-
-    def _in_units(self, x: Any, dim: int, units: int) -> jax.Array:
-        """Dimension `dim` as three: blocks, units, and the elements of a unit."""
-        return _reshaped(x, dim, 1, (self.blocks, units, x.shape[dim] // self.blocks // units))
+    def gather(self, part: Any, state: Any, aval: Any) -> jax.Array:
+        """`combine`, from this device's part."""
+        if state is Partial.SUM:
+            return jax.lax.psum(part, self.axis).astype(aval.dtype)
+        if isinstance(state, int) and self.is_even:
+            return all_gather(part, self.axis, axis=state, tiled=True)
+        return self.combine(all_gather(part, self.axis), state, aval)
 
 
-def _merged(x: jax.Array, dim: int) -> jax.Array:
-    blocks, units, elements = x.shape[dim : dim + 3]
-    return _reshaped(x, dim, 3, (blocks * units * elements,))
-
-
-def _reshaped(x: Any, dim: int, count: int, sizes: Sequence[int]) -> jax.Array:
-    """`count` dimensions from `dim` as `sizes`, of which the first keeps the first's sharding."""
-    shape, sharding = (*x.shape[:dim], *sizes, *x.shape[dim + count :]), jax.typeof(x).sharding
-    if not any(sharding.spec):
-        return jax.lax.reshape(x, shape)
-    spec = tuple(sharding.spec)
-    spec = (*spec[: dim + 1], *[None] * (len(sizes) - 1), *spec[dim + count :])
-    return jax.lax.reshape(x, shape, out_sharding=sharding.update(spec=jax.P(*spec)))
+def all_gather(part: Any, axis_name: Any, **options: Any) -> Any:
+    """`jax.lax.all_gather`, which by itself cannot lower every gather of keys."""
+    if not jnp.issubdtype(jnp.result_type(part), jax.dtypes.prng_key):
+        return jax.lax.all_gather(part, axis_name, **options)
+    data = jax.lax.all_gather(jax.random.key_data(part), axis_name, **options)
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(part))

@@ -13,6 +13,7 @@ from jaxckpt._graph.control_flow import Checkpoint
 from jaxckpt._graph.custom import CUSTOM_DERIVATIVES, primal
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.interpreter import run_graph
+from jaxckpt._graph.tidy import drop_unused
 
 
 def behind_barrier(checkpoint: Node, operands: Sequence[Any]) -> list[Any]:
@@ -25,13 +26,12 @@ def behind_barrier(checkpoint: Node, operands: Sequence[Any]) -> list[Any]:
 
 
 def opened_graph(jaxpr: Any) -> Graph:
-    """The graph of `jaxpr`, which is not to be differentiated again."""
+    """The graph of `jaxpr` with no unused operations. It must not be differentiated again."""
     graph = build_graph(jaxpr)
-    if not any(map(_opens, graph.nodes)):
-        return graph
-    types = [graph.avals[value] for value in graph.inputs]
-    opened = jax.make_jaxpr(lambda *args: _run_opened(graph, args))(*types)
-    return build_graph(opened)
+    if any(map(_opens, graph.nodes)):
+        types = [graph.avals[value] for value in graph.inputs]
+        graph = build_graph(jax.make_jaxpr(lambda *args: _run_opened(graph, args))(*types))
+    return drop_unused(graph)
 
 
 def _opens(node: Node) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxckpt._axes.graph_axes import common_length
-from jaxckpt._axes.split import Window
+from jaxckpt._axes.window import Window
 from jaxckpt._common.shardings import explicit_devices
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.graph import Graph, Node, type_text

@@ -18,7 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxckpt._axes.graph_axes import GraphAxes
 from jaxckpt._axes.regions import SliceRegion, scaling_nodes
 from jaxckpt._axes.sliced_graph import formula
-from jaxckpt._axes.split import Window
+from jaxckpt._axes.window import Window
 from jaxckpt._common.barriers import barrier
 from jaxckpt._common.dtypes import in_sum_dtype, is_inexact
 from jaxckpt._common.tangents import with_derivative_of

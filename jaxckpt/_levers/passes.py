@@ -14,7 +14,7 @@ from jaxckpt._axes.graph_axes import common_length
 from jaxckpt._axes.paths import AxisId
 from jaxckpt._axes.regions import checked_region
 from jaxckpt._axes.sliced_graph import slice_context
-from jaxckpt._axes.split import Window
+from jaxckpt._axes.window import Window
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.interpreter import Values, run_nodes

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxckpt._axes.combining import COMBINING, RunningTotal
 from jaxckpt._axes.regions import SliceRegion
 from jaxckpt._axes.sliced_graph import RunningSlice, slice_context, within_slice
-from jaxckpt._axes.split import Window
+from jaxckpt._axes.window import Window
 from jaxckpt._common.dtypes import in_sum_dtype, is_inexact, is_narrow
 from jaxckpt._common.tangents import with_derivative_of
 from jaxckpt._common.trees import replaced
@@ -108,7 +108,7 @@ class SliceLoop:
         window = self.window
         count, rest = divmod(window.length, window.size)
         sliced = [at for at, dim in enumerate(self.input_dims) if dim is not None]
-        splits = [window.split(args[at], self.input_dims[at]) for at in sliced]
+        splits = [window.stack(args[at], self.input_dims[at]) for at in sliced]
         running = self._running_totals(states)
 
         def trip(totals: dict[int, Any], window: Window, pieces: list[Any]) -> Any:

@@ -2,7 +2,7 @@
 
 `docs/planner.md` explains the method. The files, each of which uses only those before it:
 
-- `division.py`: an axis in equal parts.
+- `split.py`: an axis in equal parts.
 - `operations.py`, with `indexing.py` and `kernels.py`: how one operation runs on a part.
 - `layout.py` and `bodies.py`: how a graph does, and where parts must meet.
 - `exchange.py` and `run.py`: running that.

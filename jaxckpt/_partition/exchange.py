@@ -12,35 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._axes.node_parts import joined
+from jaxckpt._axes.split import all_gather
 from jaxckpt._common.dtypes import in_sum_dtype, is_inexact
-from jaxckpt._graph.axis_rules import Partial
 from jaxckpt._graph.equations import equations
 from jaxckpt._graph.graph import Node
-from jaxckpt._partition.division import Division
 
 CALLBACKS = "debug_callback", "debug_print", "io_callback"
-
-
-def whole_of(part: Any, state: Any, aval: Any, division: Division) -> Any:
-    if state is Partial.SUM:
-        return jax.lax.psum(part, division.axis).astype(aval.dtype)
-    if isinstance(state, int) and division.is_even:
-        return _gathered(part, division.axis, axis=state, tiled=True)
-    return from_all_parts(_gathered(part, division.axis), state, aval, division)
-
-
-def _gathered(part: Any, axis_name: Any, **options: Any) -> Any:
-    """JAX cannot lower every gather of keys."""
-    if not jnp.issubdtype(jnp.result_type(part), jax.dtypes.prng_key):
-        return jax.lax.all_gather(part, axis_name, **options)
-    data = jax.lax.all_gather(jax.random.key_data(part), axis_name, **options)
-    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(part))
-
-
-def from_all_parts(parts: Any, state: Any, aval: Any, division: Division) -> Any:
-    """They lie along a new first dimension."""
-    return division.joined(parts, state) if isinstance(state, int) else joined(parts, state, aval)
 
 
 def only_in_first(x: Any, index: Any) -> Any:
@@ -60,7 +37,7 @@ def on_first_device(node: Node, operands: Sequence[Any], axis: str) -> Sequence[
 
     outputs: list[Any] = node.eqn.outvars
     results = jax.lax.cond(jax.lax.axis_index(axis) == 0, lambda: list(node.bind(operands)), idle)
-    return [_gathered(x, axis)[0] for x in results]
+    return [all_gather(x, axis)[0] for x in results]
 
 
 def with_whole_cotangents(

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxckpt._axes.pieces import DRAWS
+from jaxckpt._axes.split import Split
 from jaxckpt._graph.equations import flops
 from jaxckpt._graph.graph import Graph, Node, nbytes
-from jaxckpt._partition.division import Division
 from jaxckpt._partition.inner_programs import PartsOfBodies
 from jaxckpt._partition.layout import Layout, Program
 
@@ -25,7 +25,7 @@ def find_rows(
     graph: Graph,
     batch: Mapping[int, int | None],
     varied: Collection[int],
-    divide: Callable[[int], Division],
+    divide: Callable[[int], Split],
     is_known: bool = False,
 ) -> Rows:
     """`batch` has the inputs that may have rows, each with a dimension if one is likely, or even
@@ -33,19 +33,19 @@ def find_rows(
     work, arithmetic = (sum(map(measure, graph.nodes)) for measure in (_work, _flops))
     tried: list[tuple[float, Rows]] = []
     tables: list[tuple[float, Rows]] = []
-    for rows, division, seeds in _candidates(graph, batch, divide):
-        bodies = PartsOfBodies(division)
+    for rows, split, seeds in _candidates(graph, batch, divide):
+        bodies = PartsOfBodies(split)
         layout = Layout(graph, bodies, seeds, varied)
         demand = Program.of(layout, [None] * len(graph.outputs)).demand
         moved = _FLOPS_PER_BYTE * sum(nbytes(tie.aval) * tie.times for tie in demand.ties)
         repeated = [sum(n * each(x) for x, n in demand.repeated) for each in (_work, _flops)]
-        own = division.share * work
-        cost = own + (1 - division.share) * repeated[0] + moved if seeds else work
+        own = split.share * work
+        cost = own + (1 - split.share) * repeated[0] + moved if seeds else work
         # A table is divided in vain, since it is only ever read whole.
         own_rows = [v for v, dim in seeds.items() if graph.avals[v].shape[dim] == rows]
         is_table = bool(own_rows) and all(demand.held.get(v, 0) is None for v in own_rows)
         (tables if is_table else tried).append((cost, Rows(layout, bodies, rows)))
-        is_shared = repeated[1] <= _GOOD_ENOUGH * division.share * arithmetic
+        is_shared = repeated[1] <= _GOOD_ENOUGH * split.share * arithmetic
         if is_known or (seeds and not is_table and is_shared and moved <= _GOOD_ENOUGH * own):
             break
     first_cost, first = (tried + tables)[0]
@@ -67,8 +67,8 @@ def _work(node: Node) -> float:
 
 
 def _candidates(
-    graph: Graph, batch: Mapping[int, int | None], divide: Callable[[int], Division]
-) -> Iterator[tuple[int, Division, dict[int, int]]]:
+    graph: Graph, batch: Mapping[int, int | None], divide: Callable[[int], Split]
+) -> Iterator[tuple[int, Split, dict[int, int]]]:
     """The largest array most likely has the rows, and most likely along its first dimension."""
     shapes = {v: graph.avals[v].shape for v in batch if graph.sizes[v] and graph.avals[v].shape}
     ranked = sorted(shapes, key=lambda value: (batch[value] is None, -graph.avals[value].size))
@@ -82,17 +82,17 @@ def _candidates(
     seen: list[object] = []
     sizes = dict.fromkeys((shapes[value][dim], dim) for value, dim in places)
     for rows, dim in list(sizes)[:_MOST_SIZES] or [(1, 0)]:
-        division = divide(rows)
+        split = divide(rows)
         alike = {}
         for value, shape in shapes.items():
             likely = (x for x in (batch[value] or dim, dim, 0) if shape[x : x + 1] == (rows,))
             if (found := next(likely, None)) is not None:
                 alike[value] = found
         # Other arrays may have rows of their own, and so may noise that never meets the batch.
-        others = {v: 0 for v, x in shapes.items() if division.divides(x[0])}
+        others = {v: 0 for v, x in shapes.items() if split.divides(x[0])}
         noise = {v: 0 for v, shape in draws.items() if shape[:1] == (rows,)}
         for seeds in (alike, others | alike, alike | noise):
-            seeds = seeds if division.divides(rows) else {}
-            if (division, seeds) not in seen:
-                seen.append((division, seeds))
-                yield rows, division, seeds
+            seeds = seeds if split.divides(rows) else {}
+            if (split, seeds) not in seen:
+                seen.append((split, seeds))
+                yield rows, split, seeds

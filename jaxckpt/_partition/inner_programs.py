@@ -12,6 +12,7 @@ from jaxckpt import _compat
 from jaxckpt._axes.bodies import axes_of, shifted
 from jaxckpt._axes.graph_axes import most_slices
 from jaxckpt._axes.linearity import needs_whole_cotangent
+from jaxckpt._axes.split import Split
 from jaxckpt._common.dtypes import is_narrow
 from jaxckpt._graph import custom
 from jaxckpt._graph.axis_rules import AxisMapping, Dims, SliceState
@@ -20,7 +21,6 @@ from jaxckpt._graph.control_flow import Checkpoint, Cond, Jit, Scan, ShardMap
 from jaxckpt._graph.equations import runs_once
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.held import held_by
-from jaxckpt._partition.division import Division
 from jaxckpt._partition.layout import Inner, Layout, Program
 from jaxckpt._partition.operations import TERM
 
@@ -28,8 +28,8 @@ from jaxckpt._partition.operations import TERM
 class PartsOfBodies:
     """Equal layers share an equation, and so an answer."""
 
-    def __init__(self, division: Division) -> None:
-        self.division = division
+    def __init__(self, split: Split) -> None:
+        self.split = split
         self.refused: dict[Any, Node] = {}  # For an equation that stays whole, what ties its rows.
         self.tried: list[Node] = []  # The kernels whose rows are apart only by a trial.
         self._found: dict[object, AxisMapping | None] = {}
@@ -45,7 +45,7 @@ class PartsOfBodies:
         same = str(node.params["call_jaxpr"]) if _compat.normalizer_in(node.eqn) else node.eqn
         if (key := (same, dims, tuple(varied), in_rule)) not in self._found:
             found = _Operation(self, node, dims, varied, in_rule).mapping()
-            if found and self.division.axis is None and (ties := found.inside.ties):
+            if found and self.split.axis is None and (ties := found.inside.ties):
                 self.refused[node.eqn] = self.refused.get(ties[0].node.eqn, ties[0].node)
                 found = None
             self._found[key] = found
@@ -53,12 +53,12 @@ class PartsOfBodies:
 
     def _held(self, graph: Graph, node: Node, dims: Dims) -> AxisMapping | None:
         """Parts may take different numbers of trips through these, and so cannot meet within."""
-        if _sees_repeats(node, self.division):
+        if _sees_repeats(node, self.split):
             return None
         found = axes_of(graph).mapping_for(node, dims)
-        if found is None or not self.division.divides(most_slices(node.eqn, found)):
+        if found is None or not self.split.divides(most_slices(node.eqn, found)):
             return None
-        return None if TERM in found.outputs and not self.division.is_even else found
+        return None if TERM in found.outputs and not self.split.is_even else found
 
 
 class _Operation:
@@ -133,16 +133,12 @@ class _Operation:
 
     def _trips_apart(self) -> AxisMapping | None:
         """A scan along the axis, as `lax.map` is. Its trips may share nothing but running sums."""
-        node, division = self._node, self._bodies.division
+        node, split = self._node, self._bodies.split
         (body,), carries = node.bodies, node.flow.carries
         sums = zip((body.inputs[at] for at in carries), body.outputs, strict=False)
-        if (
-            runs_once(node.eqn)
-            or _sees_repeats(node, division)
-            or not division.divides(node.flow.trips)
-        ):
+        if runs_once(node.eqn) or _sees_repeats(node, split) or not split.divides(node.flow.trips):
             return None
-        if carries and not (division.is_even and all(_is_added_to(body, *pair) for pair in sums)):
+        if carries and not (split.is_even and all(_is_added_to(body, *pair) for pair in sums)):
             return None
         terms: list[SliceState] = [TERM] * len(carries)
         inputs = *[None] * carries.start, *terms, *[0] * (len(node.inputs) - carries.stop)
@@ -179,10 +175,10 @@ class _Operation:
         return Program.of(layout, results, dict(enumerate(inputs)))
 
 
-def _sees_repeats(node: Node, division: Division) -> bool:
+def _sees_repeats(node: Node, split: Split) -> bool:
     """For one whose programs run as they are. A repeated row has a cotangent of 0, of which a rule
     within may make anything."""
-    return not division.is_even and needs_whole_cotangent(node)
+    return not split.is_even and needs_whole_cotangent(node)
 
 
 def _natural_results(layout: Layout) -> list[SliceState]:

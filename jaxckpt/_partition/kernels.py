@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt import _compat
+from jaxckpt._axes.split import Split
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.equations import KERNEL, equations_of, runs_once
 from jaxckpt._graph.graph import Node
-from jaxckpt._partition.division import Division
 
 _CUDNN = "dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"
 _CUDNN_OFFSETS_AND_PAGES = slice(6, 10)  # Among the operands. They refer to the whole batch.
@@ -33,22 +33,22 @@ class Resized(NamedTuple):
         return dataclasses.replace(self.node, source=node.source).bind(operands)
 
 
-def of_kernel(node: Node, division: Division) -> Iterator[AxisMapping]:
+def of_kernel(node: Node, split: Split) -> Iterator[AxisMapping]:
     if runs_once(node.eqn):
         return
     if node.name == KERNEL:
-        yield from _by_block_specs(node, division)
+        yield from _by_block_specs(node, split)
     elif node.name in _CUDNN:
         yield from _of_cudnn(node)
     elif node.name in ("ffi_call", "pure_callback"):
-        yield from _by_trial(node, division)
+        yield from _by_trial(node, split)
 
 
 def _types(variables: Sequence[Any]) -> list[Any]:
     return [var.aval for var in variables]
 
 
-def _by_block_specs(node: Node, division: Division) -> Iterator[AxisMapping]:
+def _by_block_specs(node: Node, split: Split) -> Iterator[AxisMapping]:
     """An axis of the grid that picks one block of each result, and of each operand one block or all
     of it. The kernel must not ask where on that axis it is, nor keep anything from step to step."""
     grid, kernel = node.params["grid_mapping"], node.params["jaxpr"]
@@ -70,20 +70,20 @@ def _by_block_specs(node: Node, division: Division) -> Iterator[AxisMapping]:
             if asked & {own.index(axis), name} or (grid.scratch_avals and axis not in parallel):
                 continue
         found = [_dimensions_picked(block, axis, steps) for block in grid.block_mappings]
-        if not division.divides(steps) or any(x is None or len(x) > 1 for x in found):
+        if not split.divides(steps) or any(x is None or len(x) > 1 for x in found):
             continue
         dims = [each[0] if each else None for each in found]
         inputs, outputs = tuple(dims[: grid.num_inputs]), tuple(dims[grid.num_inputs :])
         if None in outputs:
             continue
         smaller = grid.replace(
-            grid=(*grid.grid[:axis], division.narrow(steps), *grid.grid[axis + 1 :]),
+            grid=(*grid.grid[:axis], split.narrow(steps), *grid.grid[axis + 1 :]),
             block_mappings=tuple(
-                block.replace(array_aval=division.part_type(block.array_aval, dim))
+                block.replace(array_aval=split.part_type(block.array_aval, dim))
                 for block, dim in zip(grid.block_mappings, dims, strict=True)
             ),
         )
-        results = tuple(map(division.part_type, node.params["out_avals"], outputs))
+        results = tuple(map(split.part_type, node.params["out_avals"], outputs))
         resized = node.with_params(grid_mapping=smaller, out_avals=results)
         yield AxisMapping(inputs, outputs, Resized(resized))
 
@@ -117,7 +117,7 @@ def _of_cudnn(node: Node) -> Iterator[AxisMapping]:
         yield AxisMapping(inputs, outputs, Resized(node))
 
 
-def _by_trial(node: Node, division: Division) -> Iterator[AxisMapping]:
+def _by_trial(node: Node, split: Split) -> Iterator[AxisMapping]:
     """Along the leading dimension of the first operand, and of all that have one as long."""
     operands, results = _types(node.eqn.invars), _types(node.eqn.outvars)
     if node.params["vmap_method"] not in _TAKES_BATCHES or not operands or not operands[0].shape:
@@ -125,14 +125,14 @@ def _by_trial(node: Node, division: Division) -> Iterator[AxisMapping]:
     rows = operands[0].shape[0]
     are_floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in operands)
     is_small = sum(x.size * x.dtype.itemsize for x in (*operands, *results)) <= _MOST_TRIAL_BYTES
-    has_rows = all(x.shape[:1] == (rows,) for x in results) and division.divides(rows)
+    has_rows = all(x.shape[:1] == (rows,) for x in results) and split.divides(rows)
     if not (are_floats and is_small and has_rows):
         return
     inputs = tuple(0 if x.shape[:1] == (rows,) else None for x in operands)
-    smaller = tuple(division.part_type(x, 0) for x in node.params["result_avals"])
+    smaller = tuple(split.part_type(x, 0) for x in node.params["result_avals"])
     part = node.with_params(result_avals=smaller)
     with ThreadPoolExecutor(1) as thread:  # There, no trace and no mesh is active.
-        trial = thread.submit(_has_rows_apart, node, part, inputs, division.narrow(rows))
+        trial = thread.submit(_has_rows_apart, node, part, inputs, split.narrow(rows))
         if trial.exception() is None and trial.result():
             yield AxisMapping(inputs, (0,) * len(results), Resized(part, is_by_trial=True))
 

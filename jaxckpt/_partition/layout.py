@@ -15,12 +15,12 @@ from typing import Any, NamedTuple, Protocol
 
 from jaxckpt._axes.graph_axes import can_read
 from jaxckpt._axes.linearity import needs_whole_cotangent
+from jaxckpt._axes.split import Split
 from jaxckpt._common.dtypes import is_coarse
 from jaxckpt._graph.axis_rules import AxisMapping, Dims, Partial, SliceState
 from jaxckpt._graph.cotangents import varied_values
 from jaxckpt._graph.equations import runs_once
 from jaxckpt._graph.graph import Graph, Node
-from jaxckpt._partition.division import Division
 from jaxckpt._partition.kernels import Resized
 from jaxckpt._partition.operations import TERM, like_rows, mappings_of, needs_position, on_terms
 
@@ -35,9 +35,9 @@ class Tie(NamedTuple):
 
 
 class Bodies(Protocol):
-    """The operations that hold programs, for one division. `bodies.py` has the one such class."""
+    """The operations that hold programs, for one split. `bodies.py` has the one such class."""
 
-    division: Division
+    split: Split
     tried: list[Node]
 
     def mapping(
@@ -73,7 +73,7 @@ class Layout:
         varied: Iterable[int],
         in_rule: bool = False,
     ) -> None:
-        self.graph, self.division, self._bodies = graph, bodies.division, bodies
+        self.graph, self.split, self._bodies = graph, bodies.split, bodies
         self.varied, self.in_rule = varied_values(graph, varied), in_rule
         # Also of the values that are made whole, and then best divided.
         self.dims = {value: dim for value, dim in seeds.items() if isinstance(dim, int)}
@@ -101,7 +101,7 @@ class Layout:
         if (mapping := next(filter(None, found), None)) is None:
             source = graph.avals[node.inputs[by_size[0]]], self.dims[node.inputs[by_size[0]]]
             for value in node.outputs:
-                if (dim := like_rows(graph.avals[value], *source, self.division)) is not None:
+                if (dim := like_rows(graph.avals[value], *source, self.split)) is not None:
                     self.dims[value] = dim
             return
         self.mappings[at] = mapping
@@ -127,7 +127,7 @@ class Layout:
         """The terms of a whole operand's cotangent must not be rounded to 8 bits."""
         avals, varied = self.graph.avals, self.varied.intersection(node.inputs)
         coarse = {(value, None) for value in varied if is_coarse(avals[value].dtype)}
-        found = mappings_of(self.graph, node, self.division, suits)
+        found = mappings_of(self.graph, node, self.split, suits)
         return next((x for x in found if coarse.isdisjoint(operands_of(node, x))), None)
 
     def natural(self, value: int) -> SliceState:
@@ -226,7 +226,7 @@ class Demand:
         """Whether a part must know which one it is."""
         nodes = self.layout.graph.nodes
         cuts = (states - self._made(value) - {None} for value, states in self.reads.items())
-        if not self.layout.division.is_even or any(cuts):
+        if not self.layout.split.is_even or any(cuts):
             return True
         return any(
             way.inside.needs_position

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jaxckpt._axes.graph_axes import mappings_by_rule, most_slices
 from jaxckpt._axes.pieces import SlicedAxis, bind_piece, depends_on_position, draw_part
 from jaxckpt._axes.sliced_graph import bind_slice
-from jaxckpt._axes.split import Window
+from jaxckpt._axes.split import Split
+from jaxckpt._axes.window import Window
 from jaxckpt._common.dtypes import is_inexact, is_narrow, sum_dtype
 from jaxckpt._graph.axis_rules import AxisMapping, Partial, elementwise
 from jaxckpt._graph.graph import Graph, Node
-from jaxckpt._partition.division import Division
 from jaxckpt._partition.indexing import OwnRows, by_own_rows
 from jaxckpt._partition.kernels import Resized, of_kernel
 
@@ -26,13 +26,13 @@ _ROUND_AS_THEY_GO = "gather", "scatter-add", "scatter-sub"
 
 
 def mappings_of(
-    graph: Graph, node: Node, division: Division, suits: Callable[[AxisMapping], bool]
+    graph: Graph, node: Node, split: Split, suits: Callable[[AxisMapping], bool]
 ) -> Iterator[AxisMapping]:
     """Those that it `suits`, and that can be cut into the parts. The first is the best."""
     by_rule = mappings_by_rule(node, elementwise if node.name in _TOTAL_ORDER else None)
-    found = by_own_rows(graph, node), by_rule, of_kernel(node, division)
+    found = by_own_rows(graph, node), by_rule, of_kernel(node, split)
     for mapping in filter(suits, itertools.chain(*found)):
-        divides = division.divides(most_slices(node.eqn, mapping._replace(inside=None)))
+        divides = split.divides(most_slices(node.eqn, mapping._replace(inside=None)))
         if divides and not _rounds_terms(graph, node, mapping):
             yield mapping
 
@@ -60,7 +60,7 @@ def on_terms(graph: Graph, node: Node, terms: Collection[int]) -> AxisMapping | 
     return None
 
 
-def like_rows(result: Any, operand: Any, dim: int, division: Division) -> int | None:
+def like_rows(result: Any, operand: Any, dim: int, split: Split) -> int | None:
     """After an operation that has mixed along `dim`, where its result is best divided again."""
     shape, before = getattr(result, "shape", ()), math.prod(operand.shape[:dim])
     rows = before * operand.shape[dim]
@@ -70,7 +70,7 @@ def like_rows(result: Any, operand: Any, dim: int, division: Division) -> int | 
         dims = [dim]
     else:
         dims = [at for at, size in enumerate(shape) if size == operand.shape[dim] or at == dim == 0]
-    return next((at for at in dims if division.divides(shape[at])), None)
+    return next((at for at in dims if split.divides(shape[at])), None)
 
 
 def needs_position(node: Node, mapping: AxisMapping) -> bool:

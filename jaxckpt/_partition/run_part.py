@@ -32,7 +32,7 @@ class Run:
 
     def __init__(self, demand: Demand, given: Mapping[Read, Any], index: Any = None) -> None:
         self._layout, self._given_index = demand.layout, index
-        self._graph, self._division = demand.layout.graph, demand.layout.division
+        self._graph, self._split = demand.layout.graph, demand.layout.split
         self._arrays = collections.defaultdict[int, dict[SliceState, Any]](dict)
         for value, constant in self._graph.constants.items():
             self._arrays[value][None] = constant
@@ -50,8 +50,8 @@ class Run:
 
     @functools.cached_property
     def _index(self) -> Any:
-        is_known = self._given_index is not None or self._division.axis is None
-        return self._given_index if is_known else jax.lax.axis_index(self._division.axis)
+        is_known = self._given_index is not None or self._split.axis is None
+        return self._given_index if is_known else jax.lax.axis_index(self._split.axis)
 
     def held(self, value: int, state: SliceState) -> Any:
         """As it was made, and so perhaps in a wider dtype."""
@@ -61,13 +61,13 @@ class Run:
         arrays, aval = self._arrays[value], self._graph.avals[value]
         if state not in arrays and None not in arrays:
             held, part = next(iter(arrays.items()))
-            arrays[None] = exchange.whole_of(part, held, aval, self._division)
+            arrays[None] = self._split.gather(part, held, aval)
         if state not in arrays and isinstance(state, int):
-            arrays[state] = self._division.window(self._index).take(arrays[None], state)
+            arrays[state] = self._split.window(self._index).take(arrays[None], state)
         elif state not in arrays:
             # A cotangent of 0 in the other parts would make NaN of an infinite derivative.
             is_shared = value in self._layout.varied
-            whole, count = arrays[None], self._division.count
+            whole, count = arrays[None], self._split.count
             arrays[state] = (
                 whole / count if is_shared else exchange.only_in_first(whole, self._index)
             )
@@ -87,16 +87,16 @@ class Run:
             # The count of an extreme's ties must read the same numbers: see `_graph/guards.py`.
             if total is not TERM and node.outputs[0] in self._layout.varied:
                 operands = [value_barrier(operands[0])]
-        window = self._division.window(self._index if needs_position(node, way) else 0)
+        window = self._split.window(self._index if needs_position(node, way) else 0)
         return on_part(self._graph, node, way, operands, window)
 
     def _without_repeats(self, x: Any, state: SliceState, fill: Any) -> Any:
-        if self._division.is_even or fill is None or not isinstance(state, int):
+        if self._split.is_even or fill is None or not isinstance(state, int):
             return x
-        return self._division.without_repeats(x, state, self._index, fill)
+        return self._split.without_repeats(x, state, self._index, fill)
 
     def _whole(self, node: Node, operands: list[Any]) -> Sequence[Any]:
-        if (axis := self._division.axis) is None:
+        if (axis := self._split.axis) is None:
             return node.bind(operands)
         if exchange.calls_the_host(node):
             return exchange.on_first_device(node, operands, axis)
@@ -110,7 +110,7 @@ class Run:
         index = self._index if isinstance(flow, ShardMap) else self._given_index
         if isinstance(flow, Scan) and not programs:
             consts, carry, xs = flow.split(operands)
-            (body,), trips = node.bodies, self._division.narrow(flow.trips)
+            (body,), trips = node.bodies, self._split.narrow(flow.trips)
             made = flow.scan(
                 lambda carry, x: run_graph(body, [*consts, *carry, *x], body.bind), carry, xs, trips
             )
@@ -127,17 +127,15 @@ class Run:
 
 def _rule(programs: Sequence[Program], which: int) -> Callable[..., list[Any]]:
     """As `call_custom` numbers them. The last of three is the backward pass of a `custom_vjp`."""
-    program, division = programs[which], programs[which].demand.layout.division
+    program, split = programs[which], programs[which].demand.layout.split
 
     def run(given: list[Any], *args: Any) -> list[Any]:
         results = run_program(program, args, *given)
-        if which < 2 or division.is_even:
+        if which < 2 or split.is_even:
             return results
-        index = given[0] if given else jax.lax.axis_index(cast(str, division.axis))
+        index = given[0] if given else jax.lax.axis_index(cast(str, split.axis))
         return [
-            division.without_repeats(x, dim, index, 0)
-            if isinstance(dim, int) and is_inexact(x)
-            else x
+            split.without_repeats(x, dim, index, 0) if isinstance(dim, int) and is_inexact(x) else x
             for x, dim in zip(results, program.results, strict=True)
         ]
 

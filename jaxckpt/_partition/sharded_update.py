@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxckpt._axes.node_parts import bind_part, joined, mapping_in_parts, part_of
+from jaxckpt._axes.node_parts import bind_part, mapping_in_parts
+from jaxckpt._axes.split import Split
 from jaxckpt._common.trees import flatten, structure_of
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
 from jaxckpt._graph.build import build_graph
@@ -47,14 +48,14 @@ class _Shards:
             if value.dim == dim:
                 return value.array
             value = jax.lax.all_gather(value.array, self._axis, axis=value.dim, tiled=True)
-        return value if dim is None else part_of(value, dim, self._index, self._count)
+        return value if dim is None else Split.equal(self._count).take(value, dim, self._index)
 
     def bind(self, graph: Graph, node: Node, operands: list[Any]) -> Sequence[Any]:
         mapping = self._mapping(graph, node, operands)
         if mapping is None:
             return node.bind([self.along(x, None) for x in operands])
         parts = list(map(self.along, operands, mapping.inputs))
-        results = bind_part(node, mapping, parts, self._index, self._count)
+        results = bind_part(node, mapping, parts, Split.equal(self._count).window(self._index))
         avals = [graph.avals[value] for value in node.outputs]
         return list(map(self._finished, results, mapping.outputs, avals))
 
@@ -73,4 +74,4 @@ class _Shards:
             return _Part(part, state)
         if state is Partial.SUM:
             return jax.lax.psum(part, self._axis).astype(aval.dtype)
-        return joined(jax.lax.all_gather(part, self._axis), state, aval)
+        return Split.equal(self._count, self._axis).gather(part, state, aval)

@@ -7,14 +7,16 @@ pass rather than kept. The derivative of a gather reduces and scatters that weig
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 
 from jaxckpt import _compat
+from jaxckpt._axes.deferred import Call, Deferred, Reader
 from jaxckpt._axes.linearity import has_linear_vjp
+from jaxckpt._axes.split import Split
 from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._graph.control_flow import Checkpoint, Scan
 from jaxckpt._graph.equations import runs_once
@@ -25,6 +27,7 @@ from jaxckpt._partition.stages import SCOPE
 
 PICKS = ("slice", "dynamic_slice", "squeeze", "unstack")
 _MOST_WAITING = 8  # What waits is repeated at each use.
+_GATHERED = object()  # Among the operands of a call that waits, it stands for the whole weight.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +36,16 @@ class Shard:
 
     array: jax.Array
     dimension: int
-    waiting: tuple[tuple[str, Callable[[jax.Array], jax.Array]], ...] = ()
+    waiting: tuple[Call, ...] = ()  # Each reads the result of the one before.
 
     @property
-    def elementwise(self) -> bool:
+    def result(self) -> Any:
+        return Deferred(call=self.waiting[-1]) if self.waiting else _GATHERED
+
+    @property
+    def is_only_cast(self) -> bool:
         """Whether what waits may just as well wait on a slice."""
-        return all(name == "convert_element_type" for name, _ in self.waiting)
+        return all(call.node.name == "convert_element_type" for call in self.waiting)
 
     def of(self, array: jax.Array, dimension: int | None = None) -> "Shard":
         return Shard(array, self.dimension if dimension is None else dimension, self.waiting)
@@ -74,8 +81,8 @@ def as_shards(arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
 class Gatherer:
     """For one run of a graph. A weight that is first cast to fewer bits is sent in those."""
 
-    def __init__(self, axis: str) -> None:
-        self.axis = axis
+    def __init__(self, split: Split) -> None:
+        self._split, self._axis = split, cast(str, split.axis)
         self._trades: dict[int, tuple[Shard, Shard]] = {}
         self._previous: Sequence[jax.Array] = []  # A result of the latest node that gathered.
 
@@ -92,15 +99,15 @@ class Gatherer:
         if not isinstance(value, Shard):
             return value
         stored = sent = value.array.dtype
-        if value.waiting and value.waiting[0][0] == "convert_element_type":
-            cast = jax.eval_shape(value.waiting[0][1], value.array).dtype
-            is_narrower = jnp.issubdtype(cast, jnp.floating) and cast.itemsize < stored.itemsize
-            sent = cast if is_narrower and jnp.issubdtype(stored, jnp.floating) else stored
-        how = _Exchange(self.axis, value.dimension, stored, sent)
-        whole = _gather(how, value.array)
-        for _, apply in value.waiting[sent != stored :]:
-            whole = apply(whole)
-        return whole
+        if value.waiting and value.waiting[0].node.name == "convert_element_type":
+            dtype = value.waiting[0].node.params["new_dtype"]
+            is_narrower = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < stored.itemsize
+            sent = dtype if is_narrower and jnp.issubdtype(stored, jnp.floating) else stored
+        whole = _gather(_Exchange(self._axis, value.dimension, stored, sent), value.array)
+        reader = Reader(lambda x, _: whole if x is _GATHERED else self.whole(x))
+        if sent != stored:
+            reader.known[value.waiting[0]] = [whole]
+        return reader.read(value.result)
 
     def _bind(self, graph: Graph, node: Node, operands: list[Any]) -> Sequence[Any]:
         # A vector costs less to keep than to gather twice.
@@ -120,13 +127,8 @@ class Gatherer:
         if operands[0] is first and (picked := self._pick(graph, node, operands)) is not None:
             return picked
         if _can_wait(graph, node, operands, first):
-
-            def apply(whole: jax.Array) -> jax.Array:
-                return node.bind([whole if x is first else self.whole(x) for x in operands])[0]
-
-            # With a second array among its operands, it no longer suits a slice of the first.
-            name = node.name if len(operands) == 1 else "other"
-            return [dataclasses.replace(first, waiting=(*first.waiting, (name, apply)))]
+            call = Call(node, [first.result if x is first else x for x in operands])
+            return [dataclasses.replace(first, waiting=(*first.waiting, call))]
 
         def use(*arrays: Any) -> Sequence[Any]:
             return node.bind([self.whole(x) for x in _with_arrays(operands, arrays)])
@@ -140,7 +142,7 @@ class Gatherer:
         return results
 
     def _inner(self) -> "Gatherer":
-        return Gatherer(self.axis)
+        return Gatherer(self._split)
 
     def _call(self, body: Graph, operands: list[Any], *arrays: Any) -> tuple[Any, ...]:
         return tuple(self._inner().run(body, _with_arrays(operands, arrays)))
@@ -168,7 +170,7 @@ class Gatherer:
     def _pick(self, graph: Graph, node: Node, operands: list[Any]) -> list[Shard] | None:
         """The results of an operation that picks layers from a stack, with no gather."""
         params, shard = node.eqn.params, operands[0]
-        if node.name not in PICKS or not shard.elementwise:
+        if node.name not in PICKS or not shard.is_only_cast:
             return None
         whole, result = graph.avals[node.inputs[0]].shape, graph.avals[node.outputs[0]].shape
         dropped = [params["axis"]] if node.name == "unstack" else params.get("dimensions", ())
@@ -190,19 +192,19 @@ class Gatherer:
 
     def _by_trip(self, stack: Any) -> Any:
         """`stack`, such that each of its rows is a shard, or else whole."""
-        if not isinstance(stack, Shard) or not stack.elementwise:
+        if not isinstance(stack, Shard) or not stack.is_only_cast:
             return self.whole(stack)
         stack = self._traded(stack)
         return stack if stack.dimension else self.whole(stack)
 
     def _traded(self, stack: Shard) -> Shard:
         """A stack of which each device has whole layers, as a part of each if they divide."""
-        devices = jax.lax.axis_size(self.axis)
+        devices = self._split.count
         even = [at for at, size in enumerate(stack.array.shape) if at and size % devices == 0]
         if stack.dimension or not even:
             return stack
         if id(stack) not in self._trades:
-            traded = jax.lax.all_to_all(stack.array, self.axis, even[0], 0, tiled=True)
+            traded = jax.lax.all_to_all(stack.array, self._axis, even[0], 0, tiled=True)
             # So that the layers' gradients are joined once, and not for each device they go to.
             traded = jax.lax.optimization_barrier(traded)
             self._trades[id(stack)] = stack, stack.of(traded, even[0])

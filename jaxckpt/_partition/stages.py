@@ -19,7 +19,6 @@ from jaxckpt._common.tangents import with_derivative_of
 from jaxckpt._graph.axis_rules import SliceState
 from jaxckpt._graph.equations import flops, runs_once
 from jaxckpt._graph.interpreter import Apply, Values, run_nodes
-from jaxckpt._partition.exchange import from_all_parts
 from jaxckpt._partition.find_rows import Rows
 from jaxckpt._partition.layout import Demand, Read, Tie, effects_in, operands_of
 from jaxckpt._partition.operations import TERM
@@ -36,7 +35,7 @@ def _mark(at: int) -> int:
 class Stages:
     def __init__(self, rows: Rows) -> None:
         self.layout, self._refused = rows.layout, rows.bodies.refused
-        self.graph, self.division = rows.layout.graph, rows.layout.division
+        self.graph, self.split = rows.layout.graph, rows.layout.split
         graph = self.graph
         # Values that no loop may make again in each trip: they have rows, or must be made once.
         self._outer = set(graph.inputs).intersection(self.layout.dims)
@@ -178,7 +177,7 @@ class Stages:
             wide = {v: in_sum_dtype(values[v]) for v in narrow if is_narrow(self.graph.avals[v])}
             trip = jax.checkpoint(_trip(loop, values, wide if widens else {}), prevent_cse=False)
             with jax.named_scope(SCOPE):
-                parts = jax.lax.map(trip, jnp.arange(self.division.count, dtype=jnp.int32))
+                parts = jax.lax.map(trip, jnp.arange(self.split.count, dtype=jnp.int32))
             values |= loop.joined(parts)
         return self.finish(values, self.graph.bind)
 
@@ -199,14 +198,14 @@ class Loop:
 
     def __init__(self, demand: Demand, given: list[Read], results: list[Read]) -> None:
         self._demand, self.given, self.results = demand, given, results
-        self.graph, self.division = demand.layout.graph, demand.layout.division
+        self.graph, self.split = demand.layout.graph, demand.layout.split
         inputs = {(value, None) for value in self.graph.inputs}
         self.extras = [read for read in given if read not in inputs]  # Besides whole inputs.
 
     def pieces(self, reads: Sequence[Read], values: Values, index: Any) -> list[Any]:
         """One trip's, from whole values."""
         return [
-            self.division.take(values[value], state, index)
+            self.split.take(values[value], state, index)
             if isinstance(state, int)
             else values[value]
             for value, state in reads
@@ -223,6 +222,6 @@ class Loop:
         return {
             value: each[0]
             if state is None
-            else from_all_parts(each, state, self.graph.avals[value], self.division)
+            else self.split.combine(each, state, self.graph.avals[value])
             for (value, state), each in zip(self.results, parts, strict=True)
         }

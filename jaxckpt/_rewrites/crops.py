@@ -16,7 +16,7 @@ import numpy as np
 from jaxckpt._axes.graph_axes import most_slices
 from jaxckpt._axes.pieces import SlicedAxis
 from jaxckpt._axes.sliced_graph import bind_slice
-from jaxckpt._axes.split import Window
+from jaxckpt._axes.window import Window
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
 from jaxckpt._graph.control_flow import Scan

@@ -13,7 +13,7 @@ import numpy as np
 from jaxckpt._axes.graph_axes import most_slices
 from jaxckpt._axes.pieces import SlicedAxis, depends_on_position
 from jaxckpt._axes.sliced_graph import bind_slices
-from jaxckpt._axes.split import Window
+from jaxckpt._axes.window import Window
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.graph import Graph, Node

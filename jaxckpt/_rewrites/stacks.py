@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._axes.graph_axes import most_slices
-from jaxckpt._axes.node_parts import bind_part, joined
+from jaxckpt._axes.node_parts import bind_part
 from jaxckpt._axes.pieces import depends_on_position
-from jaxckpt._axes.split import Window
+from jaxckpt._axes.split import Split
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.control_flow import Scan
 from jaxckpt._graph.equations import runs_once
@@ -89,9 +89,9 @@ class _Fused:
     def run(self, values: Values) -> Values:
         graph, scan, flow, (body,) = self._graph, self._scan, self._flow, self._scan.bodies
         consts, first, xs = flow.split([values[value] for value in scan.inputs])
-        window = Window(0, 1, flow.trips, 1)
+        split = Split.equal(flow.trips)
         parts = {
-            (v, dim): window.split(values[v], dim)[0]
+            (v, dim): split.window(0).stack(values[v], dim)[0]
             for v, dim in self._read
             if isinstance(dim, int)
         }
@@ -107,7 +107,7 @@ class _Fused:
                 node = graph.nodes[at]
                 reads = zip(node.inputs, mapping.inputs, strict=True)
                 operands = [values[v] if dim is None else known[v, dim] for v, dim in reads]
-                results = bind_part(node, mapping, operands, index, flow.trips)
+                results = bind_part(node, mapping, operands, split.window(index))
                 known.update(
                     zip(zip(node.outputs, mapping.outputs, strict=True), results, strict=True)
                 )
@@ -121,5 +121,5 @@ class _Fused:
             indices = jnp.arange(flow.trips, dtype=jnp.int32) if needs_index else None
             last, ys = flow.scan(trip, first, (indices, xs, parts), flow.trips)
         pairs = zip(stacked, ys, strict=True)
-        results = {v: joined(y, self._states[v], graph.avals[v]) for v, y in pairs}
+        results = {v: split.combine(y, self._states[v], graph.avals[v]) for v, y in pairs}
         return results | dict(zip(scan.outputs, last, strict=False))

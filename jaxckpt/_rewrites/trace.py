@@ -77,6 +77,25 @@ class Trace:
             constants = [jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in constants]
         return jax.core.eval_jaxpr(jaxpr, constants, *arrays)
 
+    def replaced_by(self, fun: Callable[..., Any], avals: Sequence[Any]) -> "Trace":
+        """The trace of `fun(*arrays)`, which runs this loss in another way."""
+        found: list[Trace] = []
+
+        def named(*arrays: Any) -> Any:
+            return fun(*arrays)
+
+        def capture(*arrays: Any) -> None:
+            found.append(trace(named, arrays, {}, self.memory, "train_step"))
+
+        named.__name__ = self.function.__name__
+        jax.make_jaxpr(capture)(*avals)
+        new = found[0]
+        return dataclasses.replace(self, jaxpr=new.jaxpr, result=new.result, function=new.function)
+
+
+# A rewrite before differentiation. `_graph/rewrite.py` has those that come after it.
+LossRewrite = Callable[[Trace], Trace]
+
 
 def trace(
     fun: Callable[..., Any],

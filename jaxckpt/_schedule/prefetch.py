@@ -1,45 +1,37 @@
 """Starting each gather of a weight while the weight before it is still in use.
 
-`gather.py` holds each gather back with a barrier, until the operation that needs it is due. Here,
+`sharded_weights.py` holds each gather back with a barrier, until its operation is due. Here,
 in the finished gradient, each moves up to the barrier before its own. The first one of a scan's
 trip moves into the trip before. So one more weight is whole at a time, and no result changes.
 """
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxckpt._common.barriers import barrier
-from jaxckpt._common.trees import structure_of
 from jaxckpt._graph.control_flow import Scan
 from jaxckpt._graph.custom import CUSTOM_DERIVATIVES
 from jaxckpt._graph.equations import equations
-from jaxckpt._graph.graph import Node
+from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.interpreter import Values, first_values, run_nodes
 from jaxckpt._graph.opened import opened_graph
 from jaxckpt._graph.primitives import Fusion
-from jaxckpt._graph.tidy import drop_unused
+from jaxckpt._graph.rewrite import Rewrite
 from jaxckpt._partition.sharded_weights import PICKS
+from jaxckpt._schedule.lookahead import Trip, TripResults, scan_with_lookahead
 
 _BARRIER = "optimization_barrier"
 
-Gathers = dict[int, int]  # For each gathered value, the result of a barrier that it is made from.
+Sources = dict[int, int]  # For each gathered value, the result of a barrier that it is made from.
 
 
-def prefetching(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """`fun`, a function of arrays that is not to be differentiated again."""
-
-    def run(*args: Any) -> Any:
-        jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
-        ahead = _Lookahead(jaxpr)
-        values = first_values(ahead.graph, jax.tree.leaves(args))
-        return structure_of(shapes).unflatten(ahead.run(values))
-
-    return run
+class Prefetch(Rewrite):
+    def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
+        return _Gathers(graph).run(first_values(graph, args))
 
 
 def _gathers_within(node: Node) -> bool:
@@ -54,12 +46,12 @@ def _is_cheap(node: Node) -> bool:
     return node.name in PICKS or node.primitive.is_movable(Fusion.CHEAP)
 
 
-class _Lookahead:
+class _Gathers:
     """The gathers of one graph, by the barrier that holds them back."""
 
-    def __init__(self, jaxpr: Any) -> None:
-        self.graph = graph = drop_unused(opened_graph(jaxpr))
-        found = collections.defaultdict[int, Gathers](dict)
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        found = collections.defaultdict[int, Sources](dict)
         for node in filter(_is_gather, graph.nodes):
             if (source := self._held_back(node.inputs[0])) is not None:
                 found[graph.makers[source]][node.outputs[0]] = source
@@ -81,7 +73,7 @@ class _Lookahead:
             if at in self._next:
                 values |= self._hold_and_gather(at, values, self._next[at], values)
             elif next_trip is not None and at == max(self._sites):
-                carried = [*self._hold_and_gather(at, values, self._first, next_trip).values()]
+                carried = [*self._hold_and_gather(at, values, self.first, next_trip).values()]
             elif at in self._loops:
                 with node.context():
                     results = _run_scan(node, graph.operands(at, values))
@@ -91,25 +83,22 @@ class _Lookahead:
         return [*graph.results(values), *carried]
 
     @property
-    def _first(self) -> Gathers:
+    def first(self) -> Sources:
         return next(iter(self._sites.values()), {})
 
     def inputs_of_first(self) -> set[int] | None:
         """What the first gathers are made from, or None if that takes real work."""
-        return self._roots(self._first, before=0) if self._sites else None
+        return self._roots(self.first, before=0) if self._sites else None
 
-    def first_gathers(self, inputs: Values) -> Values:
-        return {value: self._made(value, inputs) for value in self._first}
-
-    def _hold_and_gather(self, at: int, values: Values, gathers: Gathers, known: Values) -> Values:
+    def _hold_and_gather(self, at: int, values: Values, gathers: Sources, known: Values) -> Values:
         """Run the barrier at `at`, and start `gathers` once it and its own gathers are done."""
         node, arrived = self.graph.nodes[at], [v for v in self._sites[at] if v in values]
         sources = list(dict.fromkeys(gathers.values()))
         own = [values[value] for value in (*node.inputs, *arrived)]
-        held = barrier([*own, *(self._made(source, dict(known)) for source in sources)])
+        held = barrier([*own, *(self.made(source, dict(known)) for source in sources)])
         early = known | dict(zip(sources, held[len(own) :], strict=True))
         values.update(zip((*node.outputs, *arrived), held, strict=False))
-        return {value: self._made(value, early) for value in gathers}
+        return {value: self.made(value, early) for value in gathers}
 
     def _held_back(self, value: int) -> int | None:
         while (at := self.graph.makers.get(value)) is not None:
@@ -142,10 +131,10 @@ class _Lookahead:
                 return None
         return roots
 
-    def _made(self, value: int, known: Values) -> Any:
+    def made(self, value: int, known: Values) -> Any:
         if value not in known:
             node = self.graph.nodes[self.graph.makers[value]]
-            operands = [self._made(each, known) for each in self._operands(value)]
+            operands = [self.made(each, known) for each in self._operands(value)]
             if node.name == _BARRIER:
                 return operands[0]
             known.update(zip(node.outputs, node.bind(operands), strict=True))
@@ -153,28 +142,26 @@ class _Lookahead:
 
 
 def _run_scan(node: Node, operands: list[Any]) -> list[Any]:
-    flow, body = Scan(node.params), _Lookahead(node.params["jaxpr"])
+    flow, body = Scan(node.params), _Gathers(opened_graph(node.params["jaxpr"]))
     (consts, carry, xs), (fixed, changing, rows) = map(flow.split, (operands, body.graph.inputs))
     roots = body.inputs_of_first()
     spans_trips = roots is not None and roots.isdisjoint(changing) and flow.trips > 1
-    last, step = flow.trips - 1, -1 if node.params["reverse"] else 1
 
     def inputs_at(index: Any) -> Values:
         stacks = {row: x for row, x in zip(rows, xs, strict=True) if row in (roots or ())}
         read = {row: jax.lax.dynamic_index_in_dim(x, index, 0, False) for row, x in stacks.items()}
         return body.graph.constants | dict(zip(fixed, consts, strict=True)) | read
 
-    first = body.first_gathers(inputs_at(0 if step == 1 else last)) if spans_trips else {}
+    def fetch_first(index: int) -> list[Any]:
+        inputs = inputs_at(index) if spans_trips else {}
+        return [body.made(value, inputs) for value in body.first if spans_trips]
 
-    def trip(carried: list[Any], given: tuple[Any, list[Any]]) -> list[Any]:
-        (index, row), count = given, len(carry)
-        values = first_values(body.graph, [*consts, *carried[:count], *row])
-        values.update(zip(first, carried[count:], strict=True))
-        # The last trip gathers its own weights once more, for nothing.
-        results = body.run(values, inputs_at(jnp.clip(index + step, 0, last)) if first else None)
+    def run_trip(trip: Trip) -> TripResults:
+        values = first_values(body.graph, [*consts, *trip.carry, *trip.x])
+        values.update(zip(body.first, trip.fetched, strict=False))
+        results = body.run(values, inputs_at(trip.next_index) if spans_trips else None)
         outputs = len(body.graph.outputs)
-        return [*results[:count], *results[outputs:], *results[count:outputs]]
+        return TripResults(results[: len(carry)], results[outputs:], results[len(carry) : outputs])
 
-    start = [*carry, *first.values()]
-    ends, ys = flow.scan(trip, start, (jnp.arange(flow.trips), xs), flow.trips)
-    return [*ends[: len(carry)], *ys]
+    last, ys = scan_with_lookahead(flow, run_trip, fetch_first, carry, xs)
+    return [*last, *ys]

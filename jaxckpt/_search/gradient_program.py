@@ -3,7 +3,6 @@ nothing to differentiate, the function itself."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -12,7 +11,7 @@ from jax.experimental import checkify
 from jaxckpt._common.shardings import device_bytes, shape_of
 from jaxckpt._common.trees import split_arrays
 from jaxckpt._graph.equations import makes_checks
-from jaxckpt._rewrites.trace import Trace
+from jaxckpt._rewrites.trace import LossRewrite, Trace
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.model.costs import Profile, Profiler
 from jaxckpt._search.run_recipe import run_traced
@@ -38,7 +37,7 @@ class GradientProgram(Program):
     def traced_loss(self) -> Trace:
         return self.loss
 
-    def with_loss(self, rewrite: Callable[[Trace], Trace]) -> Self:
+    def with_loss(self, rewrite: LossRewrite) -> Self:
         return dataclasses.replace(self, loss=rewrite(self.loss))
 
     @property

@@ -9,13 +9,13 @@ those of `_plan.py` too.
 import abc
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 
 from jaxckpt._config import MemoryOptimizationConfig
-from jaxckpt._rewrites.trace import Trace
+from jaxckpt._rewrites.trace import LossRewrite, Trace
 from jaxckpt._search.lever import Recipe, Remark
 from jaxckpt._search.model.costs import Profile
 from jaxckpt._search.model.estimate import Estimate
@@ -143,7 +143,7 @@ class Program(abc.ABC):
         """What its graph is made from."""
 
     @abc.abstractmethod
-    def with_loss(self, rewrite: Callable[[Trace], Trace]) -> Self:
+    def with_loss(self, rewrite: LossRewrite) -> Self:
         """The same program, with each trace of its loss rewritten."""
 
     def remarks(self) -> Iterable[Remark]:

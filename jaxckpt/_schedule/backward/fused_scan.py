@@ -1,23 +1,23 @@
 """A backward scan that also uses up the gradients of its stacked weights, a layer in each trip."""
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxckpt._axes.deferred import Call, Deferred, Reader
 from jaxckpt._axes.node_parts import (
-    bind_part,
-    joined,
     mapping_in_parts,
     mapping_to_make,
-    part_of,
 )
+from jaxckpt._axes.split import Split
 from jaxckpt._common.barriers import barrier
 from jaxckpt._graph.axis_rules import AxisMapping, SliceState
 from jaxckpt._graph.control_flow import Scan
 from jaxckpt._graph.interpreter import Values, run_graph, run_nodes
-from jaxckpt._schedule.backward.timetable import Schedule, stacked_results
+from jaxckpt._schedule.backward.timetable import Timetable, stacked_results
+from jaxckpt._schedule.lookahead import Trip, TripResults, scan_with_lookahead
 
 
 class FusedScan:
@@ -30,13 +30,13 @@ class FusedScan:
 
     def __init__(
         self,
-        schedule: Schedule,
+        timetable: Timetable,
         at: int,
         candidates: Sequence[int],
         known: Values,
         on_host: set[int],
     ) -> None:
-        self._schedule, self._graph, self._on_host = schedule, schedule.graph, on_host
+        self._timetable, self._graph, self._on_host = timetable, timetable.graph, on_host
         self._node = self._graph.nodes[at]
         self._flow = Scan(self._node.params)
         self.mappings: dict[int, AxisMapping] = {}  # Of the nodes that join it.
@@ -66,147 +66,135 @@ class FusedScan:
         in_place = {
             old: new
             for new in results
-            if (old := self._schedule.replaced.get(new)) is not None
+            if (old := self._timetable.replaced.get(new)) is not None
             and isinstance(states[new], int)
         }
         stacked = [value for value in results if value not in in_place.values()]
-        trip = _Trip(
-            self._schedule, flow.trips, {old: states[new] for old, new in in_place.items()}
-        )
-        for at, mapping in self.mappings.items():
-            for value, dim in zip(graph.nodes[at].inputs, mapping.inputs, strict=True):
-                if value not in states:
-                    trip.prepare(value, dim, self._known, whole)
+        dims: dict[int, Any] = {old: states[new] for old, new in in_place.items()}
+        layers = _Layers(self._timetable, flow.trips, self._known, whole)
+        layers.add_rows(value for value in stacked_results(self._node) if value in states)
+        calls = [layers.defer(at, mapping) for at, mapping in self.mappings.items()]
         consts, first, xs = flow.split(self._node.inputs)
         # A stack that is being overwritten must be read from the carry, or it would be copied.
-        rows = {x: whole(x) for x in xs if trip.carried.get(self._schedule.source_of(x)) != 0}
+        sources = {x: self._timetable.source_of(x) for x in xs}
+        rows = {x: whole(x) for x in xs if dims.get(sources[x]) != 0}
         constants, (inner,) = [whole(value) for value in consts], self._node.bodies
-        early = sorted(self._on_host & {self._schedule.source_of(x) for x in xs if x not in rows})
-        step, first_index = (-1, flow.trips - 1) if flow.params["reverse"] else (1, 0)
+        early = sorted(self._on_host & {sources[x] for x in xs if x not in rows})
+        split = layers.split
 
-        def read_early(stacks: Values, index: Any) -> list[Any]:
-            at = jnp.clip(index, 0, flow.trips - 1)
-            return [part_of(stacks[stack], 0, at, flow.trips) for stack in early]
+        def run_trip(trip: Trip) -> TripResults:
+            stacks = dict(zip(in_place, trip.carry[len(first) :], strict=True))
+            ahead = [split.take(stacks[stack], 0, trip.next_index) for stack in early]
+            parts = {(stack, 0): row for stack, row in zip(early, trip.fetched, strict=True)}
+            reader = layers.reader(trip.index, parts, {(x, dims[x]): stacks[x] for x in stacks})
 
-        def body(carry: list[Any], given: tuple[Any, Values]) -> list[Any]:
-            (index, rows), own, others = given, carry[: len(first)], carry[len(first) :]
-            stacks = dict(zip(in_place, others, strict=False))
-            parts, ahead = _Parts(trip, index, stacks), read_early(stacks, index + step)
-            parts.made |= {(x, 0): row for x, row in zip(early, others[len(stacks) :], strict=True)}
-            layer = [rows[x] if x in rows else parts.row_of_view(x) for x in xs]
-            made = run_graph(inner, [*constants, *own, *layer], inner.bind)
+            def row(x: int) -> Any:
+                if x in rows:
+                    return trip.x[x]
+                return reader.read(_Stored(sources[x], None)).reshape(graph.avals[x].shape[1:])
+
+            args = [*constants, *trip.carry[: len(first)], *map(row, xs)]
+            made = run_graph(inner, args, inner.bind)
             ys = zip(stacked_results(self._node), made[len(first) :], strict=True)
-            parts.made |= {(v, 0): jnp.asarray(row)[None] for v, row in ys if v in states}
-            for at, mapping in self.mappings.items():
-                parts.run(at, mapping)
+            parts |= {(value, 0): jnp.asarray(y)[None] for value, y in ys if value in states}
+            for call in calls:
+                reader.results(call)
             # With this, all reading of the stacks is over before any of them is written.
-            ready = [parts.made[value, states[value]] for value in results]
+            ready = [reader.read(layers.part(value, states[value])) for value in results]
             held = barrier([*made[: len(first)], *ready, *ahead])
             new = dict(zip(results, held[len(first) :], strict=False))
-            ahead = held[len(first) + len(ready) :]
-            written = [parts.written(old, new[value]) for old, value in in_place.items()]
-            return [*held[: len(first)], *written, *ahead, *(new[value] for value in stacked)]
+            written = [
+                split.put(stacks[x], new[v], dims[x], trip.index) for x, v in in_place.items()
+            ]
+            carry, ahead = [*held[: len(first)], *written], held[len(first) + len(ready) :]
+            return TripResults(carry, ahead, [new[value] for value in stacked])
+
+        def fetch_first(index: int) -> list[Any]:
+            return [split.take(whole(stack), 0, index) for stack in early]
 
         start = [whole(value) for value in (*first, *in_place)]
-        start += read_early({stack: whole(stack) for stack in early}, first_index)
         with self._node.context():
-            last, ys = flow.scan(body, start, (jnp.arange(flow.trips), rows), flow.trips)
+            last, ys = scan_with_lookahead(flow, run_trip, fetch_first, start, rows)
         found = dict(
-            zip((*self._node.outputs[: len(first)], *in_place.values()), last, strict=False)
+            zip((*self._node.outputs[: len(first)], *in_place.values()), last, strict=True)
         )
         pairs = zip(stacked, ys, strict=True)
-        return found | {v: joined(y, states[v], graph.avals[v]) for v, y in pairs}
+        return found | {v: split.combine(y, states[v], graph.avals[v]) for v, y in pairs}
 
 
-def reduced_by_layer(schedule: Schedule, at: int, known: Values) -> Values:
+def reduced_by_layer(timetable: Timetable, at: int, known: Values) -> Values:
     """The small results of the node at `at`. If it reads a stack, it runs on a layer at a time."""
-    graph, values = schedule.graph, dict(known)
+    graph, values = timetable.graph, dict(known)
     node = graph.nodes[at]
 
     def whole(value: int) -> Any:
         run_nodes(graph, graph.nodes_for([value], values), values, graph.bind)
         return values[value]
 
-    dims = [0 if schedule.is_large(value) else None for value in node.inputs]
+    dims = [0 if timetable.is_large(value) else None for value in node.inputs]
     shape = graph.avals[node.inputs[dims.index(0)]].shape
     mapping = mapping_in_parts(graph, node, dims, shape[0]) if len(shape) > 2 else None
     if mapping is None:
         return {value: whole(value) for value in node.outputs}
-    trip = _Trip(schedule, shape[0], {})
-    for value, dim in zip(node.inputs, mapping.inputs, strict=True):
-        trip.prepare(value, dim, known, whole)
-    results = list(zip(node.outputs, mapping.outputs, strict=True))
-
-    def layer(index: jax.Array) -> list[Any]:
-        parts = _Parts(trip, index, {})
-        parts.run(at, mapping)
-        return [parts.made[result] for result in results]
-
-    pairs = zip(results, jax.lax.map(layer, jnp.arange(shape[0])), strict=True)
-    return {value: joined(parts, state, graph.avals[value]) for (value, state), parts in pairs}
+    layers = _Layers(timetable, shape[0], known, whole)
+    call = layers.defer(at, mapping)
+    stacks = jax.lax.map(lambda i: layers.reader(i, {}, {}).results(call), jnp.arange(shape[0]))
+    return {
+        value: layers.split.combine(parts, state, graph.avals[value])
+        for value, state, parts in zip(node.outputs, mapping.outputs, stacks, strict=True)
+    }
 
 
-class _Trip:
-    """Where a trip gets its share of each value that the scan does not make."""
-
-    def __init__(self, schedule: Schedule, count: int, carried: dict[int, Any]) -> None:
-        self.schedule, self.count = schedule, count
-        self.carried = carried  # The stacks that are overwritten, and along which dimension.
-        self.wholes: Values = {}
-        self.makers: dict[tuple[int, SliceState], AxisMapping] = {}
-
-    def prepare(self, value: int, dim: Any, known: Values, whole: Callable[[int], Any]) -> None:
-        """A part of a large value that is not `known` yet, such as a decayed moment, is made from
-        parts of its operands where that is possible, so that the whole is never made."""
-        graph = self.schedule.graph
-        if (value, dim) in self.makers:
-            return
-        mapping = None
-        if dim is not None and value not in known and self.schedule.is_large(value):
-            mapping = mapping_to_make(graph, graph.nodes[graph.makers[value]], dim, self.count)
-        if mapping is None:
-            self.wholes[value] = whole(value)
-            return
-        self.makers[value, dim] = mapping
-        for operand, own in zip(
-            graph.nodes[graph.makers[value]].inputs, mapping.inputs, strict=True
-        ):
-            self.prepare(operand, own, known, whole)
+class _Stored(NamedTuple):
+    value: int
+    array: Any  # None if each trip has it already.
 
 
-class _Parts:
-    """The shares of values in the trip at `index`, by value and dimension."""
+class _Layers:
+    """How each of `count` trips gets its part of a value. A large value that is not `known` yet,
+    such as a decayed moment, is deferred where possible, so that the whole is never made."""
 
-    def __init__(self, trip: _Trip, index: jax.Array, stacks: Values) -> None:
-        self._trip, self._index, self._stacks = trip, index, stacks
-        self._graph = trip.schedule.graph
-        self.made: dict[tuple[int, SliceState], Any] = {}
+    def __init__(
+        self, timetable: Timetable, count: int, known: Values, whole: Callable[[int], Any]
+    ) -> None:
+        self._timetable, self._graph, self.split = timetable, timetable.graph, Split.equal(count)
+        self._known, self._whole = known, whole
+        self._parts: dict[tuple[int, SliceState], _Stored | Deferred] = {}
 
-    def run(self, at: int, mapping: AxisMapping) -> None:
+    def add_rows(self, values: Iterable[int]) -> None:
+        """Each trip makes its own row of these."""
+        self._parts |= {(value, 0): _Stored(value, None) for value in values}
+
+    def defer(self, at: int, mapping: AxisMapping) -> Call:
         node = self._graph.nodes[at]
-        operands = [self._read(*pair) for pair in zip(node.inputs, mapping.inputs, strict=True)]
-        results = bind_part(node, mapping, operands, self._index, self._trip.count)
-        self.made.update(zip(zip(node.outputs, mapping.outputs, strict=True), results, strict=True))
+        call = Call(node, list(map(self.part, node.inputs, mapping.inputs)), mapping)
+        for position, result in enumerate(zip(node.outputs, mapping.outputs, strict=True)):
+            self._parts[result] = Deferred(call=call, position=position)
+        return call
 
-    def row_of_view(self, value: int) -> jax.Array:
-        part = self._read(self._trip.schedule.source_of(value), 0)
-        return part.reshape(self._graph.avals[value].shape[1:])
+    def part(self, value: int, state: Any) -> Any:
+        """What a `reader` reads as the value's part, or for a `state` of None the whole array."""
+        if state is None:
+            return self._whole(value)
+        if (value, state) not in self._parts:
+            graph, mapping = self._graph, None
+            if value not in self._known and self._timetable.is_large(value):
+                maker = graph.nodes[graph.makers[value]]
+                mapping = mapping_to_make(graph, maker, state, self.split.count)
+            if mapping is None:
+                return _Stored(value, self._whole(value))
+            self.defer(graph.makers[value], mapping)
+        return self._parts[value, state]
 
-    def written(self, stack: int, part: jax.Array) -> jax.Array:
-        dim = self._trip.carried[stack]
-        start = self._index * part.shape[dim]
-        return jax.lax.dynamic_update_slice_in_dim(self._stacks[stack], part, start, dim)
+    def reader(
+        self, index: Any, parts: dict[tuple[int, int], Any], carried: dict[tuple[int, int], Any]
+    ) -> Reader:
+        """For one trip, which has some `parts` already and is overwriting the `carried` stacks.
+        Both go by value and dimension: along another one, earlier trips have changed a stack."""
 
-    def _read(self, value: int, dim: Any) -> Any:
-        trip = self._trip
-        if (value, dim) in self.made:
-            return self.made[value, dim]
-        if dim is None:
-            return trip.wholes[value]
-        if (value, dim) in trip.makers:
-            self.run(self._graph.makers[value], trip.makers[value, dim])
-            return self.made[value, dim]
-        # Along another dimension, earlier trips have overwritten some of what this one would read.
-        whole = self._stacks[value] if trip.carried.get(value) == dim else trip.wholes[value]
-        self.made[value, dim] = part_of(whole, dim, self._index, trip.count)
-        return self.made[value, dim]
+        def source(stored: _Stored, dim: int) -> Any:
+            if (key := (stored.value, dim)) not in parts:
+                parts[key] = self.split.take(carried.get(key, stored.array), dim, index)
+            return parts[key]
+
+        return Reader(source, self.split.window(index))

@@ -1,52 +1,42 @@
 """Running a function with the tail of its gradient woven into the backward pass."""
 
 import collections
-import functools
-from collections.abc import Callable, Iterable, Sequence
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
 
 from jaxckpt._common.barriers import barrier
-from jaxckpt._common.trees import structure_of
+from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.interpreter import Values, first_values, run_nodes
-from jaxckpt._graph.opened import opened_graph
-from jaxckpt._graph.tidy import drop_unused
+from jaxckpt._graph.rewrite import Rewrite
 from jaxckpt._schedule.backward.fused_scan import FusedScan, reduced_by_layer
-from jaxckpt._schedule.backward.timetable import Schedule, stacked_results
+from jaxckpt._schedule.backward.timetable import Timetable, stacked_results
 
 
-class Interleaved:
-    """A call of `fun(old, *rest)`, which returns `new` and anything else as a pair.
+@dataclasses.dataclass(frozen=True)
+class Interleave(Rewrite):
+    """For a graph with one `marked` backward pass."""
 
-    `new` is like `old`, and overwrites it. `fun` runs one `marked` backward pass.
-    """
+    overwritten: int  # How many of the first results take the places of the first arguments.
+    on_host: Collection[int] = ()  # The positions of those that are slow to read.
 
-    def __init__(self, fun: Callable[..., tuple[Any, Any]], old: Any, *rest: Any) -> None:
-        self._args = jax.tree.leaves((old, rest))
-        jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(old, *rest)
-        self._graph, self._treedef = drop_unused(opened_graph(jaxpr)), structure_of(shapes)
-        self._count = len(jax.tree.leaves(old))
-
-    @functools.cached_property
-    def schedule(self) -> Schedule | None:
-        """With None, it runs as it was written."""
-        graph = self._graph
-        pairs = zip(graph.outputs[: self._count], graph.inputs, strict=False)
+    def timetable(self, graph: Graph) -> Timetable | None:
+        """With None, the graph runs as it was written."""
+        pairs = zip(graph.outputs[: self.overwritten], graph.inputs, strict=False)
         replaced = {
             new: old for new, old in pairs if _are_alike(graph.avals[new], graph.avals[old])
         }
-        return Schedule.of(graph, replaced)
+        return Timetable.of(graph, replaced)
 
-    def run(self, on_host: Iterable[int] = ()) -> Any:
-        """The leaves of `old` at the positions `on_host` are slow to read."""
-        graph, schedule = self._graph, self.schedule
-        values = first_values(graph, self._args)
-        forward = range(len(graph.nodes) if schedule is None else schedule.start + 1)
+    def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
+        timetable, values = self.timetable(graph), first_values(graph, args)
+        forward = range(len(graph.nodes) if timetable is None else timetable.start + 1)
         run_nodes(graph, forward, values, graph.bind)
-        if schedule is not None:
-            values = _run_passes(schedule, values, {graph.inputs[at] for at in on_host})
-        return self._treedef.unflatten(graph.results(values))
+        if timetable is not None:
+            values = _run_passes(timetable, values, {graph.inputs[at] for at in self.on_host})
+        return graph.results(values)
 
 
 def _are_alike(new: Any, old: Any) -> bool:
@@ -60,29 +50,29 @@ def _tie(values: Values, tied: Iterable[int]) -> None:
         values.update(zip(arrays, barrier([values[value] for value in arrays]), strict=True))
 
 
-def _run_passes(schedule: Schedule, values: Values, on_host: set[int]) -> Values:
-    kept = _reduce_inputs(schedule, values)
-    for run in range(schedule.passes):
+def _run_passes(timetable: Timetable, values: Values, on_host: set[int]) -> Values:
+    kept = _reduce_inputs(timetable, values)
+    for run in range(timetable.passes):
         if kept:  # The compiler must neither merge two passes nor run them side by side.
-            _tie(values, [schedule.seed, *kept, *schedule.replaced.values()])
-        is_last = run + 1 == schedule.passes
-        kept = list(schedule.graph.outputs) if is_last else schedule.kept_from(run)
-        found = _Pass(schedule, values, kept, on_host).run()
+            _tie(values, [timetable.seed, *kept, *timetable.replaced.values()])
+        is_last = run + 1 == timetable.passes
+        kept = list(timetable.graph.outputs) if is_last else timetable.kept_from(run)
+        found = _Pass(timetable, values, kept, on_host).run()
         values |= {value: found[value] for value in kept}
     return values
 
 
-def _reduce_inputs(schedule: Schedule, values: Values) -> list[int]:
-    """Add the schedule's reductions of inputs to `values`, and return them. They run in turn, since
+def _reduce_inputs(timetable: Timetable, values: Values) -> list[int]:
+    """Add the timetable's reductions of inputs to `values`, and return them. They run in turn, as
     a compiler may store what each reduces."""
-    graph, done = schedule.graph, list[int]()
-    for at in schedule.reductions_of_inputs:
+    graph, done = timetable.graph, list[int]()
+    for at in timetable.reductions_of_inputs:
         node = graph.nodes[at]
         read = (
             v for each in graph.nodes_for(node.outputs, values) for v in graph.nodes[each].inputs
         )
-        _tie(values, [*done[-1:], *(v for v in read if v in values and schedule.is_large(v))])
-        values |= reduced_by_layer(schedule, at, values)
+        _tie(values, [*done[-1:], *(v for v in read if v in values and timetable.is_large(v))])
+        values |= reduced_by_layer(timetable, at, values)
         done += node.outputs
     return done
 
@@ -91,9 +81,9 @@ class _Pass:
     """As much of one backward pass and the tail as it takes to make the `wanted` values."""
 
     def __init__(
-        self, schedule: Schedule, values: Values, wanted: Sequence[int], on_host: set[int]
+        self, timetable: Timetable, values: Values, wanted: Sequence[int], on_host: set[int]
     ) -> None:
-        self._schedule, self._graph, self._on_host = schedule, schedule.graph, on_host
+        self._timetable, self._graph, self._on_host = timetable, timetable.graph, on_host
         self._values, self._wanted = dict(values), set(wanted)
         self._nodes = self._graph.nodes_for(wanted, values)
         self._waiting = set(self._nodes)
@@ -102,7 +92,7 @@ class _Pass:
     def run(self) -> Values:
         due = self._due()
         for at in self._nodes:
-            if at in self._schedule.backward:
+            if at in self._timetable.backward:
                 self._run_backward(at, due[at])
                 self._use_gradients([each for each in due[at] if each in self._waiting])
         self._make(self._wanted)
@@ -110,11 +100,11 @@ class _Pass:
 
     def _due(self) -> dict[int, list[int]]:
         """For each backward node, the others that can run once it has."""
-        schedule, due, made_at = self._schedule, collections.defaultdict(list), dict[int, int]()
+        timetable, due, made_at = self._timetable, collections.defaultdict(list), dict[int, int]()
         for at in self._nodes:
             node, time = self._graph.nodes[at], at
-            if at not in schedule.backward:
-                last_read = schedule.not_before.get(at, -1)
+            if at not in timetable.backward:
+                last_read = timetable.not_before.get(at, -1)
                 time = last_read if last_read in self._waiting else -1
                 time = max([time, *(made_at.get(value, -1) for value in node.inputs)])
                 due[time].append(at)
@@ -124,11 +114,11 @@ class _Pass:
     def _run_backward(self, at: int, candidates: list[int]) -> None:
         node = self._graph.nodes[at]
         fused = (
-            FusedScan(self._schedule, at, candidates, self._values, self._on_host)
+            FusedScan(self._timetable, at, candidates, self._values, self._on_host)
             if stacked_results(node)
             else None
         )
-        if fused is None or self._schedule.anchored.isdisjoint(fused.mappings):
+        if fused is None or self._timetable.anchored.isdisjoint(fused.mappings):
             self._make(node.inputs)
             run_nodes(self._graph, [at], self._values, self._graph.bind)
             self._waiting.remove(at)
@@ -142,17 +132,17 @@ class _Pass:
 
     def _use_gradients(self, due: list[int]) -> None:
         """Run the anchored nodes among `due`, and make the backward pass wait for them."""
-        nodes, schedule = self._graph.nodes, self._schedule
-        if not (anchored := [at for at in due if at in schedule.anchored]):
+        nodes, timetable = self._graph.nodes, self._timetable
+        if not (anchored := [at for at in due if at in timetable.anchored]):
             return
-        if any(at in schedule.not_before for at in anchored):  # Or the old weight would be copied.
-            self._hold(v for at in anchored for v in nodes[at].inputs if v in schedule.moments)
+        if any(at in timetable.not_before for at in anchored):  # Or the old weight would be copied.
+            self._hold(v for at in anchored for v in nodes[at].inputs if v in timetable.moments)
         made = [value for at in anchored for value in nodes[at].outputs]
         self._make(made)
         self._hold(made)
 
     def _hold(self, more: Iterable[int]) -> None:
-        graph, backward = self._graph, self._schedule.backward & self._waiting
+        graph, backward = self._graph, self._timetable.backward & self._waiting
         held = [v for v in (*self._loose, *more) if v in self._values and self._is_needed(v)]
         # Through a barrier, a broadcast would have to be stored.
         held = [v for v in held if graph.nodes[graph.makers[v]].name != "broadcast_in_dim"]

@@ -9,7 +9,7 @@ Nothing here knows what the tail does. It only tells large values from small one
 - If an anchored operation needs a small value that is only known later, as clipping needs the norm,
   it runs in the next backward pass, which makes the gradient again.
 
-This decides memory and time, but no result: `run.py` runs nothing before its operands exist.
+This decides memory and time, but no result: `interleave.py` runs nothing before its operands exist.
 """
 
 import functools
@@ -32,7 +32,7 @@ _SMALL_SHARE = 0.02  # The smallest gradients are simply kept, up to this share 
 
 
 def marked(pull_back: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`pull_back`, such that a `Schedule` finds where it begins and ends."""
+    """`pull_back`, such that a `Timetable` finds where it begins and ends."""
 
     def run(seed: Any) -> Any:
         grads = pull_back(checkpoint_name(seed, _SEED))
@@ -53,7 +53,7 @@ class Moment(NamedTuple):
         return self.at, self.after
 
 
-class Schedule:
+class Timetable:
     """`replaced` has, for each output that takes the place of an input, that input."""
 
     def __init__(self, graph: Graph, replaced: Mapping[int, int]) -> None:
@@ -70,19 +70,19 @@ class Schedule:
             (self._place_backward if at in self.backward else self._place_tail)(at)
 
     @classmethod
-    def of(cls, graph: Graph, replaced: Mapping[int, int]) -> "Schedule | None":
+    def of(cls, graph: Graph, replaced: Mapping[int, int]) -> "Timetable | None":
         """None if no gradient is used, or if some of its work may be neither moved nor repeated."""
         seeds = _marks(graph, _SEED)
         if not seeds or any(runs_once(node.eqn) for node in graph.nodes[seeds[0] :]):
             return None
-        schedule = cls(graph, replaced)
+        timetable = cls(graph, replaced)
         moved = (
-            n for at, n in enumerate(graph.nodes) if at > seeds[0] and at not in schedule.backward
+            n for at, n in enumerate(graph.nodes) if at > seeds[0] and at not in timetable.backward
         )
         avals = (graph.avals[value] for node in moved for value in node.outputs)
         meshes = {aval.sharding.mesh for aval in avals if hasattr(aval, "sharding")}
         # What runs under `auto_axes` cannot be cut up outside it.
-        return schedule if sum(not mesh.empty for mesh in meshes) <= 1 else None
+        return timetable if sum(not mesh.empty for mesh in meshes) <= 1 else None
 
     @functools.cached_property
     def passes(self) -> int:

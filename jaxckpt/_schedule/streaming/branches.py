@@ -4,7 +4,8 @@ An optimizer that updates only sometimes, as `optax.MultiSteps` does, holds all 
 `cond`. Here both sides run, and each result is picked from one of them.
 """
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -15,24 +16,44 @@ from jaxckpt._graph.equations import equations, runs_once
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.interpreter import run_graph
 from jaxckpt._graph.opened import opened_graph
-
-IsState = Callable[[Any], bool]  # Of a type.
-
-
-def without_branches(graph: Graph, is_state: IsState) -> Graph:
-    if not any(_selects(graph, node, is_state) for node in graph.nodes):
-        return graph
-    types = [graph.avals[value] for value in graph.inputs]
-    return opened_graph(jax.make_jaxpr(lambda *args: _run(graph, args, is_state))(*types))
+from jaxckpt._graph.rewrite import Rewrite
 
 
-def _selects(graph: Graph, node: Node, is_state: IsState) -> bool:
-    is_branch = (isinstance(node.flow, Cond) and node.bodies) or _flag_of(node.eqn) is not None
-    if not (is_branch and any(is_state(graph.avals[value]) for value in node.outputs)):
-        return False
-    # A loop on the side that is not taken might never end.
-    loops = (eqn for eqn in equations(node.eqn) if eqn.primitive.name == "while")
-    return not runs_once(node.eqn) and all(_flag_of(eqn) is not None for eqn in loops)
+@dataclasses.dataclass(frozen=True)
+class SelectBranches(Rewrite):
+    shapes: Collection[tuple[int, ...]]  # Only a branch with a result of such a shape is changed.
+
+    def applies_to(self, graph: Graph) -> bool:
+        return any(self._selects(graph, node) for node in graph.nodes)
+
+    def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
+        def apply(at: int, operands: list[Any]) -> Sequence[Any]:
+            node = graph.nodes[at]
+            if not self._selects(graph, node):
+                return node.bind(operands)
+            with node.context():
+                return self._selected(node, operands)
+
+        return run_graph(graph, args, apply)
+
+    def _selects(self, graph: Graph, node: Node) -> bool:
+        is_branch = (isinstance(node.flow, Cond) and node.bodies) or _flag_of(node.eqn) is not None
+        shapes = (getattr(graph.avals[value], "shape", ()) for value in node.outputs)
+        if not (is_branch and any(shape in self.shapes for shape in shapes)):
+            return False
+        # A loop on the side that is not taken might never end.
+        loops = (eqn for eqn in equations(node.eqn) if eqn.primitive.name == "while")
+        return not runs_once(node.eqn) and all(_flag_of(eqn) is not None for eqn in loops)
+
+    def _selected(self, node: Node, operands: list[Any]) -> list[Any]:
+        if (flag := _flag_of(node.eqn)) is None:
+            which, jaxprs, given, sides = operands[0], node.flow.jaxprs, operands[1:], []
+        else:
+            jaxprs, given = [node.params["body_jaxpr"]], operands[node.params["cond_nconsts"] :]
+            sides = [given[node.params["body_nconsts"] :]]
+            which = sides[0][flag]
+        sides += [self.run(opened_graph(jaxpr), given) for jaxpr in jaxprs]
+        return [jax.lax.select_n(which, *each) for each in zip(*sides, strict=True)]
 
 
 def _flag_of(eqn: Any) -> int | None:
@@ -49,21 +70,3 @@ def _flag_of(eqn: Any) -> int | None:
         e.outvars[0] for e in body.eqns if e.primitive.name == "not" and e.invars[0] is flag
     )
     return at if any(var is body.outvars[at] for var in negations) else None
-
-
-def _run(graph: Graph, args: Sequence[Any], is_state: IsState) -> list[Any]:
-    def apply(at: int, operands: list[Any]) -> Sequence[Any]:
-        node = graph.nodes[at]
-        if not _selects(graph, node, is_state):
-            return node.bind(operands)
-        with node.context():
-            if (flag := _flag_of(node.eqn)) is None:
-                which, jaxprs, given, sides = operands[0], node.flow.jaxprs, operands[1:], []
-            else:
-                jaxprs, given = [node.params["body_jaxpr"]], operands[node.params["cond_nconsts"] :]
-                sides = [given[node.params["body_nconsts"] :]]
-                which = sides[0][flag]
-            sides += [_run(opened_graph(jaxpr), given, is_state) for jaxpr in jaxprs]
-            return [jax.lax.select_n(which, *each) for each in zip(*sides, strict=True)]
-
-    return run_graph(graph, args, apply)

@@ -9,13 +9,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from jaxckpt._axes.deferred import Call
 from jaxckpt._axes.graph_axes import most_slices
 from jaxckpt._axes.node_parts import mapping_in_parts, mapping_to_make
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
 from jaxckpt._graph.equations import communicates
 from jaxckpt._graph.graph import Graph, Node, nbytes
 from jaxckpt._graph.primitives import Fusion
-from jaxckpt._schedule.streaming.lazy import Call, Deferred, Lazy, Rows, looks_up_rows
+from jaxckpt._schedule.streaming.lazy import Lazy, LazyResult, Rows, looks_up_rows
 
 _SHRINKS = 4  # A result that is this many times smaller than its operand is kept on the device.
 
@@ -52,7 +53,7 @@ def as_rows(graph: Graph, node: Node, operands: Sequence[Any]) -> list[Rows] | N
     return list(filter(None, found)) if len(found) == len(avals) and all(found) else None
 
 
-def deferred(graph: Graph, node: Node, operands: Sequence[Any], sizes: Sizes) -> list[Deferred]:
+def deferred(graph: Graph, node: Node, operands: Sequence[Any], sizes: Sizes) -> list[LazyResult]:
     """The results of `node` as lazy values, or none if it is to run now on whole arrays."""
     lazy = [x for x in operands if isinstance(x, Lazy)]
     avals = [graph.avals[value] for value in node.outputs]
@@ -85,7 +86,7 @@ def is_used(graph: Graph, value: int) -> bool:
     return value in graph.readers or value in graph.outputs
 
 
-def shrinks(value: Deferred) -> bool:
+def shrinks(value: LazyResult) -> bool:
     """Whether it is much smaller than what it is made from, and so is computed at once."""
     lazy = [x.aval.size for x in value.call.operands if isinstance(x, Lazy)]
     return _SHRINKS * value.aval.size <= max(lazy, default=0)
@@ -105,7 +106,7 @@ def _by_rows(graph: Graph, node: Node, operands: Sequence[Any]) -> AxisMapping |
 
 def _results(
     graph: Graph, node: Node, operands: Sequence[Any], mapping: AxisMapping | None
-) -> list[Deferred]:
+) -> list[LazyResult]:
     lazy = [x for x in operands if isinstance(x, Lazy)]
     avals = [graph.avals[value] for value in node.outputs]
     units = math.gcd(most_slices(node.eqn, mapping), *(x.units for x in lazy)) if mapping else 1
@@ -126,4 +127,4 @@ def _results(
         "exchanges": communicates(node.eqn) or any(x.exchanges for x in lazy),
         "call": Call(node, operands, mapping),
     }
-    return [Deferred(aval=aval, position=at, **shared) for at, aval in enumerate(avals)]
+    return [LazyResult(aval=aval, position=at, **shared) for at, aval in enumerate(avals)]

@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._axes.pieces import SlicedAxis
-from jaxckpt._axes.sliced_graph import bind_slice
-from jaxckpt._axes.split import Window
+from jaxckpt._axes.deferred import Deferred, Reader
+from jaxckpt._axes.node_parts import bind_part
+from jaxckpt._axes.window import Window
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.graph import Node, nbytes
 
@@ -103,27 +103,18 @@ class Rows(Lazy):
         )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Call:
-    """A node with its operands. If it has a `mapping`, that reads each lazy one by rows."""
-
-    node: Node
-    operands: Sequence[Any]
-    mapping: AxisMapping | None
-
-
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Deferred(Lazy):
-    call: Call
-    position: int = 0  # Among the results of `call`.
+class LazyResult(Lazy, Deferred):
+    """If its call has a mapping, that reads each lazy operand by rows."""
+
     stored: Any = None  # Once it has been computed and kept: the array, or where it is parked.
 
 
 def settled(value: Any) -> Any:
-    return value.stored if isinstance(value, Deferred) and value.stored is not None else value
+    return value.stored if isinstance(value, LazyResult) and value.stored is not None else value
 
 
-class Reader:
+class HostReader(Reader):
     """Reads values in one `window` of their rows, or with None whole. It fetches each only once.
 
     `buffers` has, by the identity of an array that is being overwritten, its present version.
@@ -133,26 +124,32 @@ class Reader:
     def __init__(
         self, window: Window | None, delay: Delay, buffers: dict[int, Any] | None = None
     ) -> None:
-        self._window, self._delay, self._buffers = window, delay, buffers or {}
-        self._known: dict[Lazy | Call, Any] = {}
+        super().__init__(self._read_source, window)
+        self._delay, self._buffers = delay, buffers or {}
+        self._fetched: dict[Lazy, Any] = {}
 
     def read(self, value: Any, dim: int = 0) -> Any:
-        value = settled(value)
-        if not isinstance(value, Lazy):
-            array = value if dim else self._buffers.get(id(value), value)
-            return array if self._window is None else self._window.take(array, dim)
-        key = value.call if isinstance(value, Deferred) else value
-        if key not in self._known:
-            self._known[key] = self._made(key)
-        return self._known[key][value.position] if isinstance(value, Deferred) else self._known[key]
+        return super().read(settled(value), dim)
 
-    def _made(self, value: Any) -> Any:
-        window = self._window
-        if isinstance(value, Call):
-            return self._results(value)
-        if isinstance(value, Rows):
-            return self._rows(value)
-        array = self._buffers.get(id(value.array), value.array)
+    @staticmethod
+    def bind(
+        node: Node, mapping: AxisMapping, operands: Sequence[Any], window: Window
+    ) -> Sequence[Any]:
+        if looks_up_rows(node) and mapping.inputs == (0, *[None] * (len(operands) - 1)):
+            return [_on_rows(node, operands, window)]
+        return bind_part(node, mapping, operands, window)
+
+    def _read_source(self, value: Any, dim: int) -> Any:
+        if not isinstance(value, Rows | Parked):
+            array = value if dim else self._buffers.get(id(value), value)
+            return array if self.window is None else self.window.take(array, dim)
+        if value not in self._fetched:
+            array = self._rows(value) if isinstance(value, Rows) else self._fetch(value)
+            self._fetched[value] = array
+        return self._fetched[value]
+
+    def _fetch(self, value: Parked) -> Any:
+        array, window = self._buffers.get(id(value.array), value.array), self.window
         if window is None:
             return to_device(self._delay(array))
         scale = len(array) // window.length
@@ -160,7 +157,7 @@ class Reader:
         return to_device(jax.lax.dynamic_slice_in_dim(array, start, window.size * scale))
 
     def _rows(self, rows: Rows) -> Any:
-        window, shape = self._window, rows.aval.shape
+        window, shape = self.window, rows.aval.shape
         first, count = rows.first, rows.count
         if window is not None:
             scale, shape = count // window.length, (window.narrow(shape[0]), *shape[1:])
@@ -168,17 +165,7 @@ class Reader:
         total = rows.source.aval.shape[0]
         own = None if count == total else Window(first, count, total, 1)
         buffers = self._buffers if rows.count == total else None
-        return Reader(own, self._delay, buffers).read(rows.source).reshape(shape)
-
-    def _results(self, call: Call) -> Sequence[Any]:
-        node, window = call.node, self._window
-        if window is None or call.mapping is None:
-            return node.bind(list(map(self.read, call.operands)))
-        pairs = zip(call.operands, call.mapping.inputs, strict=True)
-        operands = [self.read(x, dim) if isinstance(dim, int) else x for x, dim in pairs]
-        if looks_up_rows(node) and call.mapping.inputs == (0, *[None] * (len(operands) - 1)):
-            return [_on_rows(node, operands, window)]
-        return bind_slice(node, operands, SlicedAxis(call.mapping, window))
+        return HostReader(own, self._delay, buffers).read(rows.source).reshape(shape)
 
 
 def looks_up_rows(node: Node) -> bool:

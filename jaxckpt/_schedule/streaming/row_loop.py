@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.interpreters.ad import zeros_like_aval
 
 from jaxckpt._axes.combining import COMBINING
-from jaxckpt._axes.split import Window
+from jaxckpt._axes.window import Window
 from jaxckpt._graph.axis_rules import Partial
-from jaxckpt._schedule.streaming.lazy import Deferred, Delay, Lazy, Reader, to_host
+from jaxckpt._schedule.streaming.lazy import Delay, HostReader, Lazy, LazyResult, to_host
 
 _SUM: Any = COMBINING[Partial.SUM]
 _EXTREMES = {Partial.MAX: jnp.maximum, Partial.MIN: jnp.minimum}
@@ -28,7 +28,7 @@ def computed(wanted: Sequence[Wanted], part_bytes: int | None, delay: Delay) -> 
     units = math.gcd(*(each.value.units for each in wanted))
     largest = max(each.value.widest for each in wanted)
     if units == 1 or part_bytes is None or largest <= part_bytes:
-        reader = Reader(None, delay)
+        reader = HostReader(None, delay)
         arrays = [reader.read(each.value) for each in wanted]
         return [to_host(x) if each.on_host else x for x, each in zip(arrays, wanted, strict=True)]
     # A power of two keeps the parts in line with the tiles in which a device stores rows.
@@ -38,7 +38,7 @@ def computed(wanted: Sequence[Wanted], part_bytes: int | None, delay: Delay) -> 
     def add(window: Window, buffers: list[Any]) -> list[Any]:
         pairs = list(zip(wanted, buffers, strict=True))
         olds = {id(x.old): buffer for x, buffer in pairs if not isinstance(_dim(x), Partial)}
-        reader = Reader(window, lambda x: x, olds)
+        reader = HostReader(window, lambda x: x, olds)
         parts = [reader.read(each.value) for each in wanted]
         parts = jax.lax.optimization_barrier(parts)  # All reading is over before any writing.
         return [_written(*pair, part, window) for pair, part in zip(pairs, parts, strict=True)]
@@ -62,8 +62,8 @@ def _finished(wanted: Wanted, array: Any) -> Any:
 def _dim(wanted: Wanted) -> Any:
     """Along which dimension its parts lie, or how else they combine."""
     value = wanted.value
-    mapping = value.call.mapping if isinstance(value, Deferred) else None
-    return mapping.outputs[value.position] if mapping and isinstance(value, Deferred) else 0
+    mapping = value.call.mapping if isinstance(value, LazyResult) else None
+    return mapping.outputs[value.position] if mapping and isinstance(value, LazyResult) else 0
 
 
 def _empty(wanted: Wanted) -> Any:
@@ -83,6 +83,4 @@ def _written(wanted: Wanted, buffer: Any, part: Any, window: Window) -> Any:
     if dim in _EXTREMES:
         part = COMBINING[dim].finish(part, wanted.value.aval)
         return jnp.where(window.start == 0, part, _EXTREMES[dim](buffer, part))
-    start = window.start * (buffer.shape[dim] // window.length)
-    part = to_host(part) if wanted.on_host else part
-    return jax.lax.dynamic_update_slice_in_dim(buffer, part, start, dim)
+    return window.put(buffer, to_host(part) if wanted.on_host else part, dim)

@@ -6,7 +6,8 @@ optimizer: `deferring.py` goes by operations and sizes alone.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,19 +15,19 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxckpt._common.barriers import barrier
-from jaxckpt._common.trees import flatten, structure_of
 from jaxckpt._graph.control_flow import Scan
 from jaxckpt._graph.graph import Graph, Node, nbytes
-from jaxckpt._graph.interpreter import first_values
+from jaxckpt._graph.interpreter import first_values, run_nodes
 from jaxckpt._graph.opened import opened_graph
-from jaxckpt._graph.tidy import drop_unused
-from jaxckpt._schedule.streaming.branches import without_branches
+from jaxckpt._graph.rewrite import Rewrite
+from jaxckpt._schedule.lookahead import Trip, TripResults, scan_with_lookahead
+from jaxckpt._schedule.streaming.branches import SelectBranches
 from jaxckpt._schedule.streaming.deferring import Sizes, as_rows, deferred, is_used, shrinks
 from jaxckpt._schedule.streaming.lazy import (
-    Deferred,
+    HostReader,
     Lazy,
+    LazyResult,
     Parked,
-    Reader,
     Rows,
     settled,
     to_device,
@@ -39,7 +40,7 @@ MOST_KEPT = 32  # In parts: a loop that reads more than this of the host's fetch
 
 
 def sum_on_host(total: Any) -> Any:
-    """Marks a running sum for `streamed` to keep in host memory. Each version needs the mark."""
+    """Marks a running sum for `Stream` to keep in host memory. Each version needs the mark."""
     return checkpoint_name(total, _SUM_ON_HOST)
 
 
@@ -51,41 +52,31 @@ class Place(NamedTuple):
     is_divisible: bool = True  # It may be written a part at a time.
 
 
-def streamed(
-    fun: Callable[..., Any],
-    places: Sequence[Place],
-    part_bytes: int,
-    indivisible: Iterable[int] = (),
-) -> Callable[..., Any]:
-    """`fun`, for arguments of which some are in host memory. It is not to be differentiated.
+@dataclasses.dataclass(frozen=True)
+class Stream(Rewrite):
+    """For arguments of which some are in host memory."""
 
-    `places` are for the first leaves of its result, and the others stay on the device. Arguments
-    go by their positions among the leaves. The `indivisible` ones are only ever fetched whole.
-    """
+    places: Sequence[Place]  # Of the first results. The others stay on the device.
+    part_bytes: int
+    indivisible: Collection[int] = ()  # The positions of the arguments that are only fetched whole.
 
-    def run(*args: Any) -> Any:
-        leaves, treedef = flatten(args)
-        types = treedef.unflatten(jax.eval_shape(to_device, leaves))
-        jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*types)
-        graph, whole = opened_graph(jaxpr), set(indivisible)
-        large = {x.shape for x in leaves if _is_on_host(x) and nbytes(x) > part_bytes}
-        graph = drop_unused(without_branches(graph, lambda x: getattr(x, "shape", ()) in large))
-        given = [
-            Parked.of(x, graph.avals[value], is_divisible=at not in whole) if _is_on_host(x) else x
-            for at, (x, value) in enumerate(zip(leaves, graph.inputs, strict=True))
-        ]
-        hosted = [
-            value for value, x in zip(graph.inputs, given, strict=True) if isinstance(x, Lazy)
-        ]
-        hosted += _destinations(graph, places, only_host=True)
-        sizes = Sizes(part_bytes, frozenset(graph.avals[value].shape for value in hosted))
-        results = _Run(graph, given, places, sizes, None).results()
+    def traced_on(self, args: list[Any]) -> list[Any]:
+        return jax.eval_shape(to_device, args)
+
+    def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
+        large = {x.shape for x in args if _is_on_host(x) and nbytes(x) > self.part_bytes}
+        if (select := SelectBranches(large)).applies_to(graph):
+            graph = select(graph)
+        given, hosted = list(args), list(_destinations(graph, self.places, only_host=True))
+        for at, value in enumerate(graph.inputs):
+            if _is_on_host(args[at]):
+                given[at] = Parked.of(args[at], graph.avals[value], at not in self.indivisible)
+                hosted.append(value)
+        sizes = Sizes(self.part_bytes, frozenset(graph.avals[value].shape for value in hosted))
+        results = _Run(graph, given, self.places, sizes, None).results()
         # For an absent GPU, JAX takes a program that never mentions the host to have nothing there.
         unchanged = {id(x) for x in given if isinstance(x, Parked)}
-        arrays = (to_host(x.array) if id(x) in unchanged else _array_of(x) for x in results)
-        return structure_of(shapes).unflatten(arrays)
-
-    return run
+        return [to_host(x.array) if id(x) in unchanged else _array_of(x) for x in results]
 
 
 def _is_on_host(array: Any) -> bool:
@@ -124,7 +115,7 @@ class _Run:
         self._graph, self._args, self._places, self._sizes = graph, args, places, sizes
         self._values = first_values(graph, args)
         self._destinations = _destinations(graph, places)
-        self._waiting: dict[Deferred, Place] = {}  # Results that are yet to be computed.
+        self._waiting: dict[LazyResult, Place] = {}  # Results that are yet to be computed.
         self._overwritten = [args[p.replaces] for p in places if p.replaces is not None]
         self._is_in_loop = index is not None
         # An operand and a result of the latest node that fetched. The next fetch waits for the
@@ -134,16 +125,19 @@ class _Run:
     def results(self) -> list[Any]:
         """Each is an array on the device, or is `Parked`."""
         graph, values = self._graph, self._values
-        for node in graph.nodes:
-            with node.context():
-                made = self._run(node, [settled(values[value]) for value in node.inputs])
-            values.update(zip(node.outputs, made, strict=True))
-            for value, result in zip(node.outputs, made, strict=True):
-                if isinstance(result, Deferred) and value in self._destinations:
-                    self._waiting.setdefault(result, self._destinations[value])
+        run_nodes(graph, range(len(graph.nodes)), values, self._apply)
         places = [*self._places, *[Place(False)] * (len(graph.outputs) - len(self._places))]
         pairs = zip(graph.outputs, places, strict=True)
         return [self._placed(values[value], graph.avals[value], place) for value, place in pairs]
+
+    def _apply(self, at: int, operands: list[Any]) -> Sequence[Any]:
+        node = self._graph.nodes[at]
+        with node.context():
+            made = self._run(node, list(map(settled, operands)))
+        for value, result in zip(node.outputs, made, strict=True):
+            if isinstance(result, LazyResult) and value in self._destinations:
+                self._waiting.setdefault(result, self._destinations[value])
+        return made
 
     def _run(self, node: Node, operands: list[Any]) -> Sequence[Any]:
         graph, has_lazy = self._graph, any(isinstance(x, Lazy) for x in operands)
@@ -161,7 +155,7 @@ class _Run:
             return moved
         if found := as_rows(graph, node, operands) or deferred(graph, node, operands, self._sizes):
             for value, result in zip(node.outputs, found, strict=True):
-                if isinstance(result, Deferred) and shrinks(result) and is_used(graph, value):
+                if isinstance(result, LazyResult) and shrinks(result) and is_used(graph, value):
                     self._on_device(result)
             return list(map(settled, found))
         results = node.bind(self._all_on_device(operands))
@@ -193,26 +187,26 @@ class _Run:
         value = settled(value)
         if not isinstance(value, Lazy):
             return value
-        if not isinstance(value, Deferred) or (value.is_view and not shrinks(value)):
-            return Reader(None, self._delayed).read(value)
+        if not isinstance(value, LazyResult) or (value.is_view and not shrinks(value)):
+            return HostReader(None, self._delayed).read(value)
         if value.sources or (shrinks(value) and not value.holds):
             self._compute(value, self._waiting.get(value, Place(False)))
             return self._on_device(value)
-        value.stored = Reader(None, self._delayed).read(value)
+        value.stored = HostReader(None, self._delayed).read(value)
         return value.stored
 
     def _placed(self, value: Any, aval: Any, place: Place) -> Any:
         value = settled(value)
         if not place.on_host:
             return self._on_device(value)
-        if isinstance(value, Deferred):
+        if isinstance(value, LazyResult):
             self._compute(value, place)
             return value.stored
         return (
             value if isinstance(value, Parked) else Parked.of(to_host(self._on_device(value)), aval)
         )
 
-    def _compute(self, value: Deferred, place: Place) -> None:
+    def _compute(self, value: LazyResult, place: Place) -> None:
         """With it go the results that read the same arrays of the host's, unless it is small."""
         group, sources = {value: place}, set(value.sources)
         while not shrinks(value) and (more := self._reading(sources, group)):
@@ -226,14 +220,14 @@ class _Run:
             self._waiting.pop(each, None)
 
     def _reading(
-        self, sources: set[Parked], known: Mapping[Deferred, Place]
-    ) -> dict[Deferred, Place]:
+        self, sources: set[Parked], known: Mapping[LazyResult, Place]
+    ) -> dict[LazyResult, Place]:
         waiting = (
             (x, to) for x, to in self._waiting.items() if x not in known and x.stored is None
         )
         return {x: place for x, place in waiting if not sources.isdisjoint(x.sources)}
 
-    def _old(self, value: Deferred, place: Place) -> Any:
+    def _old(self, value: LazyResult, place: Place) -> Any:
         """The array that it is to overwrite, if any."""
         olds: list[Any] = [x for x in value.sources if x.is_scratch]
         olds = olds if place.replaces is None else [self._args[place.replaces]]
@@ -274,7 +268,7 @@ class _Run:
                 return None
             # The rows that a trip updates can come while its backward pass runs.
             is_updated = self._is_in_loop and any(stack is each for each in self._overwritten)
-            return [Reader(None, lambda x: x).read(rows) if is_updated else rows]
+            return [HostReader(None, lambda x: x).read(rows) if is_updated else rows]
         part = self._graph.avals[node.inputs[1]]
         if isinstance(stack, Parked) and places[0].on_host and part.shape[1:] == aval.shape[1:]:
             rows_to_write = to_host(self._on_device(operands[1]))
@@ -287,14 +281,14 @@ class _Run:
     def _streams(self, node: Node, operands: list[Any], places: list[Place]) -> bool:
         """Whether a scan goes through the host's arrays, rather than work on parts of them."""
         _, carry, _ = Scan(node.params).split(operands)
-        is_on_parts = any(isinstance(x, Deferred) and x.sources and not x.is_view for x in carry)
+        is_on_parts = any(isinstance(x, LazyResult) and x.sources and not x.is_view for x in carry)
         has_lazy = any(isinstance(x, Lazy) and x.sources for x in operands)
         return (
             not is_on_parts and node.flow.trips > 0 and (has_lazy or any(p.on_host for p in places))
         )
 
     def _scan(self, node: Node, operands: list[Any], places: list[Place]) -> list[Any]:
-        flow, body = Scan(node.params), drop_unused(opened_graph(node.params["jaxpr"]))
+        flow, body = Scan(node.params), opened_graph(node.params["jaxpr"])
         (consts, carry, xs), (fixed, carried, rows) = flow.split(operands), flow.split(body.inputs)
         consts = self._constants(body, dict(zip(fixed, consts, strict=True)))
         stays = [
@@ -306,18 +300,18 @@ class _Run:
         carry = [self._placed(x, self._graph.avals[value], Place(stay)) for x, value, stay in pairs]
         inside = [Place(stay, len(consts) + at if stay else None) for at, stay in enumerate(stays)]
         inside += [Place(place.on_host) for place in places[len(carry) :]]
-        stacks = _Stacks(body, dict(zip(rows, xs, strict=True)), flow, self._on_device)
+        stacks = _Stacks(body, dict(zip(rows, xs, strict=True)), self._on_device)
 
-        def trip(last: list[Any], given: tuple[Any, dict[int, Any]]) -> list[Any]:
-            (index, arrays), own, fetched = given, last[: len(carry)], last[len(carry) :]
-            ahead = stacks.fetch(stacks.after(index), lambda x: x)
-            args = [*consts, *map(_like, carry, own), *stacks.rows(index, arrays, fetched)]
-            made = list(map(_array_of, _Run(body, args, inside, self._sizes, index).results()))
-            return [*made[: len(carry)], *ahead, *made[len(carry) :]]
+        def run_trip(trip: Trip) -> TripResults:
+            ahead = stacks.fetch(lambda x: x, trip.next_index)
+            args = [*consts, *map(_like, carry, trip.carry), *stacks.rows(trip)]
+            made = _Run(body, args, inside, self._sizes, trip.index).results()
+            made = list(map(_array_of, made))
+            return TripResults(made[: len(carry)], ahead, made[len(carry) :])
 
-        start = [*map(_array_of, carry), *stacks.fetch(stacks.first, self._delayed)]
-        last, ys = flow.scan(trip, start, (jnp.arange(flow.trips), stacks.on_device), flow.trips)
-        self._has_fetched(node, operands, [*last[: len(carry)], *ys])
+        fetch, start = functools.partial(stacks.fetch, self._delayed), list(map(_array_of, carry))
+        last, ys = scan_with_lookahead(flow, run_trip, fetch, start, stacks.on_device)
+        self._has_fetched(node, operands, [*last, *ys])
         stacked = zip(ys, node.outputs[len(carry) :], inside[len(carry) :], strict=True)
         ys = [Parked.of(y, self._graph.avals[v]) if to.on_host else y for y, v, to in stacked]
         return [*map(_like, carry, last), *ys]
@@ -339,10 +333,9 @@ class _Stacks:
     """A scan's stacked inputs. Each trip fetches the next one's layer while it computes."""
 
     def __init__(
-        self, body: Graph, stacks: dict[int, Any], flow: Scan, on_device: Callable[[Any], Any]
+        self, body: Graph, stacks: dict[int, Any], on_device: Callable[[Any], Any]
     ) -> None:
-        self._body, self._stacks, self._last = body, stacks, flow.trips - 1
-        self._step, self.first = (-1, self._last) if flow.params["reverse"] else (1, 0)
+        self._body, self._stacks = body, stacks
         rows = {value: self._row(value, 0) for value in stacks}
         self.on_device = {v: on_device(stacks[v]) for v, row in rows.items() if row is None}
         # Rows that are several layers go on to an inner scan as they are.
@@ -355,16 +348,12 @@ class _Stacks:
         is_view = isinstance(stack, Lazy) and stack.is_view
         return Rows.of(stack, index, 1, self._body.avals[value]) if is_view else None
 
-    def after(self, index: Any) -> Any:
-        """The last trip fetches its own layer once more, for nothing."""
-        return jnp.clip(index + self._step, 0, self._last)
+    def fetch(self, delay: Callable[[Any], Any], index: Any) -> list[Any]:
+        return [HostReader(None, delay).read(self._row(value, index)) for value in self._fetched]
 
-    def fetch(self, index: Any, delay: Callable[[Any], Any]) -> list[Any]:
-        return [Reader(None, delay).read(self._row(value, index)) for value in self._fetched]
-
-    def rows(self, index: Any, arrays: dict[int, Any], fetched: list[Any]) -> list[Any]:
-        known = arrays | dict(zip(self._fetched, fetched, strict=True))
-        return [known[v] if v in known else self._row(v, index) for v in self._stacks]
+    def rows(self, trip: Trip) -> list[Any]:
+        known = trip.x | dict(zip(self._fetched, trip.fetched, strict=True))
+        return [known[v] if v in known else self._row(v, trip.index) for v in self._stacks]
 
 
 def _clamped(start: Any, most: int) -> jax.Array:

@@ -22,7 +22,7 @@ from jaxckpt._step.driver.programs import readable
 from jaxckpt._step.driver.runner import Runner, is_elsewhere, moved_state
 from jaxckpt._step.driver.step_comparison import step_comparison
 from jaxckpt._step.inputs.feed import Feed
-from jaxckpt._step.inputs.hosting import on_host
+from jaxckpt._step.inputs.storage import on_host
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.state import TrainState
 
@@ -33,7 +33,7 @@ class Planned:
     def __init__(self, decision: Decision) -> None:
         self.decision, self._choice = decision, decision.choice
         self._program = cast(StepProgram, decision.problem.program_for(self._choice.variants))
-        self._placement = self._program.loss.placement
+        self._placement = self._program.job.placement
         decision.compiler.keep_only(self._choice)
 
     @classmethod
@@ -47,7 +47,7 @@ class Planned:
         """`others` are the step's plans for other batches."""
         searched = [each.decision for each in others]
         program = readable(program)
-        with program.loss.placement.context():
+        with program.job.placement.context():
             return cls(plan_step(program, resident_bytes, saved, searched))
 
     @property
@@ -58,7 +58,7 @@ class Planned:
         """By timing steps on a copy of `state`. None if the device has no room for one."""
         program, decision = self._program, self.decision
         check_tunable(decision.problem)
-        if any(map(runs_once, getattr(program.loss.optimizer_jaxpr, "eqns", ()))):
+        if any(map(runs_once, getattr(program.job.optimizer.jaxpr, "eqns", ()))):
             raise ConfigError(
                 "train_step: tune=True would run an effect of the optimizer many times, such as a "
                 "callback or a write to a ref. Remove it, or leave out `tune`."
@@ -109,21 +109,21 @@ class Planned:
 
     @functools.cached_property
     def plan(self) -> Plan:
-        program, recipe, loss = self._program, self._choice.recipe, self._program.loss
+        program, recipe, job = self._program, self._choice.recipe, self._program.job
         with self._placement.context():
-            plan = make_plan(loss.function, self.decision, identity(loss))
+            plan = make_plan(job.function, self.decision, identity(job))
 
         def compare(planned: Callable[..., Any], args: Any, kwargs: Any) -> Comparison:
             if len(args) == 2 and isinstance(args[0], TrainState):
                 check_usable(args[0])
                 feed = Feed.for_call(args[1], kwargs)
                 return step_comparison(program, recipe, args[0], feed)
-            if not kwargs and not (loss.state.key is None and loss.state.model_state is None):
+            if not kwargs and not (job.state.key is None and job.state.model_state is None):
                 raise ConfigError(
                     "plan.verify: this is a step's plan, so give it the state from step.init and a "
                     "batch, as in plan.verify(state, batch)."
                 )
-            return comparison_of(planned, loss.function, args, kwargs)
+            return comparison_of(planned, job.function, args, kwargs)
 
         return dataclasses.replace(plan, _compare=compare)
 

@@ -28,7 +28,7 @@ from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Choice, Stage, Variant
 from jaxckpt._settings import Thresholds
 from jaxckpt._step.inputs.feed import Feed
-from jaxckpt._step.program.job import StepLoss
+from jaxckpt._step.program.job import Job
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.variants.early_update import EarlyUpdate
 from jaxckpt._step.variants.microbatches import Microbatches
@@ -58,9 +58,9 @@ def plan_step(
     searched: Sequence[Decision],
 ) -> Decision:
     """`resident_bytes` of the state are on the device already. `searched` are for other batches."""
-    settings = program.loss.settings
+    settings = program.job.settings
     count = settings.microbatches or 1
-    evaluates = program.loss.evaluates
+    evaluates = program.job.evaluates
     problem = Problem(
         caller="step.evaluate" if evaluates else "train_step",
         program=program,
@@ -68,11 +68,11 @@ def plan_step(
         variants=[kind for kind in VARIANTS if not (evaluates and kind.stage is Stage.FALLBACK)],
         given=(Microbatches(count),) if count > 1 else (),
         may_recompute=settings.thresholds is not None,
-        spans_processes=spans_processes(program.loss.state),
+        spans_processes=spans_processes(program.job.state),
         resident_bytes=resident_bytes,
     )
     if saved is not None:
-        return reopened(saved, problem, identity(program.loss))
+        return reopened(saved, problem, identity(program.job))
     if (decision := from_nearby(problem, searched)) and _has_same_state(decision, program):
         return decision
     if settings.memory.max_memory_usage is not None or settings.microbatches is None:
@@ -90,7 +90,7 @@ def _within_budget(problem: Problem, program: StepProgram) -> Decision:
     try:
         return fit_or_refuse(problem)
     except BudgetError:
-        settings = program.loss.settings
+        settings = program.job.settings
         if settings.microbatches and settings.takes_mean and program.feeding.orders:
             finer = dataclasses.replace(problem, given=(Microbatches(2 * settings.microbatches),))
             with contextlib.suppress(BudgetError):
@@ -128,7 +128,7 @@ def _no_more_than_plain(decision: Decision) -> Decision:
     """Where nothing waits for the whole gradient, an update during the backward pass costs no time.
     Whether it needs less, or even whether the recipe does, only the compiler can say."""
     problem, compiler, (recipe, variants) = decision.problem, decision.compiler, decision.choice
-    settings = cast(StepProgram, problem.program).loss.settings
+    settings = cast(StepProgram, problem.program).job.settings
     # Buckets are exchanged while the backward pass goes on, and the user has asked for that.
     if settings.waits_for_norm or settings.bucket_bytes is not None:
         return decision
@@ -170,18 +170,18 @@ def within_saved_budget(program: StepProgram, saved: PlanFile) -> StepProgram:
     is_lean = saved.choice(LEVERS, VARIANTS).recipe and not saved.document.get("plain_was_timed")
     budget = saved.document["budget_bytes"] or ("min" if is_lean else None)
     memory = dataclasses.replace(program.memory, max_memory_usage=budget)
-    settings = dataclasses.replace(program.loss.settings, memory=memory)
-    loss = program.loss.traced_alike(settings=settings)
-    return dataclasses.replace(program, memory=memory, loss=loss)
+    settings = dataclasses.replace(program.job.settings, memory=memory)
+    job = program.job.with_same_loss(settings=settings)
+    return dataclasses.replace(program, memory=memory, job=job)
 
 
-def identity(loss: StepLoss) -> Identity:
+def identity(job: Job) -> Identity:
     """What a saved plan must have been made for, besides the loss's operations."""
-    feed = Feed.of(loss.batch)
-    shapes = types_by_path(loss.state, "state") | types_by_path(feed.batch, "batch")
+    feed = Feed.of(job.batch)
+    shapes = types_by_path(job.state, "state") | types_by_path(feed.batch, "batch")
     shapes |= types_by_path(feed.arguments, "arguments")
     return shapes | {
-        "microbatches": str(loss.settings.microbatches or "auto"),
-        "the hardware": loss.target.kind,
-        'the size of "data"': str(loss.placement.devices),
+        "microbatches": str(job.settings.microbatches or "auto"),
+        "the hardware": job.target.kind,
+        'the size of "data"': str(job.placement.devices),
     }

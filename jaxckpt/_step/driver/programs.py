@@ -14,10 +14,11 @@ from jaxckpt._graph.faults import Faults
 from jaxckpt._rewrites.precision.patterns import check_patterns
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.inputs.feed import Feed
-from jaxckpt._step.inputs.hosting import Hosting
 from jaxckpt._step.inputs.placement import Placement, axis_names
+from jaxckpt._step.inputs.storage import Storage
 from jaxckpt._step.program.evaluation import EvaluationProgram
-from jaxckpt._step.program.job import StepLoss
+from jaxckpt._step.program.job import Job
+from jaxckpt._step.program.optimizer import TracedOptimizer
 from jaxckpt._step.program.shares import UnreadableError
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.state import TrainState, check_arrays
@@ -46,7 +47,7 @@ class Programs:
     ) -> StepProgram:
         patterns = self.settings.kept_precise
         check_patterns(patterns, state.params, state.model_state, Feed.of(batch).batch)
-        return StepProgram(**self._fields(loss_fn, state, batch, movable=movable))
+        return StepProgram(**self._fields(loss_fn, state, batch, movable))
 
     def evaluation(self, loss_fn: Callable[..., Any], state: TrainState, batch: Any) -> StepProgram:
         fields = self._fields(loss_fn, state.replace(opt_state=None), batch, evaluates=True)
@@ -65,60 +66,66 @@ class Programs:
         return find_target(self.target_name, placement.mesh, overlapped=overlapped)
 
     def _fields(
-        self, loss_fn: Callable[..., Any], state: TrainState, batch: Any, **of_loss: Any
+        self,
+        loss_fn: Callable[..., Any],
+        state: TrainState,
+        batch: Any,
+        movable: frozenset[int] = frozenset(),
+        evaluates: bool = False,
     ) -> dict[str, Any]:
         advice = "Leave it out of the batch, and give it to the step by keyword."
         check_arrays(Feed.of(batch).batch, "batch", advice)
         placement = self.placement((state, batch))
         target = self._target(placement)
         placement = dataclasses.replace(placement, mesh=target.mesh_like(placement.mesh))
-        loss = StepLoss(
+        shapes = placement.state_shapes(state)
+        job = Job(
             function=loss_fn,
             settings=self.settings,
             target=target,
             placement=placement,
-            state=placement.state_shapes(state),
+            state=shapes,
             batch=placement.batch_shapes(batch),
-            optimizer=self.optimizer,
+            optimizer=TracedOptimizer(self.optimizer, self.settings, shapes, is_idle=evaluates),
             faults=self.faults,
-            **of_loss,
+            movable=movable,
         )
         return {
             "target": target,
             "memory": self.settings.memory,
             "devices": partitioned_devices(placement.mesh) // placement.devices,
-            "loss": loss,
-            "hosting": Hosting.as_in(state),
+            "job": job,
+            "storage": Storage.as_in(state),
         }
 
 
 def readable(program: StepProgram) -> StepProgram:
     """`program`, unless its loss cannot run within a `shard_map`. The compiler partitions that,
     over an Auto axis if the loss allows it, since few are written for shardings in types."""
-    loss, parts = program.loss, program.loss.settings.microbatches or 1
-    if not loss.placement.synchronizes:
+    job, errors = program.job, []
+    if not job.placement.synchronizes:
         return program
-    errors = []
-    for placement in (loss.placement, *loss.placement.for_the_compiler()):
-        state, batch = placement.state_shapes(loss.state), placement.batch_shapes(loss.batch)
-        own = dataclasses.replace(loss, placement=placement, state=state, batch=batch)
+    for placement in (job.placement, *job.placement.for_the_compiler()):
+        own = program
+        if not placement.data_parallel:
+            state, batch = placement.state_shapes(job.state), placement.batch_shapes(job.batch)
+            moved = dataclasses.replace(job, placement=placement, state=state, batch=batch)
+            own = dataclasses.replace(own, job=moved, devices=partitioned_devices(placement.mesh))
         try:
             if placement.data_parallel:
-                _check_shardings(loss)
-            (loss if placement.data_parallel else own).largest_share(parts)
+                _check_shardings(job)
+            _ = dataclasses.replace(own, parts=job.settings.microbatches or 1).share  # It traces.
         except JaxckptError:
             raise
         except Exception as error:
             errors.append(error)
-            continue
-        if placement.data_parallel:
-            return program
-        return dataclasses.replace(program, loss=own, devices=partitioned_devices(placement.mesh))
+        else:
+            return own
     raise next(error for error in errors if not isinstance(error, UnreadableError))
 
 
-def _check_shardings(loss: StepLoss) -> None:
+def _check_shardings(job: Job) -> None:
     """Of the axes that share a dimension, a `shard_map` can take only the first."""
-    entries = (x for leaf in jax.tree.leaves((loss.state, loss.batch)) for x in spec_of(leaf))
-    if any(loss.placement.axis in axis_names(entry)[1:] for entry in entries):
+    entries = (x for leaf in jax.tree.leaves((job.state, job.batch)) for x in spec_of(leaf))
+    if any(job.placement.axis in axis_names(entry)[1:] for entry in entries):
         raise UnreadableError

@@ -15,8 +15,9 @@ from jaxckpt._loss import Loss
 from jaxckpt._report.verify.comparison import Comparison, Function, loss_and_others
 from jaxckpt._search.lever import Recipe
 from jaxckpt._step.inputs.feed import Feed
-from jaxckpt._step.inputs.hosting import Hosting, making, part_bytes
 from jaxckpt._step.inputs.placement import data_spec
+from jaxckpt._step.inputs.storage import Storage, making, part_bytes
+from jaxckpt._step.program.separate_losses import SeparateLosses
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.program.whole import inputs_of
 from jaxckpt._step.state import TrainState
@@ -32,40 +33,39 @@ def step_comparison(
             f"plan.verify: the step is planned for {program.target.name}, which is not here. "
             "Verify it there, or verify a step that has no `target`."
         )
-    planned_for = program.loss.state, program.loss.batch
+    planned_for = program.job.state, program.job.batch
     if problem := difference((state, batch), "arguments", planned_for, "planned"):
         raise ConfigError(
             f"plan.verify: {problem}. Give a state and a batch like those of step.plan."
         )
-    split, left_out = program.loss.split(program.parts), list[str]()
-    if split:
-        left_out.append(f"Microbatches 2 to {split.count}, and their sum: only the first was run.")
-        placement = program.loss.placement
-        rows = split.sizes[0][1] * split.blocks * (placement.devices if placement.replicas else 1)
+    separate, left_out = program.batching, list[str]()
+    if isinstance(separate, SeparateLosses):
+        count, placement = separate.count, program.job.placement
+        left_out.append(f"Microbatches 2 to {count}, and their sum: only the first was run.")
+        rows = separate.sizes[0][1] * separate.blocks
+        rows *= placement.devices if placement.replicas else 1
         feed = Feed.of(jax.device_get(batch))
         batch = feed.with_batch(jax.tree.map(lambda x: x[:rows] if jnp.ndim(x) else x, feed.batch))
     simple = _for_one_gradient(program, batch)
     recipe = recipe if simple.profile.graph.structure == program.profile.graph.structure else ()
-    loss, whole = simple.loss, batch
-    if loss.placement.spreads_batch:
-        whole = jax.device_put(
-            batch, jax.tree.map(lambda x: x.sharding, loss.as_traced(loss.batch))
-        )
+    job, whole = simple.job, batch
+    if job.placement.spreads_batch:
+        whole = jax.device_put(batch, jax.tree.map(lambda x: x.sharding, job.as_traced(job.batch)))
         batch = simple.feeding.placed(batch)
-    trained = loss.frozen.trained(state.params)
-    others = loss.frozen.with_trained(state.params, [None] * len(trained))
+    trained = job.frozen.trained(state.params)
+    others = job.frozen.with_trained(state.params, [None] * len(trained))
     rest = jax.tree.leaves(others), state.replace(params=None, opt_state=None), whole, batch
 
     def with_state(fun: Callable[..., Any]) -> Function:
         def run(params: list[Any], rest: Any) -> Any:
-            frozen, untrained = iter(rest[0]), loss.frozen.unread
+            frozen, untrained = iter(rest[0]), job.frozen.unread
             own, tree = iter(params), structure_of(state.params)
             leaves = [next(frozen if at in untrained else own) for at in range(tree.num_leaves)]
             return fun(rest[1].replace(params=tree.unflatten(leaves)), *rest[2:])
 
         return run
 
-    size = part_bytes(program.loss.state)
+    size = part_bytes(program.job.state)
     return Comparison(
         _with_own_gradient(
             with_state(lambda state, _, batch: _planned(simple, recipe, state, batch))
@@ -74,24 +74,23 @@ def step_comparison(
         trained,
         rest,
         types={},
-        context=loss.placement.context,
+        context=job.placement.context,
         left_out=tuple(left_out),
         fetching=lambda fun: making(fun, (), size, (trained, rest)),
-        has_whole_gradient=not (program.passes or program.hosting or program.scatters),
+        has_whole_gradient=program.gradient_share == 1 and program.storage == Storage(),
     )
 
 
 def _for_one_gradient(program: StepProgram, batch: Any) -> StepProgram:
     """With no optimizer, and with one loss whose gradient ends up whole on the device."""
-    old = program.loss
-    loss = old.placed(old.state.replace(opt_state=None))
-    parts = program.parts if old.settings.takes_mean else 1
+    old, parts = program.job, program.parts
+    job = old.with_same_loss(state=old.state.replace(opt_state=None))
     if not old.settings.takes_mean:
-        shapes = loss.placement.batch_shapes(batch) if old.split(program.parts) else old.batch
+        is_split = isinstance(program.batching, SeparateLosses)
+        shapes, parts = old.placement.batch_shapes(batch) if is_split else old.batch, 1
         settings = dataclasses.replace(old.settings, takes_mean=True)
-        loss = dataclasses.replace(loss, settings=settings, batch=shapes)
-        loss.frozen = old.frozen
-    simple = dataclasses.replace(program, loss=loss, passes=0, scatters=(), hosting=Hosting())
+        job = dataclasses.replace(job, settings=settings, batch=shapes)
+    simple = dataclasses.replace(program, job=job, storage=Storage(), step_rewrites=())
     return simple.in_parts(parts)
 
 
@@ -101,15 +100,15 @@ def _compared(loss: Loss, state: TrainState, has_weight: bool) -> tuple[jax.Arra
 
 
 def _planned(program: StepProgram, recipe: Recipe, state: TrainState, batch: Any) -> Any:
-    loss, placement = program.loss, program.loss.placement
+    placement = program.job.placement
 
     def on_device(state: TrainState, batch: Any) -> Any:
         grads, reported, _ = program.gradient(recipe, state, batch)
         return grads, _compared(reported, state, program.share.shapes.weight is not None)
 
-    specs: Any = list(map(data_spec, program.gradients)), P()
+    specs: Any = list(map(data_spec, program.combiner.gradients)), P()
     specs = P(placement.axis) if placement.replicas else specs
-    grads, (value, others) = loss.on_each_device(on_device, program.parts, specs)(state, batch)
+    grads, (value, others) = program.batching.on_each_device(on_device, specs)(state, batch)
     return [times(grad, 1 / value.size) for grad in grads], (value.mean(), others)
 
 
@@ -130,22 +129,22 @@ def _with_own_gradient(fun: Callable[[list[Any], Any], Any]) -> Function:
 
 def _plain(program: StepProgram, state: TrainState, batch: Any) -> Any:
     """Every device runs the whole batch, and the first one's result counts."""
-    loss, share, placement = program.loss, program.share, program.loss.placement
+    job, share, placement = program.job, program.share, program.job.placement
 
     def on_device(state: TrainState, batch: Any) -> Any:
         arrays = inputs_of(state, batch, program.key_of(state))
         whole = share.whole
-        if loss.has_sharded_weights:
-            whole = loss.on_shards(whole)
-        replays = program.objective.traced.replays
+        for rewrite in job.gathering:
+            whole = rewrite(whole)
+        replays = program.traced_loss.replays
         run = dataclasses.replace(whole, replays=replays).run_unchanged
         # The step raises a check that fails. Here the two sides are compared all the same.
         results = checkify.checkify(run)(arrays)[1] if share.has_checks else run(arrays)
         found = _compared(share.loss_of(list(map(jnp.asarray, results))), state, has_weight=True)
         return jax.tree.map(lambda x: x[None], found) if placement.synchronizes else found
 
-    shapes = loss.state, loss.as_traced(loss.batch)
-    found = loss.within_mesh(on_device, shapes, P(placement.axis))(state, batch)
+    shapes = job.state, job.as_traced(job.batch)
+    found = job.within_mesh(on_device, shapes, P(placement.axis))(state, batch)
     value, others = jax.tree.map(_first, found) if placement.synchronizes else found
     return value.mean(), others
 

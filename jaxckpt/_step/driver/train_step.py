@@ -42,7 +42,7 @@ from jaxckpt._step.driver.watch import Watch
 from jaxckpt._step.inputs.feed import Feed
 from jaxckpt._step.inputs.placement import check_mesh
 from jaxckpt._step.program.evaluation import WEIGHT
-from jaxckpt._step.program.job import StepLoss
+from jaxckpt._step.program.job import Job
 from jaxckpt._step.program.metrics import MetricRules, Metrics
 from jaxckpt._step.program.replicas import drift
 from jaxckpt._step.program.step_program import CHECKS, StepProgram
@@ -201,11 +201,11 @@ class TrainStep:
         feed = Feed.for_call(batch, assumed | arguments)
         program = self._program(start.shapes, feed, start.movable())
         if self._saved is not None:
-            full = saved_batch(self._saved, program.loss.batch)
+            full = saved_batch(self._saved, program.job.batch)
             program = (
                 program if full is None else self._program(start.shapes, full, start.movable())
             )
-        program = dataclasses.replace(program, hosting=start.pinned())
+        program = dataclasses.replace(program, storage=start.pinned())
         try:
             planned = Planned.of(program, 0 if copy else resident_bytes(start.given), self._saved)
         except Exception as error:
@@ -214,8 +214,8 @@ class TrainStep:
                 error.add_note(f"step.init took {names} to be a number. If not, give it here too.")
             raise
         self._home, self._recent = planned.program.stored_state, {}
-        shapes = (self._home, planned.program.loss.batch)
-        self._planned[_key(self._program(*shapes).loss)] = planned
+        shapes = (self._home, planned.program.job.batch)
+        self._planned[_key(self._program(*shapes).job)] = planned
         if start.is_abstract or not program.target.present:
             return self._home
         return start.made(self._home, copy, planned.spare_bytes)
@@ -414,7 +414,7 @@ class TrainStep:
         self._programs.check_present(state, batch)
         program = self._programs.evaluation(self._as_called(called), state, batch)
         runners = self._evaluations.of(self._user_loss if loss_fn is None else loss_fn)
-        if (key := _key(program.loss)) not in runners:
+        if (key := _key(program.job)) not in runners:
             if self._saved is not None:
                 program = within_saved_budget(program, self._saved)
             runners[key] = Planned.of(program, resident_bytes((state, batch)), None).runner
@@ -481,11 +481,11 @@ class TrainStep:
         # Whichever way it lies now, a state like that of `init` goes where `init` planned it.
         is_home = self._home is not None and _types(state) == _types(self._home)
         program = self._program(self._home if self._home and is_home else state, batch)
-        if (key := _key(program.loss)) not in self._planned:
+        if (key := _key(program.job)) not in self._planned:
             try:
                 self._planned[key] = self._plan_anew(program, state, batch)
             except (AttributeError, TypeError, ValueError):
-                self._check_optimizer_state(program.loss.state)
+                self._check_optimizer_state(program.job.state)
                 raise
         if self._needs_tuning(planned := self._planned[key], state, batch):
             check_runnable(state, batch)
@@ -504,7 +504,7 @@ class TrainStep:
 
     def _plan_anew(self, program: StepProgram, state: TrainState, batch: Any) -> Planned:
         saved = self._saved
-        if saved is not None and (full := saved_batch(saved, program.loss.batch)) is not None:
+        if saved is not None and (full := saved_batch(saved, program.job.batch)) is not None:
             # A smaller batch starts from the saved plan, which also says where the state lies.
             home = self._plan_for(state, full).program.stored_state
             program, saved = within_saved_budget(self._program(home, batch), saved), None
@@ -538,8 +538,8 @@ def _raise_failed_checks(metrics: Metrics) -> None:
         jax.device_get(metrics.pop(CHECKS)).throw()
 
 
-def _key(loss: StepLoss) -> object:
-    leaves, treedef = flatten((loss.state, loss.batch))
+def _key(job: Job) -> object:
+    leaves, treedef = flatten((job.state, job.batch))
     return (treedef, *leaves)
 
 

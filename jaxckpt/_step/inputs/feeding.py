@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxckpt._axes.split import Split
 from jaxckpt._common.trees import flatten
 from jaxckpt._graph.axis_rules import Dims
-from jaxckpt._partition.division import Division
 from jaxckpt._step.inputs.placement import sharded_along
 
 
@@ -19,7 +19,7 @@ class Feeding(NamedTuple):
     orders: dict[int, tuple[int, np.ndarray]]
 
     @classmethod
-    def of(cls, batch: Any, dims: Dims, pieces: Sequence[tuple[Division, int]]) -> "Feeding":
+    def of(cls, batch: Any, dims: Dims, pieces: Sequence[tuple[Split, int]]) -> "Feeding":
         """Each device gets its part of each of `pieces`, which have so many of the rows in turn."""
         (leaves, treedef), orders = flatten(batch), {}
         for at, (leaf, dim) in enumerate(zip(leaves, dims, strict=True)):
@@ -41,14 +41,14 @@ class Feeding(NamedTuple):
         return treedef.unflatten(jax.device_put(leaves, shardings))
 
 
-def _order(size: int, pieces: Sequence[tuple[Division, int]]) -> np.ndarray:
+def _order(size: int, pieces: Sequence[tuple[Split, int]]) -> np.ndarray:
     rows = sum(count for _, count in pieces)
     sizes = [size * count // rows for _, count in pieces]
     starts = np.cumsum([0, *sizes])
     return np.concatenate(
         [
-            start + division.positions(device, own)
+            start + split.positions(device, own)
             for device in range(pieces[0][0].count)
-            for (division, _), own, start in zip(pieces, sizes, starts, strict=False)
+            for (split, _), own, start in zip(pieces, sizes, starts, strict=False)
         ]
     )

@@ -11,6 +11,7 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxckpt._axes.split import Split
 from jaxckpt._common.shardings import (
     is_lone,
     is_on_host,
@@ -135,6 +136,11 @@ class Placement:
     def devices(self) -> int:
         """Over how many the step itself splits the batch."""
         return self.mesh.shape[self.axis] if self.mesh is not None and self.data_parallel else 1
+
+    @property
+    def split(self) -> Split:
+        """That of a sharded weight over those devices."""
+        return Split.equal(self.devices, self.axis)
 
     @property
     def synchronizes(self) -> bool:

@@ -2,48 +2,75 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 
+from jaxckpt._common.shardings import spec_of
+from jaxckpt._graph.rewrite import rewritten
+from jaxckpt._levers import LEVERS
 from jaxckpt._loss import Loss
-from jaxckpt._schedule.backward.interleave import Interleaved
+from jaxckpt._schedule.backward.interleave import Interleave
 from jaxckpt._schedule.backward.timetable import marked
 from jaxckpt._schedule.streaming.stream import sum_on_host
 from jaxckpt._schedule.sync import Sync
 from jaxckpt._search.lever import Recipe
-from jaxckpt._step.program.objective import Objective
-from jaxckpt._step.program.trips import Group, Trips
+from jaxckpt._search.unchecked import UncheckedSearch
+from jaxckpt._step.inputs.placement import axis_names, data_dimension
+from jaxckpt._step.inputs.storage import Storage
+from jaxckpt._step.program.batching import Batching, Group, Trips
 from jaxckpt._step.state import TrainState
 from jaxckpt._update import add_maximum, add_weighted, empty_sums
 
 
-@dataclasses.dataclass(frozen=True)
 class Combiner:
-    trips: Trips
-    recipe_for: Callable[[Objective], Recipe]
-    maxima: frozenset[int]  # The gradients that combine by their maximum, by position.
-    sync: Sync | None
-    constrain: Callable[[Any], Any]  # Gives gradients the parameters' sharding.
-    like_gradient: Callable[[TrainState], list[Any]]  # Arrays of the types of this device's.
-    on_host: frozenset[int]  # The gradients whose sums wait in host memory, by position.
-    adds_in_place: bool  # Each gradient is added to its sum as the backward pass makes it.
-    is_marked: bool  # The caller weaves its own work into the backward pass, which is the only one.
+    """With `is_used_early`, a later rewrite moves what reads each gradient into the backward pass,
+    of which there is then only one."""
 
-    def __call__(self, state: TrainState) -> tuple[Any, Loss]:
-        groups, grads = self.trips.groups, None
-        count, carry = sum(group.trips for group in groups), self.trips.start()
-        if count > 1 or self.on_host:
+    def __init__(self, batching: Batching, storage: Storage, is_used_early: bool) -> None:
+        self._batching, self._job, self._storage = batching, batching.job, storage
+        self._is_used_early = is_used_early
+        self._weights = self._job.frozen.trained(self._job.state.params)
+        self.gradients = storage.gradients(self._weights)  # Shapes.
+        self._maxima = self._job.frozen.maxima(self.gradients)
+
+    @functools.cached_property
+    def _sync(self) -> Sync | None:
+        """How the devices' gradients are summed, if the step itself does that."""
+        job, scatters = self._job, dict(self._storage.scatters)
+        if not job.placement.synchronizes:
+            return None
+        sharded = (at for at, x in enumerate(self._weights) if data_dimension(x) is not None)
+        sync = Sync((job.placement.axis,), None, frozenset(sharded), maxima=self._maxima)
+        if self._is_used_early or self._storage.moves_gradients:  # None may wait for a bucket.
+            return dataclasses.replace(sync, scatters=scatters, together=False)
+        return dataclasses.replace(sync, bucket_bytes=job.settings.bucket_bytes)
+
+    @property
+    def _uses_buckets(self) -> bool:
+        return self._sync is not None and self._sync.bucket_bytes is not None
+
+    @property
+    def adds_in_place(self) -> bool:
+        """Whether each gradient goes to its sum, or its shard, as soon as it is made."""
+        is_summed = self._batching.count > 1 or self._storage.moves_gradients
+        return is_summed and not (self._is_used_early or self._uses_buckets or self._job.evaluates)
+
+    def __call__(self, recipe: Recipe, state: TrainState, batch: Any, key: Any) -> tuple[Any, Loss]:
+        groups, count = self._batching.groups, self._batching.count
+        trips, grads = self._batching.trips(state, batch, key), None
+        carry = trips.start()
+        if count > 1 or self._storage.gradients_on_host:
             # Outside a loop, zeros need no place: the first sum is written where it belongs.
-            place = self._placed if count > 1 else self.constrain
-            grads = place(empty_sums(self.like_gradient(state)))
+            place = self._placed if count > 1 else self.constrained
+            grads = place(empty_sums(self._like_gradient(state)))
         scale = None if state.loss_scale is None else state.loss_scale.scale
-        add = functools.partial(self._add, scale)
+        add = functools.partial(self._add, trips, recipe, scale)
 
         # To be reduced while it is still being computed, the last microbatch leaves the loop.
-        peeled = bool(count == 1 or (self.sync is not None and self.sync.bucket_bytes))
+        peeled = count == 1 or self._uses_buckets
         sums, start, runs = (grads, carry), 0, []
         for group in groups:
             indices = jnp.arange(start, min(start + group.trips, count - peeled))
@@ -55,44 +82,74 @@ class Combiner:
             sums, kept = add(groups[-1], sums, count - 1, reduce=True)
             runs.append(jax.tree.map(lambda x: x[None], kept))
         grads, carry = sums
-        if self.sync is not None and not peeled:
-            grads = self._placed(self.sync.reduce(grads))
-        return grads, self.trips.finish(carry, runs)
+        if self._sync is not None and not peeled:
+            grads = self._placed(self._sync.reduce(grads))
+        return grads, trips.finish(carry, runs)
+
+    def constrained(self, grads: list[Any]) -> list[Any]:
+        """Ask for the parameters' sharding, over the axes that the compiler is free to choose."""
+        auto = set(jax.sharding.get_abstract_mesh().auto_axes)
+
+        def constrain(grad: jax.Array, param: Any) -> jax.Array:
+            entries = map(axis_names, spec_of(param))
+            spec = P(*(tuple(a for a in e if a in auto) or None for e in entries))
+            return jax.lax.with_sharding_constraint(grad, P(*spec[self._job.placement.replicas :]))
+
+        return list(map(constrain, grads, self.gradients)) if auto else grads
+
+    def _like_gradient(self, state: TrainState) -> list[Any]:
+        """Arrays with the shapes of this device's gradient."""
+        leaves = self._job.frozen.trained(state.params)
+        for at, dim in self._storage.scatters:
+            leaves[at] = self._job.placement.split.take(leaves[at], dim, 0)
+        return leaves
 
     def _placed(self, sums: list[jax.Array]) -> list[jax.Array]:
-        pairs = enumerate(zip(sums, self.constrain(sums), strict=True))
-        return [
-            sum_on_host(total) if at in self.on_host else placed for at, (total, placed) in pairs
-        ]
+        placed = self.constrained(sums)
+        on_host = self._storage.gradients_on_host
+        return [sum_on_host(x) if at in on_host else placed[at] for at, x in enumerate(sums)]
+
+    def _recipe_for(self, group: Group, recipe: Recipe) -> Recipe:
+        """A smaller microbatch's graph may differ, as it often does for a single row."""
+        own, first = group.objective.profile, self._batching.groups[0].objective.profile
+        if not recipe or own.graph.structure == first.graph.structure:
+            return recipe
+        return UncheckedSearch(own, self._job.target, LEVERS).by_budget(0).recipe
 
     def _added(self, sums: list[Any] | None, grads: list[Any], weight: Any) -> list[Any]:
         """One gradient that is not weighted needs no accumulator."""
         if sums is None and not isinstance(weight, jax.Array):
             return grads
         return [
-            (add_maximum if at in self.maxima else add_weighted)(total, grad, weight)
+            (add_maximum if at in self._maxima else add_weighted)(total, grad, weight)
             for at, (total, grad) in enumerate(zip(sums or empty_sums(grads), grads, strict=True))
         ]
 
     def _add(
-        self, scale: Any, group: Group, sums: tuple[Any, Any], index: Any, reduce: bool = False
+        self,
+        trips: Trips,
+        recipe: Recipe,
+        scale: Any,
+        group: Group,
+        sums: tuple[Any, Any],
+        index: Any,
+        reduce: bool = False,
     ) -> tuple[tuple[Any, Any], Any]:
-        """The gradient and the carry after one more trip, and what is kept of it."""
-        recipe = self.recipe_for(group.objective)
+        """The gradient and the carry after one more trip, and what is kept of the trip."""
+        recipe, (grads, carry) = self._recipe_for(group, recipe), sums
 
         def add_gradient(grads: Any, arrays: list[Any], scale: Any) -> tuple[Any, list[Any]]:
             value, pull_back, results = group.objective.forward(recipe, arrays, scale)
-            pull_back = marked(pull_back) if self.is_marked or self.adds_in_place else pull_back
-            weight = self.trips.weight(group, results)
-            if self.sync is None:
+            if self._is_used_early or self.adds_in_place:
+                pull_back = marked(pull_back)
+            weight = trips.weight(group, results)
+            if self._sync is None:
                 return self._added(grads, pull_back(jnp.ones_like(value))[0], weight), results
-            (grads,) = self.sync.add_gradient(grads, pull_back, value, weight, reduce=reduce)
+            (grads,) = self._sync.add_gradient(grads, pull_back, value, weight, reduce=reduce)
             return grads, results
 
-        given = sums[0], self.trips.arrays(group, sums[1], index), scale
-        if self.adds_in_place:
-            grads, results = Interleaved(add_gradient, *given).run()
-        else:
-            grads, results = add_gradient(*given)
-        carry, kept = self.trips.after(group, sums[1], results)
+        in_place = [Interleave(len(grads or ()))] if self.adds_in_place else []
+        arrays = trips.arrays(group, carry, index)
+        grads, results = rewritten(add_gradient, in_place)(grads, arrays, scale)
+        carry, kept = trips.after(group, carry, results)
         return (self._placed(grads), carry), kept

@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec as P
 
+from jaxckpt._graph.rewrite import rewritten
 from jaxckpt._search.lever import Recipe
-from jaxckpt._step.inputs.hosting import reading_from_host
 from jaxckpt._step.program.metrics import Metrics
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.state import TrainState
@@ -35,25 +34,19 @@ class EvaluationProgram(StepProgram):
     def copies_of_state(self) -> int:
         return 1
 
-    @property
-    def _adds_in_place(self) -> bool:
-        return False
-
     def trace(self, recipe: Recipe) -> jax.stages.Traced:
-        loss, placement = self.loss, self.loss.placement
-        loss.prepare(self.parts)
+        _, placement = self.batching.groups, self.job.placement
 
         def on_device(state: TrainState, batch: Any) -> tuple[Metrics, Metrics]:
-            run = self._gathering_ahead(functools.partial(self.gradient, recipe))
+            run = rewritten(functools.partial(self.gradient, recipe), self.rewrites)
             _, reported, checks = run(state, batch)
             return {"loss": reported.value, WEIGHT: reported.weight} | reported.metrics, checks
 
-        def streaming(fun: Callable[..., Any]) -> Callable[..., Any]:
-            return reading_from_host(fun, self.stored_state, placement.data_parallel)
-
         def evaluate(state: TrainState, batch: Any) -> Metrics:
             specs = P(placement.axis) if placement.replicas else (P(), P(placement.axis))
-            run = loss.on_each_device(on_device, self.parts, specs, streaming)
+            run = self.batching.on_each_device(
+                on_device, specs, self._streaming(returns_state=False)
+            )
             metrics, checks = run(state, batch)
             return metrics | checks
 

@@ -13,7 +13,6 @@ from jaxckpt._common.trees import by_path, difference
 from jaxckpt._errors import ConfigError, FunctionError, did_you_mean
 from jaxckpt._graph.source import level_of_user
 from jaxckpt._loss import Loss
-from jaxckpt._step.program.separate_losses import Split
 from jaxckpt._update import add_weighted, mean_of
 
 Metrics = dict[str, Any]
@@ -145,18 +144,3 @@ class Tally(NamedTuple):
     def total(self, rows: Metrics) -> Loss:
         value, means = mean_of(self.means, self.weight)
         return Loss(value, self.weight, means | self.folded | rows)
-
-
-def joined_rows(runs: list[Metrics], split: Split) -> Metrics:
-    """In the batch's order. Each of `runs` has a leading axis of microbatches."""
-
-    def join(*stacks: jax.Array) -> jax.Array:
-        stacks = tuple(
-            jax.reshard(x, jax.P()) if any(jax.typeof(x).sharding.spec) else x for x in stacks
-        )
-        rest = stacks[0].shape[2:]
-        by_block = (x.reshape(len(x), split.blocks, -1, *rest).swapaxes(0, 1) for x in stacks)
-        parts = [x.reshape(split.blocks, -1, *rest) for x in by_block]
-        return jnp.concatenate(parts, 1).reshape(-1, *rest)
-
-    return jax.tree.map(join, *runs)

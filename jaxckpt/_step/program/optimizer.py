@@ -1,5 +1,7 @@
 """Calling the user's optimizer, and tracing it to learn what it does."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -7,29 +9,57 @@ import optax
 
 from jaxckpt._common import error_text
 from jaxckpt._errors import ConfigError
+from jaxckpt._hazards import Hazards
+from jaxckpt._rewrites.precision.patterns import overwritten
 from jaxckpt._settings import StepSettings
+from jaxckpt._step.program.frozen import Frozen
 from jaxckpt._step.state import TrainState
 from jaxckpt._update import as_given
 
 
-def trace_optimizer(
-    optimizer: optax.GradientTransformationExtraArgs, settings: StepSettings, state: TrainState
-) -> Any:
-    """Its jaxpr for the shapes of a whole state, from gradients to updates, or else None."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class TracedOptimizer:
+    """An optimizer, and what its jaxpr shows for a state of these shapes."""
 
-    def whole(leaf: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(leaf.shape[settings.has_replicas :], leaf.dtype)
+    transformation: optax.GradientTransformationExtraArgs
+    settings: StepSettings
+    state: TrainState
+    is_idle: bool = False  # In an evaluation it never runs, and every parameter is frozen.
 
-    def run(grads: Any, opt_state: Any, params: Any, value: jax.Array) -> Any:
-        given = as_given(grads, params), opt_state, params
-        updates, opt_state = run_optimizer(optimizer, given, {"value": value})
-        return jax.tree.map(lambda _, update: update, params, updates), opt_state
+    @functools.cached_property
+    def jaxpr(self) -> Any:
+        """From whole gradients to updates, or None if the optimizer cannot be traced by itself."""
 
-    params, opt_state = jax.tree.map(whole, (state.params, state.opt_state))
-    try:
-        return jax.make_jaxpr(run)(params, opt_state, params, 0.0)
-    except Exception:  # It may need the step's mesh. If it fails in the step too, that is reported.
-        return None
+        def whole(leaf: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(leaf.shape[self.settings.has_replicas :], leaf.dtype)
+
+        def run(grads: Any, opt_state: Any, params: Any, value: jax.Array) -> Any:
+            given = as_given(grads, params), opt_state, params
+            updates, opt_state = run_optimizer(self.transformation, given, {"value": value})
+            return jax.tree.map(lambda _, update: update, params, updates), opt_state
+
+        params, opt_state = jax.tree.map(whole, (self.state.params, self.state.opt_state))
+        try:
+            return jax.make_jaxpr(run)(params, opt_state, params, 0.0)
+        except Exception:  # It may need the mesh. If it fails in the step too, that is reported.
+            return None
+
+    @functools.cached_property
+    def frozen(self) -> Frozen:
+        count, frozen = len(jax.tree.leaves(self.state.params)), Frozen()
+        if self.is_idle:
+            every = frozenset(range(count))
+            return Frozen(unread=every, unchanged=every, uncounted=every)
+        if self.jaxpr is not None:
+            frozen = Frozen.by(self.jaxpr, count, self.settings.returns_gradient)
+        return dataclasses.replace(frozen, overwritten=overwritten(self.state.params))
+
+    @functools.cached_property
+    def hazards(self) -> Hazards:
+        if self.jaxpr is None:
+            return Hazards()
+        count = len(jax.tree.leaves(self.state.params))
+        return Hazards.of(self.jaxpr, count, self.frozen.unchanged)
 
 
 def run_optimizer(optimizer: Any, given: tuple[Any, ...], extra: dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxckpt._axes.split import Split
 from jaxckpt._graph.axis_rules import Dims
 from jaxckpt._graph.build import build_graph
 from jaxckpt._graph.custom import CUSTOM_DERIVATIVES, has_closure
@@ -13,7 +14,6 @@ from jaxckpt._graph.equations import equations_of, flops, makes_checks
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.vmapped import holds_foreign_loop
 from jaxckpt._loss import Loss
-from jaxckpt._partition.division import Division
 from jaxckpt._partition.exchange import CALLBACKS
 from jaxckpt._partition.find_rows import Rows, find_rows
 from jaxckpt._partition.layout import Demand, Program
@@ -21,7 +21,6 @@ from jaxckpt._partition.operations import TERM
 from jaxckpt._partition.run_part import run_program
 from jaxckpt._partition.stages import Stages
 from jaxckpt._rewrites.trace import Trace
-from jaxckpt._step.program.retracing import trace_on
 
 
 class UnreadableError(Exception):
@@ -56,7 +55,7 @@ class Share:
         self.whole = self.traced = whole  # On a device, the latter has a term of the loss.
         self.shapes: Loss = whole.result_shapes
         self.has_checks = makes_checks(whole.jaxpr)
-        self.division: Division | None = None  # Over devices.
+        self.split: Split | None = None  # Over devices.
         self.dims: Dims = (None,) * len(whole.jaxpr.in_avals)  # Of each input, over devices.
         self.demand: Demand | None = None  # Of the program that a device runs.
         self.tried: list[Node] = []  # The kernels that run on parts by a trial.
@@ -80,43 +79,43 @@ class Share:
         equations, graph = equations_of(self.whole.jaxpr), self.graph
         if not self.can_be_replayed or any(map(_needs_the_compiler, equations)):
             raise UnreadableError
-        divide = functools.partial(Division.over_devices, count=count, axis=axis)
+        divide = functools.partial(Split.over_devices, count=count, axis=axis)
         layout, bodies, _ = self._find_rows(graph, divide, by_leading)
-        division, results = layout.division, [TERM, *[None] * (len(graph.outputs) - 1)]
+        split, results = layout.split, [TERM, *[None] * (len(graph.outputs) - 1)]
         fixed: dict[int, Any] = {
             at: None for at in range(len(graph.inputs)) if at not in self._batch
         }
         if by_leading:
             sizes = {at: graph.avals[graph.inputs[at]].shape[:1] for at in self._batch}
-            fixed |= {at: 0 if x and division.divides(x[0]) else None for at, x in sizes.items()}
+            fixed |= {at: 0 if x and split.divides(x[0]) else None for at, x in sizes.items()}
         program = Program.of(layout, results, fixed)
         dims = tuple(state if isinstance(state, int) else None for state in program.inputs)
         program = Program.of(layout, results, dict(enumerate(dims)))
         if _is_mostly_opaque(program.demand):
             raise UnreadableError
-        avals = list(map(division.part_type, self.whole.jaxpr.in_avals, dims))
+        avals = list(map(split.part_type, self.whole.jaxpr.in_avals, dims))
 
         share = Share(self.whole, {at: dims[at] for at in self._batch}, self._varied)
-        share.traced = trace_on(lambda *arrays: run_program(program, arrays), avals, self.whole)
-        share.division, share.dims, share.demand = division, dims, program.demand
+        share.traced = self.whole.replaced_by(lambda *arrays: run_program(program, arrays), avals)
+        share.split, share.dims, share.demand = split, dims, program.demand
         share.can_be_replayed, share.rows, share.tried = True, self.rows, bodies.tried
         return share
 
-    def _find_rows(self, graph: Graph, divide: Callable[[int], Division], is_known: bool) -> Rows:
+    def _find_rows(self, graph: Graph, divide: Callable[[int], Split], is_known: bool) -> Rows:
         batch = {graph.inputs[at]: 0 if is_known else dim for at, dim in self._batch.items()}
         return find_rows(graph, batch, [graph.inputs[at] for at in self._varied], divide, is_known)
 
-    def split(self, count: int, blocks: int) -> None:
-        """Add to `stages`, for at most `count` microbatches."""
-        divide = functools.partial(Division.in_turn, most=count, blocks=blocks)
+    def add_stages(self, count: int, blocks: int) -> None:
+        """For at most `count` microbatches."""
+        divide = functools.partial(Split.in_turn, most=count, blocks=blocks)
         # What runs under `auto_axes` cannot be cut up outside it.
         meshes = {x.sharding.mesh for x in self.graph.avals if hasattr(x, "sharding")}
         may_split = self.can_be_replayed and sum(not mesh.empty for mesh in meshes) <= 1
         rows = self._find_rows(self.graph, divide, False) if may_split else None
-        self.stages[count] = Stages(rows) if rows and rows.layout.division.count > 1 else None
+        self.stages[count] = Stages(rows) if rows and rows.layout.split.count > 1 else None
         self.tried = [*self.tried, *(rows.bodies.tried if rows else ())]
 
     def count_rows(self) -> None:
         """They need not lie along the leading dimension of the largest array."""
-        divide = functools.partial(Division.in_turn, most=2)
+        divide = functools.partial(Split.in_turn, most=2)
         self.rows = self._find_rows(self.graph, divide, False).rows

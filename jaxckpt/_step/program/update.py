@@ -21,7 +21,7 @@ from jaxckpt._rewrites.precision.patterns import overwritten
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.program.frozen import Frozen
 from jaxckpt._step.program.metrics import Metrics
-from jaxckpt._step.program.optimizer import run_optimizer
+from jaxckpt._step.program.optimizer import TracedOptimizer, run_optimizer
 from jaxckpt._step.state import TrainState, parted_changes, with_changes
 from jaxckpt._update import (
     Norm,
@@ -54,20 +54,26 @@ class Fate(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Update:
-    optimizer: optax.GradientTransformationExtraArgs
+    optimizer: TracedOptimizer
     settings: StepSettings
-    frozen: Frozen
-    hazards: Hazards
     weighted: bool  # The loss gave its weight, which is otherwise its row count.
-    # No `cond` takes all leaves: they are streamed, made one by one, or need not wait for the norm.
-    leaf_by_leaf: bool
-    # Its operations are run one by one among others, so all must see the same kind of mesh.
+    # A rewrite runs its operations one by one among others, so all must see the same kind of mesh.
     is_taken_apart: bool
+
+    @property
+    def frozen(self) -> Frozen:
+        return self.optimizer.frozen
+
+    @property
+    def leaf_by_leaf(self) -> bool:
+        """Whether no `cond` takes all leaves: they are streamed, made one by one, or need not wait
+        for the norm."""
+        return self.is_taken_apart or not self.settings.waits_for_norm
 
     def __call__(
         self, state: TrainState, grads: list[Any], loss: Loss
     ) -> tuple[TrainState, Metrics]:
-        settings, scale, hazards = self.settings, state.loss_scale, self.hazards
+        settings, scale, hazards = self.settings, state.loss_scale, self.optimizer.hazards
 
         def finish(grads: list[Any]) -> list[Any]:
             """Each reader does this itself. Made ahead of a `cond`, the result would be a copy."""
@@ -150,7 +156,7 @@ class Update:
         self, state: TrainState, grads: list[Any], finish: _Finish, is_small: bool
     ) -> tuple[Norm, Norm, jax.Array]:
         """The norm to report, the norm to clip by, and which parameters are `Hazards.suspects`."""
-        settings, hazards = self.settings, self.hazards
+        settings, hazards = self.settings, self.optimizer.hazards
         counted, others = self.frozen.by_share(grads)
         others = {at: grad for at, grad in others.items() if at not in hazards.harmless}
         norm = to_clip_by = self._norm(counted, finish, is_small)
@@ -187,7 +193,7 @@ class Update:
         """The next parameters and optimizer state."""
         zeros = as_given(jax.tree.map(jnp.zeros_like, state.params), state.params)
         given = self.frozen.with_trained(zeros, grads), state.opt_state, state.params
-        run = functools.partial(run_optimizer, self.optimizer)
+        run = functools.partial(run_optimizer, self.optimizer.transformation)
         if (axes := jax.sharding.get_abstract_mesh().explicit_axes) and not self.is_taken_apart:
             # Optimizers are not written for shardings in types, and their state must keep its own.
             results = state.params, state.opt_state

@@ -21,7 +21,6 @@ from jaxckpt._loss import Loss, as_loss, check_scalar, check_weight
 from jaxckpt._rewrites.trace import Trace, trace
 from jaxckpt._step.inputs.feed import Feed
 from jaxckpt._step.program.metrics import MetricRules
-from jaxckpt._step.program.retracing import trace_on
 from jaxckpt._step.state import Edited, TrainState
 
 OWN_METRICS = ("loss", "grad_norm", "skipped", "loss_scale", "drift")
@@ -68,14 +67,15 @@ def trace_whole(
     _check_keywords(loss_fn, given | Feed.of(batch).arguments)
     sizes = [] if axis is None else [(axis, 1)]
     traced = trace(normalized, args, given, memory, "train_step", sizes)
+    traced = dataclasses.replace(traced, arrays=[])  # They are tracers.
     if axis is None or not _has_collective(traced.jaxpr, axis):
-        return dataclasses.replace(traced, arrays=[])  # They are tracers.
+        return traced
 
     def alone(*arrays: Any) -> Loss:
         run = jax.vmap(jaxpr_as_fun(traced.jaxpr), None, axis_name=axis, axis_size=1)
         return traced.result.fill([x[0] for x in run(*arrays)])
 
-    return trace_on(alone, traced.jaxpr.in_avals, traced)
+    return traced.replaced_by(alone, traced.jaxpr.in_avals)
 
 
 def _has_collective(jaxpr: Any, axis: str) -> bool:

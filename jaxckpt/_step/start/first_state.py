@@ -17,9 +17,9 @@ from jaxckpt._common.trees import by_path, flatten, is_array, replaced
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss_scale import LossScale
 from jaxckpt._settings import StepSettings
-from jaxckpt._step.inputs.hosting import Hosting, making, part_bytes
 from jaxckpt._step.inputs.moving import moved
 from jaxckpt._step.inputs.placement import Placement, data_dimension, one_replica
+from jaxckpt._step.inputs.storage import Storage, making, part_bytes
 from jaxckpt._step.start.makers import Makers
 from jaxckpt._step.state import TrainState, check_arrays, positions_of
 
@@ -63,10 +63,10 @@ class Start:
         free = [at for at, leaf in pairs if named_sharding(leaf) is None or is_lone(mesh_of(leaf))]
         return frozenset(free + jax.tree.leaves(positions_of(self.shapes).opt_state))
 
-    def pinned(self) -> Hosting:
+    def pinned(self) -> Storage:
         """The leaves that the user gave a sharding in host memory."""
         pairs = self._given_by_position().items()
-        return Hosting(frozenset(at for at, leaf in pairs if is_on_host(leaf)) - self.movable())
+        return Storage(frozenset(at for at, leaf in pairs if is_on_host(leaf)) - self.movable())
 
     def _given_by_position(self) -> dict[int, Any]:
         positions, (params, _, model_state) = positions_of(self.shapes), self.given

@@ -19,7 +19,7 @@ from jaxckpt._graph.build import build_graph
 from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.interpreter import run_nodes
 from jaxckpt._rewrites.trace import NEEDS_A_VALUE
-from jaxckpt._step.inputs.hosting import making
+from jaxckpt._step.inputs.storage import making
 from jaxckpt._step.start.generators import rewinder
 
 

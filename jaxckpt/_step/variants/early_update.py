@@ -9,12 +9,15 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
+import jax
+
 from jaxckpt._accumulate import accumulate_states
 from jaxckpt._levers.scan import ScanRuns
+from jaxckpt._schedule.backward.interleave import Interleave
 from jaxckpt._search.lever import Recipe, Remark
 from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.variant import Stage, Variant
-from jaxckpt._step.program.step_program import StepProgram
+from jaxckpt._step.program.step_program import StepProgram, StepRewrite
 from jaxckpt._step.variants.microbatches import Microbatches
 
 _MOST_PASSES = 4
@@ -32,15 +35,21 @@ class EarlyUpdate(Variant[StepProgram]):
 
     @classmethod
     def alternatives(cls, program: StepProgram) -> Iterable[Self]:
-        loss = program.loss
+        job = program.job
         # Each of these needs the whole gradient, or must see the old state again.
-        keeps_it = program.parts > 1 or accumulate_states(loss.state.opt_state)
-        if keeps_it or loss.settings.returns_gradient or program.share.has_checks:
+        keeps_it = program.parts > 1 or accumulate_states(job.state.opt_state)
+        if keeps_it or job.settings.returns_gradient or program.share.has_checks:
             return []
-        schedule = program.schedule()
-        if schedule is None or schedule.passes > _MOST_PASSES or schedule.held_share > _WORTHWHILE:
+        try:
+            graph = cls(passes=1, held_share=0).build(program).step_graph()
+            found = _interleaving(program).timetable(graph)
+        except Exception:
+            if not jax.sharding.get_abstract_mesh().explicit_axes:
+                raise
+            return []  # The optimizer does not work on arrays with shardings in their types.
+        if found is None or found.passes > _MOST_PASSES or found.held_share > _WORTHWHILE:
             return []
-        return [cls(schedule.passes, round(schedule.held_share, 3))]
+        return [cls(found.passes, round(found.held_share, 3))]
 
     def goes_with(self, other: Variant[Any]) -> bool:
         return not isinstance(other, Microbatches)
@@ -55,7 +64,7 @@ class EarlyUpdate(Variant[StepProgram]):
         return Estimate(kept=held, peak=held)
 
     def build(self, program: StepProgram) -> StepProgram:
-        return dataclasses.replace(program, passes=self.passes, gradient_share=self.held_share)
+        return program.with_step(StepRewrite(_interleaving, self.passes, self.held_share))
 
     def remarks(self) -> Iterator[Remark]:
         which = (
@@ -64,3 +73,7 @@ class EarlyUpdate(Variant[StepProgram]):
             else f"the last of {self.passes} backward passes"
         )
         yield "update", f"during {which}, so that the whole gradient never exists"
+
+
+def _interleaving(program: StepProgram) -> Interleave:
+    return Interleave(len(jax.tree.leaves(program.job.state)), program.storage.state_on_host)

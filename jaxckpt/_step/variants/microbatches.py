@@ -23,12 +23,11 @@ class Microbatches(Variant[StepProgram]):
     @classmethod
     def alternatives(cls, program: StepProgram) -> Iterable[Self]:
         """Only under `"auto"`, and only if nothing runs twice. Slices do that better."""
-        loss = program.loss
-        if loss.settings.microbatches is not None:
+        if program.job.settings.microbatches is not None:
             return []
         rows = BatchRows(batch := program.feeding.shapes).count // max(row_shards(batch), default=1)
         counts = _counts_to_weigh(max(rows, 1))
-        return map(cls, counts) if counts and loss.trips(counts[0]) > 1 else []
+        return map(cls, counts) if counts and program.in_parts(counts[0]).microbatches > 1 else []
 
     def estimate(self, program: StepProgram) -> Estimate:
         """Each microbatch reads its gradient and the accumulator, and writes the latter."""

@@ -38,32 +38,32 @@ class Sharding(Variant[StepProgram]):
 
     @classmethod
     def alternatives(cls, program: StepProgram) -> Iterable["Sharding"]:
-        loss = program.loss
-        if not loss.placement.synchronizes or loss.placement.devices == 1:
+        job = program.job
+        if not job.placement.synchronizes or job.placement.devices == 1:
             return []
-        dims, positions = _dimensions(program), positions_of(loss.state)
-        free = dims.keys() & loss.movable - program.changed_leaves
+        dims, positions = _dimensions(program), positions_of(job.state)
+        free = dims.keys() & job.movable - program.changed_leaves
         params, moments = (jax.tree.leaves(x) for x in (positions.params, positions.opt_state))
         frozen = program.unchanged_leaves
         # Whole moments would have to gather a sharded gradient again.
-        scatters = loss.movable.issuperset(dims.keys() & moments)
+        scatters = job.movable.issuperset(dims.keys() & moments)
 
         def stage(leaves: Collection[int], gradients: bool = scatters) -> "Sharding":
             sharded = free.intersection(leaves)
-            trained = enumerate(loss.frozen.trained(params) if gradients else ())
+            trained = enumerate(job.frozen.trained(params) if gradients else ())
             return cls(
                 state=tuple((at, dims[at]) for at in sorted(sharded)),
                 gradients=tuple((i, dims[at]) for i, at in trained if at in dims.keys() - sharded),
             )
 
         found = [stage(moments), stage(moments + frozen), stage(moments + frozen + params)]
-        if loss.settings.microbatches != 1:  # Whole gradients are exchanged once for all of them.
+        if job.settings.microbatches != 1:  # Whole gradients are exchanged once for all of them.
             found.insert(0, stage(moments, gradients=False))
         return [each for each in dict.fromkeys(found) if each.state or each.gradients]
 
     def build(self, program: StepProgram) -> StepProgram:
         """A saved plan may meet a state that is sharded already, which stays as it is."""
-        (leaves, treedef), frozen = flatten(program.loss.state), program.loss.frozen
+        (leaves, treedef), frozen = flatten(program.job.state), program.job.frozen
         for at, dim in self.state:
             leaves[at] = (
                 sharded_along(leaves[at], dim) if _is_whole(leaves[at], dim) else leaves[at]
@@ -71,7 +71,8 @@ class Sharding(Variant[StepProgram]):
         state = treedef.unflatten(leaves)
         trained = frozen.trained(state.params)
         scatters = tuple((at, dim) for at, dim in self.gradients if _is_whole(trained[at], dim))
-        return dataclasses.replace(program, loss=program.loss.placed(state), scatters=scatters)
+        job = program.job.with_same_loss(state=state)
+        return dataclasses.replace(program.with_storage(scatters=scatters), job=job)
 
     def remarks(self) -> Iterator[Remark]:
         yield "sharded", "as the planner chose"
@@ -84,14 +85,14 @@ def _is_whole(leaf: Any, dim: int) -> bool:
 
 def _dimensions(program: StepProgram) -> dict[int, int]:
     """For each leaf of the state that can be sharded and is worth it, the best dimension."""
-    state, devices = program.loss.state, program.loss.placement.devices
+    state, devices = program.job.state, program.job.placement.devices
     sizes = np.sort([device_bytes(x) for x in jax.tree.leaves((state.params, state.model_state))])
     least_bytes = sizes[sizes.cumsum() >= _WHOLE_SHARE * sizes.sum() / devices][0]
     # A moment may be narrower than its weight, and goes with it all the same.
     shapes = {x.shape for x in jax.tree.leaves(state.params) if device_bytes(x) >= least_bytes}
     tile, found = program.target.hardware.tile, {}
     for at, leaf in enumerate(jax.tree.leaves(state)):
-        if at in program.loss.frozen.overwritten:  # The parameters come first in a state.
+        if at in program.job.frozen.overwritten:  # The parameters come first in a state.
             continue
         if leaf.shape in shapes or device_bytes(leaf) >= least_bytes:
             found[at] = _best_dimension(leaf, devices, tile)

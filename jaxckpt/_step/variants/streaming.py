@@ -15,8 +15,8 @@ import numpy as np
 from jaxckpt._common.shardings import device_bytes, spec_of
 from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.variant import Stage, Variant
-from jaxckpt._step.inputs.hosting import Hosting, part_bytes
 from jaxckpt._step.inputs.placement import data_spec
+from jaxckpt._step.inputs.storage import part_bytes
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.state import positions_of
 from jaxckpt._step.variants.early_update import EarlyUpdate
@@ -40,8 +40,8 @@ class Streaming(Variant[StepProgram]):
     def alternatives(cls, program: StepProgram) -> Iterable[Self]:
         if not program.target.hardware.host_bytes_per_second:
             return []
-        loss = program.loss
-        leaves, places = jax.tree.leaves(loss.state), positions_of(loss.state)
+        job = program.job
+        leaves, places = jax.tree.leaves(job.state), positions_of(job.state)
         sizes = [device_bytes(x) for x in leaves]
         params, others = jax.tree.leaves(places.params), jax.tree.leaves(places.model_state)
         frozen = program.unchanged_leaves
@@ -53,10 +53,10 @@ class Streaming(Variant[StepProgram]):
             return sorted(found, key=lambda at: -sizes[at])
 
         def own_spec(leaf: Any) -> Any:
-            return data_spec(leaf) if loss.placement.synchronizes else jax.P()
+            return data_spec(leaf) if job.placement.synchronizes else jax.P()
 
         def movable(positions: Iterable[int]) -> list[int]:
-            return large(loss.movable.intersection(positions) - program.hosting.state)
+            return large(job.movable.intersection(positions) - program.storage.state_on_host)
 
         def steps(positions: Sequence[int]) -> Iterator[list[int]]:
             """Ever longer beginnings of `positions`."""
@@ -66,16 +66,16 @@ class Streaming(Variant[StepProgram]):
                     yield list(positions[:count])
 
         # Unless `init` planned the step, the user's code may expect the weights on the device.
-        moments = large(set(jax.tree.leaves(places.opt_state)) - program.hosting.state)
+        moments = large(set(jax.tree.leaves(places.opt_state)) - program.storage.state_on_host)
         first = moments + movable(frozen)
         trained = movable(set(params) - set(frozen))
-        gradient_of = {leaf: at for at, leaf in enumerate(loss.frozen.trained(params))}
+        gradient_of = {leaf: at for at, leaf in enumerate(job.frozen.trained(params))}
         # The sums on the host are not partitioned by the compiler.
         summed = large(at for at in gradient_of if spec_of(leaves[at]) == own_spec(leaves[at]))
         states = [*steps(moments), *(moments + x for x in steps(movable(frozen)))]
         states += [first + x for x in steps(trained)]
         ways = [(state, list[int]()) for state in states]
-        if not loss.settings.returns_gradient:
+        if not job.settings.returns_gradient:
             ways += [(first, x) for x in steps(summed)]
             ways += [(first + x, summed) for x in steps(trained)]
         return [
@@ -89,18 +89,20 @@ class Streaming(Variant[StepProgram]):
 
     def estimate(self, program: StepProgram) -> Estimate:
         """What it frees is mostly arguments, and the time of its transfers is the program's own."""
-        held = _PARTS_AT_ONCE * part_bytes(program.loss.state)
+        held = _PARTS_AT_ONCE * part_bytes(program.job.state)
         if self.gradients and program.microbatches == 1:  # The others are sums too.
             held += program.gradient_bytes
         return Estimate(kept=held, peak=held)
 
     def build(self, program: StepProgram) -> StepProgram:
-        state, shapes = self.state, program.loss.state
+        state, shapes = self.state, program.job.state
         if state is None:
             moments = jax.tree.leaves(positions_of(shapes).opt_state)
             state = tuple(at for at in moments if jax.tree.leaves(shapes)[at].shape)
-        more = Hosting(frozenset(state), frozenset(self.gradients))
-        return dataclasses.replace(program, hosting=program.hosting | more)
+        return program.with_storage(
+            state_on_host=program.storage.state_on_host.union(state),
+            gradients_on_host=frozenset(self.gradients),
+        )
 
     @classmethod
     def from_stored(cls, stored: Any) -> Self | None:

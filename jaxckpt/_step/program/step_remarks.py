@@ -1,6 +1,8 @@
-"""What a plan says of a step's rows: where they are tied, and what that costs."""
+"""What reports say of a step: where its rows are tied, and what to do if its state is too large."""
 
 from collections.abc import Iterable, Iterator
+
+import jax
 
 from jaxckpt._common.sizes import format_bytes
 from jaxckpt._graph.equations import flops
@@ -10,14 +12,38 @@ from jaxckpt._graph.without_rules import REASONS
 from jaxckpt._partition.layout import Demand, Tie
 from jaxckpt._partition.stages import Stages
 from jaxckpt._search.lever import Remark
+from jaxckpt._step.inputs.placement import Placement
+from jaxckpt._step.program.job import Job
+from jaxckpt._step.state import positions_of
 from jaxckpt._text import printable
 
 _MOST_REMARKS = 3
 _MUCH = 0.1
 
 
-def between_devices(demand: Demand | None) -> Iterator[Remark]:
-    if demand is None or demand.layout.division.count == 1:
+def advice_on_state(job: Job) -> str:
+    smaller = "a leaner optimizer such as Adafactor, or a smaller model"
+    weights = jax.tree.leaves(positions_of(job.state).params)
+    if job.placement.replicas:
+        remedy = 'sync="synchronous", under which it can be sharded'
+    elif job.target.hardware.host_bytes_per_second and not job.movable:
+        remedy = "step.init(..., batch=batch), which lets the planner shard it or stream it"
+    elif job.placement.devices == 1:
+        remedy = "sharding it, by giving train_step a mesh"
+        remedy += "" if job.movable else " and step.init a batch"
+    elif not job.movable:
+        remedy = "step.init(..., batch=batch), which lets the planner shard it"
+    elif not job.movable.issuperset(weights):
+        remedy = "giving step.init weights with no sharding, since any that they have is kept"
+    else:
+        remedy = "more devices"
+    return f"Recomputation cannot shrink the state: try {remedy}, {smaller}"
+
+
+def between_devices(placement: Placement, demand: Demand | None) -> Iterator[Remark]:
+    if placement.spreads_batch and not placement.data_parallel:
+        yield "rows", "split by the compiler, since jaxckpt cannot follow them through this loss"
+    if demand is None or demand.layout.split.count == 1:
         return
     for tie in _largest(tie for tie in demand.ties if not tie.is_total):
         yield "rows", f"every device gets all of {_value(tie)}, {_cause(tie.node)}"
@@ -41,10 +67,10 @@ def between_microbatches(stages: Stages | None) -> Iterator[Remark]:
     if stages is None or not stages.loops:
         yield "split", "no microbatches, since no work can be done on some rows alone"
     elif stages.only_loop:
-        yield in_one_loop(stages.division.count)
+        yield in_one_loop(stages.split.count)
     else:
         loops = f"{len(stages.loops)} loops" if stages.loops[1:] else "a loop"
-        count, share = stages.division.count, stages.looped_share
+        count, share = stages.split.count, stages.looped_share
         cost = f"They hold {share:.0%} of the arithmetic, and run its forward pass twice"
         yield "split", f"{count} microbatches in {loops}, with totals taken first. {cost}"
     for tie in _largest(stages.ties if stages else ()):

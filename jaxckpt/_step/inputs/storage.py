@@ -1,15 +1,17 @@
-"""Which of a step's arrays wait in host memory, and what it costs to bring them to the device."""
+"""Where a step stores its state and its gradient, and how what is on the host is streamed."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
+from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._common.shardings import device_bytes, is_on_host, spec_of
 from jaxckpt._common.trees import flatten
-from jaxckpt._schedule.streaming.stream import Place, streamed
-from jaxckpt._step.inputs.placement import data_axis
+from jaxckpt._graph.rewrite import Rewrite, rewritten
+from jaxckpt._schedule.streaming.stream import Place, Stream
+from jaxckpt._step.inputs.placement import data_axis, sharded_along
 from jaxckpt._step.state import TrainState, positions_of
 from jaxckpt._targets.target import Target
 
@@ -17,21 +19,33 @@ _PARTS = 128  # A part, which is what is streamed at a time, is the weights' siz
 
 
 @dataclasses.dataclass(frozen=True)
-class Hosting:
-    """Leaves by position: among those of the state, and among those of the gradient."""
+class Storage:
+    """What the shardings of the state do not say. Leaves go by their positions."""
 
-    state: frozenset[int] = frozenset()
-    gradients: frozenset[int] = frozenset()
+    state_on_host: frozenset[int] = frozenset()
+    gradients_on_host: frozenset[int] = frozenset()
+    # The gradients that are sharded though their weights are not: a position and a dimension each.
+    scatters: tuple[tuple[int, int], ...] = ()
 
     @classmethod
-    def as_in(cls, state: TrainState) -> "Hosting":
+    def as_in(cls, state: TrainState) -> "Storage":
         return cls(frozenset(at for at, x in enumerate(jax.tree.leaves(state)) if is_on_host(x)))
 
-    def __bool__(self) -> bool:
-        return bool(self.state or self.gradients)
+    @property
+    def uses_host(self) -> bool:
+        return bool(self.state_on_host or self.gradients_on_host)
 
-    def __or__(self, other: "Hosting") -> "Hosting":
-        return Hosting(self.state | other.state, self.gradients | other.gradients)
+    @property
+    def moves_gradients(self) -> bool:
+        """Whether some gradient goes to the host, or to its shards, as soon as it is made."""
+        return bool(self.scatters or self.gradients_on_host)
+
+    def gradients(self, trained: Sequence[Any]) -> list[Any]:
+        """The shapes of the summed gradient of the `trained` weights."""
+        shapes = [leaf.update(dtype=sum_dtype(leaf.dtype)) for leaf in trained]
+        for at, dim in self.scatters:
+            shapes[at] = sharded_along(shapes[at], dim)
+        return shapes
 
     def crossing_bytes(
         self,
@@ -45,13 +59,13 @@ class Hosting:
         The parameters at `unchanged` are never written."""
         places, leaves = positions_of(state), jax.tree.leaves(state)
         params, others = jax.tree.leaves(places.params), jax.tree.leaves(places.model_state)
-        read = self.state.intersection(params + others)
-        updated = self.state.difference(others, (params[at] for at in unchanged))
+        read = self.state_on_host.intersection(params + others)
+        updated = self.state_on_host.difference(others, (params[at] for at in unchanged))
         # A sum is cleared, added to in each run, and read twice for its norm and once to update.
         return (
             runs * (1 + passes) * device_bytes([leaves[at] for at in read])
             + 2 * device_bytes([leaves[at] for at in updated])
-            + (2 * runs + 4) * device_bytes([gradients[at] for at in self.gradients])
+            + (2 * runs + 4) * device_bytes([gradients[at] for at in self.gradients_on_host])
         )
 
 
@@ -86,21 +100,11 @@ def making(fun: Callable[..., Any], results: Any, size: int, given: Any = ()) ->
     whole = indivisible(results, data_is_manual=False)
     leaves = enumerate(jax.tree.leaves(results))
     places = [Place(is_on_host(leaf), is_divisible=at not in whole) for at, leaf in leaves]
-    return streamed(fun, places, size, indivisible(given, data_is_manual=False))
+    return rewritten(fun, [Stream(places, size, indivisible(given, data_is_manual=False))])
 
 
-def reading_from_host(
-    fun: Callable[..., Any], stored: TrainState, data_is_manual: bool
-) -> Callable[..., Any]:
-    """`fun(state, batch)`, which returns no state, for one like `stored`."""
-    if not any(map(is_on_host, jax.tree.leaves(stored))):
-        return fun
-    return streamed(fun, [], part_bytes(stored), indivisible(stored, data_is_manual))
-
-
-def streaming_step(
-    step: Callable[..., Any], stored: TrainState, data_is_manual: bool
-) -> Callable[..., Any]:
-    """`step(state, batch)`, whose first result is the next state, for a state like `stored`."""
-    places = [Place(is_on_host(leaf), at) for at, leaf in enumerate(jax.tree.leaves(stored))]
-    return streamed(step, places, part_bytes(stored), indivisible(stored, data_is_manual))
+def streaming(stored: TrainState, data_is_manual: bool, returns_state: bool) -> Rewrite:
+    """For a function whose first argument is a state like `stored`."""
+    leaves = jax.tree.leaves(stored) if returns_state else []
+    places = [Place(is_on_host(leaf), at) for at, leaf in enumerate(leaves)]
+    return Stream(places, part_bytes(stored), indivisible(stored, data_is_manual))

@@ -1,0 +1,60 @@
+"""Deferring a cheap operation until its result is read, whole or one window at a time.
+
+The result is then never stored. That is how a cast weight is made only where a layer uses it, and
+how a decayed moment is made a layer at a time. The caller decides what waits, and where the arrays
+that it is made from come from: other devices, the host, or the carry of a scan.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxckpt._axes.node_parts import bind_part
+from jaxckpt._axes.window import Window
+from jaxckpt._graph.axis_rules import AxisMapping
+from jaxckpt._graph.graph import Node
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """A node that has not run yet. An operand may be the `Deferred` result of another call."""
+
+    node: Node
+    operands: Sequence[Any]
+    mapping: AxisMapping | None = None  # How it runs in a window. With None, it only runs whole.
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Deferred:
+    call: Call
+    position: int = 0  # Among the results of `call`.
+
+
+class Reader:
+    """Reads values in one `window`, or with None whole, and runs each call only once.
+
+    `source(value, dim)` reads a value that is not deferred. `dim` is the window's dimension.
+    """
+
+    def __init__(self, source: Callable[[Any, int], Any], window: Window | None = None) -> None:
+        self._source, self.window = source, window
+        self.known: dict[Call, Sequence[Any]] = {}
+
+    def read(self, value: Any, dim: int = 0) -> Any:
+        if isinstance(value, Deferred):
+            return self.results(value.call)[value.position]
+        return self._source(value, dim)
+
+    def results(self, call: Call) -> Sequence[Any]:
+        if call not in self.known:
+            self.known[call] = self._run(call)
+        return self.known[call]
+
+    def _run(self, call: Call) -> Sequence[Any]:
+        if self.window is None or call.mapping is None:
+            return call.node.bind(list(map(self.read, call.operands)))
+        pairs = zip(call.operands, call.mapping.inputs, strict=True)
+        operands = [self.read(x, dim) if isinstance(dim, int) else x for x, dim in pairs]
+        return self.bind(call.node, call.mapping, operands, self.window)
+
+    bind = staticmethod(bind_part)

@@ -1,0 +1,65 @@
+"""The rewrites that a step makes to its loss: into microbatches, and onto shards of the weights."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt._axes.split import Split
+from jaxckpt._graph.axis_rules import Dims
+from jaxckpt._graph.interpreter import first_values
+from jaxckpt._partition.operations import TERM
+from jaxckpt._partition.sharded_weights import Gatherer, as_shards
+from jaxckpt._partition.stages import Loop, Stages
+from jaxckpt._rewrites.trace import Trace
+
+
+@dataclasses.dataclass(frozen=True)
+class OneMicrobatch:
+    """The new loss also takes the loop's `extras` and the microbatch's index. It returns that
+    microbatch's term of the loss, and its parts of the loop's `results`."""
+
+    loop: Loop
+
+    def __call__(self, loss: Trace) -> Trace:
+        loop, graph = self.loop, self.loop.graph
+
+        def trip(*arrays: Any) -> list[Any]:
+            reads = [*((value, None) for value in graph.inputs), *loop.extras]
+            run = loop.run(dict(zip(reads, arrays[:-1], strict=True)), arrays[-1])
+            return [run.read(graph.outputs[0], TERM), *loop.results_of(run)]
+
+        more = [loop.split.part_type(graph.avals[value], state) for value, state in loop.extras]
+        index = jax.core.ShapedArray((), jnp.int32)
+        return loss.replaced_by(trip, [*loss.jaxpr.in_avals, *more, index])
+
+
+@dataclasses.dataclass(frozen=True)
+class InLoops:
+    """For a loss whose rows are tied, so that its microbatches need several loops."""
+
+    stages: Stages
+    widens: bool  # As in `Stages.run`.
+
+    def __call__(self, loss: Trace) -> Trace:
+        def run(*arrays: Any) -> list[Any]:
+            return self.stages.run(first_values(self.stages.graph, arrays), self.widens)
+
+        return loss.replaced_by(run, loss.jaxpr.in_avals)
+
+
+@dataclasses.dataclass(frozen=True)
+class GatherWeights:
+    """The new loss takes one device's shards, and gathers each where it is used."""
+
+    dims: Dims  # Of the first inputs. The others are whole.
+    split: Split
+
+    def __call__(self, loss: Trace) -> Trace:
+        def gathering(*arrays: Any) -> list[Any]:
+            return Gatherer(self.split).run(loss.graph, as_shards(arrays, self.dims))
+
+        avals = loss.jaxpr.in_avals
+        shards = map(self.split.part_type, avals, self.dims)
+        return loss.replaced_by(gathering, [*shards, *avals[len(self.dims) :]])
