@@ -32,7 +32,7 @@ class CombiningRule(NamedTuple):
     running_if_constant: RunningTotal | None = None  # For floats that no gradient comes through.
 
 
-def _zeros_for_sum(aval: Any) -> Any:
+def zeros_for_sum(aval: Any) -> Any:
     dtype = sum_dtype(aval.dtype) if is_inexact(aval) else aval.dtype
     return zeros_like_aval(aval.update(dtype=dtype, weak_type=False))
 
@@ -54,7 +54,7 @@ def _with_ties(node: Node, operands: Sequence[Any], best: Any) -> Any:
 
 
 def _type_with_ties(aval: Any) -> Any:
-    return jax.typeof(jnp.stack([_zeros_for_sum(aval)] * 2, -1)) if is_inexact(aval) else aval
+    return jax.typeof(jnp.stack([zeros_for_sum(aval)] * 2, -1)) if is_inexact(aval) else aval
 
 
 def _without_ties(part: Any, aval: Any) -> Any:
@@ -79,7 +79,7 @@ def _merge_extremes(best: Callable[..., Any], parts: Any) -> Any:
 
 def _extreme(best: Callable[..., Any], worst: float) -> CombiningRule:
     def empty(aval: Any) -> Any:
-        zeros = _zeros_for_sum(aval)
+        zeros = zeros_for_sum(aval)
         return jnp.stack([zeros + worst, zeros], -1)
 
     return CombiningRule(
@@ -97,7 +97,7 @@ COMBINING = {
     Partial.SUM: CombiningRule(
         merge=lambda parts: in_sum_dtype(parts).sum(0),
         finish=lambda total, aval: total.astype(aval.dtype),
-        running=RunningTotal(empty=_zeros_for_sum, add=_add),
+        running=RunningTotal(empty=zeros_for_sum, add=_add),
     ),
     Partial.MAX: _extreme(jnp.max, -jnp.inf),
     Partial.MIN: _extreme(jnp.min, jnp.inf),
@@ -108,6 +108,21 @@ COMBINING = {
     ),
     Partial.COPY: CombiningRule(merge=lambda parts: parts[0], finish=lambda part, aval: part),
 }
+
+# For values that are never differentiated, and so need no count of ties: how two merge into one.
+FOLDS = {Partial.SUM: jnp.add, Partial.MAX: jnp.maximum, Partial.MIN: jnp.minimum}
+
+
+def neutral(state: Partial, dtype: Any) -> Any:
+    """The number that changes no sum, maximum or minimum of this dtype."""
+    if state is Partial.SUM:
+        return 0
+    is_minimum = state is Partial.MIN
+    if dtype == jnp.bool_:
+        return is_minimum
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).max if is_minimum else jnp.iinfo(dtype).min
+    return jnp.inf if is_minimum else -jnp.inf
 
 
 def has_own_type(state: object) -> bool:

@@ -81,12 +81,7 @@ class Split:
         return Window(start, self.size, self.length, self.blocks)
 
     def take(self, whole: Any, dim: int, index: Any) -> jax.Array:
-        """With no reshape where it can, for XLA may make a part once in each shape."""
-        window, size = self.window(index), whole.shape[dim]
-        if self.blocks > 1:
-            return window.take(whole, dim)
-        start = window.start * (size // self.length)
-        return jax.lax.dynamic_slice_in_dim(whole, start, self.narrow(size), dim)
+        return self.window(index).take(whole, dim)
 
     def put(self, whole: Any, part: Any, dim: int, index: Any) -> jax.Array:
         return self.window(index).put(whole, part, dim)

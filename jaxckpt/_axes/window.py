@@ -30,6 +30,9 @@ class Window:
         return whole // self.length * self.size
 
     def take(self, x: Any, dim: int) -> jax.Array:
+        if self.blocks == 1:  # With no reshape, for XLA may make a slice once in each shape.
+            unit = x.shape[dim] // self.length
+            return jax.lax.dynamic_slice_in_dim(x, self.start * unit, self.size * unit, dim)
         x = self._in_units(x, dim, self.length)
         return _merged(jax.lax.dynamic_slice_in_dim(x, self.start, self.size, dim + 1), dim)
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxckpt._axes.graph_axes import mappings_by_rule, most_slices
 from jaxckpt._axes.pieces import SlicedAxis, bind_piece, depends_on_position, draw_part
@@ -101,10 +100,3 @@ def on_part(
             with node.context():
                 operands = [jax.lax.convert_element_type(operands[0], wide)]
     return bind_piece(node, operands, [axis])
-
-
-def neutral(state: Any, array: Any) -> Any:
-    """The entry that changes no total of this kind. Repeating an integer changes no extreme."""
-    if state is TERM:
-        return 0
-    return (-jnp.inf if state is Partial.MAX else jnp.inf) if is_inexact(array) else None

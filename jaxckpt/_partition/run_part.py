@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import jax
 
+from jaxckpt._axes.combining import neutral
 from jaxckpt._axes.sliced_graph import call_custom
 from jaxckpt._common.barriers import value_barrier
 from jaxckpt._common.dtypes import is_inexact
@@ -17,7 +18,7 @@ from jaxckpt._graph.graph import Node
 from jaxckpt._graph.interpreter import run_graph
 from jaxckpt._partition import exchange
 from jaxckpt._partition.layout import Demand, Inner, Program, Read, operands_of
-from jaxckpt._partition.operations import TERM, needs_position, neutral, on_part
+from jaxckpt._partition.operations import TERM, needs_position, on_part
 
 
 def run_program(program: Program, args: Sequence[Any], index: Any = None) -> list[Any]:
@@ -63,7 +64,7 @@ class Run:
             held, part = next(iter(arrays.items()))
             arrays[None] = self._split.gather(part, held, aval)
         if state not in arrays and isinstance(state, int):
-            arrays[state] = self._split.window(self._index).take(arrays[None], state)
+            arrays[state] = self._split.take(arrays[None], state, self._index)
         elif state not in arrays:
             # A cotangent of 0 in the other parts would make NaN of an infinite derivative.
             is_shared = value in self._layout.varied
@@ -81,7 +82,9 @@ class Run:
                 return self._within(node, way.inside, operands)
         if way.inside is None and isinstance(total := way.outputs[0], Partial):
             operands = [
-                self._without_repeats(x, dim, neutral(total, x))
+                self._split.without_repeats(x, dim, self._index, neutral(total, x.dtype))
+                if isinstance(dim, int) and not self._split.is_even
+                else x
                 for x, dim in zip(operands, way.inputs, strict=True)
             ]
             # The count of an extreme's ties must read the same numbers: see `_graph/guards.py`.
@@ -89,11 +92,6 @@ class Run:
                 operands = [value_barrier(operands[0])]
         window = self._split.window(self._index if needs_position(node, way) else 0)
         return on_part(self._graph, node, way, operands, window)
-
-    def _without_repeats(self, x: Any, state: SliceState, fill: Any) -> Any:
-        if self._split.is_even or fill is None or not isinstance(state, int):
-            return x
-        return self._split.without_repeats(x, state, self._index, fill)
 
     def _whole(self, node: Node, operands: list[Any]) -> Sequence[Any]:
         if (axis := self._split.axis) is None:

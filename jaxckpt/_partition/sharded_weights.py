@@ -16,8 +16,10 @@ import jax.numpy as jnp
 from jaxckpt import _compat
 from jaxckpt._axes.deferred import Call, Deferred, Reader
 from jaxckpt._axes.linearity import has_linear_vjp
+from jaxckpt._axes.node_parts import bind_part, mapping_in_parts
 from jaxckpt._axes.split import Split
 from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.control_flow import Checkpoint, Scan
 from jaxckpt._graph.equations import runs_once
 from jaxckpt._graph.graph import Graph, Node
@@ -47,7 +49,7 @@ class Shard:
         """Whether what waits may just as well wait on a slice."""
         return all(call.node.name == "convert_element_type" for call in self.waiting)
 
-    def of(self, array: jax.Array, dimension: int | None = None) -> "Shard":
+    def of(self, array: jax.Array, dimension: Any = None) -> "Shard":
         return Shard(array, self.dimension if dimension is None else dimension, self.waiting)
 
 
@@ -169,26 +171,19 @@ class Gatherer:
 
     def _pick(self, graph: Graph, node: Node, operands: list[Any]) -> list[Shard] | None:
         """The results of an operation that picks layers from a stack, with no gather."""
-        params, shard = node.eqn.params, operands[0]
+        shard, others = operands[0], operands[1:]
         if node.name not in PICKS or not shard.is_only_cast:
             return None
-        whole, result = graph.avals[node.inputs[0]].shape, graph.avals[node.outputs[0]].shape
-        dropped = [params["axis"]] if node.name == "unstack" else params.get("dimensions", ())
-        if shard.dimension == 0 and (0 in dropped or (not dropped and whole[0] != result[0])):
-            shard = self._traded(shard)
-        at = shard.dimension
-        if at in dropped or (not dropped and whole[at] != result[at]):
+
+        def mapping_of(shard: Shard) -> AxisMapping | None:
+            dims = [shard.dimension, *[None] * len(others)]
+            return mapping_in_parts(graph, node, dims, self._split.count)
+
+        shard = shard if mapping_of(shard) else self._traded(shard)
+        if (mapping := mapping_of(shard)) is None:
             return None
-        if dropped:
-            at -= sum(axis < at for axis in dropped)
-            return [shard.of(part, at) for part in node.bind([shard.array])]
-        sizes = list(params["limit_indices"] if node.name == "slice" else result)
-        sizes[at] = shard.array.shape[at]
-        if node.name == "dynamic_slice":
-            return [shard.of(jax.lax.dynamic_slice(shard.array, operands[1:], sizes))]
-        return [
-            shard.of(jax.lax.slice(shard.array, params["start_indices"], sizes, params["strides"]))
-        ]
+        parts = bind_part(node, mapping, [shard.array, *others], self._split.window(0))
+        return [shard.of(*each) for each in zip(parts, mapping.outputs, strict=True)]
 
     def _by_trip(self, stack: Any) -> Any:
         """`stack`, such that each of its rows is a shard, or else whole."""

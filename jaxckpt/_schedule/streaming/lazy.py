@@ -152,9 +152,8 @@ class HostReader(Reader):
         array, window = self._buffers.get(id(value.array), value.array), self.window
         if window is None:
             return to_device(self._delay(array))
-        scale = len(array) // window.length
-        start = self._delay(jnp.asarray(window.start * scale))
-        return to_device(jax.lax.dynamic_slice_in_dim(array, start, window.size * scale))
+        start = self._delay(jnp.asarray(window.start))
+        return to_device(dataclasses.replace(window, start=start).take(array, 0))
 
     def _rows(self, rows: Rows) -> Any:
         window, shape = self.window, rows.aval.shape

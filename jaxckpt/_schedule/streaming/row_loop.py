@@ -8,13 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.ad import zeros_like_aval
 
-from jaxckpt._axes.combining import COMBINING
+from jaxckpt._axes.combining import COMBINING, FOLDS, neutral, zeros_for_sum
 from jaxckpt._axes.window import Window
 from jaxckpt._graph.axis_rules import Partial
 from jaxckpt._schedule.streaming.lazy import Delay, HostReader, Lazy, LazyResult, to_host
-
-_SUM: Any = COMBINING[Partial.SUM]
-_EXTREMES = {Partial.MAX: jnp.maximum, Partial.MIN: jnp.minimum}
 
 
 class Wanted(NamedTuple):
@@ -55,8 +52,10 @@ def computed(wanted: Sequence[Wanted], part_bytes: int | None, delay: Delay) -> 
 
 def _finished(wanted: Wanted, array: Any) -> Any:
     """A reduction is made on the device."""
-    array = _SUM.finish(array, wanted.value.aval) if _dim(wanted) is Partial.SUM else array
-    return to_host(array) if wanted.on_host and isinstance(_dim(wanted), Partial) else array
+    if _dim(wanted) not in FOLDS:
+        return array
+    array = array.astype(wanted.value.aval.dtype)
+    return to_host(array) if wanted.on_host else array
 
 
 def _dim(wanted: Wanted) -> Any:
@@ -68,9 +67,10 @@ def _dim(wanted: Wanted) -> Any:
 
 def _empty(wanted: Wanted) -> Any:
     aval = wanted.value.aval
-    if _dim(wanted) is Partial.SUM:
-        return _SUM.running.empty(aval)
-    if not wanted.on_host or _dim(wanted) in _EXTREMES:
+    if (state := _dim(wanted)) in FOLDS:
+        zeros = zeros_for_sum(aval) if state is Partial.SUM else zeros_like_aval(aval)
+        return jnp.full_like(zeros, neutral(state, aval.dtype))
+    if not wanted.on_host:
         return zeros_like_aval(aval)
     # Zeros would be merged with any of the device's, and then stay there.
     sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
@@ -78,9 +78,6 @@ def _empty(wanted: Wanted) -> Any:
 
 
 def _written(wanted: Wanted, buffer: Any, part: Any, window: Window) -> Any:
-    if (dim := _dim(wanted)) is Partial.SUM:
-        return _SUM.running.add(buffer, part)
-    if dim in _EXTREMES:
-        part = COMBINING[dim].finish(part, wanted.value.aval)
-        return jnp.where(window.start == 0, part, _EXTREMES[dim](buffer, part))
+    if (dim := _dim(wanted)) in FOLDS:
+        return FOLDS[dim](buffer, COMBINING[dim].finish(part, buffer))
     return window.put(buffer, to_host(part) if wanted.on_host else part, dim)

@@ -8,32 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxckpt._axes.combining import FOLDS, neutral
 from jaxckpt._common.dtypes import in_sum_dtype, is_inexact, sum_dtype
 from jaxckpt._common.trees import by_path, difference
 from jaxckpt._errors import ConfigError, FunctionError, did_you_mean
+from jaxckpt._graph.axis_rules import Partial
 from jaxckpt._graph.source import level_of_user
 from jaxckpt._loss import Loss
 from jaxckpt._update import add_weighted, mean_of
 
 Metrics = dict[str, Any]
-
-
-def _extreme(dtype: Any, sign: int) -> Any:
-    if jnp.issubdtype(dtype, jnp.integer):
-        return jnp.iinfo(dtype).max if sign > 0 else jnp.iinfo(dtype).min
-    return sign > 0 if dtype == jnp.bool_ else sign * jnp.inf
-
-
-class _Fold(NamedTuple):
-    start: Callable[[Any], Any]  # For a dtype: the value that changes nothing.
-    merge: Callable[[Any, Any], Any]
-
-
-_FOLDS = {
-    "sum": _Fold(lambda dtype: 0, jnp.add),
-    "max": _Fold(lambda dtype: _extreme(dtype, -1), jnp.maximum),
-    "min": _Fold(lambda dtype: _extreme(dtype, 1), jnp.minimum),
-}
+_FOLDED = {"sum": Partial.SUM, "max": Partial.MAX, "min": Partial.MIN}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +47,8 @@ class MetricRules:
     def start(self, shapes: Metrics) -> Metrics:
         """The sums, maxima and minima of nothing."""
         return self._each(
-            lambda rule, x: jnp.full(x.shape, _FOLDS[rule].start(x.dtype), x.dtype),
-            self._with_rule(shapes, *_FOLDS),
+            lambda rule, x: jnp.full(x.shape, neutral(_FOLDED[rule], x.dtype), x.dtype),
+            self._with_rule(shapes, *_FOLDED),
         )
 
     def merged(self, totals: Metrics, metrics: Metrics, weight: Any) -> Metrics:
@@ -71,7 +56,7 @@ class MetricRules:
 
         def leaf(rule: str, total: jax.Array, value: jax.Array) -> jax.Array:
             is_real = ~((weight == 0) & jnp.isnan(value))
-            return jnp.where(is_real, _FOLDS[rule].merge(total, value), total)
+            return jnp.where(is_real, FOLDS[_FOLDED[rule]](total, value), total)
 
         return self._each(leaf, totals, metrics)
 

@@ -20,7 +20,7 @@ from jaxckpt._common.shardings import device_bytes, is_on_host
 from jaxckpt._common.trees import by_path
 from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.rewrite import Rewrite, graph_of, rewritten
-from jaxckpt._partition.sharded_update import on_shards
+from jaxckpt._partition.sharded_update import OnShards
 from jaxckpt._rewrites.trace import LossRewrite, Trace
 from jaxckpt._schedule.prefetch import Prefetch
 from jaxckpt._schedule.streaming.stream import MOST_KEPT
@@ -185,14 +185,12 @@ class StepProgram(Program):
 
     def _step_on_device(self, recipe: Recipe, state: TrainState, batch: Any) -> Any:
         grads, reported, checks = self.gradient(recipe, state, batch)
-        given = state, grads, reported
-        dims = [data_dimension(x) for x in jax.tree.leaves(self.job.state)]
-        all_dims = [*dims, *map(data_dimension, self.combiner.gradients)]
-        if self.job.placement.synchronizes and any(dim is not None for dim in all_dims):
-            all_dims += [None] * len(jax.tree.leaves(reported))
-            state, metrics = on_shards(self._update, given, self.job.placement.axis, all_dims, dims)
-        else:
-            state, metrics = self._update(*given)
+        placement, shapes = self.job.placement, jax.tree.leaves(self.job.state)
+        dims = tuple(map(data_dimension, [*shapes, *self.combiner.gradients]))
+        is_sharded = placement.devices > 1 and any(dim is not None for dim in dims)
+        on_shards = [OnShards(placement.split, dims, dims[: len(shapes)])]
+        update = rewritten(self._update, on_shards if is_sharded and placement.synchronizes else [])
+        state, metrics = update(state, grads, reported)
         if GRADIENT in metrics:
             metrics[GRADIENT] = self.job.frozen.with_trained(state.params, metrics[GRADIENT])
         return state, metrics | checks
