@@ -4,6 +4,8 @@ import os
 import jax
 import pytest
 
+from tests.graph_spec import check_every_rewrite
+
 # The tests compile far more than they run.
 _OWN_FLAGS = os.environ.get("XLA_FLAGS", "")
 os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {_OWN_FLAGS}"
@@ -17,6 +19,8 @@ if ON_GPU:
     os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {_OWN_FLAGS}"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share the card.
     jax.config.update("jax_default_matmul_precision", "highest")
+
+check_every_rewrite()
 
 
 @pytest.fixture(autouse=True)

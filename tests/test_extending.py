@@ -1,4 +1,4 @@
-"""A lever and a variant from outside the package are searched, run, reported and stored."""
+"""Levers and variants from outside the package are searched, run, reported and stored."""
 
 import dataclasses
 import functools
@@ -13,12 +13,15 @@ import jaxckpt
 from benchmarks.measure import compile_gradient, error, peak
 from jaxckpt import _levers, _plan
 from jaxckpt._graph.faults import PlannerWarning
-from jaxckpt._graph.interpreter import run_nodes
+from jaxckpt._graph.interpreter import run_graph, run_nodes
+from jaxckpt._graph.rewrite import Rewrite
 from jaxckpt._plan import outcome_of
 from jaxckpt._search.chain import Moves
 from jaxckpt._search.lever import SpanLever, uses
+from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.variant import Variant
 from jaxckpt._step.driver import planning
+from jaxckpt._step.program.step_program import StepRewrite
 from tests.models import normal, tied_loss, weights
 
 
@@ -84,6 +87,40 @@ class InGroups(Variant):
         yield "groups", str(self.groups)
 
 
+class WithoutTanh(Rewrite):
+    def run(self, graph, args):
+        def apply(at, operands):
+            node = graph.nodes[at]
+            if node.name == "tanh":
+                return [2 * jax.lax.logistic(2 * operands[0]) - 1]
+            bodies = [lambda *args, body=body: self.run(body, args) for body in node.bodies]
+            return node.flow.rebuild(bodies, operands) if bodies else node.bind(operands)
+
+        return run_graph(graph, args, apply)
+
+
+@dataclasses.dataclass(frozen=True)
+class Logistic(Variant):
+    """For a device whose `tanh` is slow. It rewrites the differentiated step, optimizer and all."""
+
+    activity = "replacing tanh"
+    stored_as = "logistic"
+    is_for_speed = True
+
+    @classmethod
+    def alternatives(cls, program):
+        return [cls()]
+
+    def estimate(self, program):
+        return Estimate(seconds=-program.profile.gradient_seconds / 10)
+
+    def build(self, program):
+        return program.with_step(StepRewrite(lambda _: WithoutTanh()))
+
+    def remarks(self):
+        yield "tanh", "as a logistic function"
+
+
 @jax.custom_jvp
 def unsliceable(x):
     return jnp.sin(x)
@@ -146,6 +183,29 @@ def test_a_step_uses_reports_saves_and_reloads_a_new_variant_together_with_lever
         error(jax.tree.map(jnp.subtract, params, state.params), jax.grad(loss_by_rows)(*ARGS))
         < 1e-4
     )
+
+
+@pytest.mark.parametrize(("devices", "microbatches"), [(1, 1), (2, 2)])
+def test_a_new_variant_rewrites_the_whole_step(devices, microbatches, tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "VARIANTS", [*planning.VARIANTS, Logistic])
+    params, x = weights(2), normal(8, 32)
+
+    def loss(params, x):
+        return (jnp.tanh(jnp.tanh(x @ params[0]) @ params[1]) ** 2).mean()
+
+    optimizer = optax.stateless_with_tree_map(lambda grad, _: -jnp.tanh(grad))
+    mesh = jax.sharding.Mesh(jax.devices()[:devices], "data") if devices > 1 else None
+    make = functools.partial(
+        jaxckpt.train_step, loss, optimizer, mesh=mesh, microbatches=microbatches
+    )
+    first = make(budget="1GiB")
+    first.plan(state := first.init(params), x).save(tmp_path / "plan.json")
+    step = make(saved=tmp_path / "plan.json")
+    assert "as a logistic function" in str(step.plan(state, x))
+    assert " tanh(" not in step.compile(state, x).as_text()
+    assert " tanh(" in jax.jit(loss).lower(params, x).compile().as_text()
+    expected = jax.jit(lambda: jax.tree.map(jnp.tanh, jax.grad(loss)(params, x)))()
+    assert error(jax.tree.map(jnp.subtract, params, step(state, x)[0].params), expected) < 1e-3
 
 
 @pytest.mark.parametrize("missing", [Forget, InGroups])

@@ -71,13 +71,13 @@ def does_not_fit(*_, **__):
 
 
 def test_it_catches_a_rewrite_with_a_wrong_value(monkeypatch):
-    right = Window.split
+    right = Window.stack
 
     def first_slice_twice(*args):
         stacked, rest = right(*args)
         return stacked.at[1].set(stacked[0] * 2), rest
 
-    monkeypatch.setattr(Window, "split", first_slice_twice)
+    monkeypatch.setattr(Window, "stack", first_slice_twice)
     with pytest.raises(JaxckptError, match=r"the loss \(.* against .*\) differs"):
         jaxckpt.plan(head, *ARGS, budget="min").verify(*ARGS)
 
@@ -246,7 +246,7 @@ def test_a_steps_plan_is_checked_as_the_step_runs_it(settings, monkeypatch):
     with pytest.raises(ConfigError, match="like those of"):
         plan.verify(state, x[:256])
     monkeypatch.setattr(
-        Window, "split", lambda *args, right=Window.split: right(args[0], 2 * args[1], args[2])
+        Window, "split", lambda *args, right=Window.stack: right(args[0], 2 * args[1], args[2])
     )
     with pytest.raises(JaxckptError, match="differs"):
         plan.verify(state, x)

@@ -244,7 +244,7 @@ class _Solve(_Held):
         return AxisMapping(states, vector, BodyMappings(tuple(bodies)))
 
 
-class _Rows(_Held):
+class _VmappedRows(_Held):
     """Only the axis of the `vmap` passes."""
 
     def _find(self, dims: Dims) -> AxisMapping | None:
@@ -318,7 +318,7 @@ _BY_HELD: dict[type, type[_OneBody]] = {
     ByPlatform: _Platforms,
     While: _Iterations,
     LinearSolve: _Solve,
-    Vmapped: _Rows,
+    Vmapped: _VmappedRows,
 }
 
 

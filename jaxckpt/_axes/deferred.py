@@ -16,7 +16,7 @@ from jaxckpt._graph.graph import Node
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Call:
+class DeferredCall:
     """A node that has not run yet. An operand may be the `Deferred` result of another call."""
 
     node: Node
@@ -26,7 +26,7 @@ class Call:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Deferred:
-    call: Call
+    call: DeferredCall
     position: int = 0  # Among the results of `call`.
 
 
@@ -38,19 +38,19 @@ class Reader:
 
     def __init__(self, source: Callable[[Any, int], Any], window: Window | None = None) -> None:
         self._source, self.window = source, window
-        self.known: dict[Call, Sequence[Any]] = {}
+        self.known: dict[DeferredCall, Sequence[Any]] = {}
 
     def read(self, value: Any, dim: int = 0) -> Any:
         if isinstance(value, Deferred):
             return self.results(value.call)[value.position]
         return self._source(value, dim)
 
-    def results(self, call: Call) -> Sequence[Any]:
+    def results(self, call: DeferredCall) -> Sequence[Any]:
         if call not in self.known:
             self.known[call] = self._run(call)
         return self.known[call]
 
-    def _run(self, call: Call) -> Sequence[Any]:
+    def _run(self, call: DeferredCall) -> Sequence[Any]:
         if self.window is None or call.mapping is None:
             return call.node.bind(list(map(self.read, call.operands)))
         pairs = zip(call.operands, call.mapping.inputs, strict=True)

@@ -40,10 +40,15 @@ def rewritten(fun: Callable[..., Any], rewrites: Sequence[Rewrite]) -> Callable[
     """`fun` after each of `rewrites` in turn. It must not be differentiated again."""
 
     def run(*args: Any) -> Any:
-        (leaves, treedef), (*earlier, last) = flatten(args), rewrites
-        graph, result = graph_of(fun, *treedef.unflatten(last.traced_on(leaves)))
-        for rewrite in earlier:
-            graph = rewrite(graph)
-        return result.unflatten(last.run(graph, leaves))  # The caller's trace records this run.
+        leaves, treedef = flatten(args)
+        graph, result = graph_of(fun, *treedef.unflatten(rewrites[-1].traced_on(leaves)))
+        return result.unflatten(run_rewritten(graph, rewrites, leaves))
 
     return run if rewrites else fun
+
+
+def run_rewritten(graph: Graph, rewrites: Sequence[Rewrite], args: Sequence[Any]) -> list[Any]:
+    """The last rewrite needs no trace of its own, since the caller's records it."""
+    for rewrite in rewrites[:-1]:
+        graph = rewrite(graph)
+    return rewrites[-1].run(graph, args)

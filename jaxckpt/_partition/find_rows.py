@@ -8,14 +8,14 @@ from jaxckpt._axes.split import Split
 from jaxckpt._graph.equations import flops
 from jaxckpt._graph.graph import Graph, Node, nbytes
 from jaxckpt._partition.inner_programs import PartsOfBodies
-from jaxckpt._partition.layout import Layout, Program
+from jaxckpt._partition.layout import Layout, PartProgram
 
 _MOST_SIZES = 3
 _FLOPS_PER_BYTE = 100  # What making a byte, or gathering one, is as dear as.
 _GOOD_ENOUGH = 0.05  # Of a part's work, wasted.
 
 
-class Rows(NamedTuple):
+class FoundRows(NamedTuple):
     layout: Layout
     bodies: PartsOfBodies
     rows: int  # How many the batch has, as far as that can be told.
@@ -27,16 +27,16 @@ def find_rows(
     varied: Collection[int],
     divide: Callable[[int], Split],
     is_known: bool = False,
-) -> Rows:
+) -> FoundRows:
     """`batch` has the inputs that may have rows, each with a dimension if one is likely, or even
     `is_known`. `divide` takes the count of rows."""
     work, arithmetic = (sum(map(measure, graph.nodes)) for measure in (_work, _flops))
-    tried: list[tuple[float, Rows]] = []
-    tables: list[tuple[float, Rows]] = []
+    tried: list[tuple[float, FoundRows]] = []
+    tables: list[tuple[float, FoundRows]] = []
     for rows, split, seeds in _candidates(graph, batch, divide):
         bodies = PartsOfBodies(split)
         layout = Layout(graph, bodies, seeds, varied)
-        demand = Program.of(layout, [None] * len(graph.outputs)).demand
+        demand = PartProgram.of(layout, [None] * len(graph.outputs)).demand
         moved = _FLOPS_PER_BYTE * sum(nbytes(tie.aval) * tie.times for tie in demand.ties)
         repeated = [sum(n * each(x) for x, n in demand.repeated) for each in (_work, _flops)]
         own = split.share * work
@@ -44,7 +44,7 @@ def find_rows(
         # A table is divided in vain, since it is only ever read whole.
         own_rows = [v for v, dim in seeds.items() if graph.avals[v].shape[dim] == rows]
         is_table = bool(own_rows) and all(demand.held.get(v, 0) is None for v in own_rows)
-        (tables if is_table else tried).append((cost, Rows(layout, bodies, rows)))
+        (tables if is_table else tried).append((cost, FoundRows(layout, bodies, rows)))
         is_shared = repeated[1] <= _GOOD_ENOUGH * split.share * arithmetic
         if is_known or (seeds and not is_table and is_shared and moved <= _GOOD_ENOUGH * own):
             break

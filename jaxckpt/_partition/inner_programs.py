@@ -21,7 +21,7 @@ from jaxckpt._graph.control_flow import Checkpoint, Cond, Jit, Scan, ShardMap
 from jaxckpt._graph.equations import runs_once
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.held import held_by
-from jaxckpt._partition.layout import Inner, Layout, Program
+from jaxckpt._partition.layout import Inner, Layout, PartProgram
 from jaxckpt._partition.operations import TERM
 
 
@@ -98,14 +98,14 @@ class _Operation:
 
     def _call(self, graph: Graph) -> AxisMapping:
         layout = self._layout(graph, self._dims, self._varied)
-        program = Program.of(layout, _natural_results(layout))
+        program = PartProgram.of(layout, _natural_results(layout))
         return AxisMapping(program.inputs, program.results, Inner((program,)))
 
     def _branches(self) -> AxisMapping:
         dims = self._dims[1:]
         layouts = [self._layout(body, dims, self._varied[1:]) for body in self._node.bodies]
         results = tuple(map(_common, zip(*map(_natural_results, layouts), strict=True)))
-        programs = tuple(Program.of(each, results, dict(enumerate(dims))) for each in layouts)
+        programs = tuple(PartProgram.of(each, results, dict(enumerate(dims))) for each in layouts)
         return AxisMapping((None, *dims), results, Inner(programs))
 
     def _scan(self) -> AxisMapping:
@@ -122,7 +122,7 @@ class _Operation:
                 break
         carried = {at: states[at] for at in carries}
         while True:  # A running total stays in terms, unless a trip also reads it.
-            program = Program.of(layout, [*carried.values(), *results[len(carries) :]], carried)
+            program = PartProgram.of(layout, [*carried.values(), *results[len(carries) :]], carried)
             reads = {at: program.demand.reads[body.inputs[at]] - {TERM} for at in carries}
             if not (read := [at for at in carries if carried[at] is TERM and reads[at]]):
                 break
@@ -151,7 +151,7 @@ class _Operation:
             return None
         layout = self._layout(custom.primal(node), self._dims, (), in_rule=True)
         results = _natural_results(layout)
-        read = Program.of(layout, results).inputs
+        read = PartProgram.of(layout, results).inputs
         inputs = tuple(None if state is TERM else state for state in read)
         primal = self._rule(custom.primal(node), inputs, results)
         operands, outputs = custom.differentiable(node)
@@ -170,9 +170,9 @@ class _Operation:
 
     def _rule(
         self, graph: Graph, inputs: Sequence[SliceState], results: Sequence[SliceState]
-    ) -> Program:
+    ) -> PartProgram:
         layout = self._layout(graph, inputs, (), in_rule=True)
-        return Program.of(layout, results, dict(enumerate(inputs)))
+        return PartProgram.of(layout, results, dict(enumerate(inputs)))
 
 
 def _sees_repeats(node: Node, split: Split) -> bool:

@@ -48,7 +48,7 @@ class Bodies(Protocol):
 class Inner(NamedTuple):
     """The `inside` of a mapping through programs."""
 
-    programs: tuple["Program", ...]
+    programs: tuple["PartProgram", ...]
     trips: int = 1
 
     @property
@@ -256,7 +256,7 @@ def effects_in(graph: Graph) -> list[int]:
     return [at for at, node in enumerate(graph.nodes) if runs_once(node.eqn)]
 
 
-class Program(NamedTuple):
+class PartProgram(NamedTuple):
     """A whole graph for one part, with the states of its inputs and its results."""
 
     demand: Demand
@@ -269,7 +269,7 @@ class Program(NamedTuple):
         layout: Layout,
         results: Sequence[SliceState],
         inputs: Mapping[int, SliceState] | None = None,
-    ) -> "Program":
+    ) -> "PartProgram":
         """`inputs` has the states of some, by position. The others take the cheapest."""
         graph, fixed = layout.graph, inputs or {}
         demand = Demand(layout, zip(graph.outputs, results, strict=True), graph.cached(effects_in))

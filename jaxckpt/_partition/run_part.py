@@ -17,18 +17,18 @@ from jaxckpt._graph.control_flow import Scan, ShardMap
 from jaxckpt._graph.graph import Node
 from jaxckpt._graph.interpreter import run_graph
 from jaxckpt._partition import exchange
-from jaxckpt._partition.layout import Demand, Inner, Program, Read, operands_of
+from jaxckpt._partition.layout import Demand, Inner, PartProgram, Read, operands_of
 from jaxckpt._partition.operations import TERM, needs_position, on_part
 
 
-def run_program(program: Program, args: Sequence[Any], index: Any = None) -> list[Any]:
+def run_program(program: PartProgram, args: Sequence[Any], index: Any = None) -> list[Any]:
     graph = program.demand.layout.graph
     reads = zip(graph.inputs, program.inputs, strict=True)
-    run = Run(program.demand, dict(zip(reads, args, strict=True)), index)
+    run = PartRun(program.demand, dict(zip(reads, args, strict=True)), index)
     return [run.read(*each) for each in zip(graph.outputs, program.results, strict=True)]
 
 
-class Run:
+class PartRun:
     """`index` says which part this is. A device needs none, since it can ask."""
 
     def __init__(self, demand: Demand, given: Mapping[Read, Any], index: Any = None) -> None:
@@ -123,7 +123,7 @@ class Run:
         return flow.rebuild(bodies, operands) if node.bodies else bodies[0](*operands)
 
 
-def _rule(programs: Sequence[Program], which: int) -> Callable[..., list[Any]]:
+def _rule(programs: Sequence[PartProgram], which: int) -> Callable[..., list[Any]]:
     """As `call_custom` numbers them. The last of three is the backward pass of a `custom_vjp`."""
     program, split = programs[which], programs[which].demand.layout.split
 

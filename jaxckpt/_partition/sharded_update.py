@@ -11,7 +11,7 @@ from jaxckpt._graph.axis_rules import Dims
 from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.rewrite import Rewrite
 from jaxckpt._partition.inner_programs import PartsOfBodies
-from jaxckpt._partition.layout import Layout, Program
+from jaxckpt._partition.layout import Layout, PartProgram
 from jaxckpt._partition.run_part import run_program
 
 
@@ -35,7 +35,7 @@ class OnShards(Rewrite):
         seeds = dict(zip(graph.inputs, dims, strict=True))
         layout = Layout(graph, PartsOfBodies(self.split), seeds, varied=())
         results = _padded(self.result_dims, graph.outputs)
-        return run_program(Program.of(layout, results, dict(enumerate(dims))), args)
+        return run_program(PartProgram.of(layout, results, dict(enumerate(dims))), args)
 
 
 def _padded(dims: Dims, values: Sequence[Any]) -> Dims:

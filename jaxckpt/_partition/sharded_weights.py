@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt import _compat
-from jaxckpt._axes.deferred import Call, Deferred, Reader
+from jaxckpt._axes.deferred import Deferred, DeferredCall, Reader
 from jaxckpt._axes.linearity import has_linear_vjp
 from jaxckpt._axes.node_parts import bind_part, mapping_in_parts
 from jaxckpt._axes.split import Split
@@ -38,7 +38,7 @@ class Shard:
 
     array: jax.Array
     dimension: int
-    waiting: tuple[Call, ...] = ()  # Each reads the result of the one before.
+    waiting: tuple[DeferredCall, ...] = ()  # Each reads the result of the one before.
 
     @property
     def result(self) -> Any:
@@ -129,7 +129,7 @@ class Gatherer:
         if operands[0] is first and (picked := self._pick(graph, node, operands)) is not None:
             return picked
         if _can_wait(graph, node, operands, first):
-            call = Call(node, [first.result if x is first else x for x in operands])
+            call = DeferredCall(node, [first.result if x is first else x for x in operands])
             return [dataclasses.replace(first, waiting=(*first.waiting, call))]
 
         def use(*arrays: Any) -> Sequence[Any]:

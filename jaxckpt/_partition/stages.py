@@ -19,10 +19,10 @@ from jaxckpt._common.tangents import with_derivative_of
 from jaxckpt._graph.axis_rules import SliceState
 from jaxckpt._graph.equations import flops, runs_once
 from jaxckpt._graph.interpreter import Apply, Values, run_nodes
-from jaxckpt._partition.find_rows import Rows
+from jaxckpt._partition.find_rows import FoundRows
 from jaxckpt._partition.layout import Demand, Read, Tie, effects_in, operands_of
 from jaxckpt._partition.operations import TERM
-from jaxckpt._partition.run_part import Run
+from jaxckpt._partition.run_part import PartRun
 
 SCOPE = "jaxckpt.microbatches"  # Names the loops that `Stages.run` makes.
 
@@ -33,7 +33,7 @@ def _mark(at: int) -> int:
 
 
 class Stages:
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: FoundRows) -> None:
         self.layout, self._refused = rows.layout, rows.bodies.refused
         self.graph, self.split = rows.layout.graph, rows.layout.split
         graph = self.graph
@@ -211,10 +211,10 @@ class Loop:
             for value, state in reads
         ]
 
-    def run(self, given: Mapping[Read, Any], index: Any) -> Run:
-        return Run(self._demand, given, index)
+    def run(self, given: Mapping[Read, Any], index: Any) -> PartRun:
+        return PartRun(self._demand, given, index)
 
-    def results_of(self, run: Run) -> list[Any]:
+    def results_of(self, run: PartRun) -> list[Any]:
         return [run.held(*each) for each in self.results]
 
     def joined(self, parts: Sequence[Any]) -> Values:

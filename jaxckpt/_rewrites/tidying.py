@@ -25,12 +25,12 @@ class Tidying:
 
     def __call__(self, graph: Graph) -> Graph:
         graph = dataclasses.replace(graph, faults=self.faults)
-        for rewrite in self._rewrites():
+        for rewrite in self.rewrites():
             with self.faults.tolerated("tidying the program", graph.nodes):
                 graph = rewrite(graph)
         return graph
 
-    def _rewrites(self) -> list[Callable[[Graph], Graph]]:
+    def rewrites(self) -> list[Callable[[Graph], Graph]]:
         sharing = [share_equal_values] if self.reuse else []
         delaying = [delay_derived_inputs] if self.make_late else []
         return [

@@ -33,7 +33,7 @@ class Overlap:
 
     def run(self, jaxpr: Any, args: Sequence[Any], sums: Sums) -> list[Any]:
         """The outputs of `jaxpr`, of which those in `sums` are added to theirs and reduced."""
-        return _Pass(self, build_graph(jaxpr), sums).run(args)
+        return _OverlappedRun(self, build_graph(jaxpr), sums).run(args)
 
     def reduce(self, bucket: list[jax.Array]) -> list[jax.Array]:
         mesh = jax.sharding.get_abstract_mesh()
@@ -46,7 +46,7 @@ class Overlap:
         return [part.reshape(x.shape) for part, x in zip(parts, bucket, strict=True)]
 
 
-class _Pass:
+class _OverlappedRun:
     """One run of one graph."""
 
     def __init__(self, overlap: Overlap, graph: Graph, sums: Sums) -> None:
@@ -122,7 +122,9 @@ class _Pass:
         consts, carry, xs = flow.split(operands)
 
         def trip(carry: list[Any], rows: tuple[list[Any], Sums]) -> list[Any]:
-            return _Pass(self.overlap, node.bodies[0], rows[1]).run([*consts, *carry, *rows[0]])
+            return _OverlappedRun(self.overlap, node.bodies[0], rows[1]).run(
+                [*consts, *carry, *rows[0]]
+            )
 
         carry, ys = flow.scan(trip, carry, (xs, sums), flow.trips)
         return [*carry, *ys]

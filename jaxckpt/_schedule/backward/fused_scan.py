@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._axes.deferred import Call, Deferred, Reader
+from jaxckpt._axes.deferred import Deferred, DeferredCall, Reader
 from jaxckpt._axes.node_parts import (
     mapping_in_parts,
     mapping_to_make,
@@ -165,9 +165,9 @@ class _Layers:
         """Each trip makes its own row of these."""
         self._parts |= {(value, 0): _Stored(value, None) for value in values}
 
-    def defer(self, at: int, mapping: AxisMapping) -> Call:
+    def defer(self, at: int, mapping: AxisMapping) -> DeferredCall:
         node = self._graph.nodes[at]
-        call = Call(node, list(map(self.part, node.inputs, mapping.inputs)), mapping)
+        call = DeferredCall(node, list(map(self.part, node.inputs, mapping.inputs)), mapping)
         for position, result in enumerate(zip(node.outputs, mapping.outputs, strict=True)):
             self._parts[result] = Deferred(call=call, position=position)
         return call

@@ -57,7 +57,7 @@ def _run_passes(timetable: Timetable, values: Values, on_host: set[int]) -> Valu
             _tie(values, [timetable.seed, *kept, *timetable.replaced.values()])
         is_last = run + 1 == timetable.passes
         kept = list(timetable.graph.outputs) if is_last else timetable.kept_from(run)
-        found = _Pass(timetable, values, kept, on_host).run()
+        found = _BackwardPass(timetable, values, kept, on_host).run()
         values |= {value: found[value] for value in kept}
     return values
 
@@ -77,7 +77,7 @@ def _reduce_inputs(timetable: Timetable, values: Values) -> list[int]:
     return done
 
 
-class _Pass:
+class _BackwardPass:
     """As much of one backward pass and the tail as it takes to make the `wanted` values."""
 
     def __init__(

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jaxckpt._axes.deferred import Call
+from jaxckpt._axes.deferred import DeferredCall
 from jaxckpt._axes.graph_axes import most_slices
 from jaxckpt._axes.node_parts import mapping_in_parts, mapping_to_make
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
@@ -125,6 +125,6 @@ def _results(
         "sources": frozenset().union(*(x.sources for x in lazy)),
         "holds": holds,
         "exchanges": communicates(node.eqn) or any(x.exchanges for x in lazy),
-        "call": Call(node, operands, mapping),
+        "call": DeferredCall(node, operands, mapping),
     }
     return [LazyResult(aval=aval, position=at, **shared) for at, aval in enumerate(avals)]

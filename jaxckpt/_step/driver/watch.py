@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxckpt._graph.source import level_of_user
 from jaxckpt._skips import MOST_IN_A_ROW, Streak
-from jaxckpt._step.program.update import Fate
+from jaxckpt._step.program.update import UpdateFate
 
 _IN_FLIGHT = 32  # JAX lets no more calls than this wait for a device.
 
@@ -41,12 +41,12 @@ class Watch:
         for call in reversed(calls):
             shards = jax.device_get([shard.data for shard in call.addressable_shards])
             fate, *suspects = np.concatenate([np.atleast_2d(x) for x in shards]).max(0)
-            if fate == Fate.APPLIED:
+            if fate == UpdateFate.APPLIED:
                 self._streak.clear()
                 self._weightless = 0
                 break
-            skipped += fate == Fate.SPOILED
-            weightless += fate == Fate.WEIGHTLESS
+            skipped += fate == UpdateFate.SPOILED
+            weightless += fate == UpdateFate.WEIGHTLESS
             leaves.update(np.flatnonzero(suspects).tolist())
         self._streak.length += int(skipped)
         self._streak.leaves |= leaves

@@ -15,8 +15,8 @@ from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.vmapped import holds_foreign_loop
 from jaxckpt._loss import Loss
 from jaxckpt._partition.exchange import CALLBACKS
-from jaxckpt._partition.find_rows import Rows, find_rows
-from jaxckpt._partition.layout import Demand, Program
+from jaxckpt._partition.find_rows import FoundRows, find_rows
+from jaxckpt._partition.layout import Demand, PartProgram
 from jaxckpt._partition.operations import TERM
 from jaxckpt._partition.run_part import run_program
 from jaxckpt._partition.stages import Stages
@@ -88,9 +88,9 @@ class Share:
         if by_leading:
             sizes = {at: graph.avals[graph.inputs[at]].shape[:1] for at in self._batch}
             fixed |= {at: 0 if x and split.divides(x[0]) else None for at, x in sizes.items()}
-        program = Program.of(layout, results, fixed)
+        program = PartProgram.of(layout, results, fixed)
         dims = tuple(state if isinstance(state, int) else None for state in program.inputs)
-        program = Program.of(layout, results, dict(enumerate(dims)))
+        program = PartProgram.of(layout, results, dict(enumerate(dims)))
         if _is_mostly_opaque(program.demand):
             raise UnreadableError
         avals = list(map(split.part_type, self.whole.jaxpr.in_avals, dims))
@@ -101,7 +101,7 @@ class Share:
         share.can_be_replayed, share.rows, share.tried = True, self.rows, bodies.tried
         return share
 
-    def _find_rows(self, graph: Graph, divide: Callable[[int], Split], is_known: bool) -> Rows:
+    def _find_rows(self, graph: Graph, divide: Callable[[int], Split], is_known: bool) -> FoundRows:
         batch = {graph.inputs[at]: 0 if is_known else dim for at, dim in self._batch.items()}
         return find_rows(graph, batch, [graph.inputs[at] for at in self._varied], divide, is_known)
 

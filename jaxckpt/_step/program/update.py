@@ -38,12 +38,13 @@ from jaxckpt._update import (
 
 # Among the compiled program's metrics, for the recorder of snapshots.
 GRADIENT, UPDATES = "jaxckpt.gradient", "jaxckpt.updates"
-FATE = "jaxckpt.fate"  # Also there: a `Fate`, and for each parameter whether it spoilt the update.
+# Also there: an `UpdateFate`, and for each parameter whether it spoilt the update.
+FATE = "jaxckpt.fate"
 _MANY_LEAVES, _FEW_BYTES = 16, 2**19
 _Finish = Callable[[list[Any]], list[Any]]
 
 
-class Fate(enum.IntEnum):
+class UpdateFate(enum.IntEnum):
     """What became of a call's gradient."""
 
     WAITING = 0  # In an open window of `accumulate`.
@@ -142,7 +143,7 @@ class Update:
         )
         metrics = {"loss": loss.value, "grad_norm": norm.value, "skipped": skipped}
         if settings.skips_nonfinite or self.weighted:
-            fate = jnp.where(has_weight, Fate.SPOILED.value, Fate.WEIGHTLESS.value)
+            fate = jnp.where(has_weight, UpdateFate.SPOILED.value, UpdateFate.WEIGHTLESS.value)
             fate = jnp.where(skipped, fate, applied.astype(fate.dtype))
             metrics[FATE] = jnp.append(fate.astype(jnp.int8), suspects.astype(jnp.int8))
         if scale is not None:
