@@ -29,11 +29,11 @@ _MARKS_DEFAULTS = "marks_defaults"
 
 
 class _DefaultCount(int):
-    """A default that acts otherwise than the same value does when it is given."""
+    """A default number that `is_given` can tell from the same number given by the user."""
 
 
 class _DefaultText(str):
-    """The same, for text."""
+    """A default text that `is_given` can tell from the same text given by the user."""
 
 
 def is_given(value: object) -> bool:
@@ -106,7 +106,7 @@ def _path(value: object, field: str) -> str:
 
 
 class _Rules(dict[str, str]):
-    """So that settings which hold one stay hashable."""
+    """The dict of `combine_metrics`. It has a hash, so that settings stay hashable."""
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self.items()))
@@ -153,7 +153,7 @@ class _Checked:
         return vars(self) | {_MARKS_DEFAULTS: True}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """In a pickle that does not mark its defaults, a value that equals one is taken for it."""
+        """Older pickles do not mark defaults, so there a value equal to one counts as not given."""
         for field in dataclasses.fields(self):
             value = state.get(field.name, field.default)
             is_default = _MARKS_DEFAULTS not in state and value == field.default
