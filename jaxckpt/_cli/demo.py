@@ -2,6 +2,7 @@
 
 import json
 import sys
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -46,13 +47,12 @@ def make_step(loss_fn: Any, optimizer: Any, config: Config, budget: Any = None) 
     return train_step(loss_fn, optimizer, config, budget=budget, mesh=mesh)
 
 
-def run(
-    path: Path | None, budget: str | None, steps: int, as_json: bool, file: Path | None = None
-) -> None:
-    config = Config(clip_norm=1.0) if file is None else Config.load(file)
-    limit = None if budget is None else to_budget(budget, "--budget")
-    steps, text, random = to_count(steps, "--steps"), read_text(path), np.random.default_rng(0)
-    say = (lambda line: None) if as_json else tqdm.write
+def run(options: Namespace) -> None:
+    config = Config(clip_norm=1.0) if options.config is None else Config.load(options.config)
+    limit = None if options.budget is None else to_budget(options.budget, "--budget")
+    steps, text = to_count(options.steps, "--steps"), read_text(options.text)
+    random = np.random.default_rng(0)
+    say = (lambda line: None) if options.json else tqdm.write
 
     def next_batch() -> np.ndarray:
         starts = random.integers(0, len(text) - _LENGTH, (_ROWS, 1))
@@ -68,7 +68,7 @@ def run(
     say(f"Training a GPT of {size:,} parameters on {format_bytes(len(text))} of text.\n")
     rate = optax.warmup_cosine_decay_schedule(1e-3, 6e-3, steps // 20, steps + 1, 6e-4)
     optimizer = optax.adamw(rate, b2=0.99)
-    if limit is None and file is None:
+    if limit is None and options.config is None:
         plain = train_step(loss_fn, optimizer, clip_norm=1.0, checkpointing="disabled")
         limit = plain.plan(jax.eval_shape(plain.init, params), batch).baseline_bytes // 2
 
@@ -96,7 +96,7 @@ def run(
     if store is not None:
         place = config.snapshot_directory
         say(f"Gradient snapshots in {'memory' if place is None else repr(place)}: {len(kept)}.")
-    if as_json:
+    if options.json:
         figures = {
             "budget_bytes": outcome_of(plan).budget or plan.peak_bytes,
             "peak_bytes": plan.peak_bytes,
@@ -104,6 +104,6 @@ def run(
             "first_loss": losses[0],
             "last_loss": losses[-1],
         }
-        if step.snapshots is not None:
+        if store is not None:
             figures["snapshots"] = len(kept)
         print(json.dumps(figures))

@@ -20,7 +20,6 @@ from typing import NamedTuple
 from jaxckpt._common.sizes import format_bytes
 from jaxckpt._errors import BudgetError, FunctionError, JaxckptError
 from jaxckpt._plan import Plan
-from jaxckpt._text import printable
 
 # What to start from, if the function refuses its own default.
 _STARTS = sorted({*range(1, 17), 100, 1000, *(odd << n for odd in (1, 3) for n in range(15))})
@@ -183,7 +182,7 @@ class LargestSearch:
             limited_by, reason = "memory", f"{self._shortfall(min(self._too_large))}."
         elif self._high <= _CEILING:
             limited_by = "function"
-            cause = printable(self._refused[self._high].partition("\n")[0].removeprefix("plan: "))
+            cause = self._refused[self._high].partition("\n")[0].removeprefix("plan: ")
             reason = f"There is memory for more, but with {name}={self._high}, {cause}"
         else:
             verdict = f"No limit was found: {name}={value} fits, and nothing larger was tried."

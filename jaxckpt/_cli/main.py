@@ -1,6 +1,7 @@
 """The `jaxckpt` command: its arguments, and errors without a traceback."""
 
 import argparse
+import importlib
 import importlib.metadata
 import io
 import os
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxckpt._errors import JaxckptError
-from jaxckpt._text import printable
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -131,39 +131,19 @@ def _join_negative_budget(argv: Sequence[str]) -> list[str]:
     return words
 
 
-def _run(options: argparse.Namespace) -> None:
-    if options.command == "plan":
-        from jaxckpt._cli import plan
-
-        if options.function is None and ":" in (options.json or ""):  # A bare --json came first.
-            options.function, options.json = options.json, "-"
-        if options.function is None:
-            options.refuse("name what to plan, as FILE.py:FUNCTION or MODULE:FUNCTION")
-        settings = options.budget, options.target, options.config
-        plan.run(options.function, *settings, options.html, options.json, options.largest)
-    elif options.command == "demo":
-        from jaxckpt._cli import demo
-
-        demo.run(options.text, options.budget, options.steps, options.json, options.config)
-    else:
-        from jaxckpt._cli import snapshots
-
-        ids = getattr(options, "ids", []) if getattr(options, "id", None) is None else [options.id]
-        snapshots.run(options.action, options.directory, ids, options.json)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(_join_negative_budget(sys.argv[1:] if argv is None else argv))
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may be beyond the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _run(options)
+        # Each command has a module of its name, which loads only now, so that --help is quick.
+        importlib.import_module(f"jaxckpt._cli.{options.command}").run(options)
         sys.stdout.flush()
     except BrokenPipeError:  # `head` has read enough. Python would report it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except JaxckptError as error:
-        print("jaxckpt:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        print("jaxckpt:", error, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("jaxckpt: interrupted", file=sys.stderr)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,19 +25,15 @@ from jaxckpt._targets.target import find_target
 STDOUT = "-"
 
 
-def run(
-    address: str,
-    budget: str | None,
-    target: str | None,
-    file: Path | None,
-    html: str | None,
-    json_file: str | None,
-    varied: str | None,
-) -> None:
-    """`varied` is the keyword of `--largest`."""
-    _clear_outputs(html, json_file, inputs=[address.rpartition(":")[0], file])
-    limit = None if budget is None else to_budget(budget, "--budget")
-    config = None if file is None else Config.load(file)
+def run(options: Namespace) -> None:
+    if options.function is None and ":" in (options.json or ""):  # A bare --json came first.
+        options.function, options.json = options.json, STDOUT
+    if options.function is None:
+        options.refuse("name what to plan, as FILE.py:FUNCTION or MODULE:FUNCTION")
+    address, target, varied = options.function, options.target, options.largest
+    _clear_outputs(options.html, options.json, inputs=[address.rpartition(":")[0], options.config])
+    limit = None if options.budget is None else to_budget(options.budget, "--budget")
+    config = None if options.config is None else Config.load(options.config)
     # The user's file may start JAX's back ends, or want to set them up first.
     if hardware := HARDWARE.get((target or "").strip().lower().partition(":")[0]):
         absent.prepare(hardware.platform)
@@ -48,31 +45,27 @@ def run(
             if varied is None:
                 made = plan_that_fits(to_model(build(), address), config, limit, target)
             else:
-                largest = _largest(build, address, varied, config, limit, target)
+                largest = _largest(build, options, config, limit)
                 made = largest.plan
     except BudgetError as error:
         refusal = {"fits": False, "smallest_bytes": error.smallest_bytes, "error": str(error)}
-        _write_json(refusal if varied is None else refusal | {"largest": None}, json_file)
+        _write_json(refusal if varied is None else refusal | {"largest": None}, options.json)
         raise
-    if json_file != STDOUT:
+    if options.json != STDOUT:
         print(made if largest is None else f"{largest.verdict}\n\n{made}")
-    if html is not None:
+    if options.html is not None:
         with user_code(address):  # The frontier may trace the loss again.
-            made.save_html(html)
+            made.save_html(options.html)
     figures = _figures(made)
     if largest is not None:
         figures |= {"largest": largest.value, "limited_by": largest.limited_by}
-    _write_json(figures, json_file)
+    _write_json(figures, options.json)
 
 
 def _largest(
-    build: Callable[..., Any],
-    address: str,
-    name: str,
-    config: Config | None,
-    budget: Budget | None,
-    target: str | None,
+    build: Callable[..., Any], options: Namespace, config: Config | None, budget: Budget | None
 ) -> Largest:
+    address, target, name = options.function, options.target, options.largest
     start, hardware = default_size(build, address, name), find_target(target)
     if budget is None and config is not None and config.memory.max_memory_usage is not None:
         budget = to_budget(config.memory.max_memory_usage, "max_memory_usage")

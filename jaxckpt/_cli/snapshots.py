@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import json
 import math
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,14 +18,18 @@ from jaxckpt._snapshots.manifest import GradientCheckpoint, describe, json_numbe
 from jaxckpt._snapshots.shelves import DirectoryShelf
 from jaxckpt._text import printable
 
+_HEADERS = ["id", "step", "reason", "created", "norm", "raw norm", "size", "stored", "not finite"]
 
-def run(action: str, directory: str, ids: Sequence[int], as_json: bool) -> None:
+
+def run(options: Namespace) -> None:
+    action, directory, as_json = options.action, options.directory, options.json
     if not directory.strip() or not DirectoryShelf(directory).exists():
         raise SnapshotError(f"{directory!r} is not a directory. Give the one that a run wrote to.")
     archive = Archive(CheckpointerConfig(), directory)
     if action == "list":
         return _list(archive, as_json)
     wanted = 1 if action == "show" else 2
+    ids = getattr(options, "ids", []) if getattr(options, "id", None) is None else [options.id]
     if not ids:
         ids = archive.shelf.ids()[-wanted:]
         if len(ids) < wanted:
@@ -75,17 +80,6 @@ def _figures(checkpoint: GradientCheckpoint) -> dict[str, Any]:
 
 
 def _overview(checkpoints: list[GradientCheckpoint]) -> str:
-    headers = [
-        "id",
-        "step",
-        "reason",
-        "created",
-        "norm",
-        "raw norm",
-        "size",
-        "stored",
-        "not finite",
-    ]
     rows = [
         [
             *(each.id, each.step, each.reason, _date(each.created_at), each.norm, each.raw_norm),
@@ -93,7 +87,7 @@ def _overview(checkpoints: list[GradientCheckpoint]) -> str:
         ]
         for each in checkpoints
     ]
-    return _table(headers, rows)
+    return _table(_HEADERS, rows)
 
 
 def _date(seconds: float) -> str:
