@@ -1,12 +1,17 @@
 """When each temporary buffer of a compiled program is made, and when it is last read."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxckpt._graph.hlo import Array, Instruction, Module, Shape, arrays
 from jaxckpt._graph.source import Line
+from jaxckpt._search.measurements import Memory
 
+_COLUMNS = 600
 _MOST_TRIPS = 8  # Drawn for each loop, and fewer for a loop within a loop.
 _VIEWS = {"bitcast", "opt-barrier", "add-dependency", "domain"}
 _UPDATES = {"dynamic-update-slice", "scatter"}
@@ -25,6 +30,42 @@ class Buffer:
 class Schedule(NamedTuple):
     buffers: list[Buffer]
     widths: list[float]  # For each moment, the bytes that it writes, which stand for its time.
+
+
+class Timeline(NamedTuple):
+    held: dict[Line | None, np.ndarray]  # Bytes in equal parts of the run. None is all other lines.
+    largest: dict[Line | None, Array]
+    scale: float  # The compiler's temporaries, over the most that is alive at once.
+
+    @property
+    def total(self) -> np.ndarray:
+        return np.sum(list(self.held.values()), axis=0)
+
+
+def timeline(module: Module, memory: Memory) -> Timeline | None:
+    """The temporaries, scaled so that their top is the compiler's figure. None if there are
+    temporaries and none was found, as with a compiler whose text has changed."""
+    buffers, widths = schedule(module)
+    if not buffers:
+        return None if memory.temporaries > 1024 else Timeline({None: np.zeros(_COLUMNS)}, {}, 1)
+    changes: dict[Line | None, np.ndarray] = {}
+    largest: dict[Line | None, Array] = {}
+    for buffer in buffers:
+        line, size = buffer.line, buffer.array.size
+        if line not in changes:
+            changes[line], largest[line] = np.zeros(len(widths) + 1), buffer.array
+        changes[line][buffer.first] += size
+        changes[line][buffer.last + 1] -= size
+        largest[line] = max(largest[line], buffer.array, key=lambda array: array.size)
+    held = {line: np.cumsum(change[:-1]) for line, change in changes.items()}
+    total = np.sum(list(held.values()), axis=0)
+
+    # Each column shows its fullest moment, so that no peak falls between two.
+    ends = np.cumsum(np.add(widths, 1e-6))
+    edges = np.searchsorted(ends, np.linspace(0, ends[-1], _COLUMNS + 1)).clip(max=len(ends) - 1)
+    moments = [a + total[a : b + 1].argmax() for a, b in itertools.pairwise(edges)]
+    scale = memory.temporaries / total.max()
+    return Timeline({line: scale * each[moments] for line, each in held.items()}, largest, scale)
 
 
 def schedule(module: Module) -> Schedule:
@@ -104,11 +145,11 @@ class _Walk:
         now, read = len(self.widths), list(_buffers(operands))
         for buffer in read:
             buffer.last = now
-        fused = [i for name in instruction.called("calls") for i in self._instructions(name)]
+        called = map(self.module.computation, instruction.called("calls"))
+        fused = [i for computation in called for i in computation.instructions]
         opcodes = {i.opcode for i in (instruction, *fused)}
-        updated = {
-            a for i in (instruction, *fused) if i.opcode in _UPDATES for a in arrays(i.shape)
-        }
+        updates = (i for i in (instruction, *fused) if i.opcode in _UPDATES)
+        updated = {array for update in updates for array in arrays(update.shape)}
         line = self._line(instruction, fused, read, bool(updated))
         written = 0
 
@@ -145,9 +186,6 @@ class _Walk:
             return next((line for line in others if line not in (None, own)), own)
         others += [buffer.line for buffer in sorted(read, key=lambda b: -b.array.size)[:1]]
         return own or next(filter(None, others), None)
-
-    def _instructions(self, name: str) -> list[Instruction]:
-        return self.module.computation(name).instructions
 
 
 def _parts(value: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from jaxckpt._common.sizes import format_bytes
 from jaxckpt._graph.hlo import Module
 from jaxckpt._graph.source import Line
 from jaxckpt._report import drawing
-from jaxckpt._report.timeline import Timeline, timeline
+from jaxckpt._report.liveness import Timeline, timeline
 from jaxckpt._search.measurements import Memory
 from jaxckpt._search.outcome import Outcome
 from jaxckpt._text import shorten

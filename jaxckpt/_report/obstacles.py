@@ -11,9 +11,9 @@ from jaxckpt._graph.axis_rules import Partial
 from jaxckpt._graph.control_flow import Scan
 from jaxckpt._graph.custom import CUSTOM_DERIVATIVES
 from jaxckpt._graph.graph import Graph, Node, type_text
-from jaxckpt._graph.source import line_of
 from jaxckpt._graph.vmapped import one_row
 from jaxckpt._graph.without_rules import REASONS
+from jaxckpt._report.values import place_of
 from jaxckpt._rewrites.wide import WIDER, weights
 from jaxckpt._search.lever import Fate, Recipe
 from jaxckpt._search.model.costs import Profile
@@ -34,20 +34,17 @@ class _Whole(NamedTuple):
 def obstacles(profile: Profile, recipe: Recipe, temporaries: int) -> list[str]:
     """A phrase for each, the largest value's first."""
 
-    def place(node: Node) -> str:
-        return printable(profile.graph.places.name(line_of(node.source)))
-
     found = dict[object, str]()
     wholes = sorted(_whole_values(profile, recipe), key=lambda x: -x.graph.sizes[x.value])
     for graph, value in wholes[:_MOST_VALUES]:
         if len(found) == _MOST or graph.sizes[value] < max(_LEAST_SHARE * temporaries, 1):
             break
         if ends := _obstacles_of(graph, value):
-            causes = [f"{_name(node)} at {place(node)}: {why}" for node, why in ends.items()]
+            causes = [f"{_name(end)} at {place_of(profile, end)}: {ends[end]}" for end in ends]
             found.setdefault(
-                place(next(iter(ends))),
+                place_of(profile, next(iter(ends))),
                 f"{type_text(graph.avals[value])} ({format_bytes(graph.sizes[value])}) of "
-                f"{place(graph.nodes[graph.makers[value]])} is not sliced, because of "
+                f"{place_of(profile, graph.nodes[graph.makers[value]])} is not sliced, because of "
                 + "; and along another axis, because of ".join(causes[:_MOST_AXES]),
             )
     return list(found.values())

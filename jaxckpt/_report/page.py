@@ -66,12 +66,10 @@ def _report(*parts: str) -> str:
 
 def _summary(outcome: Outcome) -> str:
     peak, plain = outcome.memory.peak, outcome.plain_memory.peak
+    refused = ", which the compiler refuses" if outcome.plain_memory.refused else ""
     cards = [
         (format_bytes(peak), f"peak, {peak / max(plain, 1):.0%} of plain"),
-        (
-            format_bytes(plain),
-            "plain, which the compiler refuses" if outcome.plain_memory.refused else "plain",
-        ),
+        (format_bytes(plain), f"plain{refused}"),
         (f"{outcome.best_known_overhead:+.1%}", f"time, {outcome.time_is}"),
     ]
     rows = [

@@ -47,13 +47,12 @@ def parts_of(program: Program, recipe: Recipe, memory: Memory) -> list[Part]:
     gradients = min(contents.gradient_share * _on_device(contents.gradients), unspent)
     at_once = ", a few at a time" if contents.gradient_share < 1 else ""
     add("gradients", gradients, _where(contents.gradients) + at_once)
-    needed = (v for v in fates(program.profile, recipe) if v.fate != Fate.OFFLOADED)
+    values = fates(program.profile, recipe)
+    needed = sum(v.size * v.copies for v in values if v.fate != Fate.OFFLOADED)
     unspent = memory.temporaries - (0 if program.returns_gradients else parts[-1].size)
     offloaded = memory.host - sum(map(_on_host, (*contents.state.values(), contents.gradients)))
-    where = "on the device" + (
-        f", and {format_bytes(offloaded)} on the host" if offloaded > 0 else ""
-    )
-    add("activations", min(sum(v.size * v.copies for v in needed), unspent), where)
+    on_host = f", and {format_bytes(offloaded)} on the host" if offloaded > 0 else ""
+    add("activations", min(needed, unspent), f"on the device{on_host}")
     add("the rest", left, "on the device: the batch, and other temporaries")
     return parts
 

@@ -1,11 +1,11 @@
 """Why a budget is too small, and what would help."""
 
 from jaxckpt._common.sizes import format_bytes
-from jaxckpt._graph.source import line_of
+from jaxckpt._graph.graph import type_text
 from jaxckpt._report.obstacles import obstacles
 from jaxckpt._report.parts import parts_of
 from jaxckpt._report.table import CANNOT_OFFLOAD
-from jaxckpt._report.values import describe
+from jaxckpt._report.values import place_of
 from jaxckpt._search.fit import Decision
 from jaxckpt._targets.pinned import LIMIT_VARIABLE, pinned_limit, setting_for
 from jaxckpt._text import printable
@@ -48,7 +48,6 @@ def refusal(decision: Decision) -> str:
         f"Arguments and results take {format_bytes(fixed)} of it, and temporaries "
         f"{format_bytes(least.temporaries)}.",
     ]
-    places = problem.profile.graph.places
     values = [
         (graph, node, value)
         for graph in problem.profile.graph.walk()
@@ -56,15 +55,13 @@ def refusal(decision: Decision) -> str:
         for value in node.outputs
     ]
     if values:
-        largest = describe(*max(values, key=lambda found: found[0].sizes[found[2]]))
-        place = printable(places.name(largest.line))
-        sentences.append(
-            f"The largest value is {largest.type} ({format_bytes(largest.size)}) at {place}."
-        )
+        graph, node, value = max(values, key=lambda found: found[0].sizes[found[2]])
+        largest = f"{type_text(graph.avals[value])} ({format_bytes(graph.sizes[value])})"
+        sentences.append(f"The largest value is {largest} at {place_of(problem.profile, node)}.")
     in_the_way = obstacles(program.profile, decision.choice.recipe, least.temporaries)
     sentences += [f"{text}." for text in in_the_way]
     if (rule := problem.profile.closure) is not None:
-        place = printable(places.name(line_of(rule.source)))
+        place = place_of(problem.profile, rule)
         advice = (
             f"Nothing can be recomputed, because the custom derivative at {place} "
             "has a rule that closes over a traced value: pass that value to it as an argument"

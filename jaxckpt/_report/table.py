@@ -1,14 +1,13 @@
 """A plan as text."""
 
+import functools
 from collections.abc import Iterable, Iterator
 
 from jaxckpt._common.sizes import format_bytes
-from jaxckpt._graph.graph import Node
-from jaxckpt._graph.source import line_of
 from jaxckpt._report.obstacles import obstacles
 from jaxckpt._report.parts import SPEC_COLUMNS, UNLISTED, parts_of, spec_rows
 from jaxckpt._report.traffic import host_remarks
-from jaxckpt._report.values import value_table
+from jaxckpt._report.values import place_of, value_table
 from jaxckpt._search.lever import Recipe, Remark
 from jaxckpt._search.model.costs import Profile
 from jaxckpt._search.outcome import Outcome
@@ -24,18 +23,14 @@ def plan_table(outcome: Outcome) -> str:
     share = f"{peak / max(plain, 1):.0%} of the plain program's {format_bytes(plain)}"
     refused = ", which the compiler refuses" if outcome.plain_memory.refused else ""
     overhead = outcome.best_known_overhead
+    less_or_more = "less" if overhead < 0 else "more"
     said = [
         ("peak", f"{format_bytes(peak)}, {share}{refused}"),
-        (
-            "overhead",
-            f"{abs(overhead):.1%} {'less' if overhead < 0 else 'more'} time, {outcome.time_is}",
-        ),
+        ("overhead", f"{abs(overhead):.1%} {less_or_more} time, {outcome.time_is}"),
         *remarks(outcome),
     ]
-    lines = [
-        title(outcome),
-        *(f"  {word:9} {text}" if word else f"  {text}" for word, text in said),
-    ]
+    lines = [title(outcome)]
+    lines += [f"  {word:9} {text}" if word else f"  {text}" for word, text in said]
     lines += ["", *_align(part_rows(outcome), "<><")]
     if rows := spec_rows(outcome.program):
         lines += ["", *_align([SPEC_COLUMNS, *rows], "<><<"), f"  {UNLISTED}"]
@@ -58,7 +53,8 @@ def title(outcome: Outcome) -> str:
 def remarks(outcome: Outcome) -> Iterator[Remark]:
     """What there is to say beside the peak and the overhead."""
     recipe, variants = outcome.choice
-    yield from _of_attention(outcome)
+    for method, line in outcome.attention:
+        yield "attention", f"{method}, at {printable(outcome.profile.graph.places.name(line))}"
     yield from _of_levers(outcome)
     if recipe or outcome.program.memory.max_memory_usage == "min":
         found = obstacles(outcome.profile, recipe, outcome.memory.temporaries)
@@ -76,26 +72,17 @@ def remarks(outcome: Outcome) -> Iterator[Remark]:
         yield "", "jaxckpt recomputes nothing."
 
 
-def _of_attention(outcome: Outcome) -> Iterator[Remark]:
-    for method, line in outcome.attention:
-        yield "attention", f"{method}, at {printable(outcome.profile.graph.places.name(line))}"
-
-
 def _of_levers(outcome: Outcome) -> Iterable[Remark]:
     """Layers that are alike would say the same, so each line stands once."""
-    recipe, places = outcome.choice.recipe, outcome.profile.graph.places
-
-    def place(node: Node) -> str:
-        return printable(places.name(line_of(node.source)))
+    recipe, place = outcome.choice.recipe, functools.partial(place_of, outcome.profile)
 
     def of_each(profile: Profile, recipe: Recipe) -> Iterator[Remark]:
         for lever in recipe:
             yield from lever.remarks(profile, place)
             bodies = profile.costs[lever.start].bodies
             for inner in lever.inner_recipes():
-                yield from of_each(
-                    profile if inner.body is None else bodies[inner.body], inner.recipe
-                )
+                within = profile if inner.body is None else bodies[inner.body]
+                yield from of_each(within, inner.recipe)
 
     summaries = (remark for kind in outcome.problem.levers for remark in kind.summary(recipe))
     return dict.fromkeys([*summaries, *of_each(outcome.profile, recipe)])
@@ -115,15 +102,13 @@ def _savings(outcome: Outcome) -> list[Remark]:
         uses_levers = outcome.choice.recipe or outcome.program.microbatches > 1
         levers = ", and ".join([*of_state, levers] if uses_levers else of_state)
     last_resorts = " and ".join(v.saves_by for v in outcome.choice.variants if v.saves_by)
+    shared = sum(graph.shared_bytes for graph in graphs)
+    delayed = sum(graph.delayed_bytes for graph in graphs)
     savings = {
         levers: outcome.plain_memory.peak - before_last_resort,
         "updating the state in place (enable_in_place_operations)": memory.aliased,
-        "computing equal values once, in the graph (enable_tensor_reuse)": sum(
-            graph.shared_bytes for graph in graphs
-        ),
-        "making values late, in the graph (enable_lifetime_optimization)": sum(
-            graph.delayed_bytes for graph in graphs
-        ),
+        "computing equal values once, in the graph (enable_tensor_reuse)": shared,
+        "making values late, in the graph (enable_lifetime_optimization)": delayed,
         last_resorts: before_last_resort - memory.peak,
     }
     return [("saved", f"{format_bytes(n)} by {how}") for how, n in savings.items() if n > 0]

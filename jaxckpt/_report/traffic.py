@@ -65,15 +65,10 @@ def _of_traffic(outcome: Outcome, rate: float) -> Iterator[Remark]:
     reads = 3 * program.backward_passes * program.microbatches + _UPDATE_PASSES
     fixed = min(reads * weights / program.target.hardware.bytes_per_second, working - matmuls)
     if working >= moving:
-        yield (
-            "hidden",
-            "the step's work takes longer than its transfers, so a larger batch hides no more",
-        )
+        hidden = "the step's work takes longer than its transfers, so a larger batch hides no more"
     elif count and working - fixed > growing:
         enough = float(f"{count * (moving - growing - fixed) / (working - growing - fixed):.2g}")
-        yield (
-            "hidden",
-            f"a step of {enough:,.0f} {unit} would hide the transfers; this has {count:,}",
-        )
+        hidden = f"a step of {enough:,.0f} {unit} would hide the transfers; this has {count:,}"
     else:
-        yield "hidden", "no batch hides the transfers, since they grow with it"
+        hidden = "no batch hides the transfers, since they grow with it"
+    yield "hidden", hidden

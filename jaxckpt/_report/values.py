@@ -2,7 +2,8 @@
 
 import collections
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jaxckpt._common.sizes import format_bytes
@@ -10,10 +11,14 @@ from jaxckpt._graph.control_flow import Checkpoint
 from jaxckpt._graph.graph import Graph, Node, type_text
 from jaxckpt._graph.primitives import Fusion
 from jaxckpt._graph.source import Line, Places, line_of
-from jaxckpt._report.modules import ModulePath, module_of, shared_name, without_numbers
 from jaxckpt._search.lever import Fate, InnerRecipe, Lever, Recipe, SpanLever
 from jaxckpt._search.model.costs import Profile
-from jaxckpt._text import printable
+from jaxckpt._text import printable, shorten
+
+ModulePath = tuple[str, ...]
+
+_NUMBER = re.compile(r"(\d+)")
+_LONGEST_MODULE_NAME = 56
 
 _COLUMNS = ("fate", "bytes", "count", "value", "made by", "module", "at")
 # A row needs this many bytes, and this share of all the values with its fate.
@@ -45,9 +50,28 @@ class _Row(NamedTuple):
     place: str = ""
 
 
-def describe(graph: Graph, node: Node, value: int, fate: str = "", count: int = 1) -> Value:
+def place_of(profile: Profile, node: Node) -> str:
+    """The line of the user's code that made `node`, such as `model.py:88`."""
+    return printable(profile.graph.places.name(line_of(node.source)))
+
+
+def _describe(graph: Graph, node: Node, value: int, fate: str, count: int) -> Value:
     kind, line = type_text(graph.avals[value]), line_of(node.source)
-    return Value(fate, kind, node.name, module_of(node), line, graph.sizes[value], count)
+    return Value(fate, kind, node.name, _module_of(node), line, graph.sizes[value], count)
+
+
+def _module_of(node: Node) -> ModulePath:
+    """The name scopes that were open when `node` was traced. In a body, they start afresh."""
+    # The stack also holds transformations such as `vmap`, and `einsum` adds its subscripts.
+    scopes = (each.name for each in node.source.name_stack.stack if type(each).__name__ == "Scope")
+    return tuple(name for name in map(str, scopes) if "->" not in name)
+
+
+def _shared_name(modules: Iterable[ModulePath]) -> str:
+    """One name for modules that differ only in numbers, with `*` for each number that differs."""
+    pieces = zip(*(_NUMBER.split("/".join(module)) for module in modules), strict=True)
+    name = "".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
+    return shorten(printable(name), _LONGEST_MODULE_NAME)
 
 
 def value_table(profile: Profile, recipe: Recipe, most: int) -> list[tuple[str, ...]]:
@@ -76,14 +100,15 @@ def _grouped(values: list[Value], places: Places) -> list[_Row]:
     """Largest first. Layers that are alike share a row."""
     groups = collections.defaultdict(list)
     for value in values:
-        groups[value.type, value.operation, without_numbers(value.module), value.line].append(value)
+        without_numbers = tuple(_NUMBER.split("/".join(value.module))[::2])
+        groups[value.type, value.operation, without_numbers, value.line].append(value)
     rows = [
         _Row(
             size=sum(value.size * value.copies for value in group),
             copies=sum(value.copies for value in group),
             type=kind,
             operation=operation,
-            module=shared_name(value.module for value in group),
+            module=_shared_name(value.module for value in group),
             place=printable(places.name(line)),
         )
         for (kind, operation, _, line), group in groups.items()
@@ -114,7 +139,7 @@ def fates(profile: Profile, recipe: Recipe, count: int = 1) -> Iterator[Value]:
             is_remade = fate in (Fate.RECOMPUTED, Fate.SLICED)
             runs_again |= is_remade
             if not (is_remade and cost.fusion is Fusion.VIEW):
-                yield describe(graph, node, value, fate, count)
+                yield _describe(graph, node, value, fate, count)
         for value in node.inputs if runs_again else cost.reads:
             needed.setdefault(value, set()).add(owner)
         if cost.bodies and cost.reads:
@@ -146,8 +171,8 @@ def _body_fates(profile: Profile, at: int, lever: Lever | None, count: int) -> I
         marked = {} if is_nested else _marked(body, recipe)
         for value, position in zip(node.outputs, node.flow.carries, strict=False):
             fate = marked.get(body.graph.inputs[position], Fate.KEPT)
-            carry = describe(profile.graph, node, value, fate, count * trips[0])
+            carry = _describe(profile.graph, node, value, fate, count * trips[0])
             yield carry._replace(operation="scan carry")
         for found in fates(body, recipe, count * math.prod(trips)):
-            found = found._replace(module=module_of(node) + found.module)
+            found = found._replace(module=_module_of(node) + found.module)
             yield found._replace(fate=Fate.RECOMPUTED) if is_nested else found

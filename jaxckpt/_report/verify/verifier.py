@@ -229,9 +229,7 @@ class _Verifier:
         calls = [(seed, probes.steps * group) for seed in _SEEDS for group in probes.groups]
         try:
             if nearby:
-                found = self._run_if_it_fits(
-                    self._nearby(slope), [(call[0], *call) for call in calls]
-                )
+                found = self._run_if_it_fits(self._nearby(slope), [(x[0], *x) for x in calls])
             else:
                 found = self._run_if_it_fits(slope, calls)
         except (TypeError, NotImplementedError) as error:  # The loss itself has been traced.
@@ -241,11 +239,10 @@ class _Verifier:
 
     def _reverse_slopes(self, probes: "_Probes", nearby: bool) -> np.ndarray:
         fun = jax.grad(self.plain, has_aux=True)
-        found = (
-            self._run_if_it_fits(self._nearby(fun), [(0,)])
-            if nearby
-            else self._run_if_it_fits(fun, [()])
-        )
+        if nearby:
+            found = self._run_if_it_fits(self._nearby(fun), [(0,)])
+        else:
+            found = self._run_if_it_fits(fun, [()])
         return probes.slopes_of(found[0][0])
 
 
