@@ -17,8 +17,6 @@ from jax.extend.random import threefry_prng_impl
 # The functions of `signal` wrap these, and take 15 times as long, which a small step would feel.
 get_handler, set_handler = _signal.getsignal, _signal.signal
 
-_BEFORE_0_11 = jax.__version_info__ < (0, 11)
-
 # By module and name: JAX's own function, and the threads that have a stand-in for it.
 _STAND_INS: dict[tuple[Any, str], tuple[Any, list[tuple[int, Callable[..., Any]]]]] = {}
 _STAND_INS_LOCK = threading.Lock()
@@ -27,7 +25,7 @@ _STAND_INS_LOCK = threading.Lock()
 # with its original, which undoes every checkpoint outside a loop. With the barriers left in, the
 # pass that turns a tiny loop into one kernel aborts the process.
 CPU_PASSES_THAT_UNDO_CHECKPOINTS = (
-    ("cse_barrier_expander", "small-while-loop-hoisting") if _BEFORE_0_11 else ()
+    ("cse_barrier_expander", "small-while-loop-hoisting") if jax.__version_info__ < (0, 11) else ()
 )
 
 # Earlier releases give cuDNN wrong offsets for packed keys that several heads of queries share.

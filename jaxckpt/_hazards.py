@@ -23,7 +23,7 @@ from jaxckpt._graph.build import build_graph
 from jaxckpt._graph.control_flow import Cond
 from jaxckpt._graph.equations import equations_of, runs_once
 from jaxckpt._graph.graph import Graph, Node
-from jaxckpt._update import Norm, T, either, never
+from jaxckpt._update import Norm, T, either
 
 # The results of these are about as large as their operands.
 _KEEP_SIZE = frozenset(
@@ -108,7 +108,8 @@ class Hazards:
                 return applied, jax.tree.map(functools.partial(jnp.where, applied), new, skip())
             return applied, either(applied, lambda: new, skip)
         if judge:
-            applied |= either(has_weight & ~finite, lambda: judge(apply()), never)
+            needs_trial = has_weight & ~finite
+            applied |= either(needs_trial, lambda: judge(apply()), lambda: jnp.zeros((), bool))
         return applied, either(applied, apply, skip)
 
     def stays_finite(self, old: Any, new: Any, leaf_by_leaf: bool = False) -> jax.Array:

@@ -63,7 +63,11 @@ def synced_value_and_grad(
         def local(params: Any) -> tuple[jax.Array, Any]:
             result = fun(params, *args, **kwargs)
             result, aux = check_pair(result, _CALLER) if has_aux else (result, None)
-            loss = _checked(result if isinstance(result, Loss) else Loss(result))
+            loss = result if isinstance(result, Loss) else Loss(result)
+            check_scalar(loss.value, _CALLER, USE_HAS_AUX)
+            check_weight(loss.weight, _CALLER)
+            if loss.model_state is not None:
+                raise FunctionError(f"{_CALLER}: Loss.model_state would be lost. {USE_HAS_AUX}")
             return vary(jnp.asarray(loss.value), axes), (loss.weight, aux)
 
         # JAX sums the gradient of an argument that does not vary, before it could be weighted.
@@ -73,19 +77,10 @@ def synced_value_and_grad(
             (grads,) = pull_back(jnp.ones_like(value))
         else:
             own = vary(jnp.asarray(1 if weight is None else weight, float), axes)
-            (sums,) = sync.add_gradient(
-                None, pull_back, value, 1.0 if weight is None else own, reduce=True
-            )
+            factor = 1.0 if weight is None else own
+            (sums,) = sync.add_gradient(None, pull_back, value, factor, reduce=True)
             total, weights = jax.lax.psum((add_weighted(empty_sums(value), value, own), own), axes)
             value, grads = in_dtypes_of((value, params), mean_of((total, sums), weights))
         return (value, aux) if has_aux else value, grads
 
     return value_and_grad
-
-
-def _checked(loss: Loss) -> Loss:
-    check_scalar(loss.value, _CALLER, USE_HAS_AUX)
-    check_weight(loss.weight, _CALLER)
-    if loss.model_state is not None:
-        raise FunctionError(f"{_CALLER}: Loss.model_state would be lost. {USE_HAS_AUX}")
-    return loss

@@ -160,10 +160,6 @@ def either(condition: jax.Array, yes: Callable[[], T], no: Callable[[], T]) -> T
     )
 
 
-def never() -> jax.Array:
-    return jnp.zeros((), bool)
-
-
 def run_if(condition: jax.Array, change: Callable[[T], T], carry: T) -> T:
     """`change(carry)` or `carry`, for when the condition seldom holds."""
     if not isinstance(condition, jax.core.Tracer):

@@ -26,10 +26,7 @@ from jaxckpt._step.driver.train_step import OTHER_MODEL, TrainStep
 from jaxckpt._step.inputs.placement import data_axis
 from jaxckpt._step.start.makers import Makers, check_no_arguments
 from jaxckpt._step.state import Edited, TrainState
-from jaxckpt._strategies import (
-    GradientCheckpointingStrategy,
-    Strategy,
-)
+from jaxckpt._strategies import GradientCheckpointingStrategy, Strategy
 
 __all__ = ["plan", "remat", "train_step"]
 
@@ -81,19 +78,10 @@ def _sown(state: Any, run: Callable[[], dict[Any, Any]]) -> set[Any]:
 class _ModelStep(TrainStep):
     """A step whose `params` are a model's `wrt` variables, and whose `model_state` is the rest."""
 
-    def __init__(
-        self,
-        loss_fn: Callable[..., Any],
-        optimizer: optax.GradientTransformation,
-        config: Config,
-        mesh: Mesh | None,
-        target: str | None,
-        saved: str | os.PathLike[str] | None,
-        wrt: nnx.filterlib.Filter,
-    ) -> None:
+    def __init__(self, *args: Any, wrt: nnx.filterlib.Filter) -> None:
         self._wrt = wrt
         self._graphdef: Any = None
-        super().__init__(loss_fn, optimizer, config, mesh, target, saved)
+        super().__init__(*args)
 
     def _as_called(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         def call(params: Any, state: Any, batch: Any, given: Any) -> tuple[Loss, dict[Any, Any]]:
@@ -218,9 +206,8 @@ def train_step(
             "nnx.train_step: the step holds the optimizer's state itself. Give it the optax "
             "transformation (optimizer.tx) and wrt=, or keep your own step with jaxckpt.nnx.plan."
         )
-    return _ModelStep(
-        loss_fn, optimizer, step_config(config, budget, fields), mesh, target, saved, wrt
-    )
+    config = step_config(config, budget, fields)
+    return _ModelStep(loss_fn, optimizer, config, mesh, target, saved, wrt=wrt)
 
 
 def plan(

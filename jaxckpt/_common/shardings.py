@@ -74,11 +74,9 @@ def resident_bytes(tree: Any) -> int:
 
 def partitioned_devices(mesh: Any) -> int:
     """Over how many devices the compiler spreads an array on `mesh`, at most."""
-    return (
-        1
-        if mesh is None
-        else math.prod(mesh.shape[a] for a in mesh.axis_names if a not in mesh.manual_axes)
-    )
+    if mesh is None:
+        return 1
+    return math.prod(mesh.shape[a] for a in mesh.axis_names if a not in mesh.manual_axes)
 
 
 def explicit_devices(avals: Iterable[Any]) -> int:

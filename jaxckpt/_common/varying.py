@@ -17,17 +17,11 @@ def to_axes(axis_name: Any) -> AxisNames:
     return axes
 
 
-def is_bound(axis: Any) -> bool:
-    try:
-        jax.lax.axis_size(axis)
-    except NameError:
-        return False
-    return True
-
-
 def check_bound(axes: AxisNames, caller: str) -> None:
     for axis in axes:
-        if not is_bound(axis):
+        try:
+            jax.lax.axis_size(axis)
+        except NameError:
             bound = jax.sharding.get_abstract_mesh().manual_axes
             named = [name for name in bound if isinstance(name, str)]
             raise ConfigError(
@@ -35,7 +29,7 @@ def check_bound(axes: AxisNames, caller: str) -> None:
                 + (f" (bound here: {', '.join(map(repr, named))})" if named else "")
                 + f". Call this inside jax.pmap(..., axis_name={axis!r}), or inside jax.shard_map "
                 "over a mesh with that axis. train_step reduces by itself, and needs no axis_name."
-            )
+            ) from None
 
 
 def varying(aval: Any) -> frozenset[Hashable]:

@@ -4,19 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 BLOCK = 2**18  # Values that are worked on at a time. They and their temporaries stay in cache.
-
-
-def dtype_name(dtype: np.dtype) -> str:
-    return "float0" if dtype == jax.dtypes.float0 else dtype.name
-
-
-def named_dtype(name: str) -> np.dtype:
-    return np.dtype(jax.dtypes.float0 if name == "float0" else name)
 
 
 def host_sum_dtype(dtype: np.dtype) -> np.dtype:
@@ -68,7 +59,7 @@ def summarize(block: np.ndarray) -> Summary:
     return Summary(math.nan if nans else math.inf, least, most, nans, x.size - finite.size - nans)
 
 
-def total_norm(norms: Iterable[float]) -> float:
+def _total_norm(norms: Iterable[float]) -> float:
     norms = list(norms)
     return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
 
@@ -76,7 +67,7 @@ def total_norm(norms: Iterable[float]) -> float:
 def merge(summaries: Iterable[Summary]) -> Summary:
     parts = list(summaries)
     return Summary(
-        total_norm(part.norm for part in parts),
+        _total_norm(part.norm for part in parts),
         min((part.minimum for part in parts if part.minimum is not None), default=None),
         max((part.maximum for part in parts if part.maximum is not None), default=None),
         sum(part.nans for part in parts),
@@ -91,4 +82,4 @@ def distance(a: np.ndarray, b: np.ndarray) -> float:
     a, b = a.reshape(-1), b.reshape(-1)
     blocks = (slice(start, start + BLOCK) for start in range(0, a.size, BLOCK))
     with np.errstate(all="ignore"):
-        return total_norm(summarize(a[s].astype(dtype) - b[s].astype(dtype)).norm for s in blocks)
+        return _total_norm(summarize(a[s].astype(dtype) - b[s].astype(dtype)).norm for s in blocks)

@@ -9,6 +9,8 @@ import json
 import math
 from typing import Any
 
+import jax
+import numpy as np
 import xxhash
 
 from jaxckpt._errors import SnapshotError
@@ -85,6 +87,14 @@ def canonical(value: object) -> bytes:
 def json_number(value: float) -> float | str:
     """JSON has no NaN or infinity, so they are the texts that `float` reads."""
     return value if math.isfinite(value) else str(value)
+
+
+def dtype_name(dtype: np.dtype) -> str:
+    return "float0" if dtype == jax.dtypes.float0 else dtype.name
+
+
+def named_dtype(name: str) -> np.dtype:
+    return np.dtype(jax.dtypes.float0 if name == "float0" else name)
 
 
 def dump(manifest: Manifest) -> bytes:

@@ -12,9 +12,8 @@ import safetensors.numpy
 from numcodecs import blosc
 
 from jaxckpt._errors import SnapshotError, did_you_mean
-from jaxckpt._snapshots.arithmetic import named_dtype
 from jaxckpt._snapshots.leaf_paths import keyed_leaves, nest, path_of
-from jaxckpt._snapshots.manifest import Manifest, digest
+from jaxckpt._snapshots.manifest import Manifest, digest, named_dtype
 from jaxckpt._snapshots.pending import Region, region_of
 from jaxckpt._snapshots.threads import parallel_map
 
@@ -38,9 +37,8 @@ class Leaf:
 
     @functools.cached_property
     def whole(self) -> np.ndarray:
-        if self.dtype.itemsize and sum(x.size for x in self.pieces.values()) < math.prod(
-            self.shape
-        ):
+        held = sum(piece.size for piece in self.pieces.values())
+        if self.dtype.itemsize and held < math.prod(self.shape):
             raise SnapshotError(
                 f"This process holds only its own shards of {self.path!r}. Replay with a `like` "
                 "that is sharded as the gradients were, or give the store a shared directory."

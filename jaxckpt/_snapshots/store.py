@@ -117,7 +117,14 @@ class GradientCheckpointer:
         """
         self._settle()
         with self._lock:
-            return self._flush(created_at)
+            if not self._pending.sums:
+                raise SnapshotError("flush: nothing is pending. Call accumulate first.")
+            if not any(total.weight for total in self._pending.sums.values()):
+                raise SnapshotError(
+                    "flush: every pending weight is 0, so there is no mean. Accumulate a gradient "
+                    "with a positive weight first."
+                )
+            return self._archive.add(self._pending, _timestamp(created_at), "flush")
 
     def replay(self, id: int, like: Any = None) -> Any:
         """A snapshot's gradients, checked against their digests.
@@ -257,16 +264,6 @@ class GradientCheckpointer:
 
     def _settle(self) -> None:
         """Wait for snapshots that are on their way. Only a step's recordings can be."""
-
-    def _flush(self, created_at: object) -> GradientCheckpoint:
-        if not self._pending.sums:
-            raise SnapshotError("flush: nothing is pending. Call accumulate first.")
-        if not any(total.weight for total in self._pending.sums.values()):
-            raise SnapshotError(
-                "flush: every pending weight is 0, so there is no mean. Accumulate a gradient "
-                "with a positive weight first."
-            )
-        return self._archive.add(self._pending, _timestamp(created_at), "flush")
 
     def _stats(self) -> Stats:
         kept = self._archive.checkpoints()

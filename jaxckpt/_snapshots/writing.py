@@ -10,17 +10,8 @@ import safetensors.numpy
 from numcodecs import blosc
 
 from jaxckpt._config import CheckpointerConfig
-from jaxckpt._snapshots.arithmetic import (
-    BLOCK,
-    Summary,
-    dtype_name,
-    host_sum_dtype,
-    merge,
-    narrow,
-    summarize,
-    total_norm,
-)
-from jaxckpt._snapshots.manifest import Manifest, canonical, digest, json_number
+from jaxckpt._snapshots.arithmetic import BLOCK, Summary, host_sum_dtype, merge, narrow, summarize
+from jaxckpt._snapshots.manifest import Manifest, canonical, digest, dtype_name, json_number
 from jaxckpt._snapshots.peers import Peers
 from jaxckpt._snapshots.pending import Pending, Region
 from jaxckpt._snapshots.threads import parallel_map
@@ -67,7 +58,7 @@ class Writer:
             for b in blocks
         }
         parts = parts if shared else everyone[self._peers.rank]
-        norm = total_norm(summary.norm for summary in summaries)
+        norm = merge(summaries).norm
         sizes = zip(self._sums, self._dtypes, strict=True)
         return {
             "norm": json_number(norm),
@@ -112,7 +103,7 @@ class Writer:
 
         everyone = self._peers.each(lambda: parallel_map(measure, self._parts))
         summaries = self._by_leaf([pair for theirs in everyone for part in theirs for pair in part])
-        norm = total_norm(summary.norm for summary in summaries)
+        norm = merge(summaries).norm
         # A norm that is not finite would spread one leaf's NaN over all the others.
         factor = limit / norm if limit and limit < norm < math.inf else 1.0
         for leaf, summary in enumerate(summaries):
