@@ -239,9 +239,8 @@ def make_plan(
 ) -> Plan:
     """`identity` is what it was made for besides its graph."""
     outcome = Outcome.of(decision)
-    graph, recipe, memory = outcome.profile.graph, outcome.choice.recipe, outcome.program.memory
-
-    variants = outcome.choice.variants
+    graph, memory = outcome.profile.graph, outcome.program.memory
+    recipe, variants = outcome.choice
 
     def trace_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
         traced = trace(fun, args, kwargs, memory, "plan")
@@ -256,10 +255,9 @@ def make_plan(
     saved = min(problem.overhead(problem.candidate(Option(Estimate(), ()), variants)), 0)
     overhead = max(outcome.overhead - saved, 0) / (1 + saved)
     known: dict[str, Recipe | None] = {graph.fingerprint: recipe}
+    is_rewritten = outcome.choice.changes_loss
     return Plan(
-        fn=rewritten(fun, trace_call, for_other_shapes, known)
-        if outcome.choice.changes_loss
-        else fun,
+        fn=rewritten(fun, trace_call, for_other_shapes, known) if is_rewritten else fun,
         compiler_options=outcome.compiler_options,
         peak_bytes=outcome.memory.peak,
         baseline_bytes=outcome.plain_memory.peak,
@@ -326,7 +324,8 @@ def plan(
     argnums, tune = to_argnums(argnums, len(args)), to_flag(tune, "tune")
     traced, args, numbers_vary = _trace_as_jit_would(fun, args, settings)
     if argnums:
-        _check_result(traced.result_shapes, has_aux)
+        result = traced.result_shapes
+        check_scalar(check_pair(result, "plan")[0] if has_aux else result, "plan", USE_HAS_AUX)
     else:
         traced = dataclasses.replace(traced, is_loss=False)
     if _compat.uses_named_axes(traced.jaxpr.effects):
@@ -451,7 +450,3 @@ def _with_numbers_as_arrays(plan: Plan) -> Plan:
 
     is_rewritten = plan._outcome.choice.changes_loss
     return dataclasses.replace(plan, fn=fn if is_rewritten else plan.fn, _compare=compare)
-
-
-def _check_result(result: Any, has_aux: bool) -> None:
-    check_scalar(check_pair(result, "plan")[0] if has_aux else result, "plan", USE_HAS_AUX)

@@ -122,9 +122,7 @@ class EarlyGradient:
     ) -> list[Any]:
         """Of results such as metrics. They are right if asked for, and dropped as dead code."""
         others = (v for v in self.outputs if v != self.scalar and is_inexact(self.graph.avals[v]))
-        reached = flow_back(
-            self.graph, [(value, UNKNOWN) for value in others], self.region.mappings
-        )
+        reached = flow_back(self.graph, [(v, UNKNOWN) for v in others], self.region.mappings)
         if not any(reached[self.inputs[at]] for at in varied):
             return [
                 jnp.zeros_like(x) if is_inexact(x) else np.zeros(x.shape, jax.dtypes.float0)

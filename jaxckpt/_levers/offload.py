@@ -10,13 +10,7 @@ import numpy as np
 
 from jaxckpt._graph.custom import KERNEL_RESULT
 from jaxckpt._levers.along_axis import AlongAxis
-from jaxckpt._levers.segment import (
-    SAVED,
-    Segment,
-    chains_to_nest,
-    kernels_of,
-    nests,
-)
+from jaxckpt._levers.segment import SAVED, Segment, chains_to_nest, kernels_of, nests
 from jaxckpt._search.chain import MakeRecipe, Moves, MoveTable
 from jaxckpt._search.lever import Fate, Recipe
 from jaxckpt._search.model.costs import Profile
@@ -44,8 +38,7 @@ class OffloadedSegment(Segment):
     def span_moves(cls, model: GraphModel, start: int) -> Iterable[Moves]:
         """The same checkpoints, less what they save and the inputs that end in them."""
         (moves,) = super().span_moves(model, start)
-        recipes = [functools.partial(_offloading, model, each) for each in moves.recipes]
-        return [_offloaded(model, moves._replace(recipes=recipes))]
+        return [_offloaded(model, moves)]
 
     @classmethod
     def enclosing_moves(
@@ -55,11 +48,8 @@ class OffloadedSegment(Segment):
         chains = chains_to_nest(model, table, model.graph.total_size(model.context.carries))
         for start, chain in chains if model.cached(kernels_of) else ():
             for moves in nests(model, chain, start):
-                moves = moves.where(
-                    np.array([_can_offload(model, x()) for x in moves.recipes], bool)
-                )
-                recipes = [functools.partial(_offloading, model, each) for each in moves.recipes]
-                yield _offloaded(model, moves._replace(recipes=recipes))
+                is_allowed = np.array([_can_offload(model, make()) for make in moves.recipes], bool)
+                yield _offloaded(model, moves.where(is_allowed))
 
     def names(self) -> dict[int, str]:
         if self.inner:
@@ -113,7 +103,8 @@ def _offloaded(model: GraphModel, moves: Moves) -> Moves:
         moved = moved + graph.total_size(model.context.carries)
     there_and_back = 2 * moved / model.hardware.host_bytes_per_second
     estimates = moves.estimates.plus(kept=-moved, seconds=there_and_back, host=moved)
-    return moves._replace(estimates=estimates)
+    recipes = [functools.partial(_offloading, model, each) for each in moves.recipes]
+    return moves._replace(estimates=estimates, recipes=recipes)
 
 
 def _first_read_at_cuts(model: GraphModel) -> list[list[int]]:
@@ -131,12 +122,10 @@ def _offloading(model: GraphModel, make: MakeRecipe) -> Recipe:
     read = {value for at in segment.span for value in graph.nodes[at].inputs}
     # The graph's own inputs stay on the device in any case, unless they are a loop's carries.
     inputs = {v for v in read if graph.makers.get(v, segment.start) < segment.start}
-    held = sorted(
-        {*segment.saved, *segment.kernels, *inputs, *read.intersection(model.context.carries)}
-    )
+    held = {*segment.saved, *segment.kernels, *inputs, *read.intersection(model.context.carries)}
     offloaded = tuple(
         value
-        for value in held
+        for value in sorted(held)
         if graph.sizes[value] >= _LEAST_BYTES and graph.last_use.get(value, -1) < segment.stop
     )
     return (OffloadedSegment(**vars(segment), offloaded=offloaded) if offloaded else segment,)

@@ -9,7 +9,7 @@ from jaxckpt._axes.bodies import axes_of
 from jaxckpt._axes.feedback import Pass
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.primitives import Fusion
-from jaxckpt._levers.joint_derivative import Joint, joint_loops, share_derivatives
+from jaxckpt._levers.joint_passes import Joint, joint_loops, share_derivatives
 from jaxckpt._levers.slice_costs import exposed_seconds, extra_slices, per_slice, unsliced_bytes
 from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.model.graph_model import GraphModel

@@ -1,17 +1,19 @@
 """The lever of passes: loops over the slices of one axis, of which each needs the totals of those
-before. `_axes/feedback.py` finds them, and `pass_moves.py` says which the search is offered."""
+before. `_axes/feedback.py` finds them."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import jax
+import numpy as np
 
 from jaxckpt._axes.bodies import axes_of
-from jaxckpt._axes.feedback import Early, Pass, mappings_within, passes_of
+from jaxckpt._axes.feedback import Early, Pass, mappings_within, passes_of, path_in_passes
 from jaxckpt._axes.graph_axes import common_length
-from jaxckpt._axes.paths import AxisId
+from jaxckpt._axes.paths import AxisId, axis_ids, path_of
 from jaxckpt._axes.regions import checked_region
 from jaxckpt._axes.sliced_graph import slice_context
 from jaxckpt._axes.window import Window
@@ -20,16 +22,23 @@ from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.interpreter import Values, run_nodes
 from jaxckpt._levers.along_axis import AlongAxis
 from jaxckpt._levers.early_gradient import with_known_results
-from jaxckpt._levers.joint_derivative import joint_loops, share_derivatives
-from jaxckpt._levers.joint_passes import JointPasses, has_rules
-from jaxckpt._levers.pass_moves import pass_moves
+from jaxckpt._levers.joint_passes import JointPasses, has_rules, joint_loops, share_derivatives
+from jaxckpt._levers.pass_costs import PassCosts
 from jaxckpt._levers.segment import Segment
+from jaxckpt._levers.slice_costs import LEAD, TRAIL, AxisCosts, useful_axes
 from jaxckpt._levers.slice_loop import SliceLoop
+from jaxckpt._levers.slice_moves import WORTH_IT, is_quick, slice_sizes
 from jaxckpt._rewrites.editing import leaving
 from jaxckpt._search.chain import Moves, MoveTable
-from jaxckpt._search.lever import Remark
+from jaxckpt._search.lever import Recipe, Remark
 from jaxckpt._search.model.costs import Profile
+from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.model.graph_model import Enclosure, GraphModel
+
+_LEAST_SHARE = 1 / 8  # Of the graph's largest value.
+_ENOUGH_SLICES = 32  # A single loop of so many leaves little to gain,
+_NARROW = 1 / 4  # if what crosses its ends is no more than this share of the value.
+_MOST_STARTS, _MOST_ENDS = 2, 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,18 +47,14 @@ class Passes(AlongAxis):
     stored_as = "Passes"
 
     @classmethod
-    def _moves(cls, model: GraphModel) -> list[Moves]:
-        return list(pass_moves(cls, model))
-
-    @classmethod
     def prepare(cls, model: GraphModel) -> None:
-        model.cached(cls._moves)
+        model.cached(_pass_moves)
 
     @classmethod
     def enclosing_moves(
         cls, model: GraphModel, table: MoveTable, table_within: Callable[[Enclosure], MoveTable]
     ) -> Iterable[Moves]:
-        return model.cached(cls._moves)
+        return model.cached(_pass_moves)
 
     def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
         """As with one pass, the axis is checked anew, and the fallback is a checkpoint."""
@@ -106,8 +111,10 @@ class Passes(AlongAxis):
             return None
         others = [at for at in self.span if at not in region.mappings]
         region = dataclasses.replace(region, before=others)
-        window, run = self._first_slice(graph, length), functools.partial(_run_nodes, nodes)
-        return SliceLoop(graph, self.span, region, window, run, outputs)
+        window = self._first_slice(graph, length)
+        return SliceLoop(
+            graph, self.span, region, window, lambda g, values: run_nodes(g, nodes, values), outputs
+        )
 
     def remarks(self, profile: Profile, place: Callable[[Node], str]) -> Iterator[Remark]:
         passes = passes_of(axes_of(profile.graph), self._mappings(profile.graph), self.span)
@@ -155,5 +162,79 @@ def _outputs(loop: SliceLoop, own: Pass, parts: Values, values: Values) -> list[
     return with_known_results(loop.run, args, known, has_rules=has_rules(loop.graph, own.nodes))
 
 
-def _run_nodes(nodes: list[int], graph: Graph, values: Values) -> None:
-    run_nodes(graph, nodes, values)
+def _pass_moves(model: GraphModel) -> list[Moves]:
+    """Passes repeat work, so they are offered only for a large value that no single loop can keep
+    sliced."""
+    if model.context.enclosure != Enclosure():
+        return []
+    graph, axes, found = model.graph, axes_of(model.graph), list[Moves]()
+    largest = max(graph.result_sizes, default=0)
+    for axis in axis_ids(axes):
+        single = path_of(axes, axis)
+        made = (value for at in single.mappings for value in graph.nodes[at].outputs)
+        waiting = [value for value in made if graph.last_use.get(value, -1) >= single.stop]
+        value = max(waiting, key=graph.sizes.__getitem__, default=None)
+        if value is None or graph.sizes[value] < _LEAST_SHARE * largest:
+            continue
+        if any(_keeps_sliced(other, value) for other in model.cached(useful_axes)):
+            continue
+        mappings, stop = path_in_passes(axes, axis)
+        if stop <= single.stop:
+            continue
+        starts = _narrowest(model, min(mappings), graph.makers[value], _MOST_STARTS, LEAD)
+        last = min(stop, max(mappings) + TRAIL)
+        ends = _narrowest(model, single.stop + 1, last, _MOST_ENDS)
+        for start in starts:
+            for end in (end for end in ends if model.may_checkpoint(start, end)):
+                found += _moves(model, axis, start, end)
+    return found
+
+
+def _keeps_sliced(axis: AxisCosts, value: int) -> bool:
+    model = axis.model
+    made_at, read_at = model.graph.makers[value], model.graph.last_use[value]
+    if not {made_at, read_at} <= axis.region.mappings.keys():
+        return False
+    first, last = model.cuts.searchsorted([made_at, read_at], "right")
+    sides = model.widths[axis.opening : first], model.widths[last : axis.last + 1]
+    is_narrow = all(
+        side.min(initial=np.inf) <= _NARROW * model.graph.sizes[value] for side in sides
+    )
+    return is_narrow and axis.length_between(int(first) - 1, int(last)) >= _ENOUGH_SLICES
+
+
+def _narrowest(model: GraphModel, first: int, last: int, most: int, lead: int = 0) -> list[int]:
+    """The narrowest of the cuts from node `first` to node `last`, and `lead` more before. The last
+    narrow one is always among them."""
+    low, high = model.cuts.searchsorted(first), model.cuts.searchsorted(last, "right")
+    cuts = np.arange(max(int(low) - lead, 0), high)
+    padded = np.pad(model.widths[cuts], 1, constant_values=np.inf)
+    dips = cuts[(padded[1:-1] < padded[:-2]) & (padded[1:-1] <= padded[2:])]
+    return sorted(
+        {*dips[np.argsort(model.widths[dips], kind="stable")[:most]].tolist(), *dips[-1:].tolist()}
+    )
+
+
+def _moves(model: GraphModel, axis: AxisId, start: int, end: int) -> Iterator[Moves]:
+    graph, span = model.graph, model.nodes(start, end)
+    mappings = mappings_within(axes_of(graph), axis, span)
+    if len(passes := passes_of(axes_of(graph), mappings, span)) < 2:
+        return
+    length = common_length(graph, mappings)
+    costs, blocks = PassCosts(model, start, end, mappings, passes), math.gcd(length, model.devices)
+
+    def recipe(size: int) -> Recipe:
+        flags = {"ordered": model.ordered, "fenced": model.hardware.allocates_loops_early}
+        slices = {"axis": tuple(axis), "length": length, "size": size, "blocks": blocks}
+        return (Passes(span.start, span.stop, **slices, **flags),)
+
+    estimates, recipes, is_thrifty = list[Estimate](), [], model.limits.is_thrifty
+    for size in (blocks * size for size in slice_sizes(length // blocks, is_thrifty)):
+        estimate, own_seconds = costs.estimate(size, length)
+        if is_thrifty and not is_quick(own_seconds / len(passes), model.forward_pass(start, end)):
+            break
+        if not estimates or estimate.peak < WORTH_IT * estimates[-1].peak:
+            estimates.append(estimate)
+            recipes.append(functools.partial(recipe, size))
+    if estimates:
+        yield Moves.between(start, end, Estimate.stack(estimates), recipes)

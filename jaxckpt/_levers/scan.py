@@ -24,11 +24,10 @@ from jaxckpt._search.lever import (
     Recipe,
     Remark,
     Site,
-    best_options,
     worth_offering,
 )
 from jaxckpt._search.model.costs import Profile, stacking_seconds
-from jaxckpt._search.model.estimate import Estimate
+from jaxckpt._search.model.estimate import Estimate, frontier
 from jaxckpt._search.run_recipe import run_recipe
 from jaxckpt._targets.hardware import Hardware
 
@@ -76,8 +75,11 @@ class ScanRuns(NodeLever):
                 (x._replace(kept=0, peak=body.estimate.peak), runs) for (x, runs), body in pairs
             ]
         elif not site.cost.runs_once:  # Its operands may be references, which cannot be split.
-            few = best_options(bodies, lambda e: e.peak + flow.trips * e.kept, _MOST_BODIES)
-            found.extend(_splits(sizes, few, may_nest=site.may_nest(profile)))
+            each = Estimate.stack([body.estimate for body in bodies])
+            best = frontier(each.peak + flow.trips * each.kept, each.seconds, _MOST_BODIES)
+            found.extend(
+                _splits(sizes, [bodies[at] for at in best], may_nest=site.may_nest(profile))
+            )
         untouched = (Run((flow.trips,), ()),)
         return [
             Option(estimate, () if runs == untouched else (cls(site.at, runs),))

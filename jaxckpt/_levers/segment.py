@@ -13,12 +13,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxckpt import _compat
 from jaxckpt._axes.sliced_graph import SlicedGraph
 from jaxckpt._common.dtypes import is_coarse
-from jaxckpt._graph.custom import KERNEL_RESULT
+from jaxckpt._common.trees import replaced
+from jaxckpt._graph.custom import KERNEL_RESULT, differentiable
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.interpreter import Values
 from jaxckpt._graph.primitives import Trait
 from jaxckpt._levers.ordering import gradients_together
-from jaxckpt._levers.residuals import with_named_residuals
 from jaxckpt._search.chain import Chain, Moves, MoveTable
 from jaxckpt._search.lever import Fate, InnerRecipe, Recipe, Remark, SpanLever, all_levers
 from jaxckpt._search.model.costs import Profile
@@ -84,13 +84,12 @@ class Segment(SpanLever):
             is_kernel = node.name == "custom_vjp_call" and set(node.outputs) & set(self.kernels)
             if is_kernel and _compat.can_save_residuals() and not isinstance(graph, SlicedGraph):
                 name = functools.partial(_named, name=names[node.outputs[0]])
-                return [with_named_residuals(node, operands, name)]
+                return [_with_named_residuals(node, operands, name)]
             return _with_names(node.outputs, graph.apply(at, operands), names)
 
         def recomputed(*args: Any) -> list[Any]:
-            local = constants | dict(
-                zip(inputs, _with_names(inputs, args, input_names), strict=True)
-            )
+            named = _with_names(inputs, args, input_names)
+            local = constants | dict(zip(inputs, named, strict=True))
             run_span(graph, self.span, self.inner, local, apply=apply)
             return [local[value] for value in outputs]
 
@@ -102,11 +101,8 @@ class Segment(SpanLever):
 
     def names(self) -> dict[int, str]:
         """The values that its `policy` keeps, each with the name that it knows them by."""
-        return dict.fromkeys(self.saved, SAVED) | dict.fromkeys(self.kernels, self.kernel_name)
-
-    @property
-    def kernel_name(self) -> str:
-        return KERNEL_RESULT if self.inner else SAVED
+        kernel_name = KERNEL_RESULT if self.inner else SAVED
+        return dict.fromkeys(self.saved, SAVED) | dict.fromkeys(self.kernels, kernel_name)
 
     def policy(self) -> Callable[..., Any] | None:
         if self.inner and self.kernels:
@@ -227,6 +223,31 @@ def _named(x: Any, name: str) -> Any:
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return jax.lax.complex(_named(jax.lax.real(x), name), _named(jax.lax.imag(x), name))
     return x if is_coarse(dtype) else checkpoint_name(x, name)
+
+
+def _with_named_residuals(node: Node, operands: Sequence[Any], name: Callable[[Any], Any]) -> Any:
+    """Run a `custom_vjp` node, and apply `name` to its one result and to its residuals. A policy
+    saves values by name, and those that a rule keeps for its backward pass have none."""
+    varied, _ = differentiable(node)
+
+    def run(*args: Any) -> Any:
+        return node.bind(args)[0]
+
+    def forward(*args: Any) -> tuple[Any, Any]:
+        some = [args[at] for at in varied]
+        result, pull_back = jax.vjp(lambda *xs: run(*replaced(args, varied, xs)), *some)
+        # The result is usually a residual too, and must be saved only once.
+        made = {id(x): x for x in jax.tree.leaves((result, pull_back))}
+        given = set(map(id, args))
+        named = {key: x if key in given else name(x) for key, x in made.items()}
+        return jax.tree.map(lambda x: named[id(x)], (result, pull_back))
+
+    def backward(pull_back: Any, cotangent: Any) -> tuple[Any, ...]:
+        return tuple(replaced([None] * len(operands), varied, pull_back(cotangent)))
+
+    kernel = jax.custom_vjp(run)
+    kernel.defvjp(forward, backward)
+    return kernel(*operands)
 
 
 def _depth(recipe: Recipe) -> int:

@@ -206,24 +206,18 @@ class AxisCosts:
         self._transposed = self._zeros()
         for value, dim in self.region.states.items():
             if isinstance(dim, int) and math.prod(graph.avals[value].shape[:dim]) > 1:
-                is_alive = (graph.makers.get(value, -1) < cuts) & (
-                    cuts <= graph.last_use.get(value, -1)
-                )
-                self._transposed[is_alive] += graph.sizes[value]
+                made_at, read_at = graph.makers.get(value, -1), graph.last_use.get(value, -1)
+                self._transposed[(made_at < cuts) & (cuts <= read_at)] += graph.sizes[value]
 
     def _measure_repeats(self) -> None:
         self._per_slice = np.zeros((len(self._cuts), len(Estimate._fields)))
         self._fetched, fetched = self._zeros(), self.model.fetched_bytes
-        self._scratch = self._zeros()
+        self._scratch, hardware = self._zeros(), self.model.hardware
         for at in self.region.mappings:
-            np.maximum.at(
-                self._scratch, self._stretch_of(at), unsliced_bytes(self._graph.nodes[at])
-            )
-            self._fetched[self._stretch_of(at)] += sum(
-                fetched.get(value, 0) for value in self._used_whole(at)
-            )
-            repeated = per_slice(self._profile, self.region.mappings, at, self.model.hardware)
-            self._per_slice[self._stretch_of(at)] += repeated
+            stretch, scratch = self._stretch_of(at), unsliced_bytes(self._graph.nodes[at])
+            self._scratch[stretch] = max(self._scratch[stretch], scratch)
+            self._fetched[stretch] += sum(fetched.get(value, 0) for value in self._used_whole(at))
+            self._per_slice[stretch] += per_slice(self._profile, self.region.mappings, at, hardware)
 
     def _used_whole(self, at: int) -> list[int]:
         """The values that a node in the loop reads whole, or adds a term to."""
@@ -314,10 +308,7 @@ def per_slice(
         return Estimate(seconds=passes * cost.seconds, flops=passes * float(cost.flops))
     if cost.bodies and mapping.inside:
         bodies = [
-            [
-                per_slice(body, inside.region.mappings, inner, hardware)
-                for inner in range(len(body.costs))
-            ]
+            [per_slice(body, inside.region.mappings, x, hardware) for x in range(len(body.costs))]
             for body, inside in zip(cost.bodies, mapping.inside.bodies, strict=True)
         ]
         seconds = max(sum(each.seconds for each in body) for body in bodies)
@@ -355,10 +346,6 @@ def exposed_seconds(each: float, more: float, working: float, hardware: Hardware
 
 def useful_axes(model: GraphModel) -> list[AxisCosts]:
     """The axes that pass through values large enough to matter."""
-    return model.cached(_useful_axes)
-
-
-def _useful_axes(model: GraphModel) -> list[AxisCosts]:
     graph, profile, cuts = model.graph, model.profile, model.cuts
     enclosure = model.context.enclosure
     axes, found = axes_of(graph), []

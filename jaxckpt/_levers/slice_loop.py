@@ -138,20 +138,16 @@ class SliceLoop:
         rules = {at: COMBINING[s] for at, s in enumerate(states) if isinstance(s, Partial)}
         # Under `jax_remat3` a carry that has no cotangent is given zeros, and times an infinite
         # derivative those are NaN.
-        metrics = {at for at, value in enumerate(self.outputs) if self._is_small_metric(value)}
-        constant = {at for at, value in enumerate(self.outputs) if self._is_constant(value)}
+        metrics = {at: value for at, value in enumerate(self.outputs) if self._is_metric(value)}
+        avals = self.graph.avals
+        small = {at for at, v in metrics.items() if avals[v].size <= _LARGEST_STACKED_METRIC}
+        constant = {at for at, value in metrics.items() if not self._outer_part_type(value)}
         found = {
             at: rule.running or (rule.running_if_constant if at in constant else None)
             for at, rule in rules.items()
-            if at not in metrics or states[at] is Partial.SHIFTED_SUM
+            if at not in small or states[at] is Partial.SHIFTED_SUM
         }
         return {at: total for at, total in found.items() if total}
-
-    def _is_constant(self, value: int) -> bool:
-        return self._is_metric(value) and not self._outer_part_type(value)
-
-    def _is_small_metric(self, value: int) -> bool:
-        return self._is_metric(value) and self.graph.avals[value].size <= _LARGEST_STACKED_METRIC
 
     def _is_metric(self, value: int) -> bool:
         """Whether it is floating point, and no cotangent comes back through it."""

@@ -81,7 +81,7 @@ def slice_moves(
     enclosure = model.context.enclosure
     if isinstance(enclosure, NoSlices):
         return
-    axes, maker = useful_axes(model), _LoopMaker(lever, model)
+    axes, maker = model.cached(useful_axes), _LoopMaker(lever, model)
     flat = [loop for axis in axes for loop in maker.flat(axis)]
     loops = list(flat)
     long_axes = (axis for axis in axes if axis.share_of_time > _LONG)

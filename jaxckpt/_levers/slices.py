@@ -37,7 +37,7 @@ class Slices(AlongAxis):
 
     @classmethod
     def prepare(cls, model: GraphModel) -> None:
-        useful_axes(model)
+        model.cached(useful_axes)
 
     @classmethod
     def enclosing_moves(

@@ -24,10 +24,8 @@ class BrokenChoice(Exception):
 
     def fails(self, choice: Choice) -> bool:
         try:
-            self.build(choice)
-        except PlannerWarning:
-            raise
-        except Exception:
+            built(choice, self.build)
+        except BrokenChoice:
             return True
         return False
 

@@ -3,11 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, Self
 
 import jax
+import psutil
 from jax.extend.core import ClosedJaxpr
 
 from jaxckpt import _compat
@@ -17,7 +20,6 @@ from jaxckpt._graph.equations import equations_of, live_flops
 from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._graph.graph import nbytes
 from jaxckpt._graph.source import Line, line_of
-from jaxckpt._search.background import Background, has_cores_for_two
 from jaxckpt._search.blame import built
 from jaxckpt._search.host_traffic import Traffic, traffic_of
 from jaxckpt._search.lever import Recipe
@@ -28,6 +30,10 @@ from jaxckpt._search.variant import Choice, Program
 from jaxckpt._targets.limits import of_each_process
 from jaxckpt._targets.target import Target
 
+Compile = Callable[[], jax.stages.Compiled]
+Timed = tuple[jax.stages.Compiled, float]  # With the seconds that compiling took.
+
+_CORES_FOR_TWO = 4  # XLA uses more than one for each program.
 _SMALL_CONSTANT = 1024  # No JAX release counts closed-over arrays as small as this.
 _MOST_AT_ONCE = 2  # Compilations. Each may take gigabytes of the host's memory.
 
@@ -64,6 +70,42 @@ class Listing:
                 if not error_text.is_out_of_memory(error):
                     raise
         return None if self._packed is None else zlib.decompress(self._packed).decode()
+
+
+def has_cores_for_two() -> bool:
+    return (psutil.cpu_count() or 1) >= _CORES_FOR_TWO
+
+
+class Background:
+    """Compilations that run while planning goes on. XLA releases Python's lock while it works."""
+
+    def __init__(self) -> None:
+        self._started: dict[Choice, Future[Timed]] = {}
+
+    def start(self, key: Choice, compile: Compile) -> None:
+        if key not in self._started:
+            pool = ThreadPoolExecutor(1, "jaxckpt-compiler")
+            self._started[key] = pool.submit(_timed, compile)
+            pool.shutdown(wait=False)
+
+    def running(self) -> int:
+        return sum(not each.done() for each in self._started.values())
+
+    def result(self, key: Choice, compile: Compile) -> Timed:
+        """If it was never started, it is compiled on this thread."""
+        return self._started.pop(key).result() if key in self._started else _timed(compile)
+
+    @contextlib.contextmanager
+    def left_idle(self) -> Iterator[None]:
+        """After this block, what was started in vain has ended, and slows nothing that is timed."""
+        yield
+        wait(self._started.values())
+        self._started.clear()
+
+
+def _timed(compile: Compile) -> Timed:
+    started = time.perf_counter()
+    return compile(), time.perf_counter() - started
 
 
 class Compiler:

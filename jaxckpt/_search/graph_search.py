@@ -55,10 +55,8 @@ class _GraphSearch:
 
     def __init__(self, search: Search, model: GraphModel) -> None:
         self.search, self.model, self.graph = search, model, model.graph
-        self.levers = [each for each in search.levers if not self.graph.faults.bans(each.activity)]
-        self.levers = [
-            each for each in self.levers if model.has_backward or not each.only_recomputes
-        ]
+        levers = (each for each in search.levers if not self.graph.faults.bans(each.activity))
+        self.levers = [each for each in levers if model.has_backward or not each.only_recomputes]
         self.alike = collections.Counter(map(_bodies_key, self.graph.nodes))
         self.span_table = MoveTable(model.last_cut)
         for start in range(model.last_cut):
@@ -139,9 +137,8 @@ class _GraphSearch:
             is_barred_node = (ends == start + 1) & ~model.may_checkpoint(start, ends)
             is_whole_body = model.context.is_body & (start == 0) & (ends == model.last_cut)
             ends = ends[~model.has_repeatable(start, ends) | is_barred_node | is_whole_body]
-        return _as_run(
-            model, Moves(start, ends, model.plain_spans.at(start, ends), [tuple] * len(ends))
-        )
+        moves = Moves(start, ends, model.plain_spans.at(start, ends), [tuple] * len(ends))
+        return _as_run(model, moves)
 
     def _site(self, at: int, enclosure: Enclosure) -> Site:
         node, outer = self.graph.nodes[at], self.model.context

@@ -197,11 +197,3 @@ def worth_offering(estimates: Estimate, most_by_peak: int, most_by_kept: int) ->
     by_peak = frontier(estimates.peak, estimates.seconds, most_by_peak)
     by_kept = frontier(estimates.kept + 1e-3 * estimates.peak, estimates.seconds, most_by_kept)
     return np.append(by_peak, by_kept)
-
-
-def best_options(
-    options: Sequence[Option], size: Callable[[Estimate], Any], most: int
-) -> list[Option]:
-    """The `frontier` of `options`, by the `size` of their estimates."""
-    estimates = Estimate.stack([option.estimate for option in options])
-    return [options[at] for at in frontier(np.asarray(size(estimates)), estimates.seconds, most)]

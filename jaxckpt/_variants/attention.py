@@ -31,11 +31,9 @@ class TiledAttention(LossVariant):
     @classmethod
     def alternatives(cls, program: Program) -> Iterable[Self]:
         sizes = _SCORES_PER_TILE[program.target.hardware.platform]
-        return (
-            [cls(size, _hardware(program)) for size in sizes]
-            if _has_attention(program, short=False)
-            else []
-        )
+        if not _has_attention(program, short=False):
+            return []
+        return [cls(size, _hardware(program)) for size in sizes]
 
     def method(self) -> Method:
         return Method(find_target(self.hardware), self.scores_per_tile)

@@ -24,11 +24,8 @@ class LeanSchedule(Variant[Program]):
     def alternatives(cls, program: Program) -> Iterable[Self]:
         is_offered = program.target.hardware.platform == "cpu"
         is_short = len(program.profile.costs) <= _MOST_NODES
-        return (
-            [cls()]
-            if is_offered and is_short and program.memory.enable_lifetime_optimization
-            else []
-        )
+        is_enabled = program.memory.enable_lifetime_optimization
+        return [cls()] if is_offered and is_short and is_enabled else []
 
     def suits(self, recipe: Recipe) -> bool:
         return bool(recipe) and not uses(recipe, AlongAxis)  # In slices it needs more too.

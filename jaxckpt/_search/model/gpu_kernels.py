@@ -40,7 +40,8 @@ def kernel_times(
             continue
         if fusion is Fusion.HEAVY:
             forward = 0 if node.bodies else max(seconds(node.eqn, hardware), launch)
-            backward = derivative_seconds(node.eqn, hardware) or forward * _passes(node, varied)
+            runs = varied if node.name in _PRODUCTS else 2  # One product for each varied operand.
+            backward = derivative_seconds(node.eqn, hardware) or forward * runs
             yield Times(forward, backward * bool(varied))
             continue
         read: dict[int, int] = {}
@@ -59,11 +60,6 @@ def kernel_times(
         else:
             forward = max((made + sum(read.values())) / rate, launch)
             yield Times(forward, filling + _BACKWARD_PASSES * forward * bool(varied))
-
-
-def _passes(node: Node, varied: int) -> int:
-    """The work of a heavy operation's derivative. A product has one like it for each operand."""
-    return varied if node.name in _PRODUCTS else 2
 
 
 def _is_alias(node: Node, fusion: Fusion) -> bool:

@@ -6,7 +6,7 @@ Here and in the levers, `start` and `end` are indices into `cuts`, and `at` is a
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -17,7 +17,6 @@ from jaxckpt._graph.graph import Node
 from jaxckpt._graph.primitives import Fusion
 from jaxckpt._search.model import span_memory
 from jaxckpt._search.model.costs import Profile
-from jaxckpt._search.model.cuts import choose_cuts, narrowest
 from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.model.fetches import Fetches
 from jaxckpt._search.model.min_cut import least_saves, save_sets
@@ -31,6 +30,10 @@ RECOMPUTING = "recomputing"
 
 # Spans may be any of these many cuts long: every short length, and ever fewer long ones.
 _LENGTHS = np.unique(np.append(np.arange(1, 9), (8 * 1.3 ** np.arange(20)).astype(int)))
+# Each stretch of nodes gives one or two cuts. These limits trade the search's time for its reach.
+_LONGEST_STRETCH = 48
+_FEWEST_STRETCHES = 48  # So that a program with few matmuls or none still has cuts to choose from.
+_MOST_CUTS = 400
 _MOST_NARROW_CUTS = 24
 _USUAL_SAVE_SET = 2  # The third cheapest saves about what matmuls make.
 
@@ -131,10 +134,10 @@ class GraphModel:
 
         alone = [bars or bool(c.bodies) for bars, c in zip(barred, profile.costs, strict=True)]
         usual_saves = self.save_sets[min(_USUAL_SAVE_SET, len(self.save_sets) - 1)]
-        self.cuts = choose_cuts(profile, usual_saves, alone)  # For each, the node that follows it.
+        self.cuts = _choose_cuts(profile, usual_saves, alone)  # For each, the node that follows it.
         self.last_cut = len(self.cuts) - 1
         self.widths = graph.live_bytes()[self.cuts]
-        narrow = narrowest(self.widths, _MOST_NARROW_CUTS).tolist()
+        narrow = _narrowest(self.widths, _MOST_NARROW_CUTS).tolist()
         self.narrow_cuts = sorted({0, self.last_cut, *narrow})  # Where long spans start and end.
 
         self._barred, self._repeatable = self.sums_before(barred), self.sums_before(may_repeat)
@@ -213,3 +216,28 @@ class GraphModel:
         """For each cut, the gradients of the inputs that are read after it, if they count."""
         by_node = np.append(span_memory.gradient_bytes(self.profile), 0)
         return self.context.holds_gradients * by_node[self.cuts]
+
+
+def _choose_cuts(profile: Profile, saved: Collection[int], alone: Sequence[bool]) -> np.ndarray:
+    """The points worth cutting at: both ends, both sides of each node that may have to stand
+    `alone`, and between any two heavy nodes the narrowest point, with and without `saved` values.
+    """
+    graph, end = profile.graph, len(profile.graph.nodes)
+    live = graph.live_bytes()
+    unsaved = graph.live_bytes(free=saved) + 1e-3 * live  # The small term breaks ties.
+    after_heavy = [at + 1 for at, cost in enumerate(profile.costs) if cost.fusion is Fusion.HEAVY]
+    has_few_heavy = 4 * len(after_heavy) < _FEWEST_STRETCHES
+    longest = max(end // _FEWEST_STRETCHES, 1) if has_few_heavy else _LONGEST_STRETCH
+    cuts: set[int] = set()
+    for between in np.split(np.arange(end + 1), after_heavy):
+        for stretch in np.array_split(between, max(len(between) // longest, 1)):
+            cuts.update(int(stretch[np.argmin(width[stretch])]) for width in (live, unsaved))
+    required = {0, end, *(at + side for at, on in enumerate(alone) if on for side in (0, 1))}
+    points = np.array(sorted(cuts))
+    return np.array(sorted(required.union(points[_narrowest(live[points], _MOST_CUTS)].tolist())))
+
+
+def _narrowest(widths: np.ndarray, most: int) -> np.ndarray:
+    """The indices of up to `most` small `widths`, spread evenly."""
+    groups = np.array_split(np.arange(len(widths)), min(most, len(widths)))
+    return np.array([group[np.argmin(widths[group])] for group in groups])
