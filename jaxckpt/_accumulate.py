@@ -33,7 +33,7 @@ from jaxckpt._update import (
     with_extra_args,
 )
 
-# How `train_step` passes the row count of a loss with no weight, which counts in a mean only.
+# The keyword for the row count of a step's loss that has no weight. Only a mean uses it.
 ROWS = "jaxckpt_rows"
 
 
@@ -120,7 +120,7 @@ def accumulate(
     if not (callable(steps) or isinstance(steps, jax.core.Tracer)):
         to_count(steps.item() if isinstance(steps, jax.Array) else steps, "steps")
     single = not (callable(steps) or isinstance(steps, jax.Array)) and steps == 1
-    streak = Streak()  # Of the calls outside `jit`, which alone can raise.
+    streak = Streak()  # Counts only calls outside `jit`, since only they can raise.
 
     def window(updates: jax.Array) -> chex.Numeric:
         size = steps(updates) if callable(steps) else steps
@@ -140,7 +140,7 @@ def accumulate(
         streak.clear()
         scale = LossScale.start(scaling)
         state = AccumulateState(
-            inner_state=_own_arrays(optimizer.init(params), params),
+            inner_state=_unshared(optimizer.init(params), params),
             microstep=zero(jnp.int32),
             updates=zero(jnp.int32),
             skipped=zero(jnp.int32),
@@ -171,8 +171,8 @@ def accumulate(
         given = grads if params is None else jax.tree.map(_wider, grads, trained)
 
         def close(carry: tuple[AccumulateState, Any]) -> tuple[AccumulateState, Any]:
-            """Empty the window. The updates take the place of its sum, so they need no memory,
-            unless that is each device's own while they are all devices'."""
+            """Close the window, and apply or skip its update. The updates reuse the accumulator's
+            memory, except over `axes`, where it is each device's own and they are shared."""
             state, combined, weight = carry[0], carry[0].accumulator, carry[0].weight
             if axes:
                 combined, weight = jax.lax.psum((combined, weight), axes)
@@ -196,7 +196,7 @@ def accumulate(
             def skip() -> Any:
                 return empty_sums(combined), state.inner_state
 
-            # Outside `jit`, an ordinary gradient needs no look at the optimizer.
+            # Outside `jit`, trace the optimizer only if the gradient's squares are not finite.
             is_traced, leaves = isinstance(norm.scale, jax.core.Tracer), jax.tree.leaves(combined)
             hazards, clips = Hazards(may_mend=False), clip_norm is not None
             if (skips or clips) and (is_traced or norm.scale != 1):
@@ -224,7 +224,7 @@ def accumulate(
                 loss_scale=scale.scale,
                 good_updates=scale.good_updates,
                 weight=jnp.zeros_like(state.weight),
-                # Left unchanged, it would let the compiler hoist its reduction into every call.
+                # An unchanged accumulator would let the compiler hoist its psum into every call.
                 accumulator=empty_sums(state.accumulator) if axes else updates,
             ), updates if axes else None
 
@@ -239,7 +239,7 @@ def accumulate(
             accumulator=add_weighted(sums, grads, weight / state.loss_scale),
         )
         state = each_devices_own(state)
-        carry = state, jax.tree.map(_same_zeros, state.accumulator) if axes else None
+        carry = state, jax.tree.map(_unvarying_zeros, state.accumulator) if axes else None
         if single:
             state, updates = close(carry)
         else:
@@ -294,12 +294,12 @@ def _count_skip(streak: Streak, applied: jax.Array, suspects: jax.Array, grads: 
     return streak.check("accumulate", list(by_path(grads, "params")))
 
 
-def _same_zeros(like: jax.Array) -> jax.Array:
-    """Zeros that are typed as the same on all devices."""
+def _unvarying_zeros(like: jax.Array) -> jax.Array:
+    """Zeros in the shape of `like`, whose type varies over no mesh axis."""
     return jnp.zeros(like.shape, like.dtype)
 
 
-def _own_arrays(state: optax.OptState, params: optax.Params) -> optax.OptState:
+def _unshared(state: optax.OptState, params: optax.Params) -> optax.OptState:
     """`state`, with a copy of each array that it holds twice or shares with `params`."""
     seen = set(map(id, jax.tree.leaves(params)))
 
@@ -312,7 +312,7 @@ def _own_arrays(state: optax.OptState, params: optax.Params) -> optax.OptState:
 
 
 def _trained(params: optax.Params, grads: optax.Updates) -> optax.Params:
-    """`params`, with None where `grads` has it, as equinox has for what is not an array."""
+    """`params`, with None wherever `grads` has None, as equinox has for non-array leaves."""
     try:
         return jax.tree.map(
             lambda g, p: g if g is None else p, grads, params, is_leaf=lambda g: g is None

@@ -1,4 +1,4 @@
-"""Every difference between the JAX releases that jaxckpt runs on, and what is not public."""
+"""Every difference between the supported JAX releases, and every use of a private API."""
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
@@ -14,21 +14,21 @@ import jax
 from jax.extend.core import jaxprs_in_params
 from jax.extend.random import threefry_prng_impl
 
-# The functions of `signal` wrap these, and take 15 times as long, which a small step would feel.
+# `signal`'s public functions wrap these and take 15 times as long, which a small step would feel.
 get_handler, set_handler = _signal.getsignal, _signal.signal
 
-# By module and name: JAX's own function, and the threads that have a stand-in for it.
+# For each patched (module, name): JAX's own function, and each thread's stand-in for it.
 _STAND_INS: dict[tuple[Any, str], tuple[Any, list[tuple[int, Callable[..., Any]]]]] = {}
 _STAND_INS_LOCK = threading.Lock()
 
 # Before 0.11, the CPU compiler drops optimization barriers and then merges each recomputed value
 # with its original, which undoes every checkpoint outside a loop. With the barriers left in, the
-# pass that turns a tiny loop into one kernel aborts the process.
+# compiler pass that turns a tiny loop into one kernel aborts the process.
 CPU_PASSES_THAT_UNDO_CHECKPOINTS = (
     ("cse_barrier_expander", "small-while-loop-hoisting") if jax.__version_info__ < (0, 11) else ()
 )
 
-# Earlier releases give cuDNN wrong offsets for packed keys that several heads of queries share.
+# Before 0.11.2, JAX gives cuDNN wrong offsets for packed keys that several query heads share.
 CUDNN_PACKS_SHARED_KEYS = jax.__version_info__ >= (0, 11, 2)
 CUDNN_MODIFIES_SCORES = jax.__version_info__ >= (0, 12, 1)
 
@@ -47,7 +47,7 @@ _NAMES_BY_CLASS = {
 
 
 def name_of(eqn: Any) -> str:
-    """The name of an equation's primitive, as it is with none of those flags on."""
+    """The name of an equation's primitive, as it is with the flags of `_NAMES_BY_CLASS` off."""
     name = eqn.primitive.name
     if name != "call_hi_primitive":
         return name
@@ -55,7 +55,7 @@ def name_of(eqn: Any) -> str:
 
 
 def params_of(eqn: Any) -> Mapping[str, Any]:
-    """Its parameters, likewise. They are for reading, and cannot be bound."""
+    """The parameters of the primitive that `name_of` gives. They can be read, but not bound."""
     name = name_of(eqn)
     if name == eqn.primitive.name:
         return eqn.params
@@ -71,8 +71,8 @@ def params_of(eqn: Any) -> Mapping[str, Any]:
 
 
 def expansion_of(eqn: Any) -> Any:
-    """What one of JAX's own high-level operations is lowered to, as `searchsorted` is from 0.12.
-    None for any other, and for one with a derivative, which that might not have."""
+    """The jaxpr that one of JAX's high-level operations lowers to, as `searchsorted` does from
+    0.12. None for any other equation, and for one whose derivative the jaxpr might lose."""
     if name_of(eqn) != "call_hi_primitive" or eqn.effects:
         return None
     operation, types = eqn.params["_prim"], [var.aval for var in eqn.outvars]
@@ -84,12 +84,11 @@ def expansion_of(eqn: Any) -> Any:
 
 
 def inner_jaxprs(eqn: Any) -> list[Any]:
-    """The programs that an equation holds."""
     return list(jaxprs_in_params(params_of(eqn)))
 
 
 def has_effects(effects: Iterable[object]) -> bool:
-    """Whether any of `effects` could be seen if it ran twice."""
+    """Whether any of `effects` is a real side effect, which would show if it ran twice."""
     return any(type(effect).__name__ not in _MARKER_EFFECTS for effect in effects)
 
 
@@ -111,7 +110,7 @@ def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def counts_closed_over_arrays() -> bool:
-    """Whether `memory_analysis()` counts them. 0.10 compiles them into the program instead."""
+    """Whether `memory_analysis()` counts closed-over arrays. 0.10 compiles them in instead."""
     return bool(jax.config.values.get("jax_use_simplified_jaxpr_constants", True))
 
 
@@ -126,18 +125,18 @@ def transposes_checkpoints() -> bool:
 
 
 def misplaces_factors() -> bool:
-    """Whether programs run on a CPU compiler that has that bug: see `_graph/guards.py`."""
+    """Whether the CPU compiler may fold a mean's factor wrongly. See `_graph/guards.py`."""
     return jax.__version_info__ >= (0, 11, 1) and jax.default_backend() == "cpu"
 
 
 def function_of(eqn: Any) -> Any:
-    """What is known of the function that a custom derivative is for."""
+    """The debug info (name, file and line) of the function that a custom derivative wraps."""
     return open_jaxpr(params_of(eqn)["call_jaxpr"])[0].debug_info
 
 
 def named_like(fun: Callable[..., Any], eqn: Any) -> Callable[..., Any]:
-    """`fun`, for which `function_of` will say what it says of `eqn`. JAX reads that from the code
-    of what a function wraps, and has no way to be told."""
+    """Wrap `fun` so that its debug info is `function_of(eqn)`. JAX reads that from the code of the
+    wrapped function, and has no way to be told."""
 
     def original(*args: Any) -> None: ...
 
@@ -150,8 +149,8 @@ def named_like(fun: Callable[..., Any], eqn: Any) -> Callable[..., Any]:
 
 
 def constraints_without(axis: str) -> contextlib.AbstractContextManager[None]:
-    """Within a `shard_map` over `axis`, a sharding constraint may name that axis, and does without
-    it. JAX refuses one while it is traced, so this stands in for the function that reads it."""
+    """A context that drops `axis` from sharding constraints within a `shard_map` over that axis.
+    JAX refuses such a constraint while tracing, so this patches the function that reads it."""
     from jax._src import pjit
 
     def without(read: Callable[..., Any], mesh: Any, given: Any, *names: Any) -> Any:
@@ -172,7 +171,7 @@ def is_jax_file(name: str) -> bool:
 
 
 def normalizer_in(eqn: Any) -> str | None:
-    """ "softmax" or "logsumexp", for JAX's own. From 0.12, each is one custom derivative."""
+    """The name of JAX's softmax or logsumexp, if `eqn` is its custom derivative (from 0.12)."""
     if name_of(eqn) != "custom_jvp_call":
         return None
     function, names = function_of(eqn), {"_softmax": "softmax", "_logsumexp_impl": "logsumexp"}
@@ -180,7 +179,7 @@ def normalizer_in(eqn: Any) -> str | None:
 
 
 def tracking_varying_axes() -> contextlib.AbstractContextManager[Any]:
-    """As within a `shard_map` with `check_vma`. No release has a public way to enter that."""
+    """A context that turns on `check_vma`, as `shard_map` does. No release has a public one."""
     from jax._src.config import _check_vma
 
     return _check_vma(True)
@@ -188,8 +187,8 @@ def tracking_varying_axes() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def without_concrete_mesh() -> Iterator[None]:
-    """Within a `shard_map`, JAX can compute nothing eagerly while `set_mesh` holds, and that
-    function cannot be called under `jit`. The abstract mesh stays."""
+    """A context that unsets the concrete mesh and keeps the abstract one. Under `set_mesh`, JAX can
+    compute nothing eagerly in a `shard_map`, and `set_mesh` cannot be called under `jit`."""
     from jax._src import config, mesh
 
     setting = vars(mesh).get("device_context") or vars(config)["device_context"]
@@ -201,7 +200,7 @@ def without_concrete_mesh() -> Iterator[None]:
 
 
 def is_threefry(dtype: Any) -> bool:
-    """No release has a public way from a key's dtype to its generator."""
+    """Whether a key's dtype is Threefry's. No release has a public way to find its generator."""
     return getattr(dtype, "_impl", None) is threefry_prng_impl
 
 
@@ -227,8 +226,8 @@ def is_under_vmap() -> bool:
 
 @contextlib.contextmanager
 def _standing_in(module: Any, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
-    """Calls of one of JAX's functions go to `stand_in(original, *args)`, if they come from this
-    thread. The last thread to leave puts the original back."""
+    """A context in which this thread's calls of `module.name` go to `stand_in(original, *args)`.
+    The last thread to leave puts the original back."""
     with _STAND_INS_LOCK:
         original, entered = _STAND_INS.setdefault((module, name), (getattr(module, name), []))
         entered.append(own := (threading.get_ident(), stand_in))
@@ -248,8 +247,8 @@ def _standing_in(module: Any, name: str, stand_in: Callable[..., Any]) -> Iterat
 
 
 def noting_vmaps_of_jit(note: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
-    """`note(batched, jaxpr, in_axes, out_axes)` hears of each jitted function that `vmap` batches
-    along an unsharded axis. No release has a public hook, or keeps a record."""
+    """A context that calls `note(batched, jaxpr, in_axes, out_axes)` for each jitted function that
+    `vmap` batches along an unsharded axis. No release has a public hook, or keeps a record."""
     from jax._src.interpreters import batching
 
     def batch_and_note(original: Callable[..., Any], jaxpr: Any, axis: Any, in_axes: Any) -> Any:
@@ -262,15 +261,15 @@ def noting_vmaps_of_jit(note: Callable[..., None]) -> contextlib.AbstractContext
 
 
 def forget_lowered_jaxprs() -> None:
-    """From 0.11, a jaxpr that is lowered with `keep_unused` is its own value in a weak cache, which
-    so keeps it and the arrays that it closes over."""
+    """Clear a weak cache that leaks from 0.11. A jaxpr lowered with `keep_unused` is both key and
+    value there, which keeps it alive with the arrays that it closes over."""
     from jax._src.interpreters.pxla import _dce_jaxpr
 
     _dce_jaxpr.cache_clear()
 
 
 def has_tpu_chips() -> bool:
-    """Whether this machine has any. No release can tell without starting the back end."""
+    """Whether this machine has TPU chips. No public API tells without starting the back end."""
     from jax._src.hardware_utils import num_available_tpu_chips_and_device_id
 
     return num_available_tpu_chips_and_device_id()[0] > 0
@@ -278,8 +277,8 @@ def has_tpu_chips() -> bool:
 
 @contextlib.contextmanager
 def portable_tpu_kernels() -> Iterator[None]:
-    """Pallas kernels are written in the version of Mosaic that JAX exports, which a libtpu as old
-    as this release reads too. JAX can tell that it must only from a TPU that is present."""
+    """A context that writes Pallas kernels in the Mosaic version that JAX exports, which a libtpu
+    as old as this release reads too. JAX chooses that by itself only if a TPU is present."""
     from jax._src import tpu_custom_call
 
     hooks = vars(tpu_custom_call)
@@ -300,15 +299,15 @@ def cuda_compiler_is_registered() -> bool:
 
 
 def cudnn_attention() -> tuple[Callable[..., Any], Any]:
-    """The function, and its kinds of mask. `jax.nn` passes on neither packing nor a soft cap."""
+    """JAX's cuDNN attention and its `MaskType`. `jax.nn` offers neither packing nor a soft cap."""
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
     return dot_product_attention, MaskType
 
 
 def lower_with_devices(primitive: Any) -> None:
-    """cuDNN's attention cannot be lowered unless JAX knows the devices, which it passes on only for
-    the primitives that it has listed. No release has a public way onto that list."""
+    """Have JAX supply the devices when it lowers `primitive`, which cuDNN's attention needs. JAX
+    does so only for the primitives on a list, to which no release has a public way."""
     from jax._src.dispatch import prim_requires_devices_during_lowering
 
     prim_requires_devices_during_lowering.add(primitive)
@@ -316,8 +315,8 @@ def lower_with_devices(primitive: Any) -> None:
 
 @functools.cache
 def tokamax() -> types.SimpleNamespace:
-    """The classes of Tokamax's Mosaic attention. Its public function takes no ranges of keys, and
-    cannot run the two passes apart. The `cuda` extra pins the release that has these."""
+    """The classes of Tokamax's Mosaic attention. Its public function takes no ranges of keys, nor
+    runs the forward and backward passes apart. The `cuda` extra pins a release that has these."""
     from tokamax._src.ops.attention import base, pallas_mosaic_gpu, pallas_mosaic_gpu_vjp
 
     return types.SimpleNamespace(
@@ -346,9 +345,9 @@ def psum_scatter(terms: jax.Array, axis: str, dimension: int) -> jax.Array:
 
 
 def raise_once_deleted(leaf: Any, error: Callable[[], Exception]) -> None:
-    """In place of "Array has been deleted". No release has a public way, so this replaces the
-    array's own check. JAX's error stays in a release that renames it, and in a call that it has
-    compiled before."""
+    """Make `leaf` raise `error()` in place of "Array has been deleted". No release has a public
+    way, so this replaces the array's own check. JAX's error stays in a release that renames the
+    check, and in a call that JAX has compiled before."""
     if not hasattr(type(leaf), "_check_if_deleted") or isinstance(leaf, jax.core.Tracer):
         return
     array = weakref.ref(leaf)  # A cycle would keep its memory.

@@ -11,7 +11,7 @@ class JaxckptError(Exception):
     """The base of every error that jaxckpt raises."""
 
     def __str__(self) -> str:
-        """A message quotes the user's names, on which a terminal must not act."""
+        """The message with control characters escaped, since it may quote the user's names."""
         return "\n".join(map(printable, super().__str__().split("\n")))
 
 
@@ -40,7 +40,7 @@ class FunctionError(JaxckptError, TypeError, ValueError):
 
 
 class UsedUpError(JaxckptError, RuntimeError):
-    """An array was donated to a step. JAX's own error for that is a `RuntimeError` too."""
+    """An array is used after a step took it by donation. JAX raises a `RuntimeError` too."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

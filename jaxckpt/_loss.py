@@ -39,7 +39,7 @@ class Loss(NamedTuple):
 
 
 def as_loss(result: Any) -> Loss:
-    """What a loss function returned: a scalar, a `Loss`, or a pair of a scalar and its metrics."""
+    """A `Loss` from a loss function's result: a scalar, a `Loss`, or a (scalar, metrics) pair."""
     if isinstance(result, Loss):
         return result
     has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)

@@ -5,25 +5,25 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-_FIRST = 2.0**16
+_INITIAL = 2.0**16
 _LARGEST = 2.0**48  # Far past any use, and far from where its reciprocal would underflow.
 _GOOD_UPDATES_TO_DOUBLE = 2000
 
 
 class LossScale(NamedTuple):
     scale: jax.Array
-    good_updates: jax.Array  # Since the scale last changed.
+    good_updates: jax.Array  # The updates applied since the scale last changed.
 
     @classmethod
     def start(cls, scaling: bool = True) -> "LossScale":
-        return cls(jnp.asarray(_FIRST if scaling else 1, jnp.float32), jnp.zeros((), jnp.int32))
+        return cls(jnp.asarray(_INITIAL if scaling else 1, jnp.float32), jnp.zeros((), jnp.int32))
 
     def may_be_too_large(self) -> jax.Array:
         """Whether a gradient that is not finite may have overflowed because of the scale."""
         return self.scale > 1
 
     def after(self, applied: jax.Array, finite: jax.Array) -> "LossScale":
-        """The scale after a window. One that was skipped for having no weight changes nothing."""
+        """The scale after a window. A window that was skipped for having no weight leaves it be."""
         good = self.good_updates + applied.astype(jnp.int32)
         doubles = good >= _GOOD_UPDATES_TO_DOUBLE
         scale = jnp.where(finite, jnp.where(doubles, 2 * self.scale, self.scale), self.scale / 2)

@@ -1,4 +1,4 @@
-"""The strategy enums resolve here, once, into independent settings. The inside reads only these."""
+"""The strategy enums, resolved once into the independent settings that other modules read."""
 
 import dataclasses
 import math
@@ -17,12 +17,12 @@ from jaxckpt._strategies import (
 class Thresholds(NamedTuple):
     """Which values are recomputed when there is no budget to decide it."""
 
-    least_bytes: float  # Only larger ones, counting every trip of the loops around them.
-    most_cost: float  # Only those that cost less, in multiples of storing and reloading them.
+    least_bytes: float  # A value must be larger than this, over all trips of the loops around it.
+    most_cost: float  # A value must cost less than this many times storing and reloading it.
 
 
 def thresholds_of(strategy: Strategy, memory: MemoryOptimizationConfig) -> Thresholds | None:
-    """None if nothing may be recomputed, even under a budget."""
+    """The thresholds for `strategy`, or None if nothing may be recomputed, even under a budget."""
     if not memory.enable_gradient_checkpointing:
         return None
     if strategy is GradientCheckpointingStrategy.BALANCED:
@@ -40,15 +40,15 @@ class StepSettings:
     memory: MemoryOptimizationConfig
     thresholds: Thresholds | None
     microbatches: int | None  # None if the planner chooses.
-    takes_mean: bool  # Or else the gradient is the weighted sum over microbatches.
+    takes_mean: bool  # If False, the gradient is the weighted sum over microbatches.
     compute_dtype: str | None  # None if nothing is cast.
     clip_norm: float | None
     skips_nonfinite: bool
     has_replicas: bool  # Devices do not synchronize: each trains a copy of its own.
     bucket_bytes: int | None  # None if gradients are reduced after the backward pass.
-    returns_gradient: bool  # For snapshots.
+    returns_gradient: bool  # The step returns its gradient, for snapshots.
     metric_rules: Mapping[str, str]
-    kept_precise: Sequence[str]  # Patterns for what is not cast.
+    kept_precise: Sequence[str]  # Patterns for the leaves that are not cast.
     conjugates: bool
 
     @classmethod

@@ -11,16 +11,16 @@ _MOST_NAMED = 8
 
 @dataclasses.dataclass
 class Streak:
-    """The updates that were skipped for their gradients, since the last that was applied."""
+    """The updates skipped for their gradients since the last one that was applied."""
 
     length: int = 0
-    leaves: set[int] = dataclasses.field(default_factory=set)  # By position.
+    leaves: set[int] = dataclasses.field(default_factory=set)  # Positions of the leaves at fault.
 
     def clear(self) -> None:
         self.length, self.leaves = 0, set()
 
     def check(self, caller: str, paths: Sequence[str]) -> None:
-        """Raise if it is too long, and then start anew."""
+        """If the streak is too long, reset it and raise."""
         if self.length < MOST_IN_A_ROW:
             return
         length, names = self.length, [paths[at] for at in sorted(self.leaves)]

@@ -46,7 +46,7 @@ class AccumulationMode(enum.Enum):
 
 
 def to_member(value: object, field: str, *kinds: type[Member]) -> Member:
-    """The member of one of `kinds` that `value` is, or names in any spelling."""
+    """The member of one of the enums `kinds` that `value` is, or names in any spelling."""
     members = [member for kind in kinds for member in kind]
     for member in members:
         if isinstance(value, str):

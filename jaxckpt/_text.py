@@ -1,11 +1,11 @@
-"""Names that come from the user, as text that nothing will act on."""
+"""Making the user's names safe and short enough to show."""
 
 from collections.abc import Callable
 
 
 def printable(text: str, can_show: Callable[[str], bool] = lambda letter: True) -> str:
-    """`text` with Python's escapes for control characters, lone surrogates and what else cannot
-    be shown."""
+    """`text`, with Python's escapes for control characters, lone surrogates and any character that
+    `can_show` rejects."""
     return "".join(c if c.isprintable() and can_show(c) else ascii(c)[1:-1] for c in text)
 
 

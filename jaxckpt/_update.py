@@ -35,13 +35,13 @@ def add_weighted(sums: chex.ArrayTree, terms: chex.ArrayTree, weight: jax.Array)
 
 
 def add_maximum(total: jax.Array | None, term: jax.Array, weight: chex.Numeric) -> jax.Array:
-    """For values that are not negative. With a weight of 0, `term` does not count."""
+    """The maximum of `total` and `term`, which are not negative. A weight of 0 ignores `term`."""
     term = jnp.where(weight == 0, 0, in_sum_dtype(term))
     return term if total is None else jnp.maximum(total, term)
 
 
 def mean_of(sums: T, weight: jax.Array) -> T:
-    """Weighted sums over their total weight. With no weight there is no mean, and they stay 0."""
+    """Divide weighted sums by their total `weight`. If that is 0, they stay 0."""
     share = 1 / jnp.where(weight > 0, weight, 1)
     return jax.tree.map(lambda total: times(total, share), sums)
 
@@ -51,11 +51,11 @@ class Norm(NamedTuple):
 
     scaled: jax.Array
     scale: jax.Array
-    by_leaf: jax.Array  # Each leaf's, scaled alike. They may be 0 where no square overflows.
+    by_leaf: jax.Array  # Each leaf's norm times `scale`. May be 0 if no square overflows.
 
     @property
     def finite(self) -> jax.Array:
-        """Whether every value of the gradient is."""
+        """Whether every value of the gradient is finite."""
         return jnp.isfinite(self.scaled)
 
     @property
@@ -67,49 +67,49 @@ class Norm(NamedTuple):
 def global_norm(
     grads: T, finish: Callable[[T], Any] = lambda grads: grads, sizes: Sequence[int] = ()
 ) -> Norm:
-    """That of `finish(grads)`, which is made anew for each look so that it need not be stored.
-    With `sizes`, that is one vector, in which leaves of those sizes are joined.
+    """The global norm of `finish(grads)`, which is recomputed for each sweep and so never stored.
+    With `sizes`, it is one vector in which leaves of those sizes are joined.
 
-    Squares overflow long before values do. Only then is a second look, scaled down, needed.
+    Squares overflow long before values do. Only then is a second sweep, scaled down, needed.
     """
 
-    def second_look() -> Norm:
+    def second_sweep() -> Norm:
         leaves = jnp.split(finish(grads), np.cumsum(sizes)[:-1]) if sizes else finish(grads)
         return _norm(leaves, scale, lambda x: _sum_of_squares(x * scale))
 
     first = _norm(finish(grads), 1.0, _sum_of_squares)
     first = first._replace(by_leaf=jnp.zeros(len(sizes) or len(first.by_leaf), first.scale.dtype))
     # Were the scale a constant, the compiler could move it out of the square, where it underflows.
-    scale = jnp.where(first.finite, first.scale, _tiny(first))
-    return either(first.finite, lambda: first, second_look)
+    scale = jnp.where(first.finite, first.scale, _scale_against_overflow(first))
+    return either(first.finite, lambda: first, second_sweep)
 
 
 def norm_at_one_look(grads: chex.ArrayTree) -> Norm:
-    """The same, but no leaf is read again once the sum of all is known, and so none has to wait."""
+    """`global_norm` in one sweep: no leaf is read again after the total, so none has to be kept."""
 
     def scaled_squares(x: jax.Array) -> jax.Array:
-        # Beside a sum that overflows, small values are nothing. The choice keeps the scale inside.
+        # Small values are nothing beside an overflow. The `where` keeps the scale in the square.
         return _sum_of_squares(jnp.where(abs(x) < 1, 0, x * scale))
 
     first = plain_norm(grads)
-    scale = _tiny(first)
+    scale = _scale_against_overflow(first)
     second = _norm(grads, scale, scaled_squares)
     first = first._replace(by_leaf=jnp.zeros_like(first.by_leaf))
     return jax.tree.map(lambda a, b: jnp.where(first.finite, a, b), first, second)
 
 
 def plain_norm(grads: chex.ArrayTree) -> Norm:
-    """It is infinite if the squares overflow, so it is for reports and decides nothing."""
+    """The global norm, infinite if the squares overflow. It is for reports, and decides nothing."""
     # Without the signs, the compiler merges these squares with Adam's, and stores them for both.
     return _norm(grads, 1.0, lambda x: -jnp.sum(-x * x))
 
 
 def finite_part(grads: T) -> T:
-    """What clipping goes by, where the other values are left for the optimizer to mend."""
+    """`grads` with 0 for NaNs and infinities. Clipping uses this if the optimizer may mend them."""
     return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), grads)
 
 
-def _tiny(norm: Norm) -> float:
+def _scale_against_overflow(norm: Norm) -> float:
     return 2.0 ** (-jnp.finfo(norm.scaled.dtype).maxexp * 5 // 8)
 
 
@@ -118,7 +118,7 @@ def _sum_of_squares(x: jax.Array) -> jax.Array:
 
 
 def _norm(grads: chex.ArrayTree, scale: chex.Numeric, squares: Callable[[Any], Any]) -> Norm:
-    """`squares` gives the sum of the squares of a real leaf, each times `scale`."""
+    """The norm of `grads` times `scale`. `squares(x)` must sum the squares of `x * scale`."""
     leaves = jax.tree.leaves(grads)
     dtypes = (sum_dtype(x.real.dtype) for x in leaves)
     dtype = max(dtypes, key=lambda each: each.itemsize, default=jnp.dtype(jnp.float32))
@@ -161,7 +161,7 @@ def either(condition: jax.Array, yes: Callable[[], T], no: Callable[[], T]) -> T
 
 
 def run_if(condition: jax.Array, change: Callable[[T], T], carry: T) -> T:
-    """`change(carry)` or `carry`, for when the condition seldom holds."""
+    """`change(carry)` if `condition` holds, or else `carry`. It suits a rare condition."""
     if not isinstance(condition, jax.core.Tracer):
         return change(carry) if condition else carry
     types = None

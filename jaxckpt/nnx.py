@@ -63,7 +63,7 @@ def _are_weights(state: Any) -> Any:
 
 
 def _sown(state: Any, run: Callable[[], dict[Any, Any]]) -> set[Any]:
-    """The paths of what an earlier call has sown: tuples that `run()` lengthens or pops."""
+    """The paths of values that an earlier call has sown: tuples that `run()` lengthens or pops."""
     variables = (pair for pair in nnx.to_flat_state(state) if isinstance(pair[1], nnx.Variable))
     tuples = {path: x for path, each in variables if type(x := each.get_value()) is tuple}
     if not tuples:
@@ -85,7 +85,7 @@ class _ModelStep(TrainStep):
 
     def _as_called(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         def call(params: Any, state: Any, batch: Any, given: Any) -> tuple[Loss, dict[Any, Any]]:
-            """Also returns the model's variables afterwards, by path."""
+            """Run the loss, and return it with the model's variables afterwards, by path."""
             model = self._merge(params, state)
             result = loss_fn(model, batch, **given)
             loss = as_loss(result)
@@ -111,10 +111,10 @@ class _ModelStep(TrainStep):
             loss, now = call(params, nnx.map_state(as_seen, model_state), batch, given)
 
             def next_value(path: Any, old: Any) -> Any:
-                """What the model adds to itself or drops is no change of the state."""
+                """A variable's next value. Whatever the model sows, adds or drops is not kept."""
                 new = now.get(path, old)
-                is_passing = isinstance(old, nnx.Intermediate) and difference(new, "", old, "")
-                return old if path in sown or is_own(path, old) or is_passing else new
+                is_transient = isinstance(old, nnx.Intermediate) and difference(new, "", old, "")
+                return old if path in sown or is_own(path, old) or is_transient else new
 
             after = Edited(*(nnx.map_state(next_value, x) for x in (model_state, params)))
             is_edited = any(map(operator.is_not, *map(jax.tree.leaves, (after.params, params))))

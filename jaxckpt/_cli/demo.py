@@ -24,7 +24,7 @@ _ROWS, _LENGTH = 16, 128
 
 
 def read_text(path: Path | None) -> np.ndarray:
-    """The text as bytes, which any encoding has."""
+    """The bytes of `path` in any encoding, or by default those of Python's own manual."""
     if path is None:
         from pydoc_data.topics import topics
 
@@ -42,7 +42,7 @@ def read_text(path: Path | None) -> np.ndarray:
 
 
 def make_step(loss_fn: Any, optimizer: Any, config: Config, budget: Any = None) -> TrainStep:
-    """The step for `config`. Only a step with a mesh reads `sync`, so it gets one if need be."""
+    """The step for `config`, with a mesh if `sync` is set, since only a mesh makes it count."""
     mesh = None if config.sync is GradSyncStrategy.SYNCHRONOUS else data_mesh(jax.devices())
     return train_step(loss_fn, optimizer, config, budget=budget, mesh=mesh)
 

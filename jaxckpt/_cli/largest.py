@@ -21,17 +21,17 @@ from jaxckpt._common.sizes import format_bytes
 from jaxckpt._errors import BudgetError, FunctionError, JaxckptError
 from jaxckpt._plan import Plan
 
-# What to start from, if the function refuses its own default.
+# The sizes to start from, if the function refuses its own default.
 _STARTS = sorted({*range(1, 17), 100, 1000, *(odd << n for odd in (1, 3) for n in range(15))})
 _CEILING = 2**31 - 1  # JAX indexes with 32 bits.
 _OVERSHOOT = 3  # A plan often fits several times the size that the peak so far suggests.
-_MOST_GROWTH = 16  # In one step, since more layers take longer to compile.
+_MOST_GROWTH = 16  # The largest factor in one step, since more layers take longer to compile.
 _FLAT_GROWTH = 4096  # If this many times the size needs no more memory, there is no limit.
-_SHARE_IN_DOUBT = 0.8  # Of the way from a size that is too large to the predicted one.
-_ROUND_BITS = 5  # A round size has no more significant bits.
+_SHARE_IN_DOUBT = 0.8  # In doubt, go this share of the way down to the predicted size.
+_ROUND_BITS = 5  # A round size has at most this many significant bits.
 _EXACT_PLANS = 16  # After this many plans, the answer may be short by `_TOLERANCE`.
 _TOLERANCE = 0.01
-_FARTHEST = 4096  # From a guess, where sizes are tried one by one.
+_FARTHEST = 4096  # How far from a guess sizes are tried one by one.
 _MOST_SECONDS_REFUSED = 30  # A refusal takes no compilation, but it may take a trace.
 
 
@@ -43,20 +43,20 @@ class Largest(NamedTuple):
 
 
 class LargestSearch:
-    """`plan_at(size)` returns a plan that fits, or raises `BudgetError`. Any other of our errors
-    means that the model refuses this size, which takes no compilation to find out."""
+    """The search for the largest size at which `plan_at` returns a plan. It raises `BudgetError` if
+    a size is too large. Any other `JaxckptError` means that the model refuses that size."""
 
     def __init__(self, name: str, plan_at: Callable[[int], Plan], limit: int) -> None:
         self._name, self._plan_at, self._limit = name, plan_at, limit
         self._best: Plan | None = None
-        self._peaks: dict[int, int] = {}  # By size, for those that fit.
+        self._peaks: dict[int, int] = {}  # The peak of each size that fits.
         self._plain_peaks: dict[int, int] = {}
         self._too_large: dict[int, BudgetError] = {}
         self._refused: dict[int, str] = {}
         self._seconds_refused = 0.0
-        # What is left to try lies strictly between these two.
+        # The sizes left to try lie strictly between these two.
         self._low, self._high = 0, _CEILING + 1
-        self._guesses_low = False  # A size has fitted that the line said was too large.
+        self._guesses_low = False  # Whether a size has fitted that was predicted to be too large.
 
     def run(self, start: int) -> Largest:
         start = min(start, _CEILING)
@@ -76,9 +76,9 @@ class LargestSearch:
                 predicted = None if has_stalled else self._extrapolated()
                 guess = self._middle() if predicted is None else self._rounded(predicted)
             guess = min(max(guess, self._low + 1), self._high - 1)
-            sizes = itertools.chain(_near(guess, first), self._one_by_one(guess))
+            sizes = itertools.chain(_sizes_near(guess, first), self._one_by_one(guess))
             near = (size for size in sizes if self._low < size < self._high)
-            if not any(map(self._try, near)):  # It is beyond the sizes that the model takes.
+            if not any(map(self._try, near)):  # The model refuses every size near the guess.
                 if self._best is None:
                     self._low = guess
                 else:
@@ -86,14 +86,14 @@ class LargestSearch:
         return self._result()
 
     def _one_by_one(self, guess: int) -> Iterator[int]:
-        """Outwards from `guess`, for a model that takes only a few sizes, such as squares."""
+        """Sizes outwards from `guess`, for a model that takes only a few, such as squares."""
         for distance in range(1, _FARTHEST):
             if self._seconds_refused > _MOST_SECONDS_REFUSED:
                 return
             yield from (guess - distance, guess + distance)
 
     def _try(self, size: int) -> bool:
-        """Plan for `size`, and narrow the search by it. False if the model refuses it."""
+        """Plan for `size` and narrow the search. Return False if the model refuses that size."""
         if size in self._refused:
             return False
         start = time.perf_counter()
@@ -127,24 +127,24 @@ class LargestSearch:
         return plans >= _EXACT_PLANS and gap <= _TOLERANCE * self._low
 
     def _grown(self) -> int:
-        """A multiple of the best size, so that it divides as that does."""
+        """A multiple of the largest size that fits, so that it keeps that size's divisors."""
         factor = _OVERSHOOT * self._limit // max(self._peaks[self._low], 1)
         return self._low * min(max(factor, 2), _MOST_GROWTH)
 
     def _extrapolated(self) -> int | None:
-        """The size at which the least memory should reach the limit, if the peaks tell."""
+        """The size at which the leanest plan should reach the limit, or None if unknown."""
         points = [(size, self._too_large[size].smallest_bytes) for size in sorted(self._too_large)]
-        if not points or points[0][1] <= self._limit:  # It is not the device that ran out.
+        if not points or points[0][1] <= self._limit:  # The device's memory did not run out.
             return None
         if len(points) == 1:  # The smallest size that fits had the least room to spend.
             points.append(min(self._peaks.items(), default=(0, 0)))
         (size, peak), (other_size, other_peak) = points[:2]
         slope = (other_peak - peak) / (other_size - size)
-        if slope <= 0:  # As beside a size that divides badly.
+        if slope <= 0:  # This happens beside a size that divides badly.
             return None
         excess = (peak - self._limit) / slope
         self._guesses_low |= self._best is not None and size - excess < self._low
-        # If in doubt it aims high, since only a size that is too large improves the next guess.
+        # If in doubt aim high, since only a size that is too large improves the next guess.
         if self._guesses_low or len(self._too_large) == 1:
             excess *= _SHARE_IN_DOUBT
         guess = math.floor(size - excess)
@@ -154,13 +154,13 @@ class LargestSearch:
         return max(guess, self._low + spare) if guess >= self._low else None
 
     def _rounded(self, size: int) -> int:
-        """A round size beside `size`, if one is left to try."""
+        """A round size beside `size` if one is left to try, or else `size`."""
         step = 2 ** max(size.bit_length() - _ROUND_BITS, 0)
         below = size - size % step
         return next((x for x in (below, below + step) if self._low < x < self._high), size)
 
     def _middle(self) -> int:
-        """The roundest size near the middle."""
+        """The roundest size near the middle of the range that is left."""
         quarter = (self._high - self._low) // 4
         bottom, top = self._low + quarter, self._high - 1 - quarter
         ever_finer = (top - top % 2**bits for bits in reversed(range(top.bit_length())))
@@ -168,7 +168,7 @@ class LargestSearch:
 
     def _shortfall(self, size: int) -> str:
         needed = self._too_large[size].smallest_bytes
-        if needed <= self._limit:  # As when the host's memory ran out.
+        if needed <= self._limit:  # For instance, the host's memory ran out.
             return f"{self._name}={size} does not fit"
         return f"{self._name}={size} needs {format_bytes(needed, round_up=True)}"
 
@@ -191,7 +191,7 @@ class LargestSearch:
         return Largest(value, self._best, limited_by, verdict)
 
 
-def _near(guess: int, accepted: int) -> Iterator[int]:
+def _sizes_near(guess: int, accepted: int) -> Iterator[int]:
     """`guess`, and then ever rounder sizes on both sides, for a model that refuses it.
 
     Whatever must divide the size divides `accepted`. Steps of a power of two from `accepted` also

@@ -40,11 +40,11 @@ def find_function(address: str) -> Callable[..., Any]:
 
 
 def _import_module(name: str) -> ModuleType:
-    sys.path.insert(0, os.getcwd())  # As `python -m` has it.
+    sys.path.insert(0, os.getcwd())  # As `python -m` does.
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):  # It is there, and lacks something itself.
+        if not f"{name}.".startswith(f"{error.name}."):  # The module exists, but its import fails.
             raise
         raise ConfigError(
             f"plan: there is no module {name!r}. Run this where it can be imported, or give the "
@@ -53,7 +53,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """It may import its siblings, and within a package do so by relative imports."""
+    """Import a file so that it can import its siblings, in a package by relative imports too."""
     if not os.path.isfile(path):
         raise ConfigError(f"plan: there is no file {str(path)!r}. Give the path of a Python file.")
     path, packages = path.resolve(), list[str]()
@@ -73,8 +73,8 @@ def _import_file(path: Path) -> ModuleType:
 
 @contextlib.contextmanager
 def user_code(address: str) -> Iterator[None]:
-    """Within this, output goes to stderr, our arguments are hidden, and a failure is one error
-    that names the user's line."""
+    """A context for the user's code. Output goes to stderr, the command's arguments are hidden, and
+    any failure becomes one error that names the user's line."""
     argv, path, stdout = sys.argv, list(sys.path), sys.stdout
     stdout.flush()
     descriptor = os.dup(1)
@@ -84,13 +84,13 @@ def user_code(address: str) -> Iterator[None]:
         yield
     except JaxckptError:
         raise
-    except SystemExit as error:  # Even with status 0, which a CI job would take for a fit.
+    except SystemExit as error:  # Status 0 too, which a CI job would read as "it fits".
         raise FunctionError(
-            f"plan: {address} exited{_where(error)}, before anything was planned. Put a script's "
-            'own work under `if __name__ == "__main__":`.'
+            f"plan: {address} exited{_location(error)}, before anything was planned. Put a "
+            'script\'s own work under `if __name__ == "__main__":`.'
         ) from error
     except Exception as error:
-        what = f"{type(error).__name__}{_where(error)}"
+        what = f"{type(error).__name__}{_location(error)}"
         raise FunctionError(f"plan: {address} raised {what}: {error}") from error
     finally:
         stdout.flush()
@@ -99,8 +99,8 @@ def user_code(address: str) -> Iterator[None]:
         sys.argv, sys.path[:], sys.stdout = argv, path, stdout
 
 
-def _where(error: BaseException) -> str:
-    """The innermost line of the user's: in their own files if any is, or else in a library."""
+def _location(error: BaseException) -> str:
+    """The text " at file:line" for the user's innermost frame, preferring their own files."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)

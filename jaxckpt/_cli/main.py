@@ -121,7 +121,7 @@ def _add_snapshots(commands: Any) -> None:
 
 
 def _join_negative_budget(argv: Sequence[str]) -> list[str]:
-    """argparse would take the value in `--budget -1GiB` for an option, and name the wrong cause."""
+    """Join `--budget -1GiB` into one word, or argparse would take the value for an option."""
     words: list[str] = []
     for word in argv:
         if words[-1:] == ["--budget"] and re.match(r"-[\d.]", word):

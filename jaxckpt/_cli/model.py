@@ -1,4 +1,4 @@
-"""What the function of `jaxckpt plan` returns, and a plan for it."""
+"""The model that the user's function returns to `jaxckpt plan`, and planning for it."""
 
 import dataclasses
 import functools
@@ -31,11 +31,11 @@ class Model(NamedTuple):
     batch: Any
     optimizer: optax.GradientTransformation | None = None
     model_state: Any = None
-    wrt: Any = None  # An NNX module holds its own state, so it has this filter in place of that.
+    wrt: Any = None  # An NNX module's filter of trained variables, in place of `model_state`.
 
 
 def check_arguments(build: Callable[..., Any], address: str, varied: str | None) -> None:
-    """The function must need no argument but `varied`, the keyword of `--largest`."""
+    """Raise unless `build` takes `varied`, the keyword of `--largest`, and needs nothing else."""
     parameters = parameters_of(build) or []
     if varied is not None:
         by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -51,7 +51,7 @@ def check_arguments(build: Callable[..., Any], address: str, varied: str | None)
 
 
 def default_size(build: Callable[..., Any], address: str, name: str) -> int:
-    """The default of an integer keyword, or 1 if it has none that is positive."""
+    """The default of the integer keyword `name`, or 1 if it has no positive default."""
     defaults = {p.name: p.default for p in parameters_of(build) or () if p.default is not p.empty}
     default = defaults.get(name)
     if default is None:
@@ -85,7 +85,7 @@ def to_model(result: Any, address: str) -> Model:
 
 
 def _loss_keywords(model: Model) -> dict[str, Any]:
-    """What the loss takes beside the parameters and the batch."""
+    """The keywords that the loss takes beside the parameters and the batch."""
     keywords: dict[str, Any] = {}
     if "key" in required(parameters_of(model.loss))[2:]:
         keywords["key"] = jax.random.key(0)
@@ -101,7 +101,7 @@ def _shapes(tree: Any) -> Any:
 def plan_that_fits(
     model: Model, config: Config | None, budget: Budget | None, target: str | None
 ) -> Plan:
-    """A plan for `budget`, which the device can hold as well."""
+    """A plan for `budget`. Raises `BudgetError` too if the device cannot hold that plan."""
 
     def plan_for(budget: Budget | None) -> Plan:
         if config is None and model.optimizer is None:
@@ -130,18 +130,18 @@ def plan_that_fits(
 
 
 def _is_nnx(params: Any) -> bool:
-    nnx = sys.modules.get("flax.nnx")  # Where it is not loaded, there are no modules.
+    nnx = sys.modules.get("flax.nnx")  # If NNX is not imported, no module exists.
     return nnx is not None and isinstance(params, nnx.Module)
 
 
 def _entry_point(name: str, model: Model) -> Callable[..., Any]:
-    """The `plan` or `train_step` that takes these parameters."""
+    """The function `name` of `jaxckpt`, or of `jaxckpt.nnx` if the model is an NNX module."""
     function = getattr(jaxckpt.nnx if _is_nnx(model.params) else jaxckpt, name)
     return function if model.wrt is None else functools.partial(function, wrt=model.wrt)
 
 
 def _plan_gradient(model: Model, budget: Budget | None, target: str | None) -> Plan:
-    """The loss may be one written for `train_step` or for `has_aux`."""
+    """Plan the gradient alone. The loss may be written for `train_step` or for `has_aux`."""
 
     @functools.wraps(model.loss)
     def value(params: Any, batch: Any, keywords: dict[str, Any]) -> Any:
@@ -167,7 +167,7 @@ def _plan_step(model: Model, config: Config, budget: Budget | None, target: str 
 
 
 def _mesh(model: Model, config: Config, target: str | None) -> jax.sharding.Mesh | None:
-    """The step is data parallel if `sync` asks for it, or the target names several devices."""
+    """The mesh for a data-parallel step, if `sync` or a target of several devices asks for one."""
     own = mesh_of((model.params, model.batch, model.model_state))
     asks = config.sync is not GradSyncStrategy.SYNCHRONOUS
     if own is not None:

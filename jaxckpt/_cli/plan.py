@@ -102,8 +102,8 @@ def _figures(made: Plan) -> dict[str, Any]:
 def _clear_outputs(
     html: str | None, json_file: str | None, inputs: Sequence[str | Path | None]
 ) -> None:
-    """Check the files before minutes of planning, and remove those of an earlier run, which would
-    say that it fits however this one ends."""
+    """Check the output paths before minutes of planning. Remove an earlier run's files, which would
+    say that the model fits however this run ends."""
     taken = {os.path.realpath(os.path.expanduser(path)) for path in inputs if path}
     errors = []  # One bad name must not keep the other file from being removed.
     if html == STDOUT:

@@ -48,12 +48,12 @@ def _list(archive: Archive, as_json: bool) -> None:
     else:
         print(_overview(kept) if kept else "No snapshots.")
     for id in archive.damaged(kept):
-        archive.manifest(id)  # This names the damage, after the others have been listed.
+        archive.manifest(id)  # This raises and names the damage, after the listing.
 
 
 def _show(archive: Archive, id: int, as_json: bool) -> None:
     checkpoint = describe(archive.manifest(id))
-    archive.leaves(id)  # Its figures are only shown if its values are whole.
+    archive.leaves(id)  # Raises if the values are damaged, so that no figure is shown then.
     leaves = {path: dataclasses.asdict(leaf) for path, leaf in checkpoint.leaves.items()}
     if as_json:
         return _print_json(_figures(checkpoint) | {"leaves": leaves})

@@ -12,22 +12,22 @@ from jaxckpt._common.varying import varying
 
 @jax.custom_jvp
 def cotangent_barrier(values: list[Any]) -> list[Any]:
-    """`values` as they are. In the backward pass, their cotangents go through one barrier."""
+    """Return `values` unchanged. In the backward pass, their cotangents share one barrier."""
     return values
 
 
-def _together(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def _barrier_jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     (values,), (changes,) = args, tangents
     varied = iter(barrier([t for t in changes if not isinstance(t, SymbolicZero)]))
     return values, [t if isinstance(t, SymbolicZero) else next(varied) for t in changes]
 
 
-cotangent_barrier.defjvp(_together, symbolic_zeros=True)
+cotangent_barrier.defjvp(_barrier_jvp, symbolic_zeros=True)
 
 
 @jax.custom_jvp
 def value_barrier(value: jax.Array) -> jax.Array:
-    """`value`, made once for all its readers. Its tangent and cotangent meet no barrier."""
+    """Put `value` behind a barrier, so that it is made once. Its derivative gets no barrier."""
     return jax.lax.optimization_barrier(value)
 
 
@@ -35,8 +35,8 @@ value_barrier.defjvp(lambda args, tangents: (value_barrier(*args), tangents[0]))
 
 
 def barrier(values: list[Any]) -> list[Any]:
-    """An `optimization_barrier` that keeps each value's type. In jax 0.10, one over values that
-    vary over different axes of a `shard_map` makes each of them vary over all."""
+    """An `optimization_barrier` that keeps each value's type. In jax 0.10, a single barrier over
+    values that vary over different axes of a `shard_map` makes each of them vary over all."""
     alike = collections.defaultdict[object, dict[int, Any]](dict)
     for at, value in enumerate(values):
         alike[varying(jax.typeof(value))][at] = value

@@ -1,4 +1,4 @@
-"""The dtypes in which things are computed and summed."""
+"""Tests of dtypes, and the dtypes in which values are summed."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def is_inexact(aval: Any) -> bool:
 
 
 def is_narrow(aval: Any) -> bool:
-    """Whether an array or a type has floats that are summed in a wider dtype."""
+    """Whether an array or a type has floats narrower than float32, which are summed wider."""
     return is_inexact(aval) and sum_dtype(aval.dtype) != aval.dtype
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 
-# A TPU's compiler says either. Its "temporaries" include the arguments.
+# A TPU's compiler words its total in two ways. Its "temporaries" include the arguments.
 _TPU_TOTAL = re.compile(r"(?:HLO temporaries \(|Used )([\d.]+)([KMGT])")
 _TPU_SPACE = re.compile(r"memory space (\w+)|(?i:(vmem)oom)")
 _AUTOTUNING = re.compile(r"Autotuning failed|All configs failed")
@@ -18,8 +18,8 @@ _AUTOTUNING = re.compile(r"Autotuning failed|All configs failed")
 class Refusal(NamedTuple):
     """A compiler's report that some memory ran out."""
 
-    space: str  # "hbm" for the device's own, or else "host", "vmem" and the like.
-    total: int  # What the program would need of that, or 0 if it does not say.
+    space: str  # "hbm" for device memory, or else "host", "vmem" and the like.
+    total: int  # The bytes that the program needs there, or 0 if the report does not say.
 
 
 def first_line(error: BaseException) -> str:
@@ -27,24 +27,24 @@ def first_line(error: BaseException) -> str:
 
 
 def last_line(error: BaseException) -> str:
-    """A callback's error ends with the exception that it raised."""
+    """The last line of `error`. For a callback's error, that is the exception that it raised."""
     return str(error).strip().rpartition("\n")[2]
 
 
 def names_a_deleted_array(error: BaseException) -> bool:
-    """Whether a program refused to start, because one of its arguments was gone."""
+    """Whether a program refused to start because an argument was deleted or donated."""
     return bool(re.search("deleted|donat", first_line(error)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether a compiler or a device ran out of memory. A GPU's may, while it times kernels."""
+    """Whether a compiler or a device ran out of memory, also while a GPU autotuned kernels."""
     text = str(error) if isinstance(error, jax.errors.JaxRuntimeError) else ""
     in_autotuning = bool(_AUTOTUNING.search(text)) and "out of memory" in text.lower()
     return text.startswith("RESOURCE_EXHAUSTED") or in_autotuning
 
 
 def refusal_in(error: BaseException) -> Refusal:
-    """For an error that `is_out_of_memory`."""
+    """The memory space and the size that an out-of-memory error reports."""
     space, size = _TPU_SPACE.search(first_line(error)), _TPU_TOTAL.search(str(error))
     return Refusal(
         (space[1] or space[2]).lower() if space else "hbm",
@@ -66,5 +66,5 @@ def lacks_a_keyword(error: TypeError) -> bool:
 
 
 def changes_a_closed_over_module(error: BaseException) -> bool:
-    """Whether Flax refused that. Its class is known by name, so that Flax need not be imported."""
+    """Whether Flax refused a change to a closed-over module. Matching by name saves an import."""
     return type(error).__name__ == "TraceContextError"

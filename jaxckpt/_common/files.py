@@ -11,17 +11,17 @@ from jaxckpt._errors import ConfigError
 
 
 def to_path(path: object, caller: str) -> Path:
-    """`path`, with `~` expanded."""
+    """Check that `path` is a path, and expand its `~`."""
     name = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(name, str):
         raise ConfigError(f"{caller}: a {type(path).__name__} is not a path. Give a file's name.")
     if not name or "\0" in name:
         raise ConfigError(f"{caller}: {name!r} is not a path. Give a file's name.")
-    return Path(os.path.expanduser(name))  # Unlike pathlib's, it leaves an unknown user's `~` be.
+    return Path(os.path.expanduser(name))  # pathlib's would raise for an unknown user's `~`.
 
 
 def blank_directory(value: object, field: str) -> ConfigError:
-    """The error for a directory of snapshots that has no name."""
+    """The error for a snapshot directory whose name is blank."""
     return ConfigError(
         f"{field}: {value!r} is blank, perhaps from a variable that is not set. "
         "Name a directory or a bucket, or leave it out to keep snapshots in host memory."
@@ -29,7 +29,7 @@ def blank_directory(value: object, field: str) -> ConfigError:
 
 
 def to_destination(path: object, caller: str) -> Path:
-    """`path`, if a file can have that name."""
+    """`path` as a `Path`. Raises if it is a directory, or if its directory does not exist."""
     file = to_path(path, caller)
     opening = f"{caller}: cannot write {str(file)!r}"
     if os.path.isdir(file):
@@ -49,7 +49,7 @@ def write_text(path: object, text: str, caller: str) -> None:
 
 
 def replace_text(file: Path, text: str) -> None:
-    """A reader sees the old file or the new one, and never a part."""
+    """Write `file` atomically: a reader sees the old text or the new, and never a part."""
     scratch = file.with_name(f".jaxckpt-{uuid.uuid4().hex}.partial")
     try:
         scratch.write_text(text, encoding="utf-8")
@@ -61,7 +61,7 @@ def replace_text(file: Path, text: str) -> None:
 
 
 def discard(file: Path, caller: str) -> None:
-    """Remove what an earlier run wrote as `file`. A link stays, and what it names is emptied."""
+    """Remove an earlier run's `file`. A link stays, and its target is emptied."""
     with _writing(file, caller):
         if _is_replaceable(file):
             file.unlink(missing_ok=True)
@@ -70,7 +70,7 @@ def discard(file: Path, caller: str) -> None:
 
 
 def _is_replaceable(file: Path) -> bool:
-    """A link, a pipe or a device such as /dev/null has to be written through."""
+    """Whether `file` may be renamed over. A link, a pipe or /dev/null must be written through."""
     return not file.is_symlink() and (file.is_file() or not file.exists())
 
 

@@ -1,4 +1,4 @@
-"""Where arrays and shapes live."""
+"""The shardings, meshes and per-device sizes of arrays and shapes."""
 
 import math
 from collections.abc import Iterable
@@ -8,11 +8,11 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-LONE_AXIS = "jaxckpt.device"  # Of the mesh that stands for one device, where the user has none.
+LONE_AXIS = "jaxckpt.device"  # The axis of a one-device mesh, for a user who gives no mesh.
 
 
 def named_sharding(leaf: Any) -> NamedSharding | None:
-    """The sharding of an array or a shape that lives on a mesh."""
+    """The sharding of an array or a shape that lives on a mesh, or else None."""
     if isinstance(leaf, jax.core.Tracer):
         return None
     sharding = getattr(leaf, "sharding", None)
@@ -30,7 +30,7 @@ def is_on_host(leaf: Any) -> bool:
 
 
 def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
-    """All of a leaf that a compiled program depends on."""
+    """The leaf's shape, dtype, sharding and weak type: all that a compiled program depends on."""
     aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
     sharding: Any = named_sharding(leaf)
     if sharding is None and isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
@@ -57,7 +57,7 @@ def spans_processes(tree: Any) -> bool:
 
 
 def device_bytes(tree: Any) -> int:
-    """One device's part of the leaves of `tree`."""
+    """The bytes of one device's shards of `tree`."""
 
     def size(leaf: Any) -> int:
         sharding = named_sharding(leaf)
@@ -67,19 +67,19 @@ def device_bytes(tree: Any) -> int:
 
 
 def resident_bytes(tree: Any) -> int:
-    """What one device holds of `tree` already."""
+    """The bytes that the real arrays of `tree` already take on one device."""
     arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
     return device_bytes([x for x in arrays if not is_on_host(x)])
 
 
 def partitioned_devices(mesh: Any) -> int:
-    """Over how many devices the compiler spreads an array on `mesh`, at most."""
+    """The most devices over which the compiler may spread an array on `mesh`."""
     if mesh is None:
         return 1
     return math.prod(mesh.shape[a] for a in mesh.axis_names if a not in mesh.manual_axes)
 
 
 def explicit_devices(avals: Iterable[Any]) -> int:
-    """The same for the mesh of the first type that is sharded along Explicit axes."""
+    """`partitioned_devices` for the mesh of the first type that is sharded along Explicit axes."""
     shardings = (aval.sharding for aval in avals if hasattr(aval, "sharding"))
     return partitioned_devices(next((s.mesh for s in shardings if any(s.spec)), None))

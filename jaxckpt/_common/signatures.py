@@ -1,4 +1,4 @@
-"""What a user's function takes."""
+"""Reading the signature of a user's function."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def parameters_of(fun: Callable[..., Any]) -> list[inspect.Parameter] | None:
-    """None if it does not say, as a function written in C may not."""
+    """The parameters of `fun`, or None if it has no signature, as a C function may not."""
     try:
         return list(inspect.signature(fun).parameters.values())
     except (TypeError, ValueError):
@@ -14,6 +14,6 @@ def parameters_of(fun: Callable[..., Any]) -> list[inspect.Parameter] | None:
 
 
 def required(parameters: Iterable[inspect.Parameter] | None) -> list[str]:
-    """The names of those that a call must give."""
+    """The names of the parameters that a call must give."""
     open_ended = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
     return [p.name for p in parameters or () if p.default is p.empty and p.kind not in open_ended]

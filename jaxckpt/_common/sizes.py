@@ -38,7 +38,7 @@ def to_bytes(value: object, field: str, *, expected: str = _EXAMPLES) -> int:
 
 
 def to_budget(value: object, field: str) -> Budget:
-    """A positive size, `"min"` or `"device"`."""
+    """Parse a budget: a positive size, `"min"` or `"device"`."""
     word = value.strip().lower() if isinstance(value, str) else None
     if word == "min":
         return "min"

@@ -7,8 +7,8 @@ import jax
 
 @jax.custom_jvp
 def with_derivative_of(x: Any, other: Any) -> Any:
-    """`x`, with the derivative of `other`, which is itself never read and so never made. Both are
-    pytrees, and `other` may have wider floats."""
+    """Return `x`, with the derivative of `other`. The value of `other` is never read, and so never
+    computed. Both are pytrees, and `other` may have wider floats."""
     return x
 
 

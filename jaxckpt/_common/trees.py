@@ -1,4 +1,4 @@
-"""Pytrees: naming their leaves in an error, and parting their arrays from the rest."""
+"""Pytrees: naming their leaves in an error, and separating their arrays from the rest."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -35,13 +35,13 @@ def difference(tree: Any, name: str, reference: Any, reference_name: str) -> str
 
 
 def types_by_path(tree: Any, root: str) -> dict[str, str]:
-    """The arrays and shapes of `tree`, as text such as `float32[8, 128]`."""
+    """The type of each array or shape in `tree` by path, as text such as `float32[8, 128]`."""
     leaves = by_path(tree, root).items()
     return {path: f"{x.dtype}{list(x.shape)}" for path, x in leaves if hasattr(x, "shape")}
 
 
 def replaced(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list[Any]:
-    """`items`, with the `new` ones at these `positions`."""
+    """A copy of `items` with the `new` ones at `positions`."""
     merged = list(items)
     for position, item in zip(positions, new, strict=True):
         merged[position] = item
@@ -50,7 +50,7 @@ def replaced(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any])
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Same:
-    """A key for one very object. It keeps that alive, so that no other can take its `id`."""
+    """A dict key that compares by identity. It holds its object, so the `id` stays unique."""
 
     value: object
 
@@ -62,7 +62,7 @@ class Same:
 
 
 def has_hash(value: object) -> bool:
-    """A class that is `Hashable` may still hold what is not, such as an array."""
+    """Whether `hash(value)` works. A `Hashable` class may still hold an unhashable array."""
     try:
         hash(value)
     except TypeError:

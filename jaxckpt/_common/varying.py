@@ -33,12 +33,12 @@ def check_bound(axes: AxisNames, caller: str) -> None:
 
 
 def varying(aval: Any) -> frozenset[Hashable]:
-    """The axes over which a type varies. It is empty wherever `check_vma` is off."""
+    """The axes over which a type varies, which are none wherever `check_vma` is off."""
     return frozenset(aval.manual_axis_type.varying)
 
 
 def vary(value: Any, axes: Collection[Hashable]) -> Any:
-    """`value`, typed as varying over `axes`. `pcast` refuses an axis that varies already."""
+    """`value`, typed as varying over `axes`. Unlike `pcast`, it accepts axes that vary already."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     missing = tuple(a for a in manual if a in axes and a not in varying(jax.typeof(value)))
     return jax.lax.pcast(value, missing, to="varying") if missing else value
@@ -51,6 +51,6 @@ def vary_like(tree: Any, avals: list[Any], also: Collection[Hashable] = ()) -> A
 
 
 def types_vary() -> bool:
-    """Whether types here say how they vary, so that branches and carries must agree on it."""
+    """Whether types track their varying axes here, so that branches and carries must agree."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     return bool(manual) and bool(varying(jax.typeof(vary(0.0, manual))))

@@ -1,4 +1,4 @@
-"""What the pictures share. They use no pyplot, so they need no display and leave no state."""
+"""Helpers for the pictures. They avoid pyplot, so they need no display and leave no state."""
 
 import io
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ INK, FAINT, GRID, ALARM = "#1f2430", "#667085", "#e6e8ec", "#c2182b"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 LIGHT, DARK = "#c9ced8", "#6b7385"
-FARTHEST_BUDGET = 2  # In peaks. A line beyond that would flatten the picture.
+FARTHEST_BUDGET = 2  # In multiples of the peak. A line beyond that would flatten the picture.
 _LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
@@ -66,7 +66,7 @@ def write(axes: Axes, text: str, at: tuple[float, float], offset: Any, **style: 
 
 
 def legend(figure: Figure, entries: Sequence[tuple[Artist, str]], **placement: Any) -> None:
-    """A legend whose labels, which must be `drawable`, are no mathtext and not hidden for a `_`."""
+    """Add a legend whose `drawable` labels are literal: no mathtext, and none hidden for a `_`."""
     handles = [handle for handle, _ in entries]
     box = figure.legend(handles, ["?"] * len(entries), frameon=False, fontsize=9, **placement)
     for text, (_, label) in zip(box.get_texts(), entries, strict=True):
@@ -74,7 +74,7 @@ def legend(figure: Figure, entries: Sequence[tuple[Artist, str]], **placement: A
 
 
 def drawable(text: str) -> str:
-    """`text`, with escapes for what the fonts lack."""
+    """`text`, with escapes for the characters that the fonts lack."""
     return printable(text, _has_glyph)
 
 

@@ -1,4 +1,4 @@
-"""When each temporary buffer of a compiled program is made, and when it is last read."""
+"""When each temporary buffer of a compiled program is alive, and the memory that adds up to."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ from jaxckpt._graph.source import Line
 from jaxckpt._search.measurements import Memory
 
 _COLUMNS = 600
-_MOST_TRIPS = 8  # Drawn for each loop, and fewer for a loop within a loop.
+_MOST_TRIPS = 8  # The most trips drawn of a loop. Nested loops share that many.
 _VIEWS = {"bitcast", "opt-barrier", "add-dependency", "domain"}
 _UPDATES = {"dynamic-update-slice", "scatter"}
 _NEVER_IN_PLACE = {"copy", "dot", "convolution", "custom-call", "transpose"}
@@ -27,15 +27,17 @@ class Buffer:
     temporary: bool = True
 
 
-class Schedule(NamedTuple):
+class Lifetimes(NamedTuple):
     buffers: list[Buffer]
-    widths: list[float]  # For each moment, the bytes that it writes, which stand for its time.
+    widths: list[float]  # The bytes that each instruction writes, which stand for its time.
 
 
 class Timeline(NamedTuple):
-    held: dict[Line | None, np.ndarray]  # Bytes in equal parts of the run. None is all other lines.
+    """A program's temporaries over its run, by the user's line, or None, that made them."""
+
+    held: dict[Line | None, np.ndarray]  # The bytes alive in each equal part of the run.
     largest: dict[Line | None, Array]
-    scale: float  # The compiler's temporaries, over the most that is alive at once.
+    scale: float  # The compiler's figure for temporaries, over the most that is alive at once.
 
     @property
     def total(self) -> np.ndarray:
@@ -43,8 +45,8 @@ class Timeline(NamedTuple):
 
 
 def timeline(module: Module, memory: Memory) -> Timeline | None:
-    """The temporaries, scaled so that their top is the compiler's figure. None if there are
-    temporaries and none was found, as with a compiler whose text has changed."""
+    """The temporaries over time, scaled to peak at the compiler's figure. Returns None if the
+    program has temporaries but none was found, as when the format of HLO text has changed."""
     buffers, widths = schedule(module)
     if not buffers:
         return None if memory.temporaries > 1024 else Timeline({None: np.zeros(_COLUMNS)}, {}, 1)
@@ -68,31 +70,31 @@ def timeline(module: Module, memory: Memory) -> Timeline | None:
     return Timeline({line: scale * each[moments] for line, each in held.items()}, largest, scale)
 
 
-def schedule(module: Module) -> Schedule:
-    """The temporaries of a scheduled program."""
-    walk = _Walk(module)
+def schedule(module: Module) -> Lifetimes:
+    """The lifetime of each temporary buffer in a scheduled program."""
+    walk = _LivenessWalk(module)
     for result in _buffers(walk.run(module.entry, [], 1, _MOST_TRIPS)):
         result.temporary = False
     for old, new in walk.takeovers:
         if old.last == new.first and old.temporary:
             old.last -= 1
-    return Schedule([b for b in walk.buffers if b.temporary and b.array.size], walk.widths)
+    return Lifetimes([b for b in walk.buffers if b.temporary and b.array.size], walk.widths)
 
 
 def _buffers(value: Any) -> Iterator[Buffer]:
-    """A value is a buffer, a list of values, or None for an argument or a constant."""
+    """The buffers in a value: a buffer, a list of values, or None for an argument or a constant."""
     if isinstance(value, Buffer):
         yield value
     for part in value if isinstance(value, list) else ():
         yield from _buffers(part)
 
 
-class _Walk:
+class _LivenessWalk:
     def __init__(self, module: Module) -> None:
         self.module = module
         self.buffers: list[Buffer] = []
         self.widths: list[float] = []
-        self.takeovers: list[tuple[Buffer, Buffer]] = []  # If the first ends there, they share.
+        self.takeovers: list[tuple[Buffer, Buffer]] = []  # (old, new), which may share memory.
 
     def run(self, name: str, arguments: list[Any], repeats: float, most_trips: int) -> Any:
         """Walk a computation, which stands for `repeats` runs of it, and return its result."""
@@ -170,7 +172,7 @@ class _Walk:
             return new
 
         result = make(instruction.shape)
-        # Setting a loop's stacks aside would otherwise look like most of the program.
+        # Copies and fills get no width, or allocating a loop's stacks would dominate the picture.
         computes = opcodes - {"fusion", "parameter", "constant", "broadcast", "copy"}
         self.widths.append(repeats * written if computes and instruction.operands else 0)
         return result
@@ -178,7 +180,7 @@ class _Walk:
     def _line(
         self, instruction: Instruction, fused: list[Instruction], read: list[Buffer], updates: bool
     ) -> Line | None:
-        """Where a result is made. For a scan's stack, that is where its slices are made."""
+        """The user's line that makes a result, or for a scan's stack the line that fills it."""
         own = self.module.line(instruction)
         others = [self.module.line(i) for i in reversed(fused)]
         if updates:

@@ -19,7 +19,7 @@ from jaxckpt._search.measurements import Memory
 from jaxckpt._search.outcome import Outcome
 from jaxckpt._text import shorten
 
-_LEAST_SHARE = 0.01  # Of a program's peak, for a line to be named.
+_LEAST_SHARE = 0.01  # A line is named only if it holds this share of a program's peak.
 _LONGEST_LABEL = 120
 
 
@@ -33,9 +33,7 @@ class Panel(NamedTuple):
         return f"{self.name}: {format_bytes(self.memory.peak)}"
 
 
-class Key(NamedTuple):
-    """One entry of the legend."""
-
+class LegendEntry(NamedTuple):
     color: str
     name: str
     holds: str = ""
@@ -43,7 +41,7 @@ class Key(NamedTuple):
 
 
 class MemoryPicture:
-    """The plain program beside the planned one, or one alone if they are the same.
+    """The plain program's memory beside the planned one's, or one panel if they are the same.
 
     A program that would take over `patience` seconds to compile shows its peak only.
     """
@@ -64,7 +62,7 @@ class MemoryPicture:
         self._colors = dict(zip(self._largest_lines(), drawing.COLORS, strict=False))
 
     def _largest_lines(self) -> list[Line]:
-        """By the most of either program's peak that each holds."""
+        """The user's lines, by the largest share of either program's peak that they hold."""
         shares: dict[Line, float] = {}
         for _, memory, over_time in self.panels:
             for line, held in over_time.held.items() if over_time else ():
@@ -74,16 +72,17 @@ class MemoryPicture:
         return sorted(named, key=lambda line: (-shares[line], line))
 
     @property
-    def keys(self) -> list[Key]:
+    def keys(self) -> list[LegendEntry]:
         keys = []
         for line, color in self._colors.items():
             holders = [each for each in self._timelines if line in each.held]
             most = format_bytes(max(each.held[line].max() for each in holders))
             largest = max((each.largest[line] for each in holders), key=lambda array: array.size)
             holds, code = f"up to {most}, largest {largest.type}", linecache.getline(*line).strip()
-            keys.append(Key(color, self._places.name(line), holds, code))
+            keys.append(LegendEntry(color, self._places.name(line), holds, code))
         others = "other temporaries" if keys else "temporaries"
-        return [*keys, Key(drawing.LIGHT, others), Key(drawing.DARK, "arguments and results")]
+        keys.append(LegendEntry(drawing.LIGHT, others))
+        return [*keys, LegendEntry(drawing.DARK, "arguments and results")]
 
     @property
     def caption(self) -> str:
@@ -153,7 +152,7 @@ class MemoryPicture:
         axes.plot(x, top, color=drawing.INK, linewidth=0.6)
 
 
-def _label(key: Key) -> str:
+def _label(key: LegendEntry) -> str:
     if not key.holds:
         return key.name
     name, code = drawing.drawable(key.name), drawing.drawable(key.code)

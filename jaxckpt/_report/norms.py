@@ -13,13 +13,13 @@ from matplotlib.ticker import MaxNLocator
 from jaxckpt._report import drawing
 from jaxckpt._text import shorten
 
-_SPIKE = 10  # Times a leaf's median. A small leaf's noise alone reaches several.
+_SPIKE = 10  # A spike is this many times a leaf's median. A small leaf's noise reaches several.
 _MOST_DOTS = 40
 _LABEL_WIDTH, _LABEL_LINES = 44, 3
 
 
 def norms_figure(series: Mapping[str, list[tuple[int, float]]]) -> Figure:
-    """`series` has each leaf's steps and norms, by its path."""
+    """Plot `series`, which holds each leaf's `(step, norm)` pairs by its path."""
     paths = sorted(series, key=lambda path: _suspicion(series[path]), reverse=True)
     colors = dict(zip(paths, drawing.COLORS, strict=False))
     labels = _labels(colors, series)
@@ -30,7 +30,7 @@ def norms_figure(series: Mapping[str, list[tuple[int, float]]]) -> Figure:
         axes.set_yscale("log")
 
     entries: list[tuple[Artist, str]] = []
-    above = axes.get_xaxis_transform()  # Steps across, and fractions of the height up.
+    above = axes.get_xaxis_transform()  # x in steps, and y in fractions of the height.
     for rank, path in enumerate(paths):
         steps, norms = zip(*series[path], strict=True)
         color, layer = colors.get(path, drawing.LIGHT), 2 + 1 / (1 + rank)
@@ -60,7 +60,7 @@ def norms_figure(series: Mapping[str, list[tuple[int, float]]]) -> Figure:
 
 
 def _labels(named: Iterable[str], paths: Collection[str]) -> dict[str, str]:
-    """A label of its own for each of `named`. It is wrapped, since any key may name the layer."""
+    """A distinct label for each `named` path. It is wrapped, since any key may name the layer."""
     everywhere = set.intersection(*(set(_keys(path)) for path in paths)) if paths else set()
     labels: dict[str, str] = {}
     for path in named:
@@ -81,12 +81,12 @@ def _labels(named: Iterable[str], paths: Collection[str]) -> dict[str, str]:
 
 
 def _keys(path: str) -> list[str]:
-    """A path's keys without their escapes, split at any slash that they hold themselves."""
+    """A path's keys without their escapes. A slash within a key splits it too."""
     return re.sub(r"\\([\\/])", r"\1", path).split("/")
 
 
 def _wrap(keys: list[str]) -> list[str]:
-    """The lines of a path, which end after a slash."""
+    """Wrap a path into lines that end after a slash."""
     lines = [""]
     for at, key in enumerate(keys, 1):
         word = shorten(drawing.drawable(key), _LABEL_WIDTH - 1) + ("/" if at < len(keys) else "")
@@ -101,7 +101,7 @@ def _not_finite(norm: float) -> bool:
 
 
 def _suspicion(series: list[tuple[int, float]]) -> tuple[float, float, float]:
-    """Leaves that broke come first, by how early; then those that spiked; then the largest."""
+    """A sort key that ranks the earliest NaN or infinity first, then spikes, then large norms."""
     broke = min((step for step, norm in series if _not_finite(norm)), default=math.inf)
     norms = [norm for _, norm in series if 0 < norm < math.inf] or [0.0]
     rise = max(norms) / (statistics.median_low(norms) or 1)

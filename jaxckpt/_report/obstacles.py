@@ -19,25 +19,25 @@ from jaxckpt._search.lever import Fate, Recipe
 from jaxckpt._search.model.costs import Profile
 from jaxckpt._text import printable
 
-_MOST = 3  # Obstacles in a report.
-_MOST_AXES = 2  # For one value.
-_MOST_VALUES = 40  # To look at.
-_LEAST_SHARE = 1 / 16  # Of the plan's temporaries.
-_ENOUGH_SLICES = 8  # An axis of this length that passes is as good as any.
+_MOST_OBSTACLES = 3  # The most that a report names.
+_MOST_AXES = 2  # The most axes explained for one value.
+_MOST_VALUES = 40  # Only this many of the largest values are examined.
+_LEAST_SHARE = 1 / 16  # A value matters if it has this share of the plan's temporaries.
+_ENOUGH_SLICES = 8  # An axis of this length that goes through is as good as any.
 
 
-class _Whole(NamedTuple):
+class _WholeValue(NamedTuple):
     graph: Graph
     value: int
 
 
 def obstacles(profile: Profile, recipe: Recipe, temporaries: int) -> list[str]:
-    """A phrase for each, the largest value's first."""
+    """A phrase on why each large value is not sliced, the largest value first."""
 
     found = dict[object, str]()
     wholes = sorted(_whole_values(profile, recipe), key=lambda x: -x.graph.sizes[x.value])
     for graph, value in wholes[:_MOST_VALUES]:
-        if len(found) == _MOST or graph.sizes[value] < max(_LEAST_SHARE * temporaries, 1):
+        if len(found) == _MOST_OBSTACLES or graph.sizes[value] < max(_LEAST_SHARE * temporaries, 1):
             break
         if ends := _obstacles_of(graph, value):
             causes = [f"{_name(end)} at {place_of(profile, end)}: {ends[end]}" for end in ends]
@@ -50,10 +50,10 @@ def obstacles(profile: Profile, recipe: Recipe, temporaries: int) -> list[str]:
     return list(found.values())
 
 
-def _whole_values(profile: Profile, recipe: Recipe) -> Iterator[_Whole]:
+def _whole_values(profile: Profile, recipe: Recipe) -> Iterator[_WholeValue]:
     graph, sliced, inner = profile.graph, set[int](), dict[tuple[int, int], Recipe]()
     levers = list(recipe)
-    for lever in levers:  # It grows.
+    for lever in levers:  # The loop appends the inner levers.
         sliced.update(v for v, fate in lever.fates(profile).items() if fate is Fate.SLICED)
         for held in lever.inner_recipes():
             if held.body is None:
@@ -64,14 +64,14 @@ def _whole_values(profile: Profile, recipe: Recipe) -> Iterator[_Whole]:
         if not sliced.isdisjoint(node.outputs):
             continue
         if not axes_of(graph).is_formula(node):
-            yield from (_Whole(graph, v) for v in node.outputs if v not in weights(graph))
+            yield from (_WholeValue(graph, v) for v in node.outputs if v not in weights(graph))
         for index, body in enumerate(cost.bodies):
             yield from _whole_values(body, inner.get((at, index), ()))
 
 
 def _obstacles_of(graph: Graph, value: int) -> dict[Node, str]:
-    """The nodes at which its axes end while it is as large, the furthest first, and what each does.
-    There are none if an axis gets through, and so it was only not worth slicing."""
+    """The nodes at which the axes of `value` end while it is still wide, furthest first, each with
+    its reason. Empty if a long axis goes through, so that slicing was just not worth it."""
     axes, at = axes_of(graph), graph.makers[value]
     maker, shape = graph.nodes[at], getattr(graph.avals[value], "shape", ())
     position, ends = maker.outputs.index(value), []
@@ -79,7 +79,7 @@ def _obstacles_of(graph: Graph, value: int) -> dict[Node, str]:
         if isinstance(dim := mapping.outputs[position], int):
             states = dict(zip(maker.outputs, mapping.outputs, strict=True))
             path = follow_forward(axes, states, {at: mapping})
-            if _is_held_up(graph, path, graph.sizes[value]):
+            if _ends_while_wide(graph, path, graph.sizes[value]):
                 ends.append(path)
             elif shape[dim] >= min(_ENOUGH_SLICES, max(shape)):
                 return {}
@@ -102,8 +102,8 @@ def _reason_at_end(graph: Graph, first: int, path: AxisPath) -> str:
     return _reason(graph.nodes[stop], not totals.isdisjoint(graph.nodes[stop].inputs))
 
 
-def _is_held_up(graph: Graph, path: AxisPath, size: int) -> bool:
-    """Whether it ends before it has come to a point where only narrow slices are left to read."""
+def _ends_while_wide(graph: Graph, path: AxisPath, size: int) -> bool:
+    """Whether `path` ends while a value of about `size` bytes is still waiting to be read."""
     last_read = -1
     for at, mapping in path.mappings.items():
         if 0 <= last_read < at:

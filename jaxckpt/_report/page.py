@@ -17,8 +17,8 @@ from jaxckpt._report.values import FATES, value_table
 from jaxckpt._search.outcome import Outcome
 from jaxckpt._text import printable
 
-_PATIENCE = 5  # The seconds that showing a plan may spend on compiling one program.
-_ROWS = 15  # For each fate.
+_PATIENCE = 5  # The seconds that a notebook's view may spend on compiling one program.
+_ROWS = 15  # The most rows of values for each fate.
 
 
 def page(outcome: Outcome) -> str:
@@ -36,14 +36,14 @@ def page(outcome: Outcome) -> str:
     return (
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>jaxckpt: plan for {_text(outcome.program.target.name)}</title>\n</head>\n"
+        f"<title>jaxckpt: plan for {_html(outcome.program.target.name)}</title>\n</head>\n"
         f'<body style="margin:0;background:#fff">\n<main style="max-width:62rem;margin:auto">\n'
         f"{body}\n</main>\n</body>\n</html>\n"
     )
 
 
 def notebook_view(outcome: Outcome) -> str:
-    """It leaves out the frontier, which takes a search, and waits for no slow compilation."""
+    """A plan's HTML in a notebook. It skips the frontier's search, and any slow compilation."""
     picture = MemoryPicture(outcome, _PATIENCE)
     waits = any(not (panel.timeline or panel.memory.refused) for panel in picture.panels)
     return _report(
@@ -73,12 +73,12 @@ def _summary(outcome: Outcome) -> str:
         (f"{outcome.best_known_overhead:+.1%}", f"time, {outcome.time_is}"),
     ]
     rows = [
-        f"<dt>{word}</dt><dd>{_text(text)}</dd>"
+        f"<dt>{word}</dt><dd>{_html(text)}</dd>"
         if word
-        else f'<dd class="alone">{_text(text)}</dd>'
+        else f'<dd class="alone">{_html(text)}</dd>'
         for word, text in remarks(outcome)
     ]
-    heading = _text(title(outcome))
+    heading = _html(title(outcome))
     shown = "".join(f"<div><b>{figure}</b> {meaning}</div>" for figure, meaning in cards)
     return f'<h1>{heading}</h1>\n<div class="cards">{shown}</div>\n<dl>{"".join(rows)}</dl>'
 
@@ -86,15 +86,15 @@ def _summary(outcome: Outcome) -> str:
 def _memory(picture: MemoryPicture) -> str:
     images = [_image(picture.panel_figure(panel), panel.title) for panel in picture.panels]
     keys = [
-        f'<li><i style="background:{key.color}"></i><div>{_text(key.name)} '
-        + (f"<small>{_text(key.holds)}</small> " if key.holds else "")
-        + (f"<code>{_text(key.code)}</code>" if key.code else "")
+        f'<li><i style="background:{key.color}"></i><div>{_html(key.name)} '
+        + (f"<small>{_html(key.holds)}</small> " if key.holds else "")
+        + (f"<code>{_html(key.code)}</code>" if key.code else "")
         + "</div></li>"
         for key in picture.keys
     ]
     return (
         f'<div class="pictures">{"".join(images)}</div>\n'
-        f"<ul>{''.join(keys)}</ul>\n<p><small>{_text(picture.caption)}</small></p>"
+        f"<ul>{''.join(keys)}</ul>\n<p><small>{_html(picture.caption)}</small></p>"
     )
 
 
@@ -111,7 +111,7 @@ def _parts(outcome: Outcome) -> str:
     parts = _table(("part", "bytes", "where"), part_rows(outcome), "parts")
     if not (rows := spec_rows(outcome.program)):
         return parts
-    return f"{parts}<p></p>{_table(SPEC_COLUMNS, rows, 'specs')}<p>{_text(UNLISTED)}</p>"
+    return f"{parts}<p></p>{_table(SPEC_COLUMNS, rows, 'specs')}<p>{_html(UNLISTED)}</p>"
 
 
 def _table(columns: Iterable[str], rows: Iterable[Iterable[str]], kind: str) -> str:
@@ -122,15 +122,15 @@ def _table(columns: Iterable[str], rows: Iterable[Iterable[str]], kind: str) -> 
 
 
 def _row(tag: str, cells: Iterable[str]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells)}</tr>\n"
+    return f"<tr>{''.join(f'<{tag}>{_html(cell)}</{tag}>' for cell in cells)}</tr>\n"
 
 
 def _image(figure: Figure, description: str) -> str:
     data, width = base64.b64encode(drawing.png(figure, 200)).decode(), 100 * figure.get_figwidth()
     return (
-        f'<img alt="{_text(description)}" width="{width:.0f}" src="data:image/png;base64,{data}">'
+        f'<img alt="{_html(description)}" width="{width:.0f}" src="data:image/png;base64,{data}">'
     )
 
 
-def _text(text: str) -> str:
+def _html(text: str) -> str:
     return html.escape(printable(text))

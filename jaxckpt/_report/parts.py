@@ -1,7 +1,7 @@
 """What fills a plan's peak, and where each part lives.
 
 The weights and the optimizer's state are counted by their shapes, and the total is the compiler's.
-Gradients and activations share the rest: each gets what its shapes say, as far as that goes.
+Gradients and then activations get what their shapes add up to, as long as bytes are left.
 """
 
 import collections
@@ -22,7 +22,7 @@ from jaxckpt._text import printable
 
 SPEC_COLUMNS = ("leaf", "count", "shape", "spec")
 UNLISTED = "Unless it is listed, a moment has its weight's spec, and any other leaf is whole."
-_LAYER = re.compile(r"(?<!opt_state\[)(?<!\d)\d+")  # That first number is a transformation's.
+_LAYER = re.compile(r"(?<!opt_state\[)(?<!\d)\d+")  # `opt_state[0]` is a transformation, no layer.
 _LEAST_GROUP = 4  # This many leaves that differ in a number only are shown as one.
 
 
@@ -33,7 +33,7 @@ class Part(NamedTuple):
 
 
 def parts_of(program: Program, recipe: Recipe, memory: Memory) -> list[Part]:
-    """They add up to the peak."""
+    """The parts of the peak, which add up to it exactly."""
     contents, parts, left = program.contents, [], memory.peak
 
     def add(name: str, size: float, where: str) -> None:
@@ -84,11 +84,11 @@ def sharded_leaves(program: Program) -> dict[str, Any]:
 
 
 def spec_rows(program: Program) -> list[tuple[str, ...]]:
-    """Rows under `SPEC_COLUMNS`. Layers that are alike share one, with `*` for their numbers."""
+    """The rows for `SPEC_COLUMNS`. Like layers share a row, with `*` for their numbers."""
     leaves, groups = program.contents.leaves, collections.defaultdict(list)
     for path, leaf in leaves.items():
         spec = f"P({', '.join(map(repr, spec_of(leaf)))})"
-        is_listed = spec_of(leaf) != _unless_listed(path, leaves)
+        is_listed = spec_of(leaf) != _implied_spec(path, leaves)
         groups[_LAYER.sub("*", path)].append((path, type_text(leaf), spec, is_listed))
     rows: list[tuple[Any, ...]] = []
     for pattern, found in groups.items():
@@ -103,7 +103,7 @@ def spec_rows(program: Program) -> list[tuple[str, ...]]:
     ]
 
 
-def _unless_listed(path: str, leaves: dict[str, Any]) -> jax.P:
+def _implied_spec(path: str, leaves: dict[str, Any]) -> jax.P:
     """The spec that `UNLISTED` gives a leaf. A moment's path ends with that of its weight."""
     if not path.startswith("opt_state"):
         return jax.P()

@@ -12,7 +12,7 @@ from jaxckpt._text import printable
 
 
 def refusal(decision: Decision) -> str:
-    """`decision` is for the leanest plan."""
+    """The message of a `BudgetError`, given the `decision` for the leanest plan."""
     problem, budget = decision.problem, decision.budget
     least = decision.compiler.measure(decision.choice)
     fixed, needed = least.peak - least.temporaries, format_bytes(least.peak, round_up=True)
@@ -41,7 +41,7 @@ def refusal(decision: Decision) -> str:
     listed = "; ".join(f"{part.name} {format_bytes(part.size)}, {part.where}" for part in parts)
     sentences = [
         f"{problem.caller}:",
-        *_on_the_host(decision),
+        *_host_sentences(decision),
         verdict[0].upper() + verdict[1:] if blames_host else verdict,
         *["It is the device's memory that ran out."] * (bool(least.host) and not blames_host),
         f"The leanest plan has {listed}.",
@@ -87,8 +87,8 @@ def refusal(decision: Decision) -> str:
     return " ".join([*sentences, f"{advice}, or {otherwise}."])
 
 
-def _on_the_host(decision: Decision) -> list[str]:
-    """What to say if it is the host's memory that ran out."""
+def _host_sentences(decision: Decision) -> list[str]:
+    """The sentences to add if the host's memory ran out."""
     problem, least = decision.problem, decision.compiler.measure(decision.choice)
     limit, target = problem.host_limit, problem.program.target
     needed = least.host_needs if least.crowds_host else decision.host_needed

@@ -15,7 +15,7 @@ from jaxckpt._search.variant import LossVariant, Stage
 from jaxckpt._text import printable
 
 CANNOT_OFFLOAD = "The program asks to offload, which saves nothing on this back end."
-_ROWS = 8  # For each fate.
+_ROWS = 8  # The most rows of values for each fate.
 
 
 def plan_table(outcome: Outcome) -> str:
@@ -51,11 +51,11 @@ def title(outcome: Outcome) -> str:
 
 
 def remarks(outcome: Outcome) -> Iterator[Remark]:
-    """What there is to say beside the peak and the overhead."""
+    """The lines of a plan's summary that follow its peak and overhead."""
     recipe, variants = outcome.choice
     for method, line in outcome.attention:
         yield "attention", f"{method}, at {printable(outcome.profile.graph.places.name(line))}"
-    yield from _of_levers(outcome)
+    yield from _lever_remarks(outcome)
     if recipe or outcome.program.memory.max_memory_usage == "min":
         found = obstacles(outcome.profile, recipe, outcome.memory.temporaries)
         yield from (("whole", text) for text in found)
@@ -72,8 +72,8 @@ def remarks(outcome: Outcome) -> Iterator[Remark]:
         yield "", "jaxckpt recomputes nothing."
 
 
-def _of_levers(outcome: Outcome) -> Iterable[Remark]:
-    """Layers that are alike would say the same, so each line stands once."""
+def _lever_remarks(outcome: Outcome) -> Iterable[Remark]:
+    """The levers' remarks, without the repeats that like layers would give."""
     recipe, place = outcome.choice.recipe, functools.partial(place_of, outcome.profile)
 
     def of_each(profile: Profile, recipe: Recipe) -> Iterator[Remark]:

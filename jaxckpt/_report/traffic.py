@@ -9,7 +9,7 @@ from jaxckpt._search.lever import Fate, Remark
 from jaxckpt._search.outcome import Outcome
 from jaxckpt._targets.pinned import pinned_limit, pool_for, setting_for
 
-_UPDATE_PASSES = 10  # Over the weights. Like reading them, that takes as long for any batch.
+_UPDATE_SWEEPS = 10  # The update's sweeps over the weights, whose time is the same for any batch.
 
 
 def host_remarks(outcome: Outcome) -> Iterator[Remark]:
@@ -18,12 +18,12 @@ def host_remarks(outcome: Outcome) -> Iterator[Remark]:
     if held:
         yield "host", f"{format_bytes(held)} offloaded, of {format_bytes(outcome.host_limit)}"
     if held and hardware.platform == "gpu":
-        yield _of_pinning(outcome)
+        yield _pinning_remark(outcome)
     if outcome.traffic.moved:
-        yield from _of_traffic(outcome, hardware.host_bytes_per_second)
+        yield from _traffic_remarks(outcome, hardware.host_bytes_per_second)
 
 
-def _of_pinning(outcome: Outcome) -> Remark:
+def _pinning_remark(outcome: Outcome) -> Remark:
     needed, taken = pool_for(*outcome.program.host_blocks(outcome.memory.host))
     advice = f"the job must set {setting_for(needed)}"
     if needed > pinned_limit():
@@ -33,7 +33,7 @@ def _of_pinning(outcome: Outcome) -> Remark:
     return "pinned", f"up to {format_bytes(taken)}, in regions that double"
 
 
-def _of_time(outcome: Outcome, working: float, moving: float) -> Iterator[Remark]:
+def _time_remarks(outcome: Outcome, working: float, moving: float) -> Iterator[Remark]:
     if not outcome.program.target.hardware.runs_kernels:  # Only a GPU's schedule is read.
         yield (
             "time",
@@ -47,22 +47,22 @@ def _of_time(outcome: Outcome, working: float, moving: float) -> Iterator[Remark
     yield "time", f"{seconds:.3g} s a step, estimated, with {working:.3g} s of work"
 
 
-def _of_traffic(outcome: Outcome, rate: float) -> Iterator[Remark]:
+def _traffic_remarks(outcome: Outcome, rate: float) -> Iterator[Remark]:
     program, (to_device, to_host, working, matmuls) = outcome.program, outcome.traffic
     moving = (to_device + to_host) / rate
     values = fates(outcome.profile, outcome.choice.recipe)
     activations = sum(v.size * v.copies for v in values if v.fate == Fate.OFFLOADED)
-    # These grow with the batch, and the state's transfers do not.
+    # The activations' transfers grow with the batch, and the state's do not.
     growing = min(2 * activations * program.microbatches / rate, moving)
     yield (
         "traffic",
         f"{format_bytes(to_device)} to the device and {format_bytes(to_host)} back in each step: "
         f"{moving:.3g} s at {rate / 1e9:.0f} GB/s",
     )
-    yield from _of_time(outcome, working, moving)
+    yield from _time_remarks(outcome, working, moving)
     count, unit = program.batch_size
     weights = device_bytes(program.contents.state["weights"])
-    reads = 3 * program.backward_passes * program.microbatches + _UPDATE_PASSES
+    reads = 3 * program.backward_passes * program.microbatches + _UPDATE_SWEEPS
     fixed = min(reads * weights / program.target.hardware.bytes_per_second, working - matmuls)
     if working >= moving:
         hidden = "the step's work takes longer than its transfers, so a larger batch hides no more"

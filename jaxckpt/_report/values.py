@@ -42,7 +42,7 @@ class Value(NamedTuple):
 
 
 class _Row(NamedTuple):
-    size: int  # Of all its values.
+    size: int  # The bytes of all the row's values.
     copies: int
     type: str
     operation: str = ""
@@ -75,8 +75,8 @@ def _shared_name(modules: Iterable[ModulePath]) -> str:
 
 
 def value_table(profile: Profile, recipe: Recipe, most: int) -> list[tuple[str, ...]]:
-    """A heading, and for each fate the `most` largest groups of like values, and the others. It is
-    empty if no value is worth a row."""
+    """A heading, and for each fate the `most` largest groups of like values and one row for the
+    rest. The table is empty if no value is worth a row."""
     values = [value for value in fates(profile, recipe) if value.copies]
     table: list[tuple[str, ...]] = []
     for fate in FATES:
@@ -97,7 +97,7 @@ def value_table(profile: Profile, recipe: Recipe, most: int) -> list[tuple[str, 
 
 
 def _grouped(values: list[Value], places: Places) -> list[_Row]:
-    """Largest first. Layers that are alike share a row."""
+    """The values as rows, largest first. Layers that differ only in their numbers share a row."""
     groups = collections.defaultdict(list)
     for value in values:
         without_numbers = tuple(_NUMBER.split("/".join(value.module))[::2])
@@ -117,10 +117,10 @@ def _grouped(values: list[Value], places: Places) -> list[_Row]:
 
 
 def fates(profile: Profile, recipe: Recipe, count: int = 1) -> Iterator[Value]:
-    """What becomes of each value that the backward pass needs, in `count` runs of the graph."""
+    """Each value that the backward pass needs, with its fate, over `count` runs of the graph."""
     graph, marked = profile.graph, _marked(profile, recipe)
     levers = {at: lever for lever in recipe for at in lever.span}
-    # For each value, who needs it: the first node of a span that runs again, or None for the rest.
+    # Who needs each value: the first node of a recomputed span, or None for all other nodes.
     needed: dict[int, set[int | None]] = {}
     for at in reversed(range(len(graph.nodes))):
         node, cost, lever = graph.nodes[at], profile.costs[at], levers.get(at)
@@ -152,8 +152,8 @@ def fates(profile: Profile, recipe: Recipe, count: int = 1) -> Iterator[Value]:
 
 
 def _marked(profile: Profile, recipe: Recipe) -> dict[int, Fate]:
-    """What the levers on this graph say of its values. Within a span that runs again, nothing is
-    kept for long, so only what is sliced stands out."""
+    """The fates that the levers give this graph's values. A recomputed span keeps nothing for long,
+    so of its inner levers only slicing counts."""
     marked: dict[int, Fate] = {}
     for lever in recipe:
         for inner in lever.inner_recipes():

@@ -1,4 +1,4 @@
-"""The snapshots on one shelf: adding one, reading one, and saying what went wrong."""
+"""The snapshots on one shelf: adding, evicting and reading them, and explaining failures."""
 
 import contextlib
 import functools
@@ -17,13 +17,13 @@ from jaxckpt._snapshots.arithmetic import distance
 from jaxckpt._snapshots.manifest import GradientCheckpoint, Manifest
 from jaxckpt._snapshots.peers import Peers
 from jaxckpt._snapshots.pending import Pending
-from jaxckpt._snapshots.reading import Leaf, read
+from jaxckpt._snapshots.reading import StoredLeaf, read
 from jaxckpt._snapshots.shelves import MANIFEST, DirectoryShelf, MemoryShelf, Shelf
 from jaxckpt._snapshots.threads import uninterrupted
 from jaxckpt._snapshots.writing import Writer
 
 _T = TypeVar("_T")
-_LISTINGS = 20  # The most for one read, so that no writer can keep a reader busy for ever.
+_MOST_LISTINGS = 20  # For one read, so that no writer can keep a reader busy for ever.
 
 
 class MissingError(SnapshotError):
@@ -41,28 +41,28 @@ class Archive:
         self.shelf: Shelf = DirectoryShelf(directory) if self.shared else MemoryShelf()
         self.channel = self.shelf.name
         self._writing = threading.RLock()  # Ctrl-C can land just before its release.
-        # What a writer remembers, in case its directory is deleted.
+        # A writer remembers these, in case its directory is deleted.
         self._expected: list[int] = []  # The ids that should be on the shelf.
-        self._own: dict[int, float] = {}  # Those that it wrote, and when they were created.
+        self._own: dict[int, float] = {}  # The ids that it wrote, with their creation times.
         self._next_id = self._total_steps = 0
 
     def manifest(self, id: int) -> Manifest:
         self._require(id)
         return self._read(id, self._parse)
 
-    def leaves(self, id: int) -> list[Leaf]:
+    def leaves(self, id: int) -> list[StoredLeaf]:
         self._require(id)
         return self._read(id, self._decode)
 
     def checkpoints(self) -> list[GradientCheckpoint]:
-        """All but the damaged ones, oldest first."""
+        """Describe every snapshot that is not damaged, oldest first."""
         return [manifests.describe(manifest) for manifest in reversed(self._newest())]
 
     def latest(self) -> GradientCheckpoint | None:
         return next(map(manifests.describe, self._newest(limit=1)), None)
 
     def damaged(self, intact: list[GradientCheckpoint]) -> list[int]:
-        """The ids whose manifest cannot be read. Those in `intact` are not read again."""
+        """The ids whose manifest cannot be read. Snapshots in `intact` are not read again."""
         damaged = []
         for id in sorted(set(self.shelf.ids()) - {each.id for each in intact}):
             try:
@@ -92,7 +92,7 @@ class Archive:
         return distances
 
     def claim(self) -> None:
-        """Become the one writer, ahead of the first snapshot."""
+        """Take the shelf's lock now, ahead of the first snapshot."""
         try:
             with self._writing:
                 self._lock_shelf()
@@ -103,15 +103,15 @@ class Archive:
             ) from error
 
     def close(self) -> None:
-        """Stop being the writer, once any snapshot that is being written is whole."""
+        """Release the shelf's lock, once any snapshot that is being written is complete."""
         with self._writing:
             self.shelf.unlock()
-            self._expected = []  # The next writer may evict them.
+            self._expected = []  # The next writer may evict these snapshots.
 
     def add(
         self, pending: Pending, created_at: float, reason: str, step: int | None = None
     ) -> GradientCheckpoint:
-        """Move `pending` into a snapshot. Even after an error, it is in just one of the two."""
+        """Move `pending` into a snapshot. After an error it is stored or pending, never both."""
         write = functools.partial(self._add, pending, created_at, reason, step)
         with self._writing:
             try:
@@ -133,18 +133,18 @@ class Archive:
         self, pending: Pending, created_at: float, reason: str, step: int | None
     ) -> GradientCheckpoint:
         shelf, peers = self.shelf, Peers(self.channel, pending.processes)
-        keeper = peers.rank == 0 or not self.shared  # In memory, each has a shelf of its own.
+        owns_shelf = peers.rank == 0 or not self.shared  # In memory, each process has its own.
         layout = [[total.keys, total.shape, str(total.dtype)] for total in pending.sums.values()]
         evicted: list[int] = []
 
         def begin() -> dict[str, Any]:
             head = {"layout": manifests.digest(manifests.canonical(layout))}
-            if not keeper:
+            if not owns_shelf:
                 return head
             self._lock_shelf()
             for old in self._to_evict():
                 with contextlib.suppress(MissingError, DamagedError):
-                    # A newer format raises, and so is never evicted.
+                    # Reading a newer format raises here, so it is never evicted.
                     if self.manifest(old)["created_at"] != self._own.get(old):
                         self._own.pop(old, None)  # The directory was emptied, and its id reused.
             evicted.extend(self._to_evict())
@@ -154,7 +154,7 @@ class Archive:
             return head | when | {"id": id, "total_steps": total, "reason": reason}
 
         def publish() -> None:
-            if keeper:
+            if owns_shelf:
                 shelf.write(id, MANIFEST, manifests.dump(manifest))
                 shelf.publish(id)
                 self._own[id] = created_at
@@ -175,16 +175,16 @@ class Archive:
             peers.each(publish)
             uninterrupted(pending.clear)
         except BaseException:
-            if keeper and shelf.locked():  # With no lock, `id` may be another writer's.
+            if owns_shelf and shelf.locked():  # Unlocked, `id` may be another writer's.
                 shelf.abandon(id)
-                if id in shelf.ids():  # The error came after it was published.
+                if id in shelf.ids():  # The error came after the snapshot was published.
                     uninterrupted(pending.clear)
             raise
         self._next_id, self._total_steps = id + 1, manifest["total_steps"]
         return manifests.describe(manifest)
 
     def _lock_shelf(self) -> None:
-        """Become or stay the one writer, and warn of snapshots that have disappeared."""
+        """Take or keep the shelf's lock, and warn of snapshots that have disappeared."""
         try:
             self.shelf.lock()
         finally:
@@ -205,8 +205,8 @@ class Archive:
             )
 
     def _to_evict(self) -> list[int]:
-        """The oldest ids, which must go to make room for one more. Unless the user has set the
-        limit, another writer's snapshots neither count nor go."""
+        """The oldest ids, which must go to make room for one more. Unless the user has set
+        `max_checkpoints`, another writer's snapshots are neither counted nor evicted."""
         most = self._config.max_checkpoints
         ids = self._expected if is_given(most) else list(self._own)
         return ids[: max(len(ids) + 1 - most, 0)]
@@ -214,7 +214,7 @@ class Archive:
     def _newest(self, limit: int | None = None) -> list[Manifest]:
         """The manifests that are not damaged, newest first."""
         known: dict[int, Manifest] = {}
-        for _ in range(_LISTINGS):
+        for _ in range(_MOST_LISTINGS):
             found: list[Manifest] = []
             overtaken = False
             for id in reversed(self.shelf.ids()):
@@ -238,11 +238,11 @@ class Archive:
             raise ValueError(f"its manifest is that of snapshot {manifest['id']}")
         return manifest
 
-    def _decode(self, id: int) -> list[Leaf]:
+    def _decode(self, id: int) -> list[StoredLeaf]:
         return read(self._parse(id), functools.partial(self.shelf.read, id))
 
     def _read(self, id: int, reader: Callable[[int], _T], retry: bool = True) -> _T:
-        """`reader(id)`, with an error that tells damage from the work of a live writer."""
+        """Return `reader(id)`, with distinct errors for a damaged snapshot and an evicted one."""
         try:
             return reader(id)
         except ConnectionError as error:
@@ -272,4 +272,5 @@ class Archive:
 
 
 def _kept(ids: list[int]) -> str:
+    """A sentence for an error, which lists the ids that are kept."""
     return f"The ids kept are {', '.join(map(str, ids))}." if ids else "None is kept."

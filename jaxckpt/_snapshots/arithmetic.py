@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-BLOCK = 2**18  # Values that are worked on at a time. They and their temporaries stay in cache.
+BLOCK = 2**18  # Values to work on at a time, so that they and their temporaries stay in cache.
 
 
 def host_sum_dtype(dtype: np.dtype) -> np.dtype:
@@ -18,13 +18,14 @@ def host_sum_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    exact = jnp.issubdtype(dtype, jnp.inexact)
+    """Cast `values` to `dtype`, rounding them first if it is not a float."""
+    is_float = jnp.issubdtype(dtype, jnp.inexact)
     with np.errstate(all="ignore"):
-        return (values if exact else np.rint(values)).astype(dtype, copy=False)
+        return (values if is_float else np.rint(values)).astype(dtype, copy=False)
 
 
 class Summary(NamedTuple):
-    """The minimum and maximum are of the finite values, and None if there is none."""
+    """An array's statistics. The minimum and maximum are of its finite values, or else None."""
 
     norm: float
     minimum: float | None
@@ -76,6 +77,7 @@ def merge(summaries: Iterable[Summary]) -> Summary:
 
 
 def distance(a: np.ndarray, b: np.ndarray) -> float:
+    """The L2 norm of `a - b`, computed a block at a time."""
     if a.nbytes == 0 or b.nbytes == 0:
         return 0.0
     dtype = np.result_type(host_sum_dtype(a.dtype), host_sum_dtype(b.dtype), np.float64)

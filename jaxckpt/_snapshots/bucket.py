@@ -1,4 +1,4 @@
-"""The objects under a URL, through fsspec, and what stands in for a lock on them."""
+"""Objects in a bucket, through fsspec, with a writer's token in place of a lock."""
 
 import contextlib
 import functools
@@ -16,14 +16,14 @@ _WRITER = ".jaxckpt.writer"
 
 
 class Bucket:
-    """Paths are relative to the URL. `Disk` has the same methods.
+    """The objects under a URL, by paths relative to it. `Disk` has the same methods.
 
     A bucket has no lock that ends with its process, and a job that was killed must be able to start
     again. So the newest writer wins: it stores its token, and an earlier one that sees it stops.
     """
 
     def __init__(self, url: str) -> None:
-        import fsspec  # Only those who use a bucket wait for this import.
+        import fsspec  # Imported late, so that only users of a bucket wait for it.
 
         protocol, _, path = url.partition("://")
         if not path.strip("/ ") or re.search(r"[*?\[#]", path):  # A deletion would expand these.
@@ -58,7 +58,7 @@ class Bucket:
         return [posixpath.basename(path.rstrip("/")) for path in paths]
 
     def read(self, path: str) -> bytes:
-        """A request that fails says nothing of the object, and is a `ConnectionError`."""
+        """Fetch an object. A failed request raises `ConnectionError`: the object may be intact."""
         try:
             return self._request(path, lambda driver, path: driver.cat_file(path))
         except FileNotFoundError:
@@ -67,7 +67,7 @@ class Bucket:
             raise ConnectionError(error.strerror or str(error)) from error
 
     def create(self, path: str, data: bytes) -> None:
-        """Write a new object. One that is there is never replaced."""
+        """Write a new object, and never replace an existing one."""
         try:
             self._upload(path, data, mode="create")
         except FileExistsError as error:
@@ -75,10 +75,10 @@ class Bucket:
                 raise FileExistsError(f"another writer has written {path}") from error
 
     def make_folder(self, path: str) -> None:
-        """A folder is only the start of its objects' names."""
+        """Do nothing: a bucket's folder is only a prefix of its objects' names."""
 
     def delete(self, path: str) -> None:
-        """Remove an object or a whole folder, if it is there."""
+        """Remove an object or a whole folder, if it exists."""
         with contextlib.suppress(FileNotFoundError):
             self._request(path, lambda driver, path: driver.rm(path, recursive=True))
         # S3's driver does not report an object that it failed to delete.
@@ -86,17 +86,17 @@ class Bucket:
             raise OSError(f"{path} could not be deleted")
 
     def sync(self, folder: str = "") -> None:
-        """A change is durable once its request has returned."""
+        """Do nothing: a change is durable once its request has returned."""
 
     def locked(self) -> bool:
-        """Whether this is known to be the newest writer."""
+        """Whether the bucket is known to hold this writer's token."""
         try:
             return self._was_writer and self._newest_writer() == self._token
         except OSError:
             return False
 
     def lock(self) -> None:
-        """Become the newest writer, unless a newer one has taken over from this one."""
+        """Store this writer's token. Raise if a newer writer has taken over."""
         newest = self._newest_writer()
         if newest != self._token:
             if self._was_writer and newest is not None:
@@ -127,14 +127,14 @@ class Bucket:
 
     @functools.cached_property
     def _connection(self) -> tuple[Any, str]:
-        """The driver and its name for the URL. It looks for credentials, so it is made late."""
+        """The fsspec driver and its path for the URL. Made late, as it looks for credentials."""
         import fsspec
 
         # A listing from the cache would not show what other processes have done.
         return fsspec.url_to_fs(self._url, use_listings_cache=False)
 
     def _request(self, path: str, send: Callable[[Any, str], _T]) -> _T:
-        """`send(driver, its name for path)`, where any failure is an `OSError`."""
+        """Return `send(driver, the driver's form of path)`. Any failure becomes an `OSError`."""
         try:
             driver, root = self._connection
             # After Ctrl-C a request would go on in the driver's thread, and land at any time.

@@ -11,7 +11,7 @@ from jaxckpt._errors import SnapshotError
 
 
 class Disk:
-    """Paths are relative to the directory. `Bucket` has the same methods."""
+    """The files in a directory, by paths relative to it. `Bucket` has the same methods."""
 
     def __init__(self, directory: str) -> None:
         self._root = Path(os.path.abspath(os.path.expanduser(directory)))
@@ -33,7 +33,7 @@ class Disk:
         return (self._root / path).read_bytes()
 
     def create(self, path: str, data: bytes) -> None:
-        """Write a new file. One that is there is never replaced."""
+        """Write a new file, and never replace an existing one."""
         with open(self._root / path, "xb") as stream:
             stream.write(data)
             stream.flush()
@@ -43,7 +43,7 @@ class Disk:
         (self._root / path).mkdir()
 
     def delete(self, path: str) -> None:
-        """Remove a file or a whole folder, if it is there. What a link names is left alone."""
+        """Remove a file or a whole folder, if it exists. A link's target is left alone."""
         target = self._root / path
         if target.is_dir() and not target.is_symlink():
             shutil.rmtree(target)
@@ -55,7 +55,7 @@ class Disk:
         _sync_directory(self._root / folder)
 
     def locked(self) -> bool:
-        """Whether this is the one writer. A lock on a file that was deleted keeps no one out."""
+        """Whether this writer holds the lock. A lock on a deleted file keeps no one out."""
         if self._locked_file is None:
             return False
         try:
@@ -64,7 +64,7 @@ class Disk:
             return False
 
     def lock(self) -> None:
-        """Become the one writer. The system lets go of the lock when its process dies."""
+        """Take the directory's lock, which the system releases if the process dies."""
         if self.locked():
             return
         self.unlock()
@@ -72,13 +72,13 @@ class Disk:
         self._root.mkdir(parents=True, exist_ok=True)
         for path in made:
             _sync_directory(path.parent)
-        # It is kept before it is taken, so that after Ctrl-C the next call can let go of it.
+        # Store the lock before taking it, so that after Ctrl-C the next call can release it.
         lock = self._lock = filelock.FileLock(self._lock_path, thread_local=False)
         try:
             try:
                 lock.acquire(timeout=0)
             except filelock.Timeout:
-                gc.collect()  # A writer that a notebook has dropped may wait in a cycle.
+                gc.collect()  # A writer that a notebook dropped may live on in a reference cycle.
                 lock.acquire(timeout=0.5)
         except filelock.Timeout:
             raise SnapshotError(

@@ -12,7 +12,7 @@ from jaxckpt._errors import ConfigError
 
 
 def keyed_leaves(tree: Any, name: str) -> tuple[list[tuple[str, Any]], Any]:
-    """Each leaf with its keys as JSON text, which tells 1 from "1", and the tree's structure."""
+    """Flatten `tree` to `(keys, leaf)` pairs and its structure. Keys are JSON, so 1 is not "1"."""
     try:
         leaves = jax.tree.leaves_with_path(tree)
     except (TypeError, ValueError) as error:
@@ -22,7 +22,7 @@ def keyed_leaves(tree: Any, name: str) -> tuple[list[tuple[str, Any]], Any]:
 
 
 def path_of(keys: str, taken: Container[str] = ()) -> str:
-    """Such as `encoder/0/kernel`. Where other keys have taken that spelling, it gains a mark."""
+    """The path for `keys`, such as `encoder/0/kernel`, with a suffix if it is already `taken`."""
     texts = (str(_decode(key)) for key in json.loads(keys))
     path = "/".join(text.replace("\\", "\\\\").replace("/", "\\/") for text in texts)
     while path in taken:
@@ -31,7 +31,7 @@ def path_of(keys: str, taken: Container[str] = ()) -> str:
 
 
 def ancestors(keys: str) -> list[str]:
-    """The keys of each subtree that holds this leaf."""
+    """The keys of each subtree that contains the leaf at `keys`."""
     parts = json.loads(keys)
     return [json.dumps(parts[:length]) for length in range(len(parts))]
 

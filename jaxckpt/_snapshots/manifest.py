@@ -1,4 +1,4 @@
-"""What is known of a snapshot without its values, and the file that says it.
+"""A snapshot's manifest: the file that describes everything but its values.
 
 `docs/snapshots.md` specifies the format. A change that an older reader would misread needs a new
 `VERSION`, and every older version must keep opening.
@@ -20,12 +20,12 @@ Manifest = dict[str, Any]
 
 
 class NewerFormatError(SnapshotError):
-    """A snapshot is whole, but a later release wrote it."""
+    """A snapshot is intact, but a later release wrote it in a newer format."""
 
 
 @dataclasses.dataclass(frozen=True)
 class LeafStats:
-    """One stored leaf. `minimum` and `maximum` are of its finite values, or None with none."""
+    """One stored leaf's statistics. `minimum` and `maximum` are of its finite values, or None."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -85,7 +85,7 @@ def canonical(value: object) -> bytes:
 
 
 def json_number(value: float) -> float | str:
-    """JSON has no NaN or infinity, so they are the texts that `float` reads."""
+    """`value`, or for NaN and infinity, which JSON lacks, the text that `float` reads back."""
     return value if math.isfinite(value) else str(value)
 
 
@@ -103,7 +103,7 @@ def dump(manifest: Manifest) -> bytes:
 
 
 def parse(data: bytes, name: str) -> Manifest:
-    """The manifest in `data`. Damage is a `ValueError`."""
+    """The manifest in `data`. Raises `ValueError` if it is damaged."""
     file = json.loads(data)
     if not isinstance(file, dict) or file.get("format") != FORMAT:
         raise ValueError("its manifest is not one of jaxckpt's")

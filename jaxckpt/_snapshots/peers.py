@@ -15,7 +15,7 @@ _rounds: collections.Counter[str] = collections.Counter()
 
 
 def processes_of(array: Any) -> set[int]:
-    """The processes that share `array`, or none if this one has all of it."""
+    """The processes that share `array`, or an empty set if this process holds all of it."""
     if not isinstance(array, jax.Array) or array.is_fully_addressable:
         return set()
     devices: set[Any] = array.sharding.device_set
@@ -31,7 +31,7 @@ class Peers:
         self._channel = f"jaxckpt/{name.encode(errors='replace').hex()}/{self._all}"
 
     def each(self, work: Callable[[], Any]) -> list[Any]:
-        """Every process's result of `work`, which JSON must hold. If one fails, all do."""
+        """Run `work` and gather every process's result, as JSON. If one fails, all raise."""
         if not self._all:
             return [work()]
         try:
@@ -53,7 +53,7 @@ class Peers:
         try:
             client.key_value_set(keys[self.rank], json.dumps(message))
             texts = [client.blocking_key_value_get(key, _PATIENCE_MINUTES * 60_000) for key in keys]
-            if turn:  # Whoever has answered this turn has read the last one.
+            if turn:  # Every process has answered this turn, and so has read the last one.
                 client.key_value_delete(f"{self._channel}/{turn - 1}/{self.rank}")
         except jax.errors.JaxRuntimeError as error:
             raise SnapshotError(

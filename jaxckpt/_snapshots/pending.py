@@ -1,4 +1,4 @@
-"""Gradients that wait for a flush: running sums, in host buffers of our own."""
+"""Gradients that wait for a flush, as running sums in host buffers from a pool."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -33,8 +33,8 @@ class Term(NamedTuple):
 
 
 @dataclasses.dataclass
-class Sum:
-    """One leaf. Its value is `pieces * factor`, so that a single term is kept bit for bit."""
+class LeafSum:
+    """One leaf's running sum, which is `pieces * factor` so that a lone term keeps its bits."""
 
     keys: str
     path: str
@@ -47,19 +47,19 @@ class Sum:
 
 
 class Pending:
-    """Only `fetch` is safe beside another thread or an interrupt. The owner guards the rest."""
+    """Each leaf's running sum. Its owner guards all but `fetch` from threads and interrupts."""
 
     def __init__(self, mode: object, pool: Pool, keep_replicas: bool) -> None:
         self.mode, self._pool, self._keep_replicas = mode, pool, keep_replicas
-        self.sums: dict[str, Sum] = {}
+        self.sums: dict[str, LeafSum] = {}
         self.processes: set[int] = set()
         self.calls = 0
         self._paths: set[str] = set()
         self._subtrees: set[str] = set()
 
     def fetch(self, grads: Any) -> list[Term]:
-        """Wait for `grads`, and bring them to the host for `add`. This changes nothing."""
-        leaves = [(keys, _array(keys, x)) for keys, x in keyed_leaves(grads, "accumulate")[0]]
+        """Wait for `grads`, and bring them to the host for `add`. No sum changes."""
+        leaves = [(keys, _to_array(keys, x)) for keys, x in keyed_leaves(grads, "accumulate")[0]]
         if len(dict(leaves)) < len(leaves):
             raise ConfigError("accumulate: two keys of one dict print alike. Use text or numbers.")
         terms = []
@@ -71,12 +71,12 @@ class Pending:
 
     def add(self, terms: list[Term], weight: float) -> None:
         for term in terms:
-            self._check(term)  # All before any is added: an error changes nothing.
+            self._check(term)  # Check all terms first, so that an error changes nothing.
         weight = weight if self.mode is AccumulationMode.WEIGHTED_MEAN else 1.0
         for term in terms:
             if term.keys not in self.sums:
                 path = path_of(term.keys, self._paths)
-                self.sums[term.keys] = Sum(term.keys, path, term.shape, term.dtype, term.owned)
+                self.sums[term.keys] = LeafSum(term.keys, path, term.shape, term.dtype, term.owned)
                 self._paths.add(path)
                 self._subtrees.update(ancestors(term.keys))
             self.processes |= term.processes
@@ -84,20 +84,21 @@ class Pending:
                 self._add_term(self.sums[term.keys], term, weight)
         self.calls += 1
 
-    def scale(self, total: Sum) -> float:
-        """What turns the pieces of `total` into the combined gradient."""
+    def scale(self, total: LeafSum) -> float:
+        """The factor that turns the pieces of `total` into the combined gradient."""
         if self.mode is AccumulationMode.SUM or total.weight == 0:
             return total.factor
         return total.factor / total.weight
 
     def clear(self) -> None:
-        """Start again from nothing, and give the buffers back to the pool."""
+        """Drop the sums, and give their buffers back to the pool."""
         buffers = [piece for total in self.sums.values() for piece in total.pieces.values()]
         self.sums, self.calls = {}, 0
         self.processes, self._paths, self._subtrees = set(), set(), set()
         self._pool.give_back(buffers)
 
     def _regions(self, leaf: Any) -> dict[Region, bool]:
+        """The regions of `leaf` that this process keeps, and whether it owns each."""
         if leaf.size == 0 or leaf.dtype == jax.dtypes.float0:
             return {}
         if not processes_of(leaf):
@@ -123,7 +124,7 @@ class Pending:
             return
         raise _MismatchError(f"accumulate: {cause}. Nothing was added. Flush between the two.")
 
-    def _add_term(self, total: Sum, term: Term, weight: float) -> None:
+    def _add_term(self, total: LeafSum, term: Term, weight: float) -> None:
         if total.weight == 0:
             total.dtype = term.dtype
             self._pool.give_back(list(total.pieces.values()))
@@ -141,7 +142,7 @@ class Pending:
                     wider[...] = piece
                     self._pool.give_back([piece])
                 sums, values = total.pieces[region].reshape(-1), term.pieces[region].reshape(-1)
-                # Weights count against the largest so far, so that none overflows a sum.
+                # Weights are relative to the largest so far, so that none overflows a sum.
                 old, new = (w / max(total.factor, weight) for w in (total.factor, weight))
                 for start in range(0, sums.size, BLOCK):
                     block = sums[start : start + BLOCK]
@@ -153,10 +154,10 @@ class Pending:
 
 
 class _MismatchError(SnapshotError, ConfigError):
-    """An argument does not match what is pending."""
+    """A leaf's shape, place in the tree or sharding does not match the pending sums."""
 
 
-def _array(keys: str, leaf: Any) -> Any:
+def _to_array(keys: str, leaf: Any) -> Any:
     if isinstance(leaf, jax.core.Tracer):
         cause = "is traced. Return the gradients from jit, and accumulate them outside it"
     elif isinstance(leaf, jax.Array) and leaf.is_deleted():

@@ -1,4 +1,4 @@
-"""Host buffers that are used again, which saves the system from mapping fresh pages."""
+"""A pool of reusable host buffers, which saves the system from mapping fresh pages."""
 
 import collections
 import math

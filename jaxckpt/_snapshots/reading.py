@@ -1,4 +1,4 @@
-"""A snapshot's files to arrays, with every checksum verified."""
+"""Reading a snapshot's files into arrays, with every checksum verified."""
 
 import functools
 import json
@@ -18,7 +18,7 @@ from jaxckpt._snapshots.pending import Region, region_of
 from jaxckpt._snapshots.threads import parallel_map
 
 
-class Leaf:
+class StoredLeaf:
     """A stored leaf, as the pieces that its processes wrote."""
 
     def __init__(self, entry: dict[str, Any]) -> None:
@@ -27,6 +27,7 @@ class Leaf:
         self.pieces: dict[Region, np.ndarray] = {}
 
     def piece(self, bounds: Any) -> np.ndarray:
+        """The array for the region `bounds`, which is allocated on first use."""
         if (region := tuple(map(tuple, bounds))) not in self.pieces:
             self.pieces[region] = np.empty([stop - start for start, stop in region], self.dtype)
         return self.pieces[region]
@@ -52,9 +53,9 @@ class Leaf:
         return whole
 
 
-def read(manifest: Manifest, get: Callable[[str], bytes]) -> list[Leaf]:
-    """The leaves of a snapshot. Damage is a `ValueError`."""
-    leaves = [Leaf(entry) for entry in manifest["leaves"]]
+def read(manifest: Manifest, get: Callable[[str], bytes]) -> list[StoredLeaf]:
+    """The leaves of a snapshot, whose files `get` reads. Raises `ValueError` if one is damaged."""
+    leaves = [StoredLeaf(entry) for entry in manifest["leaves"]]
 
     def target(block: dict[str, Any]) -> np.ndarray:
         values = leaves[block["leaf"]].piece(block["region"]).reshape(-1)
@@ -77,7 +78,8 @@ def read(manifest: Manifest, get: Callable[[str], bytes]) -> list[Leaf]:
     return leaves
 
 
-def as_tree(leaves: list[Leaf], like: Any, id: int) -> Any:
+def as_tree(leaves: list[StoredLeaf], like: Any, id: int) -> Any:
+    """The leaves as nested dicts, or with the structure and sharding of `like`."""
     if like is None:
         return nest((leaf.keys, leaf.whole) for leaf in leaves)
     by_keys, by_path = {x.keys: x for x in leaves}, {x.path: x for x in leaves}

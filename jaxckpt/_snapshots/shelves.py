@@ -1,4 +1,4 @@
-"""Where snapshots are kept: in memory, or in a directory. Each appears whole or not at all."""
+"""Shelves, which keep snapshots in memory or a directory. None ever shows half a snapshot."""
 
 import contextlib
 import os
@@ -35,10 +35,10 @@ class MemoryShelf:
         return True
 
     def lock(self) -> None:
-        """No one else can reach this shelf."""
+        """Do nothing: no other writer can reach this shelf."""
 
     def unlock(self) -> None:
-        """No one else can reach this shelf."""
+        """Do nothing: there is no lock."""
 
     def begin(self, id: int) -> None:
         self._open = {}
@@ -60,7 +60,7 @@ class DirectoryShelf:
     """A folder for each snapshot, on a disk or in a bucket.
 
     A bucket cannot rename a folder, so a snapshot is written under its final name. A marker, which
-    is an empty file beside the folder, hides it for as long as it is being written or removed.
+    is an empty file beside the folder, hides the snapshot while it is being written or removed.
     """
 
     def __init__(self, directory: object) -> None:
@@ -93,7 +93,7 @@ class DirectoryShelf:
             try:
                 self._erase(unfinished)
             except OSError:
-                if unfinished == id:  # No other is in the way.
+                if unfinished == id:  # Only this id's leftovers are in the way.
                     raise
         self._hide(id)
         self._files.make_folder(_folder(id))
@@ -111,12 +111,12 @@ class DirectoryShelf:
         except OSError:
             with contextlib.suppress(OSError):
                 self._hide(id)
-            if id not in self.ids():  # One that cannot be taken back counts as published.
+            if id not in self.ids():  # A snapshot that cannot be hidden again counts as published.
                 raise
 
     def abandon(self, id: int) -> None:
         """Remove a snapshot, unless it has been published."""
-        with contextlib.suppress(OSError):  # It stays hidden, and the next flush tries again.
+        with contextlib.suppress(OSError):  # It stays hidden until the next flush erases it.
             if _marker(id) in self._files.names():
                 self._erase(id)
 
@@ -158,7 +158,7 @@ def _files_at(directory: object) -> Disk | Bucket:
         raise blank_directory(directory, "directory")
     if re.match(r"\s*[a-z][a-z0-9:]+://", name, re.I):
         return Bucket(name.strip())
-    if re.match(r"(gs|gcs|s3|az|abfs|hf|memory):/", name):  # No one would look in that directory.
+    if re.match(r"(gs|gcs|s3|az|abfs|hf|memory):/", name):  # As a local path, it would be lost.
         raise ConfigError(
             f"directory: {name!r} is a URL that has lost a slash, as it does in a pathlib.Path. "
             f"Give the string {name.replace(':/', '://', 1)!r}."

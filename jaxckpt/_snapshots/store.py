@@ -1,4 +1,4 @@
-"""`GradientCheckpointer`."""
+"""`GradientCheckpointer`, the public store of gradient snapshots."""
 
 import contextlib
 import datetime
@@ -130,7 +130,7 @@ class GradientCheckpointer:
         """A snapshot's gradients, checked against their digests.
 
         Args:
-            id: The snapshot's.
+            id: The snapshot's id.
             like: A pytree of arrays or shapes, whose structure and sharding the result gets.
 
         Returns:
@@ -174,7 +174,7 @@ class GradientCheckpointer:
 
     @property
     def checkpoints(self) -> list[GradientCheckpoint]:
-        """What is kept, oldest first."""
+        """The snapshots that are kept, oldest first."""
         self._settle()
         return self._archive.checkpoints()
 
@@ -182,7 +182,7 @@ class GradientCheckpointer:
         """The newest snapshot.
 
         Returns:
-            It, or None if none is kept.
+            The snapshot, or None if none is kept.
 
         Examples:
             >>> jaxckpt.GradientCheckpointer().latest() is None
@@ -263,7 +263,7 @@ class GradientCheckpointer:
             self.close()
 
     def _settle(self) -> None:
-        """Wait for snapshots that are on their way. Only a step's recordings can be."""
+        """Wait for queued snapshots. Only a training step's store, a subclass, has any."""
 
     def _stats(self) -> Stats:
         kept = self._archive.checkpoints()

@@ -1,4 +1,4 @@
-"""Work on other threads. Unlike an executor, these also work while the interpreter exits."""
+"""Running work on other threads. Unlike an executor, this works while the interpreter exits."""
 
 import collections
 import contextlib
@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
-_MOST = 4  # Each holds a part of a snapshot in memory.
+_MOST_THREADS = 4  # Each thread holds a part of a snapshot in memory.
 
 
 def uninterrupted(work: Callable[[], _T]) -> _T:
@@ -45,7 +45,7 @@ def uninterrupted(work: Callable[[], _T]) -> _T:
         with running:  # After an interrupt, wait for work that has begun, and cancel any other.
             todo.clear()
     if errors:
-        raise errors.pop()  # Left in the list, it would keep its frames alive in a cycle.
+        raise errors.pop()  # Left in the list, the error would keep its frames alive in a cycle.
     return results[0]
 
 
@@ -65,7 +65,7 @@ def parallel_map(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
             except BaseException as error:
                 errors.append(error)
 
-    count = min(_MOST, os.cpu_count() or 1, len(items)) - 1
+    count = min(_MOST_THREADS, os.cpu_count() or 1, len(items)) - 1
     helpers = [threading.Thread(target=drain, name="jaxckpt-parts") for _ in range(count)]
     try:
         with contextlib.suppress(RuntimeError):  # No thread starts at exit: the caller does it all.

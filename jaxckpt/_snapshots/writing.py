@@ -1,4 +1,4 @@
-"""Pending sums to a snapshot's files, a few blocks at a time and without changing the sums."""
+"""Writing pending sums to a snapshot's files, a few blocks at a time. The sums do not change."""
 
 import json
 import math
@@ -36,7 +36,8 @@ class Writer:
         self._parts = list(self._split())
 
     def write(self, put: Callable[[str, bytes], None], shared: bool) -> Manifest:
-        """Hand each part to `put`, and describe them all. With `shared`, so does every process."""
+        """Hand each part file to `put`, and return the manifest's entries for the contents. On a
+        `shared` shelf they list every process's parts, and otherwise this one's."""
         raw_norm = self._clip_and_choose_dtypes()
 
         def write_part(number: int) -> dict[str, Any]:
@@ -91,7 +92,8 @@ class Writer:
             return (block.values.astype(np.result_type(dtype, np.float64)) * scale).astype(dtype)
 
     def _clip_and_choose_dtypes(self) -> float | None:
-        """Measure the sums, where that can change what is stored. Returns the norm, if clipped."""
+        """Set each leaf's scale, and widen a dtype that its sum overflows. Return the norm before
+        clipping, or None if nothing is clipped."""
         limit = self._config.clip_norm
 
         def measure(part: list[_Block]) -> list[tuple[int, Summary]]:

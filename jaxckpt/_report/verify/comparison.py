@@ -1,4 +1,4 @@
-"""What is compared: a planned function and the plain one, in one form for every kind of plan."""
+"""A planned function and the plain one, in the one form that `verify` takes for any plan."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._common.trees import by_path, is_array, split_arrays, types_by_path
 from jaxckpt._loss import Loss
 
-# From the arrays that are differentiated and all the others, to the loss and the other results.
+# Maps (differentiated arrays, other arrays) to (the loss, other results by name).
 Function = Callable[[list[Any], Any], tuple[jax.Array, dict[str, Any]]]
 
 
@@ -23,16 +23,16 @@ class Comparison(NamedTuple):
     plain: Function
     params: list[Any]
     rest: Any
-    types: dict[str, str]  # Of the arguments, as a saved plan names them.
-    context: Callable[[], Any] = contextlib.nullcontext  # What they are traced in, such as a mesh.
-    left_out: tuple[str, ...] = ()  # A sentence for each part of the plan that they do not run.
-    # Turns a function of `(params, rest, ...)` into one that takes them where they lie.
+    types: dict[str, str]  # The arguments' types, as a saved plan names them.
+    context: Callable[[], Any] = contextlib.nullcontext  # The context to trace in, such as a mesh.
+    left_out: tuple[str, ...] = ()  # A sentence for each part of the plan that is not compared.
+    # Wraps a function of `(params, rest, ...)` to fetch its arguments from wherever they are kept.
     fetching: Callable[[Any], Any] = lambda fun: fun
-    has_whole_gradient: bool = True  # If the plan never holds one, it may not fit the device.
+    has_whole_gradient: bool = True  # If False, a whole gradient may not fit the device.
 
 
 def differentiated(args: Sequence[Any], argnums: Sequence[int]) -> list[int]:
-    """The positions, among all arrays of `args`, of the floats in those that `argnums` names."""
+    """The positions, among all arrays of `args`, of the floats in the arguments `argnums`."""
     arrays = ((at, x) for at, arg in enumerate(args) for x in split_arrays(arg)[0])
     return [place for place, (at, x) in enumerate(arrays) if at in argnums and is_inexact(x)]
 
@@ -44,7 +44,7 @@ def comparison_of(
     kwargs: Any,
     argnums: Sequence[int] = (0,),
 ) -> Comparison:
-    """For two functions that are differentiated in `argnums`. With none, they return anything."""
+    """Compare two functions' gradients in `argnums`, or with no `argnums` just their results."""
     arrays, skeleton = split_arrays((args, kwargs))
     varied = differentiated(args, argnums)
 

@@ -11,7 +11,7 @@ from jaxckpt._common.dtypes import in_sum_dtype, is_inexact, sum_dtype
 
 
 def direction(like: list[Any], seed: Any, steps: Any) -> list[jax.Array]:
-    """Normal numbers for each leaf, with its entry of `steps` as their standard deviation."""
+    """A random direction: normal numbers for each leaf, scaled by its entry of `steps`."""
     keys = jax.random.split(jax.random.key(seed), len(like))
     leaves = []
     for at, (leaf, key) in enumerate(zip(like, keys, strict=True)):
@@ -41,7 +41,7 @@ def finite_norms(leaves: list[Any]) -> jax.Array:
 
 
 def nudged(tree: Any, seed: Any, eps: float) -> Any:
-    """`tree`, with each float off by about a share `eps`, or by its last bit if that is more.
+    """`tree`, with each float moved by about a share `eps`, or by its last bit if that is more.
     Whole numbers stay, since they may be labels or masks."""
     leaves, treedef = jax.tree.flatten(tree)
     for at, leaf in enumerate(leaves):
@@ -55,7 +55,7 @@ def nudged(tree: Any, seed: Any, eps: float) -> Any:
 
 
 def distance(got: Any, expected: Any) -> float:
-    """Relative to the norm of `expected`. Infinities and NaNs must match."""
+    """The norm of the difference, relative to `expected`. Infinite if NaNs or infinities differ."""
     if jax.dtypes.issubdtype(got.dtype, jax.dtypes.prng_key):
         got, expected = jax.random.key_data(got), jax.random.key_data(expected)
     ours, theirs = (np.asarray(x).astype(complex).ravel() for x in (got, expected))

@@ -27,7 +27,7 @@ from jaxckpt._report.verify.numbers import direction, distance, finite_norms, nu
 
 _SEEDS = range(4)
 _MOST_GROUPS = 16  # Each group of leaves has directions of its own, so that no error is diluted.
-_LARGEST_STEP = 2**-4  # Of a direction's elements, so that float16 tangents stay in range.
+_LARGEST_STEP = 2**-4  # The scale of a direction's elements, which keeps float16 in range.
 _NOISE_MARGIN = 4
 
 
@@ -48,10 +48,10 @@ class Verification:
 
 class _Precision(NamedTuple):
     eps: float
-    value: float  # The errors that rounding explains.
+    value: float  # This and `gradient` are the relative errors that rounding explains.
     gradient: float
-    # A leaf's gradient may be 0 but for rounding, so one below this share of the largest leaf's is
-    # judged by that share.
+    # A leaf's gradient may be 0 but for rounding, so each is judged as if its norm were at least
+    # this share of the largest leaf's.
     small_leaf: float
 
 
@@ -63,11 +63,11 @@ _PRECISION_BY_BYTES = {
 
 
 class _UncheckedError(Exception):
-    """Something cannot be checked here. The text says why."""
+    """A value or a gradient cannot be checked here. The message says why."""
 
 
 def verify(comparison: Comparison, options: dict[str, Any], room: int) -> Verification:
-    """`options` are for the compiler. No plain program runs that needs more than `room` bytes."""
+    """Run the check, compiling with `options`. No plain program runs if it needs over `room`."""
     leaves = jax.tree.leaves((comparison.params, comparison.rest))
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in leaves):
         raise ConfigError(
@@ -104,7 +104,7 @@ class _Verifier:
             return Verification(value_error, None, tuple(self.unchecked))
         probes = _Probes(np.asarray(finite_norms(gradient), float), self.of_loss)
         slopes = probes.slopes_of(gradient)
-        del gradient  # Its room goes to the directions.
+        del gradient  # Its memory is needed for the directions.
 
         value_error, gradient_error = self._checked_value(results), None
         try:
@@ -121,7 +121,7 @@ class _Verifier:
             return None
 
     def _compile(self, fun: Callable[..., Any], *more: Any, room: int) -> Callable[..., Any]:
-        """`fun(params, rest, *more)` as a function of `more`, if it fits in `room` or that is 0."""
+        """Compile `fun(params, rest, *more)` to a function of `more`. A `room` of 0 is no limit."""
         fun = self.fetching(fun)
         checked = checkify.checkify(fun) if self.has_checks else fun
         compiled = jax.jit(checked).lower(*self.arguments, *more).compile(self.options)
@@ -140,7 +140,7 @@ class _Verifier:
         return run
 
     def _run_if_it_fits(self, fun: Callable[..., Any], calls: list[tuple[Any, ...]]) -> list[Any]:
-        """What a program that no plan has confirmed gives for each of `calls`."""
+        """The result of `fun` for each of `calls`. Raises `_UncheckedError` if it does not fit."""
         try:
             run = self._compile(fun, *calls[0], room=self.room)
             return [run(*more) for more in calls]
@@ -150,7 +150,7 @@ class _Verifier:
             raise _UncheckedError("does not fit the device") from error
 
     def _nearby(self, fun: Callable[..., Any]) -> Callable[..., Any]:
-        """`fun`, on arguments that are off in their last bits. It takes one more, the seed."""
+        """Wrap `fun` to take a seed after `rest`, and to nudge the last bits of its arguments."""
 
         def nearby(params: list[Any], rest: Any, seed: Any, *more: Any) -> Any:
             return fun(*nudged((params, rest), seed, self.of_loss.eps), *more)
@@ -175,8 +175,8 @@ class _Verifier:
         return max(errors, default=None)
 
     def _gradient_error(self, probes: "_Probes", slopes: np.ndarray) -> float | None:
-        """Forward mode decides if it agrees. It may rightly differ, where cotangents are rounded or
-        are NaN, so the plain gradient has the last word wherever that fits."""
+        """The gradient's error against forward mode. That may rightly differ, where cotangents are
+        rounded or are NaN, so on a mismatch the plain gradient decides, if it fits."""
         excuse, measure, expected = "", self._forward_slopes, None
         try:
             expected = measure(probes, nearby=False)
@@ -206,7 +206,7 @@ class _Verifier:
         return None
 
     def _excuse_or_raise(self, what: str, error: float, tolerance: float, noise: float) -> None:
-        """What is small because its terms cancel, as at an optimum, has a large relative error."""
+        """Raise, unless `noise` explains `error`, as it may where terms cancel at an optimum."""
         if math.isfinite(error) and error <= _NOISE_MARGIN * noise < math.inf:
             self.unchecked.append(
                 f"The exactness of {what}: it differs by {error:.2g}, but plain JAX's own moves by "
@@ -232,7 +232,7 @@ class _Verifier:
                 found = self._run_if_it_fits(self._nearby(slope), [(x[0], *x) for x in calls])
             else:
                 found = self._run_if_it_fits(slope, calls)
-        except (TypeError, NotImplementedError) as error:  # The loss itself has been traced.
+        except (TypeError, NotImplementedError) as error:  # The loss traces, so jvp is at fault.
             cause = error_text.first_line(error).rstrip(".")
             raise _UncheckedError(f"is not defined for this loss ({cause})") from error
         return np.array(found, float).reshape(len(_SEEDS), -1)
@@ -250,12 +250,12 @@ class _Probes:
     """A direction for each seed and group, for a gradient whose leaves have these `norms`."""
 
     def __init__(self, norms: np.ndarray, precision: _Precision) -> None:
-        # Each leaf counts alike, however small its gradient is.
+        # Scale the directions so that each leaf counts alike, however small its gradient is.
         judged_by = np.maximum(norms, precision.small_leaf * norms.max() or 1)
         self.steps = _LARGEST_STEP * judged_by.min() / judged_by
         count = min(len(norms), _MOST_GROUPS)
         self.groups = np.arange(len(norms)) % count == np.arange(count)[:, None]
-        # The root mean square of each group's slope, over many directions. With no gradient, 0.
+        # The root mean square of each group's slope over many directions, or 0 with no gradient.
         self.sizes = np.sqrt(self.groups @ (self.steps * judged_by) ** 2) * norms.any()
 
     def slopes_of(self, gradient: list[Any]) -> np.ndarray:
@@ -275,7 +275,7 @@ def _named(results: tuple[Any, dict[str, Any]]) -> dict[str, Any]:
 
 
 def _precision(closed: Any, results: int) -> _Precision:
-    """That of the narrowest float that a program's first `results` are computed with."""
+    """The tolerances for the narrowest float that a program's first `results` are computed with."""
     jaxpr, _ = _compat.open_jaxpr(closed)
     jaxpr, _ = dce_jaxpr(jaxpr, [at < results for at in range(len(jaxpr.outvars))])
     eqns = equations_of(jaxpr)
