@@ -150,7 +150,7 @@ class LargestSearch:
         guess = math.floor(size - excess)
         if self._best is None:
             return max(guess, 1)
-        spare = math.floor((self._limit - self._best.peak_bytes) / slope)  # That many more fit.
+        spare = math.floor((self._limit - self._best.peak_bytes) / slope)  # Room for a larger size.
         return max(guess, self._low + spare) if guess >= self._low else None
 
     def _rounded(self, size: int) -> int:

@@ -78,7 +78,7 @@ def user_code(address: str) -> Iterator[None]:
     argv, path, stdout = sys.argv, list(sys.path), sys.stdout
     stdout.flush()
     descriptor = os.dup(1)
-    os.dup2(2, 1)  # For libraries in C, and for child processes.
+    os.dup2(2, 1)  # This also redirects C libraries and child processes.
     sys.argv, sys.stdout = [address.rpartition(":")[0]], sys.stderr
     try:
         yield

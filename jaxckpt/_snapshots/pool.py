@@ -17,7 +17,7 @@ class Pool:
             memory.pool_frequency_threshold if memory.enable_memory_pooling else math.inf
         )
         self._asked: collections.Counter[int] = collections.Counter()
-        self._free: dict[int, list[np.ndarray]] = {}  # By size, the longest unused first.
+        self._free: dict[int, list[np.ndarray]] = {}  # Free buffers by size, stalest size first.
         self._largest = 0
         self._lock = threading.Lock()
 

@@ -116,7 +116,7 @@ class DirectoryShelf:
 
     def abandon(self, id: int) -> None:
         """Remove a snapshot, unless it has been published."""
-        with contextlib.suppress(OSError):  # It stays hidden until the next flush erases it.
+        with contextlib.suppress(OSError):  # A hidden snapshot is erased by the next flush.
             if _marker(id) in self._files.names():
                 self._erase(id)
 
@@ -158,7 +158,7 @@ def _files_at(directory: object) -> Disk | Bucket:
         raise blank_directory(directory, "directory")
     if re.match(r"\s*[a-z][a-z0-9:]+://", name, re.I):
         return Bucket(name.strip())
-    if re.match(r"(gs|gcs|s3|az|abfs|hf|memory):/", name):  # As a local path, it would be lost.
+    if re.match(r"(gs|gcs|s3|az|abfs|hf|memory):/", name):  # No one would look on the disk.
         raise ConfigError(
             f"directory: {name!r} is a URL that has lost a slash, as it does in a pathlib.Path. "
             f"Give the string {name.replace(':/', '://', 1)!r}."

@@ -34,7 +34,7 @@ def slopes_by_leaf(gradient: list[Any], seed: int, steps: Any) -> jax.Array:
 def finite_norms(leaves: list[Any]) -> jax.Array:
     def norm(leaf: jax.Array) -> jax.Array:
         sizes = jnp.nan_to_num(jnp.abs(in_sum_dtype(leaf)), posinf=0)
-        largest = sizes.max(initial=0)  # Its square could leave the dtype's range.
+        largest = sizes.max(initial=0)  # Divide by this first, or squares could overflow.
         return largest * jnp.sqrt(jnp.sum((sizes / jnp.where(largest > 0, largest, 1)) ** 2))
 
     return jnp.stack([norm(leaf).astype(float) for leaf in leaves])

@@ -104,7 +104,7 @@ class _Verifier:
             return Verification(value_error, None, tuple(self.unchecked))
         probes = _Probes(np.asarray(finite_norms(gradient), float), self.of_loss)
         slopes = probes.slopes_of(gradient)
-        del gradient  # Its memory is needed for the directions.
+        del gradient  # The directions need the gradient's memory.
 
         value_error, gradient_error = self._checked_value(results), None
         try:
