@@ -17,7 +17,7 @@ from jaxckpt._axes.vmapped_rows import are_rows_apart
 from jaxckpt._graph import custom
 from jaxckpt._graph.axis_rules import AxisMapping, Dims, Partial, SliceState
 from jaxckpt._graph.build import build_graph
-from jaxckpt._graph.control_flow import Checkpoint, Cond, ControlFlow, Scan
+from jaxckpt._graph.control_flow import Checkpoint, Cond, Scan
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.held import ByPlatform, LinearSolve, Vmapped, While, held_by
 from jaxckpt._graph.tidy import drop_unused
@@ -194,13 +194,10 @@ class _Held(_OneBody):
                     return None
                 bodies.append(body)
                 places = range(fed_back.get(index, len(dims)), len(dims))
-                for at, state in (
-                    *zip(own, body.operands, strict=True),
-                    *zip(places, body.results, strict=False),
-                ):
-                    states[at] = (
-                        state if states[at] is None and isinstance(state, int) else states[at]
-                    )
+                read = zip(own, body.operands, strict=True)
+                for at, state in (*read, *zip(places, body.results, strict=False)):
+                    if states[at] is None and isinstance(state, int):
+                        states[at] = state
             if states == before:
                 return tuple(states), bodies
 
@@ -309,12 +306,10 @@ class _Custom(_OneBody):
 
 
 # No axis passes the other control flow. Its bodies are sliced on their own.
-_BY_CONTROL_FLOW: dict[type[ControlFlow], type[_OneBody]] = {
+_BY_ADAPTER: dict[type, type[_OneBody]] = {
     Cond: _Branches,
     Checkpoint: _OneBody,
     Scan: _Trips,
-}
-_BY_HELD: dict[type, type[_OneBody]] = {
     ByPlatform: _Platforms,
     While: _Iterations,
     LinearSolve: _Solve,
@@ -334,6 +329,6 @@ def _open_bodies(graph: Graph, node: Node, in_rule: bool) -> _OneBody | None:
     if (held := held_by(node)) is not None:
         if isinstance(held, Vmapped) and not are_rows_apart(graph, node, held.row):
             return None
-        return _BY_HELD[type(held)](node, in_rule)
-    kind = _BY_CONTROL_FLOW.get(type(node.flow))
+        return _BY_ADAPTER[type(held)](node, in_rule)
+    kind = _BY_ADAPTER.get(type(node.flow))
     return kind(node, in_rule) if kind and node.bodies else None

@@ -82,12 +82,11 @@ def _extreme(best: Callable[..., Any], worst: float) -> CombiningRule:
         zeros = zeros_for_sum(aval)
         return jnp.stack([zeros + worst, zeros], -1)
 
+    merge = functools.partial(_merge_extremes, best)
     return CombiningRule(
-        running_if_constant=RunningTotal(
-            empty, lambda *pair: _merge_extremes(best, jnp.stack(pair))
-        ),
+        running_if_constant=RunningTotal(empty, lambda *pair: merge(jnp.stack(pair))),
         start=_with_ties,
-        merge=functools.partial(_merge_extremes, best),
+        merge=merge,
         finish=_without_ties,
         part_type=_type_with_ties,
     )

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from jaxckpt._axes.graph_axes import GraphAxes, can_read, most_slices
 from jaxckpt._axes.paths import AxisId, AxisPath, follow_backward, once_per_axis, path_of
 from jaxckpt._axes.shifted_sums import ShiftedSum, shifted_sum
-from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.graph import Graph, Node
 
@@ -90,9 +89,8 @@ def path_in_passes(axes: GraphAxes, axis: AxisId) -> AxisPath:
         if mapping is None:
             continue
         sliced = [value for value in node.inputs if value in levels.dims]
-        count = max(
-            (repeats[v] + (levels.first[v] < levels.of_node[at]) for v in sliced), default=1
-        )
+        level = levels.of_node[at]
+        count = max((repeats[v] + (levels.first[v] < level) for v in sliced), default=1)
         if count > _MOST_REPEATS:
             break
         mappings[at], length = mapping, math.gcd(length, most_slices(node.eqn, mapping))
@@ -123,10 +121,8 @@ def mappings_within(axes: GraphAxes, axis: AxisId, span: range) -> dict[int, Axi
         if graph.total_size(graph.nodes[at].inputs) + graph.result_sizes[at] > small:
             continue
         outputs = zip(graph.nodes[at].outputs, found[at].outputs, strict=True)
-        readers = (
-            x for v, dim in outputs if isinstance(dim, int) for x in graph.readers.get(v, ())
-        )
-        if found.keys().isdisjoint(readers):
+        sliced = (value for value, state in outputs if isinstance(state, int))
+        if all(found.keys().isdisjoint(graph.readers.get(value, ())) for value in sliced):
             del found[at]
     return found
 
@@ -199,7 +195,7 @@ class _Schedule:
         outputs: list[list[int]] = [[] for _ in range(count)]
         for value in sorted(self._wanted, key=lambda value: len(self._choices(value))):
             needed = self._levels.ancestors(self._graph, value)
-            has_derivative = self._has_derivative(value)
+            has_derivative = self._graph.may_have_cotangent(value)
             more = (_WITH_DERIVATIVE - 1) * has_derivative
             costs = {
                 index: self._size(needed - nodes[index])
@@ -218,9 +214,6 @@ class _Schedule:
 
     def _choices(self, value: int) -> range:
         return range(self._earliest(value), self._due[value])
-
-    def _has_derivative(self, value: int) -> bool:
-        return is_inexact(self._graph.avals[value]) and self._graph.cotangents.get(value) != 0
 
     def _size(self, nodes: Iterable[int]) -> int:
         return sum(map(self._graph.result_sizes.__getitem__, nodes))

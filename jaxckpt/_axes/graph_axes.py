@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
 from jaxckpt._axes.linearity import Linearity, linearity
-from jaxckpt._common.dtypes import is_coarse, is_inexact, is_narrow
+from jaxckpt._common.dtypes import is_coarse, is_narrow
 from jaxckpt._graph.axis_rules import AxisMapping, AxisRule, Dims, Operation, Partial, SliceState
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.primitives import Fusion, Trait
@@ -104,8 +104,9 @@ class GraphAxes:
             return None
         terms = tuple(position for position, state in enumerate(held) if state is Partial.SUM)
         if terms:
-            avals = (self.graph.avals[v] for v in (node.inputs[terms[0]], *node.outputs))
-            if terms not in node.primitive.sums or not all(map(_is_floating, avals)):
+            dtypes = (self.graph.avals[v].dtype for v in (node.inputs[terms[0]], *node.outputs))
+            are_floats = (jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
+            if terms not in node.primitive.sums or not all(are_floats):
                 return None
         elif not self.linearity(node).in_parts:
             return None
@@ -196,7 +197,3 @@ def _may_be_sliced(aval: Any) -> bool:
     """A gradient that awaits a reduction over devices has a type that no sum can start from."""
     spec = aval.sharding.spec
     return not (spec.reduced or spec.unreduced)
-
-
-def _is_floating(aval: Any) -> bool:
-    return is_inexact(aval) and jnp.issubdtype(aval.dtype, jnp.floating)

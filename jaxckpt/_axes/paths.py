@@ -82,10 +82,8 @@ def path_of(axes: GraphAxes, axis: AxisId) -> AxisPath:
 def _length_after_merge(axes: GraphAxes, node: Node, mapping: AxisMapping) -> int:
     """The length of a mapping that reads merged dimensions, such as rows and tokens, or else 0.
     From there on the axis can be cut finer than before, so it begins anew."""
-    graph = axes.graph
     for value, state in zip(node.inputs, mapping.inputs, strict=True):
-        maker = graph.nodes[graph.makers[value]] if value in graph.makers else None
-        if maker and maker.name == "reshape" and isinstance(state, int):
+        if isinstance(state, int) and (maker := axes.graph.made_by(value, "reshape")):
             merge = next((m for m in axes.mappings(maker) if m.outputs == (state,)), None)
             length = most_slices(node.eqn, mapping)
             if merge and most_slices(maker.eqn, merge) < length:

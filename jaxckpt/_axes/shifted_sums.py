@@ -34,16 +34,14 @@ def shifted_sum(graph: Graph, value: int, sliced: Container[int]) -> ShiftedSum 
     """What `value` is, if it is such a sum."""
     nodes = []
     for name in ("reduce_sum", "exp", "sub"):
-        if value not in graph.makers or graph.nodes[graph.makers[value]].name != name:
+        if (node := graph.made_by(value, name)) is None:
             return None
-        nodes.append(graph.nodes[graph.makers[value]])
-        value = nodes[-1].inputs[0]
+        nodes.append(node)
+        value = node.inputs[0]
     (terms, shift), axes = nodes[-1].inputs, tuple(map(int, nodes[0].params["axes"]))
     aval, shape = graph.avals[terms], graph.avals[shift].shape
-    is_plain = (
-        aval.dtype in (jnp.float32, jnp.float64)
-        and aval.shape == graph.avals[nodes[-1].outputs[0]].shape
-    )
+    is_broadcast = aval.shape != graph.avals[nodes[-1].outputs[0]].shape
+    is_plain = aval.dtype in (jnp.float32, jnp.float64) and not is_broadcast
     is_shared = shift not in sliced and all(shape[axis] == 1 for axis in axes if shape)
     return ShiftedSum(terms, shift, axes) if is_plain and is_shared and aval.size else None
 

@@ -110,9 +110,8 @@ def formula(axes: GraphAxes, value: int, takes: Takes) -> Any:
     node = graph.nodes[graph.makers[value]]
     passing, afterwards = [], []  # The slices that the node can make itself, and the others.
     for state, window in takes:
-        makers = (
-            m for m in axes.mappings(node) if isinstance(state, int) and m.outputs == (state,)
-        )
+        mappings = axes.mappings(node) if isinstance(state, int) else []
+        makers = (m for m in mappings if m.outputs == (state,))
         if mapping := next((m for m in makers if window.divides(most_slices(node.eqn, m))), None):
             passing.append(SlicedAxis(mapping, window))
         else:

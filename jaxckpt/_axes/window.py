@@ -67,9 +67,8 @@ class Window:
         x = jnp.moveaxis(self._in_units(stacked, dim + 1, self.size), 0, dim + 1)
         x = _reshaped(x, dim + 1, 2, (len(stacked) * self.size,))
         if left is not None:
-            x = jax.lax.concatenate(
-                [x, self._in_units(left, dim, self.length % self.size)], dim + 1
-            )
+            left = self._in_units(left, dim, self.length % self.size)
+            x = jax.lax.concatenate([x, left], dim + 1)
         return _merged(x, dim)
 
     def _in_units(self, x: Any, dim: int, units: int) -> jax.Array:

@@ -147,9 +147,8 @@ def dropping(param: str) -> AxisRule:
 
     def rule(op: Operation) -> Iterator[AxisMapping]:
         dropped = op.params[param]
-        kept = other_dims(
-            len(op.inputs[0]), dropped if isinstance(dropped, Sequence) else [dropped]
-        )
+        dropped = dropped if isinstance(dropped, Sequence) else [dropped]
+        kept = other_dims(len(op.inputs[0]), dropped)
         return (AxisMapping((source,), (dim,) * len(op.outputs)) for dim, source in enumerate(kept))
 
     return rule
@@ -186,13 +185,9 @@ def pad(op: Operation) -> Iterator[AxisMapping]:
 
 def window(op: Operation) -> Iterator[AxisMapping]:
     names = {"window_dimensions", "window_strides", "base_dilation"} & op.params.keys()
-    return op.alike(
-        [
-            dim
-            for dim, edges in enumerate(op.params["padding"])
-            if any(edges) or any(op.params[name][dim] != 1 for name in names)
-        ]
-    )
+    padded = {dim for dim, edges in enumerate(op.params["padding"]) if any(edges)}
+    spanned = {dim for name in names for dim, size in enumerate(op.params[name]) if size != 1}
+    return op.alike(padded | spanned)
 
 
 def general_reduction(op: Operation) -> Iterator[AxisMapping]:
@@ -311,9 +306,8 @@ def from_keys(op: Operation) -> Iterator[AxisMapping]:
     if len(op.outputs) == 1:
         yield from leading(op)
     if op.eqn.primitive.name == "random_bits" and _compat.bits_follow_positions(op.eqn):
-        yield from (
-            AxisMapping((None,), (d,)) for d in range(len(op.inputs[0]), len(op.outputs[0]))
-        )
+        for dim in range(len(op.inputs[0]), len(op.outputs[0])):
+            yield AxisMapping((None,), (dim,))
 
 
 PART_OF_BITS = "part_of_bits"  # The primitive of `bits.py`.

@@ -38,9 +38,6 @@ class _Builder:
         outputs = self.inline(closed, inputs, None)
         return Graph(self.avals, inputs, self.constants, self.nodes, outputs)
 
-    def body(self, closed: Any) -> Graph:
-        return build_graph(closed, self.tidy)
-
     def value(self, aval: Any) -> int:
         self.avals.append(aval)
         return len(self.avals) - 1
@@ -81,7 +78,7 @@ class _Builder:
                 outputs = self.inline(flow.jaxprs[0], inputs, source)
             else:
                 outputs = tuple(self.value(var.aval) for var in eqn.outvars)
-                bodies = () if is_bare else tuple(map(self.body, flow.jaxprs))
+                bodies = () if is_bare else tuple(build_graph(x, self.tidy) for x in flow.jaxprs)
                 self.nodes.append(Node(eqn, inputs, outputs, source, bodies))
             values.update(zip(eqn.outvars, outputs, strict=True))
         return read(jaxpr.outvars)

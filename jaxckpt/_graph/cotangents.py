@@ -69,10 +69,9 @@ def scalar_constants(graph: Graph) -> dict[int, float]:
     found = {}
     for value, constant in graph.constants.items():
         aval = graph.avals[value]
-        is_number = isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(
-            aval.dtype, jnp.number
-        )
-        if is_number and not aval.shape and not isinstance(constant, jax.core.Tracer):
+        is_scalar = isinstance(aval, jax.core.ShapedArray) and not aval.shape
+        is_known = not isinstance(constant, jax.core.Tracer)
+        if is_scalar and is_known and jnp.issubdtype(aval.dtype, jnp.number):
             size = abs(np.asarray(constant).item())
             if 0 < size < math.inf:
                 found[value] = float(size)

@@ -27,9 +27,8 @@ def is_taken_densely(eqn: Any, operands: Sequence[Any]) -> bool:
     of_image, of_kernel, _ = params["dimension_numbers"]
     types = [jax.typeof(image), jax.typeof(kernel)]
     is_depthwise = params["feature_group_count"] > 1 and kernel.shape[of_kernel[1]] == 1
-    is_plain = all(
-        jnp.issubdtype(x.dtype, jnp.floating) and not any(x.sharding.spec) for x in types
-    )
+    are_floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in types)
+    is_plain = are_floats and not any(any(x.sharding.spec) for x in types)
     is_large = kernel.size * image.shape[of_image[1]] > image.size > 0
     return is_depthwise and is_plain and is_large and params["out_sharding"] is None
 
@@ -57,9 +56,8 @@ def _by_taps(params: Mapping[str, Any], image: Any, kernel: Any, result: Any) ->
     # From here on, an image has its rows, then space, then channels.
     image = image.transpose(of_image[0], *of_image[2:], of_image[1]).astype(dtype)
     image = jnp.repeat(image, channels // image.shape[-1], -1)
-    edges = [
-        (*each, by - 1) for each, by in zip(params["padding"], params["lhs_dilation"], strict=True)
-    ]
+    pairs = zip(params["padding"], params["lhs_dilation"], strict=True)
+    edges = [(*padding, dilation - 1) for padding, dilation in pairs]
     image = jax.lax.pad(image, np.zeros((), dtype), [(0, 0, 0), *edges, (0, 0, 0)])
     window = [kernel.shape[dim] for dim in of_kernel[2:]]
     taps = kernel.transpose(*of_kernel[2:], *of_kernel[:2]).reshape(math.prod(window), channels)

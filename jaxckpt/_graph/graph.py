@@ -15,6 +15,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
+from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._graph.control_flow import ControlFlow, control_flow
 from jaxckpt._graph.faults import Faults
 from jaxckpt._graph.guards import guarded
@@ -109,6 +110,14 @@ class Graph:
     def makers(self) -> dict[int, int]:
         """The node that makes each value. Inputs and constants have none."""
         return {value: at for at, node in enumerate(self.nodes) for value in node.outputs}
+
+    def made_by(self, value: int, name: str) -> Node | None:
+        """The node that makes `value`, or None unless that is an operation of this `name`."""
+        node = self.nodes[self.makers[value]] if value in self.makers else None
+        return node if node and node.name == name else None
+
+    def may_have_cotangent(self, value: int) -> bool:
+        return is_inexact(self.avals[value]) and self.cotangents.get(value) != 0
 
     @functools.cached_property
     def readers(self) -> dict[int, list[int]]:

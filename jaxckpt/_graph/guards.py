@@ -59,7 +59,7 @@ def guarded(
     if node.name == "dynamic_update_slice" or node.name.startswith("scatter"):
         update = 1 if node.name == "dynamic_update_slice" else 2
         operands[update] = jax.lax.optimization_barrier(operands[update])
-    elif node.name in ("reduce_max", "reduce_min") and _has_cotangent(graph, node.outputs[0]):
+    elif node.name in ("reduce_max", "reduce_min") and graph.may_have_cotangent(node.outputs[0]):
         operands[0] = value_barrier(operands[0])
     elif may_lose_a_factor(graph, node):
         operands[0] = jax.lax.optimization_barrier(operands[0])
@@ -106,10 +106,6 @@ def _row_major(x: Any) -> jax.Array:
     return _on_the_cpu(constrained, x)
 
 
-def _has_cotangent(graph: Any, value: int) -> bool:
-    return is_inexact(graph.avals[value]) and graph.cotangents.get(value) != 0
-
-
 def _is_mean(graph: Any, reader: Any) -> bool:
     """Whether it reads many scaled reductions, or what little else is made from them."""
     size, names, values = graph.avals[reader.inputs[0]].size, set[str](), set(reader.inputs)
@@ -118,10 +114,6 @@ def _is_mean(graph: Any, reader: Any) -> bool:
     for _ in range(_MOST_STEPS):
         makers = [graph.nodes[graph.makers[value]] for value in values if value in graph.makers]
         names.update(node.name for node in makers)
-        values = {
-            v
-            for node in makers
-            for v in node.inputs
-            if graph.sizes[v] and graph.avals[v].size == size
-        }
+        operands = (value for node in makers for value in node.inputs)
+        values = {v for v in operands if graph.sizes[v] and graph.avals[v].size == size}
     return bool(names & {"mul", "div"}) and any(name.startswith("reduce_") for name in names)

@@ -24,7 +24,7 @@ class Held:
 
     @property
     def jaxprs(self) -> list[Any]:
-        raise NotImplementedError
+        return []
 
     def operands(self, own: Sequence[T]) -> list[list[T]]:
         """For each program, what it gets of the operation's `own` operands."""
@@ -132,10 +132,6 @@ class Vmapped(Held):
 
     def __init__(self, row: OneRow) -> None:
         self.row = row
-
-    @property
-    def jaxprs(self) -> list[Any]:
-        return []
 
     def rebuild(self, functions: Sequence[Body], operands: Sequence[Any]) -> Sequence[Any]:
         return jax.vmap(self.row.function, self.row.inputs, list(self.row.outputs))(*operands)

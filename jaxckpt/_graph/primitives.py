@@ -132,6 +132,8 @@ _VIEW = CostRule(Fusion.VIEW, Reads.NOTHING, passes=0.01)
 _GENERATED = CostRule(Fusion.CHEAP, Reads.NOTHING, passes=0.01)
 _CHEAP = CostRule(Fusion.CHEAP, Reads.NOTHING)
 _INDEXED = CostRule(Fusion.CHEAP, Reads.FIXED)
+_ARITHMETIC = CostRule(Fusion.CHEAP, Reads.OPERANDS)
+_TRANSCENDENTAL = CostRule(Fusion.COSTLY, Reads.OPERANDS, passes=0.6)
 _REDUCTION = CostRule(Fusion.REDUCE, Reads.NOTHING, passes=0.5)
 _SELECTION = CostRule(Fusion.REDUCE, Reads.BOTH, passes=0.5)
 _RANDOM = CostRule(Fusion.REDUCE, Reads.NOTHING, passes=8)
@@ -140,7 +142,9 @@ _SCATTER = CostRule(Fusion.HEAVY, Reads.FIXED, passes=3)
 _TRANSFER = CostRule(Fusion.HEAVY, Reads.NOTHING, passes=10)
 
 _PASSES = Trait.PASSES_COTANGENT
-_RESHAPES = _PASSES | Trait.REARRANGES | Trait.KEEPS_CONSTANTS
+_MOVES = _PASSES | Trait.REARRANGES
+_RESHAPES = _MOVES | Trait.KEEPS_CONSTANTS
+_CASTS = _PASSES | Trait.KEEPS_CONSTANTS | Trait.SCALES
 _FIRST, _EITHER, _BOTH = ((0,),), ((0,), (1,)), ((0, 1),)
 
 # Elementwise operations.
@@ -150,48 +154,31 @@ _tidied("name", _VIEW, _each, _PASSES, sums=_FIRST)
 _tidied("stop_gradient", _VIEW, _each, Trait.NO_DERIVATIVE)
 _tidied("add add_any sub", _CHEAP, _each, _PASSES, sums=_BOTH)
 _tidied("neg", _CHEAP, _each, _PASSES, sums=_FIRST)
-_tidied(
-    "convert_element_type",
-    _CHEAP,
-    _each,
-    _PASSES | Trait.KEEPS_CONSTANTS | Trait.SCALES,
-    sums=_FIRST,
-)
+_tidied("convert_element_type", _CHEAP, _each, _CASTS, sums=_FIRST)
 _tidied("sign floor ceil round", _CHEAP, _each, Trait.NO_DERIVATIVE)
 _tidied("reduce_precision real imag complex conj is_finite eq ne lt le gt ge", _CHEAP, _each)
 _tidied("and or not xor shift_left shift_right_logical shift_right_arithmetic", _CHEAP, _each)
 _tidied("select_n", _INDEXED, _each)
 _tidied("mul", CostRule(Fusion.CHEAP, Reads.OTHER), _each, Trait.SCALES, sums=_EITHER)
-_tidied("div", CostRule(Fusion.CHEAP, Reads.OPERANDS), _each, Trait.SCALES, sums=_FIRST)
-_tidied("rem integer_pow square abs clamp", CostRule(Fusion.CHEAP, Reads.OPERANDS), _each)
+_tidied("div", _ARITHMETIC, _each, Trait.SCALES, sums=_FIRST)
+_tidied("rem integer_pow square abs clamp", _ARITHMETIC, _each)
 _tidied("max min", CostRule(Fusion.CHEAP, Reads.BOTH), _each)
 _tidied("exp exp2 expm1 tan cbrt sqrt", CostRule(Fusion.COSTLY, Reads.RESULT, 0.6), _each)
 _tidied("logistic tanh", CostRule(Fusion.COSTLY, Reads.RESULT, 0.6, factors=1), _each)
 _tidied("rsqrt pow erf_inv", CostRule(Fusion.COSTLY, Reads.BOTH, 0.6), _each)
-_tidied(
-    "log log1p sin cos sinh cosh asin acos atan atan2 asinh acosh atanh erf erfc lgamma digamma "
-    "nextafter",
-    CostRule(Fusion.COSTLY, Reads.OPERANDS, 0.6),
-    _each,
-)
+_tidied("log log1p sin cos sinh cosh asin acos atan atan2", _TRANSCENDENTAL, _each)
+_tidied("asinh acosh atanh erf erfc lgamma digamma nextafter", _TRANSCENDENTAL, _each)
 _pure("clz population_count mulhi", _CHEAP, _each)
-_pure("one_minus_square fma fmuladd polynomial", CostRule(Fusion.CHEAP, Reads.OPERANDS), _each)
-_pure(
-    "log2 log2p1 exp2m1 sinpi cospi tanpi asinpi acospi atanpi atan2pi",
-    CostRule(Fusion.COSTLY, Reads.OPERANDS, 0.6),
-    _each,
-)
-_pure(
-    "bessel_i0e bessel_i1e igamma igammac igamma_grad_a polygamma zeta regularized_incomplete_beta",
-    UNKNOWN_COST,
-    _each,
-)
+_pure("one_minus_square fma fmuladd polynomial", _ARITHMETIC, _each)
+_pure("log2 log2p1 exp2m1 sinpi cospi tanpi asinpi acospi atanpi atan2pi", _TRANSCENDENTAL, _each)
+_pure("bessel_i0e bessel_i1e igamma igammac igamma_grad_a", UNKNOWN_COST, _each)
+_pure("polygamma zeta regularized_incomplete_beta", UNKNOWN_COST, _each)
 
 # Shapes.
 _tidied(
     "reshape", _VIEW, rules.reshape, _RESHAPES, sums=_FIRST, shape_param=("new_sizes", "result")
 )
-_tidied("squeeze", _VIEW, rules.dropping("dimensions"), _PASSES | Trait.REARRANGES, sums=_FIRST)
+_tidied("squeeze", _VIEW, rules.dropping("dimensions"), _MOVES, sums=_FIRST)
 _tidied("expand_dims", _VIEW, None)
 _tidied(
     "broadcast_in_dim",
@@ -202,13 +189,7 @@ _tidied(
     shape_param=("shape", "result"),
 )
 _tidied("iota", _GENERATED, rules.iota, shape_param=("shape", "result"))
-_tidied(
-    "transpose",
-    CostRule(Fusion.CHEAP, Reads.NOTHING, passes=1),
-    rules.transpose,
-    _PASSES | Trait.REARRANGES,
-    sums=_FIRST,
-)
+_tidied("transpose", _CHEAP._replace(passes=1), rules.transpose, _MOVES, sums=_FIRST)
 _tidied("bitcast_convert_type", _CHEAP, rules.leading)
 _tidied("concatenate", _CHEAP, rules.along("dimension"), _PASSES)
 _tidied("stack", _CHEAP, rules.stack, _PASSES)
@@ -301,12 +282,8 @@ _pure(
 )
 
 # Linear algebra.
-_pure(
-    "cholesky lu qr geqrf geqp3 householder_product ormqr eig eigh svd schur hessenberg "
-    "tridiagonal symmetric_product",
-    UNKNOWN_COST,
-    rules.batched(2),
-)
+_pure("cholesky lu qr geqrf geqp3 householder_product ormqr", UNKNOWN_COST, rules.batched(2))
+_pure("eig eigh svd schur hessenberg tridiagonal symmetric_product", UNKNOWN_COST, rules.batched(2))
 _pure("tridiagonal_solve lu_pivots_to_permutation", UNKNOWN_COST, rules.batched(1))
 _pure("triangular_solve", UNKNOWN_COST, rules.triangular_solve)
 

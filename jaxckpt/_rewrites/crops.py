@@ -14,8 +14,7 @@ import jax
 import numpy as np
 
 from jaxckpt._axes.graph_axes import most_slices
-from jaxckpt._axes.pieces import SlicedAxis
-from jaxckpt._axes.sliced_graph import bind_slice
+from jaxckpt._axes.node_parts import bind_part
 from jaxckpt._axes.window import Window
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
@@ -105,12 +104,9 @@ class _Pieces:
         count = 0
         while count < (count := sum(map(len, cuts.values()))):
             for first, second, offset in links:
-                cuts[second] |= {
-                    cut + offset for cut in cuts[first] if 0 < cut + offset < self._length(second)
-                }
-                cuts[first] |= {
-                    cut - offset for cut in cuts[second] if 0 < cut - offset < self._length(first)
-                }
+                for source, target, shift in ((first, second, offset), (second, first, -offset)):
+                    moved = {cut + shift for cut in cuts[source]}
+                    cuts[target] |= {cut for cut in moved if 0 < cut < self._length(target)}
             if max(map(len, cuts.values())) > _MOST_PIECES + 1:
                 return False
         is_whole = all(len(cuts[self._on_axis(at)[-1]]) == 2 for at in self._borders)
@@ -121,12 +117,10 @@ class _Pieces:
         given = weights(self._graph)
         for at in self.nodes:
             node, states = self._graph.nodes[at], self._mappings[at].inputs
-            is_cut = [
-                state is not None and v in given
-                for v, state in zip(node.inputs, states, strict=True)
-            ]
-            if node.name == "dot_general" and is_cut[1] and node.inputs[0] not in given:
-                return True
+            if node.name == "dot_general" and states[1] is not None:
+                left, right = node.inputs
+                if right in given and left not in given:
+                    return True
         return False
 
     def run(self, values: Values) -> Values:
@@ -147,14 +141,14 @@ class _Pieces:
                 operands = [
                     values[v] if dim is None else piece(v, dim, first, stop) for v, dim in pairs
                 ]
-                window = Window(np.int32(first), stop - first, self._axis_length(at), 1)
-                return bind_slice(node, operands, SlicedAxis(mapping, window))
+                length = self._length(self._on_axis(at)[-1])
+                window = Window(np.int32(first), stop - first, length, 1)
+                return bind_part(node, mapping, operands, window)
             dim = dims[node.outputs[0]]
             for value, _, offset in links:
                 if offset <= first < offset + self._length(value):
-                    return [
-                        _other_crops(node, piece(value, dim, first - offset, stop - offset), dim)
-                    ]
+                    moved = piece(value, dim, first - offset, stop - offset)
+                    return [_other_crops(node, moved, dim)]
             shape = replaced(graph.avals[node.outputs[0]].shape, [dim], [stop - first])
             return [jax.lax.broadcast(values[node.inputs[1]], shape)]
 
@@ -170,11 +164,10 @@ class _Pieces:
             parts = [results(at, *each)[position] for each in ranges]
             is_sum = self._mappings[at].outputs[position] is Partial.SUM
             with graph.nodes[at].context():
-                made[value] = (
-                    functools.reduce(jax.lax.add, parts)
-                    if is_sum
-                    else jax.lax.concatenate(parts, dims[value])
-                )
+                if is_sum:
+                    made[value] = functools.reduce(jax.lax.add, parts)
+                else:
+                    made[value] = jax.lax.concatenate(parts, dims[value])
         return made
 
     def _on_axis(self, at: int) -> list[int]:
@@ -182,9 +175,6 @@ class _Pieces:
         node, mapping = self._graph.nodes[at], self._mappings[at]
         values, states = (*node.inputs, *node.outputs), (*mapping.inputs, *mapping.outputs)
         return [v for v, state in zip(values, states, strict=True) if isinstance(state, int)]
-
-    def _axis_length(self, at: int) -> int:
-        return self._length(self._on_axis(at)[-1])
 
     def _ranges(self, at: int) -> list[tuple[int, int]]:
         return list(itertools.pairwise(sorted(self._cuts[self._on_axis(at)[-1]])))

@@ -103,17 +103,13 @@ class _Merger:
             if mappings[0].outputs == (None,):  # A reshape that has become a mere squeeze.
                 results = node.bind(operands)
             else:
-                results = bind_slices(
-                    node, operands, list(map(SlicedAxis, mappings, self._windows))
-                )
+                axes = list(map(SlicedAxis, mappings, self._windows))
+                results = bind_slices(node, operands, axes)
             made.update(zip(node.outputs, results, strict=True))
-        return {
-            v: jax.lax.reshape(made[v], graph.avals[v].shape) for v in leaving(graph, self.nodes)
-        }
+        wanted = leaving(graph, self.nodes)
+        return {value: jax.lax.reshape(made[value], graph.avals[value].shape) for value in wanted}
 
     def _merged(self, array: Any, dims: list[Any]) -> Any:
-        return (
-            array
-            if dims[0] is None
-            else jax.lax.reshape(array, replaced(array.shape, dims, self._sizes))
-        )
+        if dims[0] is None:
+            return array
+        return jax.lax.reshape(array, replaced(array.shape, dims, self._sizes))

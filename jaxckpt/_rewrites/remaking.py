@@ -4,7 +4,6 @@ A mask that all layers share, or a matrix of distances that each trip of a loop 
 whole for as long as they run. Made beside its reader, it can be sliced with it.
 """
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,11 +45,10 @@ def remake_for_readers(graph: Graph, tidy: Tidy, at_any_cost: bool) -> Graph:
             return [known[value] if value in made else values[value] for value in node.inputs]
 
         def run(values: Values) -> Values:
-            results = (
-                _in_each_trip(graph, at, values, roots, remade)
-                if is_loop
-                else node.bind(remade(values))
-            )
+            if is_loop:
+                results = _in_each_trip(graph, at, values, roots, remade)
+            else:
+                results = node.bind(remade(values))
             return dict(zip(node.outputs, results, strict=True))
 
         edited = replaced_by(graph, [at], run, tidy, also_read=roots)
@@ -82,16 +80,13 @@ def _is_far(graph: Graph, value: int, reader: int) -> bool:
     if len(graph.readers[value]) < 2 or not matters(graph, value):
         return False
     width, nodes = elements(graph, value), graph.nodes[graph.makers[value] + 1 : reader]
-    others = (
-        node
-        for node in nodes
-        if node.name in ("dot_general", "conv_general_dilated")
-        and all(
-            WIDER * elements(graph, v) <= width or v in weights(graph)
-            for v in (*node.inputs, *node.outputs)
-        )
-    )
-    return len(list(itertools.islice(others, _LEAST_APART))) == _LEAST_APART
+    count = 0
+    for node in (x for x in nodes if x.name in ("dot_general", "conv_general_dilated")):
+        activations = (v for v in (*node.inputs, *node.outputs) if v not in weights(graph))
+        count += all(WIDER * elements(graph, v) <= width for v in activations)
+        if count == _LEAST_APART:
+            return True
+    return False
 
 
 def _chain(graph: Graph, value: int, dearest: Fusion) -> set[int]:
@@ -104,13 +99,9 @@ def _chain(graph: Graph, value: int, dearest: Fusion) -> set[int]:
             roots.add(each)
         elif (at := graph.makers[each]) not in nodes:
             node = graph.nodes[at]
-            if (
-                not node.primitive.is_movable(dearest)
-                or node.eqn.effects
-                or len(nodes) == _MOST_NODES
-            ):
+            if not node.primitive.is_movable(dearest) or node.eqn.effects:
                 return set()
-            if not axes_of(graph).linearity(node).in_parts:
+            if len(nodes) == _MOST_NODES or not axes_of(graph).linearity(node).in_parts:
                 return set()
             nodes.add(at)
             due += node.inputs

@@ -40,10 +40,9 @@ def open_softmaxes(graph: Graph, tidy: Tidy) -> Graph:
             return None
 
         def run(values: Values) -> Values:
+            is_softmax = _compat.normalizer_in(node.eqn) == "softmax"
             with node.context():
-                result = _written_out(
-                    values[node.inputs[0]], dim, _compat.normalizer_in(node.eqn) == "softmax"
-                )
+                result = _written_out(values[node.inputs[0]], dim, is_softmax)
                 return {node.outputs[0]: result.reshape(graph.avals[node.outputs[0]].shape)}
 
         return replaced_by(graph, [at], run, tidy)

@@ -56,20 +56,14 @@ class _Fused:
         self._graph, self._scan, self._flow = graph, graph.nodes[at], Scan(graph.nodes[at].params)
         self._readers = {each: mappings[each] for each in sorted(mappings) if each != at}
         self._leaving = leaving(graph, mappings)
-        self._states: dict[int, Any] = dict.fromkeys(
-            self._scan.outputs[len(self._flow.carries) :], 0
-        )
+        stacks = self._scan.outputs[len(self._flow.carries) :]
+        self._states: dict[int, Any] = dict.fromkeys(stacks, 0)
+        read: list[tuple[int, Any]] = []
         for each, mapping in self._readers.items():
             self._states.update(zip(graph.nodes[each].outputs, mapping.outputs, strict=True))
+            read += zip(graph.nodes[each].inputs, mapping.inputs, strict=True)
         # What they read from outside, and along which dimension.
-        self._read = list(
-            dict.fromkeys(
-                pair
-                for each, mapping in self._readers.items()
-                for pair in zip(graph.nodes[each].inputs, mapping.inputs, strict=True)
-                if pair[0] not in self._states
-            )
-        )
+        self._read = [pair for pair in dict.fromkeys(read) if pair[0] not in self._states]
 
     def can_run(self) -> bool:
         """No trip can read the scan's last carries, nor the scan what its readers make."""
@@ -108,9 +102,8 @@ class _Fused:
                 reads = zip(node.inputs, mapping.inputs, strict=True)
                 operands = [values[v] if dim is None else known[v, dim] for v, dim in reads]
                 results = bind_part(node, mapping, operands, split.window(index))
-                known.update(
-                    zip(zip(node.outputs, mapping.outputs, strict=True), results, strict=True)
-                )
+                keys = zip(node.outputs, mapping.outputs, strict=True)
+                known.update(zip(keys, results, strict=True))
             return [*made[: len(first)], *(known[value, self._states[value]] for value in stacked)]
 
         with scan.context():

@@ -4,7 +4,6 @@ Beside a loop over slices, the compiler would otherwise keep the weight again in
 """
 
 import dataclasses
-from collections.abc import Collection
 
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.graph import Graph, Node
@@ -13,22 +12,15 @@ from jaxckpt._rewrites.wide import weights
 
 
 def fold_transposes(graph: Graph) -> Graph:
-    given = weights(graph)
-    nodes = [
-        _folded(graph, _folded(graph, node, 0, given), 1, given)
-        if node.name == "dot_general"
-        else node
-        for node in graph.nodes
-    ]
+    nodes = [_folded(graph, _folded(graph, node, 0), 1) for node in graph.nodes]
     is_same = nodes == list(graph.nodes)
     return graph if is_same else drop_unused(dataclasses.replace(graph, nodes=nodes))
 
 
-def _folded(graph: Graph, matmul: Node, side: int, given: Collection[int]) -> Node:
-    value = matmul.inputs[side]
-    if value not in given or value not in graph.makers:
+def _folded(graph: Graph, matmul: Node, side: int) -> Node:
+    if matmul.name != "dot_general" or matmul.inputs[side] not in weights(graph):
         return matmul
-    if (maker := graph.nodes[graph.makers[value]]).name != "transpose":
+    if (maker := graph.made_by(matmul.inputs[side], "transpose")) is None:
         return matmul
     order, numbers = maker.params["permutation"], matmul.params["dimension_numbers"]
     paired = [dim for dims in numbers for dim in dims[side]]

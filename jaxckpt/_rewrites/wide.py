@@ -69,11 +69,8 @@ class Around:
                 node, known = graph.nodes[at], set(self.dims)
                 if at not in self.mappings and not self._add(at, self._mapping(node, value)):
                     return False
-                due += [
-                    v
-                    for v in (*node.inputs, *node.outputs)
-                    if v in self.dims.keys() - known and self.is_wide(v)
-                ]
+                new = self.dims.keys() - known
+                due += [v for v in (*node.inputs, *node.outputs) if v in new and self.is_wide(v)]
         if not self.mappings:
             return False
         for at in sorted(between(graph, self.mappings)):
@@ -96,9 +93,8 @@ class Around:
         if mapping is None or node.name == "conv_general_dilated":  # A part of that is opaque.
             return False
         self.mappings[at] = mapping
-        for value, state in zip(
-            (*node.inputs, *node.outputs), (*mapping.inputs, *mapping.outputs), strict=True
-        ):
+        values, states = (*node.inputs, *node.outputs), (*mapping.inputs, *mapping.outputs)
+        for value, state in zip(values, states, strict=True):
             if isinstance(state, int):
                 self.dims.setdefault(value, state)
             elif isinstance(state, Partial) and (self.is_wide(value) or has_own_type(state)):
@@ -118,9 +114,7 @@ class Around:
             pairs = zip(node.inputs, mapping.inputs, strict=True)
             if any(states.get(value, state) != state for value, state in pairs):
                 return False
-            if any(
-                any(graph.avals[value].sharding.spec) for value in (*node.inputs, *node.outputs)
-            ):
+            if any(any(graph.avals[v].sharding.spec) for v in (*node.inputs, *node.outputs)):
                 return False
             if "shard" in node.name or not (axes.linearity(node).in_parts or node.flow.trips > 1):
                 return False

@@ -54,9 +54,8 @@ def backward(
 
     if not spec.falls_back:
         return by_kernel()
-    by_tiles = functools.partial(
-        tiles.backward, spec, varied, cotangent, result, statistics, *arrays
-    )
+    args = cotangent, result, statistics, *arrays
+    by_tiles = functools.partial(tiles.backward, spec, varied, *args)
     return jax.lax.cond(statistics[(-1,) * statistics.ndim] < 0, by_kernel, by_tiles)
 
 
@@ -95,11 +94,10 @@ class HeadsLayout:
         if standard.segments:
             pairs = zip(standard.segments, (queries, keys), strict=True)
             ids = [self._by_row([x], shape).astype(np.int32) for x, shape in pairs]
-        valid = (
-            self._by_row(standard.valid_queries, queries),
-            self._by_row(standard.valid_keys, keys),
-        )
-        self.heads = Heads._make([*self.arrays_as_heads(query, key, value), *ids, *valid])
+        valid_queries = self._by_row(standard.valid_queries, queries)
+        valid_keys = self._by_row(standard.valid_keys, keys)
+        arrays = self.arrays_as_heads(query, key, value)
+        self.heads = Heads._make([*arrays, *ids, valid_queries, valid_keys])
 
     def to_heads(self, array: Any) -> Any:
         rows = math.prod(self._batch[dim] for dim in self._rows)

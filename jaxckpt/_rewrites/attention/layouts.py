@@ -84,9 +84,8 @@ class Refinement:
     def digits(self, dimensions: Iterable[Dimension]) -> Dimension:
         found = []
         for axis, stride, size in itertools.chain(*dimensions):
-            cuts = sorted(
-                (x for x in self._cuts[axis] if stride <= x <= stride * size), reverse=True
-            )
+            within = (cut for cut in self._cuts[axis] if stride <= cut <= stride * size)
+            cuts = sorted(within, reverse=True)
             found += [Digit(axis, low, high // low) for high, low in itertools.pairwise(cuts)]
         return tuple(found)
 

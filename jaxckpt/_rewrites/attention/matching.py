@@ -204,9 +204,8 @@ class _Matcher:
             nodes.append(at)
             if (node := graph.nodes[at]).name != "dot_general":
                 _require(len(node.outputs) == 1)
-                states[node.outputs[0]] = self._state(
-                    scope, node, list(map(states.get, node.inputs))
-                )
+                given = list(map(states.get, node.inputs))
+                states[node.outputs[0]] = self._state(scope, node, given)
                 for reader in graph.readers.get(node.outputs[0], ()):
                     heapq.heappush(due, reader)
         return nodes
@@ -329,9 +328,8 @@ def _moved(node: Node, layout: Layout, shape: Sequence[int]) -> Layout:
 def _step_of_softmax(role: Role, layout: Layout, dtype: Any, states: Sequence[_State]) -> _State:
     """All `states` must be of the same scores, and of the same shift."""
     scores, shifts = {x.scores for x in states} - {None}, {x.shift for x in states} - {None}
-    shifts = (
-        {tuple(x.shift for x in states)} if role is Role.SHIFTED and states[0].shift else shifts
-    )
+    if role is Role.SHIFTED and states[0].shift:
+        shifts = {tuple(x.shift for x in states)}
     _require(len(scores) == len(shifts) == 1)
     state = _State(role, layout, scores.pop(), shifts.pop())
     return state._replace(weights=Formula(INPUT, dtype)) if role is Role.WEIGHTS else state

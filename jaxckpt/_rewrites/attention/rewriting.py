@@ -102,8 +102,7 @@ def _attend(found: Found, match: Match, method: Method, scopes: dict[Scope, Valu
             array = jnp.asarray(scopes[operand.scope][operand.value])[operand.block]
         arrays.append(arranged(array, operand.layout, match.scores_layout))
     axes = {axis for array in arrays for axis in varying(jax.typeof(array))}
-    spec = spec_for(
-        found.scope.graph, match, method._replace(kernels=()) if axes else method, arrays
-    )
+    method = method._replace(kernels=()) if axes else method
+    spec = spec_for(found.scope.graph, match, method, arrays)
     result = attend(spec, *(vary(array, axes) for array in arrays))
     return arranged(result, (*match.batch, match.queries, match.value_depth), match.result.layout)

@@ -56,10 +56,8 @@ class Spec:
 
     def described(self, query: Any, key: Any, value: Any) -> str:
         if self.kernel:
-            return (
-                repr(self)
-                + " (or in slower tiles, for a batch that fails its test)" * self.falls_back
-            )
+            fallback = " (or in slower tiles, for a batch that fails its test)"
+            return repr(self) + fallback * self.falls_back
         tiling = self.tiling(query, key, value)
         rows, keys = tiling.rows.size, "" if tiling.keys == tiling.rows.size else f"{tiling.keys} "
         share = tiling.keys_read / (tiling.rows.number * key.shape[-2])

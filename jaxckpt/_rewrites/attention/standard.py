@@ -4,17 +4,16 @@ of a band around the diagonal, segments and padding. Each formula is read as one
 import collections
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._rewrites.attention.formulas import CAST, CONSTANT, INPUT, OPERAND, Formula
-from jaxckpt._rewrites.attention.layouts import axes_in, joined, size_of
+from jaxckpt._rewrites.attention.layouts import Dimension, axes_in, joined, size_of
 from jaxckpt._rewrites.attention.masks import Operands
 from jaxckpt._rewrites.attention.matching import Match
-from jaxckpt._rewrites.attention.segments import are_same_ids, are_sorted_ids
 from jaxckpt._rewrites.kernels.kernel import Form
 
 HIDDEN = -6e4  # A fill as low as the least float16 is taken to hide its key from any score.
@@ -106,8 +105,8 @@ def standard_form(match: Match) -> Standard | None:
         cap=scores.outer,
         behind=min(by_field["behind"], default=math.inf),
         ahead=min(by_field["ahead"], default=math.inf),
-        has_same_ids=segments is not None and are_same_ids(match, *segments),
-        has_sorted_ids=segments is not None and are_sorted_ids(match, segments[1]),
+        has_same_ids=segments is not None and _are_same_ids(match, *segments),
+        has_sorted_ids=segments is not None and _are_sorted_ids(match, segments[1]),
         empty_factor=empty_factor,
         swallowed=math.inf if (scores.swallowed or 0) >= -HIDDEN else scores.swallowed,
         outweighed=math.inf if scores.fill <= HIDDEN else -scores.fill / 3,
@@ -116,14 +115,39 @@ def standard_form(match: Match) -> Standard | None:
     return Standard(form, segments, *valid, binary=tuple(sorted(reader.binary)))
 
 
+def _are_same_ids(match: Match, of_queries: Formula, of_keys: Formula) -> bool:
+    """Whether query `i` and key `i` always have one id, as they do in self-attention."""
+
+    def source(formula: Formula, along: Dimension) -> Hashable:
+        if formula.name != OPERAND:
+            return formula._replace(args=()), tuple(source(arg, along) for arg in formula.args)
+        operand = match.operands[formula.detail]
+        sized = tuple(dim if dim != along else [x.size for x in dim] for dim in operand.layout)
+        return operand.scope, operand.value, operand.starts, repr(sized)
+
+    return source(of_queries, match.queries) == source(of_keys, match.keys)
+
+
+def _are_sorted_ids(match: Match, of_keys: Formula) -> bool:
+    """Whether the ids count the documents that have begun so far, and so never fall."""
+    while of_keys.name in ("add", "sub") and abs(of_keys.args[1].number() or 2) == 1:
+        of_keys = of_keys.args[0]
+    if of_keys.name != OPERAND or of_keys.dtype != jnp.int32:
+        return False
+    scope, value, layout, _ = match.operands[of_keys.detail]
+    if scope is None or (count := scope.graph.made_by(value, "cumsum")) is None:
+        return False
+    cast = scope.graph.made_by(count.inputs[0], CAST)
+    are_flags = cast is not None and scope.graph.avals[cast.inputs[0]].dtype == bool
+    return are_flags and not count.params["reverse"] and layout[count.params["axis"]] == match.keys
+
+
 def _with_numbers(match: Match, formula: Formula) -> Formula:
     """Beside arrays on a mesh, JAX reshards a number, and so makes it an operand."""
     if formula.name != OPERAND:
         return formula._replace(args=tuple(_with_numbers(match, arg) for arg in formula.args))
     scope, value, layout, _ = match.operands[formula.detail]
-    if scope is None or layout or value not in scope.graph.makers:
-        return formula
-    if (node := scope.graph.nodes[scope.graph.makers[value]]).name != "reshard":
+    if scope is None or layout or (node := scope.graph.made_by(value, "reshard")) is None:
         return formula
     before = Operands().formula(scope, node.inputs[0], ())
     return formula if before.number() is None else before
@@ -287,9 +311,8 @@ def _band(low: _Offset, high: _Offset, is_strict: bool) -> _Either:
         query, key, constant = (sign * a - b for a, b in zip(low[:3], high[:3], strict=True))
         if high.is_absolute or (query, key) not in ((1, -1), (-1, 1)):
             raise _UnknownError
-        conditions.append(
-            _Condition("behind" if query == 1 else "ahead", -int(constant) - is_strict)
-        )
+        side = "behind" if query == 1 else "ahead"
+        conditions.append(_Condition(side, -int(constant) - is_strict))
     return _holding(*conditions)
 
 

@@ -95,26 +95,21 @@ def tiling_for(task: Task, sizing: Sizing) -> Tiling:
 
 def of_tiles(task: Task, sizing: Sizing, tiling: Tiling, backwards: bool) -> Inside:
     scores = task.heads * tiling.rows.size * tiling.keys_read
+    raw, narrow, wide = task.raw_itemsize, task.itemsize, task.wide_itemsize
     # Tiles sum the gradients of keys and values in the wide dtype.
-    scratch = (
-        _ARRAYS_PER_TILE * task.heads * tiling.scores + task.key_entries
-    ) * task.wide_itemsize
+    scratch = (_ARRAYS_PER_TILE * task.heads * tiling.scores + task.key_entries) * wide
     flops = task.flops(scores, backwards)
     if sizing.side:
-        traffic = (1 + backwards) * _PASSES_OVER_SCORES * scores * task.wide_itemsize
+        traffic = (1 + backwards) * _PASSES_OVER_SCORES * scores * wide
         return Inside(flops, traffic, scratch)
 
     # The passes over each score, key and query of a tile, in bytes, and the launches for a tile.
-    raw, narrow, wide = task.raw_itemsize, task.itemsize, task.wide_itemsize
     held = 0 if task.reach else 2 * wide  # Behind a barrier.
     sweeps = 1 + (backwards and task.rounds and not tiling.has_whole_rows)
     if backwards:
         by_score = (sweeps + 2) * (raw + narrow) + 5 * narrow + sweeps * held
-        by_key, by_query, launches = (
-            3 * sweeps * narrow + 4 * wide,
-            2 * narrow + 2 * wide,
-            6 + 6 * sweeps,
-        )
+        by_key, by_query = 3 * sweeps * narrow + 4 * wide, 2 * narrow + 2 * wide
+        launches = 6 + 6 * sweeps
         flops += (sweeps - 1) * task.flops(scores, backwards=False)
     else:
         by_score = 3 * raw + 2 * narrow + held

@@ -47,9 +47,8 @@ def backward(
     if (is_empty := _to_mend(form, heads)) is None:
         return kernel.backward(form, heads, made, cotangent)
     result, of_others = (jnp.where(is_empty, 0, x) for x in (made.result, cotangent))
-    of_query, of_key, of_value = kernel.backward(
-        form, heads, made._replace(result=result), of_others
-    )
+    made = made._replace(result=result)
+    of_query, of_key, of_value = kernel.backward(form, heads, made, of_others)
     mean = functools.partial(_mean, form, heads.query.shape[2])
     of_mean = jnp.where(is_empty, cotangent, 0).sum(1, jnp.float32, keepdims=True)
     (more,) = jax.vjp(mean, heads.value)[1](of_mean)
@@ -57,10 +56,8 @@ def backward(
     if form.swallowed is not None:
         pull_back = jax.vjp(functools.partial(_first_order, form, heads.value), *heads[:2])[1]
         own, shared = pull_back(jnp.where(is_empty, cotangent, 0).astype(jnp.float32))
-        of_query, of_key = (
-            jnp.where(is_empty, own, of_query),
-            of_key + jnp.where(has_any, shared, 0),
-        )
+        of_query = jnp.where(is_empty, own, of_query)
+        of_key = of_key + jnp.where(has_any, shared, 0)
     return of_query, of_key, of_value + jnp.where(has_any, more, 0)
 
 

@@ -138,9 +138,8 @@ def backward_of(run: Run, arrays: Any, made: tuple[Any, Any], cotangent: Any) ->
 
 def _own_residuals(run: Run, arrays: Any) -> tuple[int, int]:
     """The positions of the result and of the log-sum-exp among the residuals of `run`."""
-    closed, (_, residuals) = jax.make_jaxpr(lambda *xs: jax.vjp(run, *xs), return_shape=True)(
-        *arrays
-    )
+    traced = jax.make_jaxpr(lambda *xs: jax.vjp(run, *xs), return_shape=True)
+    closed, (_, residuals) = traced(*arrays)
     # Only those two are computed from both the queries and the keys.
     leaves, sources = jax.tree.leaves(residuals), _sources(closed)[1:]
     own = [at for at, found in enumerate(sources) if {0, 1} <= found]

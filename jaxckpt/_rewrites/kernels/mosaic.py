@@ -86,16 +86,14 @@ class Mosaic(Kernel):
     def backward(self, form: Form, heads: Heads, made: Made, cotangent: Any) -> tuple[Any, ...]:
         heads, made = without_offset(self, form, heads, made)
         mask, queries, keys = _sorted_mask(form, heads)
-        by_query = [
-            taken(x, queries) for x in (heads.query, made.result, made.log_totals.mT, cotangent)
-        ]
+        like_queries = heads.query, made.result, made.log_totals.mT, cotangent
+        by_query = [taken(x, queries) for x in like_queries]
         by_key = [taken(x, keys) for x in (heads.key, heads.value)]
         # Sorting the keys alone may take them far from their queries.
         chunks = _Chunks.for_band(form, *heads.lengths) if queries is keys else None
         run = functools.partial(self._backward_in_parts, form)
-        found = (
-            chunks.backward(run, mask, by_query, by_key) if chunks else run(mask, by_query, by_key)
-        )
+        run = functools.partial(chunks.backward, run) if chunks else run
+        found = run(mask, by_query, by_key)
         return tuple(map(taken, found, map(inverse, (queries, keys, keys))))
 
     def _backward_in_parts(
@@ -109,11 +107,8 @@ class Mosaic(Kernel):
             for v, own, given in zip(*parts, strict=True)
         ]
         of_query, of_key, of_value = zip(*found, strict=True)
-        return (
-            sum(of_query[1:], of_query[0]),
-            sum(of_key[1:], of_key[0]),
-            jnp.concatenate(of_value, -1),
-        )
+        totals = (sum(terms[1:], terms[0]) for terms in (of_query, of_key))
+        return *totals, jnp.concatenate(of_value, -1)
 
     def call_forward(self, form: Form, mask: Mask, *arrays: Any) -> Made:
         operation = _compat.tokamax().forward(config=self.blocks[0], use_stable_softmax=True)
@@ -151,9 +146,8 @@ def _first_card(absent: Any) -> Any:
         if not 8 <= _capability(card) < 11:
             card = absent if _capability(absent) >= 9 else absent_devices("gpu-h100", ())[0]
         placed = jax.NamedSharding(jax.sharding.Mesh([card], "card"), jax.P())
-        types = Heads(
-            *[jax.ShapeDtypeStruct((1, _BLOCK, 1, 64), jnp.bfloat16, sharding=placed)] * 3
-        )
+        array = jax.ShapeDtypeStruct((1, _BLOCK, 1, 64), jnp.bfloat16, sharding=placed)
+        types = Heads(array, array, array)
         kernel: Any = Mosaic.fitted(card, False, Form(), types)
 
         def compile_one() -> None:
@@ -216,11 +210,8 @@ class _Chunks(NamedTuple):
         first, stop = (self._of_queries(jnp.broadcast_to(x, (rows, length))) for x in ends)
         valid = None if mask.valid_keys is None else self._of_keys(mask.valid_keys)
         chunked, pull_back = jax.vjp(lambda xs: list(map(self._of_keys, xs)), by_key)
-        of_query, *of_keys = run(
-            Mask(False, first, stop, valid),
-            list(map(self._of_queries, by_query)),
-            chunked,
-        )
+        mask = Mask(False, first, stop, valid)
+        of_query, *of_keys = run(mask, list(map(self._of_queries, by_query)), chunked)
         return of_query.reshape(rows, -1, *of_query.shape[2:])[:, :length], *pull_back(of_keys)[0]
 
     def _padded(self, array: Any, before: int, count: int) -> Any:

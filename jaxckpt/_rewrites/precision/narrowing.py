@@ -137,17 +137,14 @@ class Narrowing:
         if not (is_default and are_floats and any(self.is_wide(x.aval) for x in factors)):
             return False
         kind = _joined([x.kind for x in factors])
+        if kind.is_kept or not kind.of_weights:
+            return False
+        if all(x.kind.of_weights for x in factors):
+            return kind.of_batch
         # Integers and random numbers come to the weights as the batch does.
-        is_direct = any(x.original is not None for x in factors) and not all(
-            x.kind.of_weights for x in factors
-        )
+        is_direct = any(x.original is not None for x in factors)
         # A mask that weighs wide losses meets no weight.
-        is_weighing = not any(map(self._is_exact, factors)) and not all(
-            x.kind.of_weights for x in factors
-        )
-        return (
-            kind.of_weights and (kind.of_batch or is_direct) and not (kind.is_kept or is_weighing)
-        )
+        return (kind.of_batch or is_direct) and any(map(self._is_exact, factors))
 
     def _are_narrow_terms(self, operands: list[_Value]) -> bool:
         """Activations, constants and a layer's bias are. A statistic or a count may be too large
