@@ -92,7 +92,7 @@ class Plan:
     host_bytes: int
     _outcome: Outcome = dataclasses.field(repr=False)
     _made_for: Identity = dataclasses.field(repr=False)
-    # What `verify` compares, given `fn` and its arguments and keywords.
+    # Makes what `verify` compares, from `fn` and its arguments and keywords.
     _compare: Callable[[Callable[..., Any], Any, Any], Comparison] = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
@@ -220,7 +220,7 @@ class Plan:
 
 
 def outcome_of(plan: Plan) -> Outcome:
-    """For the rest of the package: all that is known of a plan."""
+    """The `Outcome` of a plan, for the rest of the package."""
     return plan._outcome
 
 
@@ -237,7 +237,7 @@ def fit_or_refuse(problem: Problem) -> Decision:
 def make_plan(
     fun: Callable[..., Any], decision: Decision, identity: Identity, argnums: tuple[int, ...] = (0,)
 ) -> Plan:
-    """`identity` is what it was made for besides its graph."""
+    """Turn `decision` into a `Plan`. `identity` is what it was made for, besides its graph."""
     outcome = Outcome.of(decision)
     graph, memory = outcome.profile.graph, outcome.program.memory
     recipe, variants = outcome.choice
@@ -250,7 +250,7 @@ def make_plan(
     def for_other_shapes(search: UncheckedSearch) -> Recipe:
         return search.by_overhead(overhead).recipe
 
-    # The recipe's own, without the time that a kernel saves.
+    # Other shapes get the recipe's own overhead, without the time that a kernel saves.
     problem = decision.problem
     saved = min(problem.overhead(problem.candidate(Option(Estimate(), ()), variants)), 0)
     overhead = max(outcome.overhead - saved, 0) / (1 + saved)
@@ -370,13 +370,13 @@ def _tuned(problem: Problem, traced: Trace) -> Decision:
             "shapes, and call plan outside of jax.jit."
         )
     params, rest = cast(GradientProgram, problem.program).split_arguments()
-    # NumPy's arrays are not to be copied in each run.
+    # Convert NumPy's arrays once, so that no timed run copies them.
     params, rest = jax.tree.map(jnp.asarray, (params, rest))
     return tuned(fit_or_refuse(problem), lambda compiled: compiled(params, rest))
 
 
 def to_argnums(argnums: Any, count: int) -> tuple[int, ...]:
-    """In order, and none negative."""
+    """Check `argnums` against `count` arguments, and return them sorted and non-negative."""
     given = list(argnums) if isinstance(argnums, tuple | list | range) else [argnums]
     are_places = all(
         isinstance(x, Integral) and not isinstance(x, bool) and -count <= int(x) < count
@@ -398,7 +398,7 @@ def _gradient_program(
     mesh: jax.sharding.Mesh | None,
     has_aux: bool,
 ) -> GradientProgram:
-    """`mesh` is where to place the arguments, if they are not on the target's devices."""
+    """The program to plan. `mesh` is given if the arguments are not on the target's devices."""
     arguments, varied = traced.arrays, tuple(differentiated(args, argnums))
     if argnums and not varied:
         which = "the first argument" if argnums == (0,) else f"what argnums={argnums} names"
@@ -424,8 +424,8 @@ def _gradient_program(
 def _trace_as_jit_would(
     fun: Callable[..., Any], args: tuple[Any, ...], memory: MemoryOptimizationConfig
 ) -> tuple[Trace, tuple[Any, ...], bool]:
-    """Trace with Python numbers and bools as arrays, which they become under the user's `jit`,
-    unless they have to stay static. Returns the trace, its arguments, and whether any did."""
+    """Trace with Python numbers and bools as arrays, as under the user's `jit`, unless they have to
+    stay static. Return the trace, its arguments, and whether any became arrays."""
     others = {type(leaf) for leaf in jax.tree.leaves(args) if not is_array(leaf)}
     if others <= {bool, int, float}:
         for kinds in filter(None, dict.fromkeys([frozenset(others), frozenset(others - {bool})])):

@@ -117,7 +117,7 @@ def remat(
     faults = Faults("remat")
 
     def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
-        # It may be any part of a loss, so nothing is known of its cotangents.
+        # `fun` may be any part of a loss, so nothing is known of its cotangents.
         return replace(trace(fun, args, kwargs, settings, "remat"), faults=faults, is_loss=False)
 
     return rewritten(fun, traced, choose, {})
@@ -129,7 +129,7 @@ def rewritten(
     choose: Callable[[UncheckedSearch], Recipe],
     known: dict[str, Recipe | None],
 ) -> Callable[P, R]:
-    """`fun`, run by the recipe `known` for its graph's fingerprint, or else by `choose`'s."""
+    """Wrap `fun` to run by the recipe `known` for its graph's fingerprint, or by `choose`'s."""
 
     # The function is traced on every call, so that it sees what it closes over as it is now.
     @functools.wraps(fun, updated=())
@@ -145,7 +145,7 @@ def rewritten(
 
 
 def _new_recipe(traced: Trace, choose: Callable[[UncheckedSearch], Recipe]) -> Recipe | None:
-    """One whose gradient JAX can trace, or None if the graph cannot be run again at all."""
+    """A recipe whose gradient JAX can trace, or None if the graph cannot be run again at all."""
     graph, target = traced.graph, find_target()
     tracers = (v for v, x in graph.constants.items() if isinstance(x, jax.core.Tracer))
     profile = Profiler(target).profile(graph, {*graph.inputs, *tracers}, set(graph.outputs))

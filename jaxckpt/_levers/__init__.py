@@ -1,4 +1,4 @@
-"""The levers, one to a file. `_search/lever.py` has their interface."""
+"""The levers. `_search/lever.py` has their interface."""
 
 from jaxckpt._levers.call import Call
 from jaxckpt._levers.offload import OffloadedSegment
@@ -8,5 +8,5 @@ from jaxckpt._levers.segment import Segment
 from jaxckpt._levers.slices import Slices
 from jaxckpt._search.lever import Lever
 
-# Of moves with equal estimates, the search takes that of the earlier lever.
+# Where moves have equal estimates, the search takes the move of the earlier lever.
 LEVERS: list[type[Lever]] = [Segment, OffloadedSegment, ScanRuns, Call, Slices, Passes]

@@ -23,20 +23,20 @@ from jaxckpt._search.model.costs import Profile
 
 @dataclasses.dataclass(frozen=True)
 class AlongAxis(SpanLever):
-    axis: tuple[int, int]  # Its `AxisId`.
+    axis: tuple[int, int]  # The `AxisId` of the sliced axis.
     length: int
-    size: int  # Of a slice. A last one may be smaller.
+    size: int  # The size of a slice. The last slice may be smaller.
     blocks: int = 1  # Each slice takes an equal share of this many parts, which devices may hold.
-    ordered: bool = False  # As a segment is.
-    fenced: bool = False  # The compiler is kept from allocating its results ahead of time.
+    ordered: bool = False  # As in `Segment`.
+    fenced: bool = False  # Keeps the compiler from allocating the loop's results early.
 
     @abc.abstractmethod
     def _mappings(self, graph: Graph) -> Mapping[int, AxisMapping]:
-        """For each node of its span that the axis passes."""
+        """The axis mapping of each node of the span that the axis goes through."""
 
     def _first_slice(self, graph: Graph, length: int) -> Window:
-        """On an axis of another length, as a smaller microbatch has, it is no larger than the one
-        that was planned."""
+        """The window of the first slice. If the axis has another length than was planned, as in a
+        smaller microbatch, the slice is no larger than the planned one."""
         is_as_planned = length % self.length == 0
         length = self.length if is_as_planned else length
         blocks = math.gcd(length, math.lcm(self.blocks, explicit_devices(graph.avals)))
@@ -54,8 +54,8 @@ class AlongAxis(SpanLever):
         leaving: list[int],
         run_loop: Callable[[Values], list[Any]],
     ) -> None:
-        """Run the loop and the nodes `before` it, keeping only what they read: not its slices, nor
-        what those nodes make. Of that, the `leaving` values are read later."""
+        """Run the nodes `before` the loop, and then the loop, in a checkpoint that keeps only what
+        they read. `leaving` are the results of the nodes `before` that are read later."""
         graph = loop.graph
         made = {value for at in before for value in graph.nodes[at].outputs}
         read = [*(value for at in before for value in graph.nodes[at].inputs), *loop.inputs]
@@ -74,7 +74,7 @@ class AlongAxis(SpanLever):
         values.update(zip(outputs, results, strict=True))
 
     def remarks(self, profile: Profile, place: Callable[[Node], str]) -> Iterator[Remark]:
-        """The loop is known by the largest value that it never makes whole."""
+        """Report the loop by the largest value that it never makes whole."""
         graph, dims = profile.graph, self._sliced_values(profile.graph)
         largest = max(dims, key=graph.sizes.__getitem__)
         window = self._first_slice(graph, common_length(graph, self._mappings(graph)))

@@ -22,13 +22,13 @@ class Call(NodeLever):
 
     @classmethod
     def node_options(cls, site: Site) -> list[Option]:
-        """For each limit on the peak, each body takes its fastest recipe within that."""
+        """One option for each limit on the peak, with each body's fastest recipe within it."""
         if isinstance(site.node.flow, Scan):
             return []
         frontiers = [site.body_options(body) for body in site.cost.bodies]
         limits = sorted({option.estimate.peak for frontier in frontiers for option in frontier})
         return [
-            _together(site, [fastest_within(each, limit) for each in frontiers]) for limit in limits
+            _combined(site, [fastest_within(each, limit) for each in frontiers]) for limit in limits
         ]
 
     def rebuild(self, node: Node, operands: list[Any]) -> Sequence[Any]:
@@ -45,12 +45,12 @@ class Call(NodeLever):
         return dataclasses.replace(self, bodies=tuple(recipes))
 
 
-def _together(site: Site, bodies: list[Option]) -> Option:
+def _combined(site: Site, bodies: list[Option]) -> Option:
     each = Estimate.stack([body.estimate for body in bodies])
     # Only one branch of a `cond` runs, but room is made for what each one keeps.
     kept = each.kept.sum()
     peak = kept + (each.peak - each.kept).max()
-    if isinstance(site.node.flow, Checkpoint):  # Its own policy decides what outlives its pass.
+    if isinstance(site.node.flow, Checkpoint):  # Its policy decides what outlives the forward pass.
         kept, peak = site.cost.residual_bytes, site.cost.residual_bytes + peak
     recipes = tuple(body.recipe for body in bodies)
     estimate = Estimate(kept, peak, each.seconds.max(), each.flops.max(), each.host.sum())

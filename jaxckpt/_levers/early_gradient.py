@@ -28,7 +28,7 @@ from jaxckpt._graph.cotangents import UNKNOWN, flow_back
 from jaxckpt._graph.interpreter import run_nodes
 from jaxckpt._levers.slice_loop import SliceLoop
 
-_LARGEST_EXPONENT = 100  # Beyond it, a cotangent or its inverse is too near the end of float32.
+_LARGEST_EXPONENT = 100  # With a larger one, a cotangent or its inverse nears float32's limit.
 
 
 def may_go_early(axes: GraphAxes, region: SliceRegion, span: range, scalar: int) -> bool:
@@ -43,7 +43,7 @@ def may_go_early(axes: GraphAxes, region: SliceRegion, span: range, scalar: int)
 
 
 class EarlyGradient:
-    """The slices' part of `region`: `loop`, and the nodes after it that scale its sums.
+    """A region's `loop` and the nodes after it that scale its sums, with an early gradient.
 
     Results come from scaling the totals, as in plain JAX. Gradients come from scaling each term.
     """
@@ -62,23 +62,23 @@ class EarlyGradient:
     def run(self, args: list[Any]) -> list[Any]:
         @jax.custom_jvp
         def results(*args: Any) -> list[Any]:
-            return self._late(list(args))
+            return self._outputs(list(args))
 
         results.defjvp(self._jvp, symbolic_zeros=True)
         return results(*args)
 
-    def _late(self, args: list[Any]) -> list[Any]:
+    def _outputs(self, args: list[Any]) -> list[Any]:
         return self._scaled(self.loop.run(args[: len(self.loop.inputs)]), args)
 
     def _scaled(self, sums: list[Any], args: list[Any]) -> list[Any]:
-        """The outputs, from those of the loop or of one of its slices."""
+        """Run the scaling nodes on `sums`, the outputs of the loop or of one of its slices."""
         values = {value: formula(self.loop.axes, value, []) for value in self.formulas}
         values.update(zip([*self.inputs, *self.loop.outputs], [*args, *sums], strict=True))
         run_nodes(self.graph, self.scaling, values)
         return [values[value] for value in self.outputs]
 
     def _jvp(self, args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        varied = _varied(tangents)
+        varied = _varied_positions(tangents)
         # A gradient of zeros is not the same as none: times an infinite derivative it is NaN.
         reached = flow_back(self.graph, [(self.scalar, UNKNOWN)], self.region.mappings)
         needed = [at for at in varied if reached[self.inputs[at]]]
@@ -120,7 +120,7 @@ class EarlyGradient:
     def _other_tangents(
         self, args: list[Any], tangents: Sequence[Any], varied: list[int], outputs: list[Any]
     ) -> list[Any]:
-        """Of results such as metrics. They are right if asked for, and dropped as dead code."""
+        """The tangents of other results, such as metrics. If unused, they are dead code."""
         others = (v for v in self.outputs if v != self.scalar and is_inexact(self.graph.avals[v]))
         reached = flow_back(self.graph, [(v, UNKNOWN) for v in others], self.region.mappings)
         if not any(reached[self.inputs[at]] for at in varied):
@@ -128,11 +128,11 @@ class EarlyGradient:
                 jnp.zeros_like(x) if is_inexact(x) else np.zeros(x.shape, jax.dtypes.float0)
                 for x in outputs
             ]
-        return jvp_in(self._late, args, tangents)[1]
+        return jvp_in(self._outputs, args, tangents)[1]
 
 
 def _sealed(fun: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """`fun`, hidden from JAX's partial evaluation, which would inline the checkpoints within it."""
+    """Hide `fun` from JAX's partial evaluation, which would inline the checkpoints within it."""
 
     # Under `jax_remat3`, JAX cannot transpose a barrier that is given a tangent of zeros.
     def jvp(primals: Sequence[Any], changes: Sequence[Any]) -> tuple[Any, Any]:
@@ -147,9 +147,9 @@ def _sealed(fun: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 def with_known_results(
     fun: Callable[[list[Any]], Any], args: list[Any], known: list[Any], *, has_rules: bool
 ) -> Any:
-    """`fun(args)`, which is `known` already. It runs only for its derivative. If it `has_rules` of
-    the user's, its forward half stays in the jaxpr, for the compiler to drop. A second derivative
-    then passes through those rules' forward functions, as it does in plain JAX."""
+    """Return `known`, which equals `fun(args)`, and run `fun` only for its derivative. If `fun`
+    `has_rules` of the user's, its forward half stays in the jaxpr, for the compiler to drop. A
+    second derivative then uses those rules' forward functions, as it does in plain JAX."""
 
     def jvp(primals: Sequence[Any], changes: Sequence[Any]) -> tuple[Any, Any]:
         made, tangents = jvp_in(fun, primals[0], changes[0])
@@ -160,14 +160,14 @@ def with_known_results(
     return results(args, known)
 
 
-def _varied(tangents: Sequence[Any]) -> list[int]:
+def _varied_positions(tangents: Sequence[Any]) -> list[int]:
     return [at for at, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
 
 def jvp_in(
     fun: Callable[[list[Any]], Any], args: list[Any], tangents: Sequence[Any]
 ) -> tuple[Any, Any]:
-    """`jax.jvp` in the arguments whose tangents are not symbolic zeros."""
-    varied = _varied(tangents)
+    """Take `jax.jvp` of `fun` in only those `args` whose tangents are not symbolic zeros."""
+    varied = _varied_positions(tangents)
     chosen, changes = ([side[at] for at in varied] for side in (args, tangents))
     return jax.jvp(lambda xs: fun(replaced(args, varied, xs)), [chosen], [changes])

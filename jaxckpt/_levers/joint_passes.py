@@ -1,4 +1,4 @@
-"""The derivative of passes that share nodes, with each cotangent whole where plain JAX has it so.
+"""Running passes that share nodes, with each cotangent whole where it is whole in plain JAX.
 
 A softmax's logits get two terms that nearly cancel: one directly, and one through the total. If
 each pass had its own backward loop, the terms would meet only in the weights' gradient, after
@@ -30,12 +30,12 @@ from jaxckpt._levers.slice_loop import SliceLoop
 from jaxckpt._rewrites.editing import leaving
 
 
-class Joint(NamedTuple):
-    """One of those loops."""
+class JointLoop(NamedTuple):
+    """One loop of the joint derivative."""
 
     nodes: list[int]
     outputs: list[int]
-    varied: set[int]  # The whole values that it is differentiated in.
+    varied: set[int]  # The whole values that the loop is differentiated in.
     fed_back: Sequence[int] = ()  # The totals that its nodes both make and read.
 
 
@@ -46,8 +46,8 @@ def share_derivatives(passes: Sequence[Pass]) -> bool:
 
 def joint_loops(
     graph: Graph, mappings: Mapping[int, AxisMapping], passes: Sequence[Pass], span: range
-) -> list[Joint]:
-    """One for each pass."""
+) -> list[JointLoop]:
+    """The loops of the joint derivative, one for each pass."""
     levels = {value: index for index, each in enumerate(passes, 1) for value in each.outputs}
     totals = {
         value
@@ -65,13 +65,13 @@ def joint_loops(
         read = {value for at in nodes for value in graph.nodes[at].inputs}
         made = {value for at in nodes for value in graph.nodes[at].outputs}
         varied = {value for value in read - (made - totals) if levels.get(value, 0) == level}
-        found.append(Joint(nodes, outputs, varied, sorted(read & made & totals)))
+        found.append(JointLoop(nodes, outputs, varied, sorted(read & made & totals)))
     return found
 
 
 def _with_totals_given(graph: Graph, totals: Sequence[int]) -> tuple[Graph, dict[int, int]]:
     """A graph whose nodes read new inputs in place of `totals`, so that one loop can both take a
-    total and use it. Also returns the total for which each of those inputs stands."""
+    total and use it. Also return the total for which each new input stands."""
     if not totals:
         return graph, {}
     given = {total: len(graph.avals) + index for index, total in enumerate(totals)}
@@ -96,18 +96,18 @@ def _with_totals_given(graph: Graph, totals: Sequence[int]) -> tuple[Graph, dict
 class JointPasses:
     graph: Graph
     passes: list[Pass]
-    joints: list[Joint]
+    joints: list[JointLoop]
     whole: list[int]  # The nodes that run whole, before and between the passes.
-    loop_of: Callable[[Graph, list[int], list[int]], SliceLoop | None]  # By nodes and outputs.
-    ordered: bool  # These two are as in `AlongAxis`.
+    loop_of: Callable[[Graph, list[int], list[int]], SliceLoop | None]  # From nodes and outputs.
+    ordered: bool  # This and `fenced` are as in `AlongAxis`.
     fenced: bool
 
     def run(self, forward: Callable[[Values], None], values: Values) -> None:
-        """`forward(values)`, which runs the passes in turn."""
+        """Run `forward(values)`, which runs the passes in turn, under the joint derivative."""
         graph = self.graph
         nodes = sorted({*self.whole, *(at for each in self.passes for at in each.nodes)})
         read = dict.fromkeys(value for at in nodes for value in graph.nodes[at].inputs)
-        # A literal stays one, since some operations must know it when they are traced.
+        # A literal stays a literal, since some operations must know its value when traced.
         inputs = [value for value in read if isinstance(values.get(value), jax.Array)]
         known = {value: x for value, x in values.items() if value not in inputs}
         totals = [value for each in self.passes for value in each.outputs]
@@ -128,7 +128,7 @@ class JointPasses:
 
         def jvp(primals: Sequence[Any], changes: Sequence[Any]) -> tuple[Any, Any]:
             (args,), (tangents,) = primals, changes
-            # A second derivative must pass through the user's rules, as it does in plain JAX.
+            # A second derivative must use the user's rules, as it does in plain JAX.
             made = jvp_in(in_turn, args, tangents)[0] if has_rules(graph, nodes) else results(args)
             fixed = known | dict(zip([*inputs, *totals], [*args, *made], strict=False))
             return made, jvp_in(functools.partial(with_tangents, fixed), args, tangents)[1]
@@ -139,7 +139,7 @@ class JointPasses:
         values.update(zip([*totals, *others], made, strict=True))
 
     def _add_totals(self, varying: Values, fixed: Values) -> None:
-        """Each has its value from `fixed`, and its tangent from the loops up to its own pass."""
+        """Add each total to `varying`: its value from `fixed`, its tangent from loops so far."""
         terms = collections.defaultdict[int, list[Any]](list)
         for own, joint in zip(self.passes, self.joints, strict=True):
             self._add_nonlinear(varying)
@@ -149,8 +149,8 @@ class JointPasses:
                 varying[value] = _with_tangents_of(fixed[value], terms[value])
 
     def _add_nonlinear(self, varying: Values) -> None:
-        """Each loop makes its whole inputs again, so the nodes for those get their cotangents in
-        parts. A rule that clips them, say, must get the sum. It runs here, as soon as it can."""
+        """Run each whole node whose derivative is not linear, once its operands are known. Each
+        loop would give it a part of its cotangent, and a rule that clips, say, needs the sum."""
         graph, whole = self.graph, set(self.whole)
         for node in (graph.nodes[at] for at in self.whole):
             if axes_of(graph).linearity(node).in_parts:
@@ -159,7 +159,7 @@ class JointPasses:
                 made = _recomputed(graph, list(node.outputs), varying)
                 varying.update(zip(node.outputs, made, strict=True))
 
-    def _loop(self, joint: Joint, varying: Values, fixed: Values) -> list[Any]:
+    def _loop(self, joint: JointLoop, varying: Values, fixed: Values) -> list[Any]:
         graph, stands_for = _with_totals_given(self.graph, joint.fed_back)
         loop = cast(SliceLoop, self.loop_of(graph, joint.nodes, joint.outputs))
         inputs = [stands_for.get(value, value) for value in loop.inputs]
@@ -192,7 +192,7 @@ def _whole_values(graph: Graph, wanted: list[int], known: Values) -> list[Any]:
 
 @jax.custom_jvp
 def _with_tangents_of(total: Any, terms: list[Any]) -> Any:
-    """`total`, with the sum of the tangents of `terms`. A second derivative sees only `total`."""
+    """Return `total`, with the summed tangents of `terms`. A second derivative sees `total`."""
     return total
 
 

@@ -18,13 +18,13 @@ from jaxckpt._search.model.graph_model import Enclosure, GraphModel
 from jaxckpt._targets.hardware import Hardware
 
 _OFFLOADED = "jaxckpt.offloaded"
-_INPUT = "jaxckpt.input"  # Of one that holds other checkpoints, whose names it must not take.
+_INPUT = "jaxckpt.input"  # For a nest, whose policy must not match its inner checkpoints' names.
 _LEAST_BYTES = 2**16  # A smaller transfer costs more to start than it frees.
 
 
 @dataclasses.dataclass(frozen=True)
 class OffloadedSegment(Segment):
-    offloaded: tuple[int, ...] = ()  # Of its inputs and its `saved` values.
+    offloaded: tuple[int, ...] = ()  # Which of its inputs and saved values wait on the host.
 
     activity = "offloading"
     is_fallback = True
@@ -36,20 +36,20 @@ class OffloadedSegment(Segment):
 
     @classmethod
     def span_moves(cls, model: GraphModel, start: int) -> Iterable[Moves]:
-        """The same checkpoints, less what they save and the inputs that end in them."""
+        """`Segment`'s moves, with their saved values and last-read inputs on the host."""
         (moves,) = super().span_moves(model, start)
-        return [_offloaded(model, moves)]
+        return [_offloaded_moves(model, moves)]
 
     @classmethod
     def enclosing_moves(
         cls, model: GraphModel, table: MoveTable, table_within: Callable[[Enclosure], MoveTable]
     ) -> Iterable[Moves]:
-        """Nests, only where there is a kernel: what a long layer needs beside it must be sliced."""
+        """Offloaded nests, only if there is a kernel: the rest of a long layer must be sliced."""
         chains = chains_to_nest(model, table, model.graph.total_size(model.context.carries))
         for start, chain in chains if model.cached(kernels_of) else ():
             for moves in nests(model, chain, start):
                 is_allowed = np.array([_can_offload(model, make()) for make in moves.recipes], bool)
-                yield _offloaded(model, moves.where(is_allowed))
+                yield _offloaded_moves(model, moves.where(is_allowed))
 
     def names(self) -> dict[int, str]:
         if self.inner:
@@ -76,8 +76,8 @@ def _policy(saved: tuple[str, ...], offloaded: tuple[str, ...]) -> Callable[...,
 
 
 def _can_offload(model: GraphModel, nest: Recipe) -> bool:
-    """Not a kernel's result that a loop within makes in slices. Those would be stacked on the host
-    twice over, which the compilers refuse."""
+    """Whether no kernel whose result `nest` saves runs in a loop over slices. Such results would be
+    stacked on the host twice over, which the compilers refuse."""
     (segment,) = cast(tuple[Segment], nest)
     kernels = {model.graph.makers[value] for value in segment.kernels}
 
@@ -92,9 +92,9 @@ def _can_offload(model: GraphModel, nest: Recipe) -> bool:
     return not has_one_in_a_loop(segment.inner)
 
 
-def _offloaded(model: GraphModel, moves: Moves) -> Moves:
-    """The estimates of checkpoints, once they offload what they save and what only they read. An
-    input that other spans read too is kept on the device for those."""
+def _offloaded_moves(model: GraphModel, moves: Moves) -> Moves:
+    """Turn checkpoint `moves` into moves that offload what they save and what only they read. An
+    input that other spans read too stays on the device for those spans."""
     graph, first, stops = model.graph, model.cuts[moves.start], model.cuts[moves.ends]
     moved = moves.estimates.kept - model.spans.crossing[moves.start, moves.ends]
     for value in model.cached(_first_read_at_cuts)[moves.start]:
@@ -103,7 +103,7 @@ def _offloaded(model: GraphModel, moves: Moves) -> Moves:
         moved = moved + graph.total_size(model.context.carries)
     there_and_back = 2 * moved / model.hardware.host_bytes_per_second
     estimates = moves.estimates.plus(kept=-moved, seconds=there_and_back, host=moved)
-    recipes = [functools.partial(_offloading, model, each) for each in moves.recipes]
+    recipes = [functools.partial(_offloaded_recipe, model, each) for each in moves.recipes]
     return moves._replace(estimates=estimates, recipes=recipes)
 
 
@@ -117,7 +117,7 @@ def _first_read_at_cuts(model: GraphModel) -> list[list[int]]:
     return found
 
 
-def _offloading(model: GraphModel, make: MakeRecipe) -> Recipe:
+def _offloaded_recipe(model: GraphModel, make: MakeRecipe) -> Recipe:
     (segment,), graph = make(), model.graph
     read = {value for at in segment.span for value in graph.nodes[at].inputs}
     # The graph's own inputs stay on the device in any case, unless they are a loop's carries.

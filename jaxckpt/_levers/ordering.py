@@ -13,16 +13,16 @@ from jaxckpt._graph.graph import Graph
 
 
 def gradients_together(graph: Graph, inputs: list[int], args: list[Any]) -> list[Any]:
-    """`args`, the arrays for `inputs`, none of whose cotangents is passed on before all are made.
-    A scheduler otherwise puts off the gradients of weights, and keeps what they read."""
-    # The barrier would give zeros to one that has none, and an infinite derivative makes them NaN.
+    """Return `args`, the arrays of `inputs`, behind a barrier that holds each cotangent until all
+    are made. A scheduler otherwise puts off the gradients of weights, and keeps what they read."""
+    # The barrier would give zeros to an input with no cotangent, and times infinity those are NaN.
     tied = [at for at, value in enumerate(inputs) if graph.cotangents.get(value) != 0]
     return replaced(args, tied, cotangent_barrier([args[at] for at in tied]))
 
 
 def fenced(run: Callable[[], list[Any]], types: list[Any]) -> list[Any]:
-    """`run()`, in a branch that is always taken. The CPU's scheduler allocates the results of every
-    loop when the program starts, but those within a branch only when it runs."""
+    """Call `run()` in a branch that is always taken. The CPU's scheduler allocates every loop's
+    results when the program starts, but those within a branch only when the branch runs."""
     always = jax.lax.optimization_barrier(True)
     return jax.lax.cond(always, run, lambda: list(map(_zeros, types)))
 
@@ -30,7 +30,7 @@ def fenced(run: Callable[[], list[Any]], types: list[Any]) -> list[Any]:
 def _zeros(aval: Any) -> Any:
     if not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
         return zeros_like_aval(aval)
-    # For a key, that would make a zero tangent rather than a key.
+    # For a key, `zeros_like_aval` would make a zero tangent rather than a key.
     keys = jax.lax.full(aval.shape, 0, aval.dtype)
     keys = jax.reshard(keys, aval.sharding) if any(aval.sharding.spec) else keys
     return vary(keys, varying(aval))

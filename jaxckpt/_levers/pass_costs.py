@@ -9,16 +9,16 @@ from jaxckpt._axes.bodies import axes_of
 from jaxckpt._axes.feedback import Pass
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.primitives import Fusion
-from jaxckpt._levers.joint_passes import Joint, joint_loops, share_derivatives
+from jaxckpt._levers.joint_passes import JointLoop, joint_loops, share_derivatives
 from jaxckpt._levers.slice_costs import exposed_seconds, extra_slices, per_slice, unsliced_bytes
 from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.model.graph_model import GraphModel
 
 
-class _Needs(NamedTuple):
-    """Those of one pass, in bytes."""
+class _LoopBytes(NamedTuple):
+    """The bytes that one loop needs."""
 
-    shrinking: float  # With the size of a slice.
+    shrinking: float  # These shrink with the size of a slice.
     whole: float
 
 
@@ -35,7 +35,7 @@ class PassCosts:
         self._mappings, self._span = mappings, model.nodes(start, end)
         self._working = model.gradient_seconds(start, end)
         self._known: set[int] = set()  # The whole values of the span that some pass has read.
-        self._made = {*self._graph.inputs, *self._graph.constants}  # The whole ones so far.
+        self._made = {*self._graph.inputs, *self._graph.constants}  # The whole values made so far.
         self._made.update(*(node.outputs for node in self._graph.nodes[: self._span.start]))
         self._repeated, self._per_slice = Estimate(), Estimate()
         # For each node, in how many operands its derivative is taken, over all loops.
@@ -48,16 +48,16 @@ class PassCosts:
             loops = joint_loops(self._graph, mappings, passes, self._span)
         else:
             own = (each for each in passes if each.is_differentiated)
-            loops = [Joint(x.nodes, x.outputs, self._read_by(x.nodes)) for x in own]
+            loops = [JointLoop(x.nodes, x.outputs, self._read_by(x.nodes)) for x in own]
         for loop in loops:
             nodes = [at for at in loop.nodes if at in differentiated]
             varied = loop.varied & self._profile.active
             self._add_backward_loop(nodes, loop.outputs, varied)
-            if varied and is_joint:  # Each makes its whole inputs again.
+            if varied and is_joint:  # Each joint loop makes its whole inputs again.
                 self._repeat(self._graph.nodes_for(self._read_by(nodes), given), 1)
         for at, count in self._derivatives.items():
             self._repeat([at], count - len(self._profile.active & {*self._graph.nodes[at].inputs}))
-        # Each has run once in the plain program. The last nodes run as they do there.
+        # The plain program runs each node once too. The last nodes run as they do there.
         self._repeat({at for each in passes for at in each.nodes}, -1)
         for first, second in itertools.pairwise(passes):
             if second.taken_early:
@@ -68,7 +68,7 @@ class PassCosts:
             for at in self._span
             if at not in mappings and self._made.isdisjoint(self._graph.nodes[at].outputs)
         ]
-        self._kept = self._stored(self._run_again(rest))
+        self._kept = self._stored_bytes(self._rerun_nodes(rest))
         self._kept += self._graph.total_size(self._known) + model.spans.crossing[start, end]
         self._fixed = model.widths[start] + model.widths[end] + model.gradient_bytes[start]
         every, costs = self._graph.nodes, self._profile.costs
@@ -78,7 +78,7 @@ class PassCosts:
         )
 
     def estimate(self, size: int, length: int) -> tuple[Estimate, float]:
-        """For slices of `size`, with the part of its time that is the loops' own."""
+        """The estimate for slices of `size`, and the part of its time that the loops add."""
         further = extra_slices(size, length)
         most = max(needs.shrinking * size / length + needs.whole for needs in self._needs)
         model, working = self._model, self._working + self._repeated.seconds
@@ -104,18 +104,18 @@ class PassCosts:
         hardware = self._model.hardware
         return sum(per_slice(self._profile, self._mappings, at, hardware).seconds for at in nodes)
 
-    def _add_pass(self, each: Pass) -> _Needs:
+    def _add_pass(self, each: Pass) -> _LoopBytes:
         graph, read = self._graph, self._read_by(each.nodes)
         self._known |= {value for value in read if graph.makers.get(value, -1) in self._span}
-        # The whole nodes that it waits for run again in its checkpoint.
+        # The whole nodes that the pass waits for run again in its checkpoint.
         before = graph.nodes_for(read, self._made)
         self._made.update(each.outputs, *(graph.nodes[at].outputs for at in before))
-        again = self._run_again(before)
-        around = graph.total_size(each.outputs) + 2 * self._stored(again)
+        again = self._rerun_nodes(before)
+        around = graph.total_size(each.outputs) + 2 * self._stored_bytes(again)
         self._around = max(self._around, around)
         self._repeat([*each.nodes, *again], 1)
         self._per_slice = self._per_slice.plus(seconds=self._own_seconds(each.nodes) / 3)
-        return _Needs(2 * self._largest(each.nodes, each.outputs), around)
+        return _LoopBytes(2 * self._largest(each.nodes, each.outputs), around)
 
     def _add_backward_loop(self, nodes: list[int], outputs: list[int], varied: set[int]) -> None:
         graph, hardware = self._graph, self._model.hardware
@@ -130,7 +130,7 @@ class PassCosts:
                 reached |= results
         if not differentiated:
             return
-        again = self._run_again(nodes, differentiated)
+        again = self._rerun_nodes(nodes, differentiated)
         self._repeat(again, 1)
         # Each slice makes a whole term of some cotangents, which the loop sums.
         pairs = (
@@ -147,9 +147,10 @@ class PassCosts:
                 x for at in nodes if (x := graph.nodes[at]).name == "conv_general_dilated"
             )
             whole += graph.total_size({v for node in convolutions for v in node.inputs} - sliced)
-        self._needs.append(_Needs(self._stored(again) + 2 * self._largest(nodes, outputs), whole))
+        shrinking = self._stored_bytes(again) + 2 * self._largest(nodes, outputs)
+        self._needs.append(_LoopBytes(shrinking, whole))
 
-    def _stored(self, nodes: Iterable[int]) -> float:
+    def _stored_bytes(self, nodes: Iterable[int]) -> float:
         costs, sizes = self._profile.costs, self._graph.result_sizes
         return sum(
             costs[at].residual_bytes + sizes[at]
@@ -157,8 +158,8 @@ class PassCosts:
             if costs[at].fusion >= Fusion.COSTLY
         )
 
-    def _run_again(self, nodes: Sequence[int], differentiated: Container[int] = ()) -> list[int]:
-        """Those of `nodes` that their backward pass needs, or that of the `differentiated` ones."""
+    def _rerun_nodes(self, nodes: Sequence[int], differentiated: Container[int] = ()) -> list[int]:
+        """The `nodes` that must run again for their derivatives, or for the `differentiated`."""
         needed, found = set[int](), []
         for at in reversed(nodes):
             node, cost = self._graph.nodes[at], self._profile.costs[at]

@@ -27,7 +27,7 @@ from jaxckpt._levers.pass_costs import PassCosts
 from jaxckpt._levers.segment import Segment
 from jaxckpt._levers.slice_costs import LEAD, TRAIL, AxisCosts, useful_axes
 from jaxckpt._levers.slice_loop import SliceLoop
-from jaxckpt._levers.slice_moves import WORTH_IT, is_quick, slice_sizes
+from jaxckpt._levers.slice_moves import MOST_LEFT, is_quick, slice_sizes
 from jaxckpt._rewrites.editing import leaving
 from jaxckpt._search.chain import Moves, MoveTable
 from jaxckpt._search.lever import Recipe, Remark
@@ -35,7 +35,7 @@ from jaxckpt._search.model.costs import Profile
 from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.model.graph_model import Enclosure, GraphModel
 
-_LEAST_SHARE = 1 / 8  # Of the graph's largest value.
+_LEAST_SHARE = 1 / 8  # Only a value of this share of the graph's largest is worth passes.
 _ENOUGH_SLICES = 32  # A single loop of so many leaves little to gain,
 _NARROW = 1 / 4  # if what crosses its ends is no more than this share of the value.
 _MOST_STARTS, _MOST_ENDS = 2, 3
@@ -57,7 +57,7 @@ class Passes(AlongAxis):
         return model.cached(_pass_moves)
 
     def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
-        """As with one pass, the axis is checked anew, and the fallback is a checkpoint."""
+        """Run the passes, or a checkpoint if the axis fails its new check, as `Slices` does."""
         mappings = {} if slice_context(graph).loops else self._mappings(graph)
         passes = passes_of(axes_of(graph), mappings, self.span)
         loop_in = functools.partial(self._loop, mappings)
@@ -88,12 +88,12 @@ class Passes(AlongAxis):
         values: Values,
     ) -> None:
         """Run each pass with a backward loop of its own."""
-        parts: Values = {}  # What one loop has taken for the outputs of two passes.
+        parts: Values = {}  # The outputs of two passes, as one early loop has taken them.
         for index, loop in enumerate(loops):
             if index + 1 < len(passes) and passes[index + 1].taken_early:
                 parts = _early_parts(loop_of, values, *passes[index : index + 2])
             before = loop.graph.nodes_for(loop.inputs, values)
-            run = functools.partial(_outputs, loop, passes[index], parts)
+            run = functools.partial(_run_pass, loop, passes[index], parts)
             self._run_in_checkpoint(loop, values, before, leaving(loop.graph, before), run)
 
     def _mappings(self, graph: Graph) -> Mapping[int, AxisMapping]:
@@ -128,8 +128,8 @@ def _early_parts(
     first: Pass,
     second: Pass,
 ) -> Values:
-    """One loop with no derivative, for the outputs of both passes. Their own loops are then
-    needed only for derivatives, and their forward halves are dead code."""
+    """Take the outputs of both passes in one loop with no derivative. The passes' own loops are
+    then needed only for derivatives, and their forward halves are dead code."""
     nodes, running = cast(Early, second.taken_early)
     plain = [value for value in (*first.outputs, *second.outputs) if value not in running]
     loop = loop_of(nodes, [*plain, *(each.terms for each in running.values())])
@@ -150,7 +150,7 @@ def _early_parts(
     return dict(zip([*plain, *running], [*finished, *merged[len(plain) :]], strict=True))
 
 
-def _outputs(loop: SliceLoop, own: Pass, parts: Values, values: Values) -> list[Any]:
+def _run_pass(loop: SliceLoop, own: Pass, parts: Values, values: Values) -> list[Any]:
     args = [values[value] for value in loop.inputs]
     if not parts.keys() >= set(loop.outputs):
         return loop.run(args)
@@ -163,8 +163,8 @@ def _outputs(loop: SliceLoop, own: Pass, parts: Values, values: Values) -> list[
 
 
 def _pass_moves(model: GraphModel) -> list[Moves]:
-    """Passes repeat work, so they are offered only for a large value that no single loop can keep
-    sliced."""
+    """The moves in several passes. These repeat work, so they are offered only for a large value
+    that no single loop can keep sliced."""
     if model.context.enclosure != Enclosure():
         return []
     graph, axes, found = model.graph, axes_of(model.graph), list[Moves]()
@@ -186,7 +186,7 @@ def _pass_moves(model: GraphModel) -> list[Moves]:
         ends = _narrowest(model, single.stop + 1, last, _MOST_ENDS)
         for start in starts:
             for end in (end for end in ends if model.may_checkpoint(start, end)):
-                found += _moves(model, axis, start, end)
+                found += _moves_on_span(model, axis, start, end)
     return found
 
 
@@ -204,8 +204,8 @@ def _keeps_sliced(axis: AxisCosts, value: int) -> bool:
 
 
 def _narrowest(model: GraphModel, first: int, last: int, most: int, lead: int = 0) -> list[int]:
-    """The narrowest of the cuts from node `first` to node `last`, and `lead` more before. The last
-    narrow one is always among them."""
+    """The `most` narrowest cuts from `lead` cuts before node `first` up to node `last`. The last
+    cut that is narrower than its neighbours is always added."""
     low, high = model.cuts.searchsorted(first), model.cuts.searchsorted(last, "right")
     cuts = np.arange(max(int(low) - lead, 0), high)
     padded = np.pad(model.widths[cuts], 1, constant_values=np.inf)
@@ -215,7 +215,7 @@ def _narrowest(model: GraphModel, first: int, last: int, most: int, lead: int = 
     )
 
 
-def _moves(model: GraphModel, axis: AxisId, start: int, end: int) -> Iterator[Moves]:
+def _moves_on_span(model: GraphModel, axis: AxisId, start: int, end: int) -> Iterator[Moves]:
     graph, span = model.graph, model.nodes(start, end)
     mappings = mappings_within(axes_of(graph), axis, span)
     if len(passes := passes_of(axes_of(graph), mappings, span)) < 2:
@@ -224,16 +224,15 @@ def _moves(model: GraphModel, axis: AxisId, start: int, end: int) -> Iterator[Mo
     costs, blocks = PassCosts(model, start, end, mappings, passes), math.gcd(length, model.devices)
 
     def recipe(size: int) -> Recipe:
-        flags = {"ordered": model.ordered, "fenced": model.hardware.allocates_loops_early}
-        slices = {"axis": tuple(axis), "length": length, "size": size, "blocks": blocks}
-        return (Passes(span.start, span.stop, **slices, **flags),)
+        ordered, fenced = model.ordered, model.hardware.allocates_loops_early
+        return (Passes(span.start, span.stop, (*axis,), length, size, blocks, ordered, fenced),)
 
     estimates, recipes, is_thrifty = list[Estimate](), [], model.limits.is_thrifty
     for size in (blocks * size for size in slice_sizes(length // blocks, is_thrifty)):
         estimate, own_seconds = costs.estimate(size, length)
         if is_thrifty and not is_quick(own_seconds / len(passes), model.forward_pass(start, end)):
             break
-        if not estimates or estimate.peak < WORTH_IT * estimates[-1].peak:
+        if not estimates or estimate.peak < MOST_LEFT * estimates[-1].peak:
             estimates.append(estimate)
             recipes.append(functools.partial(recipe, size))
     if estimates:

@@ -33,15 +33,15 @@ from jaxckpt._targets.hardware import Hardware
 
 _SPLITS = 24  # How many places to try for the split between two runs.
 _MOST_BODIES = 10  # How many of the body's recipes to try in splits and nests.
-_LEAST_PER_LEVEL = 3  # Trips. With fewer, one more level keeps more carries rather than less.
-# The binomial schedule has a length for each chunk. Each is a loop to compile, so here it has few.
+_LEAST_PER_LEVEL = 3  # With fewer trips to a level, one more level keeps more carries, not fewer.
+# The binomial schedule has a length for each chunk. Each is a loop to compile, so few are used.
 _STAIRS, _SIZES_OF_ROOM, _LEAST_FOR_BINOMIAL = 3, 100, 256
 _SECONDS_PER_TRIP = 1e-7  # So that even an empty body is not free to run again.
-_SECOND_LOOP = 0.002  # What starting and compiling one costs, as a share of the forward pass.
+_SECOND_LOOP = 0.002  # The cost of starting and compiling a second loop, over the forward pass's.
 
 
 class Run(NamedTuple):
-    """Consecutive trips of a scan. With several numbers, each outer level is a checkpoint."""
+    """Consecutive trips of a scan. If `shape` has several levels, each outer one checkpoints."""
 
     shape: tuple[int, ...]
     body: Recipe
@@ -74,7 +74,7 @@ class ScanRuns(NodeLever):
             found = [
                 (x._replace(kept=0, peak=body.estimate.peak), runs) for (x, runs), body in pairs
             ]
-        elif not site.cost.runs_once:  # Its operands may be references, which cannot be split.
+        elif not site.cost.runs_once:  # Such a scan may take references, which cannot be split.
             each = Estimate.stack([body.estimate for body in bodies])
             best = frontier(each.peak + flow.trips * each.kept, each.seconds, _MOST_BODIES)
             found.extend(
@@ -129,7 +129,7 @@ class ScanRuns(NodeLever):
 
 
 def _with_stacking(option: Option, body: Profile, site: Site) -> Option:
-    """A body that keeps less than the plain one saves the time of stacking that."""
+    """Credit a body's `option` with the stacking time that it saves by keeping less."""
     if not (option.recipe and site.cost.reads):
         return option
     kept = max(option.estimate.kept, 0), body.residual_bytes
@@ -147,13 +147,13 @@ class _ScanSizes:
     length: int
     carry: float
     xs: float
-    held_xs: float  # Those that stay in memory beside any copy of them.
-    cotangents: float  # Of the xs.
+    held_xs: float  # The xs that stay in memory beside any copy of them.
+    cotangents: float  # The cotangents of the xs.
     ys: float
-    gradients: float  # Of the constants. Each level of a nest sums its own.
+    gradients: float  # The constants' gradients. Each level of a nest sums its own.
     seconds: float
     flops: float
-    copy_seconds: float  # For a byte, where copies of the rows are not lost in the trips' time.
+    copy_seconds: float  # The time to copy a byte, or 0 where the trips' time hides the copies.
 
     @classmethod
     def of(cls, flow: Scan, body: Profile, held: Sequence[bool], hardware: Hardware) -> Self:
@@ -174,11 +174,11 @@ class _ScanSizes:
 
     @property
     def rows(self) -> float:
-        """What a chunk holds for each trip: its row, that row's cotangent, and its result's."""
+        """The bytes that a chunk holds per trip: a row, its cotangent, and its result's."""
         return self.xs + self.cotangents + self.ys
 
     def estimate(self, shape: tuple[int, ...], body: Option) -> _EstimatedRuns:
-        """One run. Each outer level of a nest runs all its trips once more."""
+        """Estimate one run of `shape`. Each outer level of a nest runs all its trips once more."""
         (*outer, innermost), trips, one = shape, math.prod(shape), body.estimate
         kept_per_trip = self.carry + one.kept
         # Each level also holds the running carry and its cotangent.
@@ -197,13 +197,13 @@ class _ScanSizes:
         return estimate, (Run(shape, body.recipe),)
 
     def in_turn(self, head: _EstimatedRuns, tail: _EstimatedRuns) -> _EstimatedRuns:
-        """Two runs. Each works on a copy of its rows, and the results are joined."""
+        """Estimate two runs in turn. Each works on a copy of its rows, and results are joined."""
         copies = self.length * self.held_xs
         joining = self.length * (self.cotangents + self.ys) + self.gradients
         second_loop = self.length * (_SECOND_LOOP * self.seconds + self.rows * self.copy_seconds)
         both = head[0].then(tail[0]).plus(kept=copies, peak=copies)
         both = both.plus(peak=joining, seconds=second_loop)
-        # While the rows are split, even those that are then freed stand beside their copies.
+        # While the rows are split, even the originals that are then freed stand beside copies.
         return both._replace(peak=np.maximum(both.peak, self.length * self.xs)), head[1] + tail[1]
 
     def nests(self, trips: int, body: Option, depth: int) -> Iterator[tuple[int, ...]]:
@@ -222,8 +222,8 @@ class _ScanSizes:
                 yield chunks // middle ** (depth - 2), *[middle] * (depth - 2), innermost
 
     def binomial(self, body: Option, depth: int) -> Iterator[_EstimatedRuns]:
-        """Nests in turn, each with shorter chunks than the last. By the time that an early chunk
-        runs again, the later ones' carries are freed, so it can be longer in the same memory."""
+        """Yield a series of nests, each with shorter chunks than the last. When an early chunk runs
+        again, the later chunks' carries are freed, so it can be longer in the same memory."""
         innermost_in_carries = (self.carry + body.estimate.kept + 1) / (self.carry + 1)
         for room in np.geomspace(depth, self.length * innermost_in_carries, _SIZES_OF_ROOM):
             shapes, left, outer = [], self.length, max(int(room / (_STAIRS + depth - 1)), 1)
@@ -240,7 +240,7 @@ class _ScanSizes:
 
 
 def _splits(sizes: _ScanSizes, bodies: list[Option], may_nest: bool) -> Iterator[_EstimatedRuns]:
-    """The early trips keep their values longest, so they get the leaner recipe."""
+    """Yield nests, and pairs of runs. Early trips keep values longest, so get the leaner recipe."""
     head_lengths = sorted({sizes.length * part // _SPLITS for part in range(1, _SPLITS)} - {0})
     pairs: list[tuple[_EstimatedRuns, _EstimatedRuns]] = []
 

@@ -39,7 +39,7 @@ class Segment(SpanLever):
 
     saved: tuple[int, ...] = ()
     inner: Recipe = ()
-    # Its backward pass is over, the gradients of weights too, before the next begins.
+    # Whether its backward pass ends, with the weights' gradients, before the next segment's begins.
     ordered: bool = False
     # The results of kernels that it saves with their residuals, even around a recipe of its own.
     kernels: tuple[int, ...] = ()
@@ -61,8 +61,8 @@ class Segment(SpanLever):
     def enclosing_moves(
         cls, model: GraphModel, table: MoveTable, table_within: Callable[[Enclosure], MoveTable]
     ) -> Iterable[Moves]:
-        """Checkpoints around chains. Those that end early are moves for those that end later, which
-        gives ever deeper levels."""
+        """Checkpoints around chains of moves. Those that end early become moves within those that
+        end later, which gives ever deeper levels."""
         for start, chain in chains_to_nest(model, table):
             yield from nests(model, chain, start)
 
@@ -100,7 +100,7 @@ class Segment(SpanLever):
         values.update(zip(outputs, checkpoint(*args), strict=True))
 
     def names(self) -> dict[int, str]:
-        """The values that its `policy` keeps, each with the name that it knows them by."""
+        """The values that `policy` keeps, each with the name that the policy knows it by."""
         kernel_name = KERNEL_RESULT if self.inner else SAVED
         return dict.fromkeys(self.saved, SAVED) | dict.fromkeys(self.kernels, kernel_name)
 
@@ -159,8 +159,8 @@ def _recipe(model: GraphModel, start: int, end: int, save_set: frozenset[int]) -
 def chains_to_nest(
     model: GraphModel, table: MoveTable, offloaded: float = 0
 ) -> Iterator[tuple[int, Chain]]:
-    """Each start of a checkpoint that may hold other moves, with the chain to its end. That leaves
-    room on the host for the bytes that the checkpoint itself has `offloaded`."""
+    """Yield each start of a checkpoint that may hold other moves, with the chain to its end. The
+    chain leaves room on the host for the bytes that the checkpoint itself has `offloaded`."""
     most_host = max(model.limits.most_host / model.context.trips - offloaded, 0)
     for end in model.narrow_cuts[1:] if model.limits.thresholds is None else ():
         chain = Chain(
@@ -171,12 +171,12 @@ def chains_to_nest(
 
 
 def nests(model: GraphModel, chain: Chain, start: int) -> Iterator[Moves]:
-    """Checkpoints from `start` to the end of `chain`, each around one point of its frontier. If
-    there are kernels among their nodes, they come a second time, and save what those make."""
+    """Yield checkpoints from `start` to the end of `chain`, each around one point of its frontier.
+    If the span has kernels, a second set of checkpoints also saves their results."""
     end, within = chain.end, chain.estimates(start)
     points = frontier(within.peak, within.seconds, _NESTS_PER_SPAN)
     span, again = model.nodes(start, end), model.forward_pass(start, end)
-    # A little dearer than its parts, so that of equal recipes the flatter one wins.
+    # A nest costs a little more than its parts, so that of equal recipes the flatter one wins.
     seconds = 1.001 * again.seconds + 2 * SECONDS_PER_SEGMENT
     estimates = within.at(points).plus(seconds=seconds, flops=again.flops)
     estimates = estimates._replace(kept=np.full(len(points), model.spans.crossing[start, end]))
@@ -217,7 +217,7 @@ def _with_names(values: Sequence[int], arrays: Sequence[Any], names: dict[int, s
 
 
 def _named(x: Any, name: str) -> Any:
-    """`x`, for a checkpoint's policy to save. JAX passes what it saves through `reduce_precision`,
+    """Name `x` for a checkpoint's policy to save. JAX applies `reduce_precision` to what it saves,
     which refuses a complex value and changes an 8-bit one. The latter is recomputed instead."""
     dtype = jax.typeof(x).dtype
     if jnp.issubdtype(dtype, jnp.complexfloating):

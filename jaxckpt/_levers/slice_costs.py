@@ -1,4 +1,4 @@
-"""What slicing along one axis would leave whole or repeat, between any two cuts that it passes.
+"""What slicing along one axis would leave whole or repeat, between any two cuts on its path.
 
 A *stretch* is the nodes from one cut to the next. Figures are gathered by stretch, and a span's are
 then a sum, a maximum or a common divisor over its stretches.
@@ -22,26 +22,26 @@ from jaxckpt._graph.axis_rules import AxisMapping, Partial
 from jaxckpt._graph.control_flow import Scan
 from jaxckpt._graph.graph import Node, nbytes
 from jaxckpt._graph.primitives import Fusion
-from jaxckpt._search.model.costs import PASSES_IN_GRADIENT, Profile, launches_per_trip
+from jaxckpt._search.model.costs import GRADIENT_IN_FORWARDS, Profile, launches_per_trip
 from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.model.graph_model import Enclosure, GraphModel
 from jaxckpt._targets.hardware import Hardware
 
 LEAD = 6  # A span may start this many cuts before its axis does, and make its operands again.
 _COPIES_PER_NODE = 0.25  # A GPU's kernels that only copy, in a slice: see `benchmarks.frontiers`.
-TRAIL = 16  # And end this many nodes after it, with a weighted sum of means, say.
-_LEAST_SHARE = 1 / 64  # Of the graph's largest value. An axis through smaller ones is no help.
+TRAIL = 16  # A span may end this many nodes after its axis, with a weighted sum of means, say.
+_LEAST_SHARE = 1 / 64  # An axis whose values are all below this share of the largest is no help.
 _SMALL_BYTES = 1024  # A whole value of up to this size is not worth counting.
 
 
 @dataclasses.dataclass(frozen=True)
 class NoSlices(Enclosure):
-    """The graph may have no loop over slices."""
+    """An enclosure in which the graph may have no loop over slices."""
 
 
 class NoNests(NoSlices):
-    """Nor may its own scans be nested. Each level of a nest sums whole gradients, which slices do
-    not shrink, so a nest that beats a flat scan on a whole batch may lose to it on a slice."""
+    """An enclosure that also forbids nesting the graph's own scans. Each level of a nest sums whole
+    gradients, so a nest that beats a flat scan on a whole batch may lose to it on a slice."""
 
     allows_nests = False
 
@@ -51,9 +51,9 @@ class NoNests(NoSlices):
 
 @dataclasses.dataclass(frozen=True)
 class EnclosingLoop(Enclosure):
-    """The graph runs within a loop over slices, so its own loops must lie along other axes."""
+    """A loop over slices around the graph, whose own loops must then lie along other axes."""
 
-    region: SliceRegion  # In that graph.
+    region: SliceRegion  # The enclosing loop's region, within this graph.
     trips: int
 
     def for_body(self, at: int, node: Node) -> Enclosure:
@@ -68,22 +68,22 @@ class SpanCosts(NamedTuple):
     """What does not shrink when one span is sliced. Sizes are in bytes."""
 
     per_slice: Estimate  # The time and FLOPs that each further slice adds.
-    fetching: float  # And its time to fetch whole operands from the host.
+    fetching: float  # Each slice's time to fetch whole operands from the host.
     summed: float  # The gradients of whole values, which each slice adds to.
     new_sums: float  # The part of `summed` that needs room of its own.
-    summed_matrices: float  # What of that stays whole within another loop, with room to add to it.
+    summed_matrices: float  # The sums that stay whole within another loop, with room to add.
     slice_gradient: float  # One slice's terms of those sums, if each is added as it is made.
-    all_terms: float  # The same, if all wait for the slice's end.
-    scattered: float  # Of those, the terms that a scatter can add straight to their sums.
-    kept_before: float  # By the nodes that run before the loop.
-    written_before: float  # To memory, by those nodes.
-    written: float  # By all of the span.
+    all_terms: float  # One slice's terms, if all wait for the slice's end.
+    scattered: float  # The part of `all_terms` that a scatter can add straight to the sums.
+    kept_before: float  # What the nodes that run before the loop keep.
+    written_before: float  # What those nodes write to memory.
+    written: float  # What the whole span writes to memory.
     transposed: float  # The values at its ends that are copied, to bring the sliced axis first.
     scratch: float  # What one of its operations needs, however thin a slice is.
 
 
 class AxisCosts:
-    """One axis through the cuts from `first` to `last`. Its arrays begin at `first`."""
+    """The costs of slicing one axis between the cuts `first` and `last`, indexed from `first`."""
 
     def __init__(
         self, model: GraphModel, axis: AxisId, first: int, last: int, region: SliceRegion
@@ -101,13 +101,13 @@ class AxisCosts:
         self._measure_sums(whole_values)
 
     def length_between(self, start: int, end: int) -> int:
-        """Into how many slices the span can be cut, or 0 if the axis does not pass it."""
+        """The most slices that the span can be cut into, or 0 if the axis does not go through."""
         return math.gcd(*self._lengths[start - self.first : end - self.first])
 
     def between(self, start: int, end: int) -> SpanCosts:
         a, b = start - self.first, end - self.first
         repeated, fetched = Estimate(*self._per_slice[a:b].sum(0)), self._fetched[a:b].sum()
-        fetches_again = fetched > self.model.context.fetches.most_kept  # Once in each pass.
+        fetches_again = fetched > self.model.context.fetches.most_kept  # Forward and backward.
         return SpanCosts(
             per_slice=repeated,
             fetching=fetches_again and 2 * fetched / self.model.hardware.host_bytes_per_second,
@@ -125,17 +125,17 @@ class AxisCosts:
         )
 
     def largest_between(self, start: int, end: int) -> float:
-        """The bytes of the span's largest sliced value, or 0 if the axis does not pass it."""
+        """The bytes of the span's largest sliced value, or 0 if the axis does not go through."""
         return self._largest[start - self.first : end - self.first].max(initial=0)
 
     @functools.cached_property
     def share_of_time(self) -> float:
-        """How much of the graph's time the axis passes through."""
+        """The share of the graph's time in nodes that the axis goes through."""
         seconds = sum(self._profile.costs[at].seconds for at in self.region.mappings)
         return seconds / self._profile.seconds
 
     def share_of_memory(self, size: int, length: int) -> float:
-        """For `size` of `length` units. It is more than that share if a thin slice is padded."""
+        """The share of memory in a slice of `size` of `length`, with a thin slice's padding."""
         graph = self._graph
         if graph.tile == (1, 1) or not self._largest.any():
             return size / length
@@ -177,7 +177,7 @@ class AxisCosts:
 
     @functools.cached_property
     def _scalar_sums(self) -> set[int]:
-        """Those that are differentiated, and whose cotangent is known."""
+        """The scalar sums over the axis that are differentiated, and whose cotangent is known."""
         sums = (value for value, state in self.region.states.items() if state is Partial.SUM)
         scalars = (value for value in sums if not self._graph.avals[value].shape)
         return {v for v in scalars if v in self._profile.active and self._graph.cotangents.get(v)}
@@ -191,7 +191,7 @@ class AxisCosts:
     def _measure_sliced_values(self) -> None:
         graph, cuts = self._graph, np.array(self._cuts)
         self._largest = self._zeros()
-        self._largest_value = (0, 0)  # Of all, and its sliced dimension.
+        self._largest_value = (0, 0)  # The largest sliced value, and its sliced dimension.
         for at, mapping in self.region.mappings.items():
             stretch = self._stretch_of(at)
             for value, dim in zip(graph.nodes[at].outputs, mapping.outputs, strict=True):
@@ -202,7 +202,7 @@ class AxisCosts:
                     self._largest_value = value, dim
                 size = graph.sizes[value] + self._profile.costs[at].residual_bytes
                 self._largest[stretch] = max(self._largest[stretch], size)
-        # This one is by cut. A loop takes slices along the first dimension that is longer than 1.
+        # Indexed by cut. A loop takes slices along the first dimension that is longer than 1.
         self._transposed = self._zeros()
         for value, dim in self.region.states.items():
             if isinstance(dim, int) and math.prod(graph.avals[value].shape[:dim]) > 1:
@@ -227,7 +227,7 @@ class AxisCosts:
         return [*read, *(value for value, state in made if state is Partial.SUM)]
 
     def _whole_values(self) -> dict[int, set[int]]:
-        """For each that is large enough to count, the stretches that use it."""
+        """For each whole value that is large enough to count, the stretches that use it."""
         stretches: dict[int, set[int]] = {}
         for at in self.region.mappings:
             for value in self._used_whole(at):
@@ -260,7 +260,7 @@ class AxisCosts:
                 self._kept_before[stretch] += graph.total_size(needed) + cost.residual_bytes
 
     def _measure_sums(self, whole_values: dict[int, set[int]]) -> None:
-        """Tables by a span's start and end, in which a value counts once however often it is used.
+        """Tabulate sums by a span's start and end. A value counts once however often it is used.
 
         A use is the span's first if the span starts after the previous use, and no later than this
         one. Its bytes are entered at the first end that includes it, and then summed along ends.
@@ -287,14 +287,14 @@ class AxisCosts:
 
 
 def unsliced_bytes(node: Node) -> int:
-    """What a node, or one within it, needs however thin a slice is."""
+    """The most bytes that `node`, or a node within it, needs however thin a slice is."""
     within = (unsliced_bytes(inner) for body in node.bodies for inner in body.nodes)
     return max([node.primitive.cost.inside(node.eqn).unsliced_bytes, *within])
 
 
 def extra_slices(size: int, length: int) -> int:
-    """How often a loop spends what each slice does, beyond once. A remainder is a second copy of
-    the code, which is counted as two more."""
+    """How many slices a loop has beyond the first. A remainder is a second copy of the code, and is
+    counted as two more."""
     return (length - 1) // size + 2 * (length % size > 0)
 
 
@@ -304,8 +304,8 @@ def per_slice(
     """The time and FLOPs of a node's gradient that every slice spends anew."""
     node, cost, mapping = profile.graph.nodes[at], profile.costs[at], mappings.get(at)
     if mapping is None or all(state is Partial.COPY for state in mapping.outputs):
-        passes = 1 if profile.active.isdisjoint(node.outputs) else PASSES_IN_GRADIENT
-        return Estimate(seconds=passes * cost.seconds, flops=passes * float(cost.flops))
+        runs = 1 if profile.active.isdisjoint(node.outputs) else GRADIENT_IN_FORWARDS
+        return Estimate(seconds=runs * cost.seconds, flops=runs * float(cost.flops))
     if cost.bodies and mapping.inside:
         bodies = [
             [per_slice(body, inside.region.mappings, x, hardware) for x in range(len(body.costs))]
@@ -320,20 +320,20 @@ def per_slice(
         )
     if not cost.seconds if hardware.runs_kernels else cost.fusion <= Fusion.CHEAP:
         return Estimate()
-    # It reads its whole operands in both passes, and each of its kernels takes time to start.
+    # The forward and backward pass each read the whole operands, and each kernel takes a launch.
     whole = [v for v, state in zip(node.inputs, mapping.inputs, strict=True) if state is None]
     whole = [value for value in whole if value not in axes_of(profile.graph).formulas]
     reading = 2 * profile.graph.total_size(whole) / hardware.bytes_per_second
     launch = hardware.launch_seconds(node.name)
     if hardware.runs_kernels:
-        kernels = 1 + min(cost.backward_seconds / cost.seconds, PASSES_IN_GRADIENT - 1)
+        kernels = 1 + min(cost.backward_seconds / cost.seconds, GRADIENT_IN_FORWARDS - 1)
         return Estimate(seconds=kernels * max(reading / 2, launch) + _COPIES_PER_NODE * launch)
-    return Estimate(seconds=reading + PASSES_IN_GRADIENT * launch)
+    return Estimate(seconds=reading + GRADIENT_IN_FORWARDS * launch)
 
 
 def exposed_seconds(each: float, more: float, working: float, hardware: Hardware) -> float:
-    """What `more` slices add to a span that takes `working` seconds, if `each` one must spend this
-    long on launches and on reading whole operands.
+    """The time that `more` slices add to a span that takes `working` seconds, if every slice spends
+    `each` seconds on launches and on reading whole operands.
 
     A GPU's kernel takes the longer of that and its own work. Kernels differ in size, so their sum
     turns from one bound to the other gradually, as the side of a right triangle does.
@@ -345,7 +345,7 @@ def exposed_seconds(each: float, more: float, working: float, hardware: Hardware
 
 
 def useful_axes(model: GraphModel) -> list[AxisCosts]:
-    """The axes that pass through values large enough to matter."""
+    """The costs of each axis that goes through values large enough to matter."""
     graph, profile, cuts = model.graph, model.profile, model.cuts
     enclosure = model.context.enclosure
     axes, found = axes_of(graph), []
@@ -360,10 +360,10 @@ def useful_axes(model: GraphModel) -> list[AxisCosts]:
         last_before_stop = int(cuts.searchsorted(stop, "right")) - 1
         first = max(opening - LEAD, 0)
         last = min(last_before_stop, int(cuts.searchsorted(max(mappings) + TRAIL)))
-        passed = [at for at in mappings if at < cuts[last]]
-        # What one operation makes and the next sums up, the compiler fuses by itself.
-        is_long = len(passed) > 2 or any(profile.costs[at].residual_bytes for at in passed)
-        if not is_long or max(sizes[at] for at in passed) < least_size:
+        crossed = [at for at in mappings if at < cuts[last]]
+        # The compiler itself fuses a value that one operation makes and the next sums up.
+        is_long = len(crossed) > 2 or any(profile.costs[at].residual_bytes for at in crossed)
+        if not is_long or max(sizes[at] for at in crossed) < least_size:
             continue
         region = checked_region(axes, mappings, model.nodes(first, last))
         if not region or (

@@ -60,7 +60,7 @@ class SliceLoop:
         return [values[value] for value in self.outputs]
 
     def run(self, args: list[Any]) -> list[Any]:
-        """The outputs, by a loop whose backward pass runs each slice again."""
+        """Compute the outputs by a loop whose backward pass runs each slice again."""
         # Cotangents are summed over the slices in the dtype of what the loop reads.
         widened = {
             position: in_sum_dtype(x)
@@ -82,7 +82,7 @@ class SliceLoop:
         return self.finished(self.over_slices(checkpointed, args, self.output_states, types))
 
     def types(self, values: list[int]) -> list[Any]:
-        """The types of values, as far as the loops around this one make them."""
+        """The types of `values`, as far as the loops around this one have sliced them."""
         types = []
         for value in values:
             aval = self.graph.avals[value]
@@ -103,8 +103,8 @@ class SliceLoop:
     def over_slices(
         self, function: SliceFunction, args: list[Any], states: list[SliceState], types: list[Any]
     ) -> list[Any]:
-        """What `function` makes of all slices. Results in these `states` and of these `types` are
-        joined or merged, but not yet finished."""
+        """Run `function` on every slice. Its results, which have these `states` and `types`, are
+        joined or merged, but not yet `finished`."""
         window = self.window
         count, rest = divmod(window.length, window.size)
         sliced = [at for at, dim in enumerate(self.input_dims) if dim is not None]
@@ -134,7 +134,7 @@ class SliceLoop:
         return [results[at] for at in range(len(states))]
 
     def _running_totals(self, states: list[SliceState]) -> dict[int, RunningTotal]:
-        """By position, for the results that the loop carries. It stacks the others."""
+        """The running totals that the loop carries, by position. Other results are stacked."""
         rules = {at: COMBINING[s] for at, s in enumerate(states) if isinstance(s, Partial)}
         # Under `jax_remat3` a carry that has no cotangent is given zeros, and times an infinite
         # derivative those are NaN.
@@ -150,11 +150,11 @@ class SliceLoop:
         return {at: total for at, total in found.items() if total}
 
     def _is_metric(self, value: int) -> bool:
-        """Whether it is floating point, and no cotangent comes back through it."""
+        """Whether `value` is floating point, and no cotangent comes back through it."""
         return self.graph.cotangents.get(value) == 0 and is_inexact(self.graph.avals[value])
 
     def finished(self, merged: list[Any]) -> list[Any]:
-        """The outputs, or the first ones, from what `over_slices` made of them."""
+        """Turn the `merged` results of `over_slices` into the outputs, or the first few."""
         return [
             COMBINING[state].finish(x, self.graph.avals[value])
             if isinstance(state, Partial) and not self._outer_part_type(value)

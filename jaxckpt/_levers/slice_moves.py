@@ -27,39 +27,39 @@ from jaxckpt._levers.slice_costs import (
 from jaxckpt._search.chain import Chain, MakeRecipe, Moves, MoveTable
 from jaxckpt._search.graph_search import allowed
 from jaxckpt._search.lever import Recipe
-from jaxckpt._search.model.costs import PASSES_IN_GRADIENT
+from jaxckpt._search.model.costs import GRADIENT_IN_FORWARDS
 from jaxckpt._search.model.estimate import Estimate, frontier
 from jaxckpt._search.model.graph_model import Enclosure, GraphModel
 
-_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)  # Of slices, roughly.
-_MORE_COUNTS = (512, 1024, 2048, 4096)  # For a budget below "min".
-# In cuts, and in heavy nodes. A span that exceeds both is sliced around recipes of its own.
+_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)  # The numbers of slices to try, roughly.
+_MORE_COUNTS = (512, 1024, 2048, 4096)  # Further counts, for a budget below "min".
+# A span with more cuts and more heavy nodes than these is sliced around recipes of its own.
 _LONGEST_FLAT, _HEAVIEST_FLAT = 16, 4
-_LONG = 0.25  # Of the graph's time. An axis through so much of it is worth those recipes.
+_LONG_SHARE = 0.25  # An axis through this share of the graph's time is worth those recipes.
 _MOST_LONG = 2
-WORTH_IT = 0.9  # More slices must leave at most this share of the memory.
+MOST_LEFT = 0.9  # More slices must leave at most this share of the memory.
 _NEGLIGIBLE_SECONDS = 2e-3
-_LEFT_AT_END = 1 / 3  # Of a slice's activations, by its last gradient. From an H100's compiler.
+_LEFT_AT_END = 1 / 3  # The activations left at a slice's last gradient, by an H100's compiler.
 # How many points to keep: of a chain within a loop, of those for one span, and of a span's loops.
 _POINTS_WITHIN, _RECIPES_PER_SPAN, _LOOPS_PER_SPAN = 32, 12, 48
 
 
-class _Loop(NamedTuple):
+class _Slicing(NamedTuple):
     """One way to run the span from `start` to `end` in slices."""
 
     start: int
     end: int
     axis: AxisCosts
     costs: SpanCosts
-    own_seconds: float  # The part of its time that is the loop's own.
+    own_seconds: float  # The part of its time that the loop itself adds.
     further: int  # How many slices it has beyond the first.
     estimate: Estimate
     recipe: MakeRecipe
     is_early: bool
 
-    def within(self, count: int) -> "_Loop":
-        """This, within `count` slices of another loop. That one divides its estimate by `count`,
-        so what does not shrink is counted once for each."""
+    def within(self, count: int) -> "_Slicing":
+        """This loop, inside `count` slices of an outer loop. The outer loop divides the estimate by
+        `count`, so what does not shrink is counted once for each outer slice."""
         more, model, each = count - 1, self.axis.model, self.costs.per_slice.seconds
         working = model.gradient_seconds(self.start, self.end)
         inner, outer, both = (
@@ -77,14 +77,14 @@ class _Loop(NamedTuple):
 def slice_moves(
     lever: Any, model: GraphModel, table_within: Callable[[Enclosure], MoveTable]
 ) -> Iterator[Moves]:
-    """`lever` is the class `Slices`."""
+    """Yield the moves that run a span in slices. `lever` is the class `Slices`."""
     enclosure = model.context.enclosure
     if isinstance(enclosure, NoSlices):
         return
     axes, maker = model.cached(useful_axes), _LoopMaker(lever, model)
     flat = [loop for axis in axes for loop in maker.flat(axis)]
     loops = list(flat)
-    long_axes = (axis for axis in axes if axis.share_of_time > _LONG)
+    long_axes = (axis for axis in axes if axis.share_of_time > _LONG_SHARE)
     for axis in sorted(long_axes, key=lambda axis: axis.share_of_time, reverse=True)[:_MOST_LONG]:
         loops += maker.around_chains(axis, table_within(NoSlices()), only_thinnest=False)
         if axis.summed_by_scans:
@@ -96,8 +96,8 @@ def slice_moves(
     yield from _as_moves(loops)
 
 
-def _as_moves(loops: Iterable[_Loop]) -> Iterator[Moves]:
-    """The best of `loops` for each span."""
+def _as_moves(loops: Iterable[_Slicing]) -> Iterator[Moves]:
+    """Yield the best of `loops` for each span, as moves."""
     groups = collections.defaultdict(list)
     for loop in loops:
         groups[loop.start, loop.end, loop.is_early].append(loop)
@@ -112,8 +112,8 @@ class _LoopMaker:
         self.lever, self.model = lever, model
         self._heavy = model.sums_before([x.fusion is Fusion.HEAVY for x in model.profile.costs])
 
-    def flat(self, axis: AxisCosts) -> Iterator[_Loop]:
-        """Short spans, each slice of which keeps all that its backward pass needs."""
+    def flat(self, axis: AxisCosts) -> Iterator[_Slicing]:
+        """Yield loops over short spans, in which a slice keeps all its backward pass needs."""
         spans, widths = self.model.spans, self.model.widths
         padded = np.pad(widths[axis.first : axis.last + 1], 1, constant_values=np.inf)
         is_local_minimum = padded[1:-1] <= np.minimum(padded[:-2], padded[2:])
@@ -124,7 +124,7 @@ class _LoopMaker:
                 if end - start > _LONGEST_FLAT:
                     if self._heavy[end] - self._heavy[start] > _HEAVIEST_FLAT:
                         break
-                    if end != axis.last:  # Only to the end, as from a head to its loss.
+                    if end != axis.last:  # It must reach the end, as from a head to its loss.
                         continue
                 # Slicing cannot help a span that is no wider within than at its ends.
                 if 4 * axis.largest_between(start, end) > widths[start] + widths[end]:
@@ -138,8 +138,8 @@ class _LoopMaker:
 
     def around_chains(
         self, axis: AxisCosts, table: MoveTable, only_thinnest: bool
-    ) -> Iterator[_Loop]:
-        """Long spans, each slice of which runs a chain of the moves in `table`."""
+    ) -> Iterator[_Slicing]:
+        """Yield loops over long spans, in which each slice runs a chain of `table`'s moves."""
         model = self.model
         for end in self._long_ends(axis):
             chain = Chain(table, end, most_points=_POINTS_WITHIN, most_flops=model.most_flops)
@@ -153,9 +153,9 @@ class _LoopMaker:
                 yield from self._loops(axis, start, end, wholes, recipes, again, only_thinnest)
 
     def around_other_loops(
-        self, axis: AxisCosts, flat: list[_Loop], table_within: Callable[[Enclosure], MoveTable]
-    ) -> Iterable[_Loop]:
-        """The thinnest slices of `axis`, around chains with `flat` loops along other axes."""
+        self, axis: AxisCosts, flat: list[_Slicing], table_within: Callable[[Enclosure], MoveTable]
+    ) -> Iterable[_Slicing]:
+        """Loops with the thinnest slices of `axis`, around `flat` loops along other axes."""
         model, region = self.model, axis.region
         length = region.length // math.gcd(region.length, model.devices)
         count = length // min(slice_sizes(length, True), default=length)
@@ -178,14 +178,14 @@ class _LoopMaker:
         return self.around_chains(axis, table, only_thinnest=True)
 
     def _long_ends(self, axis: AxisCosts) -> list[int]:
-        """With the axis, or where it first pauses, as it does after one of two towers."""
+        """Where long loops end: with the axis, and where it first pauses, as between towers."""
         cuts = [cut for cut in self.model.narrow_cuts if axis.first < cut < axis.last]
         pauses = [
             cut
             for cut, following in itertools.pairwise(cuts)
             if axis.largest_between(axis.first, cut) and not axis.largest_between(cut, following)
         ]
-        # Its very last cut may be wide, as it is halfway through a normalization.
+        # The axis's very last cut may be wide, as it is halfway through a normalization.
         last_few = range(axis.last, axis.first, -1)[:4]
         return sorted({min(last_few, key=lambda cut: self.model.widths[cut]), *pauses[:1]})
 
@@ -198,9 +198,9 @@ class _LoopMaker:
         recipes: Sequence[MakeRecipe],
         seconds_again: float,
         only_thinnest: bool = False,
-    ) -> Iterator[_Loop]:
-        """A span in slices of several sizes, around each of `recipes`. `wholes` are their estimates
-        for the whole span, and to run that again takes `seconds_again`."""
+    ) -> Iterator[_Slicing]:
+        """Yield loops over one span, at several sizes of slice, around each of `recipes`. `wholes`
+        estimate those recipes unsliced, and running the span again takes `seconds_again`."""
         model, length = self.model, axis.length_between(start, end)
         if length < 2 or not model.may_checkpoint(start, end):
             return
@@ -226,30 +226,30 @@ class _LoopMaker:
             exposed = exposed_seconds(costs.per_slice.seconds, further, working, model.hardware)
             own_seconds = exposed + further * seconds_per_slice
             own_seconds += (
-                PASSES_IN_GRADIENT * (at_ends + 2 * copied) / model.hardware.bytes_per_second
+                GRADIENT_IN_FORWARDS * (at_ends + 2 * copied) / model.hardware.bytes_per_second
             )
             if model.limits.is_thrifty and not is_quick(own_seconds, forward):
                 break
             share = axis.share_of_memory(size, length)
             padding = share * length / size - 1
-            own_seconds += PASSES_IN_GRADIENT * forward.seconds * padding
+            own_seconds += GRADIENT_IN_FORWARDS * forward.seconds * padding
             # What every slice repeats, it repeats in each of its own recomputations too.
             own_flops = 2 * ((length - 1) // size) * costs.per_slice.flops
-            loop = functools.partial(_Loop, start, end, axis, costs, own_seconds, further)
-            # What runs again in a GPU's thin slices is as much slower as the rest.
+            loop = functools.partial(_Slicing, start, end, axis, costs, own_seconds, further)
+            # On a GPU, thin slices slow recomputation by the same factor as the rest.
             thinness = 1 + model.hardware.runs_kernels * exposed / max(
                 working, _NEGLIGIBLE_SECONDS / 1000
             )
             in_slice = share * shrinking + (1 - share) * costs.scratch
             peaks = self._with_terms(in_slice, costs, has_checkpoints) + fixed + copied
-            for index in (peaks < WORTH_IT * least_peaks).nonzero()[0].tolist():
+            for index in (peaks < MOST_LEFT * least_peaks).nonzero()[0].tolist():
                 least_peaks[index], whole = peaks[index], wholes[index]
                 seconds, flops = thinness * whole.seconds + own_seconds, whole.flops + own_flops
                 once = Estimate(kept, peaks[index], seconds, flops, share * whole.host)
                 recipe = functools.partial(self._recipe, axis, start, end, size, recipes[index])
                 twice = once.plus(seconds=thinness * again.seconds, flops=again.flops)
                 yield loop(estimate=twice, recipe=recipe, is_early=False)
-                if early is not None:  # It keeps the gradients of its inputs instead.
+                if early is not None:  # An early loop keeps its inputs' gradients instead.
                     once = once.plus(kept=held[index] + model.widths[start])
                     recipe = functools.partial(recipe, early)
                     yield loop(estimate=once, recipe=recipe, is_early=True)
@@ -257,7 +257,7 @@ class _LoopMaker:
     def _with_terms(
         self, working: np.ndarray, costs: SpanCosts, has_checkpoints: np.ndarray
     ) -> np.ndarray:
-        """What one slice needs, with its terms of the gradients that the loop sums."""
+        """The memory of one slice, with its terms of the gradients that the loop sums."""
         if not self.model.hardware.puts_off_gradients:
             return working + costs.slice_gradient
         # A checkpoint's barrier comes between a scatter and the sum.
@@ -267,8 +267,8 @@ class _LoopMaker:
     def _seconds_per_slice(self, costs: SpanCosts) -> float:
         # Adding to a sum reads two arrays and writes one. Over several devices, each slice's terms
         # are reduced first, which is taken to be four times as slow in all.
-        passes = 3 if self.model.devices == 1 else 12
-        summing = passes * costs.summed / self.model.hardware.bytes_per_second
+        sweeps = 3 if self.model.devices == 1 else 12
+        summing = sweeps * costs.summed / self.model.hardware.bytes_per_second
         return costs.fetching + summing
 
     def _recipe(
@@ -320,13 +320,13 @@ def _runs_of(recipe: Recipe, at: int) -> Iterator[tuple[int, ...]]:
 
 
 def is_quick(loop_seconds: float, forward: Estimate) -> bool:
-    """Even "min" takes no loop that costs more than twice the gradient of the span within it."""
-    return loop_seconds <= max(2 * PASSES_IN_GRADIENT * forward.seconds, _NEGLIGIBLE_SECONDS)
+    """Whether a loop adds at most twice its span's gradient time, as even "min" requires."""
+    return loop_seconds <= max(2 * GRADIENT_IN_FORWARDS * forward.seconds, _NEGLIGIBLE_SECONDS)
 
 
 @functools.cache
 def slice_sizes(length: int, is_thrifty: bool) -> list[int]:
-    """Largest first. A remainder doubles the code, so a divisor near the ideal is preferred."""
+    """The sizes to try, largest first. A remainder doubles the code, so divisors are preferred."""
     counts = _COUNTS if is_thrifty else _COUNTS + _MORE_COUNTS
     sizes = {1} if length <= counts[-1] else set()
     small = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]

@@ -1,6 +1,6 @@
 """The lever of slices: a span that runs as a loop over slices of one axis.
 
-`slice_moves.py` says which such loops the search is offered, and `_slicing` how one runs.
+`slice_moves.py` says which such loops the search is offered, and `slice_loop.py` runs one.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ from jaxckpt._search.run_recipe import run_span
 
 @dataclasses.dataclass(frozen=True)
 class Slices(AlongAxis):
-    inner: Recipe = ()  # For each slice.
+    inner: Recipe = ()  # The recipe that each slice runs.
     # A scalar result whose gradient each slice takes at once, so that no slice runs twice.
     early: int | None = None
 
@@ -46,8 +46,8 @@ class Slices(AlongAxis):
         return slice_moves(cls, model, table_within)
 
     def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
-        """A recipe may have been made for a graph that only looks like this one, so the axis is
-        always found and checked anew. A span that cannot be sliced runs as a checkpoint."""
+        """Run the span in slices, or as a checkpoint if it cannot be sliced. The axis is always
+        checked anew, as the recipe may have been made for a graph that only looks like this one."""
         axes, outer_loops, elsewhere = slice_context(graph)
         nodes = [at for at in self.span if at not in elsewhere]
         region = checked_region(axes, path_of(axes, AxisId(*self.axis)).mappings, nodes)

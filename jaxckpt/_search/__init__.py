@@ -1,1 +1,1 @@
-"""From a budget to a plan. It knows levers and variants by their interfaces alone."""
+"""The search from a budget to a plan. It knows levers and variants by their interfaces alone."""

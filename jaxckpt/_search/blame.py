@@ -1,4 +1,4 @@
-"""When a choice fails to become a program: finding the part at fault, and searching without it."""
+"""Finding the lever or variant that keeps a choice from being built, and searching without it."""
 
 import bisect
 import dataclasses
@@ -16,7 +16,7 @@ Fails = Callable[[Recipe], bool]
 
 
 class BrokenChoice(Exception):
-    """Building the program of `choice` raised `error`. `build` tries that for any other."""
+    """Building the program of `choice` raised `error`. `build` can try any other choice."""
 
     def __init__(self, choice: Choice, error: Exception, build: Callable[[Choice], object]) -> None:
         super().__init__(error)
@@ -31,7 +31,7 @@ class BrokenChoice(Exception):
 
 
 def built(choice: Choice, build: Callable[[Choice], T]) -> T:
-    """`build(choice)`, with a failure marked for `despite_faults`."""
+    """Return `build(choice)`. An error is raised as a `BrokenChoice`, for `despite_faults`."""
     try:
         return build(choice)
     except PlannerWarning:
@@ -43,8 +43,8 @@ def built(choice: Choice, build: Callable[[Choice], T]) -> T:
 def despite_faults(
     attempt: Callable[[], T], plain: Choice, graph_for: Callable[[Choice], Graph]
 ) -> T:
-    """`attempt()`, again and again with ever more banned, until no choice that it makes is broken.
-    `graph_for` gives the graph that a choice's recipe refers to."""
+    """Repeat `attempt()`, banning the cause of each `BrokenChoice`, until it succeeds. `graph_for`
+    gives the graph that a choice's recipe refers to."""
     seen: set[Choice] = set()
     while True:
         try:
@@ -82,7 +82,7 @@ def _blame(broken: BrokenChoice, plain: Choice, graph_for: Callable[[Choice], Gr
 def _deciding_graph(
     choice: Choice, plain: Choice, graph_for: Callable[[Choice], Graph]
 ) -> tuple[Variant[Any], ...]:
-    """The variants that the user asked for, and those that give the loss other arguments."""
+    """The choice's variants that the user asked for, or that give the loss other arguments."""
 
     def matters(variant: Variant[Any]) -> bool:
         if isinstance(variant, LossVariant):
@@ -94,13 +94,13 @@ def _deciding_graph(
 
 
 def _variant_at_fault(broken: BrokenChoice, unchanged: Choice) -> Variant[Any] | None:
-    """One without which the choice can be built, or any if they fail with no recipe at all."""
+    """A variant without which the choice builds, or the last if they fail with no recipe."""
     choice = broken.choice
     suspects = [variant for variant in choice.variants if variant not in unchanged.variants]
     if not suspects:
         return None
     fail_alone = not choice.recipe or broken.fails(choice._replace(recipe=()))
-    # The recipe is for the graph that a rewrite of the loss gives, and cannot run without that.
+    # A recipe refers to the graph that a `LossVariant` makes, and cannot run without that variant.
     for variant in (x for x in suspects if fail_alone or not isinstance(x, LossVariant)):
         others = tuple(each for each in choice.variants if each != variant)
         if not broken.fails(Choice(() if fail_alone else choice.recipe, others)):
@@ -109,7 +109,7 @@ def _variant_at_fault(broken: BrokenChoice, unchanged: Choice) -> Variant[Any] |
 
 
 def _blame_lever(broken: BrokenChoice, graph: Graph, recipe: Recipe, fails: Fails) -> None:
-    """Bisect `recipe` down to one lever, and then look within that one."""
+    """Bisect `recipe` down to the lever that fails, and ban it on the node at fault."""
     while len(recipe) > 1:
         first, second = recipe[: len(recipe) // 2], recipe[len(recipe) // 2 :]
         recipe = first if fails(first) else second
@@ -133,7 +133,7 @@ def _blame_lever(broken: BrokenChoice, graph: Graph, recipe: Recipe, fails: Fail
 
 
 def _last_needed(lever: Lever, fails: Fails) -> int:
-    """The node that a lever must reach in order to fail."""
+    """The first node that the lever's span must include in order to fail."""
     if not isinstance(lever, SpanLever):
         return lever.start
 

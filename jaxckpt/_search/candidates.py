@@ -13,8 +13,8 @@ from jaxckpt._search.model.graph_model import Context, Limits
 from jaxckpt._search.problem import Candidate, Problem, Variants
 from jaxckpt._search.variant import LossVariant, Program, Stage, Variant
 
-_FALLBACK_TOLL = 0.005  # Of its time, so that no plan needs the host for a gain that is noise.
-_MOST_WORK = 15  # Extra, in multiples of the plain program's, for a budget below "min".
+_FALLBACK_TOLL = 0.005  # Of a candidate's time, so that a gain in the noise uses no host.
+_MOST_WORK = 15  # The most extra work for a budget below "min", over the plain program's.
 
 
 def go_together(variants: Variants) -> bool:
@@ -22,7 +22,7 @@ def go_together(variants: Variants) -> bool:
 
 
 def alternatives(problem: Problem, kind: type[Variant[Any]]) -> list[Variant[Any]]:
-    """Those of this kind that can join the variants that the user has asked for."""
+    """The variants of this kind that can join those that the user has asked for."""
     graph = problem.profile.graph
     if graph.faults.bans(kind.activity) or any(type(each) is kind for each in problem.given):
         return []
@@ -32,7 +32,7 @@ def alternatives(problem: Problem, kind: type[Variant[Any]]) -> list[Variant[Any
         found = [each for each in problem.offers(kind) if go_together((*problem.given, each))]
         for variant in found:
             variant.estimate(problem.program_for(problem.in_order([*problem.given, variant])))
-    except (JaxckptError, PlannerWarning):  # These tell the user what to change.
+    except (JaxckptError, PlannerWarning):  # These errors tell the user what to change.
         raise
     except Exception as error:
         graph.faults.report(kind.activity, graph.nodes, error)
@@ -41,7 +41,8 @@ def alternatives(problem: Problem, kind: type[Variant[Any]]) -> list[Variant[Any
 
 
 def _spare_bytes(program: Program) -> int:
-    """A step has none, since its results are written over its state."""
+    """The size of the largest gradient, if temporaries can borrow its buffer until it is made. A
+    step has no such buffer, since its results are written over its state."""
     if not (program.returns_gradients and program.target.hardware.lends_results):
         return 0
     graph, active = program.profile.graph, program.profile.active
@@ -49,7 +50,8 @@ def _spare_bytes(program: Program) -> int:
 
 
 class Candidates:
-    """The plain program's FLOPs limit the extra work, and its temporaries correct the model."""
+    """The candidates of one problem, searched for on demand. `plain_flops` limits their extra work,
+    and `plain_temporaries` corrects the model."""
 
     def __init__(
         self,
@@ -74,11 +76,11 @@ class Candidates:
         self._options: dict[object, list[Option]] = {}
 
     def usual(self, more: Variants = ()) -> list[Candidate]:
-        """Those with no fallback, but for the variants in `more`."""
+        """The candidates with no fallback lever, and no fallback variant but those in `more`."""
         return list(self._find(more, with_fallback_levers=False))
 
     def with_fallback_levers(self, more: Variants = ()) -> list[Candidate]:
-        """Those that use one of the fallback levers, beside any others."""
+        """The candidates that use a fallback lever, alone or beside other levers."""
         found = self._find(more, with_fallback_levers=True) if self._fallbacks else ()
         plain = self._problem.plain_seconds
         return [
@@ -88,7 +90,7 @@ class Candidates:
         ]
 
     def search_ahead(self) -> None:
-        """For while the plain program compiles. What needs its memory comes last."""
+        """Search while the plain program compiles. Searches that need its memory come last."""
         for variants in (variants for chosen, variants in self._usual_with(()) if chosen):
             self._frontier(variants, with_fallback_levers=False)
             if self._fallbacks:
@@ -96,15 +98,15 @@ class Candidates:
         self.usual()
 
     def combinations(self, stage: Stage) -> list[Variants]:
-        """Each way to use some of the variants of `stage`. The first uses none."""
+        """Each way to combine the variants of `stage`. The first combination is empty."""
         kinds = (kind for kind in self._problem.variants if kind.stage is stage)
         ways = itertools.product(*([None, *alternatives(self._problem, kind)] for kind in kinds))
         found = (tuple(variant for variant in way if variant is not None) for way in ways)
         return [variants for variants in found if go_together(variants)]
 
     def _usual_with(self, more: Variants) -> Iterator[tuple[Variants, Variants]]:
-        """For each way to use the usual variants beside `more`: those that the planner has
-        chosen, and the same with those that the user has asked for."""
+        """Yield each combination of usual variants with `more`, as a pair: the variants that the
+        planner has chosen, and those together with the user's."""
         for usual in self.combinations(Stage.USUAL):
             variants = self._problem.in_order([*self._problem.given, *usual, *more])
             if go_together(variants):
@@ -117,8 +119,8 @@ class Candidates:
                     yield self._problem.candidate(option, variants)
 
     def _room_on_host(self, program: Program) -> float:
-        """For activations, over all devices. It is infinite if they could not fill it, so that
-        programs can share one search."""
+        """The host memory left for activations, over all devices. It is infinite if they could not
+        fill it, so that programs can share one search."""
         room = max(self._problem.host_limit - program.host_needs, 0) * program.devices
         return room if self._minds_host and room < program.profile.residual_bytes else math.inf
 

@@ -1,8 +1,8 @@
 """Choosing a way from the first cut to the last, by dynamic programming from the end backwards.
 
-It is a shortest-path problem with two costs, memory and time. So for each cut the program keeps a
-whole frontier: of the ways from there to the end, those that none beats in both. This generalizes
-the chain model of Beaumont et al., "Optimal checkpointing for heterogeneous chains" (2019).
+It is a shortest-path problem with two costs, memory and time. So each cut keeps a whole frontier:
+the ways from there to the end that no other way beats in both costs. This generalizes the chain
+model of Beaumont et al., "Optimal checkpointing for heterogeneous chains" (2019).
 """
 
 import math
@@ -22,14 +22,14 @@ class Moves(NamedTuple):
 
     start: int
     ends: np.ndarray
-    estimates: Estimate  # Of arrays, as long as `ends`.
+    estimates: Estimate  # Its fields are arrays, as long as `ends`.
     recipes: Sequence[MakeRecipe]
 
     @staticmethod
     def between(
         start: int, end: int, estimates: Estimate, recipes: Sequence[MakeRecipe]
     ) -> "Moves":
-        """Moves that all have one end. A field of `estimates` may be one number for them all."""
+        """Make moves that all have one end. A field of `estimates` may be one shared number."""
         fields = np.empty((len(estimates), len(recipes)))
         for row, field in zip(fields, estimates, strict=True):
             row[:] = field
@@ -91,14 +91,14 @@ class Chain:
         self._most_host = most_host
         # By field of an estimate, by cut, and by point of that cut's frontier.
         self._points = np.zeros((len(Estimate._fields), end + 1, most_points))
-        self._counts = np.zeros(end + 1, int)  # Of the points in use.
+        self._counts = np.zeros(end + 1, int)  # For each cut, how many points are in use.
         self._counts[end] = 1
         self._first_move, self._next_point = np.zeros((2, end + 1, most_points), int)
         for start in reversed(range(end)):
             self._solve(start)
 
     def _solve(self, start: int) -> None:
-        """Find the frontier of one cut, given those of all later ones."""
+        """Find the frontier of the cut `start`, from the frontiers of all later cuts."""
         ends, estimates, _ = self._moves[start]
         (usable,) = (ends <= self.end).nonzero()
         # Each way is a first move, and a point of the frontier at that move's end.
@@ -122,7 +122,7 @@ class Chain:
         return Estimate(*self._points[:, start, : self._counts[start]])
 
     def recipe(self, start: int, point: int) -> tuple[Any, ...]:
-        """That of one point of the frontier from `start`."""
+        """The recipe of one point of the frontier from `start`."""
         recipe: tuple[Any, ...] = ()
         while start != self.end:
             moves, move = self._moves[start], self._first_move[start, point]

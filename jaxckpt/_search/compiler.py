@@ -31,11 +31,11 @@ from jaxckpt._targets.limits import of_each_process
 from jaxckpt._targets.target import Target
 
 Compile = Callable[[], jax.stages.Compiled]
-Timed = tuple[jax.stages.Compiled, float]  # With the seconds that compiling took.
+Timed = tuple[jax.stages.Compiled, float]  # A program, and the seconds that compiling it took.
 
-_CORES_FOR_TWO = 4  # XLA uses more than one for each program.
+_CORES_FOR_TWO = 4  # For two compilations at once. XLA uses several cores for each.
 _SMALL_CONSTANT = 1024  # No JAX release counts closed-over arrays as small as this.
-_MOST_AT_ONCE = 2  # Compilations. Each may take gigabytes of the host's memory.
+_MOST_AT_ONCE = 2  # Each compilation may take gigabytes of the host's memory.
 
 
 class Lowering(NamedTuple):
@@ -62,7 +62,7 @@ class Listing:
         return compiled
 
     def text(self, may_compile: bool) -> str | None:
-        """None if it is not at hand, or if the compiler refuses the program."""
+        """The HLO, or None if it is not at hand, or if the compiler runs out of memory."""
         if self._packed is None and may_compile:
             try:
                 self.compile()
@@ -92,12 +92,12 @@ class Background:
         return sum(not each.done() for each in self._started.values())
 
     def result(self, key: Choice, compile: Compile) -> Timed:
-        """If it was never started, it is compiled on this thread."""
+        """Wait for the compilation of `key`, or run it on this thread if it was never started."""
         return self._started.pop(key).result() if key in self._started else _timed(compile)
 
     @contextlib.contextmanager
     def left_idle(self) -> Iterator[None]:
-        """After this block, what was started in vain has ended, and slows nothing that is timed."""
+        """At the block's end, wait for unused compilations, so that they slow no later timing."""
         yield
         wait(self._started.values())
         self._started.clear()
@@ -109,17 +109,17 @@ def _timed(compile: Compile) -> Timed:
 
 
 class Compiler:
-    """Measures the choices for a problem, and puts what it finds into `measurements`."""
+    """Lowers and compiles a problem's choices, and records their memory in `measurements`."""
 
     def __init__(self, problem: Problem, on_compile: Callable[[], object] = lambda: None) -> None:
         self._problem, self._on_compile = problem, on_compile
         self._plain = problem.program_for(problem.given)
-        # By program, since a variant that only sets options for the compiler leaves that as it is.
+        # Keyed by program, so that choices that differ only in compiler options share a lowering.
         self._lowerings: dict[tuple[Program, Recipe], Lowering] = {}
-        self._ready: dict[Choice, Memory] = {}  # Of those that were only compiled to be run.
+        self._ready: dict[Choice, Memory] = {}  # Of choices compiled by `measure_to_run`.
         self._listings: dict[Choice, Listing] = {}
         self._executables: dict[Choice, jax.stages.Compiled] = {}
-        # The compiler's own words, where no figure says it all.
+        # The compiler's message, for each refusal that gave no figure for the device's memory.
         self.complaints: dict[Choice, str] = {}
         self.background = Background()
 
@@ -127,12 +127,12 @@ class Compiler:
     def checking_plain(
         cls, problem: Problem, on_compile: Callable[[], object] = lambda: None
     ) -> Self:
-        """It lowers the plain program at once, where an error is known to be the user's."""
+        """Make a compiler and lower the plain program now, so that any error is the user's."""
         compiler = cls(problem, on_compile)
         compiler.lower(problem.plain)
         return compiler
 
-    # What follows from the plain program. A choice that is only to be run needs little of it.
+    # Facts about the plain program. They are lazy, since `measure_to_run` needs few of them.
 
     @functools.cached_property
     def _plain_traced(self) -> jax.stages.Traced:
@@ -167,19 +167,19 @@ class Compiler:
         return Measurements(self._plain_text, fingerprint, self._uncounted, compiler)
 
     def measure_to_run(self, choice: Choice) -> Memory:
-        """It is compiled as it will be run, whatever is cached. A refusal is raised."""
+        """Compile `choice` as it will run, even if cached, and measure it. A refusal is raised."""
         self._ready[choice] = self._agreed(self._memory(choice, self.executable(choice)))
         return self.measure(choice)
 
     def measure(self, choice: Choice) -> Memory:
-        """It compiles only what has not been measured before."""
+        """The memory of `choice`. Its program is compiled only if it was not measured before."""
         memory = self._ready.get(choice) or self.measurements.get(choice)
         if memory is None:
             self._on_compile()
             is_plain = choice == self._problem.plain  # Its errors are the user's own.
             memory, seconds = self._compile(choice) if is_plain else built(choice, self._compile)
             memory = self._agreed(memory)
-            if choice in self.complaints:  # Another time, there may be room.
+            if choice in self.complaints:  # Not cached, since another time there may be room.
                 self.measurements.assume(choice, memory)
             else:
                 self.measurements.put(choice, memory, seconds)
@@ -191,23 +191,23 @@ class Compiler:
         return memory._replace(crowds_host=crowds_host, host_needs=needs)
 
     def plain_temporaries(self) -> int | None:
-        """For the search, which must not take an error of the user's for its own. So that is left
-        for `measure` to raise."""
+        """The plain program's temporaries, or None if they are unknown. An error is left for
+        `measure` to raise, since the search would take it for a fault of its own."""
         try:
             return self.measure(self._problem.plain).known_temporaries
         except Exception:
             return None
 
     def start(self, choice: Choice) -> None:
-        """Begin the compilation that `measure` would wait for."""
+        """Start compiling `choice` in the background, unless it has been measured."""
         if not self._is_measured(choice):
             self.background.start(choice, self.listing(choice).compile)
 
     def start_beside(self, needed: Choice, guess: Choice) -> None:
-        """Where there are cores, compile both what is `needed` and what may be needed after it.
-        Only what is then measured counts, so no plan depends on the number of cores."""
+        """If there are enough cores, compile `needed` and `guess`, which may be needed next, at
+        once. Only what is then measured counts, so no plan depends on the number of cores."""
         target = self._plain.target
-        # A GPU's compiler times kernels on the card, and those of several processes confer.
+        # A GPU's compiler times kernels on the card, and compilers in several processes confer.
         is_alone = jax.process_count() == 1 and not (
             target.present and target.hardware.platform == "gpu"
         )
@@ -219,7 +219,7 @@ class Compiler:
                 self.start(guess)
         except PlannerWarning:
             raise
-        except Exception:  # `measure` meets it again, if that choice matters.
+        except Exception:  # `measure` meets the error again, if that choice matters.
             return
 
     def _is_measured(self, choice: Choice) -> bool:
@@ -258,11 +258,11 @@ class Compiler:
         self._executables = {x: found for x, found in self._executables.items() if x == choice}
 
     def options_for_user(self, choice: Choice) -> dict[str, Any]:
-        """What the user's outermost `jit` must be given."""
+        """The compiler options that the user's outermost `jit` must be given."""
         return self._target(choice).compiler_options | _variant_options(choice)
 
     def _agreed(self, memory: Memory) -> Memory:
-        """The worst that any process found, so that all go on to the same program."""
+        """The worst memory that any process measured, so that all choose the same program."""
         if not self._problem.spans_processes:
             return memory
         return max(map(Memory._make, of_each_process(memory)), key=lambda each: each.rank)
@@ -277,7 +277,7 @@ class Compiler:
         )
 
     def _compile(self, choice: Choice) -> tuple[Memory, float]:
-        """Its memory, and the seconds that compiling took."""
+        """Compile `choice`, and return its memory and the seconds that compiling took."""
         listing, target = self.listing(choice), self._target(choice)
         try:
             compiled, seconds = self.background.result(choice, listing.compile)
@@ -301,11 +301,11 @@ class Compiler:
         return memory
 
     def _refused(self, choice: Choice, error: Exception) -> Memory:
-        """The compiler's own account, or at least more than the device holds."""
+        """A refused program's memory: the compiler's figure, or else more than the device has."""
         program, refusal = self._problem.program_for(choice.variants), error_text.refusal_in(error)
         fixed, is_of_device = program.fixed_bytes + self._uncounted, refusal.space == "hbm"
         if choice == self._problem.plain and not is_of_device:
-            raise error  # As of a kernel's VMEM, which no plan changes.
+            raise error  # No plan changes other memories, such as a kernel's VMEM.
         if is_of_device and refusal.total > fixed:
             return Memory(refusal.total, refusal.total - fixed, refused=True)
         self.complaints[choice] = error_text.first_line(error)
@@ -317,7 +317,7 @@ class Compiler:
 
 
 def _attention_in(closed: Any) -> list[tuple[str, Line | None]]:
-    """At the shapes that slices leave it, since those decide its tiles."""
+    """Each attention's description and line, at its sliced shapes, which decide its tiles."""
     eqns = (eqn for eqn in equations_of(closed) if eqn.primitive.name == ATTENTION)
     found = (
         (eqn.params["spec"].described(*(x.aval for x in eqn.invars[2:5])), line_of(eqn.source_info))
@@ -336,7 +336,7 @@ def _moves_to_host(closed: Any) -> bool:
 
 
 def _closed_over_bytes(closed: Any) -> int:
-    """Of the arrays that `memory_analysis()` leaves out before jax 0.11."""
+    """The bytes of closed-over arrays, which `memory_analysis()` leaves out before jax 0.11."""
     _, arrays = _compat.open_jaxpr(closed)
     for eqn in equations_of(closed):
         for param in _compat.params_of(eqn).values():

@@ -1,4 +1,4 @@
-"""From a budget to a choice that the compiler has confirmed."""
+"""Finding the fastest choice that the compiler confirms to fit a budget."""
 
 import contextlib
 import gc
@@ -14,8 +14,8 @@ from jaxckpt._search.ladders import Ladders
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice, Stage
 
-_WORTH_MORE_WORK = 0.05  # The share of the least peak that the model must expect it to save.
-_LIKELY_KEPT = 0.6  # Of its residuals. The compiler fuses some away, but seldom more.
+_WORTH_MORE_WORK = 0.05  # To exceed "min"'s work, a plan must save this share of the peak.
+_LIKELY_KEPT = 0.6  # The compiler fuses some residuals away, but seldom keeps a smaller share.
 _OBJECTS_PER_COLLECTION = 200_000
 
 
@@ -27,12 +27,12 @@ class Decision(NamedTuple):
     budget: int | None  # In bytes. None for "min", and where there is no budget.
     problem: Problem
     compiler: Compiler
-    # If no plan fits: the least on the host with which one might, where that is more than it has.
+    # If no plan fits, but one might with more host memory: the least host memory that it takes.
     host_needed: int = 0
-    exceeds_min: bool = False  # It does more work than "min" may.
-    measured: float | None = None  # If it was tuned: the overhead that timing found.
-    plain_was_timed: bool = False  # If not, that overhead rests on an estimate of the plain time.
-    # If it was searched for: its own candidate and the best others, for other shapes to start from.
+    exceeds_min: bool = False  # The choice does more work than "min" may.
+    measured: float | None = None  # The overhead that timing found, if the plan was tuned.
+    plain_was_timed: bool = False  # If not, `measured` rests on an estimate of the plain time.
+    # After a search: the chosen candidate, then the best others, for nearby shapes to start from.
     frontier: tuple[Candidate, ...] = ()
 
 
@@ -42,8 +42,8 @@ def limit_of(problem: Problem, budget: Budget) -> int | None:
 
 @contextlib.contextmanager
 def _fewer_collections() -> Iterator[None]:
-    """Tracing and searching make many objects, of which few are garbage. At its usual rate,
-    Python's collector takes a tenth of their time."""
+    """Run Python's garbage collector less often. Tracing and searching make many objects and little
+    garbage, and at its usual rate the collector takes a tenth of their time."""
     before = gc.get_threshold()
     if not 0 < before[0] < _OBJECTS_PER_COLLECTION:
         yield
@@ -73,11 +73,11 @@ def fit(problem: Problem, budget: Budget) -> Decision:
         compiler = Compiler.checking_plain(problem, on_compile=progress.update)
         with compiler.background.left_idle():
             return despite_faults(
-                lambda: _best(problem, compiler, limit), problem.plain, problem.graph_for
+                lambda: _decide(problem, compiler, limit), problem.plain, problem.graph_for
             )
 
 
-def _best(problem: Problem, compiler: Compiler, limit: int | None) -> Decision:
+def _decide(problem: Problem, compiler: Compiler, limit: int | None) -> Decision:
     program = problem.program_for(problem.given)
     residuals = program.profile.residual_bytes / program.devices
     thrifty = Candidates(problem, compiler.plain_flops, compiler.plain_temporaries)
@@ -87,7 +87,7 @@ def _best(problem: Problem, compiler: Compiler, limit: int | None) -> Decision:
         thrifty.search_ahead()
     if compiler.measure(problem.plain).fits(limit) and takes_plain:
         return Decision(problem.plain, 0.0, limit, problem, compiler)
-    best = _among(thrifty, problem, compiler, limit)
+    best = _best_among(thrifty, problem, compiler, limit)
     if (least := compiler.measure(best.choice)).fits(limit) or limit is None:
         return best
     # "min" stops at twice the plain work. To meet a size, a plan may do more.
@@ -95,27 +95,27 @@ def _best(problem: Problem, compiler: Compiler, limit: int | None) -> Decision:
     before, after = (min(x.estimate.peak for x in each.usual()) for each in (thrifty, lavish))
     if before - after < _WORTH_MORE_WORK * least.peak * problem.program.devices:
         return best
-    other = _among(lavish, problem, compiler, limit)._replace(exceeds_min=True)
+    other = _best_among(lavish, problem, compiler, limit)._replace(exceeds_min=True)
     return min(best, other, key=lambda each: compiler.measure(each.choice).rank)
 
 
-def _among(
+def _best_among(
     candidates: Candidates, problem: Problem, compiler: Compiler, limit: int | None
 ) -> Decision:
     ladders, host_needed = Ladders(problem, candidates, compiler, limits_work=limit is None), 0
     if limit is None or (best := ladders.fastest(limit)) is None:
         best = _with_last_resorts(ladders.least(), candidates, problem, compiler)
-        wanted = ladders.wanted_on_host or _with_any_host(best.choice, problem, compiler, limit)
+        wanted = ladders.wanted_on_host or _host_needed(best.choice, problem, compiler, limit)
         host_needed = min(wanted, default=0)
     decision = Decision(best.choice, problem.overhead(best), limit, problem, compiler, host_needed)
     others = ladders.frontier_with(problem.fallbacks_in(best.choice))
     return decision._replace(frontier=(best, *others))
 
 
-def _with_any_host(
+def _host_needed(
     least: Choice, problem: Problem, compiler: Compiler, limit: int | None
 ) -> list[int]:
-    """What would be on the host in a plan that fits the device by offloading more than it may."""
+    """The host memory of a plan that would fit the device if it could offload more, or `[]`."""
     if limit is None or compiler.measure(least).fits(limit):
         return []
     candidates = Candidates(
@@ -133,12 +133,12 @@ def _with_any_host(
 def _with_last_resorts(
     least: Candidate, candidates: Candidates, problem: Problem, compiler: Compiler
 ) -> Candidate:
-    """`least`, with whichever of them the compiler finds to need less still."""
+    """Add to `least` the last-resort variants under which it compiles to the least memory."""
     best, recipe = least.choice, least.choice.recipe
     for more in candidates.combinations(Stage.LAST_RESORT)[1:]:
         if all(variant.suits(recipe) for variant in more):
             choice = Choice(recipe, problem.in_order([*least.choice.variants, *more]))
             if compiler.measure(choice).rank < compiler.measure(best).rank:
                 best = choice
-    compiler.measure(best)  # So that a fault in it is met while the search can still go on.
+    compiler.measure(best)  # So that any fault is met while the search can still go on.
     return least._replace(choice=best)

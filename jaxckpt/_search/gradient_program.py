@@ -21,7 +21,7 @@ from jaxckpt._search.variant import Contents, Program
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class GradientProgram(Program):
     loss: Trace
-    arguments: list[Any]  # The arrays that it is called on, or their shapes.
+    arguments: list[Any]  # The arrays that the loss is called on, or their shapes.
     varied: tuple[int, ...]  # The positions of the arrays that are differentiated.
     has_aux: bool
 
@@ -46,7 +46,7 @@ class GradientProgram(Program):
 
     @property
     def rows(self) -> int:
-        """The least first dimension of what is not differentiated, or else of anything."""
+        """The least first dimension of the undifferentiated arguments, or else of all of them."""
         others = [x for at, x in enumerate(self.arguments) if at not in self.varied and x.shape]
         return min((x.shape[0] for x in others or self.arguments if x.shape), default=1)
 
@@ -72,7 +72,7 @@ class GradientProgram(Program):
         return jax.jit(checked).trace(*self.split_arguments())
 
     def split_arguments(self) -> tuple[dict[int, Any], dict[int, Any]]:
-        """As its program takes them: those that are differentiated, and the others."""
+        """The differentiated arguments and the others, by position, as the program takes them."""
         rest = dict(enumerate(self.arguments))
         return {at: rest.pop(at) for at in self.varied}, rest
 

@@ -26,7 +26,7 @@ _NODE_OPTIONS_BY_PEAK, _NODE_OPTIONS_BY_KEPT = 64, 16
 
 
 class Search:
-    """Finds frontiers with these `levers`. Equal graphs are searched once."""
+    """Finds the frontiers of graphs under these `levers`. Equal graphs are searched once."""
 
     def __init__(self, levers: Sequence[type[Lever]], limits: Limits) -> None:
         has_budget = limits.thresholds is None
@@ -51,8 +51,6 @@ class Search:
 
 
 class _GraphSearch:
-    """The search within one graph."""
-
     def __init__(self, search: Search, model: GraphModel) -> None:
         self.search, self.model, self.graph = search, model, model.graph
         levers = (each for each in search.levers if not self.graph.faults.bans(each.activity))
@@ -90,7 +88,7 @@ class _GraphSearch:
         found = [Option(estimate, chain.recipe(0, point)) for point, estimate in points]
         if not found:
             raise LookupError("No moves lead from the first cut to the last.")
-        # On a GPU a recipe can beat the plain program in time too. Ladders are measured from that.
+        # On a GPU a recipe can beat the plain program in time too, but ladders need the plain one.
         if not (context.is_body or model.limits.thresholds) and all(x.recipe for x in found):
             plain = model.plain_spans.at(0, -1)
             peak = after_borrowing(plain.peak, context.spare_bytes)
@@ -98,7 +96,7 @@ class _GraphSearch:
         return found
 
     def table_within(self, enclosure: Enclosure) -> MoveTable:
-        """The moves on spans and on nodes, for when the graph runs within `enclosure`."""
+        """The table of span moves and node moves, for a graph that runs within `enclosure`."""
         table = self.span_table.copy()
         for start, at in enumerate(self.model.cuts[:-1].tolist()):
             node, cost = self.graph.nodes[at], self.model.profile.costs[at]
@@ -118,7 +116,7 @@ class _GraphSearch:
         offer: Callable[[], Iterable[Moves]],
         nodes: Sequence[Node],
     ) -> None:
-        """A lever that fails offers nothing more at `nodes`, and none is offered where banned."""
+        """Add the moves of `offer` to `table`, except where banned. An error ends the offer."""
         with self._estimating(lever, nodes):
             for moves in offer():
                 table.add(allowed(self.model, lever.activity, moves))
@@ -129,11 +127,11 @@ class _GraphSearch:
         return self.graph.faults.tolerated(f"estimating the cost of {lever.activity}", nodes)
 
     def _plain_moves(self, start: int) -> Moves:
-        """The spans from `start`, left as they are."""
+        """The moves from `start` that leave their spans as they are."""
         model, ends = self.model, self.model.ends_from(start)
         if model.limits.thresholds is not None:
             # What the thresholds allow is recomputed, so only the rest stays plain. A whole body
-            # may too, for when the loop around it is nested.
+            # may stay plain too, in case the loop around it is nested.
             is_barred_node = (ends == start + 1) & ~model.may_checkpoint(start, ends)
             is_whole_body = model.context.is_body & (start == 0) & (ends == model.last_cut)
             ends = ends[~model.has_repeatable(start, ends) | is_barred_node | is_whole_body]
@@ -165,7 +163,7 @@ class _GraphSearch:
         )
 
     def _is_used_up(self, value: int, at: int) -> bool:
-        """Whether a copy of it can take its place."""
+        """Whether `value` is freed once node `at`, its only reader, has copied it."""
         is_only_reader = value in self.graph.makers and self.graph.readers[value] == [at]
         return is_only_reader and self.model.hardware.frees_what_is_copied
 
@@ -183,13 +181,13 @@ class _GraphSearch:
 
 
 def _as_run(model: GraphModel, moves: Moves) -> Moves:
-    """With no backward pass, a move keeps nothing."""
+    """Set what `moves` keep to zero if the graph has no backward pass."""
     kept = moves.estimates.kept * model.has_backward
     return moves._replace(estimates=moves.estimates._replace(kept=kept))
 
 
 def allowed(model: GraphModel, activity: str, moves: Moves) -> Moves:
-    """Those of `moves` that cover no node on which `activity` has failed, for this graph."""
+    """The `moves` that cover no node on which `activity` is banned, adjusted by `_as_run`."""
     faults, moves = model.graph.faults, _as_run(model, moves)
     if not faults.bans_somewhere(activity):
         return moves

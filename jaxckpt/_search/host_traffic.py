@@ -1,4 +1,4 @@
-"""What a program moves between the host's memory and the device's, and what it does meanwhile."""
+"""The bytes that a program moves between host and device, and the time of its other work."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,12 +19,12 @@ _NO_WORK = frozenset({"device_put", "empty", "optimization_barrier"})
 
 
 class Traffic(NamedTuple):
-    """For one device and one run."""
+    """The bytes that one device moves in one run of a program, and the time of its work."""
 
     to_device: int = 0
     to_host: int = 0
-    working_seconds: float = 0  # An estimate for all but the transfers, if there are any.
-    matmul_seconds: float = 0  # The part of that which is arithmetic.
+    working_seconds: float = 0  # Estimated, without the transfers. It is 0 if there are none.
+    matmul_seconds: float = 0  # The part of `working_seconds` that is arithmetic.
 
     @property
     def moved(self) -> int:
@@ -32,7 +32,7 @@ class Traffic(NamedTuple):
 
 
 def traffic_of(closed: Any, hardware: Hardware, devices: int) -> Traffic:
-    """For a program that the compiler spreads over `devices`."""
+    """The traffic of the jaxpr `closed`, which the compiler spreads over `devices`."""
     moves = list(transfers_in(closed)) if hardware.host_bytes_per_second else []
     if not moves:
         return Traffic()
@@ -40,7 +40,7 @@ def traffic_of(closed: Any, hardware: Hardware, devices: int) -> Traffic:
     here = sum(size * times for size, times, to_host in moves if not to_host)
     working = sum(
         times * seconds(eqn, hardware)
-        for eqn, times in _operations(_live(closed))
+        for eqn, times in _operations(_without_dead_code(closed))
         if eqn.primitive.name not in _NO_WORK and not any(map(_is_on_host, eqn.outvars))
     )
     matmuls = live_flops(closed) / hardware.flops_per_second
@@ -48,9 +48,9 @@ def traffic_of(closed: Any, hardware: Hardware, devices: int) -> Traffic:
 
 
 def transfers_in(closed: Any) -> Iterator[tuple[int, int, bool]]:
-    """The bytes of each, how often it runs, and whether it goes to the host."""
-    empty = set()  # Such an array only makes room on the host.
-    for eqn, times in _operations(_live(closed)):
+    """Yield each transfer's bytes, how often it runs, and whether it goes to the host."""
+    empty = set()  # An `empty` array only reserves room on the host, and moves no bytes.
+    for eqn, times in _operations(_without_dead_code(closed)):
         if eqn.primitive.name == "empty":
             empty.add(id(eqn.outvars[0]))
         elif eqn.primitive.name == "device_put":
@@ -59,7 +59,7 @@ def transfers_in(closed: Any) -> Iterator[tuple[int, int, bool]]:
                     yield nbytes(after.aval), times, _is_on_host(after)
 
 
-def _live(closed: Any) -> Any:
+def _without_dead_code(closed: Any) -> Any:
     jaxpr, _ = _compat.open_jaxpr(closed)
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 

@@ -15,25 +15,25 @@ from jaxckpt._search.model.estimate import Estimate, frontier
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice
 
-_STATION_RATIO = 1.2  # In memory, from one station to the next. So rungs are about 5% apart.
+_STATION_RATIO = 1.2  # The ratio of memory between stations. So rungs are about 5% apart.
 _FEWEST_STATIONS = 6
 _RUNGS_PER_STATION = 4
 _MOST_TRIES_FOR_LEAST = 5
 # An error is the compiled temporaries over the modelled ones. These are typical of the benchmarks.
 _LEAST_ERROR, _USUAL_ERROR, _LARGE_ERROR = 0.9, 1.08, 1.1
-_LITTLE_WORK, _LITTLE_TIME = 0.015, 0.005  # In shares of the plain program's.
+_LITTLE_WORK, _LITTLE_TIME = 0.015, 0.005  # As shares of the plain program's work and time.
 
 
 def pareto_candidates(pool: Sequence[Candidate]) -> list[Candidate]:
-    """Those that none beats in both memory and time, leanest first."""
+    """The candidates that no other beats in both memory and time, leanest first."""
     estimates = Estimate.stack([candidate.estimate for candidate in pool])
     return [pool[at] for at in frontier(estimates.peak, estimates.seconds, len(pool))]
 
 
 def worth_compiling(pool: Sequence[Candidate], problem: Problem) -> list[Candidate]:
-    """The Pareto candidates, without those for which a leaner one is as good: it does hardly more
-    work, and is no slower once the time that its memory saves is counted. The fastest stays, since
-    the others are measured against it."""
+    """The Pareto candidates, less each one for which a leaner one is as good: the leaner does
+    hardly more work, and is no slower once the time that its memory saves is counted. The fastest
+    stays, since the others are measured against it."""
     (*others, fastest), kept = pareto_candidates(pool), list[Candidate]()
     more_flops = _LITTLE_WORK * problem.gradient_flops
     for each in others:
@@ -46,7 +46,8 @@ def worth_compiling(pool: Sequence[Candidate], problem: Problem) -> list[Candida
 
 
 def model_scale(compiled: Memory, plain: Candidate) -> float:
-    """Where the compiler needs less than the model (sharded values, say), it does throughout."""
+    """The plain program's compiled over modelled temporaries, at most 1. If the compiler needs less
+    than the model there (for sharded values, say), it does for every recipe."""
     return 1 if compiled.is_guess else min(compiled.temporaries / max(plain.estimate.peak, 1), 1)
 
 
@@ -59,10 +60,9 @@ class Ladder:
         optional: bool = False,
         plain: Candidate | None = None,
     ) -> None:
-        """Of `candidates`, each is faster than the one before, and the last recomputes nothing. An
-        `optional` ladder is tried after another, and only its rungs that the model gives a chance
-        are compiled. A `plain` one with the same arguments stands in for the last, which is then
-        compiled only if it may fit."""
+        """Each of `candidates` is faster than the one before, and the last recomputes nothing. An
+        `optional` ladder compiles only the rungs that the model gives a chance. If `plain` is
+        given, the model is calibrated on it, and the last candidate compiles only if it may fit."""
         self._least_error = _LEAST_ERROR if optional else 0.0
         *others, fastest = candidates
         self._measure, self._start_beside, self._leanest = measure, start_beside, candidates[0]
@@ -70,7 +70,7 @@ class Ladder:
         self._fixed = self._top.peak - self._top.temporaries
         self._scale = model_scale(self._top, plain or fastest)
 
-        self._first_station = 0 if plain and plain.choice != fastest.choice else 1  # To be tried.
+        self._first_station = 0 if plain and plain.choice != fastest.choice else 1
 
         def height(candidate: Candidate) -> float:
             return math.log(max(candidate.estimate.peak, 1) / max(self._leanest.estimate.peak, 1))
@@ -98,7 +98,7 @@ class Ladder:
         return self._rungs[rung]
 
     def improve(self, best: Candidate | None, budget: int) -> Candidate | None:
-        """The faster of `best` and what is found within `budget`."""
+        """The faster of `best` and this ladder's fastest candidate within `budget`."""
         if best is None:
             return self.fit(budget)
         seconds = best.estimate.seconds
@@ -135,11 +135,11 @@ class Ladder:
         return self._rungs[next((at for at in between if self._fits(at, budget, known)), known)]
 
     def _least_station(self) -> int:
-        """The leanest station, unless the model is so wrong there that a faster one may beat it."""
+        """The station that compiles leanest. Faster ones are tried where the model is far off."""
         found = {0: self._top}
 
         def leanest() -> int:
-            """Among guesses, which are all alike, that is the model's leanest."""
+            """The best station so far. Guessed peaks are all alike, so the model ranks those."""
             return min(found, key=lambda at: (found[at].rank, -at if found[at].is_guess else at))
 
         for station in range(len(self._stations) - 1, 0, -1)[:_MOST_TRIES_FOR_LEAST]:
@@ -152,7 +152,7 @@ class Ladder:
         return leanest()
 
     def _fits(self, rung: int, budget: int, known: int) -> bool:
-        """Whether `rung` fits. It is compiled only if the error at the `known` rung gives hope."""
+        """Whether `rung` fits. It compiles only if the model's error at `known` gives hope."""
         modelled = self._scale * self._rungs[known].estimate.peak
         error = max(self._memory(known).temporaries / max(modelled, 1), self._least_error)
         return self._expect(rung, error) <= budget and self._memory(rung).fits(budget)

@@ -1,5 +1,5 @@
-"""Choosing among ladders: the usual one, that with fallback levers, and one for each way to use the
-fallback variants. Each costs compilations, so only those with a chance are climbed."""
+"""Choosing among ladders: the usual one, the one with fallback levers, and one for each combination
+of fallback variants. Each costs compilations, so only those with a chance are tried."""
 
 import functools
 
@@ -11,8 +11,9 @@ from jaxckpt._search.problem import Candidate, Problem, Variants
 from jaxckpt._search.variant import Choice, LossVariant, Stage
 
 _WORTH_A_FALLBACK = 0.95  # For the least memory, a fallback must buy more than a few bytes.
-_LEAST_SHARE = 0.45  # Of the model's temporaries. Gradients may stay in 16 bits, say.
-_MOST_GAIN = 2  # Copies of the state shrink with it, so a variant may save this much per byte.
+# Compiled temporaries may be this share of modelled ones, as when gradients stay in 16 bits.
+_LEAST_SHARE = 0.45
+_MOST_GAIN = 2  # The most peak saved per byte of state, since copies of the state shrink too.
 
 
 class Ladders:
@@ -23,7 +24,7 @@ class Ladders:
         self._limits_work = limits_work
         self._pools: dict[Variants, list[Candidate]] = {}
         self._measured: set[Memory] = set()
-        # What would be on the host in those that `fastest` left out for that reason alone.
+        # The host memory needed by each choice that `fastest` left out for lack of it alone.
         self.wanted_on_host: list[int] = []
 
     def fastest(self, budget: int) -> Candidate | None:
@@ -77,12 +78,12 @@ class Ladders:
         return found[0] if close[0] is found[0] else min(close, key=lambda c: c.estimate.seconds)
 
     def frontier_with(self, fallbacks: Variants) -> list[Candidate]:
-        """The best candidates that have these variants, as far as they have been searched for."""
+        """The frontier of the candidates with these `fallbacks`, from the search so far."""
         variants = self._problem.in_order([*self._problem.given, *fallbacks])
         return pareto_candidates(self._pools[variants] if fallbacks else self._candidates.usual())
 
     def _fastest_usual(self, budget: int) -> Candidate | None:
-        """The same as `fastest`, with no fallback variant."""
+        """The fastest candidate found within `budget` that has no fallback variant."""
         best, fallbacks = self._usual.fit(budget), self._candidates.with_fallback_levers()
         may_win = any(_may_win(each.estimate.seconds, best) for each in fallbacks)
         return self._with_levers.improve(best, budget) if may_win and self._with_levers else best
@@ -110,7 +111,7 @@ class Ladders:
 
     @functools.cached_property
     def _fallback_variants(self) -> list[Variants]:
-        """Each way to use them, together with those that the user has asked for."""
+        """Each combination of fallback variants, joined with those that the user asked for."""
         problem, ways = self._problem, self._candidates.combinations(Stage.FALLBACK)[1:]
         return [problem.in_order([*problem.given, *variants]) for variants in ways]
 
@@ -137,7 +138,7 @@ class Ladders:
         return Ladder(candidates, self._measure, self._compiler.start_beside, optional, plain)
 
     def _has_room(self, variants: Variants, budget: int) -> bool:
-        """Whether the model gives any recipe a chance beside what is fixed."""
+        """Whether the model gives any recipe a chance to fit beside the arguments and results."""
         program = self._problem.program_for(variants)
         room = (budget - program.fixed_bytes) * program.devices
         return room >= 0 and any(
@@ -145,7 +146,7 @@ class Ladders:
         )
 
     def _is_leaner(self, candidate: Candidate, other: Candidate) -> bool:
-        """By enough to be worth a fallback."""
+        """Whether `candidate` is leaner than `other` by enough to be worth a fallback."""
         (fails, peak), rank = self._measure(other.choice).rank, self._measure(candidate.choice).rank
         return rank < (fails, _WORTH_A_FALLBACK * peak)
 
@@ -155,12 +156,12 @@ class Ladders:
         return memory
 
     def _least_hope(self, variants: Variants, known: Candidate) -> int:
-        """The least peak to hope for in `variants`, if `known` is the leanest of another ladder."""
+        """The least peak to hope for with `variants`, given another ladder's leanest, `known`."""
         saved = self._lasting_bytes(known.choice.variants) - self._lasting_bytes(variants)
         return self._peak(known) - _MOST_GAIN * saved
 
     def _least_seconds(self, variants: Variants) -> float:
-        """With a fused kernel, the fastest recipe may save time too."""
+        """The least time that `variants` add. With a fused kernel, a recipe may save some too."""
         problem = self._problem
         if not problem.for_speed():
             return problem.least_seconds(variants)

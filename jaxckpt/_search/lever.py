@@ -37,7 +37,7 @@ class Site(NamedTuple):
     node: Node
     cost: Cost
     hardware: Hardware
-    held: Sequence[bool]  # For each operand, whether it stays in memory for others than this node.
+    held: Sequence[bool]  # For each operand, whether it stays in memory beside any copy of it.
     body_options: Callable[[Profile], list[Option]]  # The frontier of a body, leanest first.
     may_nest: Callable[[Profile], bool]  # Whether a body may be in a nest, which runs it all again.
 
@@ -47,7 +47,7 @@ class InnerRecipe(NamedTuple):
 
     recipe: Recipe
     body: int | None = None  # Which of the node's bodies it is for, or None for the lever's span.
-    # How often it runs. With several numbers, it is in nested loops that each run it again.
+    # How often the recipe runs. Several numbers stand for nested loops, which each run it again.
     trips: tuple[int, ...] = (1,)
 
 
@@ -62,23 +62,23 @@ class Fate(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Lever(abc.ABC):
-    start: int  # Its first node.
+    start: int  # The first node that the lever covers.
 
     activity: ClassVar[str]  # For warnings and bans: "jaxckpt failed while ...".
-    # Its name in plan files. Its fields are stored by theirs, so a new one needs a default.
+    # The lever's name in plan files. Fields are stored by name too, so a new one needs a default.
     stored_as: ClassVar[str]
     stored_parts: ClassVar[tuple[type, ...]] = ()  # The named tuples that its fields hold.
-    # It joins only a second search, whose finds are compiled if they may beat the first one's.
+    # A fallback joins only a second search, whose candidates compile if they may beat the first's.
     is_fallback: ClassVar[bool] = False
-    only_recomputes: ClassVar[bool] = False  # So it does nothing for a graph with no gradient.
-    follows_thresholds: ClassVar[bool] = False  # It is also used when there is no budget.
+    only_recomputes: ClassVar[bool] = False  # If so, it is useless for a graph with no gradient.
+    follows_thresholds: ClassVar[bool] = False  # If so, it is also used when there is no budget.
 
     @property
     @abc.abstractmethod
     def span(self) -> range:
-        """The nodes that it covers."""
+        """The nodes that the lever covers."""
 
-    # Its moves in the search. A lever has any of these three kinds.
+    # The three kinds of move that a lever may offer the search.
 
     @classmethod
     def span_moves(cls, model: GraphModel, start: int) -> Iterable[Moves]:
@@ -94,49 +94,49 @@ class Lever(abc.ABC):
     def enclosing_moves(
         cls, model: GraphModel, table: MoveTable, table_within: Callable[[Enclosure], MoveTable]
     ) -> Iterable[Moves]:
-        """Moves that hold a chain of other moves. Each joins `table` as it is yielded, after those
-        of the levers listed later. `table_within` makes a table of the first two kinds alone."""
+        """Moves that hold a chain of other moves. Each joins `table` as it is yielded, after the
+        moves of levers listed later. `table_within` makes a table of span and node moves alone."""
         return ()
 
     @classmethod
     def prepare(cls, model: GraphModel) -> None:
-        """Fill `model.cached` for its `enclosing_moves`, without reading `model.plain_spans`. The
-        compiler is busy with the plain program meanwhile, so this work takes no time."""
+        """Fill `model.cached` for `enclosing_moves`, without reading `model.plain_spans`. The plain
+        program is still compiling meanwhile, so this work adds no time."""
         return
 
     @classmethod
     def suits(cls, hardware: Hardware) -> bool:
-        """Whether it can save memory on this hardware at all."""
+        """Whether the lever can save memory on this hardware at all."""
         return True
 
-    # Running it.
+    # Running the lever.
 
     @abc.abstractmethod
     def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
-        """Run its span, and add to `values` whatever is read after it. Without `needs_barrier`, a
-        loop's trips already keep the span apart from its recomputation."""
+        """Run the span, and add to `values` whatever is read after it. If `needs_barrier` is false,
+        a loop's trips already keep the span apart from its recomputation."""
 
     def inner_recipes(self) -> list[InnerRecipe]:
-        """Those that it holds, so that reports and the hunt for a fault can look within it."""
+        """The recipes that the lever holds, for reports and for finding a fault within it."""
         return []
 
     def with_inner_recipes(self, recipes: Sequence[Recipe]) -> Self:
-        """A copy, with these in place of its `inner_recipes`."""
+        """A copy of the lever, with `recipes` in place of its `inner_recipes`."""
         return self
 
-    # Reporting it.
+    # Reporting the lever.
 
     @classmethod
     def summary(cls, recipe: Recipe) -> Iterable[Remark]:
-        """What to say of all its uses in `recipe` together."""
+        """A report's lines on all uses of this kind of lever in `recipe` together."""
         return ()
 
     def remarks(self, profile: Profile, place: Callable[[Node], str]) -> Iterable[Remark]:
-        """What to say of this use. `place` names the user's line for a node."""
+        """A report's lines on this one use. `place` names the user's line for a node."""
         return ()
 
     def fates(self, profile: Profile) -> Mapping[int, Fate]:
-        """For the values of its span that are not simply recomputed."""
+        """The fate of each value of the span that is not simply recomputed."""
         return {}
 
 
@@ -153,7 +153,7 @@ class SpanLever(Lever):
 
 @dataclasses.dataclass(frozen=True)
 class NodeLever(Lever):
-    """A lever on the node at `start`, which has bodies. It builds that node again."""
+    """A lever that rebuilds the one node at `start`, which has bodies."""
 
     @property
     def span(self) -> range:
@@ -161,7 +161,7 @@ class NodeLever(Lever):
 
     @abc.abstractmethod
     def rebuild(self, node: Node, operands: list[Any]) -> Sequence[Any]:
-        """The node's results."""
+        """Run `node` on `operands` in this lever's way, and return its results."""
 
     def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
         def apply(at: int, operands: list[Any]) -> Sequence[Any]:
@@ -175,7 +175,7 @@ class NodeLever(Lever):
 
 
 def all_levers(recipe: Recipe) -> Iterator[Lever]:
-    """Those of `recipe`, and all that they hold."""
+    """Yield the levers of `recipe`, and those within them at any depth."""
     for lever in recipe:
         yield lever
         for inner in lever.inner_recipes():
@@ -187,13 +187,13 @@ def uses(recipe: Recipe, kind: type[Lever] | tuple[type[Lever], ...]) -> bool:
 
 
 def fastest_within(options: list[Option], peak: float) -> Option:
-    """Of a frontier, the fastest within `peak`, or else the leanest."""
+    """The fastest option of a frontier that needs `peak` at most, or else the leanest."""
     return next((each for each in reversed(options) if each.estimate.peak <= peak), options[0])
 
 
 def worth_offering(estimates: Estimate, most_by_peak: int, most_by_kept: int) -> np.ndarray:
-    """The indices of the best ways to run one node. Early in the graph what it keeps matters most,
-    and late in it the peak does."""
+    """The indices of the best ways to run one node, both by peak and by what is kept. Early in the
+    graph what a node keeps matters most, and late in the graph its peak does."""
     by_peak = frontier(estimates.peak, estimates.seconds, most_by_peak)
     by_kept = frontier(estimates.kept + 1e-3 * estimates.peak, estimates.seconds, most_by_kept)
     return np.append(by_peak, by_kept)

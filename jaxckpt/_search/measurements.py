@@ -1,5 +1,5 @@
-"""The compiler's verdicts on choices. The search is quick and repeatable, and compiling is slow, so
-these are what is cached on disk."""
+"""The compiler's figures and the tuning times of each choice, cached on disk. Compiling is slow,
+while the search is quick and repeatable, and needs no cache."""
 
 import contextlib
 import functools
@@ -36,21 +36,21 @@ _CODE_OF_PROGRAMS = [
 
 
 class Memory(NamedTuple):
-    """One compiled program's, in bytes."""
+    """The memory of one compiled program, in bytes."""
 
     peak: int  # What a budget is compared with.
     temporaries: int
     aliased: int = 0  # Results that take the place of donated arguments.
     host: int = 0
-    refused: bool = False  # The compiler ran out of device memory, and `peak` is its own account.
-    is_guess: bool = False  # It gave no account, so `peak` is only a little more than the device.
-    crowds_host: bool = False  # It keeps more on the host than it may.
+    refused: bool = False  # The compiler ran out of memory, and `peak` is its own figure.
+    is_guess: bool = False  # The compiler gave no figure, so `peak` is just above the device's.
+    crowds_host: bool = False  # The program keeps more on the host than it may.
     host_needs: int = 0  # `host`, with the gaps that the allocator leaves.
-    overlapped: int = 0  # Of its transfers, what a GPU's schedule puts beside work.
+    overlapped: int = 0  # The bytes of transfers that a GPU's schedule runs beside work.
 
     @property
     def rank(self) -> tuple[bool, int]:
-        """The leanest comes first, and one that cannot run comes after all that can."""
+        """A sort key: the leanest first, and a program that cannot run after all that can."""
         return not self.fits(None), self.peak
 
     @property
@@ -61,7 +61,7 @@ class Memory(NamedTuple):
         return (budget is None or self.peak <= budget) and not (self.refused or self.crowds_host)
 
     def exceeds(self, room: int) -> bool:
-        """Whether it is too much for a device that holds `room` bytes, or 0 if that is unknown."""
+        """Whether the program is too large for a device of `room` bytes, which is 0 if unknown."""
         return self.refused or 0 < room < self.peak
 
 
@@ -76,13 +76,13 @@ def files_of_programs() -> list[Path]:
 
 @functools.cache
 def _code_version() -> str:
-    """Changes with any change to that code, released or not."""
+    """A digest of the files in `_CODE_OF_PROGRAMS`, so that any edit empties the cache."""
     return digest(*(file.read_bytes() for file in files_of_programs()))
 
 
 class Measurements:
-    """Those of one program, named by `identity`. A file that is damaged or out of reach counts as
-    empty."""
+    """The measured choices of the program that `identity` names. A cache file that is damaged or
+    out of reach counts as empty."""
 
     def __init__(self, *identity: object) -> None:
         flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
@@ -104,14 +104,14 @@ class Measurements:
         return self._assumed.get(choice) if numbers is None else Memory._make(numbers)
 
     def put(self, choice: Choice, memory: Memory, seconds: float) -> None:
-        """Compiling `choice` took `seconds`."""
+        """Store the `memory` of `choice`, which took `seconds` to compile."""
         self._entries[digest(choice)] = list(memory)
         if not memory.refused:
             self._entries[_MILLISECONDS] = [round(1000 * seconds)]
         self._write()
 
     def times(self, choices: Sequence[Choice]) -> list[float] | None:
-        """Those that `put_times` was given for the same choices."""
+        """The ratios of time that `put_times` stored for the same choices, if any."""
         numbers = self._entries.get(digest(_TIMES, *choices))
         return None if numbers is None else [each / _MILLION for each in numbers]
 
@@ -120,7 +120,7 @@ class Measurements:
         self._write()
 
     def assume(self, choice: Choice, memory: Memory) -> None:
-        """Take `memory` for a choice that has not been measured for good. It is not stored."""
+        """Use `memory` for a choice that has no stored measurement. It is not written to disk."""
         self._assumed[choice] = memory
 
     @property

@@ -14,13 +14,13 @@ from jaxckpt._search.ladder import worth_compiling
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice, LossVariant
 
-MOST_RATIO = 4  # Of the activations. Further off, a search would find a better plan.
-_MARGIN = 1.2  # By this much, the plain program may need less than its scaled memory.
+MOST_RATIO = 4  # Of the two shapes' residuals. Further off, a search would find a better plan.
+_MARGIN = 1.2  # The plain program may need this many times less than its scaled memory.
 _MOST_TRIES = 2
 
 
 def from_nearby(problem: Problem, earlier: Iterable[Decision]) -> Decision | None:
-    """None if none of `earlier` is near, or if the plain program may fit."""
+    """Adapt the nearest `earlier` decision. Return None if none suits, or plain JAX may fit."""
 
     def ratio(decision: Decision) -> float:
         now, then = problem.profile.residual_bytes, decision.problem.profile.residual_bytes
@@ -35,7 +35,7 @@ def from_nearby(problem: Problem, earlier: Iterable[Decision]) -> Decision | Non
     plain = near.compiler.measure(problem.plain)
     fixed = plain.peak - plain.temporaries + _more_fixed_bytes(problem, near)
     plain_may_fit = fixed + plain.temporaries * ratio(near) / _MARGIN <= limit
-    if plain_may_fit and not near.plain_was_timed:  # If it was, it is known to lose.
+    if plain_may_fit and not near.plain_was_timed:  # If it was timed, it is known to lose.
         return None
     try:
         kinds = (kind for kind in problem.variants if issubclass(kind, LossVariant))
@@ -53,14 +53,14 @@ def _more_fixed_bytes(problem: Problem, near: Decision) -> int:
 
 
 def _overhead(near: Decision, candidate: Candidate) -> float:
-    """For the shapes of `near`, as timed if it was."""
+    """The overhead of `candidate` at the shapes of `near`, as timed if it was."""
     if candidate.choice != near.choice:
         return near.problem.overhead(candidate)
     return near.overhead if near.measured is None else near.measured
 
 
 def _adapted(problem: Problem, near: Decision, ratio: float, limit: int) -> Decision | None:
-    """The fastest of its frontier that fits, by the model's error where that was last seen."""
+    """The fastest choice on `near`'s frontier that fits, judged by the latest compilation."""
     compiler, memory = Compiler(problem), near.compiler.measure(near.choice)
     worthwhile = worth_compiling(near.frontier, near.problem)
     estimates = {each.choice: each.estimate for each in (near.frontier[0], *worthwhile)}
@@ -73,7 +73,7 @@ def _adapted(problem: Problem, near: Decision, ratio: float, limit: int) -> Deci
 
     for _ in range(_MOST_TRIES):
         hopeful = sorted(filter(may_fit, estimates), key=lambda each: estimates[each].seconds)
-        # Its own choice has beaten the faster ones, if the batch is no larger.
+        # `near`'s choice has beaten the faster ones, if it was timed or this batch is no larger.
         if (ratio <= 1 or near.measured is not None) and near.choice in hopeful:
             hopeful = [near.choice]
         if not hopeful:

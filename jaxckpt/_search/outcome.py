@@ -16,12 +16,12 @@ from jaxckpt._search.variant import Choice, Program, Stage
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Outcome:
-    """It holds no executable, and none of the arrays that the program was traced with."""
+    """A decision's results, with no executable and no array that the program was traced with."""
 
     problem: Problem
     choice: Choice
-    overhead: float  # As estimated.
-    measured: float | None  # The same by timing, if it was tuned.
+    overhead: float  # The estimated overhead.
+    measured: float | None  # The overhead by timing, if the plan was tuned.
     plain_was_timed: bool
     budget: int | None
     compiler_options: dict[str, Any]
@@ -31,10 +31,10 @@ class Outcome:
     room: int  # What the device holds, or 0 if that is not known.
     host_limit: int
     traffic: Traffic
-    attention: list[tuple[str, Line | None]]  # How each runs, and where the user wrote it.
+    attention: list[tuple[str, Line | None]]  # How each attention runs, and the user's line.
     offloads_in_vain: bool
     plain_flops: int
-    measurements: Measurements  # Of the other choices that were tried too.
+    measurements: Measurements  # These cover the other choices that were tried too.
     listings: dict[Choice, Listing]  # Of this choice and the plain one.
 
     @classmethod
@@ -76,17 +76,17 @@ class Outcome:
 
     @property
     def time_is(self) -> str:
-        """How that is known, for reports."""
+        """The words by which a report says how `best_known_overhead` was found."""
         if self.measured is None:
             return "estimated"
         return "measured" if self.plain_was_timed else "measured against an estimate"
 
     @property
     def exceeds_device(self) -> bool:
-        """A plan can fit its budget, and still be too much for the device."""
+        """Whether the plan is too large for the device, as it can be even within its budget."""
         return self.memory.exceeds(self.room)
 
     def usual_candidates(self) -> list[Candidate]:
-        """What else the model offers. This repeats the search, and compiles nothing."""
+        """The model's candidates with no fallback. This searches again, and compiles nothing."""
         plain = self.plain_memory
         return Candidates(self.problem, self.plain_flops, lambda: plain.known_temporaries).usual()

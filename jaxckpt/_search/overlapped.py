@@ -8,8 +8,8 @@ _HEAVY_CALL = re.compile(r'custom_call_target="[^"]*(cublas|cudnn|mosaic|triton)
 
 
 def overlapped_bytes(text: str) -> int:
-    """Of one run of a compiled program: what crosses to or from the host in transfers that have a
-    matmul, a convolution or a fused kernel between their start and their end."""
+    """The bytes that one run of the HLO `text` moves to or from the host beside work: in transfers
+    that have a matmul, a convolution or a fused kernel between their start and their end."""
     module = Module(text, ())
 
     def bodies(instruction: Instruction) -> list[str]:

@@ -1,8 +1,8 @@
 """A plan as a file, so that it can be made on one machine and used on another.
 
 A lever is stored as its fields under the `kind` that it names, and a variant under its own key. So
-a new one needs no code here. A release that adds one raises `FORMAT`, for earlier ones to refuse,
-and so does one that makes other graphs.
+a new one needs no code here. A release raises `FORMAT` if it adds a lever or a variant, or makes
+other graphs, so that earlier releases refuse its files.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ from jaxckpt._targets.hardware import is_same_hardware
 # takes its default.
 FORMAT = 4
 
-Identity = dict[str, Any]  # What a plan was made for, by the names that a refusal uses.
+Identity = dict[str, Any]  # What a plan was made for, keyed by the names that errors use.
 
 
 def write_plan(path: str | os.PathLike[str], outcome: Outcome, made_for: Identity) -> None:
@@ -88,7 +88,7 @@ class PlanFile:
         del stored["kind"]
         recipe = self._decode(stored.pop("recipe", []), levers)
         found = [kind.from_stored(stored.pop(kind.stored_as, None)) for kind in variants]
-        # Files from before variants had classes name those that they do without, too.
+        # Files from before variants had classes also name the variants that they do without.
         for key, value in stored.items():
             if value and (key, value) != ("microbatches", 1):
                 raise self._unknown(key)
@@ -104,7 +104,7 @@ class PlanFile:
             for part in lever.stored_parts:
                 if part.__name__ == item["kind"]:
                     return part(**fields)
-            # Two levers may share a name. It is the first that has every field that is in use.
+            # Two levers may share a name. The first that has every field in use is the one meant.
             own = {field.name for field in dataclasses.fields(lever)}
             in_use = {key for key, value in fields.items() if value != ()}
             if lever.stored_as == item["kind"] and in_use <= own:

@@ -12,14 +12,14 @@ from jaxckpt._common.shardings import device_bytes, is_on_host
 from jaxckpt._common.sizes import Budget, to_budget
 from jaxckpt._graph.graph import Graph
 from jaxckpt._search.lever import Lever, Option
-from jaxckpt._search.model.costs import PASSES_IN_GRADIENT, Profile
+from jaxckpt._search.model.costs import GRADIENT_IN_FORWARDS, Profile
 from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.variant import Choice, LossVariant, Program, Stage, Variant
 from jaxckpt._targets.limits import of_each_process
 
 Variants = tuple[Variant[Any], ...]
 
-# For each node and pass. It keeps ever smaller microbatches from being free.
+# A node's fixed cost each time that it runs. It keeps ever smaller microbatches from being free.
 _SECONDS_PER_OPERATION = 1e-6
 
 
@@ -34,10 +34,10 @@ class Problem:
     program: Program  # With no variant built.
     levers: Sequence[type[Lever]]
     variants: Sequence[type[Variant[Any]]]  # In the order in which they are built.
-    given: Variants = ()  # Those that every choice has: the user's, or a saved plan's layout.
+    given: Variants = ()  # The variants of every choice: the user's, or a saved plan's layout.
     may_recompute: bool
     spans_processes: bool
-    resident_bytes: int  # Of its arguments, what is on the device already.
+    resident_bytes: int  # The bytes of the arguments that are on the device already.
     _programs: dict[Variants, Program] = dataclasses.field(default_factory=dict, init=False)
     _offers: dict[type, list[Variant[Any]]] = dataclasses.field(default_factory=dict, init=False)
 
@@ -47,12 +47,12 @@ class Problem:
 
     @property
     def profile(self) -> Profile:
-        """That of the plain program."""
+        """The plain program's profile."""
         return self.program_for(self.given).profile
 
     @property
     def budget(self) -> Budget:
-        """The one that the user has asked for."""
+        """The budget that the user has asked for."""
         return to_budget(self.program.memory.max_memory_usage or "device", "budget")
 
     def for_speed(self) -> Variants:
@@ -82,11 +82,11 @@ class Problem:
         return self._programs[variants]
 
     def graph_for(self, choice: Choice) -> Graph:
-        """The graph that its recipe refers to."""
+        """The graph that the recipe of `choice` refers to."""
         return self.program_for(choice.variants).profile.graph
 
     def fallbacks_in(self, choice: Choice) -> Variants:
-        """Those that the search has chosen."""
+        """The fallback variants of `choice` that the search has chosen, rather than the user."""
         chosen = (each for each in choice.variants if each not in self.given)
         return tuple(each for each in chosen if each.stage is Stage.FALLBACK)
 
@@ -94,7 +94,7 @@ class Problem:
         return tuple(sorted(variants, key=lambda variant: self.variants.index(type(variant))))
 
     def device_budget(self) -> int:
-        """What the budget `"device"` stands for."""
+        """The bytes that the budget `"device"` stands for."""
         resident = self.resident_bytes
         if _compat.counts_closed_over_arrays():  # Otherwise the program holds copies of them.
             constants = (x for graph in self.profile.graph.walk() for x in graph.constants.values())
@@ -112,7 +112,7 @@ class Problem:
         return min(of_each_process([limit]))[0] if self.spans_processes else limit
 
     def candidate(self, option: Option, variants: Variants) -> Candidate:
-        """`option` is for one run of the graph that `variants` give."""
+        """Scale `option`, for one run of the graph that `variants` give, to the whole program."""
         program, plain = self.program_for(variants), self.program_for(self.given)
         extra, passes = option.estimate.seconds, program.backward_passes
         slowdown = extra / program.profile.gradient_seconds if extra else 0
@@ -133,27 +133,27 @@ class Problem:
         return Candidate(estimate, Choice(option.recipe, variants))
 
     def added_flops(self, variants: Variants) -> float:
-        """Those that rewrites of its graph add to one gradient of the loss, whatever the recipe."""
+        """The FLOPs that `LossVariant`s add to one gradient of the loss, whatever the recipe."""
         others = tuple(each for each in variants if not isinstance(each, LossVariant))
-        return PASSES_IN_GRADIENT * max(
+        return GRADIENT_IN_FORWARDS * max(
             self.program_for(variants).profile.flops - self.program_for(others).profile.flops, 0
         )
 
     def least_seconds(self, variants: Variants) -> float:
-        """The time that `variants` add, whatever the recipe, with any that are for speed."""
+        """The time that `variants` and the `for_speed` ones add, whatever the recipe."""
         variants = self.in_order({*variants, *self.for_speed()})
         return self.candidate(Option(Estimate(), ()), variants).estimate.seconds
 
     def overhead(self, candidate: Candidate) -> float:
-        """Its extra time, as a fraction of the plain program's. Time saved counts only where a
-        plan with room saves some too, so that a larger budget never has a larger overhead."""
+        """The candidate's extra time, over the plain program's time. Time saved counts only if
+        `for_speed` has variants, so that a larger budget never has a larger overhead."""
         extra = float(candidate.estimate.seconds)
         extra = extra if self.for_speed() else max(extra, 0)
         return extra / self.plain_seconds if extra else 0.0
 
     def relative_time(self, candidate: Candidate) -> float:
-        """Its time over the plain program's, with all that it saves. That is less certain than its
-        `overhead`, and so only decides between candidates that do the same work."""
+        """The candidate's time over the plain program's, with all savings, paging too. This is less
+        certain than `overhead`, so it only decides between candidates that do the same work."""
         plain = self.program_for(self.given)
         paging = plain.target.hardware.paging_seconds
         own = _seconds(plain) + candidate.estimate.seconds + paging(candidate.estimate.peak)
@@ -165,9 +165,9 @@ class Problem:
 
     @property
     def gradient_flops(self) -> int:
-        """Roughly those of the plain program."""
+        """Roughly the plain program's FLOPs."""
         plain = self.program_for(self.given)
-        return PASSES_IN_GRADIENT * plain.microbatches * plain.profile.flops
+        return GRADIENT_IN_FORWARDS * plain.microbatches * plain.profile.flops
 
 
 def _is_on_device(array: Any) -> bool:
@@ -177,13 +177,13 @@ def _is_on_device(array: Any) -> bool:
 
 
 def _seconds(program: Program) -> float:
-    """Its time if nothing is recomputed."""
+    """The program's time if nothing is recomputed."""
     computing = _loss_seconds(program) * (1 + 2 * program.backward_passes) / 3
     return computing + program.exchange_seconds + program.transfer_seconds
 
 
 def _loss_seconds(program: Program) -> float:
-    """That of one forward and one backward pass over each microbatch."""
-    operations = PASSES_IN_GRADIENT * len(program.profile.costs) * _SECONDS_PER_OPERATION
+    """The time of one forward pass and one backward pass over every microbatch."""
+    operations = GRADIENT_IN_FORWARDS * len(program.profile.costs) * _SECONDS_PER_OPERATION
     operations *= not program.target.hardware.runs_kernels  # Launches are in a GPU's profile.
     return program.microbatches * (program.profile.gradient_seconds + operations)

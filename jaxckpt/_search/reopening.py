@@ -22,8 +22,8 @@ _FIRST_COMPARABLE = 3  # Before this format, an equal fingerprint does not show 
 
 
 def reopened(file: PlanFile, problem: Problem, identity: Identity) -> Decision:
-    """The saved plan, compiled once to see that it still fits: the problem's budget if that is a
-    size or `"device"`, and otherwise the one that it was made for."""
+    """Compile a saved plan once, and check that it still fits. The limit is the problem's budget if
+    that is a size or `"device"`, and otherwise the budget that the plan was made for."""
     file.check_made_for(identity, problem.caller)  # Before the loss is traced at those shapes.
     choice = file.choice(problem.levers, problem.variants)
     budget = problem.program.memory.max_memory_usage
@@ -32,18 +32,20 @@ def reopened(file: PlanFile, problem: Problem, identity: Identity) -> Decision:
     if file.format == FORMAT:
         fingerprint = problem.graph_for(choice).fingerprint
         file.check_made_for(identity | {"program": fingerprint}, problem.caller)
-    decision = _replayed(file, problem, choice, limit) if _applies(file, problem, choice) else None
+    decision = (
+        _replayed(file, problem, choice, limit) if _is_reusable(file, problem, choice) else None
+    )
     return _checked(file, decision or _planned_again(file, problem, choice, limit))
 
 
-def _applies(file: PlanFile, problem: Problem, choice: Choice) -> bool:
+def _is_reusable(file: PlanFile, problem: Problem, choice: Choice) -> bool:
     if not all(problem.offers(type(each)) for each in choice.variants if each.is_for_speed):
-        return False  # Its kernel is turned off, or is not installed here.
+        return False  # The plan's kernel is turned off, or is not installed here.
     if file.format == FORMAT:
         return True
     is_rewritten = any(isinstance(each, LossVariant) for each in choice.variants)
     if is_rewritten and problem.program.target.hardware.runs_kernels:
-        return False  # It has small tiles where a kernel or larger ones are much faster.
+        return False  # An old plan has small tiles, where a kernel or larger tiles are much faster.
     if not choice.recipe:
         return True
     then = file.document["made_for"].get("program")
@@ -53,7 +55,7 @@ def _applies(file: PlanFile, problem: Problem, choice: Choice) -> bool:
 def _replayed(
     file: PlanFile, problem: Problem, choice: Choice, limit: int | None
 ) -> Decision | None:
-    """None if it cannot be built, after a warning, or if an older one has outgrown its budget."""
+    """Compile the saved choice. Return None if that fails, or if an old plan no longer fits."""
     stored, compiler, untried = file.document, Compiler.checking_plain(problem), [choice]
 
     def attempt() -> Memory | None:
@@ -73,7 +75,7 @@ def _replayed(
 
 
 def _planned_again(file: PlanFile, problem: Problem, choice: Choice, limit: int | None) -> Decision:
-    """With the state where the saved plan has it, unless nothing fits that way."""
+    """Search anew, with the state where the saved plan has it unless nothing fits that way."""
     logging.getLogger("jaxckpt").warning(
         "%s: the plan %s cannot be used as it is, and is made again for %s. Save the new one, to "
         "spare that search.",

@@ -25,9 +25,9 @@ def run_traced(trace: Trace, recipe: Recipe, arrays: Sequence[Any], forgiving: b
 def run_recipe(
     graph: Graph, recipe: Recipe, args: Sequence[Any], in_loop: bool = False
 ) -> list[Any]:
-    """The outputs of `graph`. With `in_loop`, a loop keeps it apart from its recomputation."""
+    """Run `graph` by `recipe`. With `in_loop`, a loop keeps it apart from its recomputation."""
     values = first_values(graph, args)
-    # Between levers a barrier also keeps the order, so only a lone one can do without.
+    # A barrier also keeps levers in order, so only a lone lever can do without one.
     needs_barrier = not (in_loop and len(recipe) == 1)
     run_span(graph, range(len(graph.nodes)), recipe, values, needs_barrier=needs_barrier)
     return graph.results(values)
@@ -59,7 +59,7 @@ def _run_forgiving(graph: Graph, recipe: Recipe, args: Sequence[Any]) -> list[An
         try:
             lever.run(graph, values, needs_barrier=True)
         except Exception as error:
-            run_nodes(graph, lever.span, values)  # If this raises, it is the user's.
+            run_nodes(graph, lever.span, values)  # An error here is the user's.
             graph.faults.report(lever.activity, [graph.nodes[at] for at in lever.span], error)
         done = lever.span.stop
     run_nodes(graph, range(done, len(graph.nodes)), values)

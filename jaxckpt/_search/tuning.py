@@ -23,24 +23,26 @@ from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._targets.limits import of_each_process
 
-Run = Callable[[jax.stages.Compiled], object]  # Runs one of the programs once, on real arrays.
+RunProgram = Callable[
+    [jax.stages.Compiled], object
+]  # Runs one of the programs once, on real arrays.
 
-_SHARES = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 20)  # Of the temporaries that the budget allows.
-_MOST_ESTIMATED = 1.6  # A choice that the model expects to be slower than this has no chance.
+_SHARES = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 20)  # A contender for each share of the allowed temporaries.
+_MOST_ESTIMATED = 1.6  # A choice estimated this many times slower than the untuned has no chance.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
 _LEAST_SECONDS = 0.01  # A shorter program runs several times in a round.
-_TIE = 1.02  # Within this, the untuned choice stays.
+_TIE = 1.02  # The untuned choice stays unless another is faster by more than this factor.
 
 
 def is_real(tree: object) -> bool:
-    """Whether it has no tracers, and no shapes in place of arrays."""
+    """Whether `tree` has no tracers, and no shapes in place of arrays."""
     return not any(
         isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves(tree)
     )
 
 
 def check_tunable(problem: Problem) -> None:
-    """Raise if timing the program would be seen, or cannot be done here."""
+    """Raise if the program has effects that timing would repeat, or its target is absent."""
     target, caller = problem.program.target, problem.caller
     if not target.present:
         raise ConfigError(
@@ -57,20 +59,20 @@ def check_tunable(problem: Problem) -> None:
             )
 
 
-def tuned(untuned: Decision, run: Run, room: int | None = None) -> Decision:
-    """If `room` is given, no program that needs more is run."""
+def tuned(untuned: Decision, run: RunProgram, room: int | None = None) -> Decision:
+    """Time the contenders, and take the fastest. A contender must fit `room`, if that is given."""
     problem = untuned.problem
     return despite_faults(lambda: _tuned(untuned, run, room), problem.plain, problem.graph_for)
 
 
-def _tuned(untuned: Decision, run: Run, room: int | None) -> Decision:
+def _tuned(untuned: Decision, run: RunProgram, room: int | None) -> Decision:
     problem, compiler = untuned.problem, untuned.compiler
     others = {each.choice: each for each in _contenders(untuned, room)}
     choices = list(dict.fromkeys([untuned.choice, *others]))
     if (known := compiler.measurements.times(choices)) is None:
         ratios = race([functools.partial(run, compiler.executable(x)) for x in choices], problem)
         compiler.measurements.put_times(choices, ratios)
-        known = cast(list[float], compiler.measurements.times(choices))  # As they are stored.
+        known = cast(list[float], compiler.measurements.times(choices))  # Rounded as in the cache.
     times = dict(zip(choices, known, strict=True))
     best = min(choices, key=lambda each: times[each] * (1 if each == untuned.choice else _TIE))
     # Where the plain program does not fit, its time is estimated from the untuned choice's.
@@ -86,7 +88,7 @@ def _tuned(untuned: Decision, run: Run, room: int | None) -> Decision:
 
 
 def _contenders(untuned: Decision, room: int | None) -> Iterator[Candidate]:
-    """All keep the state where the untuned choice does."""
+    """Yield the candidates to time. All keep the state where the untuned choice does."""
     problem, compiler = untuned.problem, untuned.compiler
     own, plain = compiler.measure(untuned.choice), compiler.measure(problem.plain)
     limit = untuned.budget or (own.peak if problem.program.memory.max_memory_usage else None)
@@ -108,7 +110,7 @@ def _contenders(untuned: Decision, room: int | None) -> Iterator[Candidate]:
 
 
 def race(runs: Sequence[Callable[[], object]], problem: Problem) -> list[float]:
-    """Each one's time over the first one's. One that is clearly behind runs no more."""
+    """Each run's time over the first run's. A run that is clearly behind is dropped early."""
 
     def seconds(run: Callable[[], object], repeats: int) -> float:
         start = time.perf_counter()
@@ -117,7 +119,7 @@ def race(runs: Sequence[Callable[[], object]], problem: Problem) -> list[float]:
         return (time.perf_counter() - start) / repeats
 
     def in_turn(order: Sequence[int], repeats: int) -> dict[int, float]:
-        """All processes go by the slowest, and so run the same programs."""
+        """Time the runs in `order`. All processes take the slowest's times, and so agree."""
         times = [seconds(runs[at], repeats) for at in order]
         if problem.spans_processes:
             times = (np.max(of_each_process([math.ceil(x * 1e9) for x in times]), 0) / 1e9).tolist()
@@ -131,7 +133,7 @@ def race(runs: Sequence[Callable[[], object]], problem: Problem) -> list[float]:
     found = dict.fromkeys(left, 1.0)
     while len(left) > 1 and len(rounds) < _MOST_ROUNDS:
         rounds.append(in_turn(left[:: -1 if len(rounds) % 2 else 1], repeats))
-        # The first of those left was measured against the first of all, and anchors the others.
+        # The first run that is left has a ratio to the very first, and so anchors the others.
         anchor = left[0]
         for at in left[1:]:
             found[at] = found[anchor] * float(np.median([x[at] / x[anchor] for x in rounds]))
@@ -142,5 +144,5 @@ def race(runs: Sequence[Callable[[], object]], problem: Problem) -> list[float]:
 
 
 def _is_behind(ratios: list[float]) -> bool:
-    """It has lost in all rounds but one in five, and by more than a tie."""
+    """Whether a run has lost to the leader by more than a tie in about four rounds of five."""
     return float(np.quantile(ratios, 0.2, method="lower")) > _TIE

@@ -7,12 +7,12 @@ import jax
 from jaxckpt._common.shardings import partitioned_devices
 from jaxckpt._search.graph_search import Search
 from jaxckpt._search.lever import Lever, Option, fastest_within
-from jaxckpt._search.model.costs import PASSES_IN_GRADIENT, Profile
+from jaxckpt._search.model.costs import GRADIENT_IN_FORWARDS, Profile
 from jaxckpt._search.model.graph_model import Context, Limits
 from jaxckpt._settings import Thresholds
 from jaxckpt._targets.target import Target
 
-_NEARLY = 1.05  # The model cannot tell apart what differs by less.
+_NEARLY = 1.05  # The model cannot tell apart estimates that differ by less than this factor.
 
 
 class UncheckedSearch:
@@ -22,8 +22,8 @@ class UncheckedSearch:
         self._levers = [each for each in self._levers if each.suits(target.hardware)]
 
     def by_thresholds(self, thresholds: Thresholds) -> Option:
-        """What `thresholds` recompute, between the cuts that need the least memory."""
-        most_flops = PASSES_IN_GRADIENT * self._profile.flops  # That doubles the plain work.
+        """The recipe that recomputes what `thresholds` allow, at the cuts that need least."""
+        most_flops = GRADIENT_IN_FORWARDS * self._profile.flops  # Doubles the plain work.
         options = self._options(Limits(self._hardware, most_flops, thresholds=thresholds))
         return fastest_within(options, _NEARLY * options[0].estimate.peak)
 
@@ -36,13 +36,13 @@ class UncheckedSearch:
         return fastest_within(options, room)
 
     def by_overhead(self, overhead: float) -> Option:
-        """The leanest recipe that costs about `overhead` at most."""
+        """The leanest recipe whose estimated overhead is about `overhead` at most."""
         most_seconds = _NEARLY * overhead * self._profile.gradient_seconds
         return next(each for each in self._frontier() if each.estimate.seconds <= most_seconds)
 
     def _frontier(self) -> list[Option]:
         devices = partitioned_devices(jax.sharding.get_abstract_mesh())
-        # Not every input may be differentiated, so the plain gradient may do less than 3 passes.
+        # If some inputs are not differentiated, the plain work is under 3 forward passes.
         return self._options(Limits(self._hardware, 2 * self._profile.flops, devices))
 
     def _options(self, limits: Limits) -> list[Option]:

@@ -1,1 +1,1 @@
-"""Hardware, present or not: its limits, its roofline, its compiler and that one's options."""
+"""Hardware, present or not: its limits, its roofline, its compiler and the compiler's options."""

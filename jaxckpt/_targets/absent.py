@@ -22,23 +22,23 @@ _NO_TPU_HERE = {
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_WORKER_ID": "0",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # Its lock guards chips, and there are none.
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # libtpu's lock guards chips, and there are none.
 }
 
 
 class OnAbsentHost(NamedSharding):
-    """An absent GPU lists no memories, so JAX drops a sharding's request for the host's without a
-    word. Its compiler takes that all the same, for arguments."""
+    """A sharding in the host memory of an absent GPU. Such a GPU lists no memories, so JAX silently
+    drops an ordinary request for the host's, though the compiler takes it for arguments."""
 
     memory_kind = "pinned_host"
 
     def __hash__(self) -> int:
-        """Before jax 0.12 it equals the device's sharding, and JAX's caches would mix them up."""
+        """Include the memory kind, or before jax 0.12 caches take this for a device sharding."""
         return hash((super().__hash__(), self.memory_kind))
 
 
 def prepare(platform: str) -> None:
-    """Set what a compiler reads when it loads, which may be as soon as JAX starts a back end."""
+    """Set the environment that libtpu reads when it loads, as it may when JAX starts up."""
     if platform == "tpu" and not _compat.has_tpu_chips():
         for name, value in _NO_TPU_HERE.items():
             os.environ.setdefault(name, value)
@@ -46,7 +46,7 @@ def prepare(platform: str) -> None:
 
 @functools.cache
 def absent_devices(kind: str, shape: tuple[int, ...]) -> list[Any]:
-    """The devices of a slice of `shape`, or as many GPUs as its product."""
+    """The devices of a TPU slice of `shape`, or as many GPUs as the product of `shape`."""
     from jax.experimental.topologies import get_topology_desc
 
     hardware = HARDWARE[kind]

@@ -1,4 +1,4 @@
-"""What a machine that is present can really give, on its devices and on its host."""
+"""How much memory the present machine can really give, on its devices and on its host."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ import numpy as np
 
 
 def allocator_bytes(stats: Mapping[str, int]) -> int:
-    """What a device's allocator is sure to give, by its `memory_stats()`, or 0 if it does not say.
+    """The bytes that an allocator is sure to give, by its `memory_stats()`, or 0 if unknown.
 
     A GPU's pool that may grow has the whole card as its limit, but cuDNN, NCCL and other processes
     can take the rest first. Only what the pool holds is certain. A pool that was not preallocated
@@ -28,7 +28,7 @@ def machine_bytes() -> int:
 
 
 def available_bytes() -> int:
-    """What is left of it."""
+    """The host memory that is still free, within the container's limit if there is one."""
     import psutil
 
     used = psutil.Process().memory_info().rss
@@ -44,7 +44,7 @@ def _container_limits() -> list[int]:
 
 
 def of_each_process(numbers: Sequence[int]) -> list[list[int]]:
-    """Every process's `numbers`. They travel as pairs, since JAX may have only 32 bits."""
+    """Gather `numbers` from every process. Each travels as a pair, as JAX may have 32 bits."""
     from jax.experimental.multihost_utils import process_allgather
 
     pairs = process_allgather(np.array([divmod(int(x), 2**30) for x in numbers], np.int32))

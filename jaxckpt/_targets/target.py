@@ -30,7 +30,7 @@ class Target:
     overlapped: bool = False  # Reductions are to stay apart, and run beside the backward pass.
     has_barriers: bool = True  # The program may hold checkpoints, which must survive.
     uses_host: bool = False  # The program moves arrays to or from host memory.
-    streams_state: bool = False  # Some of those outlast a run.
+    streams_state: bool = False  # Some of the arrays in host memory outlast a run.
 
     @property
     def kind(self) -> str:
@@ -38,18 +38,18 @@ class Target:
 
     @property
     def is_default(self) -> bool:
-        """Whether arrays are on it unless they are put elsewhere."""
+        """Whether arrays are on this target unless they are put elsewhere."""
         return self.present and self.hardware.platform == jax.default_backend()
 
     def on_host(self, sharding: Any) -> Any:
-        """The same layout in host memory. Only on a mesh does a shape's type say that."""
+        """`sharding` in host memory. None becomes a mesh of one device, so that types show it."""
         sharding = sharding or jax.NamedSharding(self.one_device_mesh, jax.P())
         if self.hardware.platform == "gpu" and not self.present:
             return absent.OnAbsentHost(sharding.mesh, sharding.spec)
         return sharding.with_memory_kind("pinned_host")
 
     def for_result(self, sharding: Any) -> Any:
-        """`sharding`, for `out_shardings`. On an absent GPU, a result's type says where it goes."""
+        """`sharding` as `out_shardings` takes it. On an absent GPU, the type names the memory."""
         is_ours = isinstance(sharding, absent.OnAbsentHost)
         return jax.NamedSharding(sharding.mesh, sharding.spec) if is_ours else sharding
 
@@ -65,12 +65,12 @@ class Target:
 
     @property
     def final_options(self) -> dict[str, Any]:
-        """What a program is compiled with here."""
+        """The options with which a program is compiled to be run."""
         options = self.compiler_options
-        if self.hardware.platform == "gpu" and not self.present:  # It cannot time its kernels.
+        if self.hardware.platform == "gpu" and not self.present:  # No card can time kernels.
             options["xla_gpu_autotune_level"] = 0
         elif self.hardware.platform == "gpu" and jax.process_count() > 1:
-            # If hosts share that work and one runs out of memory, the others wait for it.
+            # If hosts share the autotuning and one runs out of memory, the others wait for it.
             options["xla_gpu_shard_autotuning"] = False
         return options
 
@@ -83,18 +83,18 @@ class Target:
 
     @property
     def room(self) -> int:
-        """What one device holds, or 0 if that is not known. One that is present is asked."""
+        """The bytes that one device holds, or 0 if unknown. A device that is present is asked."""
         limits = [each.get("bytes_limit", 0) for each in self._memory_stats()]
         return min(limits, default=0) or self.hardware.memory_bytes
 
     def _memory_stats(self) -> list[dict[str, int]]:
-        """Of this process's devices."""
+        """The `memory_stats()` of each of this process's devices, if they are present."""
         here = self.devices if self.present else ()
         return [d.memory_stats() or {} for d in here if d.process_index == jax.process_index()]
 
     def memory_limit(self, resident: int = 0) -> int:
-        """What the budget `"device"` stands for, if `resident` bytes of what the program's peak
-        counts are on the device already."""
+        """The bytes that the budget `"device"` stands for. `resident` bytes of the program's peak
+        are on the device already."""
         if not self.present:
             return self.hardware.memory_bytes
         if self.hardware.platform == "cpu":
@@ -117,14 +117,14 @@ class Target:
         return int(self.hardware.host_bytes)
 
     def host_limit(self, given: int | None) -> int:
-        """The most that one device's program may take on the host. `given` is the user's limit."""
+        """The most host memory that one device's program may take. `given` is the user's limit."""
         limit = self.host_share if given is None else given
         # For a GPU that is absent, the job can still be told to pin more.
         is_pinned = self.hardware.platform == "gpu" and (self.present or given is None)
         return min(limit, pinned_limit()) if is_pinned else limit
 
     def host_needs(self, arrays: Sequence[int], temporaries: int = 0) -> int:
-        """What counts against that limit, for arrays of these sizes and a program's temporaries."""
+        """The bytes that arrays of these sizes and `temporaries` count against `host_limit`."""
         if self.hardware.platform != "gpu":
             return sum(arrays) + temporaries
         pool = pool_for(arrays, temporaries)
@@ -132,7 +132,7 @@ class Target:
         return max(pool) if self.present and pool.taken > self.host_share else pool.needed
 
     def lowering(self) -> contextlib.AbstractContextManager[None]:
-        """While this is entered, programs are lowered in a form that its compiler reads."""
+        """A context in which programs are lowered to a form that this target's compiler reads."""
         is_absent_tpu = self.hardware.platform == "tpu" and not self.present
         return _compat.portable_tpu_kernels() if is_absent_tpu else contextlib.nullcontext()
 
@@ -141,7 +141,7 @@ class Target:
         return Mesh(np.array(self.devices[:1]), LONE_AXIS)
 
     def mesh_like(self, mesh: Mesh | None) -> Mesh | None:
-        """`mesh` on this target's devices. With none, one device, unless it is the default."""
+        """`mesh` on this target's devices. None becomes one device, or stays if `is_default`."""
         if mesh is None:
             return None if self.is_default else self.one_device_mesh
         if mesh.devices.flat[0].device_kind == self.devices[0].device_kind:
@@ -158,7 +158,7 @@ class Target:
 def find_target(
     name: str | None = None, mesh: Mesh | None = None, *, overlapped: bool = False
 ) -> Target:
-    """The target of that name, or else the devices of `mesh`, or else JAX's own."""
+    """The target called `name`, or else that of `mesh`'s devices, or of JAX's default ones."""
     if name is None:
         devices = tuple(jax.devices() if mesh is None else mesh.devices.flat)
         kind = _kind_of(devices[0])

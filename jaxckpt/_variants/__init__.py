@@ -1,1 +1,1 @@
-"""The variants of a whole program, one to a file. `_search/variant.py` has their interface."""
+"""The variants that any program can have. `_search/variant.py` has their interface."""

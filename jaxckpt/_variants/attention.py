@@ -16,14 +16,14 @@ from jaxckpt._targets.hardware import HARDWARE
 from jaxckpt._targets.target import find_target
 
 # A tile should stay in a CPU's cache, and must hide the cost of starting an accelerator's kernels.
-# A GPU's fast tiles take up to two gigabytes, so it is also offered lean ones.
+# A GPU's fast tiles take up to two gigabytes, so a GPU is also offered lean ones.
 _SCORES_PER_TILE = {"cpu": [2**19], "gpu": [2**27, 2**22], "tpu": [2**25]}
 
 
 @dataclasses.dataclass(frozen=True)
 class TiledAttention(LossVariant):
     scores_per_tile: int
-    hardware: str | None = None  # By its name as a target. None is for JAX's own devices.
+    hardware: str | None = None  # A target's name, or None for JAX's own devices.
 
     activity = "running attention in tiles"
     stored_as = "tiled_attention"
@@ -46,10 +46,10 @@ class TiledAttention(LossVariant):
 
 @dataclasses.dataclass(frozen=True)
 class FusedAttention(TiledAttention):
-    """What no kernel takes runs in tiles."""
+    """Attention as a fused kernel. An attention that no kernel takes runs in tiles."""
 
-    kernel: str = ""  # The names of those that it may use, the best first.
-    short: bool = False  # Whether they also run rows that are too short for tiles to pay.
+    kernel: str = ""  # The names of the kernels that it may use, the best first.
+    short: bool = False  # Whether kernels also run rows that are too short for tiles to pay.
 
     activity = "fusing attention"
     stored_as = "fused_attention"

@@ -10,14 +10,14 @@ from jaxckpt._search.lever import Recipe, uses
 from jaxckpt._search.variant import Program, Stage, Variant
 from jaxckpt._targets.hardware import GPU_PIPELINING
 
-_MOST_NODES = 1000  # Over a longer chain of segments it needs more, and is slow to compile.
+_MOST_NODES = 1000  # On a longer graph the lean schedule needs more memory, and compiles slowly.
 
 
 @dataclasses.dataclass(frozen=True)
 class LeanSchedule(Variant[Program]):
     activity = "rescheduling"
     stored_as = "lean_schedule"
-    stage = Stage.LAST_RESORT  # It only sometimes needs less.
+    stage = Stage.LAST_RESORT  # It only sometimes needs less memory.
     saves_by = "the scheduler for memory (enable_lifetime_optimization)"
 
     @classmethod
@@ -28,7 +28,7 @@ class LeanSchedule(Variant[Program]):
         return [cls()] if is_offered and is_short and is_enabled else []
 
     def suits(self, recipe: Recipe) -> bool:
-        return bool(recipe) and not uses(recipe, AlongAxis)  # In slices it needs more too.
+        return bool(recipe) and not uses(recipe, AlongAxis)  # With slices it needs more memory.
 
     @property
     def compiler_options(self) -> Mapping[str, Any]:
@@ -37,7 +37,7 @@ class LeanSchedule(Variant[Program]):
 
 @dataclasses.dataclass(frozen=True)
 class Unpipelined(Variant[Program]):
-    """A GPU's loop waits for each offloaded value, rather than hold the next trip's as well."""
+    """A GPU's loop waits for each offloaded value, and does not also hold the next trip's."""
 
     activity = "offloading without a pipeline"
     stored_as = "unpipelined"

@@ -17,34 +17,34 @@ from jaxckpt._search.model.roofline import seconds
 from jaxckpt._targets.hardware import LAUNCHES_PER_WAIT, Hardware
 from jaxckpt._targets.target import Target
 
-PASSES_IN_GRADIENT = 3  # A node runs once forwards, and its derivative takes about twice that.
-_WRAPPERS = {"jit", *CUSTOM_DERIVATIVES}  # These cost nothing but what is within them.
-_STACKING_PASSES = 5  # A stack is filled with zeros, and each row is copied in and out again.
-_MOST_RESIDUALS = 4  # Of a kernel, in multiples of its result.
+GRADIENT_IN_FORWARDS = 3  # The forward pass runs once, and the backward pass takes twice that.
+_WRAPPERS = {"jit", *CUSTOM_DERIVATIVES}  # These cost only what is within them.
+_STACKING_SWEEPS = 5  # A stack is filled with zeros, and each row is copied in and out again.
+_MOST_RESIDUALS = 4  # The most residuals that a kernel may have, in multiples of its result.
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """What one node costs."""
+    """What one node and its derivative cost, in time and memory."""
 
     fusion: Fusion
-    seconds: float  # To run it once.
+    seconds: float  # The time to run the node once.
     flops: int
     reads: tuple[int, ...] = ()  # The operands that its derivative reads.
-    # Its derivative reads what only the node itself can make, so that in a checkpoint it runs
-    # again even if its result is saved.
+    # The derivative reads what only the node itself can make. So in a checkpoint the node runs
+    # again, even if its result is saved.
     reruns: bool = False
-    # Unless it is a kernel, such as fused attention: its residuals are then saved with its result.
+    # A kernel, such as fused attention, need not rerun: its residuals can be saved with its result.
     is_kernel: bool = False
     residual_bytes: int = 0  # What its derivative keeps, besides operands and results.
-    factor_bytes: int = 0  # More of that, which the compiler fuses away except in a loop.
+    factor_bytes: int = 0  # Further residuals, which the compiler fuses away except in a loop.
     scratch_bytes: int = 0  # What its derivative needs while it runs.
     is_in_place: bool = False  # Its derivative is one kernel, which writes over the cotangent.
     runs_once: bool = False
-    is_seen: bool = False  # It, or a rule of its derivative, has an effect that is no check.
-    closes_over_tracers: bool = False  # A custom derivative's rule does.
+    is_seen: bool = False  # The node or its derivative has an effect, other than a check.
+    closes_over_tracers: bool = False  # Whether a custom derivative's rule does.
     bodies: tuple["Profile", ...] = ()
-    backward_seconds: float = 0  # To run its derivative, as the plain program does.
+    backward_seconds: float = 0  # The time of its derivative in the plain program.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,8 +57,8 @@ class Profile:
 
     @functools.cached_property
     def closure(self) -> Node | None:
-        """A custom derivative whose rule closes over a traced value. If that value is the graph's
-        own, the rule is tied to the trace that made the graph, which then cannot be run again."""
+        """A custom derivative whose rule closes over a traced value, if any. If that value is the
+        graph's own, the rule is tied to the original trace, and the graph cannot run again."""
         for node, cost in zip(self.graph.nodes, self.costs, strict=True):
             found = [node] if cost.closes_over_tracers else [body.closure for body in cost.bodies]
             if any(found):
@@ -75,12 +75,12 @@ class Profile:
 
     @functools.cached_property
     def gradient_seconds(self) -> float:
-        """Both passes of the plain program."""
+        """The time of the plain program's forward pass and backward pass together."""
         return sum(cost.seconds + cost.backward_seconds for cost in self.costs)
 
     @functools.cached_property
     def residuals(self) -> frozenset[int]:
-        """The values made here that JAX keeps for the backward pass if nothing is recomputed."""
+        """The graph's own values that JAX keeps for the backward pass if nothing is recomputed."""
         kept: set[int] = set()
         for node, cost in zip(self.graph.nodes, self.costs, strict=True):
             kept.update(cost.reads, node.outputs if cost.reruns else ())
@@ -93,16 +93,14 @@ class Profile:
 
 
 class Profiler:
-    """Makes profiles for one target."""
-
     def __init__(self, target: Target) -> None:
         self.target = target
         self._derivatives: dict[object, Derivative | None] = {}
 
     def profile(self, graph: Graph, varied: set[int], differentiated: set[int]) -> Profile:
-        """The costs of `graph` when its `differentiated` outputs are, in the `varied` values."""
+        """Profile `graph` for a gradient of its `differentiated` outputs in `varied` values."""
         graph = dataclasses.replace(graph, tile=self.target.hardware.tile)
-        active = _active(graph, varied, differentiated)
+        active = _active_values(graph, varied, differentiated)
         costs = [self._cost(graph, node, active) for node in graph.nodes]
         times = zip(costs, self._times(graph, costs, active), strict=True)
         timed = [dataclasses.replace(x, seconds=a, backward_seconds=b) for x, (a, b) in times]
@@ -117,8 +115,8 @@ class Profiler:
                     _times_of_call(node, cost, hardware) if cost.bodies else times
                     for (node, cost), times in zip(pairs, own, strict=True)
                 ]
-        passes = ((PASSES_IN_GRADIENT - 1) * bool(active & {*node.outputs}) for node in graph.nodes)
-        return [Times(x.seconds, n * x.seconds) for x, n in zip(costs, passes, strict=True)]
+        runs = ((GRADIENT_IN_FORWARDS - 1) * bool(active & {*node.outputs}) for node in graph.nodes)
+        return [Times(x.seconds, n * x.seconds) for x, n in zip(costs, runs, strict=True)]
 
     def _cost(self, graph: Graph, node: Node, active: frozenset[int]) -> Cost:
         with graph.faults.tolerated("estimating costs", [node]):
@@ -149,7 +147,7 @@ class Profiler:
         )
 
     def _opaque_cost(self, graph: Graph, node: Node, varied: list[bool]) -> Cost:
-        """Of an operation whose programs no plan reaches into, such as a custom derivative."""
+        """The cost of a node whose inner jaxprs no plan changes, such as a custom derivative."""
         cost = Cost(
             _fusion_of(node),
             seconds(node.eqn, self.target.hardware),
@@ -207,9 +205,9 @@ class Profiler:
         )
         residual = flow.trips * sum(body.residual_bytes for body in bodies)
         scratch = max((cost.scratch_bytes for body in bodies for cost in body.costs), default=0)
-        if not any(varied):  # Its bodies keep nothing, but need room while they run.
+        if not any(varied):  # The bodies keep nothing, but need room while they run.
             scratch += int(max(body.graph.live_bytes().max() for body in bodies))
-        if isinstance(flow, Checkpoint):  # What its body keeps lives only while it runs again.
+        if isinstance(flow, Checkpoint):  # Its body's residuals live only while the body reruns.
             saves = node.params["policy"] is not None and any(varied)
             derivative = self._derivative(graph, node, varied) if saves else None
             residual, scratch = derivative.residual_bytes if derivative else 0, residual + scratch
@@ -228,7 +226,7 @@ class Profiler:
         )
 
     def _derivative(self, graph: Graph, node: Node, varied: Sequence[bool]) -> Derivative | None:
-        """`trace_derivative`, once for all calls of one function at the same types."""
+        """Call `trace_derivative`, only once for all calls of one function at the same types."""
         origins = tuple(
             getattr(getattr(param, "debug_info", None), "func_src_info", None)
             for param in node.params.values()
@@ -242,7 +240,7 @@ class Profiler:
 
 
 def _fusion_of(node: Node) -> Fusion:
-    """Its own, or for a node that wraps others, the dearest of theirs."""
+    """The node's class of fusion. A wrapper takes the dearest class of the nodes within it."""
     if node.name not in _WRAPPERS or node.bodies:
         return node.primitive.cost.fusion
     names = set(map(_compat.name_of, equations(node.eqn))) - _WRAPPERS
@@ -250,7 +248,7 @@ def _fusion_of(node: Node) -> Fusion:
 
 
 def _times_of_call(node: Node, cost: Cost, hardware: Hardware) -> Times:
-    """On a GPU, for a node with bodies."""
+    """The forward and backward times on a GPU of a node with bodies."""
     flow, body = node.flow, max(cost.bodies, key=lambda each: each.gradient_seconds)
     forward, backward = body.seconds, body.gradient_seconds - body.seconds
     launch, size = hardware.launch_seconds(node.name), body.graph.total_size
@@ -270,26 +268,26 @@ def _times_of_call(node: Node, cost: Cost, hardware: Hardware) -> Times:
 
 
 def launches_per_trip(flow: Scan, body: Profile) -> int:
-    """A GPU's, for the loop itself: to count its trips, and to slice its rows and its stacks."""
+    """The kernels that a GPU launches per trip to count trips, and to slice rows and stacks."""
     consts, _, xs = flow.split(body.graph.inputs)
     return 2 + 2 * len(xs) + len(body.active.intersection(consts)) + len(body.residuals)
 
 
 def stacking_seconds(body: Profile, kept: float, hardware: Hardware) -> float:
-    """What one trip of a loop spends on keeping these bytes for its backward pass."""
+    """The time that one trip of a loop spends on stacking `kept` bytes for its backward pass."""
     if not hardware.runs_kernels:
         return 0
     # Most arrays are copied by a kernel of their own, or in two that they share.
     copies = len(body.residuals) * kept / max(body.residual_bytes, 1)
     return max(
-        _STACKING_PASSES * kept / hardware.bytes_per_second, copies * hardware.launch_seconds("")
+        _STACKING_SWEEPS * kept / hardware.bytes_per_second, copies * hardware.launch_seconds("")
     )
 
 
-def _active(graph: Graph, varied: set[int], differentiated: set[int]) -> frozenset[int]:
+def _active_values(graph: Graph, varied: set[int], differentiated: set[int]) -> frozenset[int]:
     """The values that both depend on a varied one and reach a differentiated one."""
     reached = {value for value in varied if is_inexact(graph.avals[value])}
-    paths = [path for node in graph.nodes for path in _paths(node)]
+    paths = [path for node in graph.nodes for path in _tangent_paths(node)]
     for inputs, outputs in paths:
         if not reached.isdisjoint(inputs):
             reached.update(value for value in outputs if is_inexact(graph.avals[value]))
@@ -300,8 +298,8 @@ def _active(graph: Graph, varied: set[int], differentiated: set[int]) -> frozens
     return frozenset(active)
 
 
-def _paths(node: Node) -> list[tuple[Sequence[int], Sequence[int]]]:
-    """Inputs, each time with the outputs that their tangents reach."""
+def _tangent_paths(node: Node) -> list[tuple[Sequence[int], Sequence[int]]]:
+    """Pairs of some of the node's inputs, and the outputs that their tangents reach."""
     if node.name == "optimization_barrier":
         return [((x,), (y,)) for x, y in zip(node.inputs, node.outputs, strict=False)]
     return [] if node.name == "stop_gradient" else [(node.inputs, node.outputs)]

@@ -8,16 +8,16 @@ import numpy as np
 
 
 class Estimate(NamedTuple):
-    """Each field is a number, or for many estimates at once, an array of them."""
+    """The memory and extra time of a span. Fields are numbers, or arrays for many estimates."""
 
-    kept: Any = 0.0  # Bytes held from its forward pass until its backward pass.
+    kept: Any = 0.0  # Bytes held from the span's forward pass until its backward pass.
     peak: Any = 0.0  # The most bytes held at once, `kept` included.
     seconds: Any = 0.0  # Time beyond the plain program's.
     flops: Any = 0.0  # Matmul and convolution FLOPs beyond the plain program's.
     host: Any = 0.0  # Bytes offloaded.
 
     def then(self, later: "Estimate") -> "Estimate":
-        """This, followed by `later`. Both passes of `later` run while this one's `kept` waits."""
+        """Join this span to `later`, which runs forward and backward while this `kept` waits."""
         return Estimate(
             kept=self.kept + later.kept,
             peak=np.maximum(self.peak, self.kept + later.peak),
@@ -32,12 +32,12 @@ class Estimate(NamedTuple):
         return Estimate(*map(operator.add, self, (kept, peak, seconds, flops, host)))
 
     def at(self, *index: Any) -> "Estimate":
-        """Some of many estimates."""
+        """Index each field, to pick from an estimate of arrays."""
         return Estimate(*[field[index] for field in self])
 
     @staticmethod
     def stack(estimates: "list[Estimate]") -> "Estimate":
-        """Single estimates, as one of arrays."""
+        """Combine single estimates into one estimate of arrays."""
         numbers = np.fromiter(itertools.chain.from_iterable(estimates), float)
         return Estimate(*numbers.reshape(-1, len(Estimate._fields)).T)
 
@@ -46,11 +46,11 @@ class Estimate(NamedTuple):
 
 
 def frontier(size: np.ndarray, seconds: np.ndarray, most: int) -> np.ndarray:
-    """The Pareto frontier: the indices of the points that none beats in both size and time,
+    """The Pareto frontier: the indices of the points that no other beats in both size and time,
     leanest first. If there are more than `most`, they are thinned evenly in the log of size."""
     if len(size) == 1:
         return np.zeros(1, int)
-    size = size - min(size.min(), 0)  # Offloading its input, a span keeps less than nothing.
+    size = size - min(size.min(), 0)  # A span that offloads its input keeps less than nothing.
     # Of equal sizes, the faster is first.
     tie_break = 1 + 1e-9 * seconds / (np.abs(seconds).max() + 1e-30)
     order = np.argsort((size + 1) * tie_break)

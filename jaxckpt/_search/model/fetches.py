@@ -7,11 +7,11 @@ from jaxckpt._graph.primitives import Fusion
 
 
 class Fetches(NamedTuple):
-    inputs: frozenset[int] = frozenset()  # Those that wait on the host.
-    most_kept: int = 0  # A loop that reads no more than these bytes of them fetches them once.
+    inputs: frozenset[int] = frozenset()  # The graph's inputs that wait on the host.
+    most_kept: int = 0  # A loop fetches only once if it reads at most this many bytes.
 
     def bytes_by_value(self, graph: Graph) -> dict[int, float]:
-        """For those inputs, and for what is cheaply made from one alone, as a cast weight is."""
+        """The bytes fetched to read each such input, or a cheap result of one, such as a cast."""
         found = {value: float(graph.sizes[value]) for value in self.inputs}
         for node in graph.nodes:
             if len(node.inputs) == 1 and node.inputs[0] in found:

@@ -16,7 +16,7 @@ from jaxckpt._graph.primitives import Fusion
 from jaxckpt._search.model.roofline import derivative_seconds, seconds
 from jaxckpt._targets.hardware import Hardware
 
-_BACKWARD_PASSES = 1.3  # What the derivative of a fused kernel moves, over what the kernel does.
+_BACKWARD_TRAFFIC = 1.3  # The traffic of a fused kernel's derivative, over the kernel's own.
 _PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 _LOOKUPS = ("gather", "dynamic_slice", "slice")  # These read only as much as they make.
 
@@ -29,9 +29,9 @@ class Times(NamedTuple):
 def kernel_times(
     graph: Graph, fusions: Sequence[Fusion], active: frozenset[int], hardware: Hardware
 ) -> Iterator[Times]:
-    """For each node. One that has bodies gets no time of theirs."""
-    stored, rate = _stored(graph, fusions, hardware), hardware.bytes_per_second
-    reads: dict[int, dict[int, int]] = {}  # For a value that is not stored: bytes by stored value.
+    """Yield each node's forward and backward time. The time of a node's bodies is left out."""
+    stored, rate = _stored_values(graph, fusions, hardware), hardware.bytes_per_second
+    reads: dict[int, dict[int, int]] = {}  # For an unstored value, the stored bytes that it reads.
     for node, fusion in zip(graph.nodes, fusions, strict=True):
         varied = sum(value in active for value in node.inputs) * bool(active & {*node.outputs})
         launch, made = hardware.launch_seconds(node.name), graph.total_size(node.outputs)
@@ -59,22 +59,22 @@ def kernel_times(
             yield Times(0, filling)
         else:
             forward = max((made + sum(read.values())) / rate, launch)
-            yield Times(forward, filling + _BACKWARD_PASSES * forward * bool(varied))
+            yield Times(forward, filling + _BACKWARD_TRAFFIC * forward * bool(varied))
 
 
 def _is_alias(node: Node, fusion: Fusion) -> bool:
-    """A matmul takes its operands in any order of dimensions."""
+    """Whether `node` needs no copy. A transpose needs none, as a matmul takes any layout."""
     return len(node.inputs) == 1 and (fusion is Fusion.VIEW or node.name == "transpose")
 
 
 def _is_normalization(graph: Graph, node: Node, fusion: Fusion) -> bool:
-    """In Triton, a softmax's kernel takes in the cheap operations after it too, such as a cast."""
+    """Whether `node` is like a softmax, whose Triton kernel takes in cheap operations after it."""
     if fusion is not Fusion.REDUCE or node.name not in CUSTOM_DERIVATIVES:
         return False
     return graph.avals[node.outputs[0]].shape == graph.avals[node.inputs[0]].shape
 
 
-def _stored(graph: Graph, fusions: Sequence[Fusion], hardware: Hardware) -> set[int]:
+def _stored_values(graph: Graph, fusions: Sequence[Fusion], hardware: Hardware) -> set[int]:
     stored = {*graph.inputs, *graph.outputs}
     for node, fusion in reversed([*zip(graph.nodes, fusions, strict=True)]):
         is_fused_on = hardware.has_triton and _is_normalization(graph, node, fusion)

@@ -28,24 +28,24 @@ T = TypeVar("T")
 # After a fault in this activity, a node does not run again under any lever.
 RECOMPUTING = "recomputing"
 
-# Spans may be any of these many cuts long: every short length, and ever fewer long ones.
+# The lengths that a span may have, in cuts: every short length, and ever fewer long ones.
 _LENGTHS = np.unique(np.append(np.arange(1, 9), (8 * 1.3 ** np.arange(20)).astype(int)))
 # Each stretch of nodes gives one or two cuts. These limits trade the search's time for its reach.
 _LONGEST_STRETCH = 48
 _FEWEST_STRETCHES = 48  # So that a program with few matmuls or none still has cuts to choose from.
 _MOST_CUTS = 400
 _MOST_NARROW_CUTS = 24
-_USUAL_SAVE_SET = 2  # The third cheapest saves about what matmuls make.
+_USUAL_SAVE_SET = 2  # The save set at this index holds about what matmuls make.
 
 
 @dataclasses.dataclass(frozen=True)
 class Enclosure:
-    """What a graph runs within. A lever that limits what may go inside it has a subclass."""
+    """The lever that a graph runs within. One that limits the levers inside it has a subclass."""
 
-    allows_nests: ClassVar[bool] = True  # Of scans.
+    allows_nests: ClassVar[bool] = True  # Whether the graph's scans may be nested.
 
     def for_body(self, at: int, node: Node) -> "Enclosure":
-        """The same for the bodies of one of the graph's nodes."""
+        """The enclosure of the bodies of the node at `at`."""
         return self
 
 
@@ -53,28 +53,28 @@ class Enclosure:
 class Context:
     """How a graph is run by the program around it."""
 
-    trips: int = 1  # How often the loops around it run it.
+    trips: int = 1  # How often the loops around the graph run it.
     copies: int = 1  # How many runs of it, or of graphs like it, keep their values at once.
     holds_gradients: bool = True  # Its inputs' gradients are temporaries, not the program's output.
     is_body: bool = False
     carries: tuple[int, ...] = ()  # Its inputs that a loop keeps for each trip.
     enclosure: Enclosure = Enclosure()
-    # What the compiler makes of it with no recomputation, if known. A call may wait for that.
+    # Gives the plain program's compiled temporaries, if known. A call may wait for the compiler.
     plain_peak: Callable[[], float | None] | None = None
     fetches: Fetches = Fetches()
-    spare_bytes: int = 0  # Of the program's results, what temporaries may borrow meanwhile.
+    spare_bytes: int = 0  # The bytes of results whose buffers temporaries may borrow.
 
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """What holds for a graph and for all bodies within it."""
+    """The hardware and the limits of a search, for a graph and for all bodies within it."""
 
     hardware: Hardware
-    most_flops: float = math.inf  # Of extra work.
-    devices: int = 1  # That the compiler spreads the program over.
-    # If these are given, all that they allow is recomputed, and no more.
+    most_flops: float = math.inf  # The most extra work.
+    devices: int = 1  # How many devices the compiler spreads the program over.
+    # With thresholds, all that they allow is recomputed, and no more.
     thresholds: Thresholds | None = None
-    is_thrifty: bool = True  # It takes no loop of very many slices, nor one that triples the time.
+    is_thrifty: bool = True  # Rules out loops of very many slices, or that triple the time.
     most_host: float = math.inf  # The bytes that may be offloaded.
 
     def may_repeat(self, profile: Profile, trips: int) -> list[bool]:
@@ -84,8 +84,8 @@ class Limits:
             return answers
         for at, (node, cost) in enumerate(zip(profile.graph.nodes, profile.costs, strict=True)):
             size = profile.graph.total_size(node.outputs)
-            # In multiples of storing and reloading its results. However fast the matrix unit, a
-            # matmul's operands and result pass through memory.
+            # The node's time, over that of storing and reloading its results. However fast the
+            # matrix unit, a matmul's operands are read from memory and its result is written there.
             ratio = cost.seconds * self.hardware.bytes_per_second / (2 * max(size, 1))
             ratio = max(ratio, 2.0) if cost.flops else ratio
             answers[at] = (
@@ -113,8 +113,8 @@ class GraphModel:
         self.has_backward = bool(profile.active) or limits.thresholds is not None
         self.most_flops = limits.most_flops / context.trips  # For one run of the graph.
         self.devices = max(limits.devices, explicit_devices(graph.avals))
-        # Whether each checkpoint finishes its weights' gradients before the next begins. Between
-        # devices they are better put off, so that they travel while others are made.
+        # Whether each checkpoint finishes its weights' gradients before the next begins. Over
+        # several devices those are better put off, so that they travel while others are made.
         self.ordered = (
             hardware.puts_off_gradients
             and self.devices == 1
@@ -126,7 +126,7 @@ class GraphModel:
             self.save_sets = save_sets(profile, hardware)
         else:
             self.save_sets = [least_saves(profile, hardware, may_repeat)]
-        barred = _pinned(profile)  # From every checkpoint.
+        barred = _pinned(profile)  # These nodes stay out of every checkpoint.
         for at, cost in enumerate(profile.costs):
             # Saving its result would not keep such a node from running again.
             always_reruns = cost.fusion is Fusion.HEAVY and (cost.reruns or bool(cost.bodies))
@@ -134,7 +134,7 @@ class GraphModel:
 
         alone = [bars or bool(c.bodies) for bars, c in zip(barred, profile.costs, strict=True)]
         usual_saves = self.save_sets[min(_USUAL_SAVE_SET, len(self.save_sets) - 1)]
-        self.cuts = _choose_cuts(profile, usual_saves, alone)  # For each, the node that follows it.
+        self.cuts = _choose_cuts(profile, usual_saves, alone)  # The node that follows each cut.
         self.last_cut = len(self.cuts) - 1
         self.widths = graph.live_bytes()[self.cuts]
         narrow = _narrowest(self.widths, _MOST_NARROW_CUTS).tolist()
@@ -165,26 +165,26 @@ class GraphModel:
         return span_memory.calibrated(self.spans.plain, self.hardware, peak)
 
     def cached(self, analysis: Callable[["GraphModel"], T]) -> T:
-        """`analysis(self)`, worked out once for all levers."""
+        """Return `analysis(self)`, computed only once for all levers."""
         if analysis not in self._analyses:
             self._analyses[analysis] = analysis(self)
         return self._analyses[analysis]
 
     def sums_before(self, by_node: Sequence[float]) -> np.ndarray:
-        """For each cut, the sum over the nodes before it."""
+        """For each cut, the sum of `by_node` over the nodes before that cut."""
         return np.cumsum([0.0, *map(float, by_node)])[self.cuts]
 
     def nodes(self, start: int, end: int) -> range:
         return range(int(self.cuts[start]), int(self.cuts[end]))
 
     def ends_from(self, start: int) -> np.ndarray:
-        """The cuts at which it is worth ending a span."""
+        """The cuts at which it is worth ending a span that begins at `start`."""
         ends = np.union1d(start + _LENGTHS, self.narrow_cuts)
         return ends[(start < ends) & (ends <= self.last_cut)]
 
     def may_checkpoint(self, start: int, end: int | np.ndarray) -> np.ndarray:
-        """Whether no node of the span must stay out of a checkpoint, or out of any other lever
-        that runs it again."""
+        """Whether every node of the span may be in a checkpoint, or in any other lever that runs
+        the node again."""
         return self._barred[start] == self._barred[end]
 
     def has_repeatable(self, start: int, end: int | np.ndarray) -> np.ndarray:
@@ -192,7 +192,7 @@ class GraphModel:
         return self._repeatable[start] < self._repeatable[end]
 
     def running_again(self, start: int, end: int) -> Estimate:
-        """What the backward pass spends on the span, if it is a checkpoint."""
+        """The cost of recomputing the span, which is nothing if there is no backward pass."""
         return self.forward_pass(start, end) if self.has_backward else Estimate()
 
     def forward_pass(self, start: int, end: int) -> Estimate:
@@ -203,25 +203,24 @@ class GraphModel:
         )
 
     def gradient_seconds(self, start: int, end: int) -> float:
-        """The time of the span in both passes of the plain program."""
+        """The span's time in the plain program's forward pass and backward pass together."""
         return self.forward_pass(start, end).seconds + self._backward[end] - self._backward[start]
 
     @functools.cached_property
     def fetched_bytes(self) -> dict[int, float]:
-        """What reading each value brings from the host."""
+        """The bytes that reading each value fetches from the host."""
         return self.context.fetches.bytes_by_value(self.graph)
 
     @functools.cached_property
     def gradient_bytes(self) -> np.ndarray:
-        """For each cut, the gradients of the inputs that are read after it, if they count."""
+        """For each cut, the bytes of gradients of inputs read after it, if those are held."""
         by_node = np.append(span_memory.gradient_bytes(self.profile), 0)
         return self.context.holds_gradients * by_node[self.cuts]
 
 
 def _choose_cuts(profile: Profile, saved: Collection[int], alone: Sequence[bool]) -> np.ndarray:
     """The points worth cutting at: both ends, both sides of each node that may have to stand
-    `alone`, and between any two heavy nodes the narrowest point, with and without `saved` values.
-    """
+    `alone`, and between two heavy nodes the narrowest point, with and without `saved` values."""
     graph, end = profile.graph, len(profile.graph.nodes)
     live = graph.live_bytes()
     unsaved = graph.live_bytes(free=saved) + 1e-3 * live  # The small term breaks ties.

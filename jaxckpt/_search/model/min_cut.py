@@ -17,7 +17,7 @@ from jaxckpt._search.model.costs import Profile
 from jaxckpt._targets.hardware import Hardware
 
 _UNCUTTABLE = 2**30  # SciPy's capacities are 32-bit integers.
-# Prices of a saved byte, in passes through memory: from cheaper than any operation to dearer.
+# Prices of a saved byte, in sweeps over memory: from cheaper than any operation to dearer.
 _PRICES = 2.0 ** np.arange(-1, 10)
 _PROHIBITIVE_PRICE = 1000
 
@@ -34,7 +34,7 @@ def save_sets(profile: Profile, hardware: Hardware) -> list[frozenset[int]]:
 
 
 def least_saves(profile: Profile, hardware: Hardware, may_repeat: Sequence[bool]) -> frozenset[int]:
-    """The fewest bytes to save so that only the nodes that `may_repeat` run again."""
+    """The smallest set of values to save so that only nodes that `may_repeat` run again."""
     if all(may_repeat):
         return frozenset()
     network = SaveNetwork(profile, may_repeat)
@@ -42,7 +42,7 @@ def least_saves(profile: Profile, hardware: Hardware, may_repeat: Sequence[bool]
 
 
 class SaveNetwork:
-    """Its vertices are the graph's values, then its nodes, then the source and the sink."""
+    """The flow network. Its vertices are the graph's values, its nodes, a source and a sink."""
 
     def __init__(self, profile: Profile, may_repeat: Sequence[bool]) -> None:
         graph = profile.graph
@@ -53,13 +53,13 @@ class SaveNetwork:
         run_seconds: dict[tuple[int, int], float] = {}
         uncuttable: set[tuple[int, int]] = set()
         for at, (node, cost) in enumerate(zip(graph.nodes, profile.costs, strict=True)):
-            if cost.runs_once:  # It stands between segments, so its results are kept in any case.
+            if cost.runs_once:  # The node stands between segments, so its results are kept anyway.
                 continue
             vertex, is_kernel = first_node + at, cost.is_kernel and may_repeat[at]
             needed = node.inputs if cost.reruns else cost.reads
             needed = (*cost.reads, *node.outputs) if is_kernel else needed
             uncuttable.update((self._source, value) for value in needed)
-            # Running again, it makes its results anew.
+            # A node that runs again makes its results anew, so saving them spares nothing.
             if cost.reruns and may_repeat[at] and not is_kernel:
                 continue
             uncuttable.update((vertex, value) for value in node.inputs)

@@ -11,7 +11,7 @@ from jaxckpt._graph.graph import nbytes, padding
 from jaxckpt._graph.primitives import UNKNOWN_COST, Fusion, Inside, Trait, primitive_named
 from jaxckpt._targets.hardware import LAUNCHES_PER_WAIT, Hardware
 
-_ONE_PASS = UNKNOWN_COST._replace(passes=1)  # A fused kernel's inside never reaches memory.
+_ONE_SWEEP = UNKNOWN_COST._replace(passes=1)  # A fused kernel's inside never reaches memory.
 
 
 def seconds(eqn: JaxprEqn, hardware: Hardware) -> float:
@@ -24,32 +24,32 @@ def seconds(eqn: JaxprEqn, hardware: Hardware) -> float:
             total += hardware.exchange_seconds(whole, inner.params["axis_size"])
             continue
         if kernel_flops is not None:
-            rule, work = _ONE_PASS, float(kernel_flops)
+            rule, work = _ONE_SWEEP, float(kernel_flops)
         elif Trait.PURE in primitive.traits or not _compat.inner_jaxprs(inner):
             rule, work = primitive.cost, flops(inner) * _slowdown(inner, hardware)
         else:  # The equations within it are counted by themselves.
             continue
         touched = inner.outvars + (inner.invars if rule.fusion >= Fusion.REDUCE else [])
         traffic = rule.passes * sum(nbytes(var.aval, hardware.tile) for var in touched)
-        total += _of_work(work, traffic, rule.inside(inner), hardware)
+        total += _roofline(work, traffic, rule.inside(inner), hardware)
     return total
 
 
 def derivative_seconds(eqn: JaxprEqn, hardware: Hardware) -> float | None:
-    """For an operation whose entry in the registry says what its derivative costs."""
+    """The time of the derivative of `eqn`, or None if the registry has no cost for it."""
     if (rule := primitive_named(_compat.name_of(eqn)).cost.inside_derivative) is None:
         return None
     inside, touched = rule(eqn), sum(nbytes(var.aval) for var in (*eqn.invars, *eqn.outvars))
-    return _of_work(inside.flops * _slowdown(eqn, hardware), 2 * touched, inside, hardware)
+    return _roofline(inside.flops * _slowdown(eqn, hardware), 2 * touched, inside, hardware)
 
 
-def _of_work(flops: float, traffic: float, inside: Inside, hardware: Hardware) -> float:
-    """`traffic` is that of the operands and results."""
+def _roofline(flops: float, traffic: float, inside: Inside, hardware: Hardware) -> float:
+    """The roofline time of one operation. `traffic` is the bytes of its operands and results."""
     arithmetic = inside.slowdown * flops / hardware.flops_per_second
     moving, within = (x / hardware.bytes_per_second for x in (traffic, inside.traffic))
     if not hardware.runs_kernels:
         return arithmetic + moving + within
-    # A GPU's kernel computes while it moves its operands. Several in turn meet each bound.
+    # A GPU's kernel computes while it moves its operands. A series of kernels meets every bound.
     launching = (inside.launches + LAUNCHES_PER_WAIT * inside.waits) * hardware.launch_seconds("")
     if inside.slowdown > 1:
         return max(arithmetic, moving) + within + launching

@@ -19,12 +19,12 @@ from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._targets.hardware import Hardware
 
 SECONDS_PER_SEGMENT = 1e-6  # A barrier is not free, so of equal recipes the simpler one wins.
-# Of the temporaries. A buffer holds one of them at a time. From `benchmarks.ranking` for an H100.
+# The largest share of temporaries in a borrowed buffer. From `benchmarks.ranking` for an H100.
 _MOST_BORROWED = 0.22
 
 
 class Spans(NamedTuple):
-    """Arrays whose first two indices are the cuts at which a span starts and ends."""
+    """The estimates of all spans, as arrays whose first two indices are the start and end cut."""
 
     checkpointed: Estimate  # With a third index, for the set of values that is saved.
     plain: Estimate
@@ -51,7 +51,7 @@ def backward_bytes(profile: Profile, hardware: Hardware, holds_gradients: bool) 
     for at, (node, cost) in enumerate(zip(graph.nodes, profile.costs, strict=True)):
         if cost.fusion is Fusion.HEAVY:
             made = graph.total_size(node.outputs)
-            # Data that it reads has no cotangent, and counts among the residuals.
+            # Data that the node reads has no cotangent, and counts among the residuals.
             data = {value for value in cost.reads if value in graph.makers} - profile.active
             total[at] = live[at] - graph.total_size(data) + cost.scratch_bytes
             total[at] = max(total[at], made) if cost.is_in_place else total[at] + made
@@ -66,7 +66,7 @@ def backward_bytes(profile: Profile, hardware: Hardware, holds_gradients: bool) 
 
 
 def gradient_bytes(profile: Profile) -> np.ndarray:
-    """For each node, the gradients of inputs that exist by the time that its derivative runs."""
+    """For each node, the bytes of input gradients that exist when its derivative runs."""
     graph, total = profile.graph, np.zeros(len(profile.costs))
     for value in profile.active.intersection(graph.inputs, graph.last_use):
         total[: graph.last_use[value] + 1] += graph.sizes[value]
@@ -83,27 +83,27 @@ def estimate_spans(
     in_loop: bool,
     ordered: bool,
 ) -> Spans:
-    """Every span under every save set. `backward` is `backward_bytes`.
+    """Estimate every span under every save set. `backward` is the result of `backward_bytes`.
 
-    What a span needs of a value depends only on where the span ends. So one sweep from the last
-    node to the first serves all spans, and each is read off when the sweep passes its start.
+    What a span needs of a value depends only on where the span ends. So one walk from the last node
+    to the first serves all spans, and each is read off when the walk reaches its start.
     """
-    sweep = _Sweep(profile, hardware, cuts, save_sets, in_loop=in_loop, ordered=ordered)
+    estimator = _SpanEstimator(profile, hardware, cuts, save_sets, in_loop=in_loop, ordered=ordered)
     count, fields = len(cuts), len(Estimate._fields)
     checkpointed = np.zeros((fields, count, count, len(save_sets)))
     plain, crossing = np.zeros((fields, count, count)), np.zeros((count, count))
     for start in reversed(range(count - 1)):
         for at in reversed(range(cuts[start], cuts[start + 1])):
-            sweep.add_node(at, backward[at])
-        checkpointed[:, start] = sweep.checkpointed()
-        plain[:2, start] = sweep.plain_memory()
-        crossing[start] = sweep.crossing
+            estimator.add_node(at, backward[at])
+        checkpointed[:, start] = estimator.checkpointed()
+        plain[:2, start] = estimator.plain_memory()
+        crossing[start] = estimator.crossing
     return Spans(Estimate(*checkpointed), Estimate(*plain), crossing)
 
 
 def calibrated(plain: Estimate, hardware: Hardware, compiled_peak: float) -> Estimate:
-    """`Spans.plain`, corrected by the temporaries of the whole plain program. The model errs most
-    where no barrier constrains the compiler. The limits keep one odd program from misleading it."""
+    """Correct `Spans.plain` by the plain program's compiled temporaries. The model errs most where
+    no barrier constrains the compiler. Clipping keeps one odd program from misleading it."""
     whole = plain.at(0, -1)
     if not hardware.fuses_unevenly:
         factor = np.clip(compiled_peak / max(whole.peak, 1), 1, 2)
@@ -124,15 +124,15 @@ def before_borrowing(peak: float, spare: float) -> float:
 
 
 @dataclasses.dataclass
-class _Demand:
-    """What the nodes after a value ask of it, in each lane."""
+class _Uses:
+    """How the nodes after a value use it, in each lane of `_SpanEstimator`."""
 
-    needed: np.ndarray  # A derivative reads it, or a node that runs again does.
+    needed: np.ndarray  # The value is read by a derivative, or by a node that runs again.
     held: np.ndarray  # It must last until a derivative reads it, or what is fused from it.
     unfused: np.ndarray  # A heavy operation's derivative reads it, and so needs it in memory.
 
 
-class _Sweep:
+class _SpanEstimator:
     """The estimates of the spans that start at the latest node to be added.
 
     Arrays have one lane for each cut at which a span may end, and for each save set. One more set,
@@ -154,18 +154,18 @@ class _Sweep:
         self.ends, self.in_loop = cuts[:, None], in_loop
         self.save_sets = [*save_sets, frozenset()]
         self.lanes = (len(cuts), len(self.save_sets))
-        self.demands = collections.defaultdict[int, _Demand](self._no_demand)
+        self.uses_of = collections.defaultdict[int, _Uses](self._no_uses)
         self.kept, self.seconds, self.flops = np.zeros((3, *self.lanes))
         # Before any node, a span holds just the cotangents that reach its end.
         self.peak = np.zeros(self.lanes) + self.graph.live_bytes()[self.ends]
         self.crossing, self.plain_kept = np.zeros((2, len(cuts)))
         self.working_set_factors = np.ones(len(self.save_sets))
         self.working_set_factors[:-1] = hardware.working_set_factor(ordered)
-        # From here on up, a recomputed value is written to memory rather than fused.
+        # From this class of fusion up, a recomputed value is written to memory rather than fused.
         self.least_written = Fusion.REDUCE if hardware.repeats_costly_operations else Fusion.COSTLY
 
-    def _no_demand(self) -> _Demand:
-        return _Demand(*np.zeros((3, *self.lanes), bool))
+    def _no_uses(self) -> _Uses:
+        return _Uses(*np.zeros((3, *self.lanes), bool))
 
     def add_node(self, at: int, backward_bytes: float) -> None:
         node, cost = self.graph.nodes[at], self.profile.costs[at]
@@ -173,19 +173,19 @@ class _Sweep:
         resident = np.zeros(self.lanes) + inside * float(cost.residual_bytes)
         self.plain_kept += inside[:, 0] * (cost.residual_bytes + self.in_loop * cost.factor_bytes)
 
-        passed_on = self._no_demand()  # What its operands are asked because it runs again.
+        for_operands = self._no_uses()  # What the node needs of its operands in order to run again.
         for value in node.outputs:
-            resident += self._add_result(value, cost, inside, passed_on)
+            resident += self._add_result(value, cost, inside, for_operands)
 
         fuses_operands = self.hardware.fuses_into_matmuls and cost.flops
         reads_memory = cost.fusion is Fusion.HEAVY and not fuses_operands
         for value in node.inputs:
-            demand, read = self.demands[value], inside & (value in cost.reads)
-            demand.needed |= passed_on.needed | read
-            demand.held |= passed_on.held | read
-            demand.unfused |= read if reads_memory else passed_on.unfused
+            uses, read = self.uses_of[value], inside & (value in cost.reads)
+            uses.needed |= for_operands.needed | read
+            uses.held |= for_operands.held | read
+            uses.unfused |= read if reads_memory else for_operands.unfused
 
-        runs_again = passed_on.needed
+        runs_again = for_operands.needed
         self.seconds += cost.seconds * runs_again
         self.flops += float(cost.flops) * runs_again
         # What this node leaves in memory is there while every later node's derivative runs.
@@ -193,23 +193,23 @@ class _Sweep:
         self.peak += resident * self.working_set_factors
 
     def _add_result(
-        self, value: int, cost: Cost, inside: np.ndarray, passed_on: _Demand
+        self, value: int, cost: Cost, inside: np.ndarray, for_operands: _Uses
     ) -> np.ndarray:
-        """Count one result of a node. Returns the bytes of it that the backward pass holds."""
-        size, demand = self.graph.sizes[value], self.demands.pop(value, None) or self._no_demand()
+        """Count one result of a node, and return its bytes that the backward pass holds."""
+        size, uses = self.graph.sizes[value], self.uses_of.pop(value, None) or self._no_uses()
         # A value that crosses a cut is kept in any case, and charged to the span that makes it.
         crosses = inside & (self.ends <= self.graph.last_use.get(value, -1))
         is_saved = np.array([value in saved for saved in self.save_sets])
-        stored = demand.needed & (crosses | is_saved)
+        stored = uses.needed & (crosses | is_saved)
         if cost.reruns:
             keeps_residuals = inside & is_saved & cost.is_kernel
             remade = held = inside & ~keeps_residuals
             stored |= keeps_residuals
             self.kept += cost.residual_bytes * keeps_residuals
         else:
-            remade, held = demand.needed & ~stored, demand.held
+            remade, held = uses.needed & ~stored, uses.held
         is_view = cost.fusion is Fusion.VIEW
-        written = remade & ((cost.fusion >= self.least_written) | (demand.unfused & (not is_view)))
+        written = remade & ((cost.fusion >= self.least_written) | (uses.unfused & (not is_view)))
 
         self.kept += size * (crosses | stored)
         self.seconds += size / self.hardware.bytes_per_second * written
@@ -218,10 +218,10 @@ class _Sweep:
         in_plain = inside & (value in self.profile.residuals) if self.in_loop else written & held
         self.plain_kept += size * (crosses | in_plain)[:, -1]
 
-        passed_on.needed |= remade
-        passed_on.held |= remade & held & ~written
+        for_operands.needed |= remade
+        for_operands.held |= remade & held & ~written
         if is_view:
-            passed_on.unfused = remade & demand.unfused
+            for_operands.unfused = remade & uses.unfused
         return size * (stored | (written & held))
 
     def checkpointed(self) -> Estimate:
