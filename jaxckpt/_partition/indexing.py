@@ -60,9 +60,8 @@ def _counts_along(graph: Graph, value: int) -> int | None:
     shape = graph.avals[value].shape
     if isinstance(constant := graph.constants.get(value), np.ndarray):
         grids = enumerate(np.indices(shape, sparse=True))
-        return next(
-            (dim for dim, grid in grids if shape[dim] > 1 and (constant == grid).all()), None
-        )
+        dims = (dim for dim, grid in grids if shape[dim] > 1 and (constant == grid).all())
+        return next(dims, None)
     if value not in graph.makers:
         return None
     node = graph.nodes[graph.makers[value]]

@@ -150,9 +150,8 @@ def _has_rows_apart(whole: Node, part: Node, dims: Sequence[int | None], size: i
         for rows in (slice(size), slice(-size, None)):
             own = [x if dim is None else x[rows] for x, dim in zip(arrays, dims, strict=True)]
             pairs = zip(run(part, own), expected, strict=True)
-            if not all(
-                np.allclose(a, b[rows], rtol=1e-6, atol=0, equal_nan=True) for a, b in pairs
-            ):
+            close = (np.allclose(a, b[rows], rtol=1e-6, atol=0, equal_nan=True) for a, b in pairs)
+            if not all(close):
                 return False
         return True
 

@@ -65,13 +65,11 @@ class PartRun:
             arrays[None] = self._split.gather(part, held, aval)
         if state not in arrays and isinstance(state, int):
             arrays[state] = self._split.take(arrays[None], state, self._index)
-        elif state not in arrays:
+        elif state not in arrays and value in self._layout.varied:
             # A cotangent of 0 in the other parts would make NaN of an infinite derivative.
-            is_shared = value in self._layout.varied
-            whole, count = arrays[None], self._split.count
-            arrays[state] = (
-                whole / count if is_shared else exchange.only_in_first(whole, self._index)
-            )
+            arrays[state] = arrays[None] / self._split.count
+        elif state not in arrays:
+            arrays[state] = exchange.only_in_first(arrays[None], self._index)
         return arrays[state].astype(aval.dtype) if state is TERM else arrays[state]
 
     def _bind(self, node: Node, way: AxisMapping | None, operands: list[Any]) -> Sequence[Any]:

@@ -143,11 +143,8 @@ class Gatherer:
         self._previous = results[:1]
         return results
 
-    def _inner(self) -> "Gatherer":
-        return Gatherer(self._split)
-
     def _call(self, body: Graph, operands: list[Any], *arrays: Any) -> tuple[Any, ...]:
-        return tuple(self._inner().run(body, _with_arrays(operands, arrays)))
+        return tuple(Gatherer(self._split).run(body, _with_arrays(operands, arrays)))
 
     def _scan(self, node: Node, flow: Scan, operands: list[Any]) -> list[Any]:
         """Stacked weights are gathered a trip at a time. What every trip reads whole is gathered
@@ -164,7 +161,7 @@ class Gatherer:
         rows = [x.of(x.array, x.dimension - 1) if isinstance(x, Shard) else x for x in xs]
 
         def trip(carry: list[Any], arrays: list[Any]) -> list[Any]:
-            return self._inner().run(body, [*consts, *carry, *_with_arrays(rows, arrays)])
+            return Gatherer(self._split).run(body, [*consts, *carry, *_with_arrays(rows, arrays)])
 
         carry, ys = flow.scan(trip, carry, _arrays(xs), flow.trips)
         return [*carry, *ys]

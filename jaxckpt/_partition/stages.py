@@ -8,7 +8,7 @@ can then be taken within the trip, and nothing runs twice.
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -157,9 +157,8 @@ class Stages:
         nodes = set(graph.nodes_for(wanted, values))
         through = max([through, *nodes.intersection(effects)])
         due = [at for at in effects if at <= through and _mark(at) not in values]
-        nodes.update(
-            due, graph.nodes_for((v for at in due for v in graph.nodes[at].inputs), values)
-        )
+        read = (value for at in due for value in graph.nodes[at].inputs)
+        nodes.update(due, graph.nodes_for(read, values))
         run_nodes(graph, sorted(nodes), values, apply)
         values.update(dict.fromkeys(map(_mark, due)))
 
@@ -188,7 +187,7 @@ def _trip(loop: "Loop", values: Values, wide: Values) -> Callable[[Any], list[An
     def trip(index: Any) -> list[Any]:
         own = values | {v: with_derivative_of(fixed[v], x) for v, x in wide.items()}
         given = dict(zip(loop.given, loop.pieces(loop.given, own, index), strict=True))
-        return loop.results_of(loop.run(given, index))
+        return loop.results_of(PartRun(loop.demand, given, index))
 
     return trip
 
@@ -197,7 +196,7 @@ class Loop:
     """Each trip is `given` some values, whole or its part of them, and makes the `results`."""
 
     def __init__(self, demand: Demand, given: list[Read], results: list[Read]) -> None:
-        self._demand, self.given, self.results = demand, given, results
+        self.demand, self.given, self.results = demand, given, results
         self.graph, self.split = demand.layout.graph, demand.layout.split
         inputs = {(value, None) for value in self.graph.inputs}
         self.extras = [read for read in given if read not in inputs]  # Besides whole inputs.
@@ -210,9 +209,6 @@ class Loop:
             else values[value]
             for value, state in reads
         ]
-
-    def run(self, given: Mapping[Read, Any], index: Any) -> PartRun:
-        return PartRun(self._demand, given, index)
 
     def results_of(self, run: PartRun) -> list[Any]:
         return [run.held(*each) for each in self.results]

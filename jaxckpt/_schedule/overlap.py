@@ -122,9 +122,8 @@ class _OverlappedRun:
         consts, carry, xs = flow.split(operands)
 
         def trip(carry: list[Any], rows: tuple[list[Any], Sums]) -> list[Any]:
-            return _OverlappedRun(self.overlap, node.bodies[0], rows[1]).run(
-                [*consts, *carry, *rows[0]]
-            )
+            x, own_sums = rows
+            return _OverlappedRun(self.overlap, node.bodies[0], own_sums).run([*consts, *carry, *x])
 
         carry, ys = flow.scan(trip, carry, (xs, sums), flow.trips)
         return [*carry, *ys]

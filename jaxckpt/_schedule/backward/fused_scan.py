@@ -7,10 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt._axes.deferred import Deferred, DeferredCall, Reader
-from jaxckpt._axes.node_parts import (
-    mapping_in_parts,
-    mapping_to_make,
-)
+from jaxckpt._axes.node_parts import mapping_in_parts, mapping_to_make
 from jaxckpt._axes.split import Split
 from jaxckpt._common.barriers import barrier
 from jaxckpt._graph.axis_rules import AxisMapping, SliceState
@@ -115,9 +112,8 @@ class FusedScan:
         start = [whole(value) for value in (*first, *in_place)]
         with self._node.context():
             last, ys = scan_with_lookahead(flow, run_trip, fetch_first, start, rows)
-        found = dict(
-            zip((*self._node.outputs[: len(first)], *in_place.values()), last, strict=True)
-        )
+        carried = *self._node.outputs[: len(first)], *in_place.values()
+        found = dict(zip(carried, last, strict=True))
         pairs = zip(stacked, ys, strict=True)
         return found | {v: split.combine(y, states[v], graph.avals[v]) for v, y in pairs}
 

@@ -68,9 +68,8 @@ def _reduce_inputs(timetable: Timetable, values: Values) -> list[int]:
     graph, done = timetable.graph, list[int]()
     for at in timetable.reductions_of_inputs:
         node = graph.nodes[at]
-        read = (
-            v for each in graph.nodes_for(node.outputs, values) for v in graph.nodes[each].inputs
-        )
+        needed = graph.nodes_for(node.outputs, values)
+        read = (value for each in needed for value in graph.nodes[each].inputs)
         _tie(values, [*done[-1:], *(v for v in read if v in values and timetable.is_large(v))])
         values |= reduced_by_layer(timetable, at, values)
         done += node.outputs
@@ -112,12 +111,9 @@ class _BackwardPass:
         return due
 
     def _run_backward(self, at: int, candidates: list[int]) -> None:
-        node = self._graph.nodes[at]
-        fused = (
-            FusedScan(self._timetable, at, candidates, self._values, self._on_host)
-            if stacked_results(node)
-            else None
-        )
+        node, fused = self._graph.nodes[at], None
+        if stacked_results(node):
+            fused = FusedScan(self._timetable, at, candidates, self._values, self._on_host)
         if fused is None or self._timetable.anchored.isdisjoint(fused.mappings):
             self._make(node.inputs)
             run_nodes(self._graph, [at], self._values, self._graph.bind)

@@ -76,10 +76,8 @@ class Timetable:
         if not seeds or any(runs_once(node.eqn) for node in graph.nodes[seeds[0] :]):
             return None
         timetable = cls(graph, replaced)
-        moved = (
-            n for at, n in enumerate(graph.nodes) if at > seeds[0] and at not in timetable.backward
-        )
-        avals = (graph.avals[value] for node in moved for value in node.outputs)
+        moved = set(range(timetable.start + 1, len(graph.nodes))) - timetable.backward
+        avals = (graph.avals[value] for at in moved for value in graph.nodes[at].outputs)
         meshes = {aval.sharding.mesh for aval in avals if hasattr(aval, "sharding")}
         # What runs under `auto_axes` cannot be cut up outside it.
         return timetable if sum(not mesh.empty for mesh in meshes) <= 1 else None
@@ -128,9 +126,7 @@ class Timetable:
         graph, used_until = self.graph, dict[int, tuple[int, bool]]()
         for at in sorted(self.anchored, reverse=True):
             node = graph.nodes[at]
-            points = [
-                used_until[value] for value in self._large & used_until.keys() & {*node.outputs}
-            ]
+            points = [used_until[value] for value in node.outputs if value in used_until]
             points.append((self.not_before.get(at, 0), False))
             for value in self._large.intersection(node.inputs):
                 own = self.moments[value].point if at in self._within else self._moment_of(at).point

@@ -33,10 +33,8 @@ def as_rows(graph: Graph, node: Node, operands: Sequence[Any]) -> list[Rows] | N
     if not (operands and isinstance(source := operands[0], Lazy) and source.aval.shape):
         return None
     params, shape, avals = node.params, source.aval.shape, [graph.avals[v] for v in node.outputs]
-    if (
-        node.name in ("reshape", "squeeze", "broadcast_in_dim")
-        and avals[0].size == source.aval.size
-    ):
+    may_regroup = node.name in ("reshape", "squeeze", "broadcast_in_dim")
+    if may_regroup and avals[0].size == source.aval.size:
         is_permuted = node.name == "reshape" and params["dimensions"] is not None
         runs = [] if is_permuted else [(0, shape[0])]
     elif node.name == "slice" and avals[0].shape[1:] == shape[1:]:
@@ -66,9 +64,8 @@ def deferred(graph: Graph, node: Node, operands: Sequence[Any], sizes: Sizes) ->
         return _results(graph, node, operands, mapping) if mapping else []
     size, mapping = max(x.aval.size for x in lazy), _by_rows(graph, node, operands)
     if is_light and avals[0].size == size:
-        return _results(
-            graph, node, operands, mapping if mapping and mapping.outputs == (0,) else None
-        )
+        by_rows = mapping if mapping and mapping.outputs == (0,) else None
+        return _results(graph, node, operands, by_rows)
     if mapping is None or max(x.nbytes for x in lazy) <= sizes.part_bytes:
         return []
     used = [at for at, v in enumerate(node.outputs) if is_used(graph, v)]
@@ -113,11 +110,8 @@ def _results(
     variables = (*node.inputs, *node.outputs)
     if any(any(graph.avals[v].sharding.spec[:1]) for v in variables):  # Devices split its rows.
         units = 1
-    arrays = (
-        graph.avals[v]
-        for v, x in zip(node.inputs, operands, strict=True)
-        if not isinstance(x, Lazy)
-    )
+    pairs = zip(node.inputs, operands, strict=True)
+    arrays = (graph.avals[value] for value, x in pairs if not isinstance(x, Lazy))
     holds = any(x.holds for x in lazy) or any(_SHRINKS * x.size > avals[0].size for x in arrays)
     shared: dict[str, Any] = {
         "units": units,

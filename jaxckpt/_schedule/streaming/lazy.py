@@ -37,9 +37,7 @@ class Lazy:
     widest: int  # The bytes of the largest value that it is made from, or its own.
     sources: frozenset["Parked"] = frozenset()  # What reading it fetches.
     holds: bool = False  # Until it is computed, it keeps an array of its size on the device.
-    exchanges: bool = (
-        False  # A collective makes it, so all devices must read the same rows at once.
-    )
+    exchanges: bool = False  # A collective makes it, so devices must all read the same rows.
 
     @property
     def is_view(self) -> bool:

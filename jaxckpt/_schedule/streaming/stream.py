@@ -7,7 +7,7 @@ optimizer: `deferring.py` goes by operations and sizes alone.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -67,7 +67,8 @@ class Stream(Rewrite):
         large = {x.shape for x in args if _is_on_host(x) and nbytes(x) > self.part_bytes}
         if (select := SelectBranches(large)).applies_to(graph):
             graph = select(graph)
-        given, hosted = list(args), list(_destinations(graph, self.places, only_host=True))
+        given = list(args)
+        hosted = [value for value, to in _destinations(graph, self.places).items() if to.on_host]
         for at, value in enumerate(graph.inputs):
             if _is_on_host(args[at]):
                 given[at] = Parked.of(args[at], graph.avals[value], at not in self.indivisible)
@@ -91,9 +92,7 @@ def _is_mark(node: Node) -> bool:
     return node.name == "name" and node.params["name"] == _SUM_ON_HOST
 
 
-def _destinations(
-    graph: Graph, places: Sequence[Place], only_host: bool = False
-) -> dict[int, Place]:
+def _destinations(graph: Graph, places: Sequence[Place]) -> dict[int, Place]:
     """The place of each value that is a result or a marked sum, or becomes one unchanged."""
     pairs = zip(graph.outputs, places, strict=False)
     found = {value: place for value, place in pairs if value in graph.makers}
@@ -103,7 +102,7 @@ def _destinations(
         elif node.name in ("optimization_barrier", "name"):
             pairs_of_values = zip(node.inputs, node.outputs, strict=True)
             found |= {before: found[after] for before, after in pairs_of_values if after in found}
-    return {value: place for value, place in found.items() if place.on_host or not only_host}
+    return found
 
 
 class _Run:
@@ -143,9 +142,8 @@ class _Run:
         graph, has_lazy = self._graph, any(isinstance(x, Lazy) for x in operands)
         places = [self._destinations.get(value, Place(False)) for value in node.outputs]
         if _is_mark(node):
-            total = self._placed(
-                operands[0], graph.avals[node.outputs[0]], places[0]._replace(on_host=True)
-            )
+            place = places[0]._replace(on_host=True)
+            total = self._placed(operands[0], graph.avals[node.outputs[0]], place)
             return [dataclasses.replace(total, is_scratch=True)]
         if node.name == "optimization_barrier":
             return self._barrier(node, operands, places)
@@ -202,9 +200,9 @@ class _Run:
         if isinstance(value, LazyResult):
             self._compute(value, place)
             return value.stored
-        return (
-            value if isinstance(value, Parked) else Parked.of(to_host(self._on_device(value)), aval)
-        )
+        if isinstance(value, Parked):
+            return value
+        return Parked.of(to_host(self._on_device(value)), aval)
 
     def _compute(self, value: LazyResult, place: Place) -> None:
         """With it go the results that read the same arrays of the host's, unless it is small."""
@@ -219,13 +217,9 @@ class _Run:
             each.stored = Parked.of(array, each.aval, each.units > 1) if to.on_host else array
             self._waiting.pop(each, None)
 
-    def _reading(
-        self, sources: set[Parked], known: Mapping[LazyResult, Place]
-    ) -> dict[LazyResult, Place]:
-        waiting = (
-            (x, to) for x, to in self._waiting.items() if x not in known and x.stored is None
-        )
-        return {x: place for x, place in waiting if not sources.isdisjoint(x.sources)}
+    def _reading(self, sources: set[Parked], known: Collection[Lazy]) -> dict[LazyResult, Place]:
+        waiting = (x for x in self._waiting if x not in known and x.stored is None)
+        return {x: self._waiting[x] for x in waiting if not sources.isdisjoint(x.sources)}
 
     def _old(self, value: LazyResult, place: Place) -> Any:
         """The array that it is to overwrite, if any."""
@@ -233,9 +227,8 @@ class _Run:
         olds = olds if place.replaces is None else [self._args[place.replaces]]
         arrays = (_array_of(old) for old in olds if isinstance(old, Parked) == place.on_host)
         wanted = value.aval.shape, value.aval.dtype
-        return next(
-            (x for x in arrays if not isinstance(x, Lazy) and (x.shape, x.dtype) == wanted), None
-        )
+        alike = (x for x in arrays if not isinstance(x, Lazy) and (x.shape, x.dtype) == wanted)
+        return next(alike, None)
 
     # Operations that can work on the host's arrays themselves.
 
@@ -283,9 +276,8 @@ class _Run:
         _, carry, _ = Scan(node.params).split(operands)
         is_on_parts = any(isinstance(x, LazyResult) and x.sources and not x.is_view for x in carry)
         has_lazy = any(isinstance(x, Lazy) and x.sources for x in operands)
-        return (
-            not is_on_parts and node.flow.trips > 0 and (has_lazy or any(p.on_host for p in places))
-        )
+        uses_host = has_lazy or any(place.on_host for place in places)
+        return uses_host and not is_on_parts and node.flow.trips > 0
 
     def _scan(self, node: Node, operands: list[Any], places: list[Place]) -> list[Any]:
         flow, body = Scan(node.params), opened_graph(node.params["jaxpr"])

@@ -43,16 +43,13 @@ def combined(
                 f"step.evaluate_all: {problem}. Reduce each metric over its rows, or give it the "
                 'rule "concatenate" in combine_metrics.'
             )
-        tally = add(tally, Loss(others["loss"], others[WEIGHT], _own(others)))
+        own = {name: x for name, x in others.items() if name not in ("loss", WEIGHT)}
+        tally = add(tally, Loss(others["loss"], others[WEIGHT], own))
     if tally is None:
         raise ConfigError("step.evaluate_all: there is no batch. Was the iterator used up before?")
     total = each(lambda tally: tally.total({}))(tally)
     joined = jax.tree.map(functools.partial(_joined, axis=int(has_replicas)), *rows)
     return jax.block_until_ready({"loss": total.value} | dict(total.metrics or {}) | joined)
-
-
-def _own(metrics: Metrics) -> Metrics:
-    return {name: x for name, x in metrics.items() if name not in ("loss", WEIGHT)}
 
 
 def _added(rules: MetricRules, tally: Tally | None, loss: Loss) -> Tally:

@@ -32,8 +32,8 @@ class Planned:
 
     def __init__(self, decision: Decision) -> None:
         self.decision, self._choice = decision, decision.choice
-        self._program = cast(StepProgram, decision.problem.program_for(self._choice.variants))
-        self._placement = self._program.job.placement
+        self.program = cast(StepProgram, decision.problem.program_for(self._choice.variants))
+        self._placement = self.program.job.placement
         decision.compiler.keep_only(self._choice)
 
     @classmethod
@@ -56,7 +56,7 @@ class Planned:
 
     def tuned(self, state: TrainState, batch: Any) -> "Planned | None":
         """By timing steps on a copy of `state`. None if the device has no room for one."""
-        program, decision = self._program, self.decision
+        program, decision = self.program, self.decision
         check_tunable(decision.problem)
         if any(map(runs_once, getattr(program.job.optimizer.jaxpr, "eqns", ()))):
             raise ConfigError(
@@ -75,7 +75,7 @@ class Planned:
     ) -> tuple["Planned", TrainState]:
         """The state waits on the host meanwhile. It comes back unchanged, in new arrays, and `keep`
         gets it even after an error."""
-        program, stored = self._program, self._program.stored_state
+        program, stored = self.program, self.program.stored_state
         everything = frozenset(range(len(jax.tree.leaves(stored))))
         keep(state)
         waiting = moved_state(state, on_host(stored, everything, program.target), take=False)
@@ -92,7 +92,7 @@ class Planned:
         return planned, state
 
     def _timed(self, scratch: TrainState, batch: Any, room: int | None) -> "Planned":
-        batch, donates = self._program.feeding.placed(batch), self._program.donates
+        batch, donates = self.program.feeding.placed(batch), self.program.donates
 
         def run(compiled: jax.stages.Compiled) -> Any:
             nonlocal scratch
@@ -109,7 +109,7 @@ class Planned:
 
     @functools.cached_property
     def plan(self) -> Plan:
-        program, recipe, job = self._program, self._choice.recipe, self._program.job
+        program, recipe, job = self.program, self._choice.recipe, self.program.job
         with self._placement.context():
             plan = make_plan(job.function, self.decision, identity(job))
 
@@ -133,27 +133,23 @@ class Planned:
             return self.decision.compiler.executable(self._choice)
 
     @property
-    def program(self) -> StepProgram:
-        return self._program
-
-    @property
     def spare_bytes(self) -> int | None:
         """What the budget leaves beside the state and the batch, if there is a budget."""
         decision = self.decision
-        if self._program.memory.max_memory_usage is None:
+        if self.program.memory.max_memory_usage is None:
             return None
         budget = decision.budget or decision.compiler.measure(self._choice).peak
-        return budget - self._program.fixed_bytes
+        return budget - self.program.fixed_bytes
 
     @functools.cached_property
     def runner(self) -> Runner:
-        program = self._program
+        program = self.program
         feeding = program.feeding if self._placement.spreads_batch else None
         return Runner(self.compiled, program.stored_state, feeding)
 
     def is_elsewhere(self, state: TrainState) -> bool:
         """Whether a leaf is not where the compiled step wants it."""
-        return is_elsewhere(state, self._program.stored_state)
+        return is_elsewhere(state, self.program.stored_state)
 
 
 def lent(state: TrainState) -> TrainState:
@@ -210,9 +206,8 @@ def check_usable(state: TrainState) -> None:
 
 
 def is_deleted(leaf: Any) -> bool:
-    return (
-        isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted()
-    )
+    is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    return is_concrete and leaf.is_deleted()
 
 
 def _check_not_donated(state: TrainState) -> None:

@@ -109,10 +109,8 @@ def _by_thresholds(problem: Problem, thresholds: Thresholds | None) -> Decision:
     compiler = Compiler.checking_plain(problem)
 
     def attempt() -> Decision:
-        option, variants = (
-            Option(Estimate(), ()),
-            problem.in_order([*problem.given, *problem.for_speed()]),
-        )
+        option = Option(Estimate(), ())
+        variants = problem.in_order([*problem.given, *problem.for_speed()])
         profile = problem.program_for(variants).profile
         if thresholds is not None and profile.closure is None:
             search = UncheckedSearch(profile, problem.program.target, problem.levers)
@@ -140,9 +138,9 @@ def _no_more_than_plain(decision: Decision) -> Decision:
         if recipe:
             bare = problem.candidate(Option(Estimate(), ()), variants)
             ways.append(decision._replace(choice=bare.choice, overhead=problem.overhead(bare)))
-        return (
-            min(ways, key=lambda way: compiler.measure(way.choice).peak) if ways[1:] else decision
-        )
+        if len(ways) == 1:
+            return decision
+        return min(ways, key=lambda way: compiler.measure(way.choice).peak)
 
     return despite_faults(attempt, problem.plain, problem.graph_for)
 

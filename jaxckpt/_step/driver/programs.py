@@ -39,11 +39,7 @@ class Programs:
         return Placement.of(self.mesh, self.settings.has_replicas, arguments)
 
     def training(
-        self,
-        loss_fn: Callable[..., Any],
-        state: TrainState,
-        batch: Any,
-        movable: frozenset[int],
+        self, loss_fn: Callable[..., Any], state: TrainState, batch: Any, movable: frozenset[int]
     ) -> StepProgram:
         patterns = self.settings.kept_precise
         check_patterns(patterns, state.params, state.model_state, Feed.of(batch).batch)

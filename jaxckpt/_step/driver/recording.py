@@ -36,19 +36,14 @@ class Recorder:
     """Records the gradients that it is offered into `store`."""
 
     def __init__(self, config: Config) -> None:
-        self._store = _RecordedStore(config)
-        self._queue = self._store._queue
+        self.store = _RecordedStore(config)
+        self._queue = self.store._queue
         self._claimed = jax.process_count() > 1  # Then only a recording tells which one writes.
-
-    @property
-    def store(self) -> GradientCheckpointer:
-        """The snapshots. Each read first waits for the recordings that are queued."""
-        return self._store
 
     def make_room(self) -> None:
         """Wait until at most one step's gradient is held on the device. Raise what went wrong."""
         if not self._claimed:  # A bad directory should end a run now, not at its first recording.
-            self._queue.claim()
+            uninterrupted(self.store._archive.claim)
             self._claimed = True
         self._queue.make_room()
 
@@ -92,9 +87,6 @@ class _Queue:
         # A bucket's driver needs executors too, and at exit Python closes them all to new work.
         # `atexit` runs after that. This hook, registered later than theirs, runs before it.
         threading._register_atexit(_finish, weakref.ref(self._writer))  # type: ignore[attr-defined]
-
-    def claim(self) -> None:
-        uninterrupted(self._archive.claim)
 
     def offer(self, results: list[Any]) -> None:
         def submit() -> None:

@@ -174,9 +174,8 @@ class TrainStep:
                 "arguments only together with a batch to plan for."
             )
         copy, given = to_flag(copy, "copy"), (self._arrays_of(given[0]), *given[1:])
-        start = Start(
-            given, makers, self._optimizer, self._settings, self._programs.placement((given, batch))
-        )
+        placement = self._programs.placement((given, batch))
+        start = Start(given, makers, self._optimizer, self._settings, placement)
         if start.is_traced:
             if batch is not None:
                 raise ConfigError(
@@ -200,11 +199,9 @@ class TrainStep:
         assumed = {k: v for k, v in numbers_for(self._user_loss).items() if k not in arguments}
         feed = Feed.for_call(batch, assumed | arguments)
         program = self._program(start.shapes, feed, start.movable())
-        if self._saved is not None:
-            full = saved_batch(self._saved, program.job.batch)
-            program = (
-                program if full is None else self._program(start.shapes, full, start.movable())
-            )
+        full = None if self._saved is None else saved_batch(self._saved, program.job.batch)
+        if full is not None:
+            program = self._program(start.shapes, full, start.movable())
         program = dataclasses.replace(program, storage=start.pinned())
         try:
             planned = Planned.of(program, 0 if copy else resident_bytes(start.given), self._saved)
@@ -512,9 +509,8 @@ class TrainStep:
 
     def _check_optimizer_state(self, state: TrainState) -> None:
         params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state.params)
-        if structure_of(jax.eval_shape(self._optimizer.init, params)) != structure_of(
-            state.opt_state
-        ):
+        expected = jax.eval_shape(self._optimizer.init, params)
+        if structure_of(expected) != structure_of(state.opt_state):
             raise ConfigError(
                 "train_step: state.opt_state is not that of this step's optimizer. To go on with "
                 "the same weights, use step.init(state.params)."

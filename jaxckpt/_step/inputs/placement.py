@@ -112,11 +112,9 @@ class Placement:
                 "sync: without `mesh` the compiler synchronizes sharded arguments, so NO_SYNC "
                 "would do nothing. Give train_step the mesh."
             )
-        return (
-            cls(found, data_parallel=False, replicas=False)
-            if mesh is None
-            else cls(mesh, data_parallel=True, replicas=no_sync, spreads_batch=True)
-        )
+        if mesh is None:
+            return cls(found, data_parallel=False, replicas=False)
+        return cls(mesh, data_parallel=True, replicas=no_sync, spreads_batch=True)
 
     def for_the_compiler(self) -> list["Placement"]:
         """With no `shard_map`, so that the compiler partitions the step: with `axis` Auto, and with
@@ -165,12 +163,8 @@ class Placement:
     def state_shapes(self, state: Any) -> Any:
         """The shapes of `state`, where what was not placed is on every device."""
         self.check_same_mesh(state, "state")
-        return jax.tree.map(
-            lambda x: self._on_mesh(
-                shape_of(x), spec_of(x) or P(self.axis if self.replicas else None)
-            ),
-            state,
-        )
+        default = P(self.axis if self.replicas else None)
+        return jax.tree.map(lambda x: self._on_mesh(shape_of(x), spec_of(x) or default), state)
 
     def batch_shapes(self, batch: Any) -> Any:
         """The shapes of `batch`, with its leading dimensions split over `axis` where that is likely

@@ -9,10 +9,10 @@ import jax
 from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._common.shardings import device_bytes, is_on_host, spec_of
 from jaxckpt._common.trees import flatten
-from jaxckpt._graph.rewrite import Rewrite, rewritten
+from jaxckpt._graph.rewrite import rewritten
 from jaxckpt._schedule.streaming.stream import Place, Stream
 from jaxckpt._step.inputs.placement import data_axis, sharded_along
-from jaxckpt._step.state import TrainState, positions_of
+from jaxckpt._step.state import TrainState
 from jaxckpt._targets.target import Target
 
 _PARTS = 128  # A part, which is what is streamed at a time, is the weights' size over this.
@@ -47,27 +47,6 @@ class Storage:
             shapes[at] = sharded_along(shapes[at], dim)
         return shapes
 
-    def crossing_bytes(
-        self,
-        state: TrainState,
-        gradients: list[Any],
-        unchanged: frozenset[int],
-        runs: int,
-        passes: int,
-    ) -> int:
-        """An estimate for one step, of that many `runs` of the loss with backward `passes` each.
-        The parameters at `unchanged` are never written."""
-        places, leaves = positions_of(state), jax.tree.leaves(state)
-        params, others = jax.tree.leaves(places.params), jax.tree.leaves(places.model_state)
-        read = self.state_on_host.intersection(params + others)
-        updated = self.state_on_host.difference(others, (params[at] for at in unchanged))
-        # A sum is cleared, added to in each run, and read twice for its norm and once to update.
-        return (
-            runs * (1 + passes) * device_bytes([leaves[at] for at in read])
-            + 2 * device_bytes([leaves[at] for at in updated])
-            + (2 * runs + 4) * device_bytes([gradients[at] for at in self.gradients_on_host])
-        )
-
 
 def on_host(tree: Any, positions: frozenset[int], target: Target) -> Any:
     """Shapes, with those leaves in host memory."""
@@ -101,10 +80,3 @@ def making(fun: Callable[..., Any], results: Any, size: int, given: Any = ()) ->
     leaves = enumerate(jax.tree.leaves(results))
     places = [Place(is_on_host(leaf), is_divisible=at not in whole) for at, leaf in leaves]
     return rewritten(fun, [Stream(places, size, indivisible(given, data_is_manual=False))])
-
-
-def streaming(stored: TrainState, data_is_manual: bool, returns_state: bool) -> Rewrite:
-    """For a function whose first argument is a state like `stored`."""
-    leaves = jax.tree.leaves(stored) if returns_state else []
-    places = [Place(is_on_host(leaf), at) for at, leaf in enumerate(leaves)]
-    return Stream(places, part_bytes(stored), indivisible(stored, data_is_manual))

@@ -44,9 +44,8 @@ class EvaluationProgram(StepProgram):
 
         def evaluate(state: TrainState, batch: Any) -> Metrics:
             specs = P(placement.axis) if placement.replicas else (P(), P(placement.axis))
-            run = self.batching.on_each_device(
-                on_device, specs, self._streaming(returns_state=False)
-            )
+            streaming = self._streaming(returns_state=False)
+            run = self.batching.on_each_device(on_device, specs, streaming)
             metrics, checks = run(state, batch)
             return metrics | checks
 

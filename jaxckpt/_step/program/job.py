@@ -86,7 +86,7 @@ class Job:
         takes its `rows` from the batch."""
         placement = self.placement
 
-        def capture(state: TrainState, batch: Any) -> None:
+        def make(state: TrainState, batch: Any) -> Share:
             axis = placement.axis if placement.synchronizes else None
             given = self.function, state, take(batch), self.rules, self.settings.memory, axis
             is_mapped = placement.data_parallel
@@ -99,12 +99,10 @@ class Job:
                 share.count_rows()
             if placement.synchronizes:
                 share = share.over_devices(placement.axis, placement.devices, rows is not None)
-            self._shares[rows] = share
+            return share
 
         if rows not in self._shares:
-            shapes = self.as_traced((self.state, self.batch))
-            with placement.context():
-                jax.eval_shape(self.within_mesh(capture, shapes, P()), *shapes)
+            self._shares[rows] = self.as_one_device(make, self.as_traced((self.state, self.batch)))
             if not self.evaluates:
                 self.rules.check_named(dict(self._shares[rows].shapes.metrics or {}))
         return self._shares[rows]
@@ -112,7 +110,7 @@ class Job:
     def objective(self, share: Share, rewrites: Sequence[LossRewrite]) -> Objective:
         """The device's loss after each of `rewrites` in turn, ready to be differentiated."""
 
-        def make() -> Objective:
+        def make(*_: Any) -> Objective:
             traced: Trace = share.traced
             for rewrite in rewrites:
                 traced = rewrite(traced)
@@ -139,12 +137,12 @@ class Job:
             return shapes
         return jax.tree.map(lambda x: sharded_along(x, None), shapes)
 
-    def as_one_device(self, make: Callable[[], T]) -> T:
+    def as_one_device(self, make: Callable[..., T], shapes: tuple[Any, Any] = (None, None)) -> T:
         """Call `make` where the types are those of one device."""
         found: list[T] = []
-        run = self.within_mesh(lambda *_: found.append(make()), (None, None), P())
+        run = self.within_mesh(lambda *args: found.append(make(*args)), shapes, P())
         with self.placement.context():
-            jax.eval_shape(run, None, None)
+            jax.eval_shape(run, *shapes)
         return found[0]
 
     def within_mesh(

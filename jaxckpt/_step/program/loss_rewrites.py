@@ -10,6 +10,7 @@ from jaxckpt._axes.split import Split
 from jaxckpt._graph.axis_rules import Dims
 from jaxckpt._graph.interpreter import first_values
 from jaxckpt._partition.operations import TERM
+from jaxckpt._partition.run_part import PartRun
 from jaxckpt._partition.sharded_weights import Gatherer, as_shards
 from jaxckpt._partition.stages import Loop, Stages
 from jaxckpt._rewrites.trace import Trace
@@ -27,7 +28,7 @@ class OneMicrobatch:
 
         def trip(*arrays: Any) -> list[Any]:
             reads = [*((value, None) for value in graph.inputs), *loop.extras]
-            run = loop.run(dict(zip(reads, arrays[:-1], strict=True)), arrays[-1])
+            run = PartRun(loop.demand, dict(zip(reads, arrays[:-1], strict=True)), arrays[-1])
             return [run.read(graph.outputs[0], TERM), *loop.results_of(run)]
 
         more = [loop.split.part_type(graph.avals[value], state) for value, state in loop.extras]

@@ -40,7 +40,7 @@ class OneLoss(Batching):
             raise ConfigError(f"microbatches: {rows.main} has no rows. Leave an empty batch out.")
         if self.parts not in (share := self.share).stages:
             blocks = blocks_of(self.feeding.shapes, job.placement)
-            job.as_one_device(lambda: share.add_stages(self.parts, blocks))
+            job.as_one_device(lambda *_: share.add_stages(self.parts, blocks))
         return share.stages[self.parts]
 
     @property

@@ -18,9 +18,8 @@ def sketch(params: Any) -> jax.Array:
         index = jnp.zeros((), jnp.uint32)
         for axis in range(values.ndim):
             shape = [size if at == axis else 1 for at, size in enumerate(values.shape)]
-            index = _scramble(
-                index + jnp.arange(values.shape[axis], dtype=jnp.uint32).reshape(shape)
-            )
+            positions = jnp.arange(values.shape[axis], dtype=jnp.uint32).reshape(shape)
+            index = _scramble(index + positions)
         sums = (values * jnp.where(index >> 31, 1.0, -1.0)).sum(range(values.ndim - 1))
         sums = jax.reshard(sums, P()) if any(jax.typeof(sums).sharding.spec) else sums
         if sums.size > _SKETCH_WIDTH:

@@ -125,9 +125,8 @@ class _Microbatches(Trips):
 
     def start(self) -> Any:
         leaves, rules, blocks = changeable(self._state), self._job.rules, self._batching.blocks
-        rules.check_shapes(
-            {n * blocks: dict(x.shapes.metrics or {}) for x, n in self._sizes.items()}
-        )
+        shapes = {n * blocks: dict(share.shapes.metrics or {}) for share, n in self._sizes.items()}
+        rules.check_shapes(shapes)
         changed = {at: leaves[at] for share in self._sizes for at in share.shapes.model_state}
         return Tally.empty(rules, self._groups[0].share.shapes), changed
 

@@ -82,9 +82,7 @@ class Share:
         divide = functools.partial(Split.over_devices, count=count, axis=axis)
         layout, bodies, _ = self._find_rows(graph, divide, by_leading)
         split, results = layout.split, [TERM, *[None] * (len(graph.outputs) - 1)]
-        fixed: dict[int, Any] = {
-            at: None for at in range(len(graph.inputs)) if at not in self._batch
-        }
+        fixed: dict[int, Any] = dict.fromkeys(set(range(len(graph.inputs))) - self._batch.keys())
         if by_leading:
             sizes = {at: graph.avals[graph.inputs[at]].shape[:1] for at in self._batch}
             fixed |= {at: 0 if x and split.divides(x[0]) else None for at, x in sizes.items()}

@@ -23,7 +23,7 @@ from jaxckpt._graph.rewrite import Rewrite, graph_of, rewritten
 from jaxckpt._partition.sharded_update import OnShards
 from jaxckpt._rewrites.trace import LossRewrite, Trace
 from jaxckpt._schedule.prefetch import Prefetch
-from jaxckpt._schedule.streaming.stream import MOST_KEPT
+from jaxckpt._schedule.streaming.stream import MOST_KEPT, Place, Stream
 from jaxckpt._search.lever import Recipe, Remark
 from jaxckpt._search.model.costs import Profile
 from jaxckpt._search.model.fetches import Fetches
@@ -32,7 +32,7 @@ from jaxckpt._step.inputs.feed import Feed
 from jaxckpt._step.inputs.feeding import Feeding
 from jaxckpt._step.inputs.placement import data_dimension, data_spec, one_replica
 from jaxckpt._step.inputs.rows import BatchRows
-from jaxckpt._step.inputs.storage import Storage, on_host, part_bytes, streaming
+from jaxckpt._step.inputs.storage import Storage, indivisible, on_host, part_bytes
 from jaxckpt._step.program.batching import Batching
 from jaxckpt._step.program.combine import Combiner
 from jaxckpt._step.program.job import Job
@@ -119,8 +119,12 @@ class StepProgram(Program):
         return [*(each.make(self) for each in self.step_rewrites), *[Prefetch()] * bool(prefetches)]
 
     def _streaming(self, returns_state: bool) -> list[Rewrite]:
-        given = self.stored_state, self.job.placement.data_parallel, returns_state
-        return [streaming(*given)] if self.storage.uses_host else []
+        if not self.storage.uses_host:
+            return []
+        state, is_manual = self.stored_state, self.job.placement.data_parallel
+        leaves = jax.tree.leaves(state) if returns_state else []
+        places = [Place(is_on_host(leaf), at) for at, leaf in enumerate(leaves)]
+        return [Stream(places, part_bytes(state), indivisible(state, is_manual))]
 
     # Tracing it.
 
@@ -138,9 +142,8 @@ class StepProgram(Program):
 
         def train_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
             if placement.replicas or self._rewrites_update:
-                specs = (
-                    each if placement.replicas else (jax.tree.map(data_spec, job.state), P(), each)
-                )
+                synchronized = jax.tree.map(data_spec, job.state), P(), each
+                specs = each if placement.replicas else synchronized
                 run = batching.on_each_device(on_device, specs, self._streaming(returns_state=True))
                 state, metrics, checks = run(state, batch)
                 return state, metrics | checks
@@ -161,11 +164,9 @@ class StepProgram(Program):
 
     def step_graph(self) -> Graph:
         """One device's step with no recipe, as the first of `step_rewrites` gets it."""
-        step, found = functools.partial(self._step_on_device, ()), []
+        step = functools.partial(self._step_on_device, ())
         _, shapes = self.batching.groups, (self.job.state, self.feeding.shapes)
-        run = self.batching.on_each_device(lambda *args: found.append(graph_of(step, *args)), P())
-        jax.eval_shape(run, *shapes)
-        return found[0][0]
+        return self.job.as_one_device(lambda *args: graph_of(step, *args)[0], shapes)
 
     def key_of(self, state: TrainState) -> Any:
         """The key that the loss gets. Each replica has its own."""
@@ -233,21 +234,14 @@ class StepProgram(Program):
     @property
     def gradient_bytes(self) -> int:
         """What one device holds of it."""
-        return device_bytes(
-            [
-                x
-                for at, x in enumerate(self.combiner.gradients)
-                if at not in self.storage.gradients_on_host
-            ]
-        )
+        gradients, hosted = self.combiner.gradients, self.storage.gradients_on_host
+        return device_bytes([x for at, x in enumerate(gradients) if at not in hosted])
 
     @property
     def on_host(self) -> tuple[list[int], int]:
         state = [device_bytes(x) for x in jax.tree.leaves(self.stored_state) if is_on_host(x)]
-        summed = device_bytes(
-            [self.combiner.gradients[at] for at in self.storage.gradients_on_host]
-        )
-        return self.copies_of_state * state, summed
+        sums = [self.combiner.gradients[at] for at in self.storage.gradients_on_host]
+        return self.copies_of_state * state, device_bytes(sums)
 
     @property
     def gradient_share(self) -> float:
@@ -283,20 +277,24 @@ class StepProgram(Program):
 
     @functools.cached_property
     def transfer_seconds(self) -> float:
-        job, rate = self.job, self.target.hardware.host_bytes_per_second
-        given = job.frozen.unchanged, self.microbatches, self.backward_passes
-        return (
-            self.storage.crossing_bytes(job.state, self.combiner.gradients, *given) / rate
-            if rate
-            else 0
-        )
+        if not (rate := self.target.hardware.host_bytes_per_second):
+            return 0
+        storage, runs, frozen = self.storage, self.microbatches, self.job.frozen
+        places, leaves = positions_of(self.job.state), jax.tree.leaves(self.job.state)
+        params, others = jax.tree.leaves(places.params), jax.tree.leaves(places.model_state)
+        read = storage.state_on_host.intersection(params + others)
+        updated = storage.state_on_host.difference(others, (params[at] for at in frozen.unchanged))
+        total = runs * (1 + self.backward_passes) * device_bytes([leaves[at] for at in read])
+        total += 2 * device_bytes([leaves[at] for at in updated])
+        # A sum is cleared, added to in each run, and read twice for its norm and once to update.
+        sums = [self.combiner.gradients[at] for at in storage.gradients_on_host]
+        return (total + (2 * runs + 4) * device_bytes(sums)) / rate
 
     @functools.cached_property
     def fetches(self) -> Fetches:
         state = self.stored_state
-        pairs = zip(
-            self.profile.graph.inputs, inputs_of(state, self.job.batch, state.key), strict=False
-        )
+        leaves = inputs_of(state, self.job.batch, state.key)
+        pairs = zip(self.profile.graph.inputs, leaves, strict=False)
         hosted = frozenset(value for value, leaf in pairs if is_on_host(leaf))
         return Fetches(hosted, MOST_KEPT * part_bytes(state)) if hosted else Fetches()
 

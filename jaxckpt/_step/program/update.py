@@ -114,9 +114,8 @@ class Update:
                 times(grad.astype(sum_dtype(grad.dtype)), window.loss_scale)
                 for grad in finish(grads)
             ]
-            params, opt_state, _ = apply(
-                scaled, **{"weight" if self.weighted else ROWS: loss.weight}
-            )
+            keyword = "weight" if self.weighted else ROWS
+            params, opt_state, _ = apply(scaled, **{keyword: loss.weight})
             usable = has_weight & (finite | Hazards().stays_finite((old[2], ()), (carried, ())))
             changed = either(usable, lambda: carried, lambda: old[2])
             (after,) = accumulate_states(opt_state)

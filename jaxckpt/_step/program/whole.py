@@ -96,11 +96,8 @@ def _with_traced_integers(arguments: Mapping[str, Any]) -> Iterator[None]:
         yield
     except Exception as error:
         for name, value in arguments.items():
-            if (
-                isinstance(value, jax.core.Tracer)
-                and jax.typeof(value).weak_type
-                and not is_inexact(value)
-            ):
+            is_number = isinstance(value, jax.core.Tracer) and jax.typeof(value).weak_type
+            if is_number and not is_inexact(value):
                 error.add_note(
                     f"train_step: the integer `{name}` is traced, so that it may change in each "
                     "step. If it is a size, close over it instead."

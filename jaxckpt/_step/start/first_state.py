@@ -50,9 +50,8 @@ class Start:
         placement = self.placement
         if placement.mesh is None:
             return jax.eval_shape(self.unplaced, *jax.tree.map(_on_device, self.given))
-        given = Placement(placement.mesh, data_parallel=False, replicas=False).state_shapes(
-            self.given
-        )
+        without_replicas = Placement(placement.mesh, data_parallel=False, replicas=False)
+        given = without_replicas.state_shapes(self.given)
         with placement.context():
             shardings = _shardings(jax.eval_shape(self._one_state, *given), given, placement)
             return jax.jit(self.unplaced, out_shardings=shardings).eval_shape(*given)
@@ -91,10 +90,8 @@ class Start:
         unmade = [at for at, leaf in enumerate(leaves) if leaf in self.makers]
         others = [at for at, leaf in enumerate(leaves) if leaf not in self.makers]
         arrays = moved([leaves[at] for at in others], [targets[at] for at in others], take=not copy)
-        size = part_bytes(shapes)
-        made = self.makers.make(
-            [leaves[at] for at in unmade], [targets[at] for at in unmade], room, size
-        )
+        size, places = part_bytes(shapes), [targets[at] for at in unmade]
+        made = self.makers.make([leaves[at] for at in unmade], places, room, size)
         given = treedef.unflatten(replaced(replaced(leaves, others, arrays), unmade, made))
         if all(leaf.sharding is None for leaf in jax.tree.leaves(shapes)):
             return self._around(*given)

@@ -85,9 +85,8 @@ class Makers:
             graph = build_graph(jax.make_jaxpr(computed)())
         leaves, treedef = results
         traced = [at for at, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
-        return treedef.unflatten(
-            replaced(leaves, traced, [self._leaf(graph, v) for v in graph.outputs])
-        )
+        shapes = [self._leaf(graph, value) for value in graph.outputs]
+        return treedef.unflatten(replaced(leaves, traced, shapes))
 
     def _leaf(self, graph: Graph, value: int) -> Any:
         aval, sharding = graph.avals[value], self._asked_for(graph, value)
@@ -141,9 +140,8 @@ class Makers:
                 x.sharding.update(mesh=mesh) if named_sharding(x) and not mesh.empty else x.sharding
                 for x in shapes
             ]
-            compiled = (
-                jax.jit(making(run, shapes, part_bytes), out_shardings=wanted).lower().compile()
-            )
+            program = jax.jit(making(run, shapes, part_bytes), out_shardings=wanted)
+            compiled = program.lower().compile()
         sizes: Any = compiled.memory_analysis()
         if room is not None and sizes.temp_size_in_bytes > room and (half := len(leaves) // 2):
             first = self.make(leaves[:half], shapes[:half], room, part_bytes)

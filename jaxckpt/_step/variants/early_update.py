@@ -67,11 +67,9 @@ class EarlyUpdate(Variant[StepProgram]):
         return program.with_step(StepRewrite(_interleaving, self.passes, self.held_share))
 
     def remarks(self) -> Iterator[Remark]:
-        which = (
-            "the backward pass"
-            if self.passes == 1
-            else f"the last of {self.passes} backward passes"
-        )
+        which = "the backward pass"
+        if self.passes > 1:
+            which = f"the last of {self.passes} backward passes"
         yield "update", f"during {which}, so that the whole gradient never exists"
 
 

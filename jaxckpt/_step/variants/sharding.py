@@ -65,9 +65,8 @@ class Sharding(Variant[StepProgram]):
         """A saved plan may meet a state that is sharded already, which stays as it is."""
         (leaves, treedef), frozen = flatten(program.job.state), program.job.frozen
         for at, dim in self.state:
-            leaves[at] = (
-                sharded_along(leaves[at], dim) if _is_whole(leaves[at], dim) else leaves[at]
-            )
+            if _is_whole(leaves[at], dim):
+                leaves[at] = sharded_along(leaves[at], dim)
         state = treedef.unflatten(leaves)
         trained = frozen.trained(state.params)
         scatters = tuple((at, dim) for at, dim in self.gradients if _is_whole(trained[at], dim))
