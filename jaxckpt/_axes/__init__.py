@@ -1,1 +1,1 @@
-"""Running a graph in slices: which axes pass, how parts combine, and the loop itself."""
+"""Running a graph in slices: which axes go through it, how parts combine, and the loop itself."""

@@ -1,6 +1,6 @@
 """Axes through the operations that hold programs: control flow and custom derivatives.
 
-An axis passes such an operation if it passes the whole of each of its programs.
+An axis goes through such an operation if it goes through the whole of each of its programs.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ class BodyMapping(NamedTuple):
 
     axes: GraphAxes
     region: SliceRegion
-    results: tuple[SliceState, ...]  # As the operation needs them. A whole one may be sliced.
+    results: tuple[SliceState, ...]  # The states that the operation needs. A copy may be sliced.
 
     @property
     def operands(self) -> tuple[SliceState, ...]:
@@ -36,10 +36,10 @@ class BodyMapping(NamedTuple):
 
 
 class BodyMappings(NamedTuple):
-    """What `AxisMapping.inside` holds."""
+    """An axis through all of an operation's programs. This is what `AxisMapping.inside` holds."""
 
     bodies: tuple[BodyMapping, ...]
-    # For a `custom_jvp` within a rule, whose own rule only a higher derivative needs.
+    # Finds the rule of a `custom_jvp` within a rule, which only a higher derivative needs.
     deferred: Callable[[], BodyMapping | None] | None = None
 
     @property
@@ -62,20 +62,20 @@ def _through(
     may_slice_more: bool = False,
     is_derivative: bool = False,
 ) -> BodyMapping | None:
-    """The axis through a program whose inputs are in these `states`, if it passes."""
+    """The axis through a program whose inputs are in these `states`, or None if it ends there."""
     graph = axes.graph
     given = {v: s for v, s in zip(graph.inputs, states, strict=True) if isinstance(s, int)}
     region = body_region(axes, given, may_slice_more)
-    # Within an operation, no factor can wait for the total. A derivative's never can, in slices.
+    # In a body, no factor can wait for the total. A sliced derivative's factors never can anyway.
     if region is None or (scales_by_data(graph, region) and not is_derivative):
         return None
     results = tuple(region.states.get(value, Partial.COPY) for value in graph.outputs)
-    # The operation's results have no room for what such a part holds besides.
+    # The operation's results have no room for a part's extras, such as a count of ties.
     return None if any(map(has_own_type, results)) else BodyMapping(axes, region, results)
 
 
 def _giving(body: BodyMapping | None, wanted: Sequence[SliceState]) -> BodyMapping | None:
-    """`body`, if its results are, or can be turned into, the `wanted` ones."""
+    """`body` with its results in the `wanted` states, or None if they cannot be put in those."""
     if body is None:
         return None
     pairs = zip(body.results, wanted, strict=True)
@@ -83,8 +83,8 @@ def _giving(body: BodyMapping | None, wanted: Sequence[SliceState]) -> BodyMappi
     return body._replace(results=tuple(wanted)) if fits else None
 
 
-class _OneBody:
-    """An operation that runs its one program once. The other kinds change `_find`."""
+class _OneBodyAxes:
+    """The axes through an operation that runs one program once. Subclasses override `_find`."""
 
     def __init__(self, node: Node, in_rule: bool) -> None:
         self.node, self.in_rule = node, in_rule
@@ -95,14 +95,14 @@ class _OneBody:
         return [_new_axes(body, self.in_rule) for body in self.node.bodies]
 
     def mapping(self, dims: Dims) -> AxisMapping | None:
-        """That of the axis along which the operands are sliced as `dims` says."""
+        """The mapping of the axis along which the operands are sliced as `dims` says, if any."""
         if dims not in self._found:
             found = self._find(dims)
             self._found[dims] = found if found and most_slices(self.node.eqn, found) > 1 else None
         return self._found[dims]
 
     def mappings(self) -> list[AxisMapping]:
-        """Those that begin at one dimension of one operand."""
+        """The mappings that are found by slicing one dimension of one operand."""
         found: list[AxisMapping] = []
         operands: list[Any] = self.node.eqn.invars
         for position, var in enumerate(operands):
@@ -117,7 +117,7 @@ class _OneBody:
         return body and AxisMapping(body.operands, body.results, BodyMappings((body,)))
 
 
-class _Branches(_OneBody):
+class _CondAxes(_OneBodyAxes):
     def _find(self, dims: Dims) -> AxisMapping | None:
         branches = [_through(body, dims[self.node.flow.own_operands :]) for body in self.bodies]
         # A result is sliced if any branch slices it. The others then slice their whole one.
@@ -131,14 +131,14 @@ class _Branches(_OneBody):
         return AxisMapping(dims, tuple(results), BodyMappings(agreeing))
 
 
-class _Barrier(_OneBody):
-    """Each operand is a result of its own."""
+class _BarrierAxes(_OneBodyAxes):
+    """An `optimization_barrier`, which returns each operand unchanged, in the same state."""
 
     def _find(self, dims: Dims) -> AxisMapping | None:
         return AxisMapping(dims, tuple(Partial.COPY if dim is None else dim for dim in dims))
 
 
-class _Trips(_OneBody):
+class _ScanAxes(_OneBodyAxes):
     def _find(self, dims: Dims) -> AxisMapping | None:
         carries = self.node.flow.carries
         first_stacked = carries.stop
@@ -168,8 +168,8 @@ def shifted(states: Sequence[SliceState], by: int) -> list[SliceState]:
     return [state + by if isinstance(state, int) else state for state in states]
 
 
-class _Held(_OneBody):
-    """An operation of `held.py`."""
+class _HeldAxes(_OneBodyAxes):
+    """The axes through an operation that has an adapter in `_graph/held.py`."""
 
     @functools.cached_property
     def held(self) -> Any:
@@ -183,8 +183,8 @@ class _Held(_OneBody):
     def _settled(
         self, dims: Dims, fed_back: Mapping[int, int]
     ) -> tuple[Dims, list[BodyMapping]] | None:
-        """The operands' states, once all programs agree on which to slice. By program, `fed_back`
-        has the operand from which on its results take the operands' places."""
+        """The operands' states and the programs' mappings, once all programs agree on what to
+        slice. `fed_back` maps a program to the first of the operands that its results replace."""
         states = list[Any](dims)
         while True:
             before, bodies = list(states), []
@@ -202,11 +202,11 @@ class _Held(_OneBody):
                 return tuple(states), bodies
 
 
-class _Platforms(_Held, _Branches):
-    pass
+class _PlatformAxes(_HeldAxes, _CondAxes):
+    """A `platform_dependent`, whose branches must agree as a `cond`'s do."""
 
 
-class _Iterations(_Held):
+class _WhileAxes(_HeldAxes):
     """A `while_loop`. Each row stops by itself, or all by a condition that reads no slice."""
 
     def _find(self, dims: Dims) -> AxisMapping | None:
@@ -226,8 +226,8 @@ class _Iterations(_Held):
         return AxisMapping(states, tuple(carried), BodyMappings((condition, stepping)))
 
 
-class _Solve(_Held):
-    """The axis must pass the product with the matrix too, which only derivatives run."""
+class _SolveAxes(_HeldAxes):
+    """A linear solve. The axis must go through the matrix product too, which derivatives run."""
 
     def _find(self, dims: Dims) -> AxisMapping | None:
         first = self.held.first_vector
@@ -241,8 +241,8 @@ class _Solve(_Held):
         return AxisMapping(states, vector, BodyMappings(tuple(bodies)))
 
 
-class _VmappedRows(_Held):
-    """Only the axis of the `vmap` passes."""
+class _VmappedAxes(_HeldAxes):
+    """A vmapped call with another library's loop. Only the axis of the `vmap` goes through."""
 
     def _find(self, dims: Dims) -> AxisMapping | None:
         row = self.held.row
@@ -251,12 +251,12 @@ class _VmappedRows(_Held):
         return mapping if can_read(mapping, dims) else None
 
 
-class _Custom(_OneBody):
-    """The axis must pass through the function and through its rule, which may mix on its own."""
+class _CustomAxes(_OneBodyAxes):
+    """A custom derivative. The axis must go through its function and through its rules."""
 
     @functools.cached_property
     def bodies(self) -> list[GraphAxes]:
-        # Its rule stands in for its derivative, so no maximum in it needs a guard.
+        # The rule replaces the function's own derivative, so no maximum here needs a guard.
         graph = custom.primal(self.node)
         maxima = (node.outputs[0] for node in graph.nodes if node.name == "reduce_max")
         graph = dataclasses.replace(graph, cotangents=dict.fromkeys(maxima, 0))
@@ -272,18 +272,18 @@ class _Custom(_OneBody):
             return None
         (primal,) = mapping.inside.bodies
         if self.node.name == "custom_vjp_call":
-            rules = self._both_passes(mapping)
+            rules = self._vjp_rules(mapping)
         elif self.in_rule:  # A rule may call its own function, so this could go on for ever.
-            deferred = functools.partial(self._tangents, mapping)
+            deferred = functools.partial(self._jvp_rule, mapping)
             return mapping._replace(inside=BodyMappings((primal,), deferred))
         else:
-            rules = [self._tangents(mapping)]
-        passed = tuple(filter(None, rules))
-        if len(passed) < len(rules):
+            rules = [self._jvp_rule(mapping)]
+        sliceable = tuple(filter(None, rules))
+        if len(sliceable) < len(rules):
             return None
-        return mapping._replace(inside=BodyMappings((primal, *passed)))
+        return mapping._replace(inside=BodyMappings((primal, *sliceable)))
 
-    def _tangents(self, mapping: AxisMapping) -> BodyMapping | None:
+    def _jvp_rule(self, mapping: AxisMapping) -> BodyMapping | None:
         if not self.rules:
             return None
         operands, results = custom.differentiable(self.node)
@@ -291,7 +291,7 @@ class _Custom(_OneBody):
         rule = _through(self.rules[0], states, is_derivative=True)
         return _giving(rule, [*mapping.outputs, *(mapping.outputs[at] for at in results)])
 
-    def _both_passes(self, mapping: AxisMapping) -> list[BodyMapping | None]:
+    def _vjp_rules(self, mapping: AxisMapping) -> list[BodyMapping | None]:
         forward = _through(self.rules[0], mapping.inputs) if self.rules else None
         residuals = forward.results[len(mapping.outputs) :] if forward else ()
         if forward is None or Partial.SUM in residuals:
@@ -305,27 +305,27 @@ class _Custom(_OneBody):
         return [_giving(forward, [*mapping.outputs, *residuals]), _giving(backward, wanted)]
 
 
-# No axis passes the other control flow. Its bodies are sliced on their own.
-_BY_ADAPTER: dict[type, type[_OneBody]] = {
-    Cond: _Branches,
-    Checkpoint: _OneBody,
-    Scan: _Trips,
-    ByPlatform: _Platforms,
-    While: _Iterations,
-    LinearSolve: _Solve,
-    Vmapped: _VmappedRows,
+# No axis goes through a `shard_map` or a sharded `jit`. Their bodies are sliced on their own.
+_BY_ADAPTER: dict[type, type[_OneBodyAxes]] = {
+    Cond: _CondAxes,
+    Checkpoint: _OneBodyAxes,
+    Scan: _ScanAxes,
+    ByPlatform: _PlatformAxes,
+    While: _WhileAxes,
+    LinearSolve: _SolveAxes,
+    Vmapped: _VmappedAxes,
 }
 
 
-def _open_bodies(graph: Graph, node: Node, in_rule: bool) -> _OneBody | None:
-    """None if `node` holds no program that an axis could pass through."""
+def _open_bodies(graph: Graph, node: Node, in_rule: bool) -> _OneBodyAxes | None:
+    """The axes through `node`, or None if it holds no program that an axis could go through."""
     if _compat.has_effects(node.eqn.effects) or not node.flow.trips:
         return None
     if node.name == "optimization_barrier":
-        return _Barrier(node, in_rule)
+        return _BarrierAxes(node, in_rule)
     if node.name in custom.CUSTOM_DERIVATIVES:
         # A rule that is told which tangents are zero is another program for each set of them.
-        return None if node.params["symbolic_zeros"] else _Custom(node, in_rule)
+        return None if node.params["symbolic_zeros"] else _CustomAxes(node, in_rule)
     if (held := held_by(node)) is not None:
         if isinstance(held, Vmapped) and not are_rows_apart(graph, node, held.row):
             return None

@@ -15,7 +15,7 @@ from jaxckpt._graph.graph import Node
 
 
 class RunningTotal(NamedTuple):
-    """Merges parts as they come, so that a loop need not stack them."""
+    """How to merge parts as they come, so that a loop need not stack them."""
 
     empty: Callable[[Any], Any]  # From the type of a part to the total of none.
     add: Callable[[Any, Any], Any]  # From a total and a part to the next total.
@@ -102,13 +102,13 @@ COMBINING = {
     Partial.MIN: _extreme(jnp.min, jnp.inf),
     Partial.SHIFTED_SUM: CombiningRule(
         merge=lambda parts: functools.reduce(shifted_sums.merged, parts),
-        finish=lambda part, aval: part,  # It takes the true shift, which comes later.
+        finish=lambda part, aval: part,  # Finishing needs the true shift, which comes later.
         running=RunningTotal(empty=shifted_sums.no_terms, add=shifted_sums.merged),
     ),
     Partial.COPY: CombiningRule(merge=lambda parts: parts[0], finish=lambda part, aval: part),
 }
 
-# For values that are never differentiated, and so need no count of ties: how two merge into one.
+# How two parts merge, if they are never differentiated and so need no count of ties.
 FOLDS = {Partial.SUM: jnp.add, Partial.MAX: jnp.maximum, Partial.MIN: jnp.minimum}
 
 

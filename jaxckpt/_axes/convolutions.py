@@ -21,7 +21,7 @@ def convolve(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
     params = node.eqn.params
     channels = operands[0].shape[params["dimension_numbers"].lhs_spec[1]]
     if channels < params["feature_group_count"]:
-        return node.with_params(feature_group_count=channels).bind(operands)  # Some of a depthwise.
+        return node.with_params(feature_group_count=channels).bind(operands)  # A depthwise slice.
     # JAX infers a result's Explicit sharding by position, and so only in the layout as written.
     types: list[Any] = [var.aval for var in (*node.eqn.invars, *node.eqn.outvars)]
     sharded = params["out_sharding"] is not None or any(any(t.sharding.spec) for t in types)
@@ -29,7 +29,7 @@ def convolve(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
         return node.bind(operands)
     rank = len(params["dimension_numbers"].lhs_spec)
     middle, front = range(1, rank - 1), range(rank - 2)
-    # By the positions of batch, features and space; for a kernel, of outputs, inputs and space.
+    # Each layout lists where batch, features and space lie; a kernel's, outputs, inputs and space.
     nhwc, chwn = (0, rank - 1, *middle), (rank - 1, 0, *middle)
     hwio, hwoi = (rank - 1, rank - 2, *front), (rank - 2, rank - 1, *front)
     convolution = with_tangents(

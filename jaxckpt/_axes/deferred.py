@@ -21,13 +21,13 @@ class DeferredCall:
 
     node: Node
     operands: Sequence[Any]
-    mapping: AxisMapping | None = None  # How it runs in a window. With None, it only runs whole.
+    mapping: AxisMapping | None = None  # How the node runs in a window. With None, only whole.
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Deferred:
     call: DeferredCall
-    position: int = 0  # Among the results of `call`.
+    position: int = 0  # The value's position among the results of `call`.
 
 
 class Reader:

@@ -16,30 +16,30 @@ from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.graph import Graph, Node
 
 _MOST_REPEATS = 4  # A path ends where its first slices would be made more often than this.
-_LEAST_SHARE = 1 / 4  # Of the largest value so far. Only so large a one is taken in on a guess.
+_LEAST_SHARE = 1 / 4  # No axis is guessed for a value below this share of the largest so far.
 _SMALL_SHARE = 1 / 16
-_WITH_DERIVATIVE = 4  # What a pass with a derivative costs, in passes without.
+_WITH_DERIVATIVE = 4  # The cost of a pass with a derivative, over that of one without.
 
 
 class Early(NamedTuple):
-    """One loop that takes the outputs of two passes, which then run only for their derivatives."""
+    """One loop that computes the outputs of two passes. Those then run only for derivatives."""
 
     nodes: list[int]
     running: dict[int, ShiftedSum]  # The second pass's outputs that need the first one's.
 
 
 class Pass(NamedTuple):
-    nodes: list[int]  # Those that run for each slice.
+    nodes: list[int]  # The nodes that run for each slice.
     outputs: list[int]  # The totals that it takes, and the sliced values that it joins.
     is_differentiated: bool
-    taken_early: Early | None = None  # With the pass before.
+    taken_early: Early | None = None  # The loop that also computes the previous pass's outputs.
 
 
 class _Levels:
     """For each value so far, the first pass that can make its slices or read the whole of it."""
 
     def __init__(self) -> None:
-        self.dims: dict[int, int] = {}  # Of the sliced ones.
+        self.dims: dict[int, int] = {}  # The sliced dimension of each sliced value.
         self.first = collections.defaultdict[int, int](int)
         self.of_node: dict[int, int] = {}
 
@@ -68,15 +68,15 @@ class _Levels:
 
 @once_per_axis
 def path_in_passes(axes: GraphAxes, axis: AxisId) -> AxisPath:
-    """`path_of`, and on from where it ends, if a total was all that stood in its way."""
+    """The path of `path_of`, continued past its end if only a total stood in its way."""
     graph, path = axes.graph, path_of(axes, axis)
     mappings, levels, repeats = dict(path.mappings), _Levels(), dict[int, int]()
     length = largest = 0
-    last_read = -1  # Of any slice.
+    last_read = -1  # The last node that reads any slice.
     for at in range(min(mappings, default=path.stop), len(graph.nodes)):
         node, mapping = graph.nodes[at], mappings.get(at)
         if at >= path.stop:
-            if at > last_read:  # Nothing after this is any concern of the axis.
+            if at > last_read:  # No later node reads a slice.
                 at = len(graph.nodes)
                 break
             if any(dim is not None for dim in levels.held(node)):
@@ -84,7 +84,7 @@ def path_in_passes(axes: GraphAxes, axis: AxisId) -> AxisPath:
                 if mapping is None or math.gcd(length, most_slices(node.eqn, mapping)) < 2:
                     break
             elif graph.total_size(node.outputs) >= _LEAST_SHARE * largest:
-                mapping = _like(axes, node, length)
+                mapping = _axis_of_length(axes, node, length)
         levels.add(at, node, mapping)
         if mapping is None:
             continue
@@ -104,16 +104,16 @@ def path_in_passes(axes: GraphAxes, axis: AxisId) -> AxisPath:
     return follow_backward(axes, AxisPath(dict(sorted(mappings.items())), at))
 
 
-def _like(axes: GraphAxes, node: Node, length: int) -> AxisMapping | None:
-    """The one axis of that `length` through a node that reads no slice, if it has exactly one."""
+def _axis_of_length(axes: GraphAxes, node: Node, length: int) -> AxisMapping | None:
+    """The mapping of that `length` through a node that reads no slice, if it has exactly one."""
     found = (m for m in axes.mappings(node) if all(isinstance(state, int) for state in m.outputs))
     alike = [mapping for mapping in found if most_slices(node.eqn, mapping) == length]
     return alike[0] if len(alike) == 1 and not axes.is_formula(node) else None
 
 
 def mappings_within(axes: GraphAxes, axis: AxisId, span: range) -> dict[int, AxisMapping]:
-    """Those of `path_in_passes`, less the small nodes that lead to no large one. Their operands are
-    joined, which is cheaper than making all that they come from again in a later pass."""
+    """The mappings of `path_in_passes` in `span`, without the small nodes that lead to no large
+    one. Joining their operands is cheaper than making those again in a later pass."""
     graph = axes.graph
     found = {at: each for at, each in path_in_passes(axes, axis).mappings.items() if at in span}
     small = _SMALL_SHARE * max((graph.result_sizes[at] for at in found), default=0)
@@ -135,19 +135,19 @@ def passes_of(axes: GraphAxes, mappings: Mapping[int, AxisMapping], span: range)
         if mapping and not can_read(mapping, levels.held(node)):
             return []
         levels.add(at, node, mapping)
-    passes = _Schedule(graph, levels, [at for at in span if at in mappings], span).passes()
+    passes = _PassPlacement(graph, levels, [at for at in span if at in mappings], span).passes()
     # A node that is in two passes gets its cotangent in two parts.
     counts = collections.Counter(at for each in passes for at in each.nodes)
     if not all(n == 1 or axes.linearity(graph.nodes[at]).in_parts for at, n in counts.items()):
         return []
     for index in range(1, len(passes)):
         if passes[index - 1].taken_early is None:
-            early = _early(graph, levels, passes[index - 1], passes[index])
+            early = _early_loop(graph, levels, passes[index - 1], passes[index])
             passes[index] = passes[index]._replace(taken_early=early)
     return passes
 
 
-def _early(graph: Graph, levels: _Levels, before: Pass, after: Pass) -> Early | None:
+def _early_loop(graph: Graph, levels: _Levels, before: Pass, after: Pass) -> Early | None:
     level = max(levels.of_node[at] for at in before.nodes)
     running, wanted = {}, list(before.outputs)
     for value in after.outputs:
@@ -163,9 +163,9 @@ def _early(graph: Graph, levels: _Levels, before: Pass, after: Pass) -> Early | 
     return Early(sorted(set().union(*(levels.ancestors(graph, v) for v in wanted))), running)
 
 
-class _Schedule:
-    """Which pass makes each value that is needed whole. One that has a choice goes where the most
-    of its work is done already."""
+class _PassPlacement:
+    """Decides which pass makes each value that is needed whole. A value that has a choice goes to
+    the pass in which most of its work is done already."""
 
     def __init__(self, graph: Graph, levels: _Levels, nodes: list[int], span: range) -> None:
         self._graph, self._levels = graph, levels

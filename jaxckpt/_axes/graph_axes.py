@@ -1,4 +1,4 @@
-"""How an axis can pass each node of one graph, with no regard yet for the nodes around it."""
+"""How an axis can go through each node of one graph, with no regard for the nodes around it."""
 
 import contextlib
 import enum
@@ -19,7 +19,7 @@ from jaxckpt._graph.axis_rules import AxisMapping, AxisRule, Dims, Operation, Pa
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.primitives import Fusion, Trait
 
-_LONGEST_FORMULA = 40  # Operations to make a value again from constants.
+_LONGEST_FORMULA = 40  # The most operations that make a value again from constants.
 
 
 class Late(enum.Enum):
@@ -36,7 +36,8 @@ class BodyAxes(Protocol):
 
 
 class GraphAxes:
-    """Get one with `bodies.axes_of`. `in_rule` marks the graph of a custom derivative's rule."""
+    """The mappings of each node of a graph, cached. Get a graph's from `bodies.axes_of`. `in_rule`
+    marks the graph of a custom derivative's function or rule."""
 
     def __init__(
         self,
@@ -45,7 +46,7 @@ class GraphAxes:
         in_rule: bool,
     ) -> None:
         self.graph, self.in_rule, self._open_bodies = graph, in_rule, open_bodies
-        # By equation, since a node's copy within a slice has the same answers.
+        # Keyed by equation, since a node's copy within a slice has the same answers.
         self._mappings: dict[JaxprEqn, list[AxisMapping]] = {}
         self._bodies: dict[JaxprEqn, BodyAxes | None] = {}
         self._linearity: dict[JaxprEqn, Linearity] = {}
@@ -77,12 +78,12 @@ class GraphAxes:
         return self._linearity[node.eqn]
 
     def mappings(self, node: Node) -> list[AxisMapping]:
-        """One for each axis that passes `node`. Plan files index this list."""
+        """A mapping for each axis that goes through `node`. Plan files index this list."""
         if node.eqn not in self._mappings:
             found: list[AxisMapping] = []
             with self._tolerating(node):
                 bodies = self._body_axes(node)
-                found = bodies.mappings() if bodies else _fine_mappings(node)
+                found = bodies.mappings() if bodies else _usable_mappings(node)
             self._mappings[node.eqn] = [each for each in found if not self._rounds(node, each)]
         return self._mappings[node.eqn]
 
@@ -120,15 +121,15 @@ class GraphAxes:
         return self._bodies[node.eqn]
 
     def _tolerating(self, node: Node) -> contextlib.AbstractContextManager[None]:
-        """A fault ends the axes at `node`. One in a rule ends them at the rule's own node."""
+        """A context in which a fault ends the axes at `node`, or in a rule, at the rule's node."""
         if self.in_rule:
             return contextlib.nullcontext()
         return self.graph.faults.tolerated("following an axis", [node])
 
     def _rounds(self, node: Node, mapping: AxisMapping) -> bool:
-        """Whether it would round each term of a sum to 16 bits or fewer, where the whole rounds
-        once. Only a 16-bit weight's gradient, in a rule, has to. A gather's terms are zeros but
-        for one, and a scatter rounds as it goes."""
+        """Whether `mapping` would round each term of a sum to 16 bits or fewer, where the whole sum
+        is rounded once. That is allowed for a 16-bit weight's gradient in a rule, which has to, for
+        a gather, whose terms are zeros but for one, and for a scatter, which rounds as it goes."""
         for value, state in zip(node.outputs, mapping.outputs, strict=True):
             aval = self.graph.avals[value]
             if state is not Partial.SUM or not is_narrow(aval):
@@ -168,8 +169,8 @@ def common_length(graph: Graph, mappings: Mapping[int, AxisMapping]) -> int:
     return math.gcd(*(most_slices(graph.nodes[at].eqn, each) for at, each in mappings.items()))
 
 
-def _fine_mappings(node: Node) -> list[AxisMapping]:
-    """Those that can be cut in two at least. An 8-bit gradient is too coarse to sum from slices."""
+def _usable_mappings(node: Node) -> list[AxisMapping]:
+    """The mappings that allow two slices or more. 8-bit gradients are too coarse to sum slices."""
     variables: list[Any] = [*node.eqn.invars, *node.eqn.outvars]
     found = [mapping for mapping in mappings_by_rule(node) if most_slices(node.eqn, mapping) > 1]
     return [] if found and any(is_coarse(var.aval.dtype) for var in variables) else found
@@ -185,15 +186,15 @@ def mappings_by_rule(node: Node, default: AxisRule | None = None) -> Iterable[Ax
         return []
     shapes = [var.aval.shape for var in variables]
     operation = Operation(eqn, eqn.params, shapes[: len(eqn.invars)], shapes[len(eqn.invars) :])
-    return (AxisMapping(_plain(each.inputs), _plain(each.outputs)) for each in rule(operation))
+    return (AxisMapping(_as_ints(each.inputs), _as_ints(each.outputs)) for each in rule(operation))
 
 
-def _plain(states: Sequence[Any]) -> tuple[SliceState, ...]:
-    """A parameter may name a dimension by a NumPy integer, as it does after `vmap`."""
+def _as_ints(states: Sequence[Any]) -> tuple[SliceState, ...]:
+    """`states` with Python's integers, where `vmap` has left NumPy's in a parameter."""
     return tuple(int(state) if isinstance(state, np.integer) else state for state in states)
 
 
 def _may_be_sliced(aval: Any) -> bool:
-    """A gradient that awaits a reduction over devices has a type that no sum can start from."""
+    """Whether a type awaits no reduction over devices. No sum can start from one that does."""
     spec = aval.sharding.spec
     return not (spec.reduced or spec.unreduced)

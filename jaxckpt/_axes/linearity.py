@@ -21,13 +21,13 @@ from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.held import HELD
 from jaxckpt._graph.primitives import Trait, primitive_named
 
-# These do nothing to a cotangent but what the operations within them do.
+# Primitives that do nothing to a cotangent but what the operations within them do.
 _WRAPPERS = frozenset(
     {name for name, adapter in ADAPTERS.items() if adapter is not ShardMap}
     | {"optimization_barrier", *HELD, *custom.CUSTOM_DERIVATIVES}
 )
-# Their transposes are the user's own. The last two are a `custom_vjp` that a `custom_jvp`'s rule
-# has taken the derivative of.
+# Primitives with a transpose of the user's own. The last two are a `custom_vjp` that the rule of a
+# `custom_jvp` has differentiated.
 _OWN_TRANSPOSES = frozenset({"linear_call", "custom_lin", "call_hi_primitive_linearized"})
 _WIDE_RANGE = frozenset(np.dtype(kind) for kind in (jnp.bfloat16, "float32", "float64"))
 # The file and the first line of each function that `has_linear_vjp` marks.
@@ -37,16 +37,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def has_linear_vjp(function: F) -> F:
-    """Marks a function of ours whose `custom_vjp` rule is linear, so that each slice may run it.
-    A jaxpr keeps no function, only where it was defined, so that is what it is known by."""
+    """Mark a function of ours whose `custom_vjp` rule is linear, so that each slice may run it. A
+    jaxpr keeps only where a function was defined, so the mark is that file and line."""
     _LINEAR_FUNCTIONS.add((function.__code__.co_filename, function.__code__.co_firstlineno))
     return function
 
 
 class Linearity(NamedTuple):
-    in_parts: bool  # Each slice may run it, and their cotangents may be summed afterwards.
-    # Its derivative may be taken at a guess of the cotangent, and scaled afterwards. That fails in
-    # float16, where the loss scale keeps it from vanishing, and where it reads other devices'.
+    in_parts: bool  # Each slice may run the operation, and the cotangents may be summed afterwards.
+    # The derivative may be taken at a guess of the cotangent, and scaled afterwards. That fails in
+    # float16, where a cotangent needs the loss scale, and where other devices' cotangents come in.
     at_any_scale: bool
 
 
@@ -62,7 +62,7 @@ def linearity(eqn: JaxprEqn) -> Linearity:
 
 
 def needs_whole_cotangent(node: Node) -> bool:
-    """Whether its derivative of a sum of cotangents may differ from the sum of its derivatives."""
+    """Whether the derivative of `node` may give another result if its cotangent comes in terms."""
     operands: list[Any] = node.eqn.invars
     if any(is_inexact(var.aval) and is_coarse(var.aval.dtype) for var in operands):
         return True

@@ -24,8 +24,8 @@ def mapping_in_parts(
     """How `node` runs in `count` parts, if its operands come in parts along `dims`, or whole."""
     mapping: AxisMapping | None
     if node.name in _EXCHANGES:
-        passes = node.params["tiled"] and dims[0] != node.params[_EXCHANGES[node.name]]
-        mapping = AxisMapping(tuple(dims), tuple(dims)) if passes else None
+        is_apart = node.params["tiled"] and dims[0] != node.params[_EXCHANGES[node.name]]
+        mapping = AxisMapping(tuple(dims), tuple(dims)) if is_apart else None
     else:
         mapping = axes_of(graph).mapping_for(node, dims)
     return mapping if mapping is not None and _divides(node, mapping, count) else None

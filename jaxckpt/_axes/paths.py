@@ -20,15 +20,15 @@ _MUCH_SMALLER = 16
 
 
 class AxisId(NamedTuple):
-    """Names an axis by the first node that it passes, and which of that node's mappings it is."""
+    """Names an axis by the first node that it goes through, and the index of its mapping there."""
 
     node: int
     mapping: int
 
 
 class AxisPath(NamedTuple):
-    mappings: dict[int, AxisMapping]  # For each node that the axis passes, in order.
-    stop: int  # The node at which it ends.
+    mappings: dict[int, AxisMapping]  # For each node that the axis goes through, in order.
+    stop: int  # The node at which the axis ends.
 
 
 def axis_ids(axes: GraphAxes) -> Iterator[AxisId]:
@@ -43,16 +43,16 @@ def axis_ids(axes: GraphAxes) -> Iterator[AxisId]:
         for index, mapping in enumerate(axes.mappings(node)):
             is_new = (at, mapping.inputs, mapping.outputs) not in covered
             if visits_left > 0 and (is_new or _length_after_merge(axes, node, mapping)):
-                passed = path_of(axes, AxisId(at, index)).mappings
-                covered.update((member, m.inputs, m.outputs) for member, m in passed.items())
-                visits_left -= len(passed)
+                path = path_of(axes, AxisId(at, index)).mappings
+                covered.update((member, m.inputs, m.outputs) for member, m in path.items())
+                visits_left -= len(path)
                 yield AxisId(at, index)
 
 
 def once_per_axis(
     follow: Callable[[GraphAxes, AxisId], AxisPath],
 ) -> Callable[[GraphAxes, AxisId], AxisPath]:
-    """Keeps each path with its graph."""
+    """Decorate `follow` so that each axis's path is found once, and cached with its graph."""
 
     def known_paths(graph: Graph) -> dict[AxisId, AxisPath]:
         return {}
@@ -69,7 +69,7 @@ def once_per_axis(
 
 @once_per_axis
 def path_of(axes: GraphAxes, axis: AxisId) -> AxisPath:
-    """The path is empty if the graph has no such axis, as one that only looks alike may not."""
+    """The path of `axis`. It is empty if the graph only looks like the one that had that axis."""
     node = axes.graph.nodes[axis.node]
     if axis.mapping >= len(axes.mappings(node)):
         return AxisPath({}, axis.node)
@@ -94,12 +94,12 @@ def _length_after_merge(axes: GraphAxes, node: Node, mapping: AxisMapping) -> in
 def follow_forward(
     axes: GraphAxes,
     given: Mapping[int, SliceState],
-    passed: Mapping[int, AxisMapping],
+    known: Mapping[int, AxisMapping],
     length: int = 1,
 ) -> AxisPath:
-    """Follow the values that are `given` in slices into all that reads them, up to a node that
-    mixes along the axis or cannot be cut into `length` slices. It has `passed` some already."""
-    graph, mappings = axes.graph, dict(passed)
+    """Extend the `known` mappings from the values `given` in slices into all their readers, up to a
+    node that mixes along the axis or cannot be cut into `length` slices."""
+    graph, mappings = axes.graph, dict(known)
     states: dict[int, Any] = dict(given)
     last = max(mappings, default=-1)
     due = sorted({at for value in states for at in graph.readers.get(value, ())})  # A heap.
@@ -130,8 +130,8 @@ def follow_forward(
 
 
 def _can_wait(graph: Graph, node: Node, states: Mapping[int, Any], due: list[int]) -> bool:
-    """Whether a node that mixes slices should run after the loop, rather than end it. So does one
-    whose operands are small beside what is still to be read, or are small and only for a metric."""
+    """Whether a node that mixes slices should run after the loop, rather than end it. It should if
+    its operands are small beside what is still to be read, or are small and only for a metric."""
 
     def largest(nodes: Iterable[Node]) -> int:
         read = (value for each in nodes for value in each.inputs)
@@ -154,7 +154,7 @@ def follow_backward(axes: GraphAxes, path: AxisPath, length: int = 1) -> AxisPat
     graph, mappings = axes.graph, dict(path.mappings)
 
     def makers_of(node: Node) -> set[int]:
-        """Negated, so that a heap gives the latest first."""
+        """The makers of the operands of `node`, negated so that a heap gives the latest first."""
         return {-graph.makers[value] for value in node.inputs if value in graph.makers}
 
     due = sorted({maker for at in mappings for maker in makers_of(graph.nodes[at])})

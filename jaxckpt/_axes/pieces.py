@@ -13,7 +13,7 @@ from jaxckpt._axes.linearity import with_rules
 from jaxckpt._axes.window import Window
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import PART_OF_BITS, AxisMapping, Partial
-from jaxckpt._graph.bits import hashed, part_of_bits
+from jaxckpt._graph.bits import bits_at, part_of_bits
 from jaxckpt._graph.graph import Node
 
 DRAWS = "random_bits", PART_OF_BITS
@@ -52,7 +52,7 @@ def bind_piece(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) 
 
 
 def depends_on_position(node: Node, mapping: AxisMapping) -> bool:
-    """Whether a slice of it may need to know where in the axis it lies."""
+    """Whether a slice of `node` may need to know where in the axis it lies."""
     names = {eqn.primitive.name for eqn in with_rules(node.eqn)}
     indexes = any(name.startswith(("gather", "scatter")) for name in names)
     may_sum = mapping.inside is not None or Partial.SUM in mapping.outputs
@@ -66,7 +66,7 @@ def depends_on_position(node: Node, mapping: AxisMapping) -> bool:
 
 
 def _has_constants(mapping: AxisMapping) -> bool:
-    """Whether a program within it has arrays of its own, of which a slice takes its part."""
+    """Whether a program within the operation has constant arrays, which a slice may need to cut."""
     graphs = (body.axes.graph for body in (mapping.inside.bodies if mapping.inside else ()))
     return any(graph.avals[value].shape for graph in graphs for value in graph.constants)
 
@@ -108,8 +108,8 @@ def _splits_one_draw(mapping: AxisMapping) -> bool:
     return mapping.inputs[0] is None and isinstance(mapping.outputs[0], int)
 
 
-def _draw(node: Node, operands: Sequence[Any]) -> tuple[Any, list[int]]:
-    """The position of its first element in the whole draw, and the strides of that."""
+def _first_and_strides(node: Node, operands: Sequence[Any]) -> tuple[Any, list[int]]:
+    """The position of a draw's first element within the whole draw, and the whole's strides."""
     if node.name == PART_OF_BITS:
         return operands[1], list(node.params["strides"])
     shape = _result(node).shape[operands[0].ndim :]
@@ -117,11 +117,11 @@ def _draw(node: Node, operands: Sequence[Any]) -> tuple[Any, list[int]]:
 
 
 def _random_bits(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) -> jax.Array:
-    """Threefry hashes each element's position, so a slice draws the very numbers of the whole."""
-    first, strides = _draw(node, operands)
+    """Draw a slice's bits. Threefry hashes positions, so they are the very bits of the whole."""
+    first, strides = _first_and_strides(node, operands)
     for dim, stride in enumerate(strides, operands[0].ndim):
         first = first + _positions(node, axes, dim, jnp.uint32) * jnp.uint32(stride)
-    return hashed(operands[0], first, _result(node))
+    return bits_at(operands[0], first, _result(node))
 
 
 def draw_part(node: Node, operands: Sequence[Any], axis: SlicedAxis) -> jax.Array | None:
@@ -133,14 +133,14 @@ def draw_part(node: Node, operands: Sequence[Any], axis: SlicedAxis) -> jax.Arra
     dim = cast(int, mapping.outputs[0])
     shape = replaced(whole.shape, [dim], [window.narrow(whole.shape[dim])])
     with node.context(), node.eqn.ctx.manager:
-        first, strides = _draw(node, operands)
+        first, strides = _first_and_strides(node, operands)
         step = whole.shape[dim] // window.length * strides[dim - operands[0].ndim]
         first = first + window.start.astype(jnp.uint32) * jnp.uint32(step)
         return part_of_bits(operands[0], first, whole.update(shape=tuple(shape)), strides)
 
 
 def _counted_once(node: Node, operand: Any, axes: Sequence[SlicedAxis]) -> Any:
-    """What a scatter adds to, where each slice makes a term of the result."""
+    """The operand that a scatter adds to. Where slices make terms, all but the first get zeros."""
     with node.context():
         for mapping, window in axes:
             if mapping.outputs[0] is Partial.SUM and mapping.inputs[0] is None:

@@ -18,8 +18,8 @@ from jaxckpt._graph.primitives import Trait
 class SliceRegion:
     """Nodes that run once for each slice, and those around them that run once."""
 
-    mappings: dict[int, AxisMapping]  # For the nodes in the loop, in order.
-    states: dict[int, SliceState]  # Of the values that they make, or read in slices.
+    mappings: dict[int, AxisMapping]  # The mapping of each node in the loop, in order.
+    states: dict[int, SliceState]  # The state of each value that the loop makes or reads.
     before: list[int]  # The nodes that read nothing from a slice.
     after: list[int]  # The nodes that read what the slices add up to, or make together.
     lengths: dict[int, int]  # Into how many slices each node can be cut at most.
@@ -59,8 +59,8 @@ def checked_region(
     nodes: Iterable[int],
     given: Mapping[int, SliceState] | None = None,
 ) -> SliceRegion | None:
-    """These `nodes`, sliced by `mappings`, or None if that would change a result. The `given`
-    values arrive in slices already."""
+    """The region of `nodes`, sliced by `mappings`, or None if that would change a result. The
+    `given` values arrive in slices already."""
     states: dict[int, Any] = dict(given or {})
     in_loop, before, after, lengths = {}, [], [], {}
     outer_reads: dict[int, set[SliceState]] = {}  # How each value from outside is read.
@@ -74,7 +74,7 @@ def checked_region(
         elif all(state is None for state in held):
             before.append(at)
             continue
-        elif (mapping := axes.mapping_for_parts(node, held)) is None:  # It gets slices joined.
+        elif (mapping := axes.mapping_for_parts(node, held)) is None:  # Its slices are joined.
             after.append(at)
             states.update(dict.fromkeys(node.outputs, Late.LATE))
             continue
@@ -92,10 +92,10 @@ def checked_region(
 def body_region(
     axes: GraphAxes, given: Mapping[int, SliceState], may_slice_more: bool
 ) -> SliceRegion | None:
-    """A whole graph within one slice, when its `given` inputs are sliced. With `may_slice_more`,
-    so are the other inputs that it reads only in slices."""
+    """The region of a whole graph within one slice, if its `given` inputs can be sliced. With
+    `may_slice_more`, the other inputs that it reads only in slices are sliced too."""
     graph = axes.graph
-    path = follow_forward(axes, given, passed={})
+    path = follow_forward(axes, given, known={})
     if path.stop < len(graph.nodes):
         return None
     region = checked_region(axes, follow_backward(axes, path).mappings, range(path.stop), given)
@@ -103,7 +103,7 @@ def body_region(
         return None
     if not all(axes.linearity(graph.nodes[at]).in_parts for at in region.before):
         return None
-    # With no loop here to slice them, what else was read in slices is whole.
+    # A body has no loop to slice its other values, so those are whole, however they are read.
     whole = {v for at in region.before for v in graph.nodes[at].inputs}.union(graph.outputs)
     more = set(graph.inputs).difference(whole) if may_slice_more else ()
     states = {

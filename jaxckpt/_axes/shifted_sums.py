@@ -17,7 +17,7 @@ from jaxckpt._graph.graph import Graph
 
 class ShiftedSum(NamedTuple):
     terms: int  # The value `x`, which is sliced.
-    shift: int  # Which is whole, and the same for all terms of one sum.
+    shift: int  # A whole value, which is the same for all terms of one sum.
     axes: tuple[int, ...]
 
     def part(self, terms: jax.Array) -> jax.Array:
@@ -31,7 +31,7 @@ class ShiftedSum(NamedTuple):
 
 
 def shifted_sum(graph: Graph, value: int, sliced: Container[int]) -> ShiftedSum | None:
-    """What `value` is, if it is such a sum."""
+    """The terms and the shift of `value`, or None unless it is `sum(exp(terms - shift))`."""
     nodes = []
     for name in ("reduce_sum", "exp", "sub"):
         if (node := graph.made_by(value, name)) is None:
@@ -47,7 +47,7 @@ def shifted_sum(graph: Graph, value: int, sliced: Container[int]) -> ShiftedSum 
 
 
 def no_terms(aval: Any) -> jax.Array:
-    """The part that stands for none, where the sum has this type."""
+    """The part of a sum with no terms yet, for a sum of the type `aval`."""
     zeros = zeros_like_aval(aval)
     return jnp.stack([zeros - jnp.inf, zeros], -1)
 
@@ -63,6 +63,6 @@ def _finite(largest: jax.Array) -> jax.Array:
 
 
 def _rescaled(part: jax.Array, shift: Any) -> jax.Array:
-    """Its sum, as if the terms had been shifted by `shift`. Masked terms count for nothing."""
+    """A part's sum, as if its terms had been shifted by `shift`. Masked terms count for nothing."""
     own = jnp.where(jnp.isneginf(part[..., 0]), -jnp.inf, _finite(part[..., 0]))
     return part[..., 1] * jnp.exp(own - shift)

@@ -33,13 +33,13 @@ class RunningSlice(NamedTuple):
 
     region: SliceRegion
     window: Window
-    results: tuple[SliceState, ...] = ()  # Of the graph's outputs, if it is an operation's body.
+    results: tuple[SliceState, ...] = ()  # The outputs' states, if the graph is a body.
 
 
 class SliceContext(NamedTuple):
     """The loops that a graph runs within. For a whole graph there are none."""
 
-    axes: GraphAxes  # Of the whole graph.
+    axes: GraphAxes  # The axes of the whole graph.
     loops: tuple[RunningSlice, ...] = ()  # From the outermost inwards, each along its own axis.
     # The nodes that run elsewhere: before or after one of the loops, or wherever they are read.
     elsewhere: frozenset[int] = frozenset()
@@ -78,7 +78,7 @@ class SlicedGraph(Graph):
             return node.flow.rebuild(bodies, operands)
 
     def _read(self, value: int, values: Mapping[int, Any], wanted: Sequence[SliceState]) -> Any:
-        """A value in the `wanted` state for each loop. It is sliced here if it arrives whole."""
+        """`value` in the `wanted` state for each loop. It is sliced here if it arrives whole."""
         takes = [
             (state, loop.window)
             for state, loop in zip(wanted, self.context.loops, strict=True)
@@ -97,7 +97,7 @@ def _taken(x: Any, takes: Takes) -> Any:
     for state, window in takes:
         if isinstance(state, int):
             x = window.take(x, state)
-        else:  # As a term of a sum, it must count once.
+        else:  # A whole value that is read as a term of a sum must count once.
             x = jnp.where(window.start == 0, x, jnp.zeros_like(x))
     return x
 
@@ -108,19 +108,19 @@ def formula(axes: GraphAxes, value: int, takes: Takes) -> Any:
     if value in graph.constants:
         return _taken(graph.constants[value], takes)
     node = graph.nodes[graph.makers[value]]
-    passing, afterwards = [], []  # The slices that the node can make itself, and the others.
+    pushed, afterwards = [], []  # The slices that the node can make itself, and the others.
     for state, window in takes:
         mappings = axes.mappings(node) if isinstance(state, int) else []
         makers = (m for m in mappings if m.outputs == (state,))
         if mapping := next((m for m in makers if window.divides(most_slices(node.eqn, m))), None):
-            passing.append(SlicedAxis(mapping, window))
+            pushed.append(SlicedAxis(mapping, window))
         else:
             afterwards.append((state, window))
     operands = []
     for position, operand in enumerate(node.inputs):
-        wanted = [(axis.mapping.inputs[position], axis.window) for axis in passing]
+        wanted = [(axis.mapping.inputs[position], axis.window) for axis in pushed]
         operands.append(formula(axes, operand, [take for take in wanted if take[0] is not None]))
-    (result,) = bind_piece(node, operands, passing) if passing else node.bind(operands)
+    (result,) = bind_piece(node, operands, pushed) if pushed else node.bind(operands)
     return _taken(result, afterwards)
 
 
@@ -150,7 +150,7 @@ def within_slice(
 
 
 def bind_slice(node: Node, operands: Sequence[Any], axis: SlicedAxis) -> Sequence[Any]:
-    """One slice of the results of `node`, which is of a whole graph."""
+    """One slice of the results of `node`, which must be a node of a whole graph."""
     if not (node.bodies and (inside := axis.mapping.inside)):
         return bind_slices(node, operands, [axis])
     with node.context(), node.eqn.ctx.manager:
@@ -161,7 +161,7 @@ def bind_slice(node: Node, operands: Sequence[Any], axis: SlicedAxis) -> Sequenc
 
 
 def bind_slices(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) -> Sequence[Any]:
-    """The same along several axes, for a node with no `bodies`."""
+    """One slice of the results of `node` along several axes. The node must have no `bodies`."""
     if not any(axis.mapping.inside for axis in axes):
         return bind_piece(node, operands, axes)
     with node.context(), node.eqn.ctx.manager:
@@ -173,12 +173,12 @@ def _body_within(graph: Graph, body: BodyMapping, window: Window) -> SlicedGraph
 
 
 def _call_held(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) -> Sequence[Any]:
-    """An operation that has programs but no `bodies`, again, around those programs in slices."""
+    """Rebuild an operation that has programs but no `bodies`, around slices of those programs."""
     # The windows are an argument, because a rule is traced late and must not close over tracers.
     insides, windows = [axis.mapping.inside for axis in axes], [axis.window for axis in axes]
 
     def program(index: int) -> Callable[..., list[Any]]:
-        """Of a custom derivative, the function is 0, and the graphs of `custom.rules` follow."""
+        """A slice of a program. A custom derivative's function is 0, and its rules follow."""
 
         def run(windows: list[Window], *args: Any) -> list[Any]:
             graph = None
@@ -203,7 +203,7 @@ def _call_held(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) 
 def call_custom(
     node: Node, program: Callable[[int], Any], windows: list[Any], operands: Sequence[Any]
 ) -> Sequence[Any]:
-    """A custom derivative again, around other programs. Each gets `windows` first."""
+    """Rebuild a custom derivative around `program(index)`, which is given `windows` first."""
     varied, results = custom.differentiable(node)
 
     def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:

@@ -27,7 +27,7 @@ from jaxckpt._graph.axis_rules import Partial
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """The units and blocks are those of a `Window`."""
+    """An axis of `length` units in `count` parts. `Window` explains units and blocks."""
 
     length: int  # In units.
     count: int
@@ -45,7 +45,7 @@ class Split:
 
     @classmethod
     def in_turn(cls, rows: int, most: int, blocks: int = 1) -> Self:
-        """With as few parts as have no more rows than `most` parts would."""
+        """The split with the fewest parts that are no larger than `most` parts would be."""
         blocks = math.gcd(max(rows, 1), blocks)
         length = max(rows // blocks, 1)
         count = math.ceil(length / math.ceil(length / most))
@@ -70,7 +70,7 @@ class Split:
         return whole // self.length * self.size
 
     def part_type(self, aval: Any, dim: Any) -> Any:
-        """`dim` is a dimension, or any other state of a value."""
+        """The type of one part of `aval` along `dim`. For any other slice state, `aval` itself."""
         if not isinstance(dim, int):
             return aval
         shape = (self.narrow(size) if at == dim else size for at, size in enumerate(aval.shape))
@@ -87,12 +87,12 @@ class Split:
         return self.window(index).put(whole, part, dim)
 
     def positions(self, index: int, whole: int) -> np.ndarray:
-        """Those that a part has of a dimension of size `whole`, if there is one block."""
+        """The positions of part `index` in a dimension of size `whole`, which must be one block."""
         start = min(index * self.size, self.length - self.size) * (whole // self.length)
         return start + np.arange(self.narrow(whole))
 
     def without_repeats(self, x: Any, dim: int, index: Any, fill: Any) -> Any:
-        """A part, with `fill` in the rows that an earlier part has too."""
+        """The part `x`, with `fill` in the rows that an earlier part has too."""
         if self.is_even:
             return x
         block = x.shape[dim] // self.blocks
@@ -113,7 +113,7 @@ class Split:
         return self.window(0).join(parts[:full], last, state)
 
     def gather(self, part: Any, state: Any, aval: Any) -> jax.Array:
-        """`combine`, from this device's part."""
+        """The whole value, as `combine` gives it, from this device's part and the others'."""
         if state is Partial.SUM:
             return jax.lax.psum(part, self.axis).astype(aval.dtype)
         if isinstance(state, int) and self.is_even:

@@ -1,4 +1,4 @@
-"""Whether a call of `_graph/vmapped.py` gives the same results a few rows at a time."""
+"""Whether a call that `_graph/vmapped.py` has noted gives the same results a few rows at a time."""
 
 import itertools
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.source import is_installed
 from jaxckpt._graph.vmapped import OneRow, holds_foreign_loop, is_foreign
 
-# Under `vmap`, a row's result may depend on the other rows.
+# With these primitives under `vmap`, a row's result may depend on the other rows.
 _MAY_MIX = frozenset({"custom_vmap_call", "rng_bit_generator"})
 
 
@@ -32,7 +32,7 @@ def are_rows_apart(graph: Graph, node: Node, row: OneRow) -> bool:
     }
     if not shared.isdisjoint([*graph.readers, *graph.outputs]):
         return False
-    # What `vmap` left at its shape gets the sum of all rows' cotangents.
+    # A value that `vmap` left at its shape gets the sum of all rows' cotangents.
     return _distortions([node.eqn]).isdisjoint(_distortions(row.jaxpr.eqns))
 
 
@@ -42,12 +42,12 @@ def _may_mix(eqn: JaxprEqn) -> bool:
     keys = (dtype for dtype in dtypes if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
     if eqn.primitive.name in _MAY_MIX or not all(map(_compat.is_threefry, keys)):
         return True
-    # A library keeps its rows apart. A user may have taken its means to get a total over them.
+    # A library keeps its rows apart, but a user may call its primitives for a total over them.
     return is_foreign(eqn) and _is_called_by_user(eqn)
 
 
 def _is_called_by_user(eqn: JaxprEqn) -> bool:
-    """Whether the user's own code called the library's function that made it."""
+    """Whether the user's own code called the library function that made `eqn`."""
     traceback: Any = eqn.source_info.traceback
     files = (frame.file_name for frame in (traceback.frames if traceback else ()))
     outside_jax = itertools.filterfalse(_compat.is_jax_file, files)

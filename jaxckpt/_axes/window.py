@@ -26,11 +26,11 @@ class Window:
         return whole % (self.blocks * self.length) == 0
 
     def narrow(self, whole: int) -> int:
-        """The slice's share of a dimension."""
+        """The slice's size in a dimension of size `whole`."""
         return whole // self.length * self.size
 
     def take(self, x: Any, dim: int) -> jax.Array:
-        if self.blocks == 1:  # With no reshape, for XLA may make a slice once in each shape.
+        if self.blocks == 1:  # Avoid a reshape, since XLA may make a slice once in each shape.
             unit = x.shape[dim] // self.length
             return jax.lax.dynamic_slice_in_dim(x, self.start * unit, self.size * unit, dim)
         x = self._in_units(x, dim, self.length)
@@ -48,7 +48,7 @@ class Window:
         return first + (index if self.blocks == 1 else index // share * block + index % share)
 
     def from_whole(self, index: jax.Array, whole: int) -> tuple[jax.Array, jax.Array]:
-        """The inverse, and which of the positions lie in the slice."""
+        """The inverse of `to_whole`, and a mask of the positions that lie in the slice."""
         block, share = whole // self.blocks, self.narrow(whole) // self.blocks
         offset = index % block - (self.start * (block // self.length)).astype(index.dtype)
         return index // block * share + offset, (offset >= 0) & (offset < share)
@@ -72,7 +72,7 @@ class Window:
         return _merged(x, dim)
 
     def _in_units(self, x: Any, dim: int, units: int) -> jax.Array:
-        """Dimension `dim` as three: blocks, units, and the elements of a unit."""
+        """Reshape dimension `dim` into three: blocks, units, and the elements of a unit."""
         return _reshaped(x, dim, 1, (self.blocks, units, x.shape[dim] // self.blocks // units))
 
 
@@ -82,7 +82,7 @@ def _merged(x: jax.Array, dim: int) -> jax.Array:
 
 
 def _reshaped(x: Any, dim: int, count: int, sizes: Sequence[int]) -> jax.Array:
-    """`count` dimensions from `dim` as `sizes`, of which the first keeps the first's sharding."""
+    """Reshape `count` dimensions from `dim` on into `sizes`. The first keeps its sharding."""
     shape, sharding = (*x.shape[:dim], *sizes, *x.shape[dim + count :]), jax.typeof(x).sharding
     if not any(sharding.spec):
         return jax.lax.reshape(x, shape)

@@ -1,7 +1,7 @@
-"""The rules for which axes pass through a primitive. The registry says which primitive has which.
+"""The rules for which axes go through a primitive. `primitives.py` gives each primitive its rule.
 
-An axis passes if each slice of the results can be made from the same slice of the operands. Rules
-decide results: `tests/test_axes.py` runs every mapping in slices, and compares it with the whole.
+An axis goes through if each slice of the results can be made from the same slice of the operands.
+Rules decide results, so `tests/test_axes.py` compares every mapping's slices with the whole.
 """
 
 import enum
@@ -15,18 +15,18 @@ from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
 
-# For each of some values, the dimension along which it is sliced, or None.
+# The sliced dimension of each of several values, or None for a whole one.
 Dims = tuple[int | None, ...]
 
 
 class Partial(enum.Enum):
     """What one slice holds of a value that has no sliced dimension."""
 
-    SUM = enum.auto()  # A term of it.
-    MAX = enum.auto()  # A candidate for it.
+    SUM = enum.auto()  # A term of the sum.
+    MAX = enum.auto()  # A candidate for the maximum.
     MIN = enum.auto()
     SHIFTED_SUM = enum.auto()  # A sum of exponentials, with the shift that this slice took.
-    COPY = enum.auto()  # All of it, made again in each slice.
+    COPY = enum.auto()  # The whole value, made again in each slice.
 
 
 # The dimension along which a value is sliced, or the part of it that a slice holds, or None for a
@@ -36,12 +36,12 @@ Shape = tuple[int, ...]
 
 
 class AxisMapping(NamedTuple):
-    """An axis through an operation: given these slices of the operands, it makes those of the
-    results. Dimensions may differ in size, since a slice is the same fraction of each."""
+    """How one axis runs through an operation: the slice state of each operand and result. The
+    sliced dimensions may differ in size, since a slice is the same fraction of each."""
 
     inputs: tuple[SliceState, ...]
     outputs: tuple[SliceState, ...]
-    # For an operation that holds programs, how the axis passes through them: a `BodyMappings`.
+    # The `BodyMappings` of an operation that holds programs: how the axis goes through those.
     inside: Any = None
 
 
@@ -56,7 +56,7 @@ class Operation(NamedTuple):
     def alike(
         self, mixed: Collection[int] = (), operands: int | None = None
     ) -> Iterator[AxisMapping]:
-        """Each dimension but the `mixed` ones, through the first `operands` and every result."""
+        """Map each dimension but the `mixed` ones through the first `operands` and every result."""
         shapes = self.inputs[:operands]
         rest = (None,) * (len(self.inputs) - len(shapes))
         for dim, size in enumerate(self.outputs[0]):
@@ -89,11 +89,11 @@ ATTENTION_BACKWARD = "attention_backward"
 
 
 def attention(op: Operation) -> Iterator[AxisMapping]:
-    """Its batch, and perhaps its queries."""
+    """The batch dimensions go through attention, and so do the queries if its spec allows."""
     queries = len(op.outputs[0]) - 2
     yield from op.alike(mixed=(queries, queries + 1))
     if op.params["spec"].slices_queries:
-        made = queries, queries + 1  # Of the result, and of the rows' statistics.
+        made = queries, queries + 1  # The queries' dimension in the result and in the statistics.
         given = made if op.eqn.primitive.name == ATTENTION else ()
         masks = (queries if shape[queries] > 1 else None for shape in op.inputs[len(given) + 3 :])
         yield AxisMapping((*given, queries, None, None, *masks), made[: len(op.outputs)])
@@ -106,13 +106,13 @@ def collective(op: Operation) -> Iterator[AxisMapping]:
 
 
 def leading(op: Operation) -> Iterator[AxisMapping]:
-    """Keys, and changes of width: dimensions are added or dropped at the end only."""
+    """The leading dimensions go through a bitcast or a key operation, which changes the last."""
     for dim in range(min(len(op.inputs[0]), len(op.outputs[0]))):
         yield AxisMapping((dim,), (dim,))
 
 
 def along(param: str) -> AxisRule:
-    """For an operation that mixes along the dimensions that its parameter `param` names."""
+    """The rule of an operation that mixes along the dimensions that its parameter `param` names."""
 
     def rule(op: Operation) -> Iterator[AxisMapping]:
         mixed = op.params[param]
@@ -133,7 +133,8 @@ def transpose(op: Operation) -> Iterator[AxisMapping]:
 
 
 def reshape(op: Operation) -> Iterator[AxisMapping]:
-    """Dimensions with as many elements before them begin a group that is merged or split."""
+    """An axis goes through if it is the outermost of a group that is merged or split. It then has
+    as many elements before it in the result as in the operand."""
     if op.params.get("dimensions") is None and 0 not in op.inputs[0]:
         before, after = (
             {math.prod(shape[:dim]): dim for dim, size in enumerate(shape) if size > 1}
@@ -143,7 +144,7 @@ def reshape(op: Operation) -> Iterator[AxisMapping]:
 
 
 def dropping(param: str) -> AxisRule:
-    """For an operation whose results lack the dimensions that its parameter `param` names."""
+    """The rule of an operation whose results lack the dimensions that `param` names."""
 
     def rule(op: Operation) -> Iterator[AxisMapping]:
         dropped = op.params[param]
@@ -160,7 +161,8 @@ def stack(op: Operation) -> Iterator[AxisMapping]:
 
 
 def _reduction(part: Partial, of: Any) -> AxisRule:
-    """A reduced axis can be sliced too, for a result `of` these dtypes. Slices then hold parts."""
+    """The rule of a reduction. A reduced axis can be sliced too, if the result is `of` these
+    dtypes. Each slice then holds a `part` of the result."""
 
     def rule(op: Operation) -> Iterator[AxisMapping]:
         yield from dropping("axes")(op)
@@ -171,7 +173,7 @@ def _reduction(part: Partial, of: Any) -> AxisRule:
 
 
 def resize(op: Operation) -> Iterator[AxisMapping]:
-    """For an operation that leaves alone the dimensions whose size it keeps."""
+    """The dimensions that keep their size go through a slice or a `tile`."""
     return op.alike(op.resized(), operands=1)
 
 
@@ -191,7 +193,7 @@ def window(op: Operation) -> Iterator[AxisMapping]:
 
 
 def general_reduction(op: Operation) -> Iterator[AxisMapping]:
-    """`lax.reduce`, whose arrays are followed by a first value for each."""
+    """The rule of `lax.reduce`, whose arrays are followed by an initial value for each."""
     for mapping in dropping("dimensions")(op):
         count = len(op.outputs)
         yield mapping._replace(inputs=mapping.inputs * count + (None,) * count)
@@ -203,7 +205,7 @@ def fft(op: Operation) -> Iterator[AxisMapping]:
 
 
 def batched(own: int) -> AxisRule:
-    """For linear algebra. All but the last `own` dimensions of the first operand are a batch."""
+    """The rule for linear algebra: all but the first operand's last `own` dimensions go through."""
 
     def rule(op: Operation) -> Iterator[AxisMapping]:
         for dim in range(len(op.inputs[0]) - own):
@@ -219,13 +221,13 @@ def triangular_solve(op: Operation) -> Iterator[AxisMapping]:
 
 
 def placement(op: Operation) -> Iterator[AxisMapping]:
-    """A `device_put` that asks for no place."""
+    """Every axis goes through a `device_put` that names no destination."""
     if tuple(op.params["devices"]) == (None,):
         yield from op.alike()
 
 
 def ragged_dot(op: Operation) -> Iterator[AxisMapping]:
-    """For consecutive groups of rows, with a matrix each. A slice counts its own rows of each."""
+    """The rule for consecutive groups of rows with a matrix each. Slices recount the groups."""
     numbers = op.params["ragged_dot_dimension_numbers"]
     (left, right), batch = numbers.dot_dimension_numbers
     groups, (rows,) = numbers.rhs_group_dimensions, numbers.lhs_ragged_dimensions
@@ -268,7 +270,7 @@ def gather(op: Operation) -> Iterator[AxisMapping]:
             yield AxisMapping((source, None), (dim,))
     # As in `scores[arange(n), labels]`: each slice looks up the rows that it has, and adds zeros.
     floating = jnp.issubdtype(_dtype(op.eqn.outvars[0]), jnp.floating)
-    picks = indices[-1] > 1 or bool(batching)  # Or else it looks up a table, which stays whole.
+    picks = indices[-1] > 1 or bool(batching)  # Otherwise it is a lookup table, which stays whole.
     if floating and picks and _dtype(op.eqn.invars[1]) in (jnp.int32, jnp.int64):
         for source in set(numbers.start_index_map).intersection(numbers.collapsed_slice_dims):
             yield AxisMapping((source, None), (Partial.SUM,))
@@ -287,7 +289,8 @@ def scatter(op: Operation) -> Iterator[AxisMapping]:
 
 
 def scatter_sum(op: Operation) -> Iterator[AxisMapping]:
-    """As in `segment_sum`, each slice may also add its own updates. The first has the operand."""
+    """As `scatter`, but each slice may also add its own updates, as in `segment_sum`. Only the
+    first slice adds them to the operand."""
     yield from scatter(op)
     numbers = op.params["dimension_numbers"]
     if jnp.issubdtype(_dtype(op.eqn.outvars[0]), jnp.number):
@@ -297,7 +300,7 @@ def scatter_sum(op: Operation) -> Iterator[AxisMapping]:
 
 
 def from_keys(op: Operation) -> Iterator[AxisMapping]:
-    """Threefry makes each key's numbers from that key alone. Other generators do not."""
+    """Axes go through Threefry alone: no other generator draws from each key by itself."""
     if not _compat.is_threefry(_dtype(op.eqn.invars[0])):
         return
     if op.eqn.primitive.name == "random_fold_in":

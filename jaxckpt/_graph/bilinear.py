@@ -10,8 +10,8 @@ Product = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def with_tangents(product: Product, in_first: Product, in_second: Product) -> Product:
-    """All three compute the same. `in_first` gets the first operand's tangent in its place, and
-    `in_second` the second's."""
+    """`product` with a custom JVP. `in_first` is called with the first operand's tangent in that
+    operand's place, and `in_second` with the second's. All three must compute the same product."""
     custom = jax.custom_jvp(product)
 
     def jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:

@@ -18,12 +18,12 @@ from jaxckpt._graph.axis_rules import PART_OF_BITS
 
 
 def part_of_bits(keys: Any, first: Any, like: Any, strides: Sequence[int]) -> jax.Array:
-    """It has the type `like`, whose first dimensions are those of `keys`."""
+    """A part of a draw, of the type `like`, whose first dimensions are those of `keys`."""
     return _primitive.bind(keys, first, like=like, strides=tuple(strides))
 
 
-def hashed(keys: Any, positions: Any, like: Any) -> jax.Array:
-    """The bits at `positions`, in the dtype of `like`."""
+def bits_at(keys: Any, positions: Any, like: Any) -> jax.Array:
+    """The bits that `keys` draw at `positions`, in the dtype of `like`."""
     data, zeros = jax.random.key_data(keys), jnp.zeros_like(positions)
     words = (jnp.expand_dims(data[..., at], range(keys.ndim, zeros.ndim)) for at in (0, 1))
     operands = [*(word + zeros for word in words), zeros, positions]
@@ -37,7 +37,7 @@ def _run(keys: Any, first: Any, *, like: Any, strides: Sequence[int]) -> jax.Arr
     for dim, stride in enumerate(strides, keys.ndim):
         index = jax.lax.broadcasted_iota(jnp.uint32, like.shape, dim, out_sharding=sharding)
         positions = positions + index * jnp.uint32(stride)
-    return hashed(keys, positions, like)
+    return bits_at(keys, positions, like)
 
 
 _primitive = Primitive(PART_OF_BITS)

@@ -19,8 +19,8 @@ def build_graph(
     tidy: Callable[[Graph], Graph] = lambda graph: graph,
     tidy_bodies: Callable[[Graph], Graph] | None = None,
 ) -> Graph:
-    """The graph of `jaxpr`, with `tidy` applied to it, and by default to each body too. A call
-    of `vmapped.py` stays one node, with no bodies."""
+    """The graph of `jaxpr`, with `tidy` applied to it, and by default to each body too. A call that
+    `vmapped.py` has noted stays one node, with no bodies."""
     return tidy(_Builder(tidy_bodies or tidy).build(jaxpr))
 
 
@@ -52,7 +52,7 @@ class _Builder:
         # Scalars are told apart by their bits, because 0.0 == -0.0.
         scalar = not literal.aval.shape and isinstance(literal.aval.dtype, np.dtype)
         identity = np.asarray(literal.val).tobytes() if scalar else id(literal.val)
-        # Not by the whole type, which names the mesh: a graph must be the same on every machine.
+        # The key omits the type's mesh, because a graph must be the same on every machine.
         key = (literal.aval.dtype, literal.aval.weak_type, identity)
         return self.constant(key, literal.aval, literal.val)
 
@@ -65,7 +65,7 @@ class _Builder:
         def read(atoms: Sequence[Any]) -> tuple[int, ...]:
             return tuple(self.literal(a) if isinstance(a, Literal) else values[a] for a in atoms)
 
-        # A library's jitted function is traced once, so its own lines tell of its first caller.
+        # A library's jitted function is traced once, so its tracebacks name only its first caller.
         own_lines = is_user_file(jaxpr.debug_info.func_filename or __file__)
         for eqn in jaxpr.eqns:
             source = eqn.source_info

@@ -19,19 +19,19 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class ControlFlow:
-    """As it stands, the adapter of an operation that has no bodies."""
+    """The base of all adapters, and itself the adapter of an operation that has no bodies."""
 
     params: Mapping[str, Any]
     own_operands: ClassVar[int] = 0  # How many of the first operands its bodies do not get.
 
     @property
     def jaxprs(self) -> Sequence[Any]:
-        """Its bodies. There are none if it cannot be built again, and is left as it is."""
+        """The jaxprs of the bodies, or none if the operation cannot be built again."""
         return []
 
     @property
     def trips(self) -> int:
-        """How often it runs a body."""
+        """How often the operation runs a body."""
         return 1
 
     @property
@@ -63,7 +63,7 @@ class Scan(ControlFlow):
         return range(consts, consts + carries)
 
     def split(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
-        """Its constants, first carries and stacked inputs."""
+        """Part a scan's `operands` into constants, initial carries and stacked inputs."""
         items, carries = list(operands), self.carries
         return items[: carries.start], items[carries.start : carries.stop], items[carries.stop :]
 
@@ -74,7 +74,7 @@ class Scan(ControlFlow):
         xs: Any,
         length: int,
     ) -> tuple[list[Any], list[Any]]:
-        """A scan like this. `trip(carry, x)` returns the carries and the results as one list."""
+        """Scan with this `reverse` and `unroll`. `trip(carry, x)` lists carries, then results."""
 
         def body(carry: list[Any], x: Any) -> tuple[list[Any], list[Any]]:
             results = list(trip(carry, x))
@@ -121,12 +121,12 @@ class Jit(ControlFlow):
 
     @property
     def is_bare(self) -> bool:
-        """Whether it asks for no sharding and no layout, so that it can be inlined."""
+        """Whether the call asks for no sharding and no layout, so that it can be inlined."""
         shardings = (*self._shardings("in_shardings"), *self._shardings("out_shardings"))
         return bool(self.jaxprs) and all(sharding is None for sharding in shardings)
 
     def _shardings(self, side: str) -> tuple[Any, ...]:
-        """With None where the user gave none."""
+        """The shardings in the parameter `side`, with None where the user gave none."""
         return tuple(s if isinstance(s, jax.sharding.Sharding) else None for s in self.params[side])
 
     def _around(self, bodies: Sequence[Body]) -> Body:

@@ -1,7 +1,7 @@
 """How large each value's cotangent will be, as far as that follows from the graph alone.
 
-A loss has the cotangent 1. What it is a weighted sum of, with constant weights, has a constant one.
-What only metrics read has none. Behind a logarithm, say, it depends on the data and may be 1e-38.
+A loss has the cotangent 1, and its terms with constant weights have constant cotangents. A value
+that only metrics read has none. Behind a logarithm, the size depends on the data and may be 1e-38.
 """
 
 import collections
@@ -22,7 +22,7 @@ UNKNOWN = math.nan  # Sums and products with it are unknown too.
 
 
 def with_cotangents(graph: Graph, of_outputs: Sequence[float]) -> Graph:
-    """`graph` and its bodies, each with the sizes that are known. A size of 0 means none at all."""
+    """Fill in the `cotangents` of `graph` and its bodies. A size of 0 means no cotangent at all."""
     sizes = flow_back(graph, zip(graph.outputs, of_outputs, strict=True))
 
     def with_bodies(node: Node) -> Node:
@@ -36,15 +36,15 @@ def with_cotangents(graph: Graph, of_outputs: Sequence[float]) -> Graph:
 def flow_back(
     graph: Graph, seeds: Iterable[tuple[int, float]], members: Iterable[int] | None = None
 ) -> Mapping[int, float]:
-    """The size of each cotangent, given the `seeds`, through all nodes or the `members`."""
+    """The size of each cotangent, as the `seeds` flow back through all nodes or the `members`."""
     sizes = collections.defaultdict[int, float](float)
     for value, size in seeds:
         sizes[value] += size
     constants = graph.cached(scalar_constants)
     for node in reversed(graph.nodes if members is None else [graph.nodes[at] for at in members]):
         if _has_derivative(graph, node) and any(sizes[value] for value in node.outputs):
-            passed = _of_operands(node, sizes, constants)
-            for value, size in zip(node.inputs, passed, strict=True):
+            of_operands = _of_operands(node, sizes, constants)
+            for value, size in zip(node.inputs, of_operands, strict=True):
                 sizes[value] += size if is_inexact(graph.avals[value]) else 0
     return sizes
 
@@ -59,7 +59,7 @@ def varied_values(graph: Graph, inputs: Iterable[int]) -> set[int]:
 
 
 def _has_derivative(graph: Graph, node: Node) -> bool:
-    if node.name == "sign":  # That of a complex number turns with it.
+    if node.name == "sign":  # The sign of a complex number turns with that number.
         return jnp.issubdtype(graph.avals[node.inputs[0]].dtype, jnp.complexfloating)
     return Trait.NO_DERIVATIVE not in node.primitive.traits
 
@@ -100,7 +100,7 @@ def _of_operands(
 
 
 def _of_body(node: Node, sizes: Mapping[int, float]) -> list[float]:
-    """The cotangents of the outputs of a node's bodies."""
+    """The sizes of the cotangents of the outputs of a node's bodies."""
     given = [sizes[value] for value in node.outputs]
     if not isinstance(node.flow, Scan):
         return given
@@ -113,6 +113,6 @@ def _through_bodies(node: Node, sizes: Mapping[int, float]) -> list[float]:
     for body in node.bodies:
         inner = flow_back(body, zip(body.outputs, _of_body(node, sizes), strict=True))
         totals[node.flow.own_operands :] += [inner[value] for value in body.inputs]
-    if not node.flow.trips:  # Its carries pass straight through.
+    if not node.flow.trips:  # A scan of no trips returns its carries unchanged.
         totals[:] = UNKNOWN
     return totals.tolist()

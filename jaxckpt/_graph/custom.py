@@ -31,9 +31,9 @@ def primal(node: Node) -> Graph:
 
 
 def rules(node: Node) -> list[Graph]:
-    """For a `custom_jvp`, one graph from operands and tangents to results and tangents. For a
-    `custom_vjp`, one from operands to results and residuals, and one from residuals and cotangents
-    to cotangents. There are none if the rules cannot be traced by themselves."""
+    """The graphs of a custom derivative's rules, or none if they cannot be traced by themselves. A
+    `custom_jvp` has one, from operands and tangents to results and tangents. A `custom_vjp` has
+    two: from operands to results and residuals, and from residuals and cotangents to cotangents."""
     operands, results = differentiable(node)
     avals = [var.aval for var in node.eqn.invars]
     trees: list[Any] = []

@@ -20,7 +20,7 @@ Bind = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 def is_taken_densely(eqn: Any, operands: Sequence[Any]) -> bool:
-    """Whether it is a depthwise convolution whose gradient for every pair outgrows the image."""
+    """Whether `eqn` is a depthwise convolution whose all-pairs gradient outgrows the image."""
     if eqn.primitive.name != "conv_general_dilated" or not eqn.outvars[0].aval.size:
         return False
     params, (image, kernel) = eqn.params, operands
@@ -34,7 +34,7 @@ def is_taken_densely(eqn: Any, operands: Sequence[Any]) -> bool:
 
 
 def with_taps(params: Mapping[str, Any], bind: Bind, operands: Sequence[Any]) -> Sequence[Any]:
-    """`bind(operands)`, which is such a convolution or a slice of one."""
+    """Run a depthwise convolution by `bind`, with its kernel's tangent as a loop on the CPU."""
 
     def plain(image: jax.Array, kernel: jax.Array) -> jax.Array:
         return bind([image, kernel])[0]

@@ -15,11 +15,11 @@ from jaxckpt._graph.graph import Graph, Node, nbytes
 
 class Derivative(NamedTuple):
     reads: tuple[int, ...] = ()  # The positions of the operands that the backward pass reads.
-    reads_more: bool = False  # It reads something that the operation made.
-    residual_bytes: int = 0  # The size of that, leaving out the operation's results.
+    reads_more: bool = False  # The backward pass reads something that the operation made.
+    residual_bytes: int = 0  # The size of those residuals, leaving out the operation's results.
     forward_flops: int = 0
-    runs_once: bool = False  # Its rules have effects, which the operation itself may not show.
-    is_seen: bool = False  # Not all of those are checks.
+    runs_once: bool = False  # The rules have effects, which the operation itself may not show.
+    is_seen: bool = False  # Some of those effects are not `checkify` checks.
     closes_over_tracers: bool = False
 
 
@@ -35,7 +35,7 @@ def trace_derivative(graph: Graph, node: Node, active: Sequence[bool]) -> Deriva
     """The derivative of `node` in its `active` operands, or None if JAX cannot take it here."""
     chosen = [at for at, is_active in enumerate(active) if is_active]
 
-    def both_passes(*args: Any) -> Any:
+    def forward_and_backward(*args: Any) -> Any:
         def apply(*varied: Any) -> list[Any]:
             results = node.bind(replaced(args, chosen, varied))
             return [x for x in results if is_inexact(jax.typeof(x))]
@@ -45,7 +45,7 @@ def trace_derivative(graph: Graph, node: Node, active: Sequence[bool]) -> Deriva
 
     try:
         avals = (graph.avals[value] for value in node.inputs)
-        closed, (residuals, results, _) = trace_beside(node, both_passes, *avals)
+        closed, (residuals, results, _) = trace_beside(node, forward_and_backward, *avals)
     except jax.errors.UnexpectedTracerError:
         return Derivative(closes_over_tracers=True)
     except Exception:

@@ -38,7 +38,7 @@ def runs_once(eqn: JaxprEqn) -> bool:
 
 
 def is_seen(eqn: JaxprEqn) -> bool:
-    """Whether it has an effect that is no `checkify.check`. Those are only values once compiled."""
+    """Whether `eqn` has an effect other than `checkify.check`, which compiles to mere values."""
     innermost = (x for x in equations(eqn) if not _compat.inner_jaxprs(x))
     return runs_once(eqn) and {x.primitive.name for x in innermost if runs_once(x)} != {"check"}
 
@@ -49,7 +49,7 @@ def communicates(eqn: JaxprEqn) -> bool:
 
 
 def names_axis(eqn: JaxprEqn, axis: str) -> bool:
-    """Whether it is a collective over `axis`, or asks for its place on it."""
+    """Whether `eqn` is a collective over `axis`, or asks for its index on that axis."""
     return axis in jax.tree.leaves((eqn.params.get("axes"), eqn.params.get("axis_name")))
 
 

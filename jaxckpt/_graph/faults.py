@@ -1,7 +1,7 @@
 """A fault of the planner's own costs memory, and never the run.
 
 Whatever improves a program is optional. If it raises, the planner goes on without it at that place,
-and warns once. The user's code is traced outside of these guards, so its errors still reach them.
+and warns once. The user's code is traced outside of these guards, so its errors still propagate.
 """
 
 import collections
@@ -18,7 +18,7 @@ from jax.extend.source_info_util import SourceInfo
 from jaxckpt._graph.source import Line, Places, line_of
 from jaxckpt._text import printable
 
-_MOST_PLACES = 3  # What fails in more places is given up everywhere.
+_MOST_PLACES = 3  # An activity that fails in more places is given up everywhere.
 _LONGEST_QUOTE = 300
 
 
@@ -36,7 +36,7 @@ class PlannerWarning(UserWarning):
 
 
 class Faults:
-    """What has gone wrong for one plan, step or rewritten function. `caller` is its public name."""
+    """The faults of one plan, step or rewritten function, whose public name is `caller`."""
 
     def __init__(self, caller: str = "jaxckpt") -> None:
         self._caller, self._has_warned = caller, False
@@ -54,7 +54,7 @@ class Faults:
             self.report(activity, nodes, error)
 
     def report(self, activity: str, nodes: Sequence[Located], error: BaseException) -> None:
-        """Warn, unless that has been done. The place is the first of `nodes` that has a line."""
+        """Warn of `error`, unless a warning was given before. Name the first line of `nodes`."""
         if self._has_warned:
             return
         line = next(filter(None, (line_of(node.source) for node in nodes)), None)
@@ -71,8 +71,8 @@ class Faults:
         self._has_warned = True
 
     def ban(self, activity: str, node: Located | None = None) -> None:
-        """Keep the search from `activity` on `node`, or with no node, from it altogether.
-        Other layers that run the same line would fail alike, so they are covered too."""
+        """Keep the search from trying `activity` on `node`, or with no node, anywhere. Other layers
+        that run the same line would fail alike, so the ban covers them too."""
         if node is None or len(self._places[activity]) == _MOST_PLACES:
             self._given_up.add(activity)
         else:

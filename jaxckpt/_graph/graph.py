@@ -54,7 +54,7 @@ class Node:
         return control_flow(self.eqn)
 
     def context(self, scoped: bool = True) -> Any:
-        """While this is entered, new equations carry this one's line, and its name scope."""
+        """A context in which new equations get this node's line and, if `scoped`, name scope."""
         scope = source_info_util.current_name_stack() + self.source.name_stack
         return source_info_util.user_context(
             self.source.traceback, name_stack=scope if scoped else None
@@ -70,7 +70,7 @@ class Node:
         with self.context(), self.eqn.ctx.manager, np.errstate(all="ignore"):
             if self.name == "name":  # Under `jax_remat3` its equation fits one shape only.
                 return [checkpoint_name(args[0], self.params["name"])]
-            if self.name == "custom_vjp_call":  # Its rule may index a constant by a traced value.
+            if self.name == "custom_vjp_call":  # The rule may index a constant by a traced value.
                 args = [jnp.asarray(x) if isinstance(x, np.ndarray) and x.ndim else x for x in args]
             result = primitive.bind(*args, **primitive.get_bind_params(self.eqn.params))
         return result if primitive.multiple_results else [result]
@@ -85,8 +85,8 @@ class Graph:
     constants: dict[int, Any]
     nodes: Sequence[Node]
     outputs: tuple[int, ...]
-    shared_bytes: int = 0  # Of the values that were dropped for being equal to earlier ones.
-    delayed_bytes: int = 0  # By how much making values late narrowed the widest point.
+    shared_bytes: int = 0  # The size of the values that were dropped for equalling earlier ones.
+    delayed_bytes: int = 0  # By how much delaying values lowered the peak of live bytes.
     tile: tuple[int, int] = (1, 1)  # How the target pads arrays.
     # The size of each value's cotangent, where that is known: see `cotangents.py`.
     cotangents: Mapping[int, float] = dataclasses.field(default_factory=dict)
@@ -138,7 +138,7 @@ class Graph:
         return self.last_use.get(value, -1) >= span.stop or value in self.outputs
 
     def nodes_for(self, wanted: Iterable[int], known: Collection[int]) -> list[int]:
-        """The nodes that it takes to get from the `known` values to the `wanted` ones, in order."""
+        """The nodes that compute the `wanted` values from the `known` ones, in order."""
         nodes, stack = set[int](), list(wanted)
         while stack:
             if (value := stack.pop()) not in known and (at := self.makers[value]) not in nodes:
@@ -178,17 +178,17 @@ class Graph:
             self._analyses[analysis] = analysis(self)
         return self._analyses[analysis]
 
-    # Its identity. Plan files hold the fingerprint, so neither digest may ever change.
+    # The graph's identity. Plan files hold the fingerprint, so neither digest may ever change.
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for graphs of one structure and the same shapes, which have the same best plan."""
+        """A digest of the structure and the shapes. Graphs that share it share their best plan."""
         shapes = [[(nbytes(a), getattr(a, "shape", None)) for a in g.avals] for g in self.walk()]
         return hashlib.sha256(repr((self.structure, shapes)).encode()).hexdigest()
 
     @functools.cached_property
     def structure(self) -> str:
-        """Equal for graphs that differ in shapes at most, so that one's plan can run the other."""
+        """A digest that ignores shapes. Graphs that share it can run each other's plans."""
         nodes = [
             (
                 node.name,
@@ -202,7 +202,7 @@ class Graph:
         ]
         return hashlib.sha256(repr((nodes, self.inputs, self.outputs)).encode()).hexdigest()
 
-    # What the interpreter asks. A graph that runs in slices has answers of its own.
+    # What the interpreter calls. `SlicedGraph` overrides all of these but `bind`.
 
     def operands(self, at: int, values: Mapping[int, Any]) -> list[Any]:
         return [values[value] for value in self.nodes[at].inputs]
@@ -211,7 +211,7 @@ class Graph:
         return guarded(self, at, self.nodes[at].bind, operands)
 
     def bind(self, at: int, operands: Sequence[Any]) -> Sequence[Any]:
-        """The hook that runs each node exactly as it was traced."""
+        """Run a node exactly as it was traced, without the guards that `apply` adds."""
         return self.nodes[at].bind(operands)
 
     def results(self, values: Mapping[int, Any]) -> list[Any]:
@@ -219,7 +219,7 @@ class Graph:
 
 
 def type_text(aval: Any) -> str:
-    """Such as `f32[8,128]`."""
+    """A type as short text, such as `f32[8,128]`."""
     dtype = str(getattr(aval, "dtype", "token"))
     for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i")):
         dtype = dtype.replace(long, short)
@@ -227,7 +227,7 @@ def type_text(aval: Any) -> str:
 
 
 def nbytes(aval: Any, tile: tuple[int, int] = (1, 1)) -> int:
-    """The size of an array's type. A token has none."""
+    """The bytes of an array of this type, padded to `tile`. A token has none."""
     if not hasattr(aval, "shape") or not hasattr(aval, "dtype"):
         return 0
     size = math.prod(aval.shape) * aval.dtype.itemsize

@@ -4,19 +4,19 @@ A maximum's derivative looks for the elements that equal it, and divides by thei
 compute the elements anew for that search, and round them another way. Then none is found, and the
 gradient is NaN. With a barrier, both read the same array.
 
-Its CPU compiler may fuse `x.at[1:].set(x[:-1])` into one loop that runs in place, and so reads what
-it has just written (github.com/openxla/xla/issues/49176). It takes a reshape beside the update,
+On the CPU, XLA may fuse `x.at[1:].set(x[:-1])` into one loop that runs in place, and so reads what
+it has just written (github.com/openxla/xla/issues/49176). That needs a reshape beside the update,
 which slices and nested scans add. With a barrier, the update is made before it is written.
 
-From jaxlib 0.12, it may fold the factor of a mean into a function such as `rsqrt`, and take it away
-from the mean's other readers in that fusion. A layer norm's derivative is one, once it is
-recomputed, from 4096 rows on. With a barrier, the mean is made apart.
+From jaxlib 0.12, XLA may fold the factor of a mean into a function such as `rsqrt`, and take it
+away from the mean's other readers in that fusion. A layer norm's derivative is such a reader, once
+it is recomputed, from 4096 rows on. With a barrier, the mean is made apart.
 
-It may fuse a product, unrounded, into the subtraction of its maximum. The largest term then misses
+XLA may fuse a product, unrounded, into the subtraction of its maximum. The largest term then misses
 0 by up to half a digit, and a softmax of a row that was masked and then scaled is NaN. With a
 barrier, the product is rounded first.
 
-It may give an FFT the layout of its neighbours, but can run only a row-major one. A constraint on
+XLA may give an FFT the layout of its neighbours, but can run only a row-major one. A constraint on
 each side keeps it so.
 
 `guarded` also applies `depthwise.py` and `picks.py`, which are for speed.
@@ -36,13 +36,13 @@ from jaxckpt._graph.equations import equations
 from jaxckpt._graph.picks import picks_from_rows, with_dense_derivative
 
 _TAKE_FACTORS = frozenset({"rsqrt", "sqrt", "exp", "expm1", "log", "log1p", "logistic", "erf"})
-_MOST_STEPS = 8  # From a reduction to such a function.
+_MOST_STEPS = 8  # How many nodes back from such a function a mean is looked for.
 
 
 def guarded(
     graph: Any, at: int, bind: Callable[[Sequence[Any]], Sequence[Any]], operands: Sequence[Any]
 ) -> Sequence[Any]:
-    """`bind(operands)`, which applies the node at `at` of a whole `graph`, or a slice of it."""
+    """Run node `at` of the whole `graph`, or a slice of it, by `bind` and with its guards."""
     node, operands = graph.nodes[at], list(operands)
     if is_taken_densely(node.eqn, operands):
         with node.context():
@@ -54,7 +54,7 @@ def guarded(
         return [_row_major(x) for x in bind([_row_major(operands[0])])]
     if _scales_masked_scores(graph, node) and _has_its_maximum_taken(graph, node.outputs[0]):
         return [_on_the_cpu(value_barrier, bind(operands)[0])]
-    if node.name == "dynamic_slice":  # Its transpose is an update.
+    if node.name == "dynamic_slice":  # The transpose of a slice is an update.
         return cotangent_barrier(list(bind(operands)))
     if node.name == "dynamic_update_slice" or node.name.startswith("scatter"):
         update = 1 if node.name == "dynamic_update_slice" else 2
@@ -71,13 +71,13 @@ def may_lose_a_factor(graph: Any, node: Any) -> bool:
 
 
 def _scales_masked_scores(graph: Any, node: Any) -> bool:
-    """Only a mask's fill is large enough for the rounding to matter."""
+    """Whether `node` may scale masked scores. Only a mask's fill is large enough to round badly."""
     makers = (graph.nodes[graph.makers[v]].name for v in node.inputs if v in graph.makers)
     return node.name in ("mul", "div") and not {"add", "sub", "select_n"}.isdisjoint(makers)
 
 
 def _has_its_maximum_taken(graph: Any, value: int) -> bool:
-    """Here, or within a function with a rule of its own, as `jax.nn.softmax` is."""
+    """Whether a reader takes the maximum of `value`, if only within a rule like `softmax`'s."""
 
     def takes_it(node: Any) -> bool:
         inner = equations(node.eqn) if node.name == "custom_jvp_call" else [node.eqn]
@@ -88,13 +88,13 @@ def _has_its_maximum_taken(graph: Any, value: int) -> bool:
 
 
 def _on_the_cpu(guard: Callable[[Any], Any], x: Any) -> Any:
-    if not isinstance(x, jax.core.Tracer):  # It has no neighbours.
+    if not isinstance(x, jax.core.Tracer):  # Run eagerly, it has no neighbours to be fused with.
         return x
     return jax.lax.platform_dependent(x, cpu=guard, default=lambda x: x)
 
 
 def _has_whole_rows(graph: Any, node: Any, table: Any) -> bool:
-    """A slice along the rows themselves must move its indices, which only `bind` does."""
+    """Whether `table` has whole rows. For a slice along them, only `bind` moves the indices."""
     (dim,) = node.params["dimension_numbers"].start_index_map
     return bool(table.shape[dim] == graph.avals[node.inputs[0]].shape[dim])
 
@@ -107,7 +107,7 @@ def _row_major(x: Any) -> jax.Array:
 
 
 def _is_mean(graph: Any, reader: Any) -> bool:
-    """Whether it reads many scaled reductions, or what little else is made from them."""
+    """Whether `reader` reads an array of scaled reductions, or one made from it in a few steps."""
     size, names, values = graph.avals[reader.inputs[0]].size, set[str](), set(reader.inputs)
     if size <= 1:
         return False

@@ -1,4 +1,4 @@
-"""Operations whose programs no recipe reaches into, though an axis may pass through them.
+"""Operations whose programs no recipe reaches into, though an axis may go through them.
 
 Unlike those of `control_flow.py`, their nodes have no `bodies`. Each kind gives its programs, and
 is built again around other functions, one for each program, through JAX's public functions.
@@ -27,7 +27,7 @@ class Held:
         return []
 
     def operands(self, own: Sequence[T]) -> list[list[T]]:
-        """For each program, what it gets of the operation's `own` operands."""
+        """Which of the operation's `own` operands each program gets."""
         raise NotImplementedError
 
     def rebuild(self, functions: Sequence[Body], operands: Sequence[Any]) -> Sequence[Any]:
@@ -35,7 +35,7 @@ class Held:
 
 
 class While(Held):
-    """The condition, and the body."""
+    """A `while_loop`, whose programs are the condition and the body."""
 
     @property
     def jaxprs(self) -> list[Any]:
@@ -50,7 +50,7 @@ class While(Held):
         return [[*own[:count], *own[self.first_carry :]], list(own[count:])]
 
     def rebuild(self, functions: Sequence[Body], operands: Sequence[Any]) -> Sequence[Any]:
-        """After `vmap` the condition is an array, and a row for which it is false stands still."""
+        """Rebuild the loop. After `vmap`, a row whose condition is false keeps its carry."""
 
         def run(program: int, carry: list[Any]) -> Sequence[Any]:
             own = [*operands[: self.first_carry], *carry]
@@ -68,7 +68,7 @@ class While(Held):
 
 
 class LinearSolve(Held):
-    """The product with the matrix, the solver, and the solver for its transpose if it has one."""
+    """A `custom_linear_solve`: the matrix product, the solver, and any solver of the transpose."""
 
     @property
     def jaxprs(self) -> list[Any]:
@@ -105,7 +105,7 @@ class LinearSolve(Held):
 
 
 class ByPlatform(Held):
-    """The branches of a `platform_dependent`, less that for the inside of a Pallas kernel."""
+    """A `platform_dependent`: all its branches but the one for the inside of a Pallas kernel."""
 
     @property
     def _branches(self) -> dict[Any, Any]:
@@ -128,7 +128,7 @@ class ByPlatform(Held):
 
 
 class Vmapped(Held):
-    """A call of `vmapped.py`. It needs no other programs, since its own runs on any rows."""
+    """A call that `vmapped.py` has noted. It has no programs to replace, as it takes any rows."""
 
     def __init__(self, row: OneRow) -> None:
         self.row = row

@@ -14,7 +14,7 @@ from jaxckpt._graph.source import Line
 
 class Array(NamedTuple):
     type: str  # Such as "f32[8,128]".
-    size: int  # In device memory, so 0 for one on the host or in a TPU's scratch space.
+    size: int  # Bytes of device memory, so 0 on the host or in a TPU's scratch space.
     is_on_host: bool = False
 
 
@@ -25,7 +25,7 @@ class Instruction(NamedTuple):
     name: str
     shape: Shape
     opcode: str
-    arguments: str  # What stands between the brackets.
+    arguments: str  # The text between the brackets.
     attributes: str
 
     @property
@@ -52,7 +52,7 @@ _FRAME = re.compile(r"^(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)", re
 
 
 class Module:
-    """A program whose instructions are traced to `own`, the lines of the loss."""
+    """A compiled program's text, with its instructions traced back to `own`, the loss's lines."""
 
     def __init__(self, text: str, own: Collection[Line]) -> None:
         found = _COMPUTATION.findall(text)
@@ -98,7 +98,7 @@ def arrays(shape: Shape) -> Iterator[Array]:
 
 
 def _place(line: Line) -> tuple[str, int]:
-    """JAX can be set to strip directories from the names that it gives the compiler."""
+    """A line by its file's base name, since JAX can be set to strip the directories for XLA."""
     return Path(line.file).name, line.number
 
 
@@ -119,5 +119,5 @@ def _shape(text: str) -> Shape:
 
 
 def _unescape(name: str) -> str:
-    """XLA writes a file's name as C would, with octal escapes for its bytes."""
+    """Decode a file's name, which XLA writes as C would, with octal escapes for its bytes."""
     return os.fsdecode(codecs.decode(name.encode(), "unicode_escape").encode("latin-1"))

@@ -1,5 +1,4 @@
-"""A traced gradient with its checkpoints and custom derivatives opened, so that their work is in
-the graph itself."""
+"""A traced gradient as one flat graph, with its checkpoints and custom derivatives inlined."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from jaxckpt._graph.tidy import drop_unused
 
 
 def behind_barrier(checkpoint: Node, operands: Sequence[Any]) -> list[Any]:
-    """The operands of a checkpoint, as its body is to get them."""
+    """A checkpoint's operands, behind the barrier that `prevent_cse` asks for in a gradient."""
     if not checkpoint.params["differentiated"]:
         return list(operands)
     barred = np.broadcast_to(checkpoint.params["prevent_cse"], len(operands))
@@ -26,7 +25,7 @@ def behind_barrier(checkpoint: Node, operands: Sequence[Any]) -> list[Any]:
 
 
 def opened_graph(jaxpr: Any) -> Graph:
-    """The graph of `jaxpr` with no unused operations. It must not be differentiated again."""
+    """The flat graph of `jaxpr`, without unused operations. It must not be differentiated again."""
     graph = build_graph(jaxpr)
     if any(map(_opens, graph.nodes)):
         types = [graph.avals[value] for value in graph.inputs]

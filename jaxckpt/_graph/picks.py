@@ -52,7 +52,7 @@ def with_dense_derivative(
         positions = jax.lax.broadcasted_iota(indices.dtype, table.shape, dim)
         return jnp.where(positions == indices.reshape(shape), table, 0).sum(dim, table.dtype)
 
-    if _compat.transposes_checkpoints():  # Without one, a scan keeps the comparison.
+    if _compat.transposes_checkpoints():  # Without a checkpoint, a scan keeps the comparison.
         densely = jax.checkpoint(densely, prevent_cse=False)
 
     @jax.custom_jvp

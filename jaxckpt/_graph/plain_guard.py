@@ -18,7 +18,7 @@ def needs_guard(graph: Graph) -> bool:
 
 
 def run_guarded(graph: Graph, *args: Any) -> list[Any]:
-    """As it was traced, but with the means of large normalizations made apart."""
+    """Run `graph` as it was traced, but with a barrier after the means of large normalizations."""
 
     def apply(at: int, operands: list[Any]) -> Sequence[Any]:
         node = graph.nodes[at]

@@ -1,5 +1,5 @@
-"""The registry of primitives. One that is not in it is safe: it is left as it is, and taken to be
-costly. `without_rules.py` says why each of JAX's own is missing.
+"""The registry of primitives. A primitive with no entry is safe: it is left as it is, and taken to
+be costly. `without_rules.py` says why some of JAX's own have no axis rule.
 
 An entry has three parts, and a mistake in each has a different price.
 
@@ -22,17 +22,17 @@ from jaxckpt._graph.axis_rules import AxisRule
 class Trait(enum.Flag):
     """Facts about a primitive that results depend on."""
 
-    # It may run twice, and its derivative is JAX's own, which is linear in the cotangent.
+    # The primitive may run twice, and its derivative is JAX's own, linear in the cotangent.
     PURE = enum.auto()
-    RUNS_ONCE = enum.auto()  # It declares no effect, but a second run could give another result.
-    COMMUNICATES = enum.auto()  # It or its derivative exchanges values over a named axis.
-    NO_DERIVATIVE = enum.auto()  # No cotangent comes back through it to a real operand.
-    PASSES_COTANGENT = enum.auto()  # Its operands' cotangents are as large as its result's.
-    KEEPS_CONSTANTS = enum.auto()  # Given one number throughout, it gives that number throughout.
-    REARRANGES = enum.auto()  # It moves or repeats elements, and does no arithmetic.
+    RUNS_ONCE = enum.auto()  # No effect is declared, but a second run could give another result.
+    COMMUNICATES = enum.auto()  # The primitive or its derivative communicates over a named axis.
+    NO_DERIVATIVE = enum.auto()  # No cotangent comes back to a real operand.
+    PASSES_COTANGENT = enum.auto()  # The operands' cotangents are as large as the result's.
+    KEEPS_CONSTANTS = enum.auto()  # An operand that is one number throughout gives that number.
+    REARRANGES = enum.auto()  # Elements are moved or repeated, with no arithmetic.
     # Applied to each term of a sum, it may give NaN or infinity where the sum would not.
     SCALES = enum.auto()
-    NAMES_RESULTS = enum.auto()  # It gives them the name by which a checkpoint saves a kernel's.
+    NAMES_RESULTS = enum.auto()  # The results get the name by which checkpoints save a kernel's.
 
 
 class Fusion(enum.IntEnum):
@@ -41,8 +41,8 @@ class Fusion(enum.IntEnum):
     VIEW = 0  # The same bytes under another shape.
     CHEAP = 1  # Fused into each of its consumers, and so never stored.
     COSTLY = 2  # Fused, but stored rather than computed twice.
-    REDUCE = 3  # Its operands are fused into it, and its result is stored.
-    HEAVY = 4  # Both its operands and its result are stored.
+    REDUCE = 3  # Fused with the makers of its operands, and then stored.
+    HEAVY = 4  # Not fused: both its operands and its result are stored.
 
 
 class Reads(enum.Enum):
@@ -60,23 +60,23 @@ class Inside(NamedTuple):
     """The costs of one operation that its operands and results do not show."""
 
     flops: int = 0
-    traffic: float = 0  # In bytes, through memory.
-    scratch_bytes: int = 0  # What its derivative needs while it runs.
-    unsliced_bytes: int = 0  # The part of that which a slice needs as well.
-    launches: float = 0  # Of a GPU's kernels.
-    waits: float = 0  # Of a GPU's host, to learn whether a loop goes on.
-    slowdown: float = 1  # Of its arithmetic, against a large matmul's.
+    traffic: float = 0  # The bytes that are read from memory or written to it.
+    scratch_bytes: int = 0  # The memory that the operation's derivative needs while it runs.
+    unsliced_bytes: int = 0  # The part of `scratch_bytes` that slicing does not shrink.
+    launches: float = 0  # How many kernels a GPU launches.
+    waits: float = 0  # How often a GPU's host waits to learn whether a loop goes on.
+    slowdown: float = 1  # The time of a FLOP here, over that in a large matmul.
 
 
 class CostRule(NamedTuple):
     fusion: Fusion
     reads: Reads
-    # Its time, in passes over its result, and over its operands unless it fuses. These are rough
-    # ratios on a CPU, where a pass is a copy through memory.
+    # The time, in sweeps over the result, and over the operands unless the operation fuses. These
+    # are rough ratios on a CPU, where a sweep is a copy through memory.
     passes: float = 0.15
     factors: int = 0  # How many more arrays of the result's size its derivative prepares.
     inside: Callable[[Any], Inside] = lambda eqn: Inside()
-    inside_derivative: Callable[[Any], Inside] | None = None  # If that is not twice as much.
+    inside_derivative: Callable[[Any], Inside] | None = None  # By default, twice `inside`.
 
 
 UNKNOWN_COST = CostRule(Fusion.HEAVY, Reads.BOTH, passes=10)
@@ -84,8 +84,8 @@ UNKNOWN_COST = CostRule(Fusion.HEAVY, Reads.BOTH, passes=10)
 
 class Primitive(NamedTuple):
     traits: Trait = Trait(0)
-    axis_rule: AxisRule | None = None  # Which axes pass through it. With None, none does.
-    # If it is linear: each set of operands that may be terms of a sum, making the result one too.
+    axis_rule: AxisRule | None = None  # Which axes go through. With None, none does.
+    # For a linear primitive, each set of operands that may be terms. The result is then a term too.
     sums: tuple[tuple[int, ...], ...] = ()
     # The parameter that holds a shape, and whether that is of its first "operand" or "result".
     shape_param: tuple[str, str] | None = None
@@ -97,7 +97,7 @@ class Primitive(NamedTuple):
         return self.axis_rule is rules.elementwise
 
     def is_movable(self, up_to: Fusion) -> bool:
-        """Whether a rewrite that moves what is no dearer than `up_to` may move it."""
+        """Whether a rewrite may move this primitive, if it moves nothing dearer than `up_to`."""
         return self.tidied and self.cost.fusion <= up_to
 
 
@@ -244,7 +244,7 @@ _pure("ragged_dot_general", CostRule(Fusion.HEAVY, Reads.OPERANDS, passes=1), ru
 
 # Attention. These are jaxckpt's own, and their `spec` says what they cost.
 def _attention(eqn: Any, first: int, backwards: bool) -> Inside:
-    """Its queries, keys and values are the operands from `first` on."""
+    """The work of an attention whose queries, keys and values are the operands from `first` on."""
     types = (var.aval for var in eqn.invars[first : first + 3])
     return eqn.params["spec"].work(*types, backwards=backwards)
 
@@ -302,5 +302,5 @@ _tidied("all_gather all_to_all ppermute reduce_scatter", _TRANSFER, None, Trait.
 _pure("device_put", _TRANSFER, rules.placement)
 _pure("platform_index", _GENERATED, None)
 
-# What is not pure.
+# Impure primitives.
 PRIMITIVES.update(dict.fromkeys(["rng_uniform", "new_ref", "freeze"], Primitive(Trait.RUNS_ONCE)))

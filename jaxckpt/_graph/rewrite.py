@@ -21,8 +21,8 @@ class Rewrite(abc.ABC):
         """The graph's results for `args`."""
 
     def traced_on(self, args: list[Any]) -> list[Any]:
-        """What the function is traced on. Only the last rewrite of a list may take arguments of
-        other types than its graph does, such as arrays on the host."""
+        """The arguments to trace the function on. Only the last rewrite of a list may take
+        arguments of other types than its graph does, such as arrays on the host."""
         return args
 
     def __call__(self, graph: Graph) -> Graph:
@@ -48,7 +48,7 @@ def rewritten(fun: Callable[..., Any], rewrites: Sequence[Rewrite]) -> Callable[
 
 
 def run_rewritten(graph: Graph, rewrites: Sequence[Rewrite], args: Sequence[Any]) -> list[Any]:
-    """The last rewrite needs no trace of its own, since the caller's records it."""
+    """Run `graph` after `rewrites`. The last is not traced here: the caller's trace records it."""
     for rewrite in rewrites[:-1]:
         graph = rewrite(graph)
     return rewrites[-1].run(graph, args)

@@ -47,7 +47,7 @@ def level_of_user() -> int:
 
 
 def line_of(source: SourceInfo) -> Line | None:
-    """That of the innermost frame that is the user's."""
+    """The line of the innermost frame of `source` that is the user's, if there is one."""
     traceback: Any = source.traceback
     for frame in traceback.frames if traceback else ():
         if is_user_file(frame.file_name):
@@ -56,7 +56,7 @@ def line_of(source: SourceInfo) -> Line | None:
 
 
 def user_line(source: SourceInfo) -> str:
-    """`file.py:line`, for a message that names just one."""
+    """The user's line as `file.py:line`, for a message that names no other line."""
     return Places(()).name(line_of(source))
 
 
@@ -68,7 +68,7 @@ class Places:
         self._files = {Path(line.file) for line in self.lines}
 
     def name(self, line: Line | None) -> str:
-        """Such as `layers.py:3`, `encoder/layers.py:3` or `cell line 3`."""
+        """A line's short name, such as `layers.py:3`, `encoder/layers.py:3` or `cell line 3`."""
         if line is None:
             return "an unknown line"
         file = Path(line.file)

@@ -12,8 +12,8 @@ _NEVER_SHARED = frozenset({"broadcast_in_dim", "iota"})
 
 
 def drop_unused(graph: Graph) -> Graph:
-    """Drop the operations that no output depends on. A custom derivative's rule may have
-    effects of its own, so only those that the registry marks are dropped."""
+    """Drop the operations that no output depends on. A custom derivative's rule may have effects of
+    its own, so only primitives that the registry marks as `tidied` are dropped."""
     used, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if used.intersection(node.outputs) or not node.primitive.tidied or runs_once(node.eqn):

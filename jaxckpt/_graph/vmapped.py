@@ -30,13 +30,13 @@ class OneRow(NamedTuple):
 
 
 _BY_BATCHED = weakref.WeakKeyDictionary[Any, OneRow]()
-# JAX then never answers with a trace from earlier, whose `vmap`s were not seen.
+# A part of JAX's cache keys, so that it never reuses a trace whose `vmap`s were not noted.
 _IS_WATCHED = jax.make_user_context(default_value=False)
 
 
 @contextlib.contextmanager
 def watching_vmaps() -> Iterator[None]:
-    """`one_row` knows of the calls that are traced while this is entered."""
+    """Note the vmapped calls that are traced within this block, for `one_row` to find."""
     with _compat.noting_vmaps_of_jit(_note), _IS_WATCHED(True):
         yield
 
@@ -54,8 +54,8 @@ def one_row(eqn: JaxprEqn) -> OneRow | None:
 
 
 def holds_foreign_loop(eqn: JaxprEqn) -> bool:
-    """Whether it has a `while_loop` with a primitive that is not JAX's. One within a further `jit`
-    does not count, since the innermost call is the least that must stay one node."""
+    """Whether `eqn` has a `while_loop` with a primitive that is not JAX's. A loop within a further
+    `jit` does not count, since only the innermost call must stay one node."""
     name = _compat.name_of(eqn)
     if name == "while":
         return any(map(is_foreign, equations(eqn)))
@@ -64,7 +64,7 @@ def holds_foreign_loop(eqn: JaxprEqn) -> bool:
 
 
 def is_foreign(eqn: JaxprEqn) -> bool:
-    """Whether its primitive is not JAX's."""
+    """Whether the primitive of `eqn` is another library's, and holds no program."""
     name = _compat.name_of(eqn)
     is_known = name in PRIMITIVES or name in REASONS or name == "optimization_barrier"
     return not (is_known or _compat.inner_jaxprs(eqn))

@@ -1,4 +1,4 @@
-"""Why no axis passes the primitives that have no rule. Reports quote these reasons.
+"""Why no axis goes through the primitives that have no rule. Reports quote these reasons.
 
 `tests/test_primitives.py` fails for a primitive of JAX's that has neither a rule nor a reason.
 """

@@ -1,5 +1,5 @@
-"""Moving the cast of stacked weights into the scan that reads them, so that it makes a layer at a
-time. Before the scan it copies the stack, and its derivative copies the stack's gradient."""
+"""Moving the cast of stacked weights into the scan that reads them, to cast a layer at a time.
+Before the scan, the cast copies the stack, and its derivative copies the stack's gradient."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ from jaxckpt._graph.graph import Graph, Node
 
 
 def cast_within_scans(graph: Graph, tidy: Callable[[Graph], Graph]) -> Graph:
-    """`tidy` is for the new bodies. The casts that moved stay behind, unused."""
+    """Move casts of inputs into scans, and `tidy` the new bodies. The old casts remain, unused."""
     casts = {node.outputs[0]: node for node in graph.nodes if _casts_an_input(graph, node)}
     for node in graph.nodes:  # If anything else reads a cast, the copy is made anyway.
         stop = node.flow.carries.stop if isinstance(node.flow, Scan) else len(node.inputs)

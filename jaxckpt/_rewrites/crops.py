@@ -23,7 +23,7 @@ from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.interpreter import Values
 from jaxckpt._rewrites.editing import Tidy, leaving, repeatedly, replaced_by
 from jaxckpt._rewrites.merges import merged_dims
-from jaxckpt._rewrites.wide import Around, elements, matters, weights
+from jaxckpt._rewrites.wide import NodesAround, elements, is_large, weights
 
 _MOST_PIECES = 4  # Two shifts that are compared would cut each other's pieces for ever.
 _BORDER = object()
@@ -35,7 +35,7 @@ def cut_where_narrow(graph: Graph, tidy: Tidy) -> Graph:
         if node.name not in ("slice", "concatenate", "pad"):
             return None
         value = node.inputs[0] if node.name == "slice" else node.outputs[0]
-        if value in weights(graph) or not matters(graph, value):
+        if value in weights(graph) or not is_large(graph, value):
             return None
         for dim in range(graph.avals[value].ndim):
             if _offsets(graph, node, dim) and (pieces := _Pieces.of(graph, value, dim)):
@@ -46,7 +46,7 @@ def cut_where_narrow(graph: Graph, tidy: Tidy) -> Graph:
 
 
 def _offsets(graph: Graph, node: Node, dim: int) -> list[int] | None:
-    """If `node` only moves its arrays along `dim`: where each begins in the result."""
+    """Where each operand begins in the result, or None unless `node` only moves it along `dim`."""
     params, arrays = node.params, [graph.avals[value] for value in (*node.inputs, *node.outputs)]
     if node.name == "slice" and arrays[0].shape[dim] != arrays[1].shape[dim]:
         skips = params["strides"] and params["strides"][dim] != 1
@@ -61,7 +61,9 @@ def _offsets(graph: Graph, node: Node, dim: int) -> list[int] | None:
 
 
 class _Pieces:
-    def __init__(self, around: Around) -> None:
+    """The nodes around a wide value, and where their values are cut along one axis."""
+
+    def __init__(self, around: NodesAround) -> None:
         self._graph, self._dims, self._mappings = around.graph, around.dims, around.mappings
         # A scan's stacked results may be joined to others, and a crop may be flattened. Those nodes
         # stay as they are, so their values must be single pieces.
@@ -71,7 +73,7 @@ class _Pieces:
 
     @classmethod
     def of(cls, graph: Graph, value: int, dim: int) -> "_Pieces | None":
-        around = Around(graph, elements(graph, value), functools.partial(_special, graph))
+        around = NodesAround(graph, elements(graph, value), functools.partial(_own_mapping, graph))
         if not around.spread(value, dim):
             return None
         pieces = cls(around)
@@ -81,7 +83,7 @@ class _Pieces:
         return self._graph.avals[value].shape[self._dims[value]]
 
     def _links(self, at: int) -> list[tuple[int, int, int]]:
-        """Pairs of values along the axis, and where the first begins in the second."""
+        """Triples of two values that node `at` links, and where the first begins in the second."""
         values = self._on_axis(at)
         offsets = self._moves(at) or [0] * (len(values) - 1)
         return [(value, values[-1], offset) for value, offset in zip(values, offsets, strict=False)]
@@ -100,7 +102,7 @@ class _Pieces:
                 return False
             lengths = {self._length(value) for link in self._links(at) for value in link[:2]}
             if not (self._moves(at) or lengths <= {most_slices(node.eqn, mapping)}):
-                return False  # It merges or splits the axis, and so cannot be cut just anywhere.
+                return False  # The node merges or splits the axis, so not every cut is possible.
         count = 0
         while count < (count := sum(map(len, cuts.values()))):
             for first, second, offset in links:
@@ -113,7 +115,7 @@ class _Pieces:
         return is_whole and all(map(self._length, cuts))
 
     def _cuts_a_weight(self) -> bool:
-        """Its pieces would be copies, as would their gradients."""
+        """Whether a matmul's weight would be cut, which would copy it and its gradient."""
         given = weights(self._graph)
         for at in self.nodes:
             node, states = self._graph.nodes[at], self._mappings[at].inputs
@@ -171,7 +173,7 @@ class _Pieces:
         return made
 
     def _on_axis(self, at: int) -> list[int]:
-        """Those of a node's operands and results that have the axis."""
+        """The operands and results of node `at` that have the axis."""
         node, mapping = self._graph.nodes[at], self._mappings[at]
         values, states = (*node.inputs, *node.outputs), (*mapping.inputs, *mapping.outputs)
         return [v for v, state in zip(values, states, strict=True) if isinstance(state, int)]
@@ -180,7 +182,7 @@ class _Pieces:
         return list(itertools.pairwise(sorted(self._cuts[self._on_axis(at)[-1]])))
 
 
-def _special(graph: Graph, node: Node, value: int, dim: int) -> AxisMapping | None:
+def _own_mapping(graph: Graph, node: Node, value: int, dim: int) -> AxisMapping | None:
     inputs, outputs = (
         tuple(dim if v == value else None for v in side) for side in (node.inputs, node.outputs)
     )
@@ -193,7 +195,7 @@ def _special(graph: Graph, node: Node, value: int, dim: int) -> AxisMapping | No
 
 
 def _other_crops(node: Node, piece: Any, dim: int) -> Any:
-    """What a `slice` does to the other dimensions."""
+    """Crop `piece` in the dimensions other than `dim`, as `node` does if it is a `slice`."""
     if node.name != "slice":
         return piece
     starts = replaced(node.params["start_indices"], [dim], [0])

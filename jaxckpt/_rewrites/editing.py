@@ -37,8 +37,8 @@ def between(graph: Graph, nodes: Collection[int]) -> set[int]:
 
 
 def order_around(graph: Graph, nodes: Collection[int]) -> tuple[list[int], list[int]] | None:
-    """The other nodes before and after `nodes`, once those are together at the last one's place.
-    None if that cannot be, or would move an effect."""
+    """The other nodes before and after `nodes`, once `nodes` stand together at the last one's
+    place. None if they cannot stand together, or if that would move an effect."""
     last = max(nodes)
     later = descendants(graph, nodes, last)
     if between(graph, nodes) or any(runs_once(graph.nodes[at].eqn) for at in (*nodes, *later)):
@@ -54,8 +54,8 @@ def replaced_by(
     tidy: Tidy,
     also_read: Sequence[int] = (),
 ) -> Graph | None:
-    """`graph`, with `fun` in place of `nodes`. From the values that they read and those that are
-    `also_read`, it makes those that others read of them. `tidy` is for any bodies that it has."""
+    """`graph` with `fun` in place of `nodes`, or None if `order_around` fails. `fun` maps their
+    operands and the values `also_read` to their `leaving` values. `tidy` is for bodies."""
     if (order := order_around(graph, nodes)) is None:
         return None
     own = [graph.nodes[at] for at in sorted(nodes)]
@@ -72,7 +72,7 @@ def replaced_by(
     with _compat.tracking_varying_axes() if is_checked else contextlib.nullcontext():
         jaxpr, _ = trace_beside(own[-1], flat, *(graph.avals[value] for value in inputs))
     part = build_graph(jaxpr, tidy_bodies=tidy)
-    # Its own values get new numbers, and its results take the old ones' places.
+    # The new part's values get new numbers, and its results take the old results' places.
     numbers = dict(zip(part.inputs, inputs, strict=True))
     numbers = {v: numbers.get(v, len(graph.avals) + v) for v in range(len(part.avals))}
     renamed = {old: numbers[new] for old, new in zip(outputs, part.outputs, strict=True)}
@@ -96,7 +96,7 @@ def replaced_by(
 
 
 def leaving(graph: Graph, nodes: Collection[int]) -> list[int]:
-    """The values of `nodes` that others read."""
+    """The results of `nodes` that other nodes read, or that the graph returns."""
     made = (value for at in sorted(nodes) for value in graph.nodes[at].outputs)
     return [
         value
@@ -106,8 +106,8 @@ def leaving(graph: Graph, nodes: Collection[int]) -> list[int]:
 
 
 def repeatedly(graph: Graph, rewrite: Callable[[Graph, int], Graph | None]) -> Graph:
-    """`graph` after `rewrite` at each of its nodes, which gives None where it does not apply. What
-    a rewrite has made is not looked at again."""
+    """Apply `rewrite` at each node of `graph`. It returns None where it does not apply. Nodes that
+    a rewrite has made are not looked at again."""
     due, at = {node.outputs for node in graph.nodes}, 0
     while at < len(graph.nodes):
         outputs = graph.nodes[at].outputs

@@ -1,7 +1,7 @@
 """A wide value whose rows and tokens are flattened, as in `logits.reshape(-1, vocabulary)`.
 
-Only the rows pass that reshape. So the nodes around the value get their narrow operands flattened
-instead, into one row of all tokens.
+Only the rows go through that reshape. So the nodes around the value get their narrow operands
+flattened instead, into one row of all tokens.
 """
 
 import math
@@ -19,7 +19,7 @@ from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.interpreter import Values
 from jaxckpt._rewrites.editing import Tidy, leaving, repeatedly, replaced_by
-from jaxckpt._rewrites.wide import Around, elements, matters, weights
+from jaxckpt._rewrites.wide import NodesAround, elements, is_large, weights
 
 
 def merge_where_narrow(graph: Graph, tidy: Tidy) -> Graph:
@@ -28,7 +28,7 @@ def merge_where_narrow(graph: Graph, tidy: Tidy) -> Graph:
         if not (merged := merged_dims(graph, node)):
             return None
         (value,) = node.inputs
-        if value in weights(graph) or not matters(graph, value):
+        if value in weights(graph) or not is_large(graph, value):
             return None
         arounds = [_around(graph, value, dim) for dim in merged]
         sizes = [graph.avals[value].shape[dim] for dim in merged]
@@ -54,17 +54,17 @@ def _around(graph: Graph, value: int, dim: int) -> Any:
         is_merge = read in node.inputs and own in merged_dims(graph, node)
         return AxisMapping((own,), (None,)) if is_merge else None
 
-    around = Around(graph, elements(graph, value), special)
+    around = NodesAround(graph, elements(graph, value), special)
     return around if around.spread(value, dim) else None
 
 
-def _can_merge(graph: Graph, arounds: list[Around], sizes: list[int]) -> bool:
-    """Each value must have all of the dimensions, in their order and side by side, or none."""
+def _can_merge(graph: Graph, arounds: list[NodesAround], sizes: list[int]) -> bool:
+    """Whether each value has either all of the dimensions, in order and side by side, or none."""
     if any(each.mappings.keys() != arounds[0].mappings.keys() for each in arounds):
         return False
     for at in arounds[0].mappings:
         node, mappings = graph.nodes[at], [each.mappings[at] for each in arounds]
-        if any(depends_on_position(node, each) for each in mappings):  # Here it lies nowhere.
+        if any(depends_on_position(node, each) for each in mappings):  # No window is real here.
             return False
         if [most_slices(node.eqn, each) for each in mappings] != sizes:
             return False
@@ -83,7 +83,9 @@ def _can_merge(graph: Graph, arounds: list[Around], sizes: list[int]) -> bool:
 
 
 class _Merger:
-    def __init__(self, graph: Graph, arounds: list[Around], sizes: list[int]) -> None:
+    """Runs the nodes around a wide value with several of their dimensions flattened into one."""
+
+    def __init__(self, graph: Graph, arounds: list[NodesAround], sizes: list[int]) -> None:
         self._graph, self._arounds, self.nodes = graph, arounds, sorted(arounds[0].mappings)
         self._sizes = [*[1] * (len(sizes) - 1), math.prod(sizes)]
         pairs = zip(self._sizes, sizes, strict=True)

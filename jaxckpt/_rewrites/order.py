@@ -8,18 +8,18 @@ import dataclasses
 from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.primitives import Fusion
 from jaxckpt._rewrites.editing import between, order_around, repeatedly
-from jaxckpt._rewrites.wide import MOST_NODES, WIDER, elements, matters, weights
+from jaxckpt._rewrites.wide import MOST_NODES, WIDER, elements, is_large, weights
 
-_LEAST_IN_THE_WAY = 2  # Heavy nodes. A loop can hold a single one, at little cost.
+_LEAST_IN_THE_WAY = 2  # Fewer heavy nodes are left in the way: a loop holds one at little cost.
 
 
 def make_wide_values_late(graph: Graph) -> Graph:
-    return repeatedly(graph, _together)
+    return repeatedly(graph, _brought_together)
 
 
-def _together(graph: Graph, at: int) -> Graph | None:
+def _brought_together(graph: Graph, at: int) -> Graph | None:
     node = graph.nodes[at]
-    if node.name not in ("dot_general", "gather") or not matters(graph, node.outputs[0]):
+    if node.name not in ("dot_general", "gather") or not is_large(graph, node.outputs[0]):
         return None
     width = elements(graph, node.outputs[0])
     if any(WIDER * elements(graph, v) > width for v in node.inputs if v not in weights(graph)):

@@ -17,15 +17,15 @@ from jaxckpt._graph.interpreter import Values, run_graph, run_nodes
 from jaxckpt._graph.primitives import Fusion
 from jaxckpt._graph.tidy import drop_unused
 from jaxckpt._rewrites.editing import Tidy, repeatedly, replaced_by
-from jaxckpt._rewrites.wide import WIDER, elements, matters, weights
+from jaxckpt._rewrites.wide import WIDER, elements, is_large, weights
 
-_MOST_NODES = 24  # To make a value again.
-_NARROWER = 8  # All that it comes from must be so many times smaller.
-_LEAST_APART = 2  # Matmuls of other values, between its maker and a reader.
+_MOST_NODES = 24  # The most nodes that may be repeated to make a value again.
+_NARROWER = 8  # The values that it is made from must together be so many times smaller.
+_LEAST_APART = 2  # The fewest matmuls of other values between a value's maker and a far reader.
 
 
 def remake_for_readers(graph: Graph, tidy: Tidy, at_any_cost: bool) -> Graph:
-    """Unless it is `at_any_cost`, only what the compiler fuses into each reader anyway."""
+    """Remake wide values beside their readers: only those that XLA fuses, unless `at_any_cost`."""
 
     def rewrite(graph: Graph, at: int) -> Graph | None:
         node, chain = graph.nodes[at], set[int]()
@@ -65,7 +65,7 @@ def _in_each_trip(
     _, first, xs = flow.split([values[value] for value in scan.inputs])
 
     def trip(carry: list[Any], given: tuple[Any, list[Any]]) -> list[Any]:
-        # What is the same in each trip, JAX would move out of the loop again.
+        # JAX would move what is the same in each trip out of the loop, so tie it to the index.
         index, row = given
         tied = {v: barrier([values[v], index])[0] for v in roots if graph.avals[v].shape}
         return run_graph(body, [*flow.split(remade(values | tied))[0], *carry, *row], body.bind)
@@ -76,8 +76,8 @@ def _in_each_trip(
 
 
 def _is_far(graph: Graph, value: int, reader: int) -> bool:
-    """Whether it is shared, and waits for `reader` while other work is done."""
-    if len(graph.readers[value]) < 2 or not matters(graph, value):
+    """Whether `value` is large and shared, and waits for `reader` while other matmuls run."""
+    if len(graph.readers[value]) < 2 or not is_large(graph, value):
         return False
     width, nodes = elements(graph, value), graph.nodes[graph.makers[value] + 1 : reader]
     count = 0
@@ -92,7 +92,7 @@ def _is_far(graph: Graph, value: int, reader: int) -> bool:
 def _chain(graph: Graph, value: int, dearest: Fusion) -> set[int]:
     """The nodes that make `value` from narrow ones, or none if that is not cheap."""
     width, nodes, roots, due = elements(graph, value), set[int](), set[int](), [value]
-    if value in weights(graph) or value in axes_of(graph).formulas or not matters(graph, value):
+    if value in weights(graph) or value in axes_of(graph).formulas or not is_large(graph, value):
         return set()
     while due:
         if (each := due.pop()) not in graph.makers or WIDER * elements(graph, each) <= width:

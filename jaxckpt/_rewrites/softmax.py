@@ -1,7 +1,7 @@
 """Opening JAX's `softmax` and `logsumexp`, where only the axis that they normalize can be sliced.
 
-From 0.12 each is one custom derivative, which no axis that it mixes can pass. Written out, it is a
-maximum and a sum that feed back, and those can be taken in passes.
+From jax 0.12 each is one custom derivative, which the normalized axis cannot go through. Written
+out, it is a maximum and a sum that feed back, and those can be taken in passes.
 """
 
 import collections
@@ -16,16 +16,16 @@ from jaxckpt._graph.equations import equations
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.interpreter import Values
 from jaxckpt._rewrites.editing import Tidy, repeatedly, replaced_by
-from jaxckpt._rewrites.wide import elements, matters
+from jaxckpt._rewrites.wide import elements, is_large
 
 _FEW_ROWS, _LONG_ROW = 32, 1024
 
 
 def open_softmaxes(graph: Graph, tidy: Tidy) -> Graph:
-    """Those with few rows to slice, and those of a matrix that is normalized both ways."""
+    """Write out the softmaxes that have few rows to slice, or that normalize a matrix both ways."""
     ways, stuck = collections.defaultdict[int, set[Any]](set), set[Any]()
     found = {node: dim for node in graph.nodes if (dim := _normalized_dim(graph, node)) is not None}
-    sources = {node: _source(graph, node.inputs[0], dim) for node, dim in found.items()}
+    sources = {node: _origin(graph, node.inputs[0], dim) for node, dim in found.items()}
     for source, dim in sources.values():
         ways[source].add(dim)
     for node, dim in found.items():
@@ -59,7 +59,8 @@ def _written_out(x: jax.Array, dim: int, is_softmax: bool) -> jax.Array:
 
 
 def _normalized_dim(graph: Graph, node: Node) -> int | None:
-    """For one of those two functions, of one wide real array with no mask and no weights."""
+    """The dimension that `node` normalizes, or None unless it is a `softmax` or `logsumexp` of one
+    wide real array, with no mask and no weights."""
     if not _compat.normalizer_in(node.eqn) or len(node.inputs) != 1 or len(node.outputs) != 1:
         return None
     aval = graph.avals[node.inputs[0]]
@@ -69,18 +70,18 @@ def _normalized_dim(graph: Graph, node: Node) -> int | None:
     maxima = [eqn.params["axes"] for eqn in eqns if eqn.primitive.name == "reduce_max"]
     if len(maxima) != 1 or len(maxima[0]) != 1 or any(map(_reorders, eqns)):
         return None
-    return int(maxima[0][0]) if matters(graph, node.inputs[0]) else None
+    return int(maxima[0][0]) if is_large(graph, node.inputs[0]) else None
 
 
 def _reorders(eqn: JaxprEqn) -> bool:
-    """After `vmap` the function keeps its name, but may move dimensions."""
+    """Whether `eqn` reorders dimensions. After `vmap`, a function of the same name may do so."""
     keys = {"transpose": "permutation", "reshape": "dimensions"}
     order = eqn.params.get(keys.get(eqn.primitive.name, "broadcast_dimensions")) or ()
     return list(order) != sorted(order)
 
 
-def _source(graph: Graph, value: int, dim: int) -> tuple[int, int]:
-    """The earliest value that this one is an elementwise function of, and `dim` in that."""
+def _origin(graph: Graph, value: int, dim: int) -> tuple[int, int]:
+    """The earliest value that `value` is an elementwise function of, and `dim` in that value."""
     while value in graph.makers:
         node, shape = graph.nodes[graph.makers[value]], graph.avals[value].shape
         alike = [each for each in node.inputs if graph.avals[each].shape == shape]

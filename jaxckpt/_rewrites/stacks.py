@@ -1,6 +1,6 @@
 """Moving what reads a scan's stacked results into the scan, where those results then never stack.
 
-A simulation that returns every state and takes its misfit afterwards so takes it step by step.
+A simulation that returns every state, and takes its misfit afterwards, then takes it step by step.
 """
 
 from collections.abc import Sequence
@@ -19,10 +19,10 @@ from jaxckpt._graph.equations import runs_once
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.interpreter import Values, run_graph
 from jaxckpt._rewrites.editing import Tidy, leaving, repeatedly, replaced_by
-from jaxckpt._rewrites.wide import Around, elements, matters
+from jaxckpt._rewrites.wide import NodesAround, elements, is_large
 
 _LEAST_TRIPS = 4
-_MOST_WEIGHTS = 2  # Each trip reads them and adds to their gradients. In multiples of its own.
+_MOST_WEIGHTS = 2  # The readers' weights, over the scan's. Each trip reads them and adds gradients.
 
 
 def read_within_scans(graph: Graph, tidy: Tidy, at_any_cost: bool) -> Graph:
@@ -32,7 +32,7 @@ def read_within_scans(graph: Graph, tidy: Tidy, at_any_cost: bool) -> Graph:
             return None
         stacks = [v for v in scan.outputs[len(scan.flow.carries) :] if v in graph.readers]
         stack = max(stacks, key=lambda value: elements(graph, value), default=None)
-        if stack is None or not matters(graph, stack):
+        if stack is None or not is_large(graph, stack):
             return None
 
         def special(node: Node, value: int, dim: int) -> AxisMapping | None:
@@ -40,10 +40,10 @@ def read_within_scans(graph: Graph, tidy: Tidy, at_any_cost: bool) -> Graph:
             is_own = node is scan and value in stacks and not dim
             return AxisMapping((None,) * len(node.inputs), results) if is_own else None
 
-        around = Around(graph, elements(graph, stack), special)
+        around = NodesAround(graph, elements(graph, stack), special)
         if not around.spread(stack, 0):
             return None
-        fused = _Fused(graph, at, around.mappings)
+        fused = _ScanWithReaders(graph, at, around.mappings)
         if not fused.can_run() or not (at_any_cost or fused.is_cheap()):
             return None
         return replaced_by(graph, around.mappings, fused.run, tidy)
@@ -51,7 +51,9 @@ def read_within_scans(graph: Graph, tidy: Tidy, at_any_cost: bool) -> Graph:
     return repeatedly(graph, rewrite)
 
 
-class _Fused:
+class _ScanWithReaders:
+    """A scan, and the readers of its stacked results that are to run in each of its trips."""
+
     def __init__(self, graph: Graph, at: int, mappings: dict[int, AxisMapping]) -> None:
         self._graph, self._scan, self._flow = graph, graph.nodes[at], Scan(graph.nodes[at].params)
         self._readers = {each: mappings[each] for each in sorted(mappings) if each != at}
@@ -62,11 +64,11 @@ class _Fused:
         for each, mapping in self._readers.items():
             self._states.update(zip(graph.nodes[each].outputs, mapping.outputs, strict=True))
             read += zip(graph.nodes[each].inputs, mapping.inputs, strict=True)
-        # What they read from outside, and along which dimension.
+        # The values that the readers get from outside, each with its dimension of trips.
         self._read = [pair for pair in dict.fromkeys(read) if pair[0] not in self._states]
 
     def can_run(self) -> bool:
-        """No trip can read the scan's last carries, nor the scan what its readers make."""
+        """Whether the readers divide into trips, read no last carry, and feed the scan nothing."""
         graph, trips = self._graph, self._flow.trips
         return (
             all(most_slices(graph.nodes[at].eqn, m) % trips == 0 for at, m in self._readers.items())

@@ -21,7 +21,7 @@ class Tidying:
     reuse: bool
     make_late: bool
     faults: Faults
-    at_any_cost: bool = False  # With those that add work too, which a plan must weigh.
+    at_any_cost: bool = False  # Include the rewrites that add work, which a plan must weigh.
 
     def __call__(self, graph: Graph) -> Graph:
         graph = dataclasses.replace(graph, faults=self.faults)
@@ -48,6 +48,6 @@ class Tidying:
         ]
 
     def adds_work_to(self, graph: Graph) -> bool:
-        """Whether `at_any_cost` would change `graph`, which has been through this."""
+        """Whether `at_any_cost` would change `graph`, which has been tidied without it."""
         rewrites = (read_within_scans, remake_for_readers)
         return any(each(body, self, True) is not body for body in graph.walk() for each in rewrites)

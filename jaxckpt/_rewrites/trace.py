@@ -43,8 +43,8 @@ class Trace:
     memory: MemoryOptimizationConfig
     function: Callable[..., list[Any]]  # What was traced, from arrays to arrays.
     faults: Faults
-    replays: bool = True  # Or else, to run unchanged, the function is called again.
-    is_loss: bool = True  # Its first result is what is differentiated, and the others are metrics.
+    replays: bool = True  # If False, `run_unchanged` calls the function again.
+    is_loss: bool = True  # The first result is differentiated, and the others are metrics.
     at_any_cost: bool = False  # As in `Tidying`.
 
     @property
@@ -146,7 +146,7 @@ def trace(
 
 def _module_state(tree: Any) -> list[tuple[Any, list[Any]]]:
     """Each NNX object in `tree`, with the arrays that it holds now."""
-    nnx = sys.modules.get("flax.nnx")  # Where it is not loaded, there are none.
+    nnx = sys.modules.get("flax.nnx")  # Without NNX loaded, there are no NNX objects.
     if nnx is None:
         return []
 

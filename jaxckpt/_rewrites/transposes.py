@@ -25,7 +25,7 @@ def _folded(graph: Graph, matmul: Node, side: int) -> Node:
     order, numbers = maker.params["permutation"], matmul.params["dimension_numbers"]
     paired = [dim for dims in numbers for dim in dims[side]]
     free = [old for dim, old in enumerate(order) if dim not in paired]
-    if free != sorted(free):  # The result would have them in another order.
+    if free != sorted(free):  # The result would have the free dimensions in another order.
         return matmul
     numbers = tuple(
         tuple(replaced(dims, [side], [tuple(int(order[dim]) for dim in dims[side])]))

@@ -10,7 +10,7 @@ from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._rewrites.editing import between
 
 WIDER = 4  # A value is narrow if it has this many times fewer elements than a wide one.
-_LEAST_SHARE = 1 / 8  # Of the largest value that the graph makes. A smaller one is not worth it.
+_LEAST_SHARE = 1 / 8  # A value below this share of the largest activation is not worth a rewrite.
 MOST_NODES = 200
 
 
@@ -18,7 +18,7 @@ def elements(graph: Graph, value: int) -> int:
     return getattr(graph.avals[value], "size", 0)
 
 
-def matters(graph: Graph, value: int) -> bool:
+def is_large(graph: Graph, value: int) -> bool:
     return elements(graph, value) >= max(_LEAST_SHARE * graph.cached(_most_elements), 1)
 
 
@@ -41,7 +41,7 @@ def _weights(graph: Graph) -> frozenset[int]:
 
 
 @dataclasses.dataclass
-class Around:
+class NodesAround:
     """The nodes that make or read wide values along an axis, and those between them."""
 
     graph: Graph
@@ -56,7 +56,7 @@ class Around:
         return WIDER * elements(self.graph, value) > self.width
 
     def spread(self, value: int, dim: int) -> bool:
-        """Find them, from a dimension of a wide value. False if the axis does not pass them all."""
+        """Find the nodes, from dimension `dim` of `value`. False if any of them ends the axis."""
         graph, formulas, due = self.graph, axes_of(self.graph).formulas, [value]
         self.dims[value] = dim
         while due:
@@ -90,7 +90,7 @@ class Around:
 
     def _add(self, at: int, mapping: AxisMapping | None) -> bool:
         node = self.graph.nodes[at]
-        if mapping is None or node.name == "conv_general_dilated":  # A part of that is opaque.
+        if mapping is None or node.name == "conv_general_dilated":  # A slice of one is opaque.
             return False
         self.mappings[at] = mapping
         values, states = (*node.inputs, *node.outputs), (*mapping.inputs, *mapping.outputs)

@@ -28,12 +28,10 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 
 
 class Formula(NamedTuple):
-    name: str  # One of those, or a primitive's.
+    name: str  # The name of a leaf or of a primitive.
     dtype: Any
     args: tuple["Formula", ...] = ()
-    detail: Any = (
-        None  # An operand's index, a constant's value, or a primitive with its parameters.
-    )
+    detail: Any = None  # An operand's index, a constant, or a primitive with its parameters.
 
     @classmethod
     def of(cls, node: Node, args: Sequence[Any]) -> Any:
@@ -53,13 +51,13 @@ class Formula(NamedTuple):
         return [*before, self] if before or self.name == INPUT else []
 
     def widened(self, dtype: Any) -> "Formula":
-        """The same, with all that is done to the input computed in `dtype`."""
+        """This formula, with all that is done to the input computed in `dtype`."""
         if not self.on_input():
             return Formula(CAST, dtype, (self,)) if self.dtype.kind not in "biu" else self
         return self._replace(dtype=dtype, args=tuple(arg.widened(dtype) for arg in self.args))
 
     def inverted(self) -> "Formula":
-        """For one of booleans."""
+        """The negation of this formula, which must be boolean."""
         if self.name == "not":
             return self.args[0]
         return Formula("not", self.dtype, (self,), (jax.lax.not_p, ()))
@@ -68,7 +66,7 @@ class Formula(NamedTuple):
         return {part.detail for part in self.parts() if part.name == OPERAND}
 
     def evaluate(self, given: Any, operands: Sequence[Any]) -> jax.Array:
-        """`given` is the input. All have one rank, and size 1 where they do not vary."""
+        """Run on the input `given`. All arrays have one rank, and size 1 where they do not vary."""
 
         @functools.cache
         def value(part: Formula) -> Any:
@@ -83,7 +81,7 @@ class Formula(NamedTuple):
         return value(self)
 
     def apply(self, args: Sequence[Any]) -> jax.Array:
-        """Its last operation alone."""
+        """Run only the formula's last operation, on `args`."""
         with np.errstate(all="ignore"):  # NumPy would warn of -1e30 in float16.
             if self.name == CAST:
                 return cast(args[0], self.dtype)
@@ -93,7 +91,7 @@ class Formula(NamedTuple):
             return primitive.bind(*args, **dict(params))
 
     def number(self) -> Any:
-        """Its value, if that follows from constants. Otherwise None."""
+        """The formula's value, or None unless it follows from constants."""
         if self.name == CONSTANT:
             return self.detail
         numbers = [arg.number() for arg in self.args] if self.name in _IN_NUMPY else [None]
@@ -105,8 +103,8 @@ class Formula(NamedTuple):
 
 
 def cast(x: Any, dtype: Any) -> jax.Array:
-    """A compiler may skip the rounding to 16 bits in one pass and not in the other. Beside a mask
-    of -1e4, that would move a score by tens."""
+    """Cast `x`, and force its rounding if it has 16 bits. A compiler may round in the forward pass
+    and not in the backward pass. Beside a mask of -1e4, that would move a score by tens."""
     if x.dtype in (jnp.bfloat16, jnp.float16) and np.dtype(dtype).itemsize > 2:
         info = jnp.finfo(x.dtype)
         x = jax.lax.reduce_precision(x, info.nexp, info.nmant)

@@ -19,8 +19,8 @@ from jaxckpt._rewrites.kernels.kernel import Heads, Made
 
 
 def forward(spec: Spec, *arrays: Any) -> tuple[Any, Any]:
-    """As `tiles.forward`. A kernel's statistics are its log-sum-exp, and then -1, which those of
-    tiles never end in."""
+    """The result and the statistics, as `tiles.forward` gives them. A kernel's statistics are its
+    log-sum-exp and then -1. Those of tiles never end in -1, so the backward pass can tell."""
     assert spec.kernel and spec.standard
     kernel, form, layout = spec.kernel, spec.standard.form, HeadsLayout(spec.standard, *arrays)
 
@@ -32,14 +32,14 @@ def forward(spec: Spec, *arrays: Any) -> tuple[Any, Any]:
 
     if not spec.falls_back:
         return by_kernel()
-    passes = functools.reduce(operator.and_, _conditions(spec, layout))
-    return jax.lax.cond(passes, by_kernel, functools.partial(tiles.forward, spec, *arrays))
+    is_taken = functools.reduce(operator.and_, _conditions(spec, layout))
+    return jax.lax.cond(is_taken, by_kernel, functools.partial(tiles.forward, spec, *arrays))
 
 
 def backward(
     spec: Spec, varied: Sequence[int], cotangent: Any, result: Any, statistics: Any, *arrays: Any
 ) -> list[Any]:
-    """As `tiles.backward`."""
+    """The cotangents of the `varied` arrays, as `tiles.backward` gives them."""
     assert spec.kernel and spec.standard
     kernel, form, layout = spec.kernel, spec.standard.form, HeadsLayout(spec.standard, *arrays)
     if any(at - 3 in spec.standard.binary for at in varied):  # A kernel's masks have no derivative.
@@ -60,7 +60,7 @@ def backward(
 
 
 def takes_every_batch(spec: Spec, *types: Any) -> bool:
-    """Whether its kernel does."""
+    """Whether the kernel of `spec` can run every batch of these `types`, with no test."""
     assert spec.standard
     layout = functools.partial(HeadsLayout, spec.standard)
     return not jax.eval_shape(lambda *arrays: _conditions(spec, layout(*arrays)), *types)
@@ -74,7 +74,7 @@ def _conditions(spec: Spec, layout: "HeadsLayout") -> list[jax.Array]:
 
 
 class HeadsLayout:
-    """From the layout of `Spec` to a kernel's `Heads`, and back. The compiler cancels these
+    """Converts between the layout of `Spec` and a kernel's `Heads`. The compiler cancels these
     transposes against the model's own, if the model's arrays are by row, position and head."""
 
     def __init__(
@@ -104,7 +104,7 @@ class HeadsLayout:
         return array.transpose(self._order).reshape(rows, array.shape[-2], -1, array.shape[-1])
 
     def from_heads(self, array: Any) -> Any:
-        """For an array like the queries."""
+        """The inverse of `to_heads`, for an array with the queries' batch dimensions."""
         shape = *self._batch, array.shape[1], array.shape[-1]
         array = array.reshape([shape[dim] for dim in self._order])
         return array.transpose(np.argsort(self._order).tolist())
@@ -115,7 +115,7 @@ class HeadsLayout:
         return tuple(map(self.to_heads, (query, *others)))
 
     def _by_row(self, formulas: Sequence[Formula], shape: tuple[int, int]) -> Any:
-        """Where all of some masks hold, as `[rows, length]`, or None if there are none."""
+        """Where all the masks `formulas` hold, as `[rows, length]`, or None if there are none."""
         if not formulas:
             return None
         array = functools.reduce(operator.and_, (x.evaluate(None, self.operands) for x in formulas))

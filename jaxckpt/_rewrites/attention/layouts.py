@@ -38,7 +38,7 @@ def shape_of(layout: Layout) -> tuple[int, ...]:
 
 
 def joined(dimensions: Iterable[Dimension]) -> Dimension:
-    """One dimension of them all. Digits that continue each other become one."""
+    """Merge `dimensions` into one. Digits that continue each other become one digit."""
     digits: list[Digit] = []
     for digit in itertools.chain(*dimensions):
         if digits and digits[-1][:2] == (digit.axis, digit.stride * digit.size):
@@ -52,7 +52,7 @@ def axes_in(dimensions: Iterable[Dimension]) -> set[int]:
 
 
 def reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
-    """None if a new dimension would end within a digit, as from 2 x 3 to 3 x 2."""
+    """The layout after a reshape, or None if a dimension would end within a digit (2x3 to 3x2)."""
     left, dimensions = list(joined(layout)), []
     if size_of(left) != math.prod(shape):
         return None
@@ -90,7 +90,7 @@ class Refinement:
         return tuple(found)
 
     def arranged(self, array: Any, layout: Layout, wanted: Layout, numpy: Any = jnp) -> Any:
-        """`array`, as `wanted`. A dimension along which it does not vary at all has size 1."""
+        """Rearrange `array` from `layout` to `wanted`, with size 1 where it does not vary."""
         own = self.digits(layout)
         groups = [self.digits([dimension]) for dimension in wanted]
         groups = [group if set(group) & set(own) else () for group in groups]

@@ -21,12 +21,12 @@ from jaxckpt._rewrites.attention.layouts import (
 
 IDENTITIES = frozenset({"copy", "name", "pvary", "sharding_constraint"})
 RESHAPES = frozenset({"reshape", "squeeze", "expand_dims"})
-_MOST_STEPS = 80  # For one mask or bias. What lies further back is made whole.
+_MOST_STEPS = 80  # Nodes followed back for one mask or bias. What lies further back is made whole.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scope:
-    """A graph. For a body, `passed` has the enclosing graph's value for some of its inputs."""
+    """A graph and its `outer` scope. `passed` maps some inputs of a body to the outer values."""
 
     graph: Graph
     outer: "Scope | None" = None
@@ -47,7 +47,7 @@ class Operand(NamedTuple):
         return tuple(slice(start, start + size) for start, size in pairs)
 
     def known(self) -> Any:
-        """Its entries, if they are the same in every call. Otherwise None."""
+        """The operand's entries, or None unless they are the same in every call."""
         if self.scope is None:
             return np.arange(self.block[0].start, self.block[0].stop, dtype=np.int32)
         constant = self.scope.graph.constants.get(self.value)
@@ -70,12 +70,12 @@ class Operands:
         self._steps = 0
 
     def formula(self, scope: Scope, value: int, layout: Layout) -> Formula:
-        """For an operand of an elementwise operation whose result has `layout`."""
+        """The formula of `value`, which an elementwise operation broadcasts to `layout`."""
         self._steps = 0
         return self._broadcast(Operand(scope, value, layout, (0,) * len(layout)), value)
 
     def _broadcast(self, result: Operand, value: int, dims: Any = None) -> Formula:
-        """For `value`, whose dimensions are broadcast to these `dims` of `result`."""
+        """The formula of `value`, whose dimensions are broadcast to these `dims` of `result`."""
         assert result.scope is not None
         shape = result.scope.graph.avals[value].shape
         pairs = list(zip(range(len(shape)) if dims is None else dims, shape, strict=True))
@@ -135,14 +135,14 @@ class Operands:
         before, after = (var.aval.shape for var in variables)
         if [n for n in before if n > 1] == [n for n in after if n > 1]:
             dims = (dim for dim, size in enumerate(after) if size > 1)
-            places = [next(dims) if n > 1 else 0 for n in before]  # One of size 1 may go anywhere.
+            places = [next(dims) if n > 1 else 0 for n in before]  # Size 1 may go anywhere.
             return self._broadcast(wanted, node.inputs[0], places)
         if (layout := reshaped(wanted.layout, before)) is None:
             return None
         return self._follow(Operand(wanted.scope, node.inputs[0], layout, (0,) * len(layout)))
 
     def _count(self, node: Node, wanted: Operand) -> Formula | None:
-        """Keras makes positions as a running sum of ones."""
+        """The positions, if `node` is a running sum of ones. Keras makes positions in that way."""
         assert wanted.scope is not None
         aval = wanted.scope.graph.avals[node.inputs[0]]
         terms = Operands().formula(wanted.scope, node.inputs[0], new_layout(aval.shape))

@@ -42,7 +42,7 @@ class Role(enum.Enum):
     SCORES = enum.auto()
     SHIFT = enum.auto()  # One number for each row, such as its maximum. A softmax cancels it.
     SHIFTED = enum.auto()
-    TERMS = enum.auto()  # The exponentials of those.
+    TERMS = enum.auto()  # The exponentials of the shifted scores.
     TOTAL = enum.auto()
     INVERSE = enum.auto()
     LOG_TOTAL = enum.auto()
@@ -66,7 +66,7 @@ _STEPS_OF_SOFTMAX: dict[tuple[Any, ...], Role] = {
     ("sub", Role.SCORES, Role.LOG_SUM_EXP): Role.LOG_WEIGHTS,
     ("exp", Role.LOG_WEIGHTS): Role.WEIGHTS,
 }
-# For each, the operands that may be the scores. It is monotonic in those, which tiles rely on.
+# Which operands of each primitive may be the scores. Tiles rely on it being monotonic in those.
 _ON_SCORES: dict[str, tuple[int, ...]] = dict.fromkeys(("add", "sub", "mul", "max", "min"), (0, 1))
 _ON_SCORES |= dict.fromkeys((CAST, "div", "neg", "tanh", "logistic"), (0,))
 _ON_SCORES |= {"select_n": (1, 2), "clamp": (1,)}
@@ -75,12 +75,14 @@ _ON_SCORES |= {"select_n": (1, 2), "clamp": (1,)}
 class _State(NamedTuple):
     role: Role
     layout: Layout
-    scores: Formula | None = None  # Of the first product. A shift has none.
+    scores: Formula | None = None  # The formula on the first product. A shift has none.
     shift: Hashable = None  # Equal for equal shifts.
-    weights: Formula | None = None  # Of the softmax.
+    weights: Formula | None = None  # The formula on the softmax.
 
 
-class Array(NamedTuple):
+class LaidOut(NamedTuple):
+    """A value of the graph, and what each of its dimensions stands for."""
+
     value: int
     layout: Layout
 
@@ -89,10 +91,10 @@ class Match(NamedTuple):
     """Attention, in a graph. `batch`, `queries` and `keys` are the dimensions of its scores."""
 
     nodes: frozenset[int]  # From the first product to the second.
-    query: Array
-    key: Array
-    value: Array
-    result: Array
+    query: LaidOut
+    key: LaidOut
+    value: LaidOut
+    result: LaidOut
     operands: list[Operand]
     scores: Formula
     weights: Formula
@@ -109,12 +111,12 @@ class Match(NamedTuple):
 
 
 def may_be_scores(graph: Graph, node: Node, *, short: bool) -> bool:
-    """A quick test, by shapes alone. It passes `short` rows too, for which tiles gain nothing."""
+    """Whether `node` may make scores, by shapes alone. `short` admits rows too short to tile."""
     return node.name == "dot_general" and any(_is_long(graph, node, x, short) for x in (0, 1))
 
 
 def _is_long(graph: Graph, node: Node, side: int, short: bool) -> bool:
-    """With the queries as its operand `side`."""
+    """Whether a product has enough queries and keys, if its operand `side` is the queries."""
     query, key = (graph.avals[node.inputs[each]].shape for each in (side, 1 - side))
     depth = math.prod(query[dim] for dim in node.params["dimension_numbers"][0][side])
     queries = math.prod(query[dim] for dim in _free_dims(node, side))
@@ -124,7 +126,7 @@ def _is_long(graph: Graph, node: Node, side: int, short: bool) -> bool:
 
 
 def matches(scope: Scope, takes_short: Callable[[Match], bool] | None) -> Iterator[Match]:
-    """`takes_short` says which of those with short rows are wanted too."""
+    """Find each attention in a graph. `takes_short` says which ones with short rows count too."""
     graph, taken, short = scope.graph, set[int](), takes_short is not None
     for at, node in enumerate(graph.nodes):
         for side in (0, 1) if may_be_scores(graph, node, short=short) and at not in taken else ():
@@ -146,7 +148,7 @@ def _require(condition: object) -> None:
 
 
 def _is_plain(aval: Any) -> bool:
-    """Whether it is an ordinary float, and not explicitly sharded."""
+    """Whether a type is a nonempty array of ordinary floats, and not explicitly sharded."""
     return aval.dtype in FLOATS and not any(aval.sharding.spec) and aval.size > 0
 
 
@@ -163,7 +165,7 @@ def _operand_layout(node: Node, side: int, summed: Layout, batch: Layout, free: 
 
 
 class _Matcher:
-    """For the product at `at`, with the queries as its operand `side`."""
+    """Tries to match attention from the product at `at`, with the queries as its operand `side`."""
 
     def __init__(self, scope: Scope, at: int, side: int) -> None:
         self.scope, self.first = scope, at
@@ -176,7 +178,7 @@ class _Matcher:
         depths = [graph.avals[node.inputs[0]].shape[dim] for dim in contracted]
         self.depth = new_layout(depths, first_axis=len(layout))
         self.query, self.key = (
-            Array(node.inputs[each], _operand_layout(node, each, self.depth, batch, free[each]))
+            LaidOut(node.inputs[each], _operand_layout(node, each, self.depth, batch, free[each]))
             for each in (side, 1 - side)
         )
         # The queries' other dimensions are groups, which share their keys, unless they are a grid.
@@ -189,12 +191,12 @@ class _Matcher:
         (product,) = graph.nodes[self.first].outputs
         scores = Formula(INPUT, graph.avals[product].dtype)
         states = {product: _State(Role.SCORES, self.layout, scores)}
-        nodes = self._spread(self.scope, states)
+        nodes = self._give_states(self.scope, states)
         products = [at for at in nodes if graph.nodes[at].name == "dot_general"]
         _require(products == nodes[-1:] and products and states.keys().isdisjoint(graph.outputs))
         return self._with_values(graph.nodes[nodes[-1]], states, frozenset({self.first, *nodes}))
 
-    def _spread(self, scope: Scope, states: dict[int, _State]) -> list[int]:
+    def _give_states(self, scope: Scope, states: dict[int, _State]) -> list[int]:
         """Give a state to all that is made of `states`, up to any products. Returns the nodes."""
         graph, nodes = scope.graph, list[int]()
         due = sorted({at for value in states for at in graph.readers.get(value, ())})
@@ -227,7 +229,7 @@ class _Matcher:
         body = custom.primal(node)
         inner = Scope(body, scope, dict(zip(body.inputs, node.inputs, strict=True)))
         states = {value: state for value, state in zip(body.inputs, given, strict=True) if state}
-        self._spread(inner, states)
+        self._give_states(inner, states)
         _require(body.outputs[0] in states)
         _require(all(each.scope is not inner for each in self.operands.found))
         return states[body.outputs[0]]
@@ -251,7 +253,7 @@ class _Matcher:
         layout = max((state.layout for state in states), key=lambda each: size_of(joined(each)))
         for state in states:
             _require(all(a in ((), b) for a, b in zip(state.layout, layout, strict=True)))
-        is_full = shape_of(layout) == result.shape  # So no other operand varies where it does not.
+        is_full = shape_of(layout) == result.shape  # No operand varies where the states do not.
         if all(state.role is Role.SHIFT for state in states):
             _require(is_full or None not in given)
             return _State(Role.SHIFT, layout, shift=(scope, node.outputs[0]))
@@ -283,14 +285,14 @@ class _Matcher:
         _require(axes_in(batch).isdisjoint(axes_in([self.queries])))
         depths = [graph.avals[values].shape[dim] for dim in _free_dims(node, 1 - side)]
         depth = new_layout(depths, first_axis=len(self.layout) + len(self.depth))
-        value = Array(values, _operand_layout(node, 1 - side, summed, batch, depth))
-        result = Array(node.outputs[0], (*batch, *((*depth, *free) if side else (*free, *depth))))
+        value = LaidOut(values, _operand_layout(node, 1 - side, summed, batch, depth))
+        result = LaidOut(node.outputs[0], (*batch, *((*depth, *free) if side else (*free, *depth))))
 
         operands = list(self.operands.found)
-        for index in state.weights.operands() - state.scores.operands():  # As of dropout.
+        for index in state.weights.operands() - state.scores.operands():  # Such as a dropout mask.
             axes = axes_in(operands[index].layout)
             _require(any(axes.isdisjoint(axes_in([each])) for each in (self.queries, self.keys)))
-        arrays: list[Array | Operand] = [self.query, self.key, value, result, *operands]
+        arrays: list[LaidOut | Operand] = [self.query, self.key, value, result, *operands]
         refinement = Refinement(each.layout for each in arrays)
         own = axes_in([self.queries, self.keys])
         digits = [digit for digit in refinement.digits(self.layout) if digit.axis not in own]
@@ -313,7 +315,7 @@ class _Matcher:
 
 
 def _moved(node: Node, layout: Layout, shape: Sequence[int]) -> Layout:
-    """After a node that only rearranges."""
+    """The layout after `node`, which must be one that only rearranges."""
     if node.name == "transpose":
         return tuple(layout[dim] for dim in node.params["permutation"])
     if node.name == "broadcast_in_dim":
@@ -326,7 +328,7 @@ def _moved(node: Node, layout: Layout, shape: Sequence[int]) -> Layout:
 
 
 def _step_of_softmax(role: Role, layout: Layout, dtype: Any, states: Sequence[_State]) -> _State:
-    """All `states` must be of the same scores, and of the same shift."""
+    """The state after one step of a softmax. All `states` must share their scores and shift."""
     scores, shifts = {x.scores for x in states} - {None}, {x.shift for x in states} - {None}
     if role is Role.SHIFTED and states[0].shift:
         shifts = {tuple(x.shift for x in states)}
@@ -336,7 +338,8 @@ def _step_of_softmax(role: Role, layout: Layout, dtype: Any, states: Sequence[_S
 
 
 def _with_others(node: Node, state: _State, args: list[Formula | None]) -> _State:
-    """After a node whose other operands are masks or numbers. `state`'s place in `args` is None."""
+    """The state after a node whose other operands are masks or numbers. In `args`, None stands in
+    the place of the operand that has `state`."""
     name, position = node.name, args.index(None)
     numbers = [arg and arg.number() for arg in args] if state.role is not Role.SCORES else []
 

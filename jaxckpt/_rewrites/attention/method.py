@@ -33,19 +33,20 @@ _COARSE = (None, (jax.lax.Precision.DEFAULT,) * 2)
 class Method(NamedTuple):
     target: Target
     scores_per_tile: int  # At most, over all heads and rows of the batch.
-    kernels: Sequence[str] = ()  # By name. One runs wherever it takes the shapes and the mask.
+    kernels: Sequence[str] = ()  # By name. Each runs wherever it takes the shapes and the mask.
     short: bool = False  # Whether attention over short rows is rewritten too.
 
 
 def suits_kernels(graph: Graph, match: Match) -> bool:
-    """By the program alone, so that the graph is the same whichever kernels a machine has."""
+    """Whether an attention is of the kind that fused kernels take. Only the program decides, so
+    that the graph is the same whichever kernels a machine has."""
     dtype = graph.avals[match.value.value].dtype
     are_narrow = all(_fits_exactly(graph, x.value, dtype) for x in (match.query, match.key))
     return dtype.itemsize == 2 and are_narrow and standard_form(match) is not None
 
 
 def _fits_exactly(graph: Graph, value: int, dtype: Any) -> bool:
-    """Whether it has that dtype, or was widened from bfloat16 and scaled by a power of two."""
+    """Whether `value` has `dtype`, or was widened from bfloat16 and scaled by a power of two."""
     if (aval := graph.avals[value]).dtype != jnp.float32 or dtype != jnp.bfloat16:
         return bool(aval.dtype == dtype)
     formula = Operands().formula(Scope(graph), value, new_layout(aval.shape))
@@ -55,7 +56,7 @@ def _fits_exactly(graph: Graph, value: int, dtype: Any) -> bool:
 
 
 def spec_for(graph: Graph, match: Match, method: Method, arrays: Sequence[Any]) -> Spec:
-    """`arrays` are in the layout of `Spec`."""
+    """Decide how `match` runs on `arrays`, which are in the layout of `Spec`."""
     products = graph.nodes[min(match.nodes)], graph.nodes[max(match.nodes)]
     dtypes = [graph.avals[node.outputs[0]].dtype for node in products]
     wide = jnp.dtype(jnp.float64 if jnp.float64 in (*dtypes, match.scores.dtype) else jnp.float32)

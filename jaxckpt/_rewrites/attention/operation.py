@@ -1,7 +1,7 @@
 """Attention as primitives of JAX, so that a graph sees two nodes and every transformation works.
 
 - `attention_forward` does the work, and has no derivative.
-- `attention` only passes that result on, and has the derivative. So to a checkpoint the result and
+- `attention` only returns that result, and has the derivative. So to a checkpoint the result and
   the statistics are ordinary values, which it may save, offload or make again.
 - `attention_tangent` is that derivative. Transposed, it is the fast backward pass. In any other
   use, and for all higher derivatives, it is JAX's own derivative of `tiles.differentiable`.
@@ -32,13 +32,13 @@ _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def attend(spec: Spec, *arrays: Any) -> jax.Array:
-    """Of queries, keys, values and the operands of the formulas."""
+    """Attention over `arrays`: the queries, keys, values and the operands of the formulas."""
     return _attention.bind(*_forward.bind(*arrays, spec=spec), *arrays, spec=spec)
 
 
 @contextlib.contextmanager
 def _usual_promotion() -> Iterator[None]:
-    """The user may have made JAX strict, for code of their own."""
+    """Restore JAX's default promotion, which the user may have made strict for their own code."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
 
@@ -63,7 +63,7 @@ def _primitive(
 
 
 def _with_kernel(name: str, run: Callable[..., Any], types: Callable[..., Any]) -> Primitive:
-    """`run` takes `fused` or `tiles` as `way`, and has several results."""
+    """A primitive with several results, which lowers to `run` with `fused` or `tiles` as `way`."""
     primitive = _primitive(name, functools.partial(run, way=tiles), types, several=True)
     primitive.def_impl(
         lambda *args, **params: jax.jit(functools.partial(primitive.bind, **params))(*args)
@@ -74,7 +74,7 @@ def _with_kernel(name: str, run: Callable[..., Any], types: Callable[..., Any]) 
         if kernel is None or kernel.platform != platform or not kernel.runs_on(device):
             in_tiles = mlir.lower_fun(functools.partial(run, way=tiles))
             return in_tiles(context, *args, spec=spec, **params)
-        # It runs on one device's arrays, and Pallas cannot lower all code whose types name a mesh.
+        # A kernel runs on one device's arrays, and Pallas may fail on types that name a mesh.
         with kernel.lowering(), jax.sharding.use_abstract_mesh(_NO_MESH):
             avals_in, avals_out = (
                 [jax.core.ShapedArray(x.shape, x.dtype, x.weak_type) for x in avals]
@@ -103,7 +103,7 @@ def _first(result: Any, *_: Any, **params: Any) -> Any:
 
 
 def _in_varied(spec: Spec, varied: Sequence[int], arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """Attention as a function of some of its arrays, and those."""
+    """Attention as a function of its `varied` arrays alone, and the list of those arrays."""
 
     @_usual_promotion()
     def fun(*some: Any) -> jax.Array:
@@ -142,7 +142,7 @@ _tangent = _primitive("attention_tangent", _run_tangent, _first)
 
 
 def _forward_jvp(arrays: Sequence[Any], _: Any, *, spec: Spec) -> tuple[Any, Any]:
-    """The loops of tiles take its place here, so that a gradient's jaxpr shows all their work."""
+    """The JVP, with zero tangents. Tiles are inlined, so that a gradient shows all their work."""
     run = _forward.bind if spec.kernel else functools.partial(_run_forward, way=tiles)
     results = run(*map(jax.lax.stop_gradient, arrays), spec=spec)
     named = [checkpoint_name(each, KERNEL_RESULT) for each in results]

@@ -5,7 +5,7 @@ bound every score. A tile is skipped only if those bounds show that all its weig
 row that is masked entirely therefore reads every key, as it does in plain JAX.
 
 Where the formula reads nothing but constants, such as positions, that is worked out before the
-program runs. Its loops then have known lengths, and a GPU's host need not wait to learn them.
+program runs. The loops then have known lengths, and a GPU's host need not wait to learn them.
 """
 
 import functools
@@ -25,7 +25,7 @@ from jaxckpt._rewrites.kernels.kernel import Form
 
 _ROUNDING = 1.05  # A product may round up, beyond its bound.
 _BLOCK, _FEWEST_BLOCKS = 128, 8
-_MOST_EVALUATED = 2**32  # Scores. That takes a few seconds.
+_MOST_EVALUATED = 2**32  # In scores. Evaluating so many takes a few seconds.
 
 
 def largest_product(query: Any, key: Any, wide: Any) -> jax.Array:
@@ -37,7 +37,7 @@ def _bounds(
     scores: Formula, wide: Any, keys: Tiles, largest: Any, operands: Sequence[Any]
 ) -> tuple[Any, Any]:
     """For each tile of keys and each row, the least and the most that its best score can be."""
-    # Or a scan over layers would make every tile's mask once, and keep them all.
+    # Without this barrier, a scan over layers would make every tile's mask once, and keep them all.
     largest, operands = jax.lax.optimization_barrier((largest, operands))
 
     def of_tile(index: Any) -> tuple[Any, Any]:
@@ -51,7 +51,7 @@ def _bounds(
 def _counting(least: Any, most: Any) -> tuple[Any, Any]:
     """From `_bounds`: for each row, the first tile that may count, and the one after the last."""
     vanishing = math.log(jnp.finfo(least.dtype).smallest_subnormal) - 1
-    counts = ~(most < least.max(0, keepdims=True) + vanishing)  # So does NaN.
+    counts = ~(most < least.max(0, keepdims=True) + vanishing)  # A NaN counts too.
     first, from_end = (x.argmax(0).astype(np.int32) for x in (counts, counts[::-1]))
     return first, len(counts) - from_end
 
@@ -70,7 +70,7 @@ def _block(keys: int) -> int:
 
 
 def reach_of_band(form: Form, queries: int, keys: int) -> Reach:
-    """For a band in which every query sees a key."""
+    """The reach of a band around the diagonal, in which every query must see a key."""
     block = _block(keys)
     starts = np.arange(0, queries, block)
     firsts = np.floor(np.clip(starts - form.behind, 0, keys) / block) * block
@@ -81,13 +81,13 @@ def reach_of_band(form: Form, queries: int, keys: int) -> Reach:
 def reach_of_constants(
     scores: Formula, wide: Any, queries: int, keys: int, operands: Sequence[np.ndarray]
 ) -> Reach | None:
-    """For a formula that reads only these `operands`. None if what it hides depends on the size of
-    the scores, if a query sees no key, or if it is too large to evaluate."""
+    """The reach of a formula that reads only these constant `operands`. None if what it hides
+    depends on the size of the scores, if a query sees no key, or if it is too large to evaluate."""
     batch = math.prod(np.broadcast_shapes(*(x.shape[:-2] for x in operands)))
     if batch * queries * keys > _MOST_EVALUATED:
         return None
     stored = tuple((x.shape, x.dtype, x.tobytes()) for x in operands)
-    with ThreadPoolExecutor(1) as thread:  # There, no trace and no mesh is active.
+    with ThreadPoolExecutor(1) as thread:  # In a new thread, no trace and no mesh is active.
         return thread.submit(_evaluated, scores, wide, queries, keys, stored).result()
 
 

@@ -23,10 +23,10 @@ from jaxckpt._rewrites.attention.operation import attend
 
 
 class Found:
-    """The attention in a graph, and in its bodies."""
+    """The attention in a graph and in its bodies. With `short`, that includes attention over short
+    rows, if it is of the kind that kernels take."""
 
     def __init__(self, scope: Scope, short: bool) -> None:
-        """With `short`, also where rows are short, if it is of the kind that kernels take."""
         self.scope = scope
         takes_short = functools.partial(suits_kernels, scope.graph) if short else None
         self.own = {max(match.nodes): match for match in matches(scope, takes_short)}
@@ -43,7 +43,7 @@ class Found:
 
 
 def _scopes_within(scope: Scope, node: Node) -> Iterator[Scope]:
-    """A mask is followed out of a body, since layers usually share one."""
+    """The scopes of a node's bodies. Masks are followed out of them, since layers share masks."""
     operands = node.inputs[node.flow.own_operands :]
     if isinstance(node.flow, Scan):
         operands = operands[: node.flow.carries.start]

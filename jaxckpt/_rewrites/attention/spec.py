@@ -23,33 +23,33 @@ STATISTICS = 4
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Spec:
-    scores: Formula  # Of the product of queries and keys.
-    weights: Formula  # Of the softmax of those.
-    precisions: tuple[Any, Any]  # Of the two products.
-    dtype: Any  # Of the result.
+    scores: Formula  # Applied to the product of queries and keys.
+    weights: Formula  # Applied to the softmax of the scores.
+    precisions: tuple[Any, Any]  # The precisions of the two products.
+    dtype: Any  # The dtype of the result.
     wide: Any  # The dtype of the softmax, and of sums.
-    rounds: bool  # Its products, or its weights, are less precise than that.
+    rounds: bool  # The products or the weights are less precise than `wide`.
     sizing: Sizing
     reach: Reach | None
     standard: Standard | None
-    kernel: Kernel | None = None  # With none it runs in tiles.
-    falls_back: bool = False  # It tests each batch, and runs in tiles what its kernel cannot.
+    kernel: Kernel | None = None  # With None, the attention runs in tiles.
+    falls_back: bool = False  # Each batch is tested, and runs in tiles if the kernel cannot.
 
     def __repr__(self) -> str:
         return f"fused, by {self.kernel.title}" if self.kernel else "in tiles"
 
     @property
     def slices_queries(self) -> bool:
-        """A kernel, and a static reach, count their positions from 0. And a slice of the queries
-        would leave a GPU's tiles too small to fill it."""
+        """Whether the queries may be sliced. Not for a kernel or a static reach, which count
+        positions from 0, nor for a GPU's tiles, which would be too small to fill it."""
         return self.kernel is None and bool(self.sizing.side)
 
     @property
     def raw_dtype(self) -> Any:
-        """That of the product of queries and keys."""
+        """The dtype of the product of queries and keys."""
         return self.scores.on_input()[0].dtype
 
-    # The rest takes the types of the queries, keys and values, which slices may have shrunk.
+    # These methods take the types of the queries, keys and values, which slices may have shrunk.
 
     def tiling(self, query: Any, key: Any, value: Any) -> Tiling:
         return tiling_for(self._task(query, key, value), self.sizing)

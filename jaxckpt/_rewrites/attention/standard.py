@@ -17,13 +17,13 @@ from jaxckpt._rewrites.attention.matching import Match
 from jaxckpt._rewrites.kernels.kernel import Form
 
 HIDDEN = -6e4  # A fill as low as the least float16 is taken to hide its key from any score.
-_WEAKEST_FILL = -1e3  # With one between those, each batch's scores are checked.
+_WEAKEST_FILL = -1e3  # With a fill between this and `HIDDEN`, each batch's scores are checked.
 _COMPARISONS = "eq", "ne", "le", "lt", "ge", "gt"
-_HALF_A_DIGIT = 2**-25  # Of a float32, over its size, at least.
+_HALF_A_DIGIT = 2**-25  # The least rounding step of a float32, halved, as a share of its value.
 
 
 class Standard(NamedTuple):
-    """A query sees a key if that lies in the band of `form`, and all else here holds."""
+    """A standard attention. A query sees a key in the band of `form`, if all masks here agree."""
 
     form: Form
     segments: tuple[Formula, Formula] | None = None  # The queries' ids, and the keys'.
@@ -37,12 +37,12 @@ class Standard(NamedTuple):
         return bool(self.valid_keys or self.valid_queries)
 
 
-class _UnknownError(Exception):
-    """A formula has none of the forms here."""
+class _NotStandardError(Exception):
+    """A formula has none of the forms that a kernel takes."""
 
 
 class _Offset(NamedTuple):
-    """`query * i + key * j + constant`, or its absolute value."""
+    """`query * i + key * j + constant` for query `i` and key `j`, or its absolute value."""
 
     query: int
     key: int
@@ -51,29 +51,29 @@ class _Offset(NamedTuple):
 
 
 class _Condition(NamedTuple):
-    field: str  # Of `Standard` or its `Form`.
+    field: str  # The name of a field of `Standard` or of its `Form`.
     value: Any
 
     def negated(self) -> "_Condition":
         if self.field == "segments":
-            raise _UnknownError
+            raise _NotStandardError
         if self.field not in ("behind", "ahead"):
             return self._replace(value=self.value.inverted())
         return _Condition("ahead" if self.field == "behind" else "behind", -self.value - 1)
 
 
-class _Either(NamedTuple):
-    """One number where all conditions hold, and another elsewhere. A constant has none."""
+class _Mask(NamedTuple):
+    """A mask: one number where all conditions hold, and another elsewhere. A constant has none."""
 
     conditions: frozenset[_Condition]
     within: Any
     outside: Any
-    is_level: bool = True  # Or else `outside` is only the largest of several numbers.
+    is_level: bool = True  # If False, `outside` is only the largest of several numbers.
 
-    def flipped(self) -> "_Either":
+    def flipped(self) -> "_Mask":
         if len(self.conditions) != 1 or not self.is_level:
-            raise _UnknownError
-        return _Either(frozenset(x.negated() for x in self.conditions), self.outside, self.within)
+            raise _NotStandardError
+        return _Mask(frozenset(x.negated() for x in self.conditions), self.outside, self.within)
 
 
 class _Scores(NamedTuple):
@@ -88,11 +88,11 @@ class _Scores(NamedTuple):
 
 
 def standard_form(match: Match) -> Standard | None:
-    reader = _Reader(match)
+    reader = _FormulaReader(match)
     try:
         scores = reader.scores(_with_numbers(match, match.scores))
         empty_factor = reader.empty_factor(_with_numbers(match, match.weights), scores)
-    except _UnknownError:
+    except _NotStandardError:
         return None
     by_field = collections.defaultdict[str, list[Any]](list)
     for field, value in sorted(scores.conditions, key=repr):
@@ -143,7 +143,7 @@ def _are_sorted_ids(match: Match, of_keys: Formula) -> bool:
 
 
 def _with_numbers(match: Match, formula: Formula) -> Formula:
-    """Beside arrays on a mesh, JAX reshards a number, and so makes it an operand."""
+    """`formula` with resharded numbers as constants. JAX reshards them beside arrays on a mesh."""
     if formula.name != OPERAND:
         return formula._replace(args=tuple(_with_numbers(match, arg) for arg in formula.args))
     scope, value, layout, _ = match.operands[formula.detail]
@@ -153,7 +153,7 @@ def _with_numbers(match: Match, formula: Formula) -> Formula:
     return formula if before.number() is None else before
 
 
-class _Reader:
+class _FormulaReader:
     def __init__(self, match: Match) -> None:
         self.match, self.binary = match, set[int]()
 
@@ -168,7 +168,7 @@ class _Reader:
         name, args = formula.name, formula.args
         (position,) = (at for at, arg in enumerate(args) if arg.on_input())
         scores = self.scores(args[position])
-        others = [self.either(arg) for at, arg in enumerate(args) if at != position]
+        others = [self.mask(arg) for at, arg in enumerate(args) if at != position]
         number = others[0].within if others and not others[0].conditions else math.nan
         if name == CAST:
             return scores
@@ -190,73 +190,73 @@ class _Reader:
             bias = _where(others[0], 0)
             fill = bias.outside if name == "add" else -bias.outside
             return _added(scores, bias, fill)
-        raise _UnknownError
+        raise _NotStandardError
 
     def empty_factor(self, formula: Formula, scores: _Scores) -> float | None:
-        """That of `Form`, from the formula of the weights. It may only zero those that are hidden,
-        which changes nothing in a row that sees any key."""
+        """The `empty_factor` of `Form`, from the formula of the weights. That formula may only zero
+        hidden weights, which changes nothing in a row that sees any key."""
         factor = (math.nan if scores.fill == -math.inf else 1.0) if scores.is_level else None
         for step in formula.on_input():
             if step.name in (INPUT, CAST):
                 continue
             (position,) = (at for at, arg in enumerate(step.args) if arg.on_input())
             is_product = step.name == "mul"
-            mask = self.either(step.args[1 - position if is_product else 0])
+            mask = self.mask(step.args[1 - position if is_product else 0])
             kept = _where(mask, 1 if is_product else position - 1).conditions
             if not kept <= scores.conditions:
-                raise _UnknownError
+                raise _NotStandardError
             if kept == scores.conditions and factor is not None:
                 factor = factor * 0 if is_product else 0.0
             elif kept:
                 factor = None
         return factor
 
-    def either(self, formula: Formula) -> _Either:
+    def mask(self, formula: Formula) -> _Mask:
         if (number := formula.number()) is not None:
-            return _Either(frozenset(), number, number)
+            return _Mask(frozenset(), number, number)
         if formula.dtype == bool and len(along := self._varies_along(formula)) < 2:
             field = "valid_queries" if "queries" in along else "valid_keys"
             return _holding(_Condition(field, formula))
         if formula.name in ("eq", "ne") and (ids := self._segments(formula.args)):
             same = frozenset({_Condition("segments", ids)})
-            return _Either(same, formula.name == "eq", formula.name == "ne")
+            return _Mask(same, formula.name == "eq", formula.name == "ne")
         if formula.name in ("le", "lt", "ge", "gt"):
             sides = [self._offset(arg) for arg in formula.args]
             low, high = sides if formula.name in ("le", "lt") else sides[::-1]
             if low is not None and high is not None:
                 return _band(low, high, is_strict=formula.name in ("lt", "gt"))
         if formula.name in _COMPARISONS and all(arg.operands() for arg in formula.args):
-            raise _UnknownError  # Such as of positions that are an argument, and not 0 or 1.
+            raise _NotStandardError  # Positions that are an argument, say, are not 0 or 1.
         if formula.name == OPERAND:
             is_matrix = len(self._varies_along(formula)) == 2
             return self._known_band(formula.detail) if is_matrix else self._zero_or_one(formula)
-        return _combined(formula, [self.either(arg) for arg in formula.args])
+        return _combined(formula, [self.mask(arg) for arg in formula.args])
 
-    def _zero_or_one(self, operand: Formula) -> _Either:
-        """A vector of numbers in a mask, as in `(1 - mask) * -1e9`, is taken to hold just those."""
+    def _zero_or_one(self, operand: Formula) -> _Mask:
+        """Read a vector of numbers in a mask, as in `(1 - mask) * -1e9`, as zeros and ones."""
         known = self.match.operands[operand.detail].known()
         is_vector = len(self._varies_along(operand)) == 1
         if not is_vector or (known is not None and not np.isin(known, (0, 1)).all()):
-            raise _UnknownError
+            raise _NotStandardError
         self.binary.add(operand.detail)
-        return self.either(Formula(CAST, np.dtype(bool), (operand,)))
+        return self.mask(Formula(CAST, np.dtype(bool), (operand,)))
 
-    def _known_band(self, index: int) -> _Either:
-        """A constant matrix, as `np.tril` makes, with one number on some diagonals in a row."""
+    def _known_band(self, index: int) -> _Mask:
+        """Read a constant matrix, as `np.tril` makes, as one number on consecutive diagonals."""
         operand, match = self.match.operands[index], self.match
         if (known := operand.known()) is None:
-            raise _UnknownError
+            raise _NotStandardError
         matrix = match.refinement.arranged(known, operand.layout, match.scores_layout, np).squeeze()
         is_whole = matrix.shape == (size_of(match.queries), size_of(match.keys))
         if not (is_whole and np.array_equal(matrix[1:, 1:], matrix[:-1, :-1])):
-            raise _UnknownError
+            raise _NotStandardError
         diagonals = np.concatenate([matrix[0, ::-1], matrix[1:, 0]])
         (last,) = (diagonals[1:] != diagonals[:-1]).nonzero()  # Before each change.
         if not (len(last) == 1 or (len(last) == 2 and diagonals[0] == diagonals[-1])):
-            raise _UnknownError
+            raise _NotStandardError
         first, *others = (last - (matrix.shape[1] - 1)).tolist()
         band = _Condition("ahead", -first - 1), *(_Condition("behind", x) for x in others)
-        return _Either(frozenset(band), diagonals[last[0] + 1].item(), diagonals[0].item())
+        return _Mask(frozenset(band), diagonals[last[0] + 1].item(), diagonals[0].item())
 
     def _varies_along(self, formula: Formula) -> set[str]:
         match = self.match
@@ -272,7 +272,7 @@ class _Reader:
         return None
 
     def _offset(self, formula: Formula) -> _Offset | None:
-        """In a type that holds every position exactly, and that no difference wraps around in."""
+        """Read `formula` as an offset, if its type is exact for positions and differences."""
         if formula.dtype not in (jnp.int32, jnp.int64, jnp.float32, jnp.float64):
             return None
         if (number := formula.number()) is not None:
@@ -298,45 +298,45 @@ class _Reader:
         return _Offset(int(along == match.queries), int(along == match.keys), first)
 
 
-def _holding(*conditions: _Condition) -> _Either:
-    return _Either(frozenset(conditions), True, False)
+def _holding(*conditions: _Condition) -> _Mask:
+    return _Mask(frozenset(conditions), True, False)
 
 
-def _band(low: _Offset, high: _Offset, is_strict: bool) -> _Either:
-    """Where `low <= high`."""
+def _band(low: _Offset, high: _Offset, is_strict: bool) -> _Mask:
+    """The mask of where `low <= high`, or with `is_strict`, of where `low < high`."""
     if high.is_absolute and not low.is_absolute:
         return _band(high, low, not is_strict)._replace(within=False, outside=True)
     conditions = []
     for sign in (1, -1) if low.is_absolute else (1,):
         query, key, constant = (sign * a - b for a, b in zip(low[:3], high[:3], strict=True))
         if high.is_absolute or (query, key) not in ((1, -1), (-1, 1)):
-            raise _UnknownError
+            raise _NotStandardError
         side = "behind" if query == 1 else "ahead"
         conditions.append(_Condition(side, -int(constant) - is_strict))
     return _holding(*conditions)
 
 
-def _where(either: _Either, value: Any) -> _Either:
-    """The same, with conditions that hold just where it has `value`."""
-    if either.within == value and (either.outside != value or not either.conditions):
-        return either
-    if either.outside == value != either.within:
-        return either.flipped()
-    raise _UnknownError
+def _where(mask: _Mask, value: Any) -> _Mask:
+    """`mask`, restated with conditions that hold just where it has `value`."""
+    if mask.within == value and (mask.outside != value or not mask.conditions):
+        return mask
+    if mask.outside == value != mask.within:
+        return mask.flipped()
+    raise _NotStandardError
 
 
-def _selected(scores: _Scores, visible: _Either, fill: float) -> _Scores:
-    """After a mask that puts `fill` in the place of hidden scores."""
+def _selected(scores: _Scores, visible: _Mask, fill: float) -> _Scores:
+    """The scores after a mask that puts `fill` in the place of the hidden ones."""
     if not visible.conditions:
         return scores
-    if scores.conditions <= visible.conditions:  # It replaces all that was hidden before.
+    if scores.conditions <= visible.conditions:  # The new fill replaces all earlier ones.
         return _masked(scores._replace(fill=fill, swallowed=None), visible, fill, is_level=True)
     is_level = scores.is_level and scores.swallowed is None and fill == scores.fill
     return _masked(scores, visible, fill, is_level)
 
 
-def _added(scores: _Scores, visible: _Either, fill: float) -> _Scores:
-    """After a mask that adds `fill` to them."""
+def _added(scores: _Scores, visible: _Mask, fill: float) -> _Scores:
+    """The scores after a mask that adds `fill` to the hidden ones."""
     if not visible.conditions:
         return scores
     is_alone = not scores.conditions and scores.outer is None
@@ -344,15 +344,15 @@ def _added(scores: _Scores, visible: _Either, fill: float) -> _Scores:
     return _masked(scores._replace(swallowed=-fill * _HALF_A_DIGIT), visible, fill, is_level)
 
 
-def _masked(scores: _Scores, visible: _Either, fill: float, is_level: bool) -> _Scores:
+def _masked(scores: _Scores, visible: _Mask, fill: float, is_level: bool) -> _Scores:
     if not fill < 0:
-        raise _UnknownError
+        raise _NotStandardError
     conditions = scores.conditions | visible.conditions
     return scores._replace(conditions=conditions, fill=max(scores.fill, fill), is_level=is_level)
 
 
-def _combined(formula: Formula, args: list[_Either]) -> _Either:
-    """An operation on masks is a mask, if one case of them differs from all others."""
+def _combined(formula: Formula, args: list[_Mask]) -> _Mask:
+    """The mask that an operation makes of masks. One of their cases must differ from all others."""
     varied = [at for at, arg in enumerate(args) if arg.conditions]
     results = {}
     for case in itertools.product((True, False), repeat=len(varied)):
@@ -362,15 +362,15 @@ def _combined(formula: Formula, args: list[_Either]) -> _Either:
         constants = tuple(Formula(CONSTANT, arg.dtype, detail=number) for arg, number in pairs)
         results[case] = formula._replace(args=constants).number()
         if results[case] is None:
-            raise _UnknownError
+            raise _NotStandardError
     for case, result in results.items():
         rest = [other for each, other in results.items() if each != case]
         if all(other == result for other in rest):
-            return _Either(frozenset(), result, result)
+            return _Mask(frozenset(), result, result)
         if len(set(rest)) == 1 or (result == 0 and all(other <= HIDDEN for other in rest)):
             masks = zip((args[at] for at in varied), case, strict=True)
             sides = [mask if on else mask.flipped() for mask, on in masks]
             is_level = len(set(rest)) == 1 and all(x.is_level for x in sides)
             conditions = frozenset().union(*(x.conditions for x in sides))
-            return _Either(conditions, result, max(rest), is_level)
-    raise _UnknownError
+            return _Mask(conditions, result, max(rest), is_level)
+    raise _NotStandardError

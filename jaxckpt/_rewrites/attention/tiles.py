@@ -24,25 +24,25 @@ from jaxckpt._rewrites.attention.tiling import Tiles, Tiling
 _FEWEST_ROWS = 8
 
 
-def _each(first: Any, stop: Any, step: Any, carry: Any) -> Any:
-    if isinstance(stop, int) and stop == first + 1:  # So that the compiler sees across it.
+def _loop(first: Any, stop: Any, step: Any, carry: Any) -> Any:
+    if isinstance(stop, int) and stop == first + 1:  # No loop, so that XLA can fuse across it.
         return step(jnp.int32(first), carry)
     return jax.lax.fori_loop(first, stop, lambda at, x: step(jnp.int32(at), x), carry)
 
 
 def _each_tile_of_rows(tiling: Tiling, step: Callable[[Any, Tiles, Any], Any], carry: Any) -> Any:
-    """`step` is given the tile's index, and the tiles of the keys that it can reach."""
+    """Run `step(index, keys, carry)` for each tile of queries, with the keys that it can reach."""
     for strip in tiling.strips:
 
         def of_rows(index: Any, carry: Any, strip: Any = strip) -> Any:
             return step(index, strip.keys_of(index), carry)
 
-        carry = _each(strip.rows.start, strip.rows.stop, of_rows, carry)
+        carry = _loop(strip.rows.start, strip.rows.stop, of_rows, carry)
     return carry
 
 
 def _made_after(operand: Any, zeros: Any) -> Any:
-    """`zeros`, which the CPU's scheduler would otherwise make for all layers at the very start."""
+    """`zeros`, tied to `operand`. Otherwise the CPU makes those of all layers at the very start."""
     is_nan = jnp.isnan(operand[(0,) * operand.ndim])
     return jax.tree.map(lambda x: x + 0 * is_nan.astype(x.dtype), zeros)
 
@@ -69,13 +69,13 @@ def _raw_scores(spec: Spec, query: Any, key: Any) -> jax.Array:
 
 
 def _scores(spec: Spec, raw: Any, operands: Sequence[Any]) -> jax.Array:
-    """XLA may round a hidden score for the maximum and not for the exponential. That matters only
-    in a row that sees no key, which a mask with a static reach has none of."""
+    """The scores, behind a barrier: XLA may round a hidden one for the maximum and not for the
+    exponential. That matters only in a row that sees no key, which a static reach rules out."""
     scores = cast(spec.scores.evaluate(raw, operands), spec.wide)
     return scores if spec.reach else value_barrier(scores)
 
 
-def _mixed(spec: Spec, terms: Any, value: Any, operands: Sequence[Any]) -> jax.Array:
+def _weighted_values(spec: Spec, terms: Any, value: Any, operands: Sequence[Any]) -> jax.Array:
     weights = spec.weights.evaluate(terms, operands)
     return _product("{}qk,{}kd->{}qd", weights, value, weights, spec.precisions[1], spec.wide)
 
@@ -85,7 +85,7 @@ def _as_shift(largest: Any) -> Any:
 
 
 def _as_divisor(spec: Spec, total: Any) -> Any:
-    """A row of minus infinity gives NaN, unless its weights are then set to zero."""
+    """The total to divide by. A row of minus infinity gives NaN, unless its weights are zeroed."""
     zeroes = any(part.name == "select_n" for part in spec.weights.parts())
     return jnp.where(total == 0, 1, total) if zeroes else total
 
@@ -108,7 +108,7 @@ def forward(spec: Spec, query: Any, key: Any, value: Any, *operands: Any) -> tup
             scores = keys.once(_scores(spec, raw, tile), index, -1, -jnp.inf)
             best = jnp.maximum(before, scores.max(-1, keepdims=True))
             terms, decay = (jnp.exp(x - _as_shift(best)) for x in (scores, before))
-            more = _mixed(spec, terms, keys.take(value, index, -2), tile)
+            more = _weighted_values(spec, terms, keys.take(value, index, -2), tile)
             return best, decay * total + terms.sum(-1, keepdims=True), decay * mixed + more
 
         if tiling.is_static:
@@ -118,7 +118,7 @@ def forward(spec: Spec, query: Any, key: Any, value: Any, *operands: Any) -> tup
             reach, tiles = (first * keys.size, stop * keys.size), (first.min(), stop.max())
         none = zeros(queries, 1, spec.wide)
         running = none - jnp.inf, none, zeros(queries, value.shape[-1], spec.wide)
-        best, total, mixed = _each(*tiles, of_keys, running)
+        best, total, mixed = _loop(*tiles, of_keys, running)
         total = _as_divisor(spec, total)
         statistics = jnp.concatenate(
             [none + jnp.asarray(x, spec.wide) for x in (_as_shift(best), total, *reach)], -1
@@ -130,7 +130,7 @@ def forward(spec: Spec, query: Any, key: Any, value: Any, *operands: Any) -> tup
     return _each_tile_of_rows(tiling, of_rows, _made_after(query, results))
 
 
-class _Rows(NamedTuple):
+class _QueryTile(NamedTuple):
     """A tile of queries in the backward pass."""
 
     queries: Any
@@ -140,7 +140,7 @@ class _Rows(NamedTuple):
     operands: list[Any]
 
 
-class _Tile(NamedTuple):
+class _WeightTile(NamedTuple):
     """A tile of weights, made again, with the cotangent of its softmax."""
 
     keys: Any
@@ -149,12 +149,12 @@ class _Tile(NamedTuple):
     weights: Any
     of_softmax: Any
     of_learned: list[Any]  # The cotangents of the learned operands, through the weights' formula.
-    through_scores: Callable[..., Any]  # To those of the product, and of the learned operands.
+    through_scores: Callable[..., Any]  # From the scores' cotangent to the product's and operands'.
 
 
 def _tile_again(
-    spec: Spec, rows: _Rows, keys: Tiles, index: Any, key: Any, value: Any, learned: list[int]
-) -> _Tile:
+    spec: Spec, rows: _QueryTile, keys: Tiles, index: Any, key: Any, value: Any, learned: list[int]
+) -> _WeightTile:
     own_keys, values = (keys.take(x, index, -2) for x in (key, value))
     tile = [keys.take(x, index, -1) for x in rows.operands]
 
@@ -172,14 +172,14 @@ def _tile_again(
     of_weights = _product(
         "{}qd,{}kd->{}qk", rows.given, values, weights, spec.precisions[1], weights.dtype
     )
-    # In 16 bits a compiler may round these in one sweep and not in the next.
+    # In 16 bits, a compiler may round these cotangents in one sweep and not in the next.
     _, through_weights = derivative(spec.weights.widened(spec.wide).evaluate, softmax)
     of_softmax, of_learned = through_weights(cast(of_weights, spec.wide))
-    return _Tile(own_keys, values, softmax, weights, of_softmax, of_learned, through_scores)
+    return _WeightTile(own_keys, values, softmax, weights, of_softmax, of_learned, through_scores)
 
 
 def _mean_cotangent(
-    tiles: tuple[Any, Any], tile_at: Callable[[Any], _Tile], like: Any
+    tiles: tuple[Any, Any], tile_at: Callable[[Any], _WeightTile], like: Any
 ) -> jax.Array:
     """Each row's mean of its softmax's cotangents, weighted by that softmax."""
 
@@ -188,14 +188,14 @@ def _mean_cotangent(
         terms = tile.softmax * tile.of_softmax, tile.softmax
         return [a + b.sum(-1, keepdims=True) for a, b in zip(sums, terms, strict=True)]
 
-    weighted, total = _each(*tiles, add, [jnp.zeros_like(like)] * 2)
+    weighted, total = _loop(*tiles, add, [jnp.zeros_like(like)] * 2)
     return weighted / jnp.where(total == 0, 1, total)
 
 
 def backward(
     spec: Spec, varied: Sequence[int], cotangent: Any, result: Any, statistics: Any, *arrays: Any
 ) -> list[Any]:
-    """The cotangents of those of `arrays` that are `varied`: queries, keys, values and operands."""
+    """The cotangents of the `varied` ones of `arrays`: queries, keys, values and operands."""
     query, key, value, *operands = arrays
     tiling, learned = spec.tiling(query, key, value), [at - 3 for at in varied if at >= 3]
     rows = tiling.rows
@@ -213,8 +213,8 @@ def backward(
             (0, keys.number) if tiling.is_static else keys.between(first.min(), stop.max())
         )
 
-        def tile_at(index: Any) -> _Tile:
-            these = _Rows(queries, given, shift, total, own)
+        def tile_at(index: Any) -> _WeightTile:
+            these = _QueryTile(queries, given, shift, total, own)
             return _tile_again(spec, these, keys, index, key, value, learned)
 
         # A softmax's derivative takes the weighted mean of its cotangents from each of them. That
@@ -242,7 +242,7 @@ def backward(
         of_query, of_key, of_value, *of_learned = sums
         inner = [jnp.zeros_like(queries, spec.wide), of_key, of_value]
         inner += [jnp.zeros_like(own[at], spec.wide) for at in learned]
-        of_queries, of_key, of_value, *of_own = _each(*tiles, of_keys, inner)
+        of_queries, of_key, of_value, *of_own = _loop(*tiles, of_keys, inner)
         pairs = zip((of_query, *of_learned), (of_queries, *of_own), strict=True)
         of_query, *of_learned = (rows.add(whole, tile, index, -2) for whole, tile in pairs)
         return [of_query, of_key, of_value, *of_learned]
@@ -265,7 +265,7 @@ def differentiable(spec: Spec, query: Any, key: Any, value: Any, *operands: Any)
         scores = _scores(spec, _raw_scores(spec, queries, key), own)
         terms = jnp.exp(scores - _as_shift(jax.lax.stop_gradient(scores).max(-1, keepdims=True)))
         total = _as_divisor(spec, terms.sum(-1, keepdims=True))
-        return (_mixed(spec, terms, value, own) / total).astype(spec.dtype)
+        return (_weighted_values(spec, terms, value, own) / total).astype(spec.dtype)
 
     result = jnp.zeros_like(query, spec.dtype, (*query.shape[:-1], value.shape[-1]))
-    return _each(0, rows.number, lambda at, whole: rows.put(whole, attend(at), at, -2), result)
+    return _loop(0, rows.number, lambda at, whole: rows.put(whole, attend(at), at, -2), result)

@@ -1,4 +1,4 @@
-"""Which tiles attention runs in, and the work that they take."""
+"""Which tiles attention runs in."""
 
 import functools
 import itertools
@@ -14,8 +14,8 @@ _LANES = 128
 
 
 class Tiles(NamedTuple):
-    """Those along one axis, for `length` entries from `offset` on. The last one overlaps the one
-    before, if `size` leaves a remainder."""
+    """The tiles along one axis, for `length` entries from `offset` on. The last tile overlaps the
+    one before, if `size` leaves a remainder."""
 
     length: int
     size: int
@@ -29,7 +29,7 @@ class Tiles(NamedTuple):
         return self.offset + jnp.minimum(index * self.size, self.length - self.size)
 
     def between(self, first: Any, stop: Any) -> tuple[Any, Any]:
-        """The indices of those that cover a range of entries."""
+        """The first tile, and the one after the last, that cover entries `first` up to `stop`."""
         first, stop = first.astype(np.int32), stop.astype(np.int32)
         return first // self.size, jnp.minimum(-(-stop // self.size), self.number)
 
@@ -47,7 +47,7 @@ class Tiles(NamedTuple):
         return self.put(array, self.take(array, index, dim) + tile.astype(array.dtype), index, dim)
 
     def once(self, tile: Any, index: Any, dim: int, fill: float) -> Any:
-        """`tile`, with `fill` where it overlaps."""
+        """`tile`, with `fill` where it overlaps the tile before."""
         if self.length % self.size == 0:
             return tile
         places = self.start(index) - self.offset + jnp.arange(self.size, dtype=np.int32)
@@ -75,7 +75,7 @@ class Strip(NamedTuple):
 
     rows: range
     keys: Tiles
-    offsets: tuple[int, ...] = (0,)  # Of the keys, for each of `rows`, or one for them all.
+    offsets: tuple[int, ...] = (0,)  # The first key of each of `rows`, or one for them all.
 
     def keys_of(self, index: Any) -> Tiles:
         if len(set(self.offsets)) == 1:
@@ -87,18 +87,18 @@ class Strip(NamedTuple):
 class Tiling(NamedTuple):
     rows: Tiles
     strips: tuple[Strip, ...]
-    is_static: bool  # Or else each tile of queries finds its keys as it runs.
-    visits: float  # Of the tiles that run, as far as that is known.
-    keys_read: float  # By all of those together.
+    is_static: bool  # If False, each tile of queries finds its keys as it runs.
+    visits: float  # How many tiles run, as far as that is known.
+    keys_read: float  # How many keys those tiles read together.
 
     @property
     def keys(self) -> int:
-        """In the largest tile."""
+        """The number of keys in the largest tile."""
         return max(strip.keys.size for strip in self.strips)
 
     @property
     def scores(self) -> int:
-        """In the largest tile, for one head."""
+        """The number of scores in the largest tile, for one head."""
         return self.rows.size * self.keys
 
     @property
@@ -108,7 +108,7 @@ class Tiling(NamedTuple):
 
 
 def dynamic_tiling(queries: int, keys: int, side: int, behind: float, ahead: float) -> Tiling:
-    """In squares. The band only shapes the estimate of how many run."""
+    """Square tiles, which are skipped at run time. The band only estimates how many will run."""
     rows, columns = Tiles(queries, min(side, queries)), Tiles(keys, min(side, keys))
     starts = np.arange(0, queries, side)
     first = np.floor(np.clip(starts - behind, 0, keys) / side)
@@ -119,7 +119,7 @@ def dynamic_tiling(queries: int, keys: int, side: int, behind: float, ahead: flo
 
 @functools.lru_cache(256)
 def static_tiling(reach: Reach, keys: int, size: int, most_keys: int) -> Tiling:
-    """With `size` queries and up to `most_keys` keys in a tile."""
+    """Tiles of `size` queries and up to `most_keys` keys, which cover a known `reach`."""
     rows = Tiles(reach.queries, min(size, reach.queries))
     firsts, stops = reach.of_tiles(rows)
     parts = np.array_split(np.arange(rows.number), min(_STRIPS, rows.number))

@@ -13,30 +13,30 @@ from jaxckpt._rewrites.kernels.kernel import Form
 from jaxckpt._targets.hardware import LAUNCHES_PER_WAIT
 
 _ARRAYS_PER_TILE = 4  # Scores, weights, and their cotangents.
-_PASSES_OVER_SCORES = 4
+_SWEEPS_OVER_SCORES = 4
 _KERNEL_SLOWDOWN = 1.6  # Over a large matmul: 500 TFLOP/s against 790, on an H100.
 _SMALLEST_SIDE = 16
-_USUAL_DOCUMENT = 1024  # In tokens. It only decides between tilings.
+_USUAL_DOCUMENT = 1024  # A guess at a document's tokens, which only decides between tilings.
 
 
 class Sizing(NamedTuple):
     """How large tiles are. A GPU's are chosen for each slice, and the others have one `side`."""
 
     side: int = 0
-    # The scores in a tile, over all heads. It may have more than the least only for large queries.
+    # The scores in a tile, over all heads. Only large queries get tiles beyond `least_scores`.
     least_scores: int = 0
     most_scores: int = 0
-    launch_bytes: float = 0  # What could pass through memory in the time of one launch.
+    launch_bytes: float = 0  # The memory traffic that takes as long as one launch.
 
 
 class Task(NamedTuple):
-    """The sizes of an attention. The heads are those of all rows."""
+    """The sizes of an attention. `heads` and `key_heads` count the heads of all rows."""
 
     heads: int
     key_heads: int
     queries: int
     keys: int
-    depths: tuple[int, int]  # Of the keys and of the values.
+    depths: tuple[int, int]  # The depth of a key, and of a value.
     itemsize: int
     raw_itemsize: int
     wide_itemsize: int
@@ -48,16 +48,16 @@ class Task(NamedTuple):
 
     @property
     def query_bytes(self) -> float:
-        """Those of the queries and the result."""
+        """The size of the queries and the result together."""
         return self.heads * self.queries * sum(self.depths) * self.itemsize
 
     @property
     def key_entries(self) -> int:
-        """Those of the keys and the values."""
+        """The number of entries in the keys and the values together."""
         return self.key_heads * self.keys * sum(self.depths)
 
     def flops(self, scores: float, backwards: bool) -> int:
-        """The backward pass makes the scores again, and has four products of its own."""
+        """The FLOPs for so many `scores`. The backward pass repeats one product, and adds four."""
         key, value = self.depths
         return int(2 * scores * (3 * key + 2 * value if backwards else key + value))
 
@@ -68,7 +68,7 @@ def tiling_for(task: Task, sizing: Sizing) -> Tiling:
         return dynamic_tiling(task.queries, task.keys, side, form.behind, form.ahead)
 
     def cost(tiling: Tiling) -> float:
-        if task.has_ids and not tiling.is_static:  # It skips other documents.
+        if task.has_ids and not tiling.is_static:  # Such a tiling skips other documents.
             behind, ahead = (min(x, _USUAL_DOCUMENT) for x in (task.form.behind, task.form.ahead))
             tiling = in_squares(tiling.rows.size, Form(behind=behind, ahead=ahead))
         both = (of_tiles(task, sizing, tiling, backwards) for backwards in (False, True))
@@ -100,11 +100,11 @@ def of_tiles(task: Task, sizing: Sizing, tiling: Tiling, backwards: bool) -> Ins
     scratch = (_ARRAYS_PER_TILE * task.heads * tiling.scores + task.key_entries) * wide
     flops = task.flops(scores, backwards)
     if sizing.side:
-        traffic = (1 + backwards) * _PASSES_OVER_SCORES * scores * wide
+        traffic = (1 + backwards) * _SWEEPS_OVER_SCORES * scores * wide
         return Inside(flops, traffic, scratch)
 
-    # The passes over each score, key and query of a tile, in bytes, and the launches for a tile.
-    held = 0 if task.reach else 2 * wide  # Behind a barrier.
+    # The traffic for each score, key and query of a tile, in bytes, and the launches for a tile.
+    held = 0 if task.reach else 2 * wide  # The scores are stored behind a barrier.
     sweeps = 1 + (backwards and task.rounds and not tiling.has_whole_rows)
     if backwards:
         by_score = (sweeps + 2) * (raw + narrow) + 5 * narrow + sweeps * held
@@ -128,8 +128,8 @@ def of_tiles(task: Task, sizing: Sizing, tiling: Tiling, backwards: bool) -> Ins
 
 
 def of_kernel(task: Task, backwards: bool) -> Inside:
-    """Its scores never pass through memory. Sorting by ids and mending empty rows make copies.
-    Under a soft cap the backward pass repeats the forward one: see `kernels/offsets.py`."""
+    """The work of a fused kernel, whose scores never reach memory. Sorting by ids and mending empty
+    rows make copies. A soft cap repeats the forward pass: see `kernels/offsets.py`."""
     scores = task.heads * task.queries * task.form.keys_per_query(task.queries, task.keys)
     repeats = backwards and task.form.cap is not None
     sorts = task.has_ids and not task.form.has_sorted_ids

@@ -13,12 +13,12 @@ from jaxckpt._rewrites.kernels.mosaic import Mosaic
 from jaxckpt._rewrites.kernels.splash import Splash
 from jaxckpt._rewrites.kernels.trial import flaw_in
 
-# By the names that plan files hold.
+# The kernels, by the names that plan files hold.
 KERNELS: dict[str, type[Kernel]] = {"splash": Splash, "cudnn": Cudnn, "mosaic": Mosaic}
 
 
 def names_for(platform: str, is_present: bool) -> list[str]:
-    """The best first. A plan for an absent GPU keeps to the kernel that it was compiled with."""
+    """A platform's kernels, best first. A plan for an absent GPU keeps its compiled kernel."""
     if platform == "gpu":
         return ["cudnn", "mosaic"] if is_present else ["mosaic", "cudnn"]
     return ["splash"] if platform == "tpu" else []
@@ -27,8 +27,8 @@ def names_for(platform: str, is_present: bool) -> list[str]:
 def chosen_kernel(
     names: Sequence[str], device: Any, is_present: bool, form: Form, types: Heads
 ) -> Kernel | None:
-    """The first that can run this attention and passes its trial. One that takes every batch comes
-    before one that leaves some to tiles."""
+    """The first kernel of `names` that can run this attention and passes its trial, if any. A
+    kernel that takes every batch comes before one that leaves some to tiles."""
     fitted = filter(None, (KERNELS[name].fitted(device, is_present, form, types) for name in names))
     flaws = []
     for kernel in sorted(fitted, key=lambda x: jax.eval_shape(x.takes_batch, types) is not None):

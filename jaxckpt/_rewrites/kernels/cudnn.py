@@ -36,7 +36,7 @@ class Cudnn(Kernel):
         has_packing = types.key_ids is None or (
             is_hopper
             and form.has_same_ids
-            and types.query.size < 2**31  # Its offsets count elements, in 32 bits.
+            and types.query.size < 2**31  # cuDNN's offsets count elements, in 32 bits.
             and (_compat.CUDNN_PACKS_SHARED_KEYS or types.key.shape == types.query.shape)
         )
         is_narrow = types.query.dtype in (jnp.bfloat16, jnp.float16)
@@ -118,7 +118,7 @@ def _documents(ids: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def _places(ids: Any) -> tuple[jax.Array, jax.Array]:
-    """For each token, its document's number in the whole batch, and its position in that."""
+    """For each token, its document's number in the whole batch, and its position within it."""
     starts, positions = _starts(ids), jnp.arange(ids.shape[1])
     first = jax.lax.cummax(jnp.where(starts, positions, 0), 1)
     return starts.cumsum().reshape(ids.shape) - 1, positions - first

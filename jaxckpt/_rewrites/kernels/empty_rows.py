@@ -28,7 +28,7 @@ def conditions(kernel: Kernel, form: Form, heads: Heads) -> list[jax.Array]:
 
 
 def _largest_score(form: Form, heads: Heads) -> jax.Array:
-    """A bound on their size."""
+    """An upper bound on the magnitude of the scores."""
     query, key = (jnp.linalg.norm(x.astype(jnp.float32), axis=-1).max() for x in heads[:2])
     return jnp.minimum(form.scale * query * key, form.cap or math.inf)
 

@@ -28,7 +28,7 @@ class Form(NamedTuple):
     # The result of a query that sees no key, over the mean of the values: 1, 0 or NaN. It is None
     # where that result depends on the hidden scores.
     empty_factor: float | None = 1
-    # If the mask is added, that holds only for scores smaller than this, which its fill swallows.
+    # With an added mask, `empty_factor` holds only for scores below this, which the fill swallows.
     swallowed: float | None = None
     outweighed: float = math.inf  # A weak fill hides only scores that are smaller than this.
 
@@ -39,7 +39,7 @@ class Form(NamedTuple):
         return self.ahead >= 0 and self.behind >= max(queries - keys, -self.ahead)
 
     def keys_per_query(self, queries: int, keys: int) -> float:
-        """On average, by the band alone."""
+        """How many keys a query sees on average, by the band alone."""
 
         def beyond(reach: float, rows: int, columns: int) -> float:
             """The area of a rectangle that lies more than `reach` above its diagonal."""
@@ -79,7 +79,7 @@ class Made(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Kernel(abc.ABC):
-    """A kernel may give any result for a query that sees no key, and need not read
+    """A fused kernel. It may give any result for a query that sees no key, and need not read
     `valid_queries`. `empty_rows.py` mends those rows, and gives them no cotangent."""
 
     title: ClassVar[str]
@@ -98,19 +98,19 @@ class Kernel(abc.ABC):
         """The cotangents of the queries, keys and values."""
 
     def runs_on(self, device: Any) -> bool:
-        """Whether it was fitted for such a device, given that the platform is its own."""
+        """Whether the kernel was fitted for such a device, given that the platform is its own."""
         return True
 
     def flaw_when_absent(self) -> str:
-        """Why this process cannot compile it for a device that is not here, or nothing."""
+        """Why this process cannot compile the kernel for an absent device, or "" if it can."""
         return ""
 
     def lowering(self) -> contextlib.AbstractContextManager[Any]:
-        """The context in which it must be traced and lowered."""
+        """The context in which the kernel must be traced and lowered."""
         return contextlib.nullcontext()
 
     def takes_batch(self, heads: Heads) -> jax.Array | None:
-        """Whether it can run these very masks. None if it can run any of their kind."""
+        """Whether the kernel can run this batch's masks, or None if it can run any batch's."""
         return None
 
 
@@ -124,7 +124,7 @@ def forward_of(run: Run, *arrays: Any) -> tuple[Any, Any]:
 
 
 def backward_of(run: Run, arrays: Any, made: tuple[Any, Any], cotangent: Any) -> tuple[Any, ...]:
-    """Its derivative, with what `forward_of` has `made` in place of a second run."""
+    """The cotangents of `arrays` by the VJP of `run`, with `made` in place of a second run."""
 
     def backward() -> tuple[Any, ...]:
         leaves, tree = flatten(jax.vjp(run, *arrays)[1])
@@ -132,7 +132,7 @@ def backward_of(run: Run, arrays: Any, made: tuple[Any, Any], cotangent: Any) ->
 
     graph = build_graph(jax.make_jaxpr(backward)())
     values = first_values(graph, ())
-    run_nodes(graph, graph.nodes_for(graph.outputs, values), values)  # That run is not among them.
+    run_nodes(graph, graph.nodes_for(graph.outputs, values), values)  # Without the second run.
     return tuple(graph.results(values))
 
 
@@ -140,7 +140,7 @@ def _own_residuals(run: Run, arrays: Any) -> tuple[int, int]:
     """The positions of the result and of the log-sum-exp among the residuals of `run`."""
     traced = jax.make_jaxpr(lambda *xs: jax.vjp(run, *xs), return_shape=True)
     closed, (_, residuals) = traced(*arrays)
-    # Only those two are computed from both the queries and the keys.
+    # No other residual is computed from both the queries and the keys.
     leaves, sources = jax.tree.leaves(residuals), _sources(closed)[1:]
     own = [at for at, found in enumerate(sources) if {0, 1} <= found]
     log_totals, result = sorted(own, key=lambda at: leaves[at].ndim)

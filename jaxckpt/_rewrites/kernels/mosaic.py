@@ -29,8 +29,8 @@ _AMPLE_SHARED_BYTES = 162 * 1024
 _DEEPEST_IN_LITTLE_MEMORY = 384  # A key's depth and a value's, together, in the backward pass.
 
 
-class Mask(NamedTuple):
-    """As the kernel takes it. An array that is None hides nothing."""
+class RangeMask(NamedTuple):
+    """A mask in the form that the kernel takes. An array that is None hides nothing."""
 
     is_causal: bool
     first: Any  # [rows, queries], as in `Ranges`.
@@ -41,7 +41,7 @@ class Mask(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Mosaic(Kernel):
     device: Any
-    blocks: tuple[Any, Any] = (None, None)  # Tokamax's configurations for the two passes.
+    blocks: tuple[Any, Any] = (None, None)  # Tokamax's forward and backward configurations.
     value_parts: int = 1  # In how many parts the backward pass takes the values' depth.
 
     title = "Tokamax's Mosaic kernel"
@@ -63,7 +63,7 @@ class Mosaic(Kernel):
         return cls(device, _small_blocks(sum(depths)), parts)
 
     def runs_on(self, device: Any) -> bool:
-        """An export from a CPU names no GPU."""
+        """Whether `device` is the kernel's kind of card, or no GPU, as in an export from a CPU."""
         return device.platform != "gpu" or device.device_kind == self.device.device_kind
 
     def flaw_when_absent(self) -> str:
@@ -97,9 +97,9 @@ class Mosaic(Kernel):
         return tuple(map(taken, found, map(inverse, (queries, keys, keys))))
 
     def _backward_in_parts(
-        self, form: Form, mask: Mask, by_query: list[Any], by_key: list[Any]
+        self, form: Form, mask: RangeMask, by_query: list[Any], by_key: list[Any]
     ) -> tuple[Any, ...]:
-        """The scores' cotangents are sums over the values' depth, so that can be split."""
+        """Run the backward pass on parts of the values' depth, which score cotangents sum over."""
         (query, result, log_totals, cotangent), (key, value) = by_query, by_key
         parts = (jnp.array_split(x, self.value_parts, -1) for x in (value, result, cotangent))
         found = [
@@ -110,13 +110,13 @@ class Mosaic(Kernel):
         totals = (sum(terms[1:], terms[0]) for terms in (of_query, of_key))
         return *totals, jnp.concatenate(of_value, -1)
 
-    def call_forward(self, form: Form, mask: Mask, *arrays: Any) -> Made:
+    def call_forward(self, form: Form, mask: RangeMask, *arrays: Any) -> Made:
         operation = _compat.tokamax().forward(config=self.blocks[0], use_stable_softmax=True)
         result, (shift, total) = operation(*arrays, **_options(form, mask), return_residuals=True)
         return Made(result, shift + jnp.log(total))
 
     def call_backward(
-        self, form: Form, mask: Mask, arrays: Any, made: Made, cotangent: Any
+        self, form: Form, mask: RangeMask, arrays: Any, made: Made, cotangent: Any
     ) -> tuple[Any, ...]:
         given, options = _backward_arguments(form, mask, arrays, made, cotangent)
         found = _compat.tokamax().backward(config=self.blocks[1])(*given, **options)
@@ -125,7 +125,7 @@ class Mosaic(Kernel):
 
 @contextlib.contextmanager
 def _as_tokamax_needs(device: Any) -> Iterator[None]:
-    """It reads the card's architecture from the default device, and fails under the other two."""
+    """Make `device` the default, for Tokamax to read, and turn off the two flags that break it."""
     with jax.default_device(device), jax.enable_x64(False), jax.check_tracer_leaks(False):
         yield
 
@@ -138,9 +138,9 @@ _first_cards: list[Any] = []
 
 
 def _first_card(absent: Any) -> Any:
-    """Mosaic assembles all of a process's kernels for the card of its first, which can also take
-    those of earlier cards before Hopper. So that one is compiled here: for the card that is
-    present if there is one, and otherwise for one that serves as many others as can be."""
+    """The card of this process's first Mosaic kernel. Mosaic assembles all later kernels for that
+    card, which can also take those of earlier cards before Hopper. So the first is compiled here:
+    for the card that is present if there is one, and otherwise for one that serves most others."""
     if not _first_cards:
         card = jax.devices()[0]
         if not 8 <= _capability(card) < 11:
@@ -155,13 +155,13 @@ def _first_card(absent: Any) -> Any:
                 lowered = jax.jit(functools.partial(kernel.forward, Form())).lower(types)
             lowered.compile({"xla_gpu_autotune_level": 0})
 
-        with ThreadPoolExecutor(1) as thread:  # There, no trace and no mesh is active.
+        with ThreadPoolExecutor(1) as thread:  # In a new thread, no trace and no mesh is active.
             thread.submit(compile_one).result()
         _first_cards.append(card)
     return _first_cards[0]
 
 
-def _sorted_mask(form: Form, heads: Heads) -> tuple[Mask, Any, Any]:
+def _sorted_mask(form: Form, heads: Heads) -> tuple[RangeMask, Any, Any]:
     """The mask, and the orders in which the kernel must be given the queries and the keys.
 
     The backward pass skips blocks only for a mask that is causal and has no `stop`. A causal mask
@@ -179,7 +179,7 @@ def _sorted_mask(form: Form, heads: Heads) -> tuple[Mask, Any, Any]:
         stop = taken(stop, queries)
     else:  # So that padding at the end is skipped.
         stop = None if valid is None else valid.shape[1] - valid[:, ::-1].argmax(1, keepdims=True)
-    return Mask(is_causal, first, stop, valid), queries, order
+    return RangeMask(is_causal, first, stop, valid), queries, order
 
 
 class _Chunks(NamedTuple):
@@ -200,7 +200,7 @@ class _Chunks(NamedTuple):
         return cls(size, int(form.behind), math.ceil(keys / size)) if 3 * size < visited else None
 
     def backward(
-        self, run: Any, mask: Mask, by_query: list[Any], by_key: list[Any]
+        self, run: Any, mask: RangeMask, by_query: list[Any], by_key: list[Any]
     ) -> tuple[Any, ...]:
         rows, length = by_query[0].shape[:2]
         own = jnp.arange(length, dtype=np.int32)
@@ -210,12 +210,12 @@ class _Chunks(NamedTuple):
         first, stop = (self._of_queries(jnp.broadcast_to(x, (rows, length))) for x in ends)
         valid = None if mask.valid_keys is None else self._of_keys(mask.valid_keys)
         chunked, pull_back = jax.vjp(lambda xs: list(map(self._of_keys, xs)), by_key)
-        mask = Mask(False, first, stop, valid)
+        mask = RangeMask(False, first, stop, valid)
         of_query, *of_keys = run(mask, list(map(self._of_queries, by_query)), chunked)
         return of_query.reshape(rows, -1, *of_query.shape[2:])[:, :length], *pull_back(of_keys)[0]
 
     def _padded(self, array: Any, before: int, count: int) -> Any:
-        """In `count` chunks, along a new dimension."""
+        """`array`, padded by `before` and at its end, in `count` chunks along a new dimension."""
         after = count * self.size - before - array.shape[1]
         array = jnp.pad(array, [(0, 0), (before, after), *[(0, 0)] * (array.ndim - 2)])
         return array.reshape(len(array), count, self.size, *array.shape[2:])
@@ -228,7 +228,7 @@ class _Chunks(NamedTuple):
         return jax.lax.collapse(jnp.concatenate([chunks[:, :-1], chunks[:, 1:]], 2), 0, 2)
 
 
-def _options(form: Form, mask: Mask) -> dict[str, Any]:
+def _options(form: Form, mask: RangeMask) -> dict[str, Any]:
     first, stop = (None if x is None else x[:, None].astype(np.int32) for x in mask[1:3])
     valid = None if mask.valid_keys is None else mask.valid_keys[:, None, None]
     return {
@@ -240,16 +240,16 @@ def _options(form: Form, mask: Mask) -> dict[str, Any]:
 
 
 def _backward_arguments(
-    form: Form, mask: Mask, arrays: Any, made: Made, cotangent: Any
+    form: Form, mask: RangeMask, arrays: Any, made: Made, cotangent: Any
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The backward pass has no defaults, and takes the options that the forward pass was given."""
+    """The arguments of Tokamax's backward pass, which needs all of the forward pass's options."""
     options = _compat.tokamax().forward().bind(*arrays, **_options(form, mask)).kwargs
     statistics = made.log_totals, jnp.ones_like(made.log_totals)
     return (statistics, made.result, cotangent, *arrays), options
 
 
 def _tokamax_blocks(device: Any, form: Form, types: Heads) -> tuple[Any, Any]:
-    """By its heuristics. They are fixed here, so that the trial and every slice have the same."""
+    """The blocks by Tokamax's heuristics, fixed here so that the trial and all slices agree."""
     tokamax, found = _compat.tokamax(), []
 
     def ask(heads: Heads) -> None:
@@ -267,9 +267,9 @@ def _tokamax_blocks(device: Any, form: Form, types: Heads) -> tuple[Any, Any]:
 
 
 def _small_blocks(depth: int) -> tuple[Any, Any]:
-    """For a key and a value that are this deep together. Each stage holds 64 of both."""
+    """Blocks for little shared memory. A stage holds 64 keys and values, of this joint `depth`."""
     tokamax, stages = _compat.tokamax(), 2 if depth <= 256 else 1
-    groups = 2 if depth <= 256 else 1  # Of warps, each with 64 queries.
+    groups = 2 if depth <= 256 else 1  # Groups of warps, each with 64 queries.
     forward = tokamax.forward_blocks(
         block_q=64 * groups, block_kv=64, num_stages=stages, num_wgs=groups, q_smem=depth > 384
     )

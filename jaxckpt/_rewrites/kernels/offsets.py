@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxckpt._rewrites.kernels.kernel import Form, Heads, Kernel, Made
 from jaxckpt._rewrites.kernels.ranges import taken
 
-_GROUPS = 16  # Of segments, by their ids. Each has its own mean.
+_GROUPS = 16  # Segments fall into so many groups by their ids. Each group has its own mean.
 # Rounded keys pay where the values' offset, in spreads, is at least so large, and so much larger
 # for each unit of the scores' spread. Both are fitted to pretrained GPT-2 and Llama heads.
 _LEAST_OFFSET, _PER_SCORE = 0.4, 1 / 8
@@ -42,7 +42,7 @@ def _moved(array: Any, offsets: Any) -> Any:
 
 
 def _value_offsets(heads: Heads) -> Any:
-    """The means. They are cut to a few times the smallest value, which must keep its digits."""
+    """The values' means, clipped to a few times the smallest value, which must keep its digits."""
     means = _means(heads, heads.value)
     sizes = abs(heads.value).max(-1, keepdims=True).astype(jnp.float32)
     most = _EXTREME * sizes.min(1, keepdims=True, where=_valid(heads), initial=jnp.inf)
@@ -54,8 +54,8 @@ def _finite(offsets: Any) -> Any:
 
 
 def _key_offsets(form: Form, heads: Heads) -> Any:
-    """By row, group, head of keys and dimension. Each is the keys' mean, if that is worth rounding
-    their differences from it. Otherwise it is as near to the mean as leaves those exact."""
+    """The keys' offsets, by row, group, head and dimension. Each is the keys' mean, if that is
+    worth rounding their differences from it, and otherwise the nearest that leaves those exact."""
     key, mean = heads.key, _means(heads, heads.key)
     low = key.min(1, keepdims=True, where=_valid(heads), initial=jnp.inf).astype(jnp.float32)
     high = key.max(1, keepdims=True, where=_valid(heads), initial=-jnp.inf).astype(jnp.float32)
@@ -68,8 +68,8 @@ def _key_offsets(form: Form, heads: Heads) -> Any:
 
 
 def _may_round(form: Form, heads: Heads, extent: Any) -> Any:
-    """Rounding a key moves its scores in proportion to their spread. The error that is saved is in
-    proportion to the values' offset. `extent` is half of the keys' range."""
+    """Whether to round the keys. That moves the scores in proportion to their spread, and saves an
+    error in proportion to the values' offset. `extent` is half of the keys' range."""
     rows, _, count, depth = heads.key.shape
     largest = abs(heads.query).max(1).reshape(rows, 1, count, -1, depth).max(3)
     spread = form.scale * jnp.linalg.norm(largest * extent, axis=-1) / _EXTREME**2
@@ -84,7 +84,7 @@ def _valid(heads: Heads) -> Any:
 
 
 def _means(heads: Heads, array: Any) -> Any:
-    """Of the valid keys' entries in `array`, for each group."""
+    """The mean of the valid keys' entries in `array`, for each group."""
     if heads.key_ids is None:
         return array.mean(1, jnp.float32, keepdims=True, where=_valid(heads))
     members = heads.key_ids[:, None] % _GROUPS == jnp.arange(_GROUPS)[:, None]

@@ -19,11 +19,11 @@ from jaxckpt._rewrites.kernels.kernel import Form, Heads
 
 
 class Ranges(NamedTuple):
-    """Each array has a row for each row of the batch, or one for all."""
+    """The keys that each query sees. Each array has the batch's rows, or one row for all."""
 
     order: Any  # For each place among the sorted keys, that key's position. None if none moves.
     first: Any  # For each query, the place of the first key that it sees.
-    stop: Any  # And the place after the last.
+    stop: Any  # For each query, the place after the last key that it sees.
 
 
 def key_ranges(form: Form, heads: Heads) -> Ranges:
@@ -54,7 +54,7 @@ def _count_before(pairs: tuple[Any, Any], wanted: tuple[Any, Any]) -> jax.Array:
 
 
 def taken(array: Any, places: Any) -> Any:
-    """The entries of each row at its own `places`. With None, the array as it is."""
+    """The entries of each row at its own `places`. If either argument is None, `array` itself."""
     if array is None or places is None:
         return array
     places = jnp.expand_dims(places, range(2, array.ndim))

@@ -17,7 +17,7 @@ _NO_SEGMENT = np.iinfo(np.int32).min
 
 @dataclasses.dataclass(frozen=True)
 class Splash(Kernel):
-    block: int  # The most queries or keys in one.
+    block: int  # The most queries or keys in one block.
 
     title = "splash attention"
     platform = "tpu"
@@ -81,7 +81,7 @@ def _scaled(form: Form, query: Any) -> Any:
 
 
 def _grouped(array: Any, key_heads: int) -> Any:
-    """As `[rows * key heads, heads that share them, length, depth]`."""
+    """Rearrange `array` to `[rows * key heads, heads that share them, length, depth]`."""
     rows, length, _, depth = array.shape
     return array.swapaxes(1, 2).reshape(rows * key_heads, -1, length, depth)
 
@@ -95,7 +95,7 @@ def _grouped_arrays(heads: Heads) -> list[Any]:
 
 
 def _segment_ids(heads: Heads) -> tuple[Any, ...] | None:
-    """For each group. A key that is padding belongs to no query's segment."""
+    """The queries' and keys' ids for each head of keys. Padded keys are in no query's segment."""
     if heads.key_ids is None and heads.valid_keys is None:
         return None
     queries, keys = heads.query_ids, heads.key_ids

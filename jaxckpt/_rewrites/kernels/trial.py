@@ -23,7 +23,7 @@ _ROWS, _KEY_HEADS = 2, 2
 
 
 def flaw_in(kernel: Kernel, form: Form, types: Heads) -> str:
-    """What is wrong with the kernel, or nothing. Each kind of trial runs once."""
+    """What is wrong with the kernel, or "" if it passes. Each kind of trial runs once."""
     queries, keys = (min(n, 2 * _LARGEST_BLOCK + n % _LARGEST_BLOCK) for n in types.lengths)
     # The band must still hide something, and leave no row out.
     if (queries, keys) != types.lengths:
@@ -43,14 +43,14 @@ def flaw_in(kernel: Kernel, form: Form, types: Heads) -> str:
 @functools.cache
 def _flaw(kernel: Kernel, form: Form, types: Heads) -> str:
     try:
-        with ThreadPoolExecutor(1) as thread:  # There, no trace and no mesh is active.
-            error = thread.submit(_error, kernel, form, types).result()
+        with ThreadPoolExecutor(1) as thread:  # In a new thread, no trace and no mesh is active.
+            error = thread.submit(_relative_error, kernel, form, types).result()
     except Exception as failure:
         return f"does not run here ({error_text.first_line(failure)})"
     return "" if error <= _TOLERANCE else f"differs from plain attention by {error:.2g}"
 
 
-def _error(kernel: Kernel, form: Form, types: Heads) -> float:
+def _relative_error(kernel: Kernel, form: Form, types: Heads) -> float:
     random = np.random.default_rng(0)
     # Scores are near 1, or large enough for a cap to show.
     size = (max((form.cap or 0) / 8, 1) / (form.scale * math.sqrt(types.key.shape[-1]))) ** 0.5
@@ -67,7 +67,7 @@ def _error(kernel: Kernel, form: Form, types: Heads) -> float:
         made = empty_rows.forward(kernel, form, heads)
         found = made.result, *empty_rows.backward(kernel, form, heads, made, cotangent)
         wide = (x.astype(jnp.float32) for x in heads[:3])
-        result, pull_back = jax.vjp(lambda *xs: _plain(form, heads.with_arrays(*xs)), *wide)
+        result, pull_back = jax.vjp(lambda *xs: _reference(form, heads.with_arrays(*xs)), *wide)
         pairs = zip(found, (result, *pull_back(cotangent.astype(jnp.float32))), strict=True)
         return jnp.stack([jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in pairs]).max()
 
@@ -75,7 +75,7 @@ def _error(kernel: Kernel, form: Form, types: Heads) -> float:
 
 
 def _with_masks(kernel: Kernel, form: Form, types: Heads) -> Heads:
-    """Documents of uneven lengths, of which the last in each row is padding. For a kernel that
+    """`types` with masks of uneven documents, of which each row's last is padding. If the kernel
     takes any batch, padding also has holes, and the first document comes again at the end."""
     shares = np.array([[0.03, 0.41, 0.83], [0.57, 0.59, 0.97]])
     is_general = jax.eval_shape(kernel.takes_batch, types) is None
@@ -88,8 +88,8 @@ def _with_masks(kernel: Kernel, form: Form, types: Heads) -> Heads:
     return Heads._make([*types[:3], *(None if x is None else mask for x, mask in pairs)])
 
 
-def _plain(form: Form, heads: Heads) -> jax.Array:
-    """One head at a time, so that the trial needs little memory."""
+def _reference(form: Form, heads: Heads) -> jax.Array:
+    """Plain attention, run one head at a time so that the trial needs little memory."""
     offsets = jnp.arange(heads.lengths[0])[:, None] - jnp.arange(heads.lengths[1])
     visible = (-form.ahead <= offsets) & (offsets <= form.behind)
     if heads.key_ids is not None:

@@ -1,4 +1,4 @@
-"""Which values are activations: those that reach a product through operations that 16 bits suit.
+"""Finding activations: values that reach a product through operations that 16 bits suit.
 
 Sums, exponentials, roots and logarithms are not among those operations. So a normalization's
 statistics, a softmax's scores and all that comes after the last product stay wide.
@@ -24,7 +24,7 @@ MAY_BE_NARROW = (
 
 
 def activations(graph: Graph, of_outputs: list[bool]) -> set[int]:
-    """Those of `graph`, given which of its outputs are."""
+    """The activations of `graph`. `of_outputs` says which of its outputs are activations."""
     found = {value for value, on in zip(graph.outputs, of_outputs, strict=True) if on}
     for node in reversed(graph.nodes):
         is_reached = not found.isdisjoint(node.outputs)
@@ -54,7 +54,7 @@ def of_results(node: Node, found: set[int]) -> list[bool]:
 
 
 def is_layer(node: Node) -> bool:
-    """Whether it is a product, and not just a weighted sum such as `vdot(losses, mask)`."""
+    """Whether `node` is a product, and not just a weighted sum such as `vdot(losses, mask)`."""
     if node.name != "dot_general":
         return node.name in PRODUCTS
     (summed, _), (batched, _) = node.params["dimension_numbers"]

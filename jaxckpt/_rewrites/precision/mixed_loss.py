@@ -30,7 +30,8 @@ def in_precision(
     settings: StepSettings,
     are_weights: Callable[[Any], Any] = lambda state: jax.tree.map(lambda _: False, state),
 ) -> Callable[..., Any]:
-    """`are_weights` says of each leaf of a model state whether it is cast as the parameters are."""
+    """`loss_fn` in the `compute_dtype` of `settings`, if there is one. `are_weights` says of each
+    leaf of a model state whether it is cast as the parameters are."""
     if (dtype := settings.compute_dtype) is None:
         return loss_fn
     narrowing, patterns = Narrowing(dtype), settings.kept_precise
@@ -68,7 +69,7 @@ def in_precision(
 
         flat.__name__ = getattr(loss_fn, "__name__", "the loss")
         traced, cast, own_kinds = attempt(weights)
-        if written := weights.intersection(_written(traced)):  # Their next values must be exact.
+        if written := weights.intersection(_written(traced)):  # Written weights must stay exact.
             kinds = [Kind(True, True) if at in written else x for at, x in enumerate(kinds)]
             traced, cast, own_kinds = attempt(weights - written)
         graph = build_graph(traced.jaxpr)
@@ -91,8 +92,8 @@ def in_precision(
 def _kinds(
     parts: tuple[Any, ...], patterns: Any, are_weights: Callable[[Any], Any]
 ) -> tuple[list[Kind], set[int]]:
-    """For the arrays of the model state, parameters, batch and arguments: the kind of each, and the
-    positions of those to cast."""
+    """The kind of each array in `parts`, and the positions of the arrays to cast. The parts are the
+    model state, the parameters, the batch and the other arguments."""
     model_state, params, batch, others = parts
     is_weight = jax.tree.leaves(are_weights(model_state))
     kept = kept_leaves(model_state, ("params", "model_state"), patterns)
@@ -114,7 +115,7 @@ def _is_weak_data(array: Any, kind: Kind) -> bool:
 
 
 def _written(traced: Trace) -> list[int]:
-    """The positions of the arrays for which the loss returns new values. They come first."""
+    """The positions of the model state's arrays for which the loss returns new values."""
     jaxpr = _compat.open_jaxpr(traced.jaxpr)[0]
     result = traced.result.fill(jaxpr.outvars)
     returned = jax.tree.leaves(result.model_state) if isinstance(result, Loss) else []

@@ -35,27 +35,29 @@ _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 class Kind(NamedTuple):
     """Where a value comes from. Two kinds join field by field."""
 
-    of_batch: bool = False  # It is wide because the batch is.
-    of_weights: bool = False  # It comes from a value that the program has narrow.
-    is_kept: bool = False  # It is a wide weight, or `keep_precision` names it.
-    is_narrowed: bool = False  # It was traced wide, and its array is narrow.
+    of_batch: bool = False  # The value is wide because the batch is.
+    of_weights: bool = False  # The value comes from one that the program has narrow.
+    is_kept: bool = False  # The value is a wide weight, or `keep_precision` names it.
+    is_narrowed: bool = False  # The value was traced wide, and its array is narrow.
 
 
 NARROWED = Kind(of_batch=True, of_weights=True, is_narrowed=True)
 
 
 @dataclasses.dataclass(eq=False)
-class _Value:
+class _Tagged:
+    """An array of the narrowed run, with what is known of where it comes from."""
+
     array: Any
     kind: Kind
-    aval: Any  # As it was traced.
-    original: Any = None  # The narrow array of which it is only a wide copy.
-    number: float | None = None  # If it is one constant throughout.
+    aval: Any  # The type that the value was traced with.
+    original: Any = None  # The narrow array of which the value is only a wide copy.
+    number: float | None = None  # The value's one constant, if it has no other entry.
     is_product: bool = False  # Only narrow operations lie between it and a product.
 
     @functools.cached_property
     def as_traced(self) -> Any:
-        return _in(self.array, self.aval.dtype) if self.kind.is_narrowed else self.array
+        return _cast(self.array, self.aval.dtype) if self.kind.is_narrowed else self.array
 
 
 class Narrowing:
@@ -67,20 +69,20 @@ class Narrowing:
         return is_float and aval.dtype.itemsize > self._dtype.itemsize
 
     def run(self, graph: Graph, arrays: Sequence[Any], kinds: Sequence[Kind]) -> list[Any]:
-        """The results, in the dtypes that they were traced in."""
+        """Run `graph` narrowed, and return its results in the dtypes that they were traced in."""
         results = self._run(graph, arrays, kinds, [False] * len(graph.outputs))
         return [x.as_traced for x in results]
 
     def _run(
         self, graph: Graph, arrays: Sequence[Any], kinds: Sequence[Kind], of_outputs: list[bool]
-    ) -> list[_Value]:
+    ) -> list[_Tagged]:
         wanted = activations(graph, of_outputs)
 
-        def wrapped(values: Sequence[int], items: Sequence[Any]) -> list[_Value]:
+        def wrapped(values: Sequence[int], items: Sequence[Any]) -> list[_Tagged]:
             pairs = zip(items, (graph.avals[value] for value in values), strict=True)
-            return [x if isinstance(x, _Value) else self._constant(x, aval) for x, aval in pairs]
+            return [x if isinstance(x, _Tagged) else self._constant(x, aval) for x, aval in pairs]
 
-        def apply(at: int, operands: list[Any]) -> list[_Value]:
+        def apply(at: int, operands: list[Any]) -> list[_Tagged]:
             node = graph.nodes[at]
             with node.context(scoped=False):
                 return self._apply(node, wrapped(node.inputs, operands), wanted)
@@ -89,24 +91,24 @@ class Narrowing:
         inputs = list(map(self._value, arrays, kinds, avals))
         return wrapped(graph.outputs, run_graph(graph, inputs, apply))
 
-    def _value(self, array: Any, kind: Kind, aval: Any) -> _Value:
+    def _value(self, array: Any, kind: Kind, aval: Any) -> _Tagged:
         if getattr(aval, "dtype", None) == self._dtype:
-            return _Value(array, Kind(of_weights=True), aval, original=array)
+            return _Tagged(array, Kind(of_weights=True), aval, original=array)
         is_float = hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.floating)
-        return _Value(array, kind if is_float else Kind(), aval)
+        return _Tagged(array, kind if is_float else Kind(), aval)
 
-    def _constant(self, array: Any, aval: Any) -> _Value:
+    def _constant(self, array: Any, aval: Any) -> _Tagged:
         value = self._value(array, Kind(), aval)
         if self.is_wide(aval) and not aval.shape and not isinstance(array, jax.core.Tracer):
             value.number = float(np.asarray(array))
         return value
 
-    def _apply(self, node: Node, operands: list[_Value], wanted: set[int]) -> list[_Value]:
+    def _apply(self, node: Node, operands: list[_Tagged], wanted: set[int]) -> list[_Tagged]:
         kinds = [x.kind for x in operands]
         has_narrowed = any(kind.is_narrowed for kind in kinds)
         is_activation = has_narrowed and not wanted.isdisjoint(node.outputs)
         if node.bodies:
-            return self._control_flow(node, operands, of_results(node, wanted))
+            return self._run_bodies(node, operands, of_results(node, wanted))
         if node.name in custom.CUSTOM_DERIVATIVES and (
             found := self._custom(node, operands, [value in wanted for value in node.outputs])
         ):
@@ -126,11 +128,11 @@ class Narrowing:
                 results = self._narrowed(node, operands)
                 results[0].is_product = any(x.is_product for x in operands)
                 return results
-            arrays = [_in(x, self._dtype) for x in node.bind([x.as_traced for x in operands])]
+            arrays = [_cast(x, self._dtype) for x in node.bind([x.as_traced for x in operands])]
             return self._results(node, arrays, NARROWED)
         return self._as_traced(node, operands)
 
-    def _meets_weights(self, node: Node, operands: list[_Value]) -> bool:
+    def _meets_weights(self, node: Node, operands: list[_Tagged]) -> bool:
         factors, precision = operands[:2], node.params["precision"]
         is_default = precision is None or precision == (jax.lax.Precision.DEFAULT,) * 2
         are_floats = all(self.is_wide(x.aval) or x.original is not None for x in factors)
@@ -146,23 +148,23 @@ class Narrowing:
         # A mask that weighs wide losses meets no weight.
         return (kind.of_batch or is_direct) and any(map(self._is_exact, factors))
 
-    def _are_narrow_terms(self, operands: list[_Value]) -> bool:
-        """Activations, constants and a layer's bias are. A statistic or a count may be too large
-        for 16 bits, and a normalization's gradients are sums that cancel."""
+    def _are_narrow_terms(self, operands: list[_Tagged]) -> bool:
+        """Whether all operands are activations, constants or a layer's bias. A statistic or a count
+        may be too large for 16 bits, and a normalization's gradients are sums that cancel."""
         is_biased = any(x.is_product for x in operands)
         return all(
             x.kind.is_narrowed or x.number is not None or (is_biased and x.original is not None)
             for x in operands
         )
 
-    def _is_exact(self, x: _Value) -> bool:
-        """Whether narrowing it changes nothing."""
+    def _is_exact(self, x: _Tagged) -> bool:
+        """Whether narrowing `x` changes nothing."""
         if x.number is not None:
             return self._rounded(x.number) == x.number
         return x.kind.is_narrowed or x.original is not None
 
-    def _is_in_range(self, x: _Value) -> bool:
-        """Whether it is no constant that would overflow or vanish, as a fill or an epsilon may."""
+    def _is_in_range(self, x: _Tagged) -> bool:
+        """Whether `x` is no constant that would overflow or vanish, as a fill or an epsilon may."""
         if x.number is None or self._is_exact(x):
             return True
         return float(jnp.finfo(self._dtype).tiny) <= abs(self._rounded(x.number)) < np.inf
@@ -171,19 +173,19 @@ class Narrowing:
         with np.errstate(all="ignore"):
             return float(np.asarray(number).astype(self._dtype))
 
-    def _narrow(self, x: _Value) -> Any:
+    def _narrow(self, x: _Tagged) -> Any:
         if x.original is not None:
             return x.original
-        return _in(x.array, self._dtype) if self.is_wide(x.aval) else x.array
+        return _cast(x.array, self._dtype) if self.is_wide(x.aval) else x.array
 
-    def _narrowed(self, node: Node, operands: list[_Value]) -> list[_Value]:
+    def _narrowed(self, node: Node, operands: list[_Tagged]) -> list[_Tagged]:
         return self._results(node, node.bind(list(map(self._narrow, operands))), NARROWED)
 
-    def _results(self, node: Node, arrays: Sequence[Any], kind: Kind) -> list[_Value]:
+    def _results(self, node: Node, arrays: Sequence[Any], kind: Kind) -> list[_Tagged]:
         pairs = zip(arrays, node.eqn.outvars, strict=True)
         return [self._value(array, kind, var.aval) for array, var in pairs]
 
-    def _as_traced(self, node: Node, operands: list[_Value]) -> list[_Value]:
+    def _as_traced(self, node: Node, operands: list[_Tagged]) -> list[_Tagged]:
         arrays = [x.kind.is_kept for x in operands if x.number is None and self.is_wide(x.aval)]
         kind = _joined([x.kind for x in operands])._replace(is_narrowed=False)
         kind = kind._replace(is_kept=kind.is_kept and all(arrays) and not kind.of_weights)
@@ -195,11 +197,11 @@ class Narrowing:
                 results[0].original = original if is_cast else node.bind([original])[0]
         return results
 
-    def _as_kind(self, x: _Value, kind: Kind) -> Any:
+    def _as_kind(self, x: _Tagged, kind: Kind) -> Any:
         return self._narrow(x) if kind.is_narrowed else x.as_traced
 
-    def _control_flow(self, node: Node, operands: list[_Value], wanted: list[bool]) -> list[_Value]:
-        """A carry or a branch's result is narrow if it is an activation that may come narrow."""
+    def _run_bodies(self, node: Node, operands: list[_Tagged], wanted: list[bool]) -> list[_Tagged]:
+        """Rebuild control flow. A carry or result is narrow if it is an activation that may be."""
         own, carries = node.flow.own_operands, node.flow.carries
         given, made = [x.kind for x in operands], [Kind()] * len(node.outputs)
 
@@ -226,8 +228,8 @@ class Narrowing:
         with node.context():
             return list(map(self._value, rebuilt(), made, (var.aval for var in node.eqn.outvars)))
 
-    def _custom(self, node: Node, operands: list[_Value], wanted: list[bool]) -> list[_Value]:
-        """The function with its own derivative, both narrowed. Nothing, if it stays as it is."""
+    def _custom(self, node: Node, operands: list[_Tagged], wanted: list[bool]) -> list[_Tagged]:
+        """Run a custom derivative narrowed, with its rules. The list is empty if it stays as is."""
         given, primal = [x.kind for x in operands], custom.primal(node)
         varied, results = custom.differentiable(node)
         is_activation = any(wanted) and any(kind.is_narrowed for kind in given)
@@ -249,10 +251,10 @@ class Narrowing:
         jax.eval_shape(function, *arrays)
         rule = self._with_jvp if node.name == "custom_jvp_call" else self._with_vjp
         with node.context():
-            found = rule(function, rules, _Signature(given, varied, made, wanted, dtypes))(*arrays)
+            found = rule(function, rules, _CustomCall(given, varied, made, wanted, dtypes))(*arrays)
         return list(map(self._value, found, made, (var.aval for var in node.eqn.outvars)))
 
-    def _with_jvp(self, function: Callable[..., Any], rules: list[Graph], of: "_Signature") -> Any:
+    def _with_jvp(self, function: Callable[..., Any], rules: list[Graph], of: "_CustomCall") -> Any:
         def rule(arrays: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
             kinds = [*of.given, *(of.given[at] for at in of.varied)]
             inputs = [*arrays, *(tangents[at] for at in of.varied)]
@@ -264,7 +266,7 @@ class Narrowing:
         wrapped.defjvp(rule)
         return wrapped
 
-    def _with_vjp(self, function: Callable[..., Any], rules: list[Graph], of: "_Signature") -> Any:
+    def _with_vjp(self, function: Callable[..., Any], rules: list[Graph], of: "_CustomCall") -> Any:
         count, kept = len(of.made), list[Kind]()
 
         def forward(*arrays: Any) -> tuple[Any, Any]:
@@ -276,7 +278,7 @@ class Narrowing:
         def backward(residuals: list[Any], cotangents: list[Any]) -> tuple[Any, ...]:
             wanted = [dtype == self._dtype for dtype in of.dtypes]
             found = self._run(rules[1], [*residuals, *cotangents], kept + of.made, wanted)
-            made = map(_in, (x.array for x in found), of.dtypes)
+            made = map(_cast, (x.array for x in found), of.dtypes)
             by_position = dict(zip(of.varied, made, strict=True))
             return tuple(by_position.get(at) for at in range(len(of.given)))
 
@@ -285,20 +287,20 @@ class Narrowing:
         return wrapped
 
 
-class _Signature(NamedTuple):
-    """That of a function with a derivative of its own."""
+class _CustomCall(NamedTuple):
+    """The kinds of a custom derivative's operands and results, which its rules must keep to."""
 
     given: list[Kind]
     varied: list[int]  # The positions of the operands that have derivatives.
     made: list[Kind]
     wanted: list[bool]  # Which results are activations.
-    dtypes: list[Any]  # Of the operands that have derivatives.
+    dtypes: list[Any]  # The dtypes of the operands that have derivatives.
 
 
 def _joined(kinds: Sequence[Kind]) -> Kind:
     return Kind(*map(any, zip(Kind(), *kinds, strict=True)))
 
 
-def _in(array: Any, dtype: Any) -> Any:
+def _cast(array: Any, dtype: Any) -> Any:
     with np.errstate(all="ignore"):
         return jax.lax.convert_element_type(array, dtype)

@@ -17,7 +17,7 @@ def _text(path: Any, root: str) -> str:
 
 
 def _matches(path: str, pattern: str) -> bool:
-    """A pattern for a subtree covers all its leaves."""
+    """Whether `pattern` names the leaf at `path`, or a subtree that holds it."""
     return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}/*")
 
 
@@ -32,7 +32,8 @@ def kept_leaves(tree: Any, roots: Sequence[str], patterns: Sequence[str]) -> lis
 
 
 def check_patterns(patterns: Sequence[str], params: Any, model_state: Any, batch: Any) -> None:
-    """An NNX model's frozen weights lie in `model_state`, and go by either name."""
+    """Refuse a pattern that matches no array. `model_state` also goes by the name "params", since
+    an NNX model's frozen weights lie there."""
     if not patterns:
         return
     trees = [("params", params), ("batch", batch)]
