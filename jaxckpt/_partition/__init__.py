@@ -1,11 +1,11 @@
-"""From the graph of a whole batch to that of one part of it: a device's, or a microbatch's.
+"""Deriving the graph that one device, or one microbatch, runs of a whole batch.
 
-`docs/planner.md` explains the method. The files, each of which uses only those before it:
+`docs/planner.md` explains the method. Each file uses only those before it:
 
-- `split.py`: an axis in equal parts.
 - `operations.py`, with `indexing.py` and `kernels.py`: how one operation runs on a part.
-- `layout.py` and `bodies.py`: how a graph does, and where parts must meet.
-- `exchange.py` and `run.py`: running that.
-- `rows.py`: finding the batch's rows.
+- `layout.py` and `inner_programs.py`: how a graph runs on a part, and where parts must meet.
+- `exchange.py`, `run_part.py` and `sharded_update.py`: running a graph on a part.
+- `find_rows.py`: finding the batch's rows.
 - `stages.py`: the loops of microbatches, and what runs between them.
+- `sharded_weights.py`: gathering each sharded weight where the loss uses it.
 """

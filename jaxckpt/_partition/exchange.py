@@ -1,8 +1,8 @@
-"""How devices meet, within a `shard_map` that has `check_vma=False`.
+"""The collectives between devices, within a `shard_map` that has `check_vma=False`.
 
 There a collective's transpose is a collective. So each device has the true cotangent of its own
-rows, but only a term of a whole value's, and the weights' gradients stay terms until the step sums
-them.
+rows, but only a term of a whole value's cotangent. The weights' gradients stay terms until the step
+sums them.
 """
 
 import functools
@@ -21,7 +21,7 @@ CALLBACKS = "debug_callback", "debug_print", "io_callback"
 
 
 def only_in_first(x: Any, index: Any) -> Any:
-    """A whole value as a term of itself."""
+    """Turn a whole value into terms: `x` in the first part, and zero in the others."""
     return jnp.where(index == 0, x, jnp.zeros_like(x))
 
 
@@ -30,7 +30,7 @@ def calls_the_host(node: Node) -> bool:
 
 
 def on_first_device(node: Node, operands: Sequence[Any], axis: str) -> Sequence[Any]:
-    """The others get its results."""
+    """Run `node` on the first device only, and give its results to all devices."""
 
     def idle() -> list[Any]:
         return [jnp.zeros(var.aval.shape, var.aval.dtype) for var in outputs]
@@ -43,8 +43,8 @@ def on_first_device(node: Node, operands: Sequence[Any], axis: str) -> Sequence[
 def with_whole_cotangents(
     fun: Callable[[list[Any]], Sequence[Any]], operands: Sequence[Any], axis: str
 ) -> list[Any]:
-    """`fun` of whole values. Its derivative gets the sum of all devices' terms, and what that hands
-    back counts once."""
+    """Call `fun` on whole values, so that its derivative gets the sum of all devices' cotangents.
+    Only the first device keeps the resulting cotangents, so they count once."""
     results = fun([_counted_once(axis, x) if is_inexact(x) else x for x in operands])
     return [_summed(axis, x) if is_inexact(x) else x for x in results]
 

@@ -11,14 +11,14 @@ from jaxckpt._partition.inner_programs import PartsOfBodies
 from jaxckpt._partition.layout import Layout, PartProgram
 
 _MOST_SIZES = 3
-_FLOPS_PER_BYTE = 100  # What making a byte, or gathering one, is as dear as.
-_GOOD_ENOUGH = 0.05  # Of a part's work, wasted.
+_FLOPS_PER_BYTE = 100  # Making or gathering a byte costs as much as this many FLOPs.
+_GOOD_ENOUGH = 0.05  # The search ends once a part wastes at most this share of its work.
 
 
 class FoundRows(NamedTuple):
     layout: Layout
     bodies: PartsOfBodies
-    rows: int  # How many the batch has, as far as that can be told.
+    rows: int  # The batch's row count, as far as it can be told.
 
 
 def find_rows(
@@ -28,8 +28,8 @@ def find_rows(
     divide: Callable[[int], Split],
     is_known: bool = False,
 ) -> FoundRows:
-    """`batch` has the inputs that may have rows, each with a dimension if one is likely, or even
-    `is_known`. `divide` takes the count of rows."""
+    """Choose the dimensions to split. `batch` maps each input that may have rows to its likely
+    dimension, which is certain if `is_known`. `divide` makes the split for a count of rows."""
     work, arithmetic = (sum(map(measure, graph.nodes)) for measure in (_work, _flops))
     tried: list[tuple[float, FoundRows]] = []
     tables: list[tuple[float, FoundRows]] = []
@@ -41,7 +41,7 @@ def find_rows(
         repeated = [sum(n * each(x) for x, n in demand.repeated) for each in (_work, _flops)]
         own = split.share * work
         cost = own + (1 - split.share) * repeated[0] + moved if seeds else work
-        # A table is divided in vain, since it is only ever read whole.
+        # Splitting a lookup table gains nothing, since it is only ever read whole.
         own_rows = [v for v, dim in seeds.items() if graph.avals[v].shape[dim] == rows]
         is_table = bool(own_rows) and all(demand.held.get(v, 0) is None for v in own_rows)
         (tables if is_table else tried).append((cost, FoundRows(layout, bodies, rows)))
@@ -69,7 +69,8 @@ def _work(node: Node) -> float:
 def _candidates(
     graph: Graph, batch: Mapping[int, int | None], divide: Callable[[int], Split]
 ) -> Iterator[tuple[int, Split, dict[int, int]]]:
-    """The largest array most likely has the rows, and most likely along its first dimension."""
+    """Yield each guess as a row count, its split, and the dimensions of the values to split. The
+    largest array most likely has the rows, and most likely along its first dimension."""
     shapes = {v: graph.avals[v].shape for v in batch if graph.sizes[v] and graph.avals[v].shape}
     ranked = sorted(shapes, key=lambda value: (batch[value] is None, -graph.avals[value].size))
     places = [(value, batch[value] or 0) for value in ranked]

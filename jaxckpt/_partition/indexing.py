@@ -1,6 +1,6 @@
 """Indexing each row by its own number, as `scores[arange(n), labels]` does.
 
-To the axis rules that is a lookup of any rows. Here the index is followed back to its `arange`.
+The axis rules see a lookup of arbitrary rows. Here the index is followed back to its `arange`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,10 +14,10 @@ from jaxckpt._graph.graph import Graph, Node
 
 
 class OwnRows(NamedTuple):
-    """The `inside` of a mapping. In a part, one column of the indices counts from 0 again."""
+    """A mapping's `inside` that makes one column of the indices count from 0 in each part."""
 
     column: int
-    dim: int  # Of the indices.
+    dim: int  # The dimension of the indices along which that column counts.
 
     def bind(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
         indices = operands[1]
@@ -79,7 +79,7 @@ def _counts_along(graph: Graph, value: int) -> int | None:
 
 
 def _is_test_for_negative(graph: Graph, test: int, value: int) -> bool:
-    """As JAX wraps a negative index around."""
+    """Whether `test` is `value < 0`, which JAX computes to wrap a negative index around."""
     node = graph.nodes[graph.makers[test]] if test in graph.makers else None
     if node is None or node.name != "lt" or node.inputs[0] != value:
         return False

@@ -1,8 +1,8 @@
-"""Parts through the operations that hold programs: control flow and custom derivatives.
+"""Following parts through operations that hold programs: control flow and custom derivatives.
 
 Devices may meet within a program, so a total in a scan becomes a collective in its body. Every
-device takes the same branch of a `cond`, since its index is whole. Parts that run in turn cannot
-meet there, so for them such an operation stays whole.
+device takes the same branch of a `cond`, since its index is whole. Microbatches run in turn and
+cannot meet within a program, so for them an operation with a tie inside stays whole.
 """
 
 from collections.abc import Sequence
@@ -26,11 +26,11 @@ from jaxckpt._partition.operations import TERM
 
 
 class PartsOfBodies:
-    """Equal layers share an equation, and so an answer."""
+    """The mappings of nodes that hold programs, cached by equation, which equal layers share."""
 
     def __init__(self, split: Split) -> None:
         self.split = split
-        self.refused: dict[Any, Node] = {}  # For an equation that stays whole, what ties its rows.
+        self.refused: dict[Any, Node] = {}  # The node that keeps each refused equation whole.
         self.tried: list[Node] = []  # The kernels whose rows are apart only by a trial.
         self._found: dict[object, AxisMapping | None] = {}
 
@@ -41,10 +41,10 @@ class PartsOfBodies:
             return AxisMapping(dims, dims)
         if held_by(node) is not None:
             return self._held(graph, node, dims)
-        # Each of JAX's own softmaxes has an equation of its own, whose rule follows from its text.
+        # JAX's softmaxes never share an equation, but those with equal text have equal rules.
         same = str(node.params["call_jaxpr"]) if _compat.normalizer_in(node.eqn) else node.eqn
         if (key := (same, dims, tuple(varied), in_rule)) not in self._found:
-            found = _Operation(self, node, dims, varied, in_rule).mapping()
+            found = _NodeWithBodies(self, node, dims, varied, in_rule).mapping()
             if found and self.split.axis is None and (ties := found.inside.ties):
                 self.refused[node.eqn] = self.refused.get(ties[0].node.eqn, ties[0].node)
                 found = None
@@ -52,7 +52,7 @@ class PartsOfBodies:
         return self._found[key]
 
     def _held(self, graph: Graph, node: Node, dims: Dims) -> AxisMapping | None:
-        """Parts may take different numbers of trips through these, and so cannot meet within."""
+        """The mapping of a `Held` node. Parts cannot meet within: their trip counts may differ."""
         if _sees_repeats(node, self.split):
             return None
         found = axes_of(graph).mapping_for(node, dims)
@@ -61,7 +61,7 @@ class PartsOfBodies:
         return None if TERM in found.outputs and not self.split.is_even else found
 
 
-class _Operation:
+class _NodeWithBodies:
     def __init__(
         self, bodies: PartsOfBodies, node: Node, dims: Dims, varied: Sequence[bool], in_rule: bool
     ) -> None:
@@ -112,7 +112,7 @@ class _Operation:
         (body,), carries = self._node.bodies, self._node.flow.carries
         states = [*self._dims[: carries.stop], *shifted(self._dims[carries.stop :], -1)]
         varied = list(self._varied)
-        while True:  # What a trip hands on in parts, or with a derivative, the next one gets so.
+        while True:  # A carry that a trip returns in parts, or varied, enters the next trip so.
             layout, before = self._layout(body, states, varied), (list(states), list(varied))
             results = _natural_results(layout)
             for at, value, state in zip(carries, body.outputs, results, strict=False):
@@ -132,7 +132,7 @@ class _Operation:
         return AxisMapping(inputs, tuple(outputs), Inner((program,), self._node.flow.trips))
 
     def _trips_apart(self) -> AxisMapping | None:
-        """A scan along the axis, as `lax.map` is. Its trips may share nothing but running sums."""
+        """Map a scan along the split axis, such as `lax.map`. Trips may share only running sums."""
         node, split = self._node, self._bodies.split
         (body,), carries = node.bodies, node.flow.carries
         sums = zip((body.inputs[at] for at in carries), body.outputs, strict=False)
@@ -176,13 +176,13 @@ class _Operation:
 
 
 def _sees_repeats(node: Node, split: Split) -> bool:
-    """For one whose programs run as they are. A repeated row has a cotangent of 0, of which a rule
-    within may make anything."""
+    """Whether a rule within `node` would see a repeated row. Such a row has a cotangent of 0, which
+    a rule that is not linear may turn into anything."""
     return not split.is_even and needs_whole_cotangent(node)
 
 
 def _natural_results(layout: Layout) -> list[SliceState]:
-    """A result has no room for the wide terms of a 16-bit sum."""
+    """The results' cheapest states. A 16-bit sum is whole: its terms are wider than its type."""
     pairs = ((layout.natural(value), layout.graph.avals[value]) for value in layout.graph.outputs)
     return [None if state is TERM and is_narrow(aval) else state for state, aval in pairs]
 
@@ -193,7 +193,7 @@ def _common(states: Sequence[SliceState]) -> SliceState:
 
 
 def _of_cotangent(state: SliceState) -> SliceState:
-    """Each part has a term of a whole value's cotangent, and all of a term's."""
+    """The state of a value's cotangent: a term for a whole value, and whole for a term."""
     return state if isinstance(state, int) else None if state is TERM else TERM
 
 

@@ -1,5 +1,5 @@
-"""Kernels whose code cannot be read. One runs on a part only if its rows are shown to be apart: by
-its block specs, by the partitioning rule that it is known to have, or by a trial."""
+"""Running kernels, whose code cannot be read, on a part. A kernel's rows must first be shown to be
+independent: by its block specs, by its known partitioning rule, or by a trial."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -17,14 +17,14 @@ from jaxckpt._graph.equations import KERNEL, equations_of, runs_once
 from jaxckpt._graph.graph import Node
 
 _CUDNN = "dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"
-_CUDNN_OFFSETS_AND_PAGES = slice(6, 10)  # Among the operands. They refer to the whole batch.
-# With these, a foreign function declares that it takes further leading dimensions as a batch.
+_CUDNN_OFFSETS_AND_PAGES = slice(6, 10)  # These operands refer to the whole batch.
+# With these `vmap_method`s, a foreign function takes further leading dimensions as a batch.
 _TAKES_BATCHES = "expand_dims", "broadcast_all", "legacy_vectorized"
 _MOST_TRIAL_BYTES = 2**30
 
 
 class Resized(NamedTuple):
-    """The `inside` of a mapping: the node with the parameters that it has in a part."""
+    """A mapping's `inside` that holds the node with its parameters resized for one part."""
 
     node: Node
     is_by_trial: bool = False
@@ -49,8 +49,8 @@ def _types(variables: Sequence[Any]) -> list[Any]:
 
 
 def _by_block_specs(node: Node, split: Split) -> Iterator[AxisMapping]:
-    """An axis of the grid that picks one block of each result, and of each operand one block or all
-    of it. The kernel must not ask where on that axis it is, nor keep anything from step to step."""
+    """Map each grid axis that picks one block of each result, and one block or all of each operand.
+    The kernel must not ask for its position on that axis, nor keep anything from step to step."""
     grid, kernel = node.params["grid_mapping"], node.params["jaxpr"]
     if grid.num_index_operands or not all(isinstance(size, int) for size in grid.grid):
         return
@@ -89,7 +89,7 @@ def _by_block_specs(node: Node, split: Split) -> Iterator[AxisMapping]:
 
 
 def _dimensions_picked(block: Any, axis: int, steps: int) -> list[int] | None:
-    """Those whose block is the position on a grid's axis. None if the axis has any other use."""
+    """The dimensions whose block index is the grid's `axis`, or None if that has any other use."""
     jaxpr, _ = _compat.open_jaxpr(block.index_map_jaxpr)
     position = jaxpr.invars[axis]
     dims = [dim for dim, var in enumerate(jaxpr.outvars) if var is position]
@@ -104,7 +104,7 @@ def _dimensions_picked(block: Any, axis: int, steps: int) -> list[int] | None:
 
 
 def _of_cudnn(node: Node) -> Iterator[AxisMapping]:
-    """Its own partitioning rule splits the leading dimension. Its dropout goes by position."""
+    """Map the leading dimension, as cuDNN's partitioning rule does. Dropout depends on position."""
     operands, results = _types(node.eqn.invars), _types(node.eqn.outvars)
     rows = operands[0].shape[0]
     if node.params["dropout_rate"] or any(x.size for x in operands[_CUDNN_OFFSETS_AND_PAGES]):
@@ -118,7 +118,7 @@ def _of_cudnn(node: Node) -> Iterator[AxisMapping]:
 
 
 def _by_trial(node: Node, split: Split) -> Iterator[AxisMapping]:
-    """Along the leading dimension of the first operand, and of all that have one as long."""
+    """Map the leading dimension, if a trial on random numbers finds its rows independent."""
     operands, results = _types(node.eqn.invars), _types(node.eqn.outvars)
     if node.params["vmap_method"] not in _TAKES_BATCHES or not operands or not operands[0].shape:
         return
@@ -131,14 +131,14 @@ def _by_trial(node: Node, split: Split) -> Iterator[AxisMapping]:
     inputs = tuple(0 if x.shape[:1] == (rows,) else None for x in operands)
     smaller = tuple(split.part_type(x, 0) for x in node.params["result_avals"])
     part = node.with_params(result_avals=smaller)
-    with ThreadPoolExecutor(1) as thread:  # There, no trace and no mesh is active.
+    with ThreadPoolExecutor(1) as thread:  # A new thread has no active trace or mesh.
         trial = thread.submit(_has_rows_apart, node, part, inputs, split.narrow(rows))
         if trial.exception() is None and trial.result():
             yield AxisMapping(inputs, (0,) * len(results), Resized(part, is_by_trial=True))
 
 
 def _has_rows_apart(whole: Node, part: Node, dims: Sequence[int | None], size: int) -> bool:
-    """Whether the first rows and the last give alone what they give among all."""
+    """Whether the first and the last `size` rows give the same results alone as in the batch."""
 
     def run(node: Node, arrays: list[Any]) -> list[Any]:
         types = (jax.core.ShapedArray(x.shape, x.dtype) for x in node.params["result_avals"])
@@ -156,7 +156,7 @@ def _has_rows_apart(whole: Node, part: Node, dims: Sequence[int | None], size: i
         return True
 
     def drawn(aval: Any, dim: int | None, is_wide: bool) -> np.ndarray:
-        """Any function takes small positive numbers. Wide ones show any shared scale."""
+        """Draw small positive numbers, which any function takes, or wide ones to show scaling."""
         if not is_wide:
             return random.uniform(0.1, 1, aval.shape).astype(aval.dtype)
         scales = 1 if dim is None else np.geomspace(1e-3, 1e3, aval.shape[0])

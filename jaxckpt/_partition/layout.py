@@ -28,14 +28,14 @@ Read = tuple[int, SliceState]  # A value, in a state.
 
 
 class Tie(NamedTuple):
-    node: Node  # What needs the parts together.
-    aval: Any  # The type of what it needs.
-    is_total: bool  # Or else that is gathered.
+    node: Node  # The operation that needs the parts together.
+    aval: Any  # The type of the value that it needs.
+    is_total: bool  # Whether that value is a total. Otherwise it is gathered.
     times: int = 1
 
 
 class Bodies(Protocol):
-    """The operations that hold programs, for one split. `bodies.py` has the one such class."""
+    """Finds the mappings of nodes that hold programs. `inner_programs.py` implements it."""
 
     split: Split
     tried: list[Node]
@@ -46,7 +46,7 @@ class Bodies(Protocol):
 
 
 class Inner(NamedTuple):
-    """The `inside` of a mapping through programs."""
+    """A mapping's `inside` that says how each of a node's programs runs on a part."""
 
     programs: tuple["PartProgram", ...]
     trips: int = 1
@@ -62,7 +62,7 @@ class Inner(NamedTuple):
 
 
 class Layout:
-    """`seeds` are the values that begin in parts, with the state of each. The inputs in
+    """The state that each value of a graph is made in, starting from `seeds`. The inputs in
     `varied` are differentiated. `in_rule` marks the graph of a custom derivative's rule."""
 
     def __init__(
@@ -75,24 +75,24 @@ class Layout:
     ) -> None:
         self.graph, self.split, self._bodies = graph, bodies.split, bodies
         self.varied, self.in_rule = varied_values(graph, varied), in_rule
-        # Also of the values that are made whole, and then best divided.
+        # Each split value's dimension, also where the value is made whole and then best split.
         self.dims = {value: dim for value, dim in seeds.items() if isinstance(dim, int)}
-        self.mappings: dict[int, AxisMapping] = {}  # Of the nodes that read parts.
+        self.mappings: dict[int, AxisMapping] = {}  # For the nodes that read parts.
         self.made: dict[int, SliceState] = {}  # The states of their results, unless whole.
-        self.linear: dict[int, AxisMapping] = {}  # Of the nodes that can run on terms.
-        self.terms = {v for v, state in seeds.items() if state is TERM}  # Each part has one.
+        self.linear: dict[int, AxisMapping] = {}  # For the nodes that can run on terms.
+        self.terms = {v for v, state in seeds.items() if state is TERM}  # Values held as terms.
         for at, node in enumerate(graph.nodes):
             if not self.dims.keys().isdisjoint(node.inputs):
                 self._add(at, node)
             elif not self.terms.isdisjoint(node.inputs):
-                # Of a product of totals, the term is that of the one that is differentiated.
+                # In a product of totals, the differentiated factor is the one that stays in terms.
                 chosen = self.terms.intersection(node.inputs)
                 if mapping := on_terms(graph, node, chosen & self.varied or chosen):
                     self.linear[at] = mapping
                     self.terms.update(node.outputs)
 
     def _add(self, at: int, node: Node) -> None:
-        """If the operands' parts do not go together, the largest one's decide."""
+        """Map a node that reads parts. If the operands' dimensions clash, the largest decides."""
         graph, dims = self.graph, tuple(map(self.dims.get, node.inputs))
         in_parts = (place for place, dim in enumerate(dims) if dim is not None)
         by_size = sorted(in_parts, key=lambda place: -graph.sizes[node.inputs[place]])
@@ -124,7 +124,7 @@ class Layout:
     def _plain_mapping(
         self, node: Node, suits: Callable[[AxisMapping], bool]
     ) -> AxisMapping | None:
-        """The terms of a whole operand's cotangent must not be rounded to 8 bits."""
+        """The best mapping that `suits`, of those that round no cotangent's terms to 8 bits."""
         avals, varied = self.graph.avals, self.varied.intersection(node.inputs)
         coarse = {(value, None) for value in varied if is_coarse(avals[value].dtype)}
         found = mappings_of(self.graph, node, self.split, suits)
@@ -135,12 +135,12 @@ class Layout:
         return self.dims.get(value, TERM if value in self.terms else None)
 
     def needs_whole_cotangent(self, node: Node) -> bool:
-        """Each part gives a whole value only a term of its cotangent, which a rule may not take."""
+        """Whether `node` is differentiated by a rule that cannot take a term of its cotangent."""
         is_varied = not (self.in_rule or self.varied.isdisjoint(node.inputs))
         return is_varied and needs_whole_cotangent(node)
 
     def ways(self, at: int, wanted: Sequence[set[SliceState]]) -> list[AxisMapping | None]:
-        """How a node runs for its results to be in the `wanted` states. None is on whole values."""
+        """The mappings that make a node's results in the `wanted` states. None runs it whole."""
         if at in self.mappings:
             return [self.mappings[at]]
         node, states = self.graph.nodes[at], set[SliceState]().union(*wanted)
@@ -156,8 +156,8 @@ class Layout:
 
 
 class Demand:
-    """What it takes to make the `wanted` values and run the `effects`. The values for which
-    `is_given` holds come from outside, in the state that they are read in."""
+    """The nodes and reads that it takes to make the `wanted` values and run the `effects`. Values
+    for which `is_given` holds come from outside, in the state that they are read in."""
 
     def __init__(
         self,
@@ -223,7 +223,7 @@ class Demand:
 
     @functools.cached_property
     def needs_position(self) -> bool:
-        """Whether a part must know which one it is."""
+        """Whether a part must know its own index."""
         nodes = self.layout.graph.nodes
         cuts = (states - self._made(value) - {None} for value, states in self.reads.items())
         if not self.layout.split.is_even or any(cuts):
@@ -270,7 +270,7 @@ class PartProgram(NamedTuple):
         results: Sequence[SliceState],
         inputs: Mapping[int, SliceState] | None = None,
     ) -> "PartProgram":
-        """`inputs` has the states of some, by position. The others take the cheapest."""
+        """`inputs` fixes the states of some inputs, by position. The others take the cheapest."""
         graph, fixed = layout.graph, inputs or {}
         demand = Demand(layout, zip(graph.outputs, results, strict=True), graph.cached(effects_in))
         states = [fixed.get(at, demand.cheapest(value)) for at, value in enumerate(graph.inputs)]

@@ -27,7 +27,7 @@ _ROUND_AS_THEY_GO = "gather", "scatter-add", "scatter-sub"
 def mappings_of(
     graph: Graph, node: Node, split: Split, suits: Callable[[AxisMapping], bool]
 ) -> Iterator[AxisMapping]:
-    """Those that it `suits`, and that can be cut into the parts. The first is the best."""
+    """Yield the node's mappings that `suits` accepts and that `split` divides, the best first."""
     by_rule = mappings_by_rule(node, elementwise if node.name in _TOTAL_ORDER else None)
     found = by_own_rows(graph, node), by_rule, of_kernel(node, split)
     for mapping in filter(suits, itertools.chain(*found)):
@@ -37,14 +37,14 @@ def mappings_of(
 
 
 def _rounds_terms(graph: Graph, node: Node, mapping: AxisMapping) -> bool:
-    """Whether it would round each term of a sum, where the whole rounds once."""
+    """Whether `mapping` would round each term of a sum that the whole node rounds only once."""
     if mapping.outputs[0] is not TERM or not is_narrow(graph.avals[node.outputs[0]]):
         return False
     return node.name not in ("dot_general", "reduce_sum", *_ROUND_AS_THEY_GO)
 
 
 def on_terms(graph: Graph, node: Node, terms: Collection[int]) -> AxisMapping | None:
-    """How a term of its result follows from those of the values in `terms`, if it is linear."""
+    """The mapping that runs `node` on terms of the values in `terms`, if it is linear in them."""
     given = {at for at, value in enumerate(node.inputs) if value in terms}
     options = node.primitive.sums
     if node.name in (*_JOINS, "select_n"):
@@ -60,10 +60,10 @@ def on_terms(graph: Graph, node: Node, terms: Collection[int]) -> AxisMapping | 
 
 
 def like_rows(result: Any, operand: Any, dim: int, split: Split) -> int | None:
-    """After an operation that has mixed along `dim`, where its result is best divided again."""
+    """The best dimension to split `result` along, after an operation has mixed along `dim`."""
     shape, before = getattr(result, "shape", ()), math.prod(operand.shape[:dim])
     rows = before * operand.shape[dim]
-    if math.prod(shape) == operand.size and len(shape) > operand.ndim:  # As a reshape unfolds it.
+    if math.prod(shape) == operand.size and len(shape) > operand.ndim:  # A reshape unfolds `dim`.
         dims = [at for at in range(len(shape)) if before < math.prod(shape[: at + 1]) <= rows]
     elif len(shape) == operand.ndim:
         dims = [dim]
@@ -82,7 +82,7 @@ def needs_position(node: Node, mapping: AxisMapping) -> bool:
 def on_part(
     graph: Graph, node: Node, mapping: AxisMapping, operands: Sequence[Any], window: Window
 ) -> Sequence[Any]:
-    """A term that it makes of a 16-bit sum is wider than that."""
+    """Run `node` on one part. The terms of a 16-bit sum come out in a wider dtype."""
     if isinstance(mapping.inside, OwnRows | Resized):
         return mapping.inside.bind(node, operands)
     if TERM in mapping.inputs:

@@ -1,4 +1,4 @@
-"""Running what a `Demand` says, for one part."""
+"""Running the nodes of a `Demand` on one part."""
 
 import collections
 import functools
@@ -29,7 +29,7 @@ def run_program(program: PartProgram, args: Sequence[Any], index: Any = None) ->
 
 
 class PartRun:
-    """`index` says which part this is. A device needs none, since it can ask."""
+    """The arrays of one part's run. `index` numbers the part, and defaults to the device's."""
 
     def __init__(self, demand: Demand, given: Mapping[Read, Any], index: Any = None) -> None:
         self._layout, self._given_index = demand.layout, index
@@ -55,7 +55,7 @@ class PartRun:
         return self._given_index if is_known else jax.lax.axis_index(self._split.axis)
 
     def held(self, value: int, state: SliceState) -> Any:
-        """As it was made, and so perhaps in a wider dtype."""
+        """The array as it was made, which for a term may be in a wider dtype."""
         return self._arrays[value][state]
 
     def read(self, value: int, state: SliceState) -> Any:
@@ -122,7 +122,7 @@ class PartRun:
 
 
 def _rule(programs: Sequence[PartProgram], which: int) -> Callable[..., list[Any]]:
-    """As `call_custom` numbers them. The last of three is the backward pass of a `custom_vjp`."""
+    """Program `which` of a custom derivative. Number 2 is the backward rule of a `custom_vjp`."""
     program, split = programs[which], programs[which].demand.layout.split
 
     def run(given: list[Any], *args: Any) -> list[Any]:

@@ -17,8 +17,8 @@ from jaxckpt._partition.run_part import run_program
 
 @dataclasses.dataclass(frozen=True)
 class OnShards(Rewrite):
-    """Within a `shard_map`. Each operation runs on shards if its axis rule allows that, and else on
-    gathered arrays. Arguments and results beyond the given dimensions are whole."""
+    """Runs a graph within a `shard_map`: each operation on shards if its axis rule allows, and else
+    on gathered arrays. Arguments and results beyond `dims` and `result_dims` are whole."""
 
     split: Split
     dims: Dims

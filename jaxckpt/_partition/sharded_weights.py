@@ -28,8 +28,8 @@ from jaxckpt._graph.primitives import Fusion
 from jaxckpt._partition.stages import SCOPE
 
 PICKS = ("slice", "dynamic_slice", "squeeze", "unstack")
-_MOST_WAITING = 8  # What waits is repeated at each use.
-_GATHERED = object()  # Among the operands of a call that waits, it stands for the whole weight.
+_MOST_WAITING = 8  # Waiting operations run again at each use of the weight.
+_GATHERED = object()  # Stands for the gathered weight among the operands of a waiting call.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Shard:
 
     @property
     def is_only_cast(self) -> bool:
-        """Whether what waits may just as well wait on a slice."""
+        """Whether only casts are waiting, which apply to a slice of the weight just as well."""
         return all(call.node.name == "convert_element_type" for call in self.waiting)
 
     def of(self, array: jax.Array, dimension: Any = None) -> "Shard":
@@ -57,7 +57,7 @@ class _Exchange(NamedTuple):
     axis: str
     dimension: int
     stored: Any  # The shard's dtype.
-    sent: Any  # The dtype in which it is gathered. Its gradient is summed in a wide one.
+    sent: Any  # The dtype in which the shard is gathered. Its gradient is summed in a wide one.
 
 
 @has_linear_vjp
@@ -75,13 +75,13 @@ _gather.defvjp(lambda how, array: (_all_gather(how, array), None), _gather_backw
 
 
 def as_shards(arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
-    """Arrays beyond `dims` are whole."""
+    """Wrap each array that has a dimension in a `Shard`. Arrays beyond `dims` are whole."""
     pairs = itertools.zip_longest(arrays, dims)
     return [array if dim is None else Shard(array, dim) for array, dim in pairs]
 
 
 class Gatherer:
-    """For one run of a graph. A weight that is first cast to fewer bits is sent in those."""
+    """Gathers shards during one run of a graph. A weight first cast to fewer bits is sent so."""
 
     def __init__(self, split: Split) -> None:
         self._split, self._axis = split, cast(str, split.axis)
@@ -93,7 +93,7 @@ class Gatherer:
         return list(map(self.whole, run_graph(graph, args, functools.partial(self.apply, graph))))
 
     def apply(self, graph: Graph, at: int, operands: list[Any]) -> Sequence[Any]:
-        """The interpreter's hook. Its results may be shards too."""
+        """Run one node, as the interpreter's hook. Its results may be shards too."""
         with graph.nodes[at].context(scoped=False):
             return self._bind(graph, graph.nodes[at], operands)
 
@@ -147,8 +147,8 @@ class Gatherer:
         return tuple(Gatherer(self._split).run(body, _with_arrays(operands, arrays)))
 
     def _scan(self, node: Node, flow: Scan, operands: list[Any]) -> list[Any]:
-        """Stacked weights are gathered a trip at a time. What every trip reads whole is gathered
-        once, unless the trips are microbatches, each of which reads all weights."""
+        """Run a scan, gathering stacks a trip at a time. A weight that every trip reads whole is
+        gathered once, unless the trips are microbatches, each of which reads all weights."""
         (body,), (consts, carry, xs) = node.bodies, flow.split(operands)
         carry = [self.whole(x) for x in carry]
         read_whole = {v for n in body.nodes if n.name != "dynamic_slice" for v in n.inputs}
@@ -183,21 +183,21 @@ class Gatherer:
         return [shard.of(*each) for each in zip(parts, mapping.outputs, strict=True)]
 
     def _by_trip(self, stack: Any) -> Any:
-        """`stack`, such that each of its rows is a shard, or else whole."""
+        """`stack`, sharded within each layer if that is possible, and otherwise gathered."""
         if not isinstance(stack, Shard) or not stack.is_only_cast:
             return self.whole(stack)
         stack = self._traded(stack)
         return stack if stack.dimension else self.whole(stack)
 
     def _traded(self, stack: Shard) -> Shard:
-        """A stack of which each device has whole layers, as a part of each if they divide."""
+        """Reshard a stack from whole layers to a part of each layer, if a dimension divides."""
         devices = self._split.count
         even = [at for at, size in enumerate(stack.array.shape) if at and size % devices == 0]
         if stack.dimension or not even:
             return stack
         if id(stack) not in self._trades:
             traded = jax.lax.all_to_all(stack.array, self._axis, even[0], 0, tiled=True)
-            # So that the layers' gradients are joined once, and not for each device they go to.
+            # The barrier has the layers' gradients joined once, not once for each device.
             traded = jax.lax.optimization_barrier(traded)
             self._trades[id(stack)] = stack, stack.of(traded, even[0])
         return self._trades[id(stack)][1]

@@ -2,7 +2,7 @@
 
 What follows from the batch with no real work, such as a count of tokens, is made whole *ahead*. Any
 other tie ends a loop: the values that cross it are kept whole, and the next loop has the next
-*level*. Most losses need only one loop, of which each trip makes a term of the loss. Their gradient
+*level*. Most losses need only one loop, in which each trip makes a term of the loss. The gradient
 can then be taken within the trip, and nothing runs twice.
 """
 
@@ -28,7 +28,7 @@ SCOPE = "jaxckpt.microbatches"  # Names the loops that `Stages.run` makes.
 
 
 def _mark(at: int) -> int:
-    """Stands among the values for the effect of a node, which may have no results."""
+    """A key that stands among the values for the effect of node `at`, which may have no results."""
     return ~at
 
 
@@ -39,17 +39,17 @@ class Stages:
         graph = self.graph
         # Values that no loop may make again in each trip: they have rows, or must be made once.
         self._outer = set(graph.inputs).intersection(self.layout.dims)
-        self._costly = set(self.layout.varied)  # And those that cannot be made ahead.
-        self._ready = collections.defaultdict[int, int](int)  # After how many loops it is whole.
-        self._levels: dict[int, int] = {}  # Of the nodes that must run in a loop.
-        self._copies = set[int]()  # The whole values that those make, alike in every trip.
+        self._costly = set(self.layout.varied)  # Values that cannot be made ahead.
+        self._ready = collections.defaultdict[int, int](int)  # Loops until each value is whole.
+        self._levels: dict[int, int] = {}  # The level of each node that must run in a loop.
+        self._copies = set[int]()  # The whole values that such nodes make, alike in every trip.
         self._live = self._needed_beside(())
-        self._last_effect: list[int] = []  # As a mark, which the next effect waits for.
+        self._last_effect: list[int] = []  # The latest effect's mark, which the next one waits for.
         for at in self._live:
             self._add(at)
 
     def _needed_beside(self, known: Sequence[int]) -> list[int]:
-        """The nodes that the outputs and the effects need, if these values are at hand."""
+        """The nodes that the outputs and the effects need, if the `known` values are at hand."""
         graph, effects = self.graph, self.graph.cached(effects_in)
         read = (value for at in effects for value in graph.nodes[at].inputs)
         given = {*graph.inputs, *graph.constants, *known}
@@ -62,7 +62,7 @@ class Stages:
         if way or has_rows or is_once:
             self._outer.update(node.outputs)
         reads, outputs = operands_of(node, way), node.outputs
-        if runs_once(node.eqn):  # It may read what an earlier one has written, as through a ref.
+        if runs_once(node.eqn):  # An effect may read what an earlier one wrote, as to a ref.
             reads += [(mark, None) for mark in self._last_effect]
             self._last_effect, outputs = [_mark(at)], (*outputs, _mark(at))
         within = [self._level_of(v) for v, x in reads if not is_once and self._is_at_hand(v, x)]
@@ -80,12 +80,12 @@ class Stages:
         return self._levels.get(self.graph.makers.get(value, -1), 0)
 
     def _is_at_hand(self, value: int, state: SliceState) -> bool:
-        """Whether a trip that makes the value can also read it so."""
+        """Whether the trip that makes `value` can also read it in this `state`."""
         is_same = isinstance(state, int) and self.layout.made.get(value) == state
         return is_same or value in self._copies
 
     def _crossing(self, level: int, terms: Sequence[int]) -> list[Read]:
-        """What that loop makes for the nodes after it, besides the `terms` of some values."""
+        """The values that the loop at `level` makes for later nodes, besides those in `terms`."""
         graph, later = self.graph, set(self.graph.outputs)
         for at in self._needed_beside(terms):
             is_within = self._levels.get(at) == level
@@ -128,13 +128,13 @@ class Stages:
 
     @property
     def looped_share(self) -> float:
-        """Of the arithmetic, that which runs in loops."""
+        """The share of the FLOPs that runs in loops."""
         work = {at: flops(self.graph.nodes[at].eqn) for at in self._live}
         return sum(work[at] for at in self._levels) / max(sum(work.values()), 1)
 
     @property
     def ties(self) -> list[Tie]:
-        """Where a loop must end. With `only_loop`, those that need more than a total."""
+        """The ties at which a loop must end. With `only_loop`, mere totals are left out."""
         graph, found = self.graph, {}
         for at in self._live:
             node = graph.nodes[at]
@@ -163,13 +163,13 @@ class Stages:
         values.update(dict.fromkeys(map(_mark, due)))
 
     def finish(self, values: Values, apply: Apply) -> list[Any]:
-        """The outputs, after the last loop."""
+        """Run what remains after the last loop, and return the graph's outputs."""
         self.make(self.graph.outputs, values, apply, through=len(self.graph.nodes))
         return self.graph.results(values)
 
     def run(self, values: Values, widens: bool) -> list[Any]:
-        """The outputs, by loops whose backward passes run each trip again. If it `widens`, a 16-bit
-        value's cotangent is summed over the trips in float32."""
+        """Compute the outputs by loops whose backward passes run each trip again. With `widens`, a
+        16-bit value's cotangent is summed over the trips in float32."""
         for loop in self.loops:
             self.make((value for value, _ in loop.given), values, self.graph.bind)
             narrow = (v for v, state in loop.given if state is None and v in self.layout.varied)
@@ -193,7 +193,7 @@ def _trip(loop: "Loop", values: Values, wide: Values) -> Callable[[Any], list[An
 
 
 class Loop:
-    """Each trip is `given` some values, whole or its part of them, and makes the `results`."""
+    """One loop over microbatches. A trip reads `given`, whole or in part, and makes `results`."""
 
     def __init__(self, demand: Demand, given: list[Read], results: list[Read]) -> None:
         self.demand, self.given, self.results = demand, given, results
@@ -202,7 +202,7 @@ class Loop:
         self.extras = [read for read in given if read not in inputs]  # Besides whole inputs.
 
     def pieces(self, reads: Sequence[Read], values: Values, index: Any) -> list[Any]:
-        """One trip's, from whole values."""
+        """Cut what trip `index` reads out of the whole `values`."""
         return [
             self.split.take(values[value], state, index)
             if isinstance(state, int)
@@ -214,7 +214,7 @@ class Loop:
         return [run.held(*each) for each in self.results]
 
     def joined(self, parts: Sequence[Any]) -> Values:
-        """The whole results, from those of all trips."""
+        """Combine the `parts` of all trips into whole results."""
         return {
             value: each[0]
             if state is None

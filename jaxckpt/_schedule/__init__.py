@@ -1,1 +1,1 @@
-"""Gradients over devices: reducing them, early if asked, and gathering sharded weights."""
+"""When a step's work runs: reducing gradients, updating weights, and fetching weights ahead."""

@@ -13,15 +13,15 @@ from jaxckpt._graph.control_flow import Scan
 
 class Trip(NamedTuple):
     index: Any
-    next_index: Any  # The last trip has its own here, and fetches its layer again for nothing.
+    next_index: Any  # For the last trip this is `index`, so it fetches its layer again for nothing.
     carry: list[Any]
     x: Any
-    fetched: list[Any]  # By the trip before.
+    fetched: list[Any]  # What the previous trip fetched for this one.
 
 
 class TripResults(NamedTuple):
     carry: list[Any]
-    fetched: list[Any]  # For `next_index`.
+    fetched: list[Any]  # What this trip fetched for `next_index`.
     ys: list[Any]
 
 
@@ -32,8 +32,8 @@ def scan_with_lookahead(
     carry: list[Any],
     xs: Any,
 ) -> tuple[list[Any], list[Any]]:
-    """The last carry and the stacked results of a scan with the length and direction of `flow`.
-    `fetch_first` gets the first trip's index, and runs before the loop."""
+    """Scan with the length and direction of `flow`, and return the last carry and the stacked
+    results. `fetch_first` gets the first trip's index, and runs before the loop."""
     count, last = len(carry), flow.trips - 1
     first, step = (last, -1) if flow.params["reverse"] else (0, 1)
 

@@ -1,8 +1,8 @@
 """Reducing gradients bucket by bucket, as the backward pass finishes them.
 
-It works on the traced backward pass rather than on the loss. So the order is the real one, and
-each gradient is reduced once, however the loss was checkpointed. The gradient of stacked layers
-comes out of a scan, and its reduction moves into that scan's body.
+This rewrites the traced backward pass rather than the loss. So the order is the real one, and each
+gradient is reduced once, however the loss was checkpointed. The gradient of stacked layers comes
+out of a scan, and its reduction moves into that scan's body.
 """
 
 import collections
@@ -21,7 +21,7 @@ from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.interpreter import run_graph
 from jaxckpt._graph.opened import behind_barrier
 
-# By the position of a gradient among some outputs: the earlier sum to reduce with it, or None.
+# Maps a gradient's position among the outputs to the earlier sum to reduce with it, or to None.
 Sums = Mapping[int, Any]
 
 
@@ -32,7 +32,7 @@ class Overlap:
     add: Callable[[Any, Any], jax.Array]  # From an earlier sum and a gradient to what is reduced.
 
     def run(self, jaxpr: Any, args: Sequence[Any], sums: Sums) -> list[Any]:
-        """The outputs of `jaxpr`, of which those in `sums` are added to theirs and reduced."""
+        """Run `jaxpr`. Each output in `sums` is added to its earlier sum, and reduced."""
         return _OverlappedRun(self, build_graph(jaxpr), sums).run(args)
 
     def reduce(self, bucket: list[jax.Array]) -> list[jax.Array]:
@@ -47,7 +47,7 @@ class Overlap:
 
 
 class _OverlappedRun:
-    """One run of one graph."""
+    """One run of a graph, which fills a bucket with gradients and reduces it when it is full."""
 
     def __init__(self, overlap: Overlap, graph: Graph, sums: Sums) -> None:
         self.overlap, self.graph, self.sums = overlap, graph, sums
@@ -113,9 +113,9 @@ class _OverlappedRun:
         sums = self.inside.get(node)
         if sums is None or node.name in ("concatenate", "reshape"):
             return node.bind(operands)
-        if node.name == "convert_element_type":  # What is reduced is wide, and stays so.
+        if node.name == "convert_element_type":  # A reduced gradient stays in its wide dtype.
             return operands
-        self._flush()  # What is ready need not wait for a whole loop.
+        self._flush()  # Finished gradients need not wait for a whole loop.
         if isinstance(node.flow, Checkpoint):
             return self.overlap.run(node.params["jaxpr"], behind_barrier(node, operands), sums)
         flow = Scan(node.params)

@@ -1,8 +1,8 @@
 """Starting each gather of a weight while the weight before it is still in use.
 
-`sharded_weights.py` holds each gather back with a barrier, until its operation is due. Here,
-in the finished gradient, each moves up to the barrier before its own. The first one of a scan's
-trip moves into the trip before. So one more weight is whole at a time, and no result changes.
+`_partition/sharded_weights.py` holds each gather back with a barrier, until its operation is due.
+Here, in the finished gradient, each gather moves up to the barrier before its own. A trip's first
+gather moves into the trip before. So one more weight is whole at a time, and no result changes.
 """
 
 import collections
@@ -58,7 +58,7 @@ class _Gathers:
         self._sites = dict(sorted(found.items()))
         nodes = enumerate(graph.nodes)
         self._loops = [at for at, n in nodes if isinstance(n.flow, Scan) and _gathers_within(n)]
-        # Through a loop that gathers weights of its own, nothing waits.
+        # No gather moves up across a loop that gathers weights of its own.
         self._next = {
             at: self._sites[later]
             for at, later in itertools.pairwise(self._sites)
@@ -67,7 +67,7 @@ class _Gathers:
         }
 
     def run(self, values: Values, next_trip: Values | None = None) -> list[Any]:
-        """The graph's results, followed by the first gathers of the trip with those inputs."""
+        """Return the graph's results, and then the first gathers for the inputs `next_trip`."""
         graph, carried = self.graph, []
         for at, node in enumerate(graph.nodes):
             if at in self._next:
@@ -87,7 +87,7 @@ class _Gathers:
         return next(iter(self._sites.values()), {})
 
     def inputs_of_first(self) -> set[int] | None:
-        """What the first gathers are made from, or None if that takes real work."""
+        """The inputs that give the first gathers, or None if making those takes real work."""
         return self._roots(self.first, before=0) if self._sites else None
 
     def _hold_and_gather(self, at: int, values: Values, gathers: Sources, known: Values) -> Values:
@@ -111,12 +111,12 @@ class _Gathers:
         return None
 
     def _operands(self, value: int) -> Sequence[int]:
-        """What `value` is made from, if it need not wait at a barrier."""
+        """The values that `value` is made from. A barrier's result needs only its own operand."""
         node = self.graph.nodes[self.graph.makers[value]]
         return [node.inputs[node.outputs.index(value)]] if node.name == _BARRIER else node.inputs
 
     def _roots(self, gathers: Iterable[int], before: int) -> set[int] | None:
-        """The values from before that node which give `gathers` with no other work, if any do."""
+        """The values made before node `before` that cheaply give `gathers`, or None if none do."""
         graph, roots, seen = self.graph, set(), set()
         waiting = [operand for value in gathers for operand in self._operands(value)]
         while waiting:

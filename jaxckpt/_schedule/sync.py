@@ -24,7 +24,7 @@ class Sync:
     bucket_bytes: int | None  # None to reduce after the backward pass.
     # The leaves whose backward pass reduces and scatters them itself, by position.
     scattered: frozenset[int] = frozenset()
-    # Those that are scattered as soon as they are made, by position: along which dimension.
+    # The leaves to scatter as soon as they are made: from a position to a dimension.
     scatters: Mapping[int, int] = dataclasses.field(default_factory=dict)
     together: bool = True  # The reductions after the backward pass all wait for its end.
     maxima: frozenset[int] = frozenset()  # The leaves that combine by their maximum instead.
@@ -38,10 +38,8 @@ class Sync:
         *,
         reduce: bool,
     ) -> Any:
-        """`sums`, or nothing if that is None, plus `weight` times the gradient of `value`.
-
-        With `reduce`, the result is summed over devices.
-        """
+        """Add `weight` times the gradient of `value` to `sums`, which may be None. With `reduce`,
+        sum the result over devices."""
         backward, shapes = jax.make_jaxpr(pull_back, return_shape=True)(value)
         leaves, treedef = flatten(shapes)
         seed, factor = jnp.ones_like(value), weight
@@ -79,7 +77,7 @@ class Sync:
         return treedef.unflatten(self._largest(added) if reduce else added)
 
     def reduce(self, sums: Any) -> Any:
-        """The sums over devices, after the backward pass."""
+        """Combine `sums` over devices, after the backward pass."""
         leaves, treedef = flatten(sums)
         return treedef.unflatten(self._largest(self._reduce(leaves)))
 

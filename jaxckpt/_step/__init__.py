@@ -1,1 +1,1 @@
-"""One training step as a program: a loss, its microbatches and an optimizer."""
+"""The training step: its state, inputs, program and variants, and the driver that runs it."""

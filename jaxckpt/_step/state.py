@@ -58,7 +58,7 @@ class TrainState:
 
 
 def positions_of(state: TrainState) -> TrainState:
-    """`state`, with each leaf's position among all its leaves."""
+    """A state like `state`, in which each leaf is its own position among the leaves."""
     treedef = structure_of(state)
     return treedef.unflatten(range(treedef.num_leaves))
 
@@ -76,7 +76,7 @@ def changeable(state: TrainState) -> list[Any]:
 
 
 def parted_changes(state: TrainState, changed: Mapping[int, Any]) -> Edited:
-    """Changes by their position in `changeable`, as those of the model state and the parameters."""
+    """Divide changes, by position in `changeable`, between the model state and the parameters."""
     count = len(jax.tree.leaves(state.model_state))
     return Edited(
         {at: leaf for at, leaf in changed.items() if at < count},

@@ -18,11 +18,11 @@ from jaxckpt._schedule.lookahead import Trip, TripResults, scan_with_lookahead
 
 
 class FusedScan:
-    """The scan at `at`, with those of `candidates` that can run on one trip's share of its results.
+    """The scan at `at`, fused with the `candidates` that can run on one trip's row of its results.
 
     `candidates` are the nodes that wait for this scan and for nothing later. A stack that one of
-    them replaces is carried through the trips, and each overwrites its own rows after reading them.
-    If that stack is `on_host`, each trip reads the next one's layer while it works.
+    them replaces is carried through the trips, and each trip overwrites its rows after reading
+    them. If that stack is `on_host`, each trip fetches the next trip's layer while it works.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class FusedScan:
         self._timetable, self._graph, self._on_host = timetable, timetable.graph, on_host
         self._node = self._graph.nodes[at]
         self._flow = Scan(self._node.params)
-        self.mappings: dict[int, AxisMapping] = {}  # Of the nodes that join it.
+        self.mappings: dict[int, AxisMapping] = {}  # For the nodes that join the scan.
         self._states: dict[int, SliceState] = {
             value: 0 for value in stacked_results(self._node) if value not in known
         }
@@ -57,7 +57,7 @@ class FusedScan:
             late.update(value for value, state in made.items() if not isinstance(state, int))
 
     def run(self, whole: Callable[[int], Any], needed: Collection[int]) -> Values:
-        """Those of its results that are `needed` afterwards. `whole` gives any earlier value."""
+        """Run the scan, and return the `needed` results. `whole` gives any earlier value."""
         graph, flow, states = self._graph, self._flow, self._states
         results = [value for value in states if value in needed]
         in_place = {
@@ -96,7 +96,7 @@ class FusedScan:
             parts |= {(value, 0): jnp.asarray(y)[None] for value, y in ys if value in states}
             for call in calls:
                 reader.results(call)
-            # With this, all reading of the stacks is over before any of them is written.
+            # The barrier ends all reading of the stacks before any of them is written.
             ready = [reader.read(layers.part(value, states[value])) for value in results]
             held = barrier([*made[: len(first)], *ready, *ahead])
             new = dict(zip(results, held[len(first) :], strict=False))
@@ -119,7 +119,7 @@ class FusedScan:
 
 
 def reduced_by_layer(timetable: Timetable, at: int, known: Values) -> Values:
-    """The small results of the node at `at`. If it reads a stack, it runs on a layer at a time."""
+    """Run the reduction at `at`, a layer at a time if it reads a stack, and return its results."""
     graph, values = timetable.graph, dict(known)
     node = graph.nodes[at]
 
@@ -143,7 +143,7 @@ def reduced_by_layer(timetable: Timetable, at: int, known: Values) -> Values:
 
 class _Stored(NamedTuple):
     value: int
-    array: Any  # None if each trip has it already.
+    array: Any  # None if each trip has its part already.
 
 
 class _Layers:
@@ -158,7 +158,7 @@ class _Layers:
         self._parts: dict[tuple[int, SliceState], _Stored | Deferred] = {}
 
     def add_rows(self, values: Iterable[int]) -> None:
-        """Each trip makes its own row of these."""
+        """Record that each trip makes its own row of each of `values`."""
         self._parts |= {(value, 0): _Stored(value, None) for value in values}
 
     def defer(self, at: int, mapping: AxisMapping) -> DeferredCall:
@@ -169,7 +169,7 @@ class _Layers:
         return call
 
     def part(self, value: int, state: Any) -> Any:
-        """What a `reader` reads as the value's part, or for a `state` of None the whole array."""
+        """What a `reader` reads to get the part of `value`. A `state` of None gives the array."""
         if state is None:
             return self._whole(value)
         if (value, state) not in self._parts:
@@ -185,8 +185,8 @@ class _Layers:
     def reader(
         self, index: Any, parts: dict[tuple[int, int], Any], carried: dict[tuple[int, int], Any]
     ) -> Reader:
-        """For one trip, which has some `parts` already and is overwriting the `carried` stacks.
-        Both go by value and dimension: along another one, earlier trips have changed a stack."""
+        """A reader for the trip that has `parts` already and overwrites the `carried` stacks. Both
+        go by value and dimension: along any other, earlier trips have changed a stack."""
 
         def source(stored: _Stored, dim: int) -> Any:
             if (key := (stored.value, dim)) not in parts:

@@ -1,4 +1,4 @@
-"""Running a function with the tail of its gradient woven into the backward pass."""
+"""Running the operations that read gradients, such as an optimizer's, within the backward pass."""
 
 import collections
 import dataclasses
@@ -17,13 +17,13 @@ from jaxckpt._schedule.backward.timetable import Timetable, stacked_results
 
 @dataclasses.dataclass(frozen=True)
 class Interleave(Rewrite):
-    """For a graph with one `marked` backward pass."""
+    """Moves the tail of a graph into its backward pass, of which there must be one, `marked`."""
 
     overwritten: int  # How many of the first results take the places of the first arguments.
-    on_host: Collection[int] = ()  # The positions of those that are slow to read.
+    on_host: Collection[int] = ()  # The positions of the arguments that are in host memory.
 
     def timetable(self, graph: Graph) -> Timetable | None:
-        """With None, the graph runs as it was written."""
+        """The graph's timetable, or None if the graph must run as it was written."""
         pairs = zip(graph.outputs[: self.overwritten], graph.inputs, strict=False)
         replaced = {
             new: old for new, old in pairs if _are_alike(graph.avals[new], graph.avals[old])
@@ -35,7 +35,8 @@ class Interleave(Rewrite):
         forward = range(len(graph.nodes) if timetable is None else timetable.start + 1)
         run_nodes(graph, forward, values, graph.bind)
         if timetable is not None:
-            values = _run_passes(timetable, values, {graph.inputs[at] for at in self.on_host})
+            on_host = {graph.inputs[at] for at in self.on_host}
+            values = _run_backward_passes(timetable, values, on_host)
         return graph.results(values)
 
 
@@ -43,18 +44,18 @@ def _are_alike(new: Any, old: Any) -> bool:
     return (new.shape, new.dtype) == (old.shape, old.dtype)
 
 
-def _tie(values: Values, tied: Iterable[int]) -> None:
-    """Let nothing that reads one of `tied` start before all of them are made."""
-    arrays = [v for v in dict.fromkeys(tied) if isinstance(values[v], jax.core.Tracer)]
+def _hold_together(values: Values, group: Iterable[int]) -> None:
+    """Put `group` through one barrier, so that each value's readers wait for all of them."""
+    arrays = [v for v in dict.fromkeys(group) if isinstance(values[v], jax.core.Tracer)]
     if len(arrays) > 1:
         values.update(zip(arrays, barrier([values[value] for value in arrays]), strict=True))
 
 
-def _run_passes(timetable: Timetable, values: Values, on_host: set[int]) -> Values:
+def _run_backward_passes(timetable: Timetable, values: Values, on_host: set[int]) -> Values:
     kept = _reduce_inputs(timetable, values)
     for run in range(timetable.passes):
-        if kept:  # The compiler must neither merge two passes nor run them side by side.
-            _tie(values, [timetable.seed, *kept, *timetable.replaced.values()])
+        if kept:  # The compiler must neither merge two backward passes nor run them side by side.
+            _hold_together(values, [timetable.seed, *kept, *timetable.replaced.values()])
         is_last = run + 1 == timetable.passes
         kept = list(timetable.graph.outputs) if is_last else timetable.kept_from(run)
         found = _BackwardPass(timetable, values, kept, on_host).run()
@@ -63,21 +64,22 @@ def _run_passes(timetable: Timetable, values: Values, on_host: set[int]) -> Valu
 
 
 def _reduce_inputs(timetable: Timetable, values: Values) -> list[int]:
-    """Add the timetable's reductions of inputs to `values`, and return them. They run in turn, as
-    a compiler may store what each reduces."""
+    """Add the results of `reductions_of_inputs` to `values`, and return their indices. They run in
+    turn, since a compiler may store the operand of each."""
     graph, done = timetable.graph, list[int]()
     for at in timetable.reductions_of_inputs:
         node = graph.nodes[at]
         needed = graph.nodes_for(node.outputs, values)
         read = (value for each in needed for value in graph.nodes[each].inputs)
-        _tie(values, [*done[-1:], *(v for v in read if v in values and timetable.is_large(v))])
+        large = [value for value in read if value in values and timetable.is_large(value)]
+        _hold_together(values, [*done[-1:], *large])
         values |= reduced_by_layer(timetable, at, values)
         done += node.outputs
     return done
 
 
 class _BackwardPass:
-    """As much of one backward pass and the tail as it takes to make the `wanted` values."""
+    """Runs as much of one backward pass and the tail as it takes to make the `wanted` values."""
 
     def __init__(
         self, timetable: Timetable, values: Values, wanted: Sequence[int], on_host: set[int]
@@ -98,7 +100,7 @@ class _BackwardPass:
         return self._values
 
     def _due(self) -> dict[int, list[int]]:
-        """For each backward node, the others that can run once it has."""
+        """For each backward node, the other nodes that can run right after it."""
         timetable, due, made_at = self._timetable, collections.defaultdict(list), dict[int, int]()
         for at in self._nodes:
             node, time = self._graph.nodes[at], at
@@ -131,8 +133,8 @@ class _BackwardPass:
         nodes, timetable = self._graph.nodes, self._timetable
         if not (anchored := [at for at in due if at in timetable.anchored]):
             return
-        if any(at in timetable.not_before for at in anchored):  # Or the old weight would be copied.
-            self._hold(v for at in anchored for v in nodes[at].inputs if v in timetable.moments)
+        if any(at in timetable.not_before for at in anchored):  # Avoids a copy of the old weight.
+            self._hold(v for at in anchored for v in nodes[at].inputs if v in timetable.instants)
         made = [value for at in anchored for value in nodes[at].outputs]
         self._make(made)
         self._hold(made)
@@ -142,7 +144,7 @@ class _BackwardPass:
         held = [v for v in (*self._loose, *more) if v in self._values and self._is_needed(v)]
         # Through a barrier, a broadcast would have to be stored.
         held = [v for v in held if graph.nodes[graph.makers[v]].name != "broadcast_in_dim"]
-        _tie(self._values, held)
+        _hold_together(self._values, held)
         self._loose = [v for v in held if not backward.isdisjoint(graph.readers.get(v, ()))]
 
     def _is_needed(self, value: int) -> bool:

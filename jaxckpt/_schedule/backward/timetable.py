@@ -32,7 +32,7 @@ _SMALL_SHARE = 0.02  # The smallest gradients are simply kept, up to this share 
 
 
 def marked(pull_back: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`pull_back`, such that a `Timetable` finds where it begins and ends."""
+    """Wrap `pull_back` in names that show a `Timetable` where it begins and ends."""
 
     def run(seed: Any) -> Any:
         grads = pull_back(checkpoint_name(seed, _SEED))
@@ -41,12 +41,12 @@ def marked(pull_back: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return run
 
 
-class Moment(NamedTuple):
+class Instant(NamedTuple):
     """A point in one of the backward passes."""
 
-    run: int  # Which pass, from 0.
+    run: int  # Which backward pass, from 0.
     at: int  # The backward node.
-    after: bool = True  # Or else within that node, which is a scan, a trip at a time.
+    after: bool = True  # After that node. Otherwise within it: it is a scan, run a trip at a time.
 
     @property
     def point(self) -> tuple[int, bool]:
@@ -54,24 +54,24 @@ class Moment(NamedTuple):
 
 
 class Timetable:
-    """`replaced` has, for each output that takes the place of an input, that input."""
+    """When each node after the seed runs. `replaced` maps outputs to the inputs they overwrite."""
 
     def __init__(self, graph: Graph, replaced: Mapping[int, int]) -> None:
         self.graph, self.replaced = graph, replaced
         (self.start,) = _marks(graph, _SEED)  # The nodes up to this one are the forward pass.
         self.seed = graph.nodes[self.start].outputs[0]
         self.backward, self.tail = self._split()
-        self.anchored: set[int] = set()  # Nodes.
-        self.moments: dict[int, Moment] = {}  # Of the values that depend on the seed.
-        self._large: set[int] = set()  # Those of them that are dropped after use.
-        self._dims: dict[int, int] = {}  # Of those within a scan: along which dimension.
+        self.anchored: set[int] = set()  # The tail's nodes that read a large value from a gradient.
+        self.instants: dict[int, Instant] = {}  # When each value that depends on the seed exists.
+        self._large: set[int] = set()  # The values among those that are dropped after use.
+        self._dims: dict[int, int] = {}  # For values made within a scan: the trips' dimension.
         self._within: set[int] = set()  # The nodes that run within a scan.
         for at in sorted(self.backward | self.tail):
             (self._place_backward if at in self.backward else self._place_tail)(at)
 
     @classmethod
     def of(cls, graph: Graph, replaced: Mapping[int, int]) -> "Timetable | None":
-        """None if no gradient is used, or if some of its work may be neither moved nor repeated."""
+        """The timetable, or None if no gradient is used or some work cannot move or repeat."""
         seeds = _marks(graph, _SEED)
         if not seeds or any(runs_once(node.eqn) for node in graph.nodes[seeds[0] :]):
             return None
@@ -84,19 +84,19 @@ class Timetable:
 
     @functools.cached_property
     def passes(self) -> int:
-        return 1 + max((self._moment_of(at).run for at in self.anchored), default=0)
+        return 1 + max((self._instant_of(at).run for at in self.anchored), default=0)
 
     def kept_from(self, run: int) -> list[int]:
-        """The small values which that pass works out for the later ones."""
+        """The small values that backward pass `run` computes for the later ones."""
         nodes = self.graph.nodes
         made = {value for at in self.anchored | self.backward for value in nodes[at].outputs}
         read = {value for at in self.tail for value in nodes[at].inputs} | set(self.graph.outputs)
-        return sorted(v for v in (made & read) - self._large if self.moments[v].run == run)
+        return sorted(v for v in (made & read) - self._large if self.instants[v].run == run)
 
     @functools.cached_property
     def reductions_of_inputs(self) -> list[int]:
-        """The nodes that need no gradient and make small values of large ones, such as a weight's
-        norm. They come before any update."""
+        """The nodes that need no gradient and reduce large values to small ones, such as a weight's
+        norm. They run before any update."""
         return [
             at
             for at, node in enumerate(self.graph.nodes)
@@ -106,7 +106,7 @@ class Timetable:
 
     @functools.cached_property
     def not_before(self) -> dict[int, int]:
-        """For the nodes that overwrite a weight: the last backward node that reads the old one."""
+        """For each node that overwrites a weight, the last backward node that reads the old one."""
         graph, last_read = self.graph, dict[int, int]()
         for at in sorted(self.backward):
             if graph.nodes[at].name != "optimization_barrier":
@@ -122,15 +122,15 @@ class Timetable:
 
     @functools.cached_property
     def held_share(self) -> float:
-        """The share of the gradient that exists at once, at most."""
+        """The largest share of the gradient that exists at once."""
         graph, used_until = self.graph, dict[int, tuple[int, bool]]()
         for at in sorted(self.anchored, reverse=True):
             node = graph.nodes[at]
             points = [used_until[value] for value in node.outputs if value in used_until]
             points.append((self.not_before.get(at, 0), False))
             for value in self._large.intersection(node.inputs):
-                own = self.moments[value].point if at in self._within else self._moment_of(at).point
-                used_until[value] = max(own, *points, used_until.get(value, own))
+                instant = self.instants[value] if at in self._within else self._instant_of(at)
+                used_until[value] = max(instant.point, *points, used_until.get(value, points[0]))
         change = np.zeros(len(graph.nodes) + 1)
         for value, (last, after) in used_until.items():
             if (first := graph.makers[value]) in self.backward:
@@ -142,7 +142,7 @@ class Timetable:
         return getattr(self.graph.avals[value], "size", 0) >= self._least_large_size
 
     def source_of(self, value: int) -> int:
-        """The value of which this one is the same bytes."""
+        """Follow `value` back through views and barriers, to the value that has the same bytes."""
         while (at := self.graph.makers.get(value)) is not None:
             node = self.graph.nodes[at]
             is_view = node.name == "reshape" and node.params["dimensions"] is None
@@ -184,46 +184,46 @@ class Timetable:
                 tail.add(at)
         return backward - tail, tail
 
-    def _moment_of(self, at: int) -> Moment:
-        return self.moments[self.graph.nodes[at].outputs[0]]
+    def _instant_of(self, at: int) -> Instant:
+        return self.instants[self.graph.nodes[at].outputs[0]]
 
     def _place_backward(self, at: int) -> None:
         node = self.graph.nodes[at]
         stacked = stacked_results(node)
         self._dims |= dict.fromkeys(stacked, 0)
-        self.moments |= {value: Moment(0, at, value not in stacked) for value in node.outputs}
+        self.instants |= {value: Instant(0, at, value not in stacked) for value in node.outputs}
         self._large.update(filter(self.is_large, node.outputs))
 
     def _place_tail(self, at: int) -> None:
         node = self.graph.nodes[at]
-        known = [self.moments[value] for value in node.inputs if value in self.moments]
-        anchors = [self.moments[value].point for value in node.inputs if value in self._large]
+        known = [self.instants[value] for value in node.inputs if value in self.instants]
+        anchors = [self.instants[value].point for value in node.inputs if value in self._large]
 
-        def at_anchor(point: tuple[int, bool]) -> Moment:
-            return Moment(max(each.run + (each.point > point) for each in known), *point)
+        def at_anchor(point: tuple[int, bool]) -> Instant:
+            return Instant(max(each.run + (each.point > point) for each in known), *point)
 
-        moment = at_anchor(max(anchors)) if anchors else max(known, default=Moment(0, self.start))
-        mapping = None if moment.after else self._mapping(node, moment)
+        instant = at_anchor(max(anchors)) if anchors else max(known, default=Instant(0, self.start))
+        mapping = None if instant.after else self._mapping(node, instant)
         if mapping is not None:
             self._within.add(at)
-        elif not moment.after:  # It needs the results of all trips at once.
-            moment = at_anchor((moment.at, True)) if anchors else moment._replace(after=True)
+        elif not instant.after:  # The node needs the results of all trips at once.
+            instant = at_anchor((instant.at, True)) if anchors else instant._replace(after=True)
         for position, value in enumerate(node.outputs):
             dim = mapping and mapping.outputs[position]
-            self.moments[value] = moment._replace(after=not isinstance(dim, int))
+            self.instants[value] = instant._replace(after=not isinstance(dim, int))
             if isinstance(dim, int):
                 self._dims[value] = dim
         if anchors:
             self.anchored.add(at)
             self._large.update(filter(self.is_large, node.outputs))
 
-    def _mapping(self, node: Node, moment: Moment) -> AxisMapping | None:
+    def _mapping(self, node: Node, instant: Instant) -> AxisMapping | None:
         def dim(value: int) -> int | None:
-            if (made := self.moments.get(value)) is None or made.point != moment.point:
+            if (made := self.instants.get(value)) is None or made.point != instant.point:
                 return None
-            return self._dims[value] if value in self._large or made.run == moment.run else None
+            return self._dims[value] if value in self._large or made.run == instant.run else None
 
-        trips = self.graph.nodes[moment.at].flow.trips
+        trips = self.graph.nodes[instant.at].flow.trips
         return mapping_in_parts(self.graph, node, [dim(value) for value in node.inputs], trips)
 
 
@@ -233,6 +233,6 @@ def _marks(graph: Graph, name: str) -> list[int]:
 
 
 def stacked_results(node: Node) -> tuple[int, ...]:
-    """Those of a scan's results to which each trip adds a row."""
+    """The results to which each trip adds a row, if `node` is a scan of several trips."""
     is_loop = isinstance(node.flow, Scan) and node.flow.trips > 1
     return node.outputs[len(node.flow.carries) :] if is_loop else ()

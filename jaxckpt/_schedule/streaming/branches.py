@@ -57,7 +57,7 @@ class SelectBranches(Rewrite):
 
 
 def _flag_of(eqn: Any) -> int | None:
-    """For a `while_loop` of one trip or none: the carry that decides, and that a trip negates."""
+    """For a `while_loop` of at most one trip, the position of the carry that is its condition."""
     if eqn.primitive.name != "while":
         return None
     condition, body = (_compat.open_jaxpr(eqn.params[k])[0] for k in ("cond_jaxpr", "body_jaxpr"))

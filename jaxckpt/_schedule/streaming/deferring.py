@@ -23,13 +23,13 @@ _SHRINKS = 4  # A result that is this many times smaller than its operand is kep
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
-    part_bytes: int  # A larger array passes through the device in parts.
-    # Those of the arrays on the host. A value with one of them is taken to be a gradient or such.
+    part_bytes: int  # A larger array is brought to the device in parts.
+    # The shapes of the arrays on the host. A value of such a shape is taken to be like a gradient.
     shapes: frozenset[tuple[int, ...]]
 
 
 def as_rows(graph: Graph, node: Node, operands: Sequence[Any]) -> list[Rows] | None:
-    """The results, if `node` only picks or regroups the rows of a lazy value."""
+    """The results as views, if `node` only picks or regroups the rows of a lazy value."""
     if not (operands and isinstance(source := operands[0], Lazy) and source.aval.shape):
         return None
     params, shape, avals = node.params, source.aval.shape, [graph.avals[v] for v in node.outputs]
@@ -72,7 +72,7 @@ def deferred(graph: Graph, node: Node, operands: Sequence[Any], sizes: Sizes) ->
     states = {mapping.outputs[at] for at in used}
     if all(_SHRINKS * avals[at].size <= size for at in used):
         can_wait = is_light and Partial.COPY not in states
-    else:  # What a model does with a weight runs whole, and what an optimizer does by layers.
+    else:  # A model's operation on a weight runs whole, and an optimizer's runs by layers.
         is_by_layer = all(x.aval.ndim > 2 and not x.is_view for x in lazy)
         can_wait = states == {0} and (is_by_layer or (avals[0].size == size and not node.bodies))
         can_wait &= is_by_layer or node.name != "dot_general"
@@ -84,7 +84,7 @@ def is_used(graph: Graph, value: int) -> bool:
 
 
 def shrinks(value: LazyResult) -> bool:
-    """Whether it is much smaller than what it is made from, and so is computed at once."""
+    """Whether `value` is much smaller than its largest lazy operand, and so is computed at once."""
     lazy = [x.aval.size for x in value.call.operands if isinstance(x, Lazy)]
     return _SHRINKS * value.aval.size <= max(lazy, default=0)
 

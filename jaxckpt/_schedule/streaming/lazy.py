@@ -1,7 +1,7 @@
 """Arrays that are not on the device: they wait in host memory, or are yet to be computed.
 
-Each can be read whole. Most can also be read some rows at a time, which is how one that is larger
-than the device passes through it.
+Each can be read whole. Most can also be read some rows at a time, which is how the device works on
+an array that is larger than its memory.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from jaxckpt._axes.window import Window
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.graph import Node, nbytes
 
-# Gives its argument back, but no sooner than the point of the program that is reading.
+# Returns its argument, but no sooner than the point of the program that reads it.
 Delay = Callable[[Any], Any]
 
 
@@ -32,16 +32,16 @@ def to_device(array: Any) -> Any:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Lazy:
-    aval: Any  # Its type on the device.
+    aval: Any  # The value's type on the device.
     units: int  # Into how many equal runs its rows can be cut. With 1, it is only read whole.
     widest: int  # The bytes of the largest value that it is made from, or its own.
-    sources: frozenset["Parked"] = frozenset()  # What reading it fetches.
+    sources: frozenset["Parked"] = frozenset()  # The host arrays that reading it fetches.
     holds: bool = False  # Until it is computed, it keeps an array of its size on the device.
     exchanges: bool = False  # A collective makes it, so devices must all read the same rows.
 
     @property
     def is_view(self) -> bool:
-        """Whether it is one array of the host's, or cheaply made from one, as a cast weight is."""
+        """Whether this is one host array, or is cheaply made from one, as a cast weight is."""
         return len(self.sources) == 1 and not self.holds
 
     @property
@@ -52,14 +52,14 @@ class Lazy:
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Parked(Lazy):
     array: Any  # In host memory.
-    is_scratch: bool = False  # It is a sum, and the next one takes its place.
+    is_scratch: bool = False  # A running sum, which its next version overwrites.
 
     def __post_init__(self) -> None:
         self.sources = frozenset([self])
 
     @classmethod
     def of(cls, array: Any, aval: Any, is_divisible: bool = True) -> "Parked":
-        """Rows that the compiler spreads over devices are never divisible."""
+        """Wrap a host array. One whose rows the compiler spreads over devices is read whole."""
         is_divisible = is_divisible and aval.ndim > 0 and not any(aval.sharding.spec[:1])
         units = max(aval.shape[0], 1) if is_divisible else 1
         return cls(array=array, aval=aval, units=units, widest=nbytes(aval))
@@ -75,7 +75,7 @@ class Rows(Lazy):
 
     @classmethod
     def of(cls, source: Lazy, first: Any, count: int, aval: Any) -> "Rows | None":
-        """None unless `source` can be read that way. Here `first` and `count` are of its rows."""
+        """A view of `count` rows of `source` from `first`, or None if they cannot be read so."""
         if not source.aval.shape:
             return None
         if isinstance(source, Rows):
@@ -103,9 +103,9 @@ class Rows(Lazy):
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class LazyResult(Lazy, Deferred):
-    """If its call has a mapping, that reads each lazy operand by rows."""
+    """A result of a deferred call. The call's mapping, if any, reads each lazy operand by rows."""
 
-    stored: Any = None  # Once it has been computed and kept: the array, or where it is parked.
+    stored: Any = None  # Once it is computed and kept: the device array, or a `Parked`.
 
 
 def settled(value: Any) -> Any:
@@ -113,10 +113,10 @@ def settled(value: Any) -> Any:
 
 
 class HostReader(Reader):
-    """Reads values in one `window` of their rows, or with None whole. It fetches each only once.
+    """Reads values in one `window` of their rows, or with None whole, and fetches each only once.
 
-    `buffers` has, by the identity of an array that is being overwritten, its present version.
-    Only the rows in the window are sure to be unchanged in that.
+    `buffers` maps the `id` of an array that is being overwritten to its present version, in which
+    only the window's rows are sure to be unchanged.
     """
 
     def __init__(
@@ -166,7 +166,7 @@ class HostReader(Reader):
 
 
 def looks_up_rows(node: Node) -> bool:
-    """Whether it is an embedding's lookup, or the gradient of one."""
+    """Whether `node` is an embedding's lookup, or the gradient of one."""
     if node.name not in ("gather", "scatter-add"):
         return False
     table, indices = _types(node)[:2]
@@ -184,7 +184,7 @@ def _types(node: Node) -> list[Any]:
 
 
 def _on_rows(node: Node, operands: Sequence[Any], window: Window) -> Any:
-    """That operation, for the indices that lie in `window`. A lookup has zeros for the others."""
+    """Run a lookup or its gradient for the indices in `window`. The others look up zeros."""
     (part, indices, *updates), rows = operands, _types(node)[0].shape[0]
     nearest, modes = jnp.clip(indices, 0, rows - 1), jax.lax.GatherScatterMode
     local, here = window.from_whole(nearest, rows)

@@ -17,11 +17,11 @@ from jaxckpt._schedule.streaming.lazy import Delay, HostReader, Lazy, LazyResult
 class Wanted(NamedTuple):
     value: Lazy
     on_host: bool = False
-    old: Any = None  # An array, in that memory, that it is to overwrite.
+    old: Any = None  # The array to overwrite, which lies in the same memory.
 
 
-def computed(wanted: Sequence[Wanted], part_bytes: int | None, delay: Delay) -> list[Any]:
-    """The arrays. Values that are made from the same ones of the host's share each fetch."""
+def compute_in_parts(wanted: Sequence[Wanted], part_bytes: int | None, delay: Delay) -> list[Any]:
+    """Compute the `wanted` values. Those that are made from one host array share its fetches."""
     units = math.gcd(*(each.value.units for each in wanted))
     largest = max(each.value.widest for each in wanted)
     if units == 1 or part_bytes is None or largest <= part_bytes:
@@ -51,7 +51,7 @@ def computed(wanted: Sequence[Wanted], part_bytes: int | None, delay: Delay) -> 
 
 
 def _finished(wanted: Wanted, array: Any) -> Any:
-    """A reduction is made on the device."""
+    """Cast a finished reduction, which is made on the device, and move it to the host if wanted."""
     if _dim(wanted) not in FOLDS:
         return array
     array = array.astype(wanted.value.aval.dtype)
@@ -59,7 +59,7 @@ def _finished(wanted: Wanted, array: Any) -> Any:
 
 
 def _dim(wanted: Wanted) -> Any:
-    """Along which dimension its parts lie, or how else they combine."""
+    """The dimension along which the value's parts lie, or the kind of `Partial` that they are."""
     value = wanted.value
     mapping = value.call.mapping if isinstance(value, LazyResult) else None
     return mapping.outputs[value.position] if mapping and isinstance(value, LazyResult) else 0
@@ -72,7 +72,7 @@ def _empty(wanted: Wanted) -> Any:
         return jnp.full_like(zeros, neutral(state, aval.dtype))
     if not wanted.on_host:
         return zeros_like_aval(aval)
-    # Zeros would be merged with any of the device's, and then stay there.
+    # The compiler would merge zeros with equal ones on the device, and keep them there.
     sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
     return to_host(jax.lax.empty(aval.shape, aval.dtype, out_sharding=sharding))
 

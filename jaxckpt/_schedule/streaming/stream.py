@@ -1,8 +1,8 @@
-"""Running a finished program, which was traced as if all were on the device, on host arrays.
+"""Running a finished program on host arrays, though it was traced as if all were on the device.
 
-An array of the host's is fetched where an operation reads it, and a stack a layer in each trip of
-its scan. A result for the host is written where it is made. Nothing here knows a model from an
-optimizer: `deferring.py` goes by operations and sizes alone.
+A host array is fetched where an operation reads it, and a stack a layer in each trip of its scan. A
+result for the host is written where it is made. Nothing here tells a model from an optimizer:
+`deferring.py` goes by operations and sizes alone.
 """
 
 import dataclasses
@@ -33,10 +33,10 @@ from jaxckpt._schedule.streaming.lazy import (
     to_device,
     to_host,
 )
-from jaxckpt._schedule.streaming.row_loop import Wanted, computed
+from jaxckpt._schedule.streaming.row_loop import Wanted, compute_in_parts
 
 _SUM_ON_HOST = "jaxckpt.sum_on_host"
-MOST_KEPT = 32  # In parts: a loop that reads more than this of the host's fetches in each trip.
+MOST_KEPT = 32  # If a loop's host constants exceed this many parts, each trip fetches them anew.
 
 
 def sum_on_host(total: Any) -> Any:
@@ -49,14 +49,14 @@ class Place(NamedTuple):
 
     on_host: bool
     replaces: int | None = None  # The input whose memory it takes.
-    is_divisible: bool = True  # It may be written a part at a time.
+    is_divisible: bool = True  # The result may be written a part at a time.
 
 
 @dataclasses.dataclass(frozen=True)
 class Stream(Rewrite):
-    """For arguments of which some are in host memory."""
+    """Runs a graph of which some arguments or results are in host memory."""
 
-    places: Sequence[Place]  # Of the first results. The others stay on the device.
+    places: Sequence[Place]  # For the first results. The others stay on the device.
     part_bytes: int
     indivisible: Collection[int] = ()  # The positions of the arguments that are only fetched whole.
 
@@ -74,7 +74,7 @@ class Stream(Rewrite):
                 given[at] = Parked.of(args[at], graph.avals[value], at not in self.indivisible)
                 hosted.append(value)
         sizes = Sizes(self.part_bytes, frozenset(graph.avals[value].shape for value in hosted))
-        results = _Run(graph, given, self.places, sizes, None).results()
+        results = _StreamedRun(graph, given, self.places, sizes, None).results()
         # For an absent GPU, JAX takes a program that never mentions the host to have nothing there.
         unchanged = {id(x) for x in given if isinstance(x, Parked)}
         return [to_host(x.array) if id(x) in unchanged else _array_of(x) for x in results]
@@ -105,7 +105,7 @@ def _destinations(graph: Graph, places: Sequence[Place]) -> dict[int, Place]:
     return found
 
 
-class _Run:
+class _StreamedRun:
     """One run of a graph. A loop's `index` keeps its fetches from being moved out of the loop."""
 
     def __init__(
@@ -122,7 +122,7 @@ class _Run:
         self._started, self._finished = index, None
 
     def results(self) -> list[Any]:
-        """Each is an array on the device, or is `Parked`."""
+        """Run the graph. Each result is an array on the device, or is `Parked`."""
         graph, values = self._graph, self._values
         run_nodes(graph, range(len(graph.nodes)), values, self._apply)
         places = [*self._places, *[Place(False)] * (len(graph.outputs) - len(self._places))]
@@ -168,7 +168,7 @@ class _Run:
             self._started, self._finished = arrays[max(arrays)] if arrays else result, result
 
     def _delayed(self, value: Any) -> Any:
-        """The compiler can then neither fetch all weights at the start, nor merge two fetches."""
+        """Delay a fetch, so that the compiler neither fetches all weights first nor merges two."""
         return value if self._started is None else barrier([value, self._started])[0]
 
     def _after_reads(self, value: Any) -> Any:
@@ -181,7 +181,7 @@ class _Run:
         return [known[value] if isinstance(value, Lazy) else value for value in values]
 
     def _on_device(self, value: Any) -> Any:
-        """A view is fetched anew for each use. Anything else is computed once, and kept."""
+        """`value` as a device array. A view is fetched for each use, and anything else is kept."""
         value = settled(value)
         if not isinstance(value, Lazy):
             return value
@@ -205,24 +205,24 @@ class _Run:
         return Parked.of(to_host(self._on_device(value)), aval)
 
     def _compute(self, value: LazyResult, place: Place) -> None:
-        """With it go the results that read the same arrays of the host's, unless it is small."""
+        """Compute `value`, and unless it is small, the waiting results that share its sources."""
         group, sources = {value: place}, set(value.sources)
-        while not shrinks(value) and (more := self._reading(sources, group)):
+        while not shrinks(value) and (more := self._waiting_on(sources, group)):
             group |= more
             sources.update(*(each.sources for each in more))
-        wanted = [Wanted(x, to.on_host, self._old(x, to)) for x, to in group.items()]
+        wanted = [Wanted(x, to.on_host, self._old_array(x, to)) for x, to in group.items()]
         size = self._sizes.part_bytes if all(to.is_divisible for to in group.values()) else None
-        arrays = computed(wanted, size, self._after_reads)
+        arrays = compute_in_parts(wanted, size, self._after_reads)
         for (each, to), array in zip(group.items(), arrays, strict=True):
             each.stored = Parked.of(array, each.aval, each.units > 1) if to.on_host else array
             self._waiting.pop(each, None)
 
-    def _reading(self, sources: set[Parked], known: Collection[Lazy]) -> dict[LazyResult, Place]:
+    def _waiting_on(self, sources: set[Parked], known: Collection[Lazy]) -> dict[LazyResult, Place]:
         waiting = (x for x in self._waiting if x not in known and x.stored is None)
         return {x: self._waiting[x] for x in waiting if not sources.isdisjoint(x.sources)}
 
-    def _old(self, value: LazyResult, place: Place) -> Any:
-        """The array that it is to overwrite, if any."""
+    def _old_array(self, value: LazyResult, place: Place) -> Any:
+        """The array that `value` is to overwrite, if any."""
         olds: list[Any] = [x for x in value.sources if x.is_scratch]
         olds = olds if place.replaces is None else [self._args[place.replaces]]
         arrays = (_array_of(old) for old in olds if isinstance(old, Parked) == place.on_host)
@@ -233,7 +233,7 @@ class _Run:
     # Operations that can work on the host's arrays themselves.
 
     def _barrier(self, node: Node, operands: list[Any], places: list[Place]) -> list[Any]:
-        """It holds what is written or computed. What is only read waits for it in `_delayed`."""
+        """Apply the barrier to device values and host writes. Host reads wait in `_delayed`."""
         held = {}
         for at, (operand, place) in enumerate(zip(operands, places, strict=True)):
             if place.on_host:
@@ -272,7 +272,7 @@ class _Run:
         return None
 
     def _streams(self, node: Node, operands: list[Any], places: list[Place]) -> bool:
-        """Whether a scan goes through the host's arrays, rather than work on parts of them."""
+        """Whether a scan is to stream host arrays, rather than run on parts of them."""
         _, carry, _ = Scan(node.params).split(operands)
         is_on_parts = any(isinstance(x, LazyResult) and x.sources and not x.is_view for x in carry)
         has_lazy = any(isinstance(x, Lazy) and x.sources for x in operands)
@@ -297,7 +297,7 @@ class _Run:
         def run_trip(trip: Trip) -> TripResults:
             ahead = stacks.fetch(lambda x: x, trip.next_index)
             args = [*consts, *map(_like, carry, trip.carry), *stacks.rows(trip)]
-            made = _Run(body, args, inside, self._sizes, trip.index).results()
+            made = _StreamedRun(body, args, inside, self._sizes, trip.index).results()
             made = list(map(_array_of, made))
             return TripResults(made[: len(carry)], ahead, made[len(carry) :])
 
@@ -309,7 +309,7 @@ class _Run:
         return [*map(_like, carry, last), *ys]
 
     def _constants(self, body: Graph, consts: dict[int, Any]) -> list[Any]:
-        """What each trip reads whole is fetched once, unless that is much of the model."""
+        """Place a scan's constants. What trips read whole is fetched once, unless too large."""
         views = {v: x for v, x in consts.items() if isinstance(x, Lazy) and x.is_view}
         read_whole = [
             value
@@ -349,13 +349,13 @@ class _Stacks:
 
 
 def _clamped(start: Any, most: int) -> jax.Array:
-    """As a dynamic slice takes it, in a dtype that has room for any row."""
+    """Clamp `start` as a dynamic slice does, and cast it to int32, which has room for any row."""
     start = jnp.asarray(start)
     return jnp.clip(start, 0, min(most, jnp.iinfo(start.dtype).max)).astype(jnp.int32)
 
 
 def _is_written_by_rows(body: Graph, stack: int) -> bool:
-    """Otherwise each trip would move the whole of it to write a part."""
+    """Whether `body` writes only whole rows of `stack`. Otherwise each trip would move it all."""
     readers = (body.nodes[at] for at in body.readers.get(stack, ()))
     parts = (body.avals[node.inputs[1]] for node in readers if node.name == "dynamic_update_slice")
     return all(part.shape[1:] == body.avals[stack].shape[1:] for part in parts)

@@ -1,1 +1,1 @@
-"""`train_step`: it plans the step's program, runs it, and records its gradients."""
+"""The driver behind `train_step`, which plans a step, runs it, and records its gradients."""

@@ -1,4 +1,4 @@
-"""A step's settings, and those that do not go together."""
+"""Reading a step's settings, and checking that they go together."""
 
 import warnings
 from typing import Any
@@ -25,7 +25,7 @@ def step_config(config: object, budget: object, fields: dict[str, Any]) -> Confi
 
 
 def warn_of_unread(config: Config, has_mesh: bool) -> None:
-    """These are no errors, since one file of settings may serve runs of several kinds."""
+    """Warn of settings that have no effect. That is no error: one file may serve many runs."""
     settings = StepSettings.of(config)
     overlaps = settings.bucket_bytes is not None
     unread = {

@@ -13,14 +13,14 @@ _MOST_HELD = 4
 
 class Evaluations:
     def __init__(self) -> None:
-        # By the identities that make up a function: references to those, and a runner for each key.
+        # From the `id`s of a function's parts to weak references to them, and to its runners.
         self._kept: dict[tuple[int, ...], tuple[list[Any], dict[object, Runner]]] = {}
-        # The newest of those that are known by their value, or can have no weak reference.
+        # The runners of the newest functions that are hashed by value or allow no weak reference.
         self._held: dict[Hashable, dict[object, Runner]] = {}
 
     def of(self, loss_fn: Callable[..., Any]) -> dict[object, Runner]:
         parts: tuple[object, ...] = (loss_fn,)
-        if inspect.ismethod(loss_fn):  # It is a new object each time, but its parts are not.
+        if inspect.ismethod(loss_fn):  # A bound method is new each time, but its parts are not.
             parts = loss_fn.__func__, loss_fn.__self__
         elif type(loss_fn).__hash__ is not object.__hash__ and has_hash(loss_fn):
             return self._hold(loss_fn)

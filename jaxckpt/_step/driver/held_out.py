@@ -16,13 +16,13 @@ from jaxckpt._step.program.evaluation import WEIGHT
 from jaxckpt._step.program.metrics import MetricRules, Metrics, Tally
 
 
-def combined(
+def evaluate_batches(
     evaluate: Callable[[Any], Metrics],
     batches: Iterable[Any],
     rules: MetricRules,
     has_replicas: bool,
 ) -> Metrics:
-    """Replicas' metrics have a leading axis, and stay apart."""
+    """Evaluate each batch, and combine the metrics. Replicas' stay apart along a leading axis."""
     from tqdm import tqdm
 
     if isinstance(batches, dict | jax.Array | np.ndarray) or not isinstance(batches, Iterable):
@@ -57,5 +57,5 @@ def _added(rules: MetricRules, tally: Tally | None, loss: Loss) -> Tally:
 
 
 def _joined(*parts: jax.Array, axis: int) -> jax.Array:
-    """A scalar counts as one row."""
+    """Concatenate a metric's `parts`, where a scalar counts as one row."""
     return jnp.concatenate([x if x.ndim > axis else x[..., None] for x in parts], axis)

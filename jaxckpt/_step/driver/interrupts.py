@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 from jaxckpt import _compat
 
 _T = TypeVar("_T")
-# Those by which a user, a timer or a scheduler stops a job. Windows lacks some.
+# The signals by which a user, a timer or a scheduler stops a job. Windows lacks some.
 _NAMES = "SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2"
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
 
 
 def with_signals_delayed(work: Callable[[], _T]) -> _T:
-    """`work()`, and then the handler of any signal that came meanwhile."""
+    """Call `work`, and only then run the handler of any signal that came meanwhile."""
     if threading.current_thread() is not threading.main_thread():
         return work()
     handlers = {number: x for number in _SIGNALS if callable(x := _compat.get_handler(number))}
@@ -29,7 +29,7 @@ def with_signals_delayed(work: Callable[[], _T]) -> _T:
     def note(number: int, frame: Any) -> None:
         if not is_over:
             return waiting.append((number, frame))
-        _compat.set_handler(number, handlers[number])  # Another signal came before that was done.
+        _compat.set_handler(number, handlers[number])  # A signal came before it was restored.
         return handlers[number](number, frame)
 
     try:

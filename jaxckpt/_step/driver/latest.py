@@ -16,18 +16,18 @@ from jaxckpt._step.state import TrainState
 _KEEP_IT = "memory=MemoryOptimizationConfig(enable_in_place_operations=False)"
 
 
-class Latest:
-    """Whatever uses a state up does so through this."""
+class LatestState:
+    """A step's newest state. Every operation that donates a state goes through this class."""
 
     def __init__(self) -> None:
         self.state: TrainState | None = None
 
     def run(self, planned: Planned, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        runner = planned.runner  # Compiling can be interrupted.
+        runner = planned.runner  # Compile first, while Ctrl-C still works.
 
         def run() -> tuple[TrainState, Metrics]:
             new, metrics = runner(state, batch)
-            if CHECKS not in metrics:  # If one fails, the old state is the one to go on with.
+            if CHECKS not in metrics:  # If a check fails, training goes on from the old state.
                 self.state = new
             return new, metrics
 
@@ -44,7 +44,7 @@ class Latest:
             ) from error
 
     def move(self, planned: Planned, state: TrainState) -> TrainState:
-        """`state`, where the plan wants it."""
+        """Move `state` to where the plan wants it."""
         program = planned.program
 
         def move() -> TrainState:

@@ -1,4 +1,4 @@
-"""What the user's loss takes."""
+"""Inspecting which keyword arguments the user's loss takes."""
 
 import functools
 import inspect
@@ -12,8 +12,8 @@ from jaxckpt._common.signatures import parameters_of, required
 _FROM_STATE = ("key", "model_state")
 
 
-def with_what_it_takes(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
-    """A loss for evaluation may do without the key, or the model state."""
+def with_optional_state(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap an evaluation's loss, so that it gets `key` and `model_state` only if it takes them."""
     found = _keywords(loss_fn)
     if found is None or any(each.kind is each.VAR_KEYWORD for each in found):
         return loss_fn
@@ -26,9 +26,9 @@ def with_what_it_takes(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
     return evaluated
 
 
-def numbers_for(loss_fn: Callable[..., Any]) -> dict[str, Any]:
-    """For each argument that the loss needs, the type of a Python float. It stands in for that
-    argument where the step is planned before its first call."""
+def assumed_arguments(loss_fn: Callable[..., Any]) -> dict[str, Any]:
+    """The type of a Python float for each extra argument that the loss requires. These stand in for
+    the arguments when the step is planned before its first call."""
     if hasattr(loss_fn, "__wrapped__"):  # A decorator may give it arguments of its own.
         return {}
     needed = required(_keywords(loss_fn))
@@ -36,7 +36,7 @@ def numbers_for(loss_fn: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _keywords(loss_fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
-    """Its parameters besides the first two, or None if it does not say."""
+    """The loss's parameters after `params` and `batch`, or None if it has no signature."""
     if (found := parameters_of(loss_fn)) is None:
         return None
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD

@@ -18,7 +18,7 @@ from jaxckpt._search.plan_files import PlanFile
 from jaxckpt._search.tuning import check_tunable, tuned
 from jaxckpt._step.driver.interrupts import with_signals_delayed
 from jaxckpt._step.driver.planning import identity, plan_step
-from jaxckpt._step.driver.programs import readable
+from jaxckpt._step.driver.programs import with_workable_placement
 from jaxckpt._step.driver.runner import Runner, is_elsewhere, moved_state
 from jaxckpt._step.driver.step_comparison import step_comparison
 from jaxckpt._step.inputs.feed import Feed
@@ -28,7 +28,7 @@ from jaxckpt._step.state import TrainState
 
 
 class Planned:
-    """Each part is made when it is first asked for."""
+    """A step's decision, with its plan, compiled program and runner, each made on first use."""
 
     def __init__(self, decision: Decision) -> None:
         self.decision, self._choice = decision, decision.choice
@@ -44,9 +44,9 @@ class Planned:
         saved: PlanFile | None,
         others: Iterable["Planned"] = (),
     ) -> "Planned":
-        """`others` are the step's plans for other batches."""
+        """Plan `program`. `others` are the step's plans for other batches."""
         searched = [each.decision for each in others]
-        program = readable(program)
+        program = with_workable_placement(program)
         with program.job.placement.context():
             return cls(plan_step(program, resident_bytes, saved, searched))
 
@@ -55,7 +55,7 @@ class Planned:
         return self.decision.problem.profile.residual_bytes
 
     def tuned(self, state: TrainState, batch: Any) -> "Planned | None":
-        """By timing steps on a copy of `state`. None if the device has no room for one."""
+        """Tune by timing steps on a copy of `state`. Returns None if the device has no room."""
         program, decision = self.program, self.decision
         check_tunable(decision.problem)
         if any(map(runs_once, getattr(program.job.optimizer.jaxpr, "eqns", ()))):
@@ -73,8 +73,8 @@ class Planned:
     def tuned_in_place(
         self, state: TrainState, batch: Any, keep: Callable[[TrainState], None]
     ) -> tuple["Planned", TrainState]:
-        """The state waits on the host meanwhile. It comes back unchanged, in new arrays, and `keep`
-        gets it even after an error."""
+        """Tune while the state waits on the host. The state comes back unchanged, in new arrays,
+        and `keep` gets it even after an error."""
         program, stored = self.program, self.program.stored_state
         everything = frozenset(range(len(jax.tree.leaves(stored))))
         keep(state)
@@ -153,7 +153,7 @@ class Planned:
 
 
 def lent(state: TrainState) -> TrainState:
-    """`state`, whose model's arrays will say why if they are used after a step has taken them."""
+    """Return `state`, with its model's arrays set to explain the error if used after donation."""
     check_state(state)
     state_of_model = state.replace(opt_state=None, key=None, step=None, loss_scale=None)
     _check_not_donated(state_of_model)

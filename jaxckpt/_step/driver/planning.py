@@ -57,7 +57,8 @@ def plan_step(
     saved: PlanFile | None,
     searched: Sequence[Decision],
 ) -> Decision:
-    """`resident_bytes` of the state are on the device already. `searched` are for other batches."""
+    """Decide how to run `program`. `resident_bytes` are on the device already, and `searched` are
+    the decisions for other batches."""
     settings = program.job.settings
     count = settings.microbatches or 1
     evaluates = program.job.evaluates
@@ -85,8 +86,8 @@ def plan_step(
 
 
 def _within_budget(problem: Problem, program: StepProgram) -> Decision:
-    """A last batch that does not divide needs a few bytes more than the full one whose budget it
-    has, for its masks. More microbatches make up for that, and change no result."""
+    """Fit the budget. A last batch that does not divide needs a few more bytes than a full one, for
+    its masks. If it does not fit, more microbatches make up for that, and change no result."""
     try:
         return fit_or_refuse(problem)
     except BudgetError:
@@ -99,13 +100,13 @@ def _within_budget(problem: Problem, program: StepProgram) -> Decision:
 
 
 def _has_same_state(decision: Decision, program: StepProgram) -> bool:
-    """Whether it keeps the state where it lies."""
+    """Whether `decision` keeps the state where `program` has it."""
     built = cast(StepProgram, decision.problem.program_for(decision.choice.variants))
     return jax.tree.leaves(built.stored_state) == jax.tree.leaves(program.stored_state)
 
 
 def _by_thresholds(problem: Problem, thresholds: Thresholds | None) -> Decision:
-    """Nothing is compiled, but the program is traced, so that a fault is met here."""
+    """Decide without compiling. The program is still traced, so that any fault shows here."""
     compiler = Compiler.checking_plain(problem)
 
     def attempt() -> Decision:
@@ -123,8 +124,8 @@ def _by_thresholds(problem: Problem, thresholds: Thresholds | None) -> Decision:
 
 
 def _no_more_than_plain(decision: Decision) -> Decision:
-    """Where nothing waits for the whole gradient, an update during the backward pass costs no time.
-    Whether it needs less, or even whether the recipe does, only the compiler can say."""
+    """Take the leanest of `decision`, its early updates and no recipe at all, by compiling each.
+    Where nothing waits for the whole gradient, an update during the backward pass costs no time."""
     problem, compiler, (recipe, variants) = decision.problem, decision.compiler, decision.choice
     settings = cast(StepProgram, problem.program).job.settings
     # Buckets are exchanged while the backward pass goes on, and the user has asked for that.
@@ -146,7 +147,7 @@ def _no_more_than_plain(decision: Decision) -> Decision:
 
 
 def saved_batch(saved: PlanFile, batch: Any) -> Any:
-    """The shapes that the plan was made for, if `batch` is like them but smaller. Else None."""
+    """The shapes that the plan was made for, if `batch` is like them but smaller, or else None."""
     feed, shapes = Feed.of(batch), []
     for path, leaf in by_path(feed.batch, "batch").items():
         dtype, _, sizes = saved.document["made_for"].get(path, "[]").partition("[")
@@ -161,7 +162,7 @@ def saved_batch(saved: PlanFile, batch: Any) -> Any:
 
 
 def within_saved_budget(program: StepProgram, saved: PlanFile) -> StepProgram:
-    """For a program that is searched for beside a saved one, unless the step has its own budget."""
+    """Give `program` the saved plan's budget, unless the step has a budget of its own."""
     if program.memory.max_memory_usage is not None:
         return program
     # A recipe that was timed against the plain program was chosen for its speed.

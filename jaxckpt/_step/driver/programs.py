@@ -19,7 +19,7 @@ from jaxckpt._step.inputs.storage import Storage
 from jaxckpt._step.program.evaluation import EvaluationProgram
 from jaxckpt._step.program.job import Job
 from jaxckpt._step.program.optimizer import TracedOptimizer
-from jaxckpt._step.program.shares import UnreadableError
+from jaxckpt._step.program.shares import NeedsCompilerError
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.state import TrainState, check_arrays
 from jaxckpt._targets.target import Target, find_target
@@ -27,7 +27,7 @@ from jaxckpt._targets.target import Target, find_target
 
 @dataclasses.dataclass(frozen=True)
 class Programs:
-    """What all the programs of one step share."""
+    """Builds the programs of one step, and holds what they all share."""
 
     settings: StepSettings
     optimizer: optax.GradientTransformationExtraArgs
@@ -95,9 +95,9 @@ class Programs:
         }
 
 
-def readable(program: StepProgram) -> StepProgram:
-    """`program`, unless its loss cannot run within a `shard_map`. The compiler partitions that,
-    over an Auto axis if the loss allows it, since few are written for shardings in types."""
+def with_workable_placement(program: StepProgram) -> StepProgram:
+    """Return `program`, or if its loss cannot run in a `shard_map`, one that the compiler
+    partitions. An Auto axis is tried first: few losses are written for shardings in types."""
     job, errors = program.job, []
     if not job.placement.synchronizes:
         return program
@@ -110,18 +110,18 @@ def readable(program: StepProgram) -> StepProgram:
         try:
             if placement.data_parallel:
                 _check_shardings(job)
-            _ = dataclasses.replace(own, parts=job.settings.microbatches or 1).share  # It traces.
+            _ = dataclasses.replace(own, parts=job.settings.microbatches or 1).share  # Traces it.
         except JaxckptError:
             raise
         except Exception as error:
             errors.append(error)
         else:
             return own
-    raise next(error for error in errors if not isinstance(error, UnreadableError))
+    raise next(error for error in errors if not isinstance(error, NeedsCompilerError))
 
 
 def _check_shardings(job: Job) -> None:
-    """Of the axes that share a dimension, a `shard_map` can take only the first."""
+    """Raise if the data axis is not the first to shard a dimension, which `shard_map` needs."""
     entries = (x for leaf in jax.tree.leaves((job.state, job.batch)) for x in spec_of(leaf))
     if any(job.placement.axis in axis_names(entry)[1:] for entry in entries):
-        raise UnreadableError
+        raise NeedsCompilerError

@@ -33,15 +33,15 @@ _numbers = itertools.count()
 
 
 class Recorder:
-    """Records the gradients that it is offered into `store`."""
+    """Records the gradients that it is offered into `store`, whose reads wait for the queue."""
 
     def __init__(self, config: Config) -> None:
         self.store = _RecordedStore(config)
         self._queue = self.store._queue
-        self._claimed = jax.process_count() > 1  # Then only a recording tells which one writes.
+        self._claimed = jax.process_count() > 1  # Then a recording tells which process writes.
 
     def make_room(self) -> None:
-        """Wait until at most one step's gradient is held on the device. Raise what went wrong."""
+        """Wait until the device holds at most one step's gradient. Raise any recording error."""
         if not self._claimed:  # A bad directory should end a run now, not at its first recording.
             uninterrupted(self.store._archive.claim)
             self._claimed = True
@@ -79,7 +79,7 @@ class _Queue:
         self._copier = futures.ThreadPoolExecutor(1, "jaxckpt-copier")
         self._writer = futures.ThreadPoolExecutor(1, "jaxckpt-writer")
         self._offering = threading.Lock()  # Both executors must get the steps in one order.
-        self._copies: list[futures.Future[Any]] = []  # The newest two.
+        self._copies: list[futures.Future[Any]] = []  # The two newest copies to the host.
         self._last: futures.Future[None] | None = None
         self._host_room = threading.Semaphore(_HOST_COPIES)
         self._errors: list[Exception] = []
@@ -119,7 +119,7 @@ class _Queue:
 
     def _fail(self, error: Exception) -> None:
         cause: BaseException | None = error
-        while cause is not None:  # Their frames would keep the gradient alive.
+        while cause is not None:  # The errors' frames would keep the gradient alive.
             traceback.clear_frames(cause.__traceback__)
             cause = cause.__cause__ or cause.__context__
         self._errors.append(error)
@@ -148,7 +148,7 @@ class _Queue:
         return _Staged(pending, created_at, reason, int(step))
 
     def _largest(self, array: Any) -> float:
-        """A scalar's value, or the largest over replicas. Every process gets the same one."""
+        """A scalar's value, or its maximum over replicas. Every process gets the same number."""
         if not processes_of(array) or array.is_fully_replicated:
             return float(np.asarray(array).max())
         peers = Peers(f"{self._archive.channel} decides", processes_of(array))

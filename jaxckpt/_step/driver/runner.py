@@ -13,7 +13,7 @@ from jaxckpt._step.state import TrainState
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    """A program, and where it wants its arguments. It holds no function of the user's."""
+    """A compiled program, and where its arguments must lie. It holds no function of the user's."""
 
     compiled: jax.stages.Compiled
     stored_state: TrainState  # Shapes.
@@ -23,7 +23,7 @@ class Runner:
         return self.compiled(state, batch if self.feeding is None else self.feeding.placed(batch))
 
     def evaluate(self, state: TrainState, batch: Any) -> Any:
-        """A leaf that is elsewhere is copied, and stays as it is."""
+        """Run on a copy of the state if a leaf is not in its place. `state` stays as it is."""
         if is_elsewhere(state, self.stored_state):
             state = moved_state(state, self.stored_state, take=False)
         return self(state, batch)

@@ -16,7 +16,7 @@ from jaxckpt._report.verify.comparison import Comparison, Function, loss_and_oth
 from jaxckpt._search.lever import Recipe
 from jaxckpt._step.inputs.feed import Feed
 from jaxckpt._step.inputs.placement import data_spec
-from jaxckpt._step.inputs.storage import Storage, making, part_bytes
+from jaxckpt._step.inputs.storage import Storage, part_bytes, streamed
 from jaxckpt._step.program.separate_losses import SeparateLosses
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.program.whole import inputs_of
@@ -27,7 +27,7 @@ from jaxckpt._update import times
 def step_comparison(
     program: StepProgram, recipe: Recipe, state: TrainState, batch: Any
 ) -> Comparison:
-    """The gradient as the step takes it, and the plain loss on the whole batch."""
+    """Set the gradient as the step takes it against that of the plain loss on the whole batch."""
     if not program.target.present:
         raise ConfigError(
             f"plan.verify: the step is planned for {program.target.name}, which is not here. "
@@ -76,13 +76,13 @@ def step_comparison(
         types={},
         context=job.placement.context,
         left_out=tuple(left_out),
-        fetching=lambda fun: making(fun, (), size, (trained, rest)),
+        fetching=lambda fun: streamed(fun, (), size, (trained, rest)),
         has_whole_gradient=program.gradient_share == 1 and program.storage == Storage(),
     )
 
 
 def _for_one_gradient(program: StepProgram, batch: Any) -> StepProgram:
-    """With no optimizer, and with one loss whose gradient ends up whole on the device."""
+    """`program` with no optimizer, and with one loss whose gradient ends up whole on the device."""
     old, parts = program.job, program.parts
     job = old.with_same_loss(state=old.state.replace(opt_state=None))
     if not old.settings.takes_mean:
@@ -113,7 +113,7 @@ def _planned(program: StepProgram, recipe: Recipe, state: TrainState, batch: Any
 
 
 def _with_own_gradient(fun: Callable[[list[Any], Any], Any]) -> Function:
-    """`fun` returns the gradient of its loss, which JAX is then not to take itself."""
+    """Wrap `fun`, which returns a gradient and results, so that JAX uses that gradient."""
 
     def backward(kept: Any, cotangents: Any) -> Any:
         return [times(grad, cotangents[0]) for grad in kept], None
@@ -128,7 +128,7 @@ def _with_own_gradient(fun: Callable[[list[Any], Any], Any]) -> Function:
 
 
 def _plain(program: StepProgram, state: TrainState, batch: Any) -> Any:
-    """Every device runs the whole batch, and the first one's result counts."""
+    """The plain loss. Every device runs the whole batch, and the first device's result counts."""
     job, share, placement = program.job, program.share, program.job.placement
 
     def on_device(state: TrainState, batch: Any) -> Any:

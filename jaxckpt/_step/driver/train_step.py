@@ -32,13 +32,13 @@ from jaxckpt._search.tuning import is_real
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.driver.configuring import step_config, warn_of_unread
 from jaxckpt._step.driver.evaluations import Evaluations
-from jaxckpt._step.driver.held_out import combined
-from jaxckpt._step.driver.latest import Latest
-from jaxckpt._step.driver.losses import numbers_for, with_what_it_takes
+from jaxckpt._step.driver.held_out import evaluate_batches
+from jaxckpt._step.driver.latest import LatestState
+from jaxckpt._step.driver.losses import assumed_arguments, with_optional_state
 from jaxckpt._step.driver.planned import Planned, check_runnable, check_state, check_usable, lent
 from jaxckpt._step.driver.planning import saved_batch, within_saved_budget
 from jaxckpt._step.driver.programs import Programs
-from jaxckpt._step.driver.watch import Watch
+from jaxckpt._step.driver.watch import SkipWatch
 from jaxckpt._step.inputs.feed import Feed
 from jaxckpt._step.inputs.placement import check_mesh
 from jaxckpt._step.program.evaluation import WEIGHT
@@ -47,7 +47,7 @@ from jaxckpt._step.program.metrics import MetricRules, Metrics
 from jaxckpt._step.program.replicas import drift
 from jaxckpt._step.program.step_program import CHECKS, StepProgram
 from jaxckpt._step.program.update import FATE, GRADIENT, UPDATES
-from jaxckpt._step.start.first_state import Start
+from jaxckpt._step.start.first_state import FirstState
 from jaxckpt._step.start.makers import Makers, is_function
 from jaxckpt._step.state import TrainState
 from jaxckpt._targets.target import find_target
@@ -87,7 +87,7 @@ class TrainStep:
         check_mesh(mesh)
         warn_of_unread(config, has_mesh=mesh is not None)
         self.config, self._settings, self._mesh = config, StepSettings.of(config), mesh
-        self._skeleton: Skeleton | None = None  # Of a model whose leaves are not all arrays.
+        self._skeleton: Skeleton | None = None  # For a model whose leaves are not all arrays.
         self._optimizer = with_extra_args(optimizer, "optimizer")
         self._programs = Programs(self._settings, self._optimizer, mesh, target)
         self._saved = None if saved is None else read_plan(saved)
@@ -95,11 +95,11 @@ class TrainStep:
             find_target(target)
         self._planned: dict[object, Planned] = {}
         self._recent: dict[object, Planned] = {}
-        self._evaluations, self._latest = Evaluations(), Latest()
-        self._watch: Watch | None = None
-        self._home: TrainState | None = None  # Shapes, if `init` planned with a batch.
+        self._evaluations, self._latest = Evaluations(), LatestState()
+        self._watch: SkipWatch | None = None
+        self._home: TrainState | None = None  # The state's shapes, if `init` planned with a batch.
         self._tunes = config.tune and saved is None
-        self._tuned_up_to = -1  # In bytes of activations. A batch with more is still to be tuned.
+        self._tuned_up_to = -1  # A batch with more bytes of activations is still to be tuned.
         self._recorder: Recorder | None = None
         if config.snapshots is not None:  # Only then are the libraries for snapshots needed.
             from jaxckpt._step.driver import recording
@@ -175,7 +175,7 @@ class TrainStep:
             )
         copy, given = to_flag(copy, "copy"), (self._arrays_of(given[0]), *given[1:])
         placement = self._programs.placement((given, batch))
-        start = Start(given, makers, self._optimizer, self._settings, placement)
+        start = FirstState(given, makers, self._optimizer, self._settings, placement)
         if start.is_traced:
             if batch is not None:
                 raise ConfigError(
@@ -189,14 +189,16 @@ class TrainStep:
         return state
 
     def _placed_start(
-        self, start: Start, batch: Any, copy: bool, arguments: dict[str, Any]
+        self, start: FirstState, batch: Any, copy: bool, arguments: dict[str, Any]
     ) -> TrainState:
         mesh, self._home = start.placement.mesh, None
         is_absent = mesh is not None and not find_target(mesh=mesh).present
         if batch is None:
             abstract = start.is_abstract or is_absent
             return start.shapes if abstract else start.made(start.shapes, copy, room=None)
-        assumed = {k: v for k, v in numbers_for(self._user_loss).items() if k not in arguments}
+        assumed = {
+            k: v for k, v in assumed_arguments(self._user_loss).items() if k not in arguments
+        }
         feed = Feed.for_call(batch, assumed | arguments)
         program = self._program(start.shapes, feed, start.movable())
         full = None if self._saved is None else saved_batch(self._saved, program.job.batch)
@@ -289,7 +291,7 @@ class TrainStep:
         _raise_failed_checks(metrics)
         self._latest.state = state
         if FATE in metrics:
-            self._watch = self._watch or Watch(list(by_path(state.params, "params")))
+            self._watch = self._watch or SkipWatch(list(by_path(state.params, "params")))
             self._watch.unread.append(metrics.pop(FATE))
         if self._recorder is not None:
             grads, updates = metrics.pop(GRADIENT), metrics.pop(UPDATES)
@@ -390,7 +392,7 @@ class TrainStep:
             >>> float(step.evaluate_all(step.init(jnp.zeros(())), batches)["loss"])
             3.0
         """
-        return combined(
+        return evaluate_batches(
             lambda batch: self._evaluate(state, batch, loss_fn, arguments),
             batches,
             MetricRules(self._settings.metric_rules),
@@ -404,7 +406,7 @@ class TrainStep:
         loss_fn: Callable[..., Any] | None,
         arguments: dict[str, Any],
     ) -> Metrics:
-        called = self._user_loss if loss_fn is None else with_what_it_takes(_checked_loss(loss_fn))
+        called = self._user_loss if loss_fn is None else with_optional_state(_checked_loss(loss_fn))
         batch = Feed.for_call(batch, arguments)
         check_state(state)
         check_runnable(state, batch)
@@ -495,7 +497,7 @@ class TrainStep:
         return is_untuned and is_real((state, batch))
 
     def _take_tuned(self, untuned: Planned, faster: Planned) -> None:
-        """Only a batch too large to start from this plan is tuned again."""
+        """Replace `untuned`. Only a batch too large to start from `faster` is tuned again."""
         self._planned = {key: faster if x is untuned else x for key, x in self._planned.items()}
         self._tuned_up_to = MOST_RATIO * faster.activation_bytes
 
@@ -529,7 +531,7 @@ def _checked_loss(loss_fn: Any) -> Callable[..., Any]:
 
 
 def _raise_failed_checks(metrics: Metrics) -> None:
-    """The results of the loss's `checkify.check`s leave the metrics here."""
+    """Remove the results of the loss's `checkify.check`s from `metrics`, and raise any failure."""
     if CHECKS in metrics:
         jax.device_get(metrics.pop(CHECKS)).throw()
 

@@ -10,7 +10,7 @@ _SKIPS_IN_A_ROW = 3  # More would evict the snapshots that explain them.
 
 
 class Triggers:
-    """Skipped updates, spikes, and each `every`th update."""
+    """Picks the steps to record: skipped updates, spikes, and each `every`th update."""
 
     def __init__(self, every: int) -> None:
         self._every = every
@@ -18,7 +18,7 @@ class Triggers:
         self._skips = 0
 
     def reason(self, norm: float, skipped: bool, step: int) -> str | None:
-        """Why to record this step, if at all. It must be asked about each step, in order."""
+        """Why to record this step, or None. Call it for every step, in order."""
         self._skips = self._skips + 1 if skipped else 0
         if skipped:
             return "skipped" if self._skips <= _SKIPS_IN_A_ROW else None

@@ -14,11 +14,11 @@ from jaxckpt._step.program.update import UpdateFate
 _IN_FLIGHT = 32  # JAX lets no more calls than this wait for a device.
 
 
-class Watch:
-    """It keeps each call's `FATE`. While updates are applied, it reads one in a hundred."""
+class SkipWatch:
+    """Counts skipped updates from each call's `FATE`. With no skips, it reads one in a hundred."""
 
     def __init__(self, paths: Sequence[str]) -> None:
-        self._paths = paths  # Of the parameters.
+        self._paths = paths  # The parameters' paths.
         self.unread: list[Any] = []
         self._streak, self._weightless = Streak(), 0
 
@@ -36,7 +36,7 @@ class Watch:
             self._streak.check("train_step", self._paths)
 
     def _read(self, calls: list[Any]) -> None:
-        """The newest first, as far back as one that was applied. Of replicas, the worst counts."""
+        """Count the skips among `calls` since the last applied update. The worst replica counts."""
         skipped, weightless, leaves = 0, 0, set[int]()
         for call in reversed(calls):
             shards = jax.device_get([shard.data for shard in call.addressable_shards])

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxckpt._common.trees import Same, by_path, flatten, has_hash, is_array
 from jaxckpt._errors import ConfigError
 
-_DEEPEST = 3  # Of objects within an argument.
+_DEEPEST = 3  # How deep `_contents` looks into nested objects.
 
 
 @jax.tree_util.register_static
@@ -21,13 +21,13 @@ class _Static:
     """An argument that is not traced. Each value has a program of its own."""
 
     value: Hashable
-    contents: Hashable  # Of an object that is known by its identity, and so may have changed.
+    contents: Hashable  # An object that is hashed by its identity may have changed its attributes.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Feed:
-    """Where there is only a batch, a step's program takes that bare."""
+    """A batch with the loss's extra arguments. With none, a program takes the bare batch."""
 
     batch: Any
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -38,7 +38,7 @@ class Feed:
 
     @classmethod
     def for_call(cls, batch: Any, keywords: Mapping[str, Any]) -> Any:
-        """What a step's program takes for a call with these."""
+        """What a step's program takes for a call with this batch and these keywords."""
         return cls(batch, _as_arguments(keywords)).as_given if keywords else batch
 
     @property
@@ -60,7 +60,7 @@ class Feed:
 
 
 def _as_arguments(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Arrays and numbers are traced. A flag is not, since a loss branches on it in Python."""
+    """Check `keywords`. Only arrays and numbers are traced, so that a loss can branch on a flag."""
 
     def is_traced(leaf: Any) -> bool:
         return is_array(leaf) or (isinstance(leaf, Number) and not isinstance(leaf, bool))

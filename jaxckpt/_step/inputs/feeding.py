@@ -20,7 +20,7 @@ class Feeding(NamedTuple):
 
     @classmethod
     def of(cls, batch: Any, dims: Dims, pieces: Sequence[tuple[Split, int]]) -> "Feeding":
-        """Each device gets its part of each of `pieces`, which have so many of the rows in turn."""
+        """Give each device its part of each of `pieces`, which are a split and a row count."""
         (leaves, treedef), orders = flatten(batch), {}
         for at, (leaf, dim) in enumerate(zip(leaves, dims, strict=True)):
             if dim is not None and (pieces[1:] or not pieces[0][0].is_even):

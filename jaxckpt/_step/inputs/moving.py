@@ -20,10 +20,8 @@ def is_in_place(leaf: Any, shape: Any) -> bool:
 
 
 def moved(leaves: Sequence[Any], shapes: Sequence[Any], take: bool) -> list[jax.Array]:
-    """Arrays with the dtypes and shardings of `shapes`, of which each can be donated.
-
-    With `take`, a JAX array that is right already is used as it is, and any other is deleted.
-    """
+    """Move `leaves` to the dtypes and shardings of `shapes`, as arrays that can each be donated.
+    With `take`, a JAX array that is in place already is used as it is, and any other is deleted."""
     last_use = {id(leaf): at for at, leaf in enumerate(leaves)}
     arrays = []
     for at, (leaf, shape) in enumerate(zip(leaves, shapes, strict=True)):

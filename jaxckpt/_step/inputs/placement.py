@@ -57,13 +57,13 @@ def data_dimension(leaf: Any) -> int | None:
 
 
 def data_spec(leaf: Any) -> P:
-    """The part of a leaf's sharding that a `shard_map` over that axis is told."""
+    """A leaf's `PartitionSpec` with the data axis alone, for a `shard_map` over that axis."""
     dimension = data_dimension(leaf)
     return P() if dimension is None else P(*[None] * dimension, data_axis(leaf.sharding.mesh))
 
 
 def sharded_along(leaf: Any, dimension: int | None) -> Any:
-    """A shape on a mesh, with that axis on this dimension, or for None on no dimension."""
+    """The shape `leaf`, with the data axis on `dimension`, or for None on no dimension."""
     if dimension == data_dimension(leaf):
         return leaf
     axis, entries = data_axis(leaf.sharding.mesh), list(map(axis_names, spec_of(leaf)))
@@ -78,7 +78,7 @@ def sharded_along(leaf: Any, dimension: int | None) -> Any:
 
 
 def one_replica(leaf: Any) -> Any:
-    """A shape with a leading axis of replicas, without that."""
+    """The shape `leaf`, without its leading axis of replicas."""
     sharding = leaf.sharding.update(spec=P(*spec_of(leaf)[1:]))
     return leaf.update(shape=leaf.shape[1:], sharding=sharding)
 
@@ -97,7 +97,7 @@ def _row_shards(leaf: Any) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """The mesh of a step, given or else found on its arguments, or None on one device."""
+    """How a step uses its mesh, which is given, found on the arguments, or None on one device."""
 
     mesh: Mesh | None
     data_parallel: bool  # The step runs within a `shard_map` over the mesh's `axis`.
@@ -117,8 +117,8 @@ class Placement:
         return cls(mesh, data_parallel=True, replicas=no_sync, spreads_batch=True)
 
     def for_the_compiler(self) -> list["Placement"]:
-        """With no `shard_map`, so that the compiler partitions the step: with `axis` Auto, and with
-        the mesh as it is."""
+        """The placements in which the compiler partitions the step, with no `shard_map`: first with
+        `axis` Auto, and then with the mesh as it is."""
         assert self.mesh is not None
         pairs = zip(self.mesh.axis_names, self.mesh.axis_types, strict=True)
         types = tuple(AxisType.Auto if name == self.axis else kind for name, kind in pairs)
@@ -132,12 +132,12 @@ class Placement:
 
     @property
     def devices(self) -> int:
-        """Over how many the step itself splits the batch."""
+        """The number of devices that the step itself splits the batch over."""
         return self.mesh.shape[self.axis] if self.mesh is not None and self.data_parallel else 1
 
     @property
     def split(self) -> Split:
-        """That of a sharded weight over those devices."""
+        """The split of a sharded weight over `devices`."""
         return Split.equal(self.devices, self.axis)
 
     @property
@@ -161,14 +161,14 @@ class Placement:
         return shape.update(sharding=self.sharding(P(*entries)))
 
     def state_shapes(self, state: Any) -> Any:
-        """The shapes of `state`, where what was not placed is on every device."""
+        """The shapes of `state` on the mesh. A leaf with no sharding is on every device."""
         self.check_same_mesh(state, "state")
         default = P(self.axis if self.replicas else None)
         return jax.tree.map(lambda x: self._on_mesh(shape_of(x), spec_of(x) or default), state)
 
     def batch_shapes(self, batch: Any) -> Any:
-        """The shapes of `batch`, with its leading dimensions split over `axis` where that is likely
-        to be right. Replicas need it to be. Otherwise the loss's graph has the last word."""
+        """The shapes of `batch`, with leading dimensions split over `axis` where that is likely
+        right. For replicas this is final. Otherwise the loss's graph decides later."""
         found, feed = BatchRows(batch), Feed.of(batch)
 
         def whole(leaf: Any) -> jax.ShapeDtypeStruct:

@@ -8,7 +8,7 @@ from jaxckpt._step.inputs.feed import Feed
 
 
 class BatchRows:
-    """The largest array is surely per row, so it decides the `count`. Its path is `main`."""
+    """Each array's row count. The largest array, at the path `main`, decides the `count`."""
 
     def __init__(self, batch: Any) -> None:
         leaves = by_path(Feed.of(batch).batch, "batch")
@@ -18,7 +18,7 @@ class BatchRows:
         self.count = self.by_path.get(self.main, 0)
 
     def check_all_equal(self) -> None:
-        """They must be, if each microbatch is to have its own loss."""
+        """Raise unless all arrays have the same row count, as separate losses need."""
         if not self.by_path:
             raise ConfigError("microbatches: the batch holds no array with rows to split.")
         first, rows = next(iter(self.by_path.items()))

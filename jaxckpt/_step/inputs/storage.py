@@ -15,12 +15,12 @@ from jaxckpt._step.inputs.placement import data_axis, sharded_along
 from jaxckpt._step.state import TrainState
 from jaxckpt._targets.target import Target
 
-_PARTS = 128  # A part, which is what is streamed at a time, is the weights' size over this.
+_PARTS = 128  # A part, which is streamed at once, is the weights' size divided by this.
 
 
 @dataclasses.dataclass(frozen=True)
 class Storage:
-    """What the shardings of the state do not say. Leaves go by their positions."""
+    """Which leaves are on the host, and which gradients are scattered, all by position."""
 
     state_on_host: frozenset[int] = frozenset()
     gradients_on_host: frozenset[int] = frozenset()
@@ -49,7 +49,7 @@ class Storage:
 
 
 def on_host(tree: Any, positions: frozenset[int], target: Target) -> Any:
-    """Shapes, with those leaves in host memory."""
+    """The shapes in `tree`, with the leaves at `positions` in host memory."""
     leaves, treedef = flatten(tree)
     return treedef.unflatten(
         x.update(sharding=target.on_host(x.sharding)) if at in positions else x
@@ -62,7 +62,7 @@ def part_bytes(state: TrainState) -> int:
 
 
 def indivisible(shapes: Any, data_is_manual: bool) -> list[int]:
-    """The leaves whose rows the compiler spreads over devices, so that none has a run of them."""
+    """The positions of the leaves whose rows the compiler spreads, and which so stream whole."""
 
     def is_spread(leaf: Any) -> bool:
         axes = set(jax.tree.leaves(tuple(spec_of(leaf))[:1]))
@@ -71,9 +71,11 @@ def indivisible(shapes: Any, data_is_manual: bool) -> list[int]:
     return [at for at, leaf in enumerate(jax.tree.leaves(shapes)) if is_spread(leaf)]
 
 
-def making(fun: Callable[..., Any], results: Any, size: int, given: Any = ()) -> Callable[..., Any]:
-    """`fun(*given)`, which makes those of its `results` that are for the host in parts of `size`.
-    Both are shapes."""
+def streamed(
+    fun: Callable[..., Any], results: Any, size: int, given: Any = ()
+) -> Callable[..., Any]:
+    """Rewrite `fun` to stream its host arguments and results in parts of `size` bytes. `given` and
+    `results` are their shapes."""
     if not any(map(is_on_host, jax.tree.leaves((results, given)))):
         return fun
     whole = indivisible(results, data_is_manual=False)

@@ -1,6 +1,6 @@
 """How a batch goes through the loss: in which trips, and what the trips add up to.
 
-`one_loss.py` and `separate_losses.py` have the two ways.
+`one_loss.py` and `separate_losses.py` implement the two ways.
 """
 
 import abc
@@ -41,17 +41,17 @@ class Batching(abc.ABC):
     @property
     @abc.abstractmethod
     def count(self) -> int:
-        """How many trips there are."""
+        """The number of trips."""
 
     @property
     @abc.abstractmethod
     def share(self) -> Share:
-        """That of the first trip, which is the largest."""
+        """The share of the first trip, which is the largest."""
 
     @property
     @abc.abstractmethod
     def groups(self) -> list[Group]:
-        """Ask for these before tracing the step, so that no objective is traced within it."""
+        """The trips by shape. Read it before tracing the step, so no objective is traced there."""
 
     @property
     @abc.abstractmethod
@@ -64,7 +64,7 @@ class Batching(abc.ABC):
     def remarks(self) -> Iterator[Remark]: ...
 
     def objective(self, share: Share, *splitting: LossRewrite) -> Objective:
-        """Here is the list of rewrites before differentiation, in their order."""
+        """The objective of `share`. This lists the rewrites before differentiation, in order."""
         return self.job.objective(share, [*splitting, *self.added, *self.job.gathering])
 
     def on_each_device(
@@ -100,15 +100,15 @@ class Trips(abc.ABC):
         return 1.0 if weight is None else weight
 
     def after(self, group: Group, carry: Any, results: list[Any]) -> tuple[Any, Any]:
-        """The next carry, and what is to be kept of this trip."""
+        """The next carry, and what to keep of this trip."""
         return carry, results
 
     @abc.abstractmethod
     def finish(self, carry: Any, runs: list[Any]) -> Loss:
-        """Each of `runs` has what was kept of some trips, stacked."""
+        """The batch's loss. Each of `runs` stacks what was kept of some consecutive trips."""
 
     def _loss_of(self, share: Share, results: Sequence[Any]) -> Loss:
-        """With a weight, and with this device's shard of any sharded leaf that has changed."""
+        """The `Loss` in `results`, with a weight, and this device's shards of changed leaves."""
         loss, placement = share.loss_of(results), self._job.placement
         if share.split:
             loss = loss._replace(value=jax.lax.psum(loss.value, placement.axis))

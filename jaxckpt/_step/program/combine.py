@@ -26,8 +26,8 @@ from jaxckpt._update import add_maximum, add_weighted, empty_sums
 
 
 class Combiner:
-    """With `is_used_early`, a later rewrite moves what reads each gradient into the backward pass,
-    of which there is then only one."""
+    """Sums the gradients of a step's trips and devices. With `is_used_early`, there is one trip,
+    and a later rewrite moves each gradient's readers into its backward pass."""
 
     def __init__(self, batching: Batching, storage: Storage, is_used_early: bool) -> None:
         self._batching, self._job, self._storage = batching, batching.job, storage
@@ -44,7 +44,7 @@ class Combiner:
             return None
         sharded = (at for at, x in enumerate(self._weights) if data_dimension(x) is not None)
         sync = Sync((job.placement.axis,), None, frozenset(sharded), maxima=self._maxima)
-        if self._is_used_early or self._storage.moves_gradients:  # None may wait for a bucket.
+        if self._is_used_early or self._storage.moves_gradients:  # A bucket would hold them.
             return dataclasses.replace(sync, scatters=scatters, together=False)
         return dataclasses.replace(sync, bucket_bytes=job.settings.bucket_bytes)
 
@@ -87,7 +87,7 @@ class Combiner:
         return grads, trips.finish(carry, runs)
 
     def constrained(self, grads: list[Any]) -> list[Any]:
-        """Ask for the parameters' sharding, over the axes that the compiler is free to choose."""
+        """Give `grads` the parameters' sharding, over the axes that the compiler may choose."""
         auto = set(jax.sharding.get_abstract_mesh().auto_axes)
 
         def constrain(grad: jax.Array, param: Any) -> jax.Array:
@@ -110,14 +110,14 @@ class Combiner:
         return [sum_on_host(x) if at in on_host else placed[at] for at, x in enumerate(sums)]
 
     def _recipe_for(self, group: Group, recipe: Recipe) -> Recipe:
-        """A smaller microbatch's graph may differ, as it often does for a single row."""
+        """`recipe`, or the leanest one if the group's graph differs, as it may for a single row."""
         own, first = group.objective.profile, self._batching.groups[0].objective.profile
         if not recipe or own.graph.structure == first.graph.structure:
             return recipe
         return UncheckedSearch(own, self._job.target, LEVERS).by_budget(0).recipe
 
     def _added(self, sums: list[Any] | None, grads: list[Any], weight: Any) -> list[Any]:
-        """One gradient that is not weighted needs no accumulator."""
+        """Add weighted `grads` to `sums`. A single gradient with no weight needs no accumulator."""
         if sums is None and not isinstance(weight, jax.Array):
             return grads
         return [
@@ -135,7 +135,7 @@ class Combiner:
         index: Any,
         reduce: bool = False,
     ) -> tuple[tuple[Any, Any], Any]:
-        """The gradient and the carry after one more trip, and what is kept of the trip."""
+        """Run one more trip. Returns the new gradient and carry, and what is kept of the trip."""
         recipe, (grads, carry) = self._recipe_for(group, recipe), sums
 
         def add_gradient(grads: Any, arrays: list[Any], scale: Any) -> tuple[Any, list[Any]]:

@@ -13,14 +13,14 @@ from jaxckpt._step.program.metrics import Metrics
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.state import TrainState
 
-WEIGHT = "jaxckpt.weight"  # Among the metrics.
+WEIGHT = "jaxckpt.weight"  # The key of `Loss.weight` among the metrics.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class EvaluationProgram(StepProgram):
-    """Its state has no optimizer state, and its loss no trained leaves."""
+    """A step's program for a state with no optimizer state, and a loss with no trained leaves."""
 
-    idle_bytes: int  # Of the optimizer's state, which waits on the device meanwhile.
+    idle_bytes: int  # The size of the optimizer's state, which stays on the device meanwhile.
 
     @property
     def donates(self) -> bool:

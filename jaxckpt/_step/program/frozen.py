@@ -19,20 +19,20 @@ from jaxckpt._graph.primitives import Trait
 
 @dataclasses.dataclass(frozen=True)
 class Frozen:
-    """Leaves of the parameters, by position. `optax.set_to_zero` puts a leaf in both sets.
+    """The frozen parameters, by position. `optax.set_to_zero` makes one `unread` and `unchanged`.
 
     A step's gradient is a list, with an array for each leaf that is not `unread`.
     """
 
-    unread: frozenset[int] = frozenset()  # Nothing reads their gradient, so none is computed.
-    unchanged: frozenset[int] = frozenset()  # Their update is always zero.
-    uncounted: frozenset[int] = frozenset()  # They have no share in the norm.
-    # Their "gradient" is their next value, so it is neither averaged, scaled nor clipped.
+    unread: frozenset[int] = frozenset()  # Leaves whose gradient is never read, nor computed.
+    unchanged: frozenset[int] = frozenset()  # Leaves whose update is always zero.
+    uncounted: frozenset[int] = frozenset()  # Leaves that do not count in the norm.
+    # Leaves whose "gradient" is their next value, and so is neither averaged, scaled nor clipped.
     overwritten: frozenset[int] = frozenset()
 
     @classmethod
     def by(cls, update: Any, count: int, keeps_gradients: bool) -> "Frozen":
-        """`update` is a jaxpr whose first `count` inputs are gradients, and outputs updates."""
+        """Analyze the jaxpr `update`, which begins with `count` gradients and as many updates."""
         jaxpr, _ = _compat.open_jaxpr(update)
         _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
         graph = build_graph(update)
@@ -46,13 +46,13 @@ class Frozen:
         return [x for at, x in enumerate(jax.tree.leaves(params)) if at not in self.unread]
 
     def with_trained(self, params: Any, trained: Sequence[Any]) -> Any:
-        """`params`, with `trained` in place of those leaves."""
+        """`params`, with `trained` in place of the leaves that get a gradient."""
         (leaves, treedef), given = flatten(params), iter(trained)
         return treedef.unflatten(
             leaf if at in self.unread else next(given) for at, leaf in enumerate(leaves)
         )
 
-    def by_share(self, grads: Sequence[Any]) -> tuple[dict[int, Any], dict[int, Any]]:
+    def counted_and_others(self, grads: Sequence[Any]) -> tuple[dict[int, Any], dict[int, Any]]:
         """The leaves of a gradient that count in its norm, and the others, by position."""
         pairs, uncounted = self._by_position(grads), self.uncounted | self.overwritten
         counted = {at: grad for at, grad in pairs if at not in uncounted}
@@ -70,7 +70,7 @@ class Frozen:
 
 def _zeros(graph: Graph, given: set[int], of_gradients: set[int]) -> set[int]:
     """The values that are zero throughout, if the inputs in `given` are. A learning rate of 0
-    freezes nothing, so a single number does not pass its zero on to a gradient."""
+    freezes nothing, so a gradient times a scalar zero does not count."""
     numbers = {
         value: np.asarray(x)
         for value, x in graph.constants.items()

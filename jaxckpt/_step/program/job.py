@@ -32,8 +32,8 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Job:
-    """`state` and `batch` are shapes. A job traces the user's loss once for each size of batch, and
-    keeps what it derives from that trace."""
+    """A loss, an optimizer and settings, with the shapes `state` and `batch`. A job traces the loss
+    once for each size of batch, and keeps what it derives from that trace."""
 
     function: Callable[..., Any]
     settings: StepSettings
@@ -67,7 +67,7 @@ class Job:
 
     @property
     def sharded_dims(self) -> Dims:
-        """For each of the loss's inputs that is a weight, the dimension that devices share."""
+        """For each of the loss's inputs, its sharded dimension if it is a sharded weight."""
         batch = jax.tree.map(lambda _: 0, self.batch)
         leaves = inputs_of(self.state, batch, self.state.key)
         return tuple(data_dimension(x) if self.placement.synchronizes else None for x in leaves)
@@ -122,7 +122,7 @@ class Job:
 
     @property
     def _parameters(self) -> list[int]:
-        """Their positions among the loss's inputs."""
+        """The parameters' positions among the loss's inputs."""
         return list(range(len(jax.tree.leaves(self.state.params))))
 
     def _likely_rows(self) -> dict[int, int | None]:
@@ -132,13 +132,13 @@ class Job:
     # The mesh.
 
     def as_traced(self, shapes: Any) -> Any:
-        """Synchronized devices trace the loss as if each had these arrays whole."""
+        """`shapes` as the loss is traced on them: whole, if the devices are synchronized."""
         if not self.placement.synchronizes:
             return shapes
         return jax.tree.map(lambda x: sharded_along(x, None), shapes)
 
     def as_one_device(self, make: Callable[..., T], shapes: tuple[Any, Any] = (None, None)) -> T:
-        """Call `make` where the types are those of one device."""
+        """Call `make(state, batch)` on tracers of one device's part of `shapes`, for its result."""
         found: list[T] = []
         run = self.within_mesh(lambda *args: found.append(make(*args)), shapes, P())
         with self.placement.context():
@@ -152,7 +152,7 @@ class Job:
         out_specs: Any,
         rewrites: Sequence[Rewrite] = (),
     ) -> Callable[..., Any]:
-        """`fun(state, batch)`, run by each device on its part of arrays with these `shapes`.
+        """Wrap `fun(state, batch)` so that each device runs it on its part of arrays like `shapes`.
         `rewrites` see those parts as they are stored, with any leading axis of replicas."""
         placement = self.placement
         if not placement.data_parallel:
@@ -171,5 +171,5 @@ class Job:
             in_specs=jax.tree.map(data_spec, shapes),
             out_specs=out_specs,
             axis_names={placement.axis},
-            check_vma=False,  # It would reject ordinary models, such as an RNN that starts at zero.
+            check_vma=False,  # The check rejects ordinary models, like an RNN that starts at 0.
         )

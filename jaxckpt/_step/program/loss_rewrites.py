@@ -18,8 +18,8 @@ from jaxckpt._rewrites.trace import Trace
 
 @dataclasses.dataclass(frozen=True)
 class OneMicrobatch:
-    """The new loss also takes the loop's `extras` and the microbatch's index. It returns that
-    microbatch's term of the loss, and its parts of the loop's `results`."""
+    """Rewrites a loss to also take the loop's `extras` and a microbatch's index, and to return that
+    microbatch's term of the loss and its parts of the loop's `results`."""
 
     loop: Loop
 
@@ -38,7 +38,7 @@ class OneMicrobatch:
 
 @dataclasses.dataclass(frozen=True)
 class InLoops:
-    """For a loss whose rows are tied, so that its microbatches need several loops."""
+    """Rewrites a loss whose rows are tied to run its microbatches in loops of its own."""
 
     stages: Stages
     widens: bool  # As in `Stages.run`.
@@ -52,9 +52,9 @@ class InLoops:
 
 @dataclasses.dataclass(frozen=True)
 class GatherWeights:
-    """The new loss takes one device's shards, and gathers each where it is used."""
+    """Rewrites a loss to take one device's shards, and to gather each where it is used."""
 
-    dims: Dims  # Of the first inputs. The others are whole.
+    dims: Dims  # The sharded dimension of each of the first inputs. The others are whole.
     split: Split
 
     def __call__(self, loss: Trace) -> Trace:

@@ -26,7 +26,7 @@ class MetricRules:
     by_name: Mapping[str, str]  # A metric that is not named is a mean.
 
     def typed(self, metrics: Mapping[str, Any]) -> Metrics:
-        """Each in a dtype that is wide enough to combine it. Integers stay exact."""
+        """Cast each metric to a dtype that is wide enough to combine it. Integers stay exact."""
 
         def leaf(rule: str, value: Any) -> jax.Array:
             value = jnp.asarray(value, jnp.result_type(value))
@@ -34,7 +34,7 @@ class MetricRules:
                 return value if jnp.issubdtype(value.dtype, jnp.integer) else in_sum_dtype(value)
             if rule == "sum" and is_inexact(value):
                 return in_sum_dtype(value)
-            return value[None].sum(0) if rule == "sum" else value  # That widens a narrow integer.
+            return value[None].sum(0) if rule == "sum" else value  # A sum widens a narrow integer.
 
         return self._each(leaf, metrics)
 
@@ -45,14 +45,14 @@ class MetricRules:
         return self._with_rule(metrics, "concatenate")
 
     def start(self, shapes: Metrics) -> Metrics:
-        """The sums, maxima and minima of nothing."""
+        """The first value of each metric that is a sum, a maximum or a minimum."""
         return self._each(
             lambda rule, x: jnp.full(x.shape, neutral(_FOLDED[rule], x.dtype), x.dtype),
             self._with_rule(shapes, *_FOLDED),
         )
 
     def merged(self, totals: Metrics, metrics: Metrics, weight: Any) -> Metrics:
-        """A loss of weight 0 may report NaN for its lack of rows, and that is left out."""
+        """Fold `metrics` into `totals`, but for NaNs from a loss of weight 0, which has no rows."""
 
         def leaf(rule: str, total: jax.Array, value: jax.Array) -> jax.Array:
             is_real = ~((weight == 0) & jnp.isnan(value))
@@ -61,7 +61,7 @@ class MetricRules:
         return self._each(leaf, totals, metrics)
 
     def check_named(self, metrics: Metrics) -> None:
-        """A rule for none of `metrics` is a slip, unless it is for the loss of an evaluation."""
+        """Warn of a rule that names no metric, since `evaluate` may use it. Raise for a typo."""
         for name in self.by_name.keys() - metrics.keys():
             missing = f"combine_metrics: the loss reports no metric {name!r}."
             if hint := did_you_mean(name, metrics.keys() - self.by_name.keys()):
@@ -72,7 +72,7 @@ class MetricRules:
             )
 
     def check_shapes(self, by_rows: Mapping[int, Metrics]) -> None:
-        """`by_rows` has the metrics' shapes for microbatches of each size."""
+        """Raise unless the metrics can be combined. `by_rows` has their shapes by row count."""
 
         def for_one_row(rows: int, metrics: Metrics) -> Metrics:
             for path, x in by_path(self.rows(metrics), "metrics").items():
@@ -98,7 +98,7 @@ class MetricRules:
         return {name: x for name, x in metrics.items() if self.by_name.get(name, "mean") in rules}
 
     def _each(self, leaf: Callable[..., Any], first: Mapping[str, Any], *rest: Metrics) -> Metrics:
-        """`leaf(rule, ...)` for each leaf of each metric in `first`."""
+        """Map `leaf(rule, ...)` over the leaves of each metric in `first`."""
 
         def metric(name: str) -> Any:
             rule, trees = self.by_name.get(name, "mean"), (each[name] for each in (first, *rest))
@@ -108,10 +108,10 @@ class MetricRules:
 
 
 class Tally(NamedTuple):
-    """The losses so far, without the metrics that are to be concatenated."""
+    """The running totals of the losses so far, without the metrics that are to be concatenated."""
 
     means: Any  # Weighted sums of the loss, and of the metrics that are means.
-    folded: Metrics  # Those that are sums, maxima or minima.
+    folded: Metrics  # The metrics that are sums, maxima or minima.
     weight: jax.Array
 
     @classmethod

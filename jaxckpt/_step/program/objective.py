@@ -19,14 +19,14 @@ from jaxckpt._update import times
 
 
 class Objective:
-    """The first result of `traced` is the loss, or this part's term of it. Its first inputs are
-    those of `inputs_of`, of which the ones at the positions `trained` are differentiated."""
+    """A traced loss, with its profile. The first result is the loss, or this part's term of it. The
+    first inputs are those of `inputs_of`, and the ones at `trained` are differentiated."""
 
     def __init__(self, traced: Trace, trained: Sequence[int], target: Target) -> None:
         graph, self._trained = traced.graph, trained
         varied = {graph.inputs[at] for at in trained}
         self.profile = Profiler(target).profile(graph, varied, set(graph.outputs[:1]))
-        # What it was traced on is of no further use, and holds tracers.
+        # The trace's `arrays` are tracers, and of no further use.
         self.traced = dataclasses.replace(traced, arrays=[], replays=self.profile.closure is None)
         is_cpu = target.hardware.platform == "cpu"
         self._needs_guard = is_cpu and self.traced.replays and needs_guard(graph)
@@ -39,7 +39,7 @@ class Objective:
     def forward(
         self, recipe: Recipe, arrays: Sequence[Any], scale: Any
     ) -> tuple[jax.Array, Any, list[Any]]:
-        """`jax.vjp` of the first result, times any loss `scale`. It also returns all results."""
+        """`jax.vjp` of the first result times any loss `scale`, with all results as the `aux`."""
 
         def scaled(trained: list[jax.Array]) -> tuple[jax.Array, list[Any]]:
             results = self.results(recipe, replaced(arrays, self._trained, trained))

@@ -1,4 +1,4 @@
-"""The batch has one loss. Any microbatches are exact parts of it: see `_partition/stages.py`."""
+"""Batching with one loss, of which any microbatches are exact parts: see `_partition/stages.py`."""
 
 import functools
 from collections.abc import Iterator
@@ -66,7 +66,7 @@ class OneLoss(Batching):
 
     def trips(self, state: TrainState, batch: Any, key: Any) -> Trips:
         if self._stages and self._stages.only_loop:
-            return _Terms(self.job, state, batch, key, self._stages, self._stages.only_loop)
+            return _TermTrips(self.job, state, batch, key, self._stages, self._stages.only_loop)
         return _OneTrip(self.job, state, batch, key)
 
     def remarks(self) -> Iterator[Remark]:
@@ -85,7 +85,7 @@ class _OneTrip(Trips):
         return carry
 
 
-class _Terms(Trips):
+class _TermTrips(Trips):
     """Each trip makes one microbatch's term of the loss."""
 
     def __init__(

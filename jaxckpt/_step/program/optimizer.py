@@ -28,7 +28,7 @@ class TracedOptimizer:
 
     @functools.cached_property
     def jaxpr(self) -> Any:
-        """From whole gradients to updates, or None if the optimizer cannot be traced by itself."""
+        """The jaxpr from whole gradients to updates, or None if it cannot be traced by itself."""
 
         def whole(leaf: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(leaf.shape[self.settings.has_replicas :], leaf.dtype)
@@ -41,7 +41,7 @@ class TracedOptimizer:
         params, opt_state = jax.tree.map(whole, (self.state.params, self.state.opt_state))
         try:
             return jax.make_jaxpr(run)(params, opt_state, params, 0.0)
-        except Exception:  # It may need the mesh. If it fails in the step too, that is reported.
+        except Exception:  # The optimizer may need the mesh. The step reports any real error.
             return None
 
     @functools.cached_property
@@ -63,12 +63,12 @@ class TracedOptimizer:
 
 
 def run_optimizer(optimizer: Any, given: tuple[Any, ...], extra: dict[str, Any]) -> Any:
-    """`given` are the gradients, the optimizer's state and the parameters."""
+    """Call `optimizer.update` on `given`: the gradients, its state and the parameters."""
     given = _for_lookahead(*given), *given[1:]
     try:
         return optimizer.update(*given, **extra)
     except TypeError as error:
-        if error_text.refuses_keyword(error, "value"):  # Some claim to take any, and don't.
+        if error_text.refuses_keyword(error, "value"):  # Some only claim to take any keyword.
             return optimizer.update(*given, **{k: v for k, v in extra.items() if k != "value"})
         if error_text.lacks_a_keyword(error):
             raise ConfigError(
@@ -79,7 +79,7 @@ def run_optimizer(optimizer: Any, given: tuple[Any, ...], extra: dict[str, Any])
 
 
 def _for_lookahead(grads: Any, opt_state: Any, params: Any) -> Any:
-    """`optax.lookahead` takes the gradient of the fast weights alone, and updates both kinds."""
+    """The gradient that the optimizer takes. For `optax.lookahead`, that of the fast weights."""
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda x: isinstance(x, optax.LookaheadState))
     if not any(isinstance(node, optax.LookaheadState) for node in nodes):
         return grads

@@ -1,5 +1,5 @@
-"""Under `accumulation="standard"` each microbatch has its own loss, and its own key. It gets the
-model state that the one before has left."""
+"""Batching under `accumulation="standard"`. Each microbatch has its own loss and key, and gets the
+model state that the previous one left."""
 
 import dataclasses
 import functools
@@ -28,15 +28,15 @@ from jaxckpt._step.state import TrainState, changeable, with_changes
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SeparateLosses(Batching):
-    """Rows that lie on several devices form that many `blocks`. Each microbatch takes as many rows
-    from each block, so that none moves."""
+    """Microbatches with a loss each. Rows that lie on several devices form that many `blocks`. A
+    microbatch takes equally many rows from each block, so that no row moves between devices."""
 
     rows: int  # In one block.
     blocks: int
 
     @classmethod
     def of(cls, job: Job, parts: int, added: tuple[LossRewrite, ...]) -> "SeparateLosses | None":
-        """None if the batch has only one loss."""
+        """The batching, or None if the batch has only one loss."""
         if parts == 1 or job.settings.takes_mean:
             return None
         found, placement = BatchRows(job.batch), job.placement
@@ -52,7 +52,7 @@ class SeparateLosses(Batching):
 
     @property
     def sizes(self) -> list[tuple[int, int]]:
-        """How many microbatches take how many rows of a block. The larger size comes first."""
+        """Pairs of a count of microbatches and the rows each takes of a block, the larger first."""
         size, larger = divmod(self.rows, self.count)
         return [(n, size) for n, size in ((larger, size + 1), (self.count - larger, size)) if n]
 
@@ -79,7 +79,7 @@ class SeparateLosses(Batching):
         return Feeding.of(batch, dims, [(split, size) for split, size in pieces if split])
 
     def trips(self, state: TrainState, batch: Any, key: Any) -> Trips:
-        return _Microbatches(self, state, batch, key)
+        return _SeparateTrips(self, state, batch, key)
 
     def remarks(self) -> Iterator[Remark]:
         yield in_one_loop(self.count)
@@ -96,7 +96,7 @@ class SeparateLosses(Batching):
         return feed.with_batch(jax.tree.map(lambda x: rows(x) if x.shape else x, feed.batch))
 
     def joined(self, runs: list[Metrics]) -> Metrics:
-        """Metrics with rows, in the batch's order. Each run has a leading axis of microbatches."""
+        """Concatenate metrics in the batch's order. Each run has a leading axis of microbatches."""
 
         def join(*stacks: jax.Array) -> jax.Array:
             stacks = tuple(
@@ -110,8 +110,8 @@ class SeparateLosses(Batching):
         return jax.tree.map(join, *runs)
 
 
-class _Microbatches(Trips):
-    """The carry is a `Tally` of the losses so far, and the leaves of model state that change."""
+class _SeparateTrips(Trips):
+    """Trips that carry a `Tally` of the losses so far, and the model state's changing leaves."""
 
     def __init__(self, batching: SeparateLosses, state: TrainState, batch: Any, key: Any) -> None:
         super().__init__(batching.job, state, batch, key)

@@ -23,13 +23,13 @@ from jaxckpt._partition.stages import Stages
 from jaxckpt._rewrites.trace import Trace
 
 
-class UnreadableError(Exception):
+class NeedsCompilerError(Exception):
     """The loss cannot run within a `shard_map`, or would gain nothing there."""
 
 
 def _needs_the_compiler(eqn: Any) -> bool:
-    """Another library's loop, as diffrax has, or an array that is put on some devices. JAX also
-    cannot call the host from a `shard_map` that leaves some axes to the compiler."""
+    """Whether `eqn` cannot run in the `shard_map`: another library's loop, as in diffrax, a
+    `device_put` to a sharding, or a callback while some axes are left to the compiler."""
     name, mesh = eqn.primitive.name, jax.sharding.get_abstract_mesh()
     if name == "device_put":
         return any(isinstance(each, jax.NamedSharding) for each in eqn.params["devices"])
@@ -48,20 +48,20 @@ def _is_mostly_opaque(demand: Demand) -> bool:
 
 
 class Share:
-    """`batch` has the positions of the batch's arrays among the inputs, each with the dimension
-    that its rows likely have. `varied` are those of the differentiated ones."""
+    """What one device runs of a loss. `batch` maps the position of each batch input to the likely
+    dimension of its rows. `varied` has the positions of the differentiated inputs."""
 
     def __init__(self, whole: Trace, batch: dict[int, int | None], varied: Sequence[int]) -> None:
-        self.whole = self.traced = whole  # On a device, the latter has a term of the loss.
+        self.whole = self.traced = whole  # On a device, `traced` gives a term of the loss.
         self.shapes: Loss = whole.result_shapes
         self.has_checks = makes_checks(whole.jaxpr)
-        self.split: Split | None = None  # Over devices.
-        self.dims: Dims = (None,) * len(whole.jaxpr.in_avals)  # Of each input, over devices.
-        self.demand: Demand | None = None  # Of the program that a device runs.
+        self.split: Split | None = None  # The split over devices, if any.
+        self.dims: Dims = (None,) * len(whole.jaxpr.in_avals)  # Each input's split dimension.
+        self.demand: Demand | None = None  # For the program that a device runs.
         self.tried: list[Node] = []  # The kernels that run on parts by a trial.
-        self.rows: int | None = None  # Of the whole batch, if they were counted.
+        self.rows: int | None = None  # The whole batch's row count, if it was counted.
         self._batch, self._varied = batch, varied
-        self.stages: dict[int, Stages | None] = {}  # By their count. With None it stays whole.
+        self.stages: dict[int, Stages | None] = {}  # By microbatch count. None leaves it whole.
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -75,10 +75,10 @@ class Share:
         return self.whole.result.fill(results)
 
     def over_devices(self, axis: str, count: int, by_leading: bool) -> "Share":
-        """With `by_leading`, the batch is divided along its leading dimensions at any cost."""
+        """Split over `count` devices. `by_leading` forces a split of the leading dimensions."""
         equations, graph = equations_of(self.whole.jaxpr), self.graph
         if not self.can_be_replayed or any(map(_needs_the_compiler, equations)):
-            raise UnreadableError
+            raise NeedsCompilerError
         divide = functools.partial(Split.over_devices, count=count, axis=axis)
         layout, bodies, _ = self._find_rows(graph, divide, by_leading)
         split, results = layout.split, [TERM, *[None] * (len(graph.outputs) - 1)]
@@ -90,7 +90,7 @@ class Share:
         dims = tuple(state if isinstance(state, int) else None for state in program.inputs)
         program = PartProgram.of(layout, results, dict(enumerate(dims)))
         if _is_mostly_opaque(program.demand):
-            raise UnreadableError
+            raise NeedsCompilerError
         avals = list(map(split.part_type, self.whole.jaxpr.in_avals, dims))
 
         share = Share(self.whole, {at: dims[at] for at in self._batch}, self._varied)
@@ -104,7 +104,7 @@ class Share:
         return find_rows(graph, batch, [graph.inputs[at] for at in self._varied], divide, is_known)
 
     def add_stages(self, count: int, blocks: int) -> None:
-        """For at most `count` microbatches."""
+        """Work out `stages[count]`, for at most `count` microbatches."""
         divide = functools.partial(Split.in_turn, most=count, blocks=blocks)
         # What runs under `auto_axes` cannot be cut up outside it.
         meshes = {x.sharding.mesh for x in self.graph.avals if hasattr(x, "sharding")}
@@ -114,6 +114,6 @@ class Share:
         self.tried = [*self.tried, *(rows.bodies.tried if rows else ())]
 
     def count_rows(self) -> None:
-        """They need not lie along the leading dimension of the largest array."""
+        """Set `rows`. The rows need not lie along the leading dimension of the largest array."""
         divide = functools.partial(Split.in_turn, most=2)
         self.rows = self._find_rows(self.graph, divide, False).rows

@@ -1,7 +1,7 @@
 """The whole step as one program, for one shape of state and batch.
 
-The loss goes through two lists of rewrites. `Batching.objective` has the one before
-differentiation, and `StepProgram.rewrites` the one after it. A variant adds to either list, or
+The loss goes through two lists of rewrites. `Batching.objective` has the list before
+differentiation, and `StepProgram.rewrites` the list after it. A variant adds to either list, or
 changes the data that the program is built from: its shardings, its storage or its microbatches.
 """
 
@@ -46,14 +46,14 @@ from jaxckpt._step.program.update import GRADIENT, Update
 from jaxckpt._step.program.whole import inputs_of
 from jaxckpt._step.state import TrainState, changeable, positions_of
 
-CHECKS = "jaxckpt.checks"  # Among the metrics, for a loss that calls `checkify.check`.
+CHECKS = "jaxckpt.checks"  # The key of `checkify.check` errors among the metrics.
 
 
 class StepRewrite(NamedTuple):
     """A variant's rewrite of one device's whole step, from `(state, batch)` to the next state and
     the metrics, with what the planner must know of its cost."""
 
-    make: Callable[["StepProgram"], Rewrite]  # It gets the program with all its variants.
+    make: Callable[["StepProgram"], Rewrite]  # Gets the program with all its variants.
     backward_passes: int = 1
     # The most of the gradient that exists at once. Below 1, the rewrite gets a `marked` backward
     # pass, in which no gradient waits for another to be summed over devices.
@@ -85,7 +85,7 @@ class StepProgram(Program):
         trips = dataclasses.replace(self, parts=parts).batching.count
         return dataclasses.replace(self, parts=parts, microbatches=trips)
 
-    # Its parts.
+    # The program's parts.
 
     @functools.cached_property
     def batching(self) -> Batching:
@@ -126,7 +126,7 @@ class StepProgram(Program):
         places = [Place(is_on_host(leaf), at) for at, leaf in enumerate(leaves)]
         return [Stream(places, part_bytes(state), indivisible(state, is_manual))]
 
-    # Tracing it.
+    # Tracing.
 
     def trace(self, recipe: Recipe) -> jax.stages.Traced:
         job, placement, batching = self.job, self.job.placement, self.batching
@@ -177,7 +177,7 @@ class StepProgram(Program):
         return jax.random.fold_in(key, jax.lax.axis_index(placement.axis))
 
     def gradient(self, recipe: Recipe, state: TrainState, batch: Any) -> tuple[Any, Any, Metrics]:
-        """What `_update` takes, and any checks' errors along a leading axis of devices."""
+        """The gradient, the `Loss`, and any checks' errors along a leading axis of devices."""
         combine, key = functools.partial(self.combiner, recipe), self.key_of(state)
         if not self.share.has_checks:
             return *combine(state, batch, key), {}
@@ -205,11 +205,11 @@ class StepProgram(Program):
         is_weighted = self.share.shapes.weight is not None
         return Update(self.job.optimizer, self.job.settings, is_weighted, self._rewrites_update)
 
-    # Its arrays.
+    # Memory.
 
     @property
     def donates(self) -> bool:
-        """A check that fails is an exception, after which the caller has only the old state."""
+        """Whether the state is donated. After a failed check, the caller has only the old state."""
         return self.memory.enable_in_place_operations and not self.share.has_checks
 
     @functools.cached_property
@@ -233,7 +233,7 @@ class StepProgram(Program):
 
     @property
     def gradient_bytes(self) -> int:
-        """What one device holds of it."""
+        """The bytes of the summed gradient in one device's memory."""
         gradients, hosted = self.combiner.gradients, self.storage.gradients_on_host
         return device_bytes([x for at, x in enumerate(gradients) if at not in hosted])
 
@@ -266,10 +266,10 @@ class StepProgram(Program):
 
     @property
     def held_bytes(self) -> int:
-        """The previous step's gradient may still be waiting to be recorded."""
+        """The size of the previous step's gradient, which may still be waiting to be recorded."""
         return self.gradient_bytes if self.job.settings.returns_gradient else 0
 
-    # Its time.
+    # Time.
 
     @property
     def backward_passes(self) -> int:
@@ -300,8 +300,8 @@ class StepProgram(Program):
 
     @functools.cached_property
     def exchange_seconds(self) -> float:
-        """Scattering and gathering each move a whole array once, and an all-reduce does both. The
-        gathers of sharded weights, and their derivatives, are in the loss."""
+        """The time of the collectives outside the loss, which has the gathers of sharded weights.
+        Scattering and gathering each move a whole array once, and an all-reduce does both."""
         job, scatters, total = self.job, dict(self.storage.scatters), 0.0
         if not job.placement.synchronizes:
             return total
@@ -315,7 +315,7 @@ class StepProgram(Program):
                 total += moves * self.target.hardware.exchange_seconds(size, job.placement.devices)
         return total
 
-    # What reports say of it.
+    # Reports.
 
     def remarks(self) -> Iterator[Remark]:
         yield from between_devices(self.job.placement, self.share.demand)

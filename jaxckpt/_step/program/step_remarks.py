@@ -18,7 +18,7 @@ from jaxckpt._step.state import positions_of
 from jaxckpt._text import printable
 
 _MOST_REMARKS = 3
-_MUCH = 0.1
+_NOTABLE_SHARE = 0.1
 
 
 def advice_on_state(job: Job) -> str:
@@ -49,7 +49,7 @@ def between_devices(placement: Placement, demand: Demand | None) -> Iterator[Rem
         yield "rows", f"every device gets all of {_value(tie)}, {_cause(tie.node)}"
     work = {node: times * flops(node.eqn) for node, times in demand.repeated}
     total = sum(flops(node.eqn) for node in demand.layout.graph.nodes)
-    if sum(work.values()) > _MUCH * total:
+    if sum(work.values()) > _NOTABLE_SHARE * total:
         share, most = sum(work.values()) / total, _place(max(work, key=work.__getitem__))
         yield "rows", f"every device repeats {share:.0%} of the arithmetic, most of all {most}"
 
@@ -79,7 +79,7 @@ def between_microbatches(stages: Stages | None) -> Iterator[Remark]:
 
 
 def _largest(ties: Iterable[Tie]) -> list[Tie]:
-    """One for each line."""
+    """The largest few of `ties`, with at most one for each line of the user's code."""
     ranked = sorted(ties, key=lambda tie: (tie.is_total, -nbytes(tie.aval) * tie.times))
     by_line: dict[str, Tie] = {}
     for tie in ranked:

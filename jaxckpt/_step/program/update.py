@@ -36,9 +36,9 @@ from jaxckpt._update import (
     times,
 )
 
-# Among the compiled program's metrics, for the recorder of snapshots.
+# Keys among the compiled program's metrics, for the recorder of snapshots.
 GRADIENT, UPDATES = "jaxckpt.gradient", "jaxckpt.updates"
-# Also there: an `UpdateFate`, and for each parameter whether it spoilt the update.
+# The key of an `UpdateFate`, followed for each parameter by whether it spoiled the update.
 FATE = "jaxckpt.fate"
 _MANY_LEAVES, _FEW_BYTES = 16, 2**19
 _Finish = Callable[[list[Any]], list[Any]]
@@ -67,8 +67,8 @@ class Update:
 
     @property
     def leaf_by_leaf(self) -> bool:
-        """Whether no `cond` takes all leaves: they are streamed, made one by one, or need not wait
-        for the norm."""
+        """Whether to update each leaf by itself, with no `cond` around all. That is so if leaves
+        are streamed, are made one by one, or need not wait for the norm."""
         return self.is_taken_apart or not self.settings.waits_for_norm
 
     def __call__(
@@ -77,7 +77,7 @@ class Update:
         settings, scale, hazards = self.settings, state.loss_scale, self.optimizer.hazards
 
         def finish(grads: list[Any]) -> list[Any]:
-            """Each reader does this itself. Made ahead of a `cond`, the result would be a copy."""
+            """Conjugate and unscale. Each reader calls this, as ahead of a `cond` it would copy."""
             grads = [grad.conj() for grad in grads] if settings.conjugates else grads
             return grads if scale is None else [times(grad, 1 / scale.scale) for grad in grads]
 
@@ -109,7 +109,7 @@ class Update:
         finite, has_weight = ~suspects.any(), jnp.asarray(loss.weight) > 0
         applied = finite & has_weight
 
-        if window is not None:  # It decides itself when to update, and expects its own loss scale.
+        if window is not None:  # `accumulate` decides when to update, and has its own loss scale.
             scaled = [
                 times(grad.astype(sum_dtype(grad.dtype)), window.loss_scale)
                 for grad in finish(grads)
@@ -157,7 +157,7 @@ class Update:
     ) -> tuple[Norm, Norm, jax.Array]:
         """The norm to report, the norm to clip by, and which parameters are `Hazards.suspects`."""
         settings, hazards = self.settings, self.optimizer.hazards
-        counted, others = self.frozen.by_share(grads)
+        counted, others = self.frozen.counted_and_others(grads)
         others = {at: grad for at, grad in others.items() if at not in hazards.harmless}
         norm = to_clip_by = self._norm(counted, finish, is_small)
         clips = settings.clip_norm is not None
@@ -205,7 +205,7 @@ class Update:
 
 
 def _has_many_small_leaves(state: Any) -> bool:
-    """A `cond` or a norm takes time for each leaf, which then matters more than a copy of all."""
+    """Whether the time that a `cond` or a norm takes for each leaf outweighs a copy of them all."""
     return len(jax.tree.leaves(state)) >= _MANY_LEAVES and device_bytes(state) <= _FEW_BYTES
 
 

@@ -44,9 +44,9 @@ def trace_whole(
     memory: MemoryOptimizationConfig,
     axis: str | None,
 ) -> Trace:
-    """Its result is a `Loss`. In place of the model state that has only the leaves that change, by
-    their position in `changeable`, so that frozen weights are never copied or carried. `axis` is
-    that of the devices, which has size 1 for a loss that sees all rows."""
+    """Trace the loss as a function that returns a `Loss`. Its `model_state` has only the leaves
+    that change, by position in `changeable`, so that frozen weights are never copied or carried.
+    `axis` is the data axis, which has size 1 for a loss that sees all rows."""
 
     def normalized(params: Any, batch: Any, **given: Any) -> Loss:
         (before, treedef), feed = flatten((given.get("model_state"), params)), Feed.of(batch)
@@ -67,7 +67,7 @@ def trace_whole(
     _check_keywords(loss_fn, given | Feed.of(batch).arguments)
     sizes = [] if axis is None else [(axis, 1)]
     traced = trace(normalized, args, given, memory, "train_step", sizes)
-    traced = dataclasses.replace(traced, arrays=[])  # They are tracers.
+    traced = dataclasses.replace(traced, arrays=[])  # The arrays are tracers.
     if axis is None or not _has_collective(traced.jaxpr, axis):
         return traced
 
@@ -79,7 +79,7 @@ def trace_whole(
 
 
 def _has_collective(jaxpr: Any, axis: str) -> bool:
-    """Also if only a custom derivative's backward pass has one."""
+    """Whether `jaxpr`, or the rule of a `custom_vjp` in it, has a collective over `axis`."""
     for eqn in equations_of(jaxpr):
         node = Node(eqn, (), (), eqn.source_info)
         rules = custom.rules(node) if node.name == "custom_vjp_call" else []
@@ -91,7 +91,7 @@ def _has_collective(jaxpr: Any, axis: str) -> bool:
 
 @contextlib.contextmanager
 def _with_traced_integers(arguments: Mapping[str, Any]) -> Iterator[None]:
-    """Around the user's loss, which may take one for a size. JAX's error would not name it."""
+    """Name traced integers in any error of the loss, which may have taken one for a size."""
     try:
         yield
     except Exception as error:
@@ -108,7 +108,7 @@ def _with_traced_integers(arguments: Mapping[str, Any]) -> Iterator[None]:
 def _check_keywords(loss_fn: Callable[..., Any], given: dict[str, Any]) -> None:
     try:
         inspect.signature(loss_fn, follow_wrapped=False).bind("params", "batch", **given)
-    except ValueError:  # It has no signature to check.
+    except ValueError:  # The loss has no signature to check.
         return
     except TypeError as error:
         raise FunctionError(

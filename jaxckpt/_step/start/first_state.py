@@ -19,15 +19,15 @@ from jaxckpt._loss_scale import LossScale
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.inputs.moving import moved
 from jaxckpt._step.inputs.placement import Placement, data_dimension, one_replica
-from jaxckpt._step.inputs.storage import Storage, making, part_bytes
+from jaxckpt._step.inputs.storage import Storage, part_bytes, streamed
 from jaxckpt._step.start.makers import Makers
 from jaxckpt._step.state import TrainState, check_arrays, positions_of
 
 
 @dataclasses.dataclass(frozen=True)
-class Start:
+class FirstState:
     given: tuple[Any, Any, Any]  # The parameters, key and model state.
-    makers: Makers  # For those of their leaves that are yet to be made.
+    makers: Makers  # For the given leaves that are yet to be made.
     optimizer: optax.GradientTransformation
     settings: StepSettings
     placement: Placement
@@ -46,7 +46,7 @@ class Start:
 
     @functools.cached_property
     def shapes(self) -> TrainState:
-        """Those of the state, where the optimizer's follows the parameters as they were given."""
+        """The state's shapes. The optimizer's state is sharded as the parameters were given."""
         placement = self.placement
         if placement.mesh is None:
             return jax.eval_shape(self.unplaced, *jax.tree.map(_on_device, self.given))
@@ -80,8 +80,8 @@ class Start:
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), state)
 
     def made(self, shapes: TrainState, copy: bool, room: int | None) -> TrainState:
-        """The state as `shapes` has it. Each device makes or gets its own part only, with `room`
-        bytes for temporaries if that is known."""
+        """Make the state as `shapes` has it. Each device makes or gets only its own part, with
+        `room` bytes for temporaries if that is known."""
         wanted = shapes.params, shapes.key, shapes.model_state
         if self.placement.replicas:
             wanted = jax.tree.map(one_replica, wanted)
@@ -100,7 +100,7 @@ class Start:
         if not self.placement.replicas:
             start, rest = self._all_but_given, _without_given(shapes)
         with self.placement.context():
-            start = _with_auto_axes(making(start, rest, size, wanted), rest)
+            start = _with_auto_axes(streamed(start, rest, size, wanted), rest)
             state = jax.jit(start, out_shardings=jax.tree.map(lambda x: x.sharding, rest))(*given)
         if self.placement.replicas:
             return state
@@ -127,7 +127,7 @@ class Start:
 
 
 def _with_auto_axes(fun: Callable[..., TrainState], shapes: TrainState) -> Callable[..., Any]:
-    """Optimizers are not written for shardings in types."""
+    """Run `fun` under Auto axes, since optimizers are not written for shardings in types."""
     if not (axes := jax.sharding.get_abstract_mesh().explicit_axes):
         return fun
     return jax.sharding.auto_axes(fun, out_sharding=jax.tree.map(spec_of, shapes), axes=axes)
@@ -138,7 +138,7 @@ def _without_given(state: TrainState) -> TrainState:
 
 
 def _shardings(state: TrainState, given: tuple[Any, Any, Any], placement: Placement) -> TrainState:
-    """A leaf of the optimizer's state follows the parameter whose shape and path it ends with."""
+    """The state's shardings. A moment follows the parameter with its shape and its path's end."""
     params, _, model_state = given
     leaders = {(path, x.shape): spec_of(x) for path, x in jax.tree.leaves_with_path(params)}
 
@@ -187,7 +187,7 @@ def _on_device(leaf: Any) -> Any:
 
 
 def _own(leaf: Any) -> jax.Array:
-    """A copy that can be donated, of a type that an update leaves as it is."""
+    """A copy of `leaf` that can be donated. Its type is not weak, so an update keeps that type."""
     array = jnp.array(leaf, copy=True)
     return array.astype(array.dtype) if jax.typeof(array).weak_type else array
 

@@ -15,8 +15,8 @@ from jaxckpt._common.trees import Same
 from jaxckpt._errors import FunctionError
 from jaxckpt._graph.source import is_user_file
 
-_MOST_OBJECTS = 100_000  # The nearest are looked at, so that a large dataset takes no time.
-_RANGE = type(iter(range(0)))  # The collector does not track it.
+_MOST_OBJECTS = 100_000  # Only the nearest objects are searched, so a large dataset costs little.
+_RANGE = type(iter(range(0)))  # The garbage collector does not track range iterators.
 
 
 def rewinder(fun: Callable[[], Any]) -> Callable[[], None]:
@@ -44,7 +44,7 @@ def rewinder(fun: Callable[[], Any]) -> Callable[[], None]:
 
 
 def _position(iterator: Iterator[Any]) -> object:
-    """Iterators show it in several ways. One that wraps another is given away by that one."""
+    """How far `iterator` has come. One that wraps another is found out through the inner one."""
     if isinstance(iterator, types.GeneratorType):
         frame = iterator.gi_frame
         return frame and (frame.f_lasti, *map(Same, frame.f_locals.values()))
@@ -75,7 +75,7 @@ def _reachable(root: object) -> Iterator[Any]:
 
 
 def _held_by(holder: Any) -> list[Any]:
-    """Of modules, classes and a function's globals, only the user's own code is followed."""
+    """The objects that `holder` refers to. Only the user's own modules and globals are followed."""
     if isinstance(holder, types.ModuleType):
         is_own = is_user_file(vars(holder).get("__file__") or "<frozen")
         return list(vars(holder).values()) if is_own else []

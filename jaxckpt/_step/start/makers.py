@@ -1,4 +1,4 @@
-"""Parameters given as a function. It is traced, and each leaf is later made in its place."""
+"""Parameters that are given as a function, which is traced so as to make each leaf in its place."""
 
 import contextlib
 import functools
@@ -19,25 +19,25 @@ from jaxckpt._graph.build import build_graph
 from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.interpreter import run_nodes
 from jaxckpt._rewrites.trace import NEEDS_A_VALUE
-from jaxckpt._step.inputs.storage import making
+from jaxckpt._step.inputs.storage import streamed
 from jaxckpt._step.start.generators import rewinder
 
 
 def is_function(given: object) -> bool:
-    """A model that can be called is a pytree of arrays, and so is not one."""
+    """Whether `given` is a function that makes arrays. A callable model holds arrays, so is not."""
     if isinstance(given, jax.tree_util.Partial):
         return _missing_arguments(given) is None
     return callable(given) and not any(map(is_array, jax.tree.leaves(given)))
 
 
 class _Unmade(NamedTuple):
-    shape: jax.ShapeDtypeStruct  # It stands for the leaf, and is known by its identity.
+    shape: jax.ShapeDtypeStruct  # Stands for the leaf, and is known by its identity.
     graph: Graph
     value: int
 
 
 class Makers:
-    """The functions of one call of `init`, on its `mesh` if it has one."""
+    """The traced functions given to one call of `init`, which make leaves on its `mesh`, if any."""
 
     def __init__(self, mesh: Mesh | None) -> None:
         self._unmade: dict[int, _Unmade] = {}
@@ -55,14 +55,14 @@ class Makers:
         try:
             try:
                 return self._traced(fun)
-            except NEEDS_A_VALUE:  # It computes with NumPy, so the host must hold the result.
+            except NEEDS_A_VALUE:  # `fun` computes with NumPy, so the host must hold the result.
                 rewind()
                 with _on_the_cpu():
                     return jax.device_get(fun())
             except ValueError as error:
                 if not error_text.names_another_mesh(error):
                     raise
-                self._axes_are_auto = False  # It closes over an array on the step's own mesh.
+                self._axes_are_auto = False  # `fun` closes over an array on the step's own mesh.
                 rewind()
                 return self._traced(fun)
         except JaxckptError:
@@ -113,8 +113,8 @@ class Makers:
         return None
 
     def _context(self) -> Any:
-        """The caller's mesh, or else the step's with Auto axes. Over those, the compiler carries a
-        result's sharding back to the random numbers that it is made from."""
+        """Enter the caller's mesh, or else the step's with Auto axes. Over those, the compiler
+        carries a result's sharding back to the random numbers that it is made from."""
         mesh = jax.sharding.get_mesh()
         if mesh.empty and self._mesh is not None:
             types = (AxisType.Auto,) * len(self._mesh.axis_names)
@@ -125,8 +125,8 @@ class Makers:
     def make(
         self, leaves: Sequence[Any], shapes: Sequence[Any], room: int | None, part_bytes: int
     ) -> list[jax.Array]:
-        """The arrays for `leaves`, as `shapes` has them. They are made by one program, or if that
-        needs more than `room` bytes of temporaries, in halves."""
+        """Make the arrays for `leaves`, as `shapes` has them. One program makes them all, or if
+        that needs more than `room` bytes of temporaries, each half is made by itself."""
         if not leaves:
             return []
 
@@ -140,7 +140,7 @@ class Makers:
                 x.sharding.update(mesh=mesh) if named_sharding(x) and not mesh.empty else x.sharding
                 for x in shapes
             ]
-            program = jax.jit(making(run, shapes, part_bytes), out_shardings=wanted)
+            program = jax.jit(streamed(run, shapes, part_bytes), out_shardings=wanted)
             compiled = program.lower().compile()
         sizes: Any = compiled.memory_analysis()
         if room is not None and sizes.temp_size_in_bytes > room and (half := len(leaves) // 2):
@@ -164,7 +164,8 @@ def _on_the_cpu() -> Any:
 
 
 def _from_numpy(graph: Graph, value: int) -> np.ndarray | None:
-    """`value`, if it is made from a NumPy array as large, which each device would get whole."""
+    """Compute `value` on the host if it comes from a NumPy array as large, or else return None. In
+    a compiled program, each device would get that array whole."""
     if (loaded := _only_converted(graph, value)) is not None:
         return loaded
     values, size = dict(graph.constants), graph.avals[value].size
@@ -197,7 +198,7 @@ def _only_converted(graph: Graph, value: int) -> np.ndarray | None:
 
 def _missing_arguments(fun: Callable[..., Any]) -> TypeError | None:
     try:
-        with contextlib.suppress(ValueError):  # It has no signature to check.
+        with contextlib.suppress(ValueError):  # `fun` has no signature to check.
             inspect.signature(fun).bind()
     except TypeError as error:
         return error

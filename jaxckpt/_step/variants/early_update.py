@@ -1,8 +1,7 @@
 """The variant in which a step updates each weight as the backward pass reaches it.
 
-The whole gradient then never exists. What needs all of it, as the norm does, is summed by a
-backward pass of its own, which drops each gradient after reading it. See
-`_schedule/backward/timetable.py`.
+The whole gradient then never exists. A total over it, such as the norm, takes a backward pass of
+its own, which drops each gradient after reading it. See `_schedule/backward/timetable.py`.
 """
 
 import dataclasses
@@ -21,13 +20,13 @@ from jaxckpt._step.program.step_program import StepProgram, StepRewrite
 from jaxckpt._step.variants.microbatches import Microbatches
 
 _MOST_PASSES = 4
-_WORTHWHILE = 0.75  # It must hold less than this share of the gradient at once.
+_WORTHWHILE = 0.75  # The variant must hold at most this share of the gradient at once.
 
 
 @dataclasses.dataclass(frozen=True)
 class EarlyUpdate(Variant[StepProgram]):
     passes: int
-    held_share: float  # Of the gradient, the most that exists at once.
+    held_share: float  # The largest share of the gradient that exists at once.
 
     activity = "updating during the backward pass"
     stored_as = "early_update"
@@ -36,7 +35,7 @@ class EarlyUpdate(Variant[StepProgram]):
     @classmethod
     def alternatives(cls, program: StepProgram) -> Iterable[Self]:
         job = program.job
-        # Each of these needs the whole gradient, or must see the old state again.
+        # Accumulation and snapshots need the whole gradient, and checks need the old state.
         keeps_it = program.parts > 1 or accumulate_states(job.state.opt_state)
         if keeps_it or job.settings.returns_gradient or program.share.has_checks:
             return []
@@ -55,11 +54,11 @@ class EarlyUpdate(Variant[StepProgram]):
         return not isinstance(other, Microbatches)
 
     def suits(self, recipe: Recipe) -> bool:
-        """A scan that is split in two works on copies of its stacks."""
+        """Refuse a recipe that splits a scan in two, since that works on copies of the stacks."""
         return not any(isinstance(lever, ScanRuns) and len(lever.runs) > 1 for lever in recipe)
 
     def estimate(self, program: StepProgram) -> Estimate:
-        """The time of its further passes is in the program's own."""
+        """The held gradient. The program's own time includes the further backward passes."""
         held = self.held_share * program.gradient_bytes
         return Estimate(kept=held, peak=held)
 

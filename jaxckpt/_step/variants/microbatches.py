@@ -22,7 +22,7 @@ class Microbatches(Variant[StepProgram]):
 
     @classmethod
     def alternatives(cls, program: StepProgram) -> Iterable[Self]:
-        """Only under `"auto"`, and only if nothing runs twice. Slices do that better."""
+        """Offer counts under `"auto"`, unless work would run twice, which slices do better."""
         if program.job.settings.microbatches is not None:
             return []
         rows = BatchRows(batch := program.feeding.shapes).count // max(row_shards(batch), default=1)
@@ -30,7 +30,7 @@ class Microbatches(Variant[StepProgram]):
         return map(cls, counts) if counts and program.in_parts(counts[0]).microbatches > 1 else []
 
     def estimate(self, program: StepProgram) -> Estimate:
-        """Each microbatch reads its gradient and the accumulator, and writes the latter."""
+        """The accumulator. Each microbatch reads it and a gradient, and writes it again."""
         accumulator = program.gradient_bytes * (program.microbatches > 1)
         seconds = program.microbatches * 3 * accumulator / program.target.hardware.bytes_per_second
         return Estimate(kept=accumulator, peak=accumulator, seconds=seconds)
@@ -47,7 +47,7 @@ class Microbatches(Variant[StepProgram]):
 
 
 def _counts_to_weigh(rows: int) -> list[int]:
-    """Counts above 1, spread up to `rows`. One that divides needs one loop rather than two."""
+    """Counts above 1, spread up to `rows`. Divisors are preferred, since they split evenly."""
     counts = set()
     for step in range(1, _MOST_COUNTS + 1):
         ideal = max(rows ** (step / _MOST_COUNTS), min(2.0, rows))

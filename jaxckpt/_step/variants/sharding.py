@@ -22,13 +22,13 @@ from jaxckpt._step.state import positions_of
 
 _WHOLE_SHARE = 0.05  # The smallest leaves stay whole, until they add this much to a device's part.
 
-Dimensions = tuple[tuple[int, int], ...]  # For some leaves: its position, and a dimension of it.
+Dimensions = tuple[tuple[int, int], ...]  # Pairs of a leaf's position and a dimension.
 
 
 @dataclasses.dataclass(frozen=True)
 class Sharding(Variant[StepProgram]):
     state: Dimensions
-    gradients: Dimensions  # Of those whose weights are whole.
+    gradients: Dimensions  # For the gradients whose weights stay whole.
 
     activity = "sharding the state"
     stored_as = "sharding"
@@ -57,12 +57,12 @@ class Sharding(Variant[StepProgram]):
             )
 
         found = [stage(moments), stage(moments + frozen), stage(moments + frozen + params)]
-        if job.settings.microbatches != 1:  # Whole gradients are exchanged once for all of them.
+        if job.settings.microbatches != 1:  # Whole gradients are exchanged only once a step.
             found.insert(0, stage(moments, gradients=False))
         return [each for each in dict.fromkeys(found) if each.state or each.gradients]
 
     def build(self, program: StepProgram) -> StepProgram:
-        """A saved plan may meet a state that is sharded already, which stays as it is."""
+        """Shard the state. A leaf that is sharded already, as a saved plan may find, stays so."""
         (leaves, treedef), frozen = flatten(program.job.state), program.job.frozen
         for at, dim in self.state:
             if _is_whole(leaves[at], dim):
@@ -78,7 +78,7 @@ class Sharding(Variant[StepProgram]):
 
 
 def _is_whole(leaf: Any, dim: int) -> bool:
-    """Whether `"data"` can take this dimension: it has none of the leaf, and no axis has this."""
+    """Whether the data axis can shard `dim`: it shards none of `leaf`, and `dim` is unsharded."""
     return data_dimension(leaf) is None and not any(spec_of(leaf)[dim : dim + 1])
 
 
@@ -99,7 +99,7 @@ def _dimensions(program: StepProgram) -> dict[int, int]:
 
 
 def _best_dimension(leaf: Any, devices: int, tile: tuple[int, int]) -> int | None:
-    """Of those that divide, the one whose shards are padded least, and then the first, which is
+    """The divisible dimension whose shards are padded least. The earliest wins a draw, as it is
     gathered with no transpose. The first of three or more may count layers, and so comes last."""
 
     def rank(dim: int) -> tuple[bool, int]:

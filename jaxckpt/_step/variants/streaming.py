@@ -1,8 +1,8 @@
-"""The variant in which some of the state, or of the gradient, waits in host memory, and passes
-through the device a part at a time. `_schedule/streaming/stream.py` does that.
+"""The variant in which some of the state, or of the gradient, waits in host memory, and comes to
+the device a part at a time. `_schedule/streaming/stream.py` does that.
 
-The alternatives put ever more there, starting with what crosses least often for the memory that it
-frees: the moments, the frozen weights, the gradients, and the weights.
+The alternatives put ever more on the host, starting with what crosses least often for the memory
+that it frees: the moments, the frozen weights, the gradients, and the weights.
 """
 
 import dataclasses
@@ -32,7 +32,7 @@ class Streaming(Variant[StepProgram]):
     gradients: tuple[int, ...] = ()
 
     activity = "streaming from the host"
-    stored_as = "offload_optimizer"  # As it was when it held nothing else.
+    stored_as = "offload_optimizer"  # Plan files have this name from before it streamed more.
     stage = Stage.FALLBACK
     places_state = True
 
@@ -59,7 +59,7 @@ class Streaming(Variant[StepProgram]):
             return large(job.movable.intersection(positions) - program.storage.state_on_host)
 
         def steps(positions: Sequence[int]) -> Iterator[list[int]]:
-            """Ever longer beginnings of `positions`."""
+            """Yield ever longer prefixes of `positions`."""
             levels = np.cumsum([sizes[at] for at in positions]) // (_STEP * weights.sum())
             for count, rise in enumerate(np.diff(levels, prepend=0), 1):
                 if rise or count == len(positions):
@@ -84,13 +84,13 @@ class Streaming(Variant[StepProgram]):
         ]
 
     def goes_with(self, other: Variant[Any]) -> bool:
-        """An early update has no whole gradient to keep."""
+        """Refuse to keep gradients on the host with an early update, which never has them all."""
         return not (self.gradients and isinstance(other, EarlyUpdate))
 
     def estimate(self, program: StepProgram) -> Estimate:
-        """What it frees is mostly arguments, and the time of its transfers is the program's own."""
+        """The parts in flight. The program itself counts the freed arguments and the transfers."""
         held = _PARTS_AT_ONCE * part_bytes(program.job.state)
-        if self.gradients and program.microbatches == 1:  # The others are sums too.
+        if self.gradients and program.microbatches == 1:  # Then all gradients are sums.
             held += program.gradient_bytes
         return Estimate(kept=held, peak=held)
 
