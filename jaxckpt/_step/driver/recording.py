@@ -4,9 +4,12 @@ One thread waits for each step, decides, and copies to the host. A second one wr
 executors, which finish their queues before the interpreter exits.
 """
 
+import collections
 import contextlib
 import itertools
 import logging
+import math
+import statistics
 import threading
 import time
 import traceback
@@ -25,10 +28,12 @@ from jaxckpt._snapshots.pending import Pending
 from jaxckpt._snapshots.pool import Pool
 from jaxckpt._snapshots.store import GradientCheckpointer
 from jaxckpt._snapshots.threads import uninterrupted
-from jaxckpt._step.driver.triggers import Triggers
 from jaxckpt._strategies import AccumulationMode
 
 _HOST_COPIES = 2  # One being written, and one waiting.
+# A spike is a norm above 3 times the median of the last 20 applied updates', once there are 5.
+_SPIKE_FACTOR, _SPIKE_WINDOW, _SPIKE_WARMUP = 3.0, 20, 5
+_SKIPS_IN_A_ROW = 3  # More would evict the snapshots that explain them.
 _numbers = itertools.count()
 
 
@@ -60,10 +65,32 @@ class _RecordedStore(GradientCheckpointer):
         if config.snapshot_directory is None:
             self._archive.channel = f"recorder {next(_numbers)}"
         # The queue does not refer to the store, so that dropping a step frees its directory.
-        self._queue = _Queue(self._archive, self._pool, Triggers(config.snapshot_every))
+        self._queue = _Queue(self._archive, self._pool, _Triggers(config.snapshot_every))
 
     def _settle(self) -> None:
         self._queue.settle()
+
+
+class _Triggers:
+    """Picks the steps to record: skipped updates, spikes, and each `every`th update."""
+
+    def __init__(self, every: int) -> None:
+        self._every = every
+        self._norms: collections.deque[float] = collections.deque(maxlen=_SPIKE_WINDOW)
+        self._skips = 0
+
+    def reason(self, norm: float, skipped: bool, step: int) -> str | None:
+        """Why to record this step, or None. Call it for every step, in order."""
+        self._skips = self._skips + 1 if skipped else 0
+        if skipped:
+            return "skipped" if self._skips <= _SKIPS_IN_A_ROW else None
+        warm = len(self._norms) >= _SPIKE_WARMUP
+        spike = warm and norm > _SPIKE_FACTOR * statistics.median(self._norms)
+        if math.isfinite(norm):
+            self._norms.append(norm)
+        if spike:
+            return "spike"
+        return "interval" if step % self._every == 0 else None
 
 
 class _Staged(NamedTuple):
@@ -74,7 +101,7 @@ class _Staged(NamedTuple):
 
 
 class _Queue:
-    def __init__(self, archive: Archive, pool: Pool, triggers: Triggers) -> None:
+    def __init__(self, archive: Archive, pool: Pool, triggers: _Triggers) -> None:
         self._archive, self._pool, self._triggers = archive, pool, triggers
         self._copier = futures.ThreadPoolExecutor(1, "jaxckpt-copier")
         self._writer = futures.ThreadPoolExecutor(1, "jaxckpt-writer")

@@ -19,7 +19,6 @@ from jaxckpt._hazards import Hazards
 from jaxckpt._loss import Loss
 from jaxckpt._rewrites.precision.patterns import overwritten
 from jaxckpt._settings import StepSettings
-from jaxckpt._step.program.frozen import Frozen
 from jaxckpt._step.program.metrics import Metrics
 from jaxckpt._step.program.optimizer import TracedOptimizer, run_optimizer
 from jaxckpt._step.state import TrainState, parted_changes, with_changes
@@ -62,10 +61,6 @@ class Update:
     is_taken_apart: bool
 
     @property
-    def frozen(self) -> Frozen:
-        return self.optimizer.frozen
-
-    @property
     def leaf_by_leaf(self) -> bool:
         """Whether to update each leaf by itself, with no `cond` around all. That is so if leaves
         are streamed, are made one by one, or need not wait for the norm."""
@@ -82,17 +77,17 @@ class Update:
             return grads if scale is None else [times(grad, 1 / scale.scale) for grad in grads]
 
         def but_maxima(changed: list[Any]) -> list[Any]:
-            maxima = self.frozen.maxima(grads)
+            maxima = self.optimizer.frozen.maxima(grads)
             return [grads[at] if at in maxima else x for at, x in enumerate(changed)]
 
         def changing(params: Any) -> dict[int, jax.Array]:
             """The leaves that may change, by position. The others are never copied."""
-            fixed = self.frozen.unchanged.difference(edits)
+            fixed = self.optimizer.frozen.unchanged.difference(edits)
             return {at: x for at, x in enumerate(jax.tree.leaves(params)) if at not in fixed}
 
         def apply(grads: list[Any], **extra: Any) -> Any:
             clipped = but_maxima(cast(list[Any], clip(grads, to_clip_by, settings.clip_norm)))
-            clipped = as_given(clipped, self.frozen.trained(state.params))
+            clipped = as_given(clipped, self.optimizer.frozen.trained(state.params))
             edited = state.replace(params=with_changes(state.params, edits))
             params, opt_state = self._optimize(edited, clipped, extra | {"value": loss.value})
             return in_dtypes_of(old, (changing(params), opt_state, carried))
@@ -157,7 +152,7 @@ class Update:
     ) -> tuple[Norm, Norm, jax.Array]:
         """The norm to report, the norm to clip by, and which parameters are `Hazards.suspects`."""
         settings, hazards = self.settings, self.optimizer.hazards
-        counted, others = self.frozen.counted_and_others(grads)
+        counted, others = self.optimizer.frozen.counted_and_others(grads)
         others = {at: grad for at, grad in others.items() if at not in hazards.harmless}
         norm = to_clip_by = self._norm(counted, finish, is_small)
         clips = settings.clip_norm is not None
@@ -192,7 +187,7 @@ class Update:
     ) -> tuple[Any, Any]:
         """The next parameters and optimizer state."""
         zeros = as_given(jax.tree.map(jnp.zeros_like, state.params), state.params)
-        given = self.frozen.with_trained(zeros, grads), state.opt_state, state.params
+        given = self.optimizer.frozen.with_trained(zeros, grads), state.opt_state, state.params
         run = functools.partial(run_optimizer, self.optimizer.transformation)
         if (axes := jax.sharding.get_abstract_mesh().explicit_axes) and not self.is_taken_apart:
             # Optimizers are not written for shardings in types, and their state must keep its own.
