@@ -24,7 +24,7 @@ import jaxckpt
 from benchmarks.measure import MIB, compile_gradient, in_rounds, peak, report, temporaries
 from benchmarks.targets import GOALS, compile_for, cycles
 from benchmarks.workloads import WORKLOADS, gpt2_small
-from jaxckpt._report.drawing import COLORS, INK, dress, new_figure
+from jaxckpt._report.drawing import COLORS, INK, new_figure, style_axes
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 POLICIES = ("nothing_saveable", "dots_saveable", "dots_with_no_batch_dims_saveable")
@@ -110,7 +110,7 @@ def draw(name, points, plain_bytes):
     axes, clock = figure.subplots(), "Estimated cycles" if name == "gpt2_small" else "Time"
     x_label = f"Temporaries, over the plain program's {plain_bytes / MIB:.0f} MiB"
     where = "for a TPU v5e" if name == "gpt2_small" else "on the CPU"
-    dress(axes, f"{name} {where}", x_label, f"{clock}, over the plain program's")
+    style_axes(axes, f"{name} {where}", x_label, f"{clock}, over the plain program's")
     for method, (color, style) in STYLES.items():
         if method in points:
             size = 11 if style == "*" else 6

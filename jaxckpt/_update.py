@@ -84,7 +84,7 @@ def global_norm(
     return either(first.finite, lambda: first, second_sweep)
 
 
-def norm_at_one_look(grads: chex.ArrayTree) -> Norm:
+def norm_in_one_sweep(grads: chex.ArrayTree) -> Norm:
     """`global_norm` in one sweep: no leaf is read again after the total, so none has to be kept."""
 
     def scaled_squares(x: jax.Array) -> jax.Array:

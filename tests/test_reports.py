@@ -20,7 +20,7 @@ import jaxckpt
 from jaxckpt._graph.hlo import Module
 from jaxckpt._plan import outcome_of
 from jaxckpt._report import page
-from jaxckpt._report.liveness import schedule
+from jaxckpt._report.liveness import lifetimes
 from tests.models import deep, layer, normal, scanned_loss
 
 BUDGET = 1_000_000
@@ -91,7 +91,7 @@ def branching_loss(w, x):
 )
 def test_the_live_buffers_add_up_to_the_compilers_temporaries(loss, params):
     compiled = jax.jit(jax.grad(loss)).lower(params, normal(2048, 32)).compile()
-    buffers, widths = schedule(Module(compiled.as_text(), ()))
+    buffers, widths = lifetimes(Module(compiled.as_text(), ()))
     alive = np.zeros(len(widths))
     for buffer in buffers:
         alive[buffer.first : buffer.last + 1] += buffer.array.size
@@ -120,7 +120,7 @@ ENTRY %main (a: f32[8]) -> (f32[8]) {
   ROOT %w = (f32[8]{0:T(128)}) while(%t), condition=%test, body=%body
 }
 """
-    buffers, widths = schedule(Module(listing, ()))
+    buffers, widths = lifetimes(Module(listing, ()))
     assert {buffer.array[:2] for buffer in buffers} == {("bf16[32,8]", 512)}
     assert sum(widths) == 16 * 512
 

@@ -21,7 +21,7 @@ _SMALL_SHARE = 1 / 16
 _WITH_DERIVATIVE = 4  # The cost of a pass with a derivative, over that of one without.
 
 
-class Early(NamedTuple):
+class EarlyLoop(NamedTuple):
     """One loop that computes the outputs of two passes. Those then run only for derivatives."""
 
     nodes: list[int]
@@ -32,7 +32,7 @@ class Pass(NamedTuple):
     nodes: list[int]  # The nodes that run for each slice.
     outputs: list[int]  # The totals that it takes, and the sliced values that it joins.
     is_differentiated: bool
-    taken_early: Early | None = None  # The loop that also computes the previous pass's outputs.
+    taken_early: EarlyLoop | None = None  # The loop that also computes the previous pass's outputs.
 
 
 class _Levels:
@@ -147,7 +147,7 @@ def passes_of(axes: GraphAxes, mappings: Mapping[int, AxisMapping], span: range)
     return passes
 
 
-def _early_loop(graph: Graph, levels: _Levels, before: Pass, after: Pass) -> Early | None:
+def _early_loop(graph: Graph, levels: _Levels, before: Pass, after: Pass) -> EarlyLoop | None:
     level = max(levels.of_node[at] for at in before.nodes)
     running, wanted = {}, list(before.outputs)
     for value in after.outputs:
@@ -160,7 +160,7 @@ def _early_loop(graph: Graph, levels: _Levels, before: Pass, after: Pass) -> Ear
         wanted.append(value)
     if not running or not all(each.terms in levels.dims for each in running.values()):
         return None
-    return Early(sorted(set().union(*(levels.ancestors(graph, v) for v in wanted))), running)
+    return EarlyLoop(sorted(set().union(*(levels.ancestors(graph, v) for v in wanted))), running)
 
 
 class _PassPlacement:

@@ -49,13 +49,13 @@ def replaced(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Same:
+class IdentityKey:
     """A dict key that compares by identity. It holds its object, so the `id` stays unique."""
 
     value: object
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and other.value is self.value
+        return isinstance(other, IdentityKey) and other.value is self.value
 
     def __hash__(self) -> int:
         return id(self.value)

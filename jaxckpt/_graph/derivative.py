@@ -9,7 +9,7 @@ from jax.extend.core import Literal
 from jaxckpt import _compat
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._common.trees import replaced
-from jaxckpt._graph.equations import is_seen, live_flops, runs_once
+from jaxckpt._graph.equations import has_visible_effect, live_flops, runs_once
 from jaxckpt._graph.graph import Graph, Node, nbytes
 
 
@@ -19,7 +19,7 @@ class Derivative(NamedTuple):
     residual_bytes: int = 0  # The size of those residuals, leaving out the operation's results.
     forward_flops: int = 0
     runs_once: bool = False  # The rules have effects, which the operation itself may not show.
-    is_seen: bool = False  # Some of those effects are not `checkify` checks.
+    has_visible_effect: bool = False  # Some of those effects are not `checkify` checks.
     closes_over_tracers: bool = False
 
 
@@ -63,6 +63,6 @@ def trace_derivative(graph: Graph, node: Node, active: Sequence[bool]) -> Deriva
         residual_bytes=sum(nbytes(var.aval) for var in made.difference(returned)),
         forward_flops=live_flops(closed, [at < forward for at in range(len(jaxpr.outvars))]),
         runs_once=any(map(runs_once, jaxpr.eqns)),
-        is_seen=any(map(is_seen, jaxpr.eqns)),
+        has_visible_effect=any(map(has_visible_effect, jaxpr.eqns)),
         closes_over_tracers=any(isinstance(const, jax.core.Tracer) for const in consts),
     )

@@ -37,7 +37,7 @@ def runs_once(eqn: JaxprEqn) -> bool:
     )
 
 
-def is_seen(eqn: JaxprEqn) -> bool:
+def has_visible_effect(eqn: JaxprEqn) -> bool:
     """Whether `eqn` has an effect other than `checkify.check`, which compiles to mere values."""
     innermost = (x for x in equations(eqn) if not _compat.inner_jaxprs(x))
     return runs_once(eqn) and {x.primitive.name for x in innermost if runs_once(x)} != {"check"}

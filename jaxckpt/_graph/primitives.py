@@ -56,7 +56,7 @@ class Reads(enum.Enum):
     BOTH = enum.auto()  # The operands and the result.
 
 
-class Inside(NamedTuple):
+class HiddenCosts(NamedTuple):
     """The costs of one operation that its operands and results do not show."""
 
     flops: int = 0
@@ -73,13 +73,13 @@ class CostRule(NamedTuple):
     reads: Reads
     # The time, in sweeps over the result, and over the operands unless the operation fuses. These
     # are rough ratios on a CPU, where a sweep is a copy through memory.
-    passes: float = 0.15
+    sweeps: float = 0.15
     factors: int = 0  # How many more arrays of the result's size its derivative prepares.
-    inside: Callable[[Any], Inside] = lambda eqn: Inside()
-    inside_derivative: Callable[[Any], Inside] | None = None  # By default, twice `inside`.
+    inside: Callable[[Any], HiddenCosts] = lambda eqn: HiddenCosts()
+    inside_derivative: Callable[[Any], HiddenCosts] | None = None  # By default, twice `inside`.
 
 
-UNKNOWN_COST = CostRule(Fusion.HEAVY, Reads.BOTH, passes=10)
+UNKNOWN_COST = CostRule(Fusion.HEAVY, Reads.BOTH, sweeps=10)
 
 
 class Primitive(NamedTuple):
@@ -128,18 +128,18 @@ def _pure(
 
 _tidied = functools.partial(_pure, tidied=True)
 
-_VIEW = CostRule(Fusion.VIEW, Reads.NOTHING, passes=0.01)
-_GENERATED = CostRule(Fusion.CHEAP, Reads.NOTHING, passes=0.01)
+_VIEW = CostRule(Fusion.VIEW, Reads.NOTHING, sweeps=0.01)
+_GENERATED = CostRule(Fusion.CHEAP, Reads.NOTHING, sweeps=0.01)
 _CHEAP = CostRule(Fusion.CHEAP, Reads.NOTHING)
 _INDEXED = CostRule(Fusion.CHEAP, Reads.FIXED)
 _ARITHMETIC = CostRule(Fusion.CHEAP, Reads.OPERANDS)
-_TRANSCENDENTAL = CostRule(Fusion.COSTLY, Reads.OPERANDS, passes=0.6)
-_REDUCTION = CostRule(Fusion.REDUCE, Reads.NOTHING, passes=0.5)
-_SELECTION = CostRule(Fusion.REDUCE, Reads.BOTH, passes=0.5)
-_RANDOM = CostRule(Fusion.REDUCE, Reads.NOTHING, passes=8)
-_PRODUCT = CostRule(Fusion.HEAVY, Reads.OTHER, passes=1)
-_SCATTER = CostRule(Fusion.HEAVY, Reads.FIXED, passes=3)
-_TRANSFER = CostRule(Fusion.HEAVY, Reads.NOTHING, passes=10)
+_TRANSCENDENTAL = CostRule(Fusion.COSTLY, Reads.OPERANDS, sweeps=0.6)
+_REDUCTION = CostRule(Fusion.REDUCE, Reads.NOTHING, sweeps=0.5)
+_SELECTION = CostRule(Fusion.REDUCE, Reads.BOTH, sweeps=0.5)
+_RANDOM = CostRule(Fusion.REDUCE, Reads.NOTHING, sweeps=8)
+_PRODUCT = CostRule(Fusion.HEAVY, Reads.OTHER, sweeps=1)
+_SCATTER = CostRule(Fusion.HEAVY, Reads.FIXED, sweeps=3)
+_TRANSFER = CostRule(Fusion.HEAVY, Reads.NOTHING, sweeps=10)
 
 _PASSES = Trait.PASSES_COTANGENT
 _MOVES = _PASSES | Trait.REARRANGES
@@ -189,7 +189,7 @@ _tidied(
     shape_param=("shape", "result"),
 )
 _tidied("iota", _GENERATED, rules.iota, shape_param=("shape", "result"))
-_tidied("transpose", _CHEAP._replace(passes=1), rules.transpose, _MOVES, sums=_FIRST)
+_tidied("transpose", _CHEAP._replace(sweeps=1), rules.transpose, _MOVES, sums=_FIRST)
 _tidied("bitcast_convert_type", _CHEAP, rules.leading)
 _tidied("concatenate", _CHEAP, rules.along("dimension"), _PASSES)
 _tidied("stack", _CHEAP, rules.stack, _PASSES)
@@ -205,7 +205,7 @@ _tidied("dynamic_slice", _INDEXED, rules.resize, shape_param=("slice_sizes", "op
 _tidied("dynamic_update_slice", _INDEXED, rules.update)
 _tidied(
     "gather",
-    CostRule(Fusion.COSTLY, Reads.FIXED, passes=1),
+    CostRule(Fusion.COSTLY, Reads.FIXED, sweeps=1),
     rules.gather,
     shape_param=("slice_sizes", "operand"),
 )
@@ -230,27 +230,27 @@ _pure("sort", UNKNOWN_COST, rules.along("dimension"))
 _tidied("reduce_window_sum", _REDUCTION, rules.window)
 _tidied(
     "reduce_window_max reduce_window_min",
-    CostRule(Fusion.REDUCE, Reads.OPERANDS, passes=2),
+    CostRule(Fusion.REDUCE, Reads.OPERANDS, sweeps=2),
     rules.window,
 )
 _pure("reduce_window select_and_scatter_add select_and_gather_add", UNKNOWN_COST, rules.window)
-_pure("fft", CostRule(Fusion.HEAVY, Reads.NOTHING, passes=4), rules.fft)
+_pure("fft", CostRule(Fusion.HEAVY, Reads.NOTHING, sweeps=4), rules.fft)
 
 # Products.
 _tidied("dot_general", _PRODUCT, rules.dot, Trait.SCALES, sums=_EITHER)
 _tidied("conv_general_dilated", _PRODUCT, rules.convolution)
-_pure("ragged_dot_general", CostRule(Fusion.HEAVY, Reads.OPERANDS, passes=1), rules.ragged_dot)
+_pure("ragged_dot_general", CostRule(Fusion.HEAVY, Reads.OPERANDS, sweeps=1), rules.ragged_dot)
 
 
 # Attention. These are jaxckpt's own, and their `spec` says what they cost.
-def _attention(eqn: Any, first: int, backwards: bool) -> Inside:
+def _attention(eqn: Any, first: int, backwards: bool) -> HiddenCosts:
     """The work of an attention whose queries, keys and values are the operands from `first` on."""
     types = (var.aval for var in eqn.invars[first : first + 3])
     return eqn.params["spec"].work(*types, backwards=backwards)
 
 
-def _only_memory(inside: Inside) -> Inside:
-    return Inside(scratch_bytes=inside.scratch_bytes, unsliced_bytes=inside.unsliced_bytes)
+def _only_memory(inside: HiddenCosts) -> HiddenCosts:
+    return HiddenCosts(scratch_bytes=inside.scratch_bytes, unsliced_bytes=inside.unsliced_bytes)
 
 
 _pure(
@@ -258,7 +258,7 @@ _pure(
     CostRule(
         Fusion.HEAVY,
         Reads.NOTHING,
-        passes=1,
+        sweeps=1,
         inside=lambda eqn: _attention(eqn, 0, backwards=False)._replace(scratch_bytes=0),
         inside_derivative=lambda eqn: _attention(eqn, 0, backwards=True),
     ),
@@ -270,7 +270,7 @@ _pure(
     CostRule(
         Fusion.HEAVY,
         Reads.OPERANDS,
-        passes=0.01,
+        sweeps=0.01,
         inside=lambda eqn: _only_memory(_attention(eqn, 2, backwards=True)),
     ),
     rules.attention,

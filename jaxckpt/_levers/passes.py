@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxckpt._axes.bodies import axes_of
-from jaxckpt._axes.feedback import Early, Pass, mappings_within, passes_of, path_in_passes
+from jaxckpt._axes.feedback import EarlyLoop, Pass, mappings_within, passes_of, path_in_passes
 from jaxckpt._axes.graph_axes import common_length
 from jaxckpt._axes.paths import AxisId, axis_ids, path_of
 from jaxckpt._axes.regions import checked_region
@@ -130,7 +130,7 @@ def _early_parts(
 ) -> Values:
     """Take the outputs of both passes in one loop with no derivative. The passes' own loops are
     then needed only for derivatives, and their forward halves are dead code."""
-    nodes, running = cast(Early, second.taken_early)
+    nodes, running = cast(EarlyLoop, second.taken_early)
     plain = [value for value in (*first.outputs, *second.outputs) if value not in running]
     loop = loop_of(nodes, [*plain, *(each.terms for each in running.values())])
     if loop is None:

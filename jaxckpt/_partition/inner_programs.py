@@ -28,8 +28,9 @@ from jaxckpt._partition.operations import TERM
 class PartsOfBodies:
     """The mappings of nodes that hold programs, cached by equation, which equal layers share."""
 
-    def __init__(self, split: Split) -> None:
-        self.split = split
+    def __init__(self, split: Split, may_try: bool = True) -> None:
+        """With `may_try`, a trial may show that a foreign call's rows are independent."""
+        self.split, self.may_try = split, may_try
         self.refused: dict[Any, Node] = {}  # The node that keeps each refused equation whole.
         self.tried: list[Node] = []  # The kernels whose rows are apart only by a trial.
         self._found: dict[object, AxisMapping | None] = {}

@@ -33,14 +33,14 @@ class Resized(NamedTuple):
         return dataclasses.replace(self.node, source=node.source).bind(operands)
 
 
-def of_kernel(node: Node, split: Split) -> Iterator[AxisMapping]:
+def of_kernel(node: Node, split: Split, may_try: bool) -> Iterator[AxisMapping]:
     if runs_once(node.eqn):
         return
     if node.name == KERNEL:
         yield from _by_block_specs(node, split)
     elif node.name in _CUDNN:
         yield from _of_cudnn(node)
-    elif node.name in ("ffi_call", "pure_callback"):
+    elif node.name in ("ffi_call", "pure_callback") and may_try:
         yield from _by_trial(node, split)
 
 

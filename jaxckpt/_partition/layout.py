@@ -38,6 +38,7 @@ class Bodies(Protocol):
     """Finds the mappings of nodes that hold programs. `inner_programs.py` implements it."""
 
     split: Split
+    may_try: bool
     tried: list[Node]
 
     def mapping(
@@ -127,7 +128,7 @@ class Layout:
         """The best mapping that `suits`, of those that round no cotangent's terms to 8 bits."""
         avals, varied = self.graph.avals, self.varied.intersection(node.inputs)
         coarse = {(value, None) for value in varied if is_coarse(avals[value].dtype)}
-        found = mappings_of(self.graph, node, self.split, suits)
+        found = mappings_of(self.graph, node, self.split, suits, self._bodies.may_try)
         return next((x for x in found if coarse.isdisjoint(operands_of(node, x))), None)
 
     def natural(self, value: int) -> SliceState:

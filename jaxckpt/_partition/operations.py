@@ -25,11 +25,11 @@ _ROUND_AS_THEY_GO = "gather", "scatter-add", "scatter-sub"
 
 
 def mappings_of(
-    graph: Graph, node: Node, split: Split, suits: Callable[[AxisMapping], bool]
+    graph: Graph, node: Node, split: Split, suits: Callable[[AxisMapping], bool], may_try: bool
 ) -> Iterator[AxisMapping]:
     """Yield the node's mappings that `suits` accepts and that `split` divides, the best first."""
     by_rule = mappings_by_rule(node, elementwise if node.name in _TOTAL_ORDER else None)
-    found = by_own_rows(graph, node), by_rule, of_kernel(node, split)
+    found = by_own_rows(graph, node), by_rule, of_kernel(node, split, may_try)
     for mapping in filter(suits, itertools.chain(*found)):
         divides = split.divides(most_slices(node.eqn, mapping._replace(inside=None)))
         if divides and not _rounds_terms(graph, node, mapping):

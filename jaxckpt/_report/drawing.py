@@ -40,7 +40,7 @@ def png(figure: Figure, dpi: float | None = None) -> bytes:
     return file.getvalue()
 
 
-def dress(axes: Axes, title: str, x_label: str, y_label: str) -> None:
+def style_axes(axes: Axes, title: str, x_label: str, y_label: str) -> None:
     axes.set_facecolor("white")
     axes.set_title(title, loc="left", color=INK, size=11, weight="bold", **_LITERAL)
     axes.set_xlabel(x_label, color=FAINT, size=9, **_LITERAL)

@@ -45,7 +45,7 @@ def frontier_figure(outcome: Outcome, width: float = 6.5) -> Figure:
     slowest = min(slowest, max(2, 2 * outcome.overhead))
     fastest = min(0, *overheads)
     span, labels = slowest - fastest, ("peak memory on each device", "extra time, estimated")
-    drawing.dress(axes, "Memory against time", *labels)
+    drawing.style_axes(axes, "Memory against time", *labels)
     axes.set(xlim=(0, 1.06 * most), ylim=(fastest - 0.05 * span, slowest + 0.08 * span))
     drawing.count_bytes(axes.xaxis, 1.06 * most)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))

@@ -47,7 +47,7 @@ class Timeline(NamedTuple):
 def timeline(module: Module, memory: Memory) -> Timeline | None:
     """The temporaries over time, scaled to peak at the compiler's figure. Returns None if the
     program has temporaries but none was found, as when the format of HLO text has changed."""
-    buffers, widths = schedule(module)
+    buffers, widths = lifetimes(module)
     if not buffers:
         return None if memory.temporaries > 1024 else Timeline({None: np.zeros(_COLUMNS)}, {}, 1)
     changes: dict[Line | None, np.ndarray] = {}
@@ -70,7 +70,7 @@ def timeline(module: Module, memory: Memory) -> Timeline | None:
     return Timeline({line: scale * each[moments] for line, each in held.items()}, largest, scale)
 
 
-def schedule(module: Module) -> Lifetimes:
+def lifetimes(module: Module) -> Lifetimes:
     """The lifetime of each temporary buffer in a scheduled program."""
     walk = _LivenessWalk(module)
     for result in _buffers(walk.run(module.entry, [], 1, _MOST_TRIPS)):

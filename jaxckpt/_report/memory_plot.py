@@ -136,7 +136,7 @@ class MemoryPicture:
                     drawing.write(axes, label, (1, self._budget), (0, 4), **style)
             elif panel is self.panels[-1]:
                 drawing.write(axes, f"{label} ↑", (1, top), (0, 6), **style)
-        drawing.dress(axes, panel.title, "progress through the step", "memory on each device")
+        drawing.style_axes(axes, panel.title, "progress through the step", "memory on each device")
         axes.set(xlim=(0, 1), ylim=(0, 1.1 * top), xticks=[0, 0.5, 1])
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         drawing.count_bytes(axes.yaxis, 1.1 * top)

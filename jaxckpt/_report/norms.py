@@ -52,7 +52,7 @@ def norms_figure(series: Mapping[str, list[tuple[int, float]]]) -> Figure:
         if any(line.get_marker() == marker for line in axes.get_lines()):
             entries.append((Line2D([], [], color=drawing.INK, marker=marker, ls=""), meaning))
     title = "Gradient norms, leaf by leaf" if series else "No snapshots yet"
-    drawing.dress(axes, title, "step", "L2 norm")
+    drawing.style_axes(axes, title, "step", "L2 norm")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if entries:
         drawing.legend(figure, entries, loc="outside right upper")

@@ -27,11 +27,12 @@ _CODE_OF_PROGRAMS = [
     *(f"{folder}/**/*.py" for folder in ("_graph", "_axes", "_rewrites", "_partition", "_levers")),
     *(f"{folder}/**/*.py" for folder in ("_schedule", "_variants", "_search/model")),
     *(f"_step/{folder}/*.py" for folder in (".", "inputs", "program", "variants")),
-    *(f"_common/{name}.py" for name in ("barriers", "dtypes", "shardings", "trees", "varying")),
+    *(f"_common/{name}.py" for name in ("barriers", "dtypes", "shardings", "tangents")),
+    *(f"_common/{name}.py" for name in ("trees", "varying")),
     *(f"_search/{name}.py" for name in ("compiler", "gradient_program", "lever", "run_recipe")),
     *(f"_search/{name}.py" for name in ("chain", "graph_search", "overlapped", "unchecked")),
     *(f"_targets/{name}.py" for name in ("absent", "hardware", "target")),
-    *(f"{name}.py" for name in ("_compat", "_hazards", "_update")),
+    *(f"{name}.py" for name in ("_accumulate", "_compat", "_hazards", "_loss_scale", "_update")),
 ]
 
 

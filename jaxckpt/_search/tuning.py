@@ -51,7 +51,7 @@ def check_tunable(problem: Problem) -> None:
         )
     profile = problem.profile
     for node, cost in zip(profile.graph.nodes, profile.costs, strict=True):
-        if cost.is_seen:
+        if cost.has_visible_effect:
             place = profile.graph.places.name(line_of(node.source))
             raise ConfigError(
                 f"{caller}: tune=True would run the effect at {place} many times. Remove it, or "

@@ -11,7 +11,7 @@ from jaxckpt._errors import ConfigError, SnapshotError
 from jaxckpt._snapshots.arithmetic import BLOCK, host_sum_dtype
 from jaxckpt._snapshots.leaf_paths import ancestors, keyed_leaves, path_of
 from jaxckpt._snapshots.peers import processes_of
-from jaxckpt._snapshots.pool import Pool
+from jaxckpt._snapshots.pool import BufferPool
 from jaxckpt._strategies import AccumulationMode
 
 Region = tuple[tuple[int, int], ...]  # A start and a stop on each axis.
@@ -49,7 +49,7 @@ class LeafSum:
 class Pending:
     """Each leaf's running sum. Its owner guards all but `fetch` from threads and interrupts."""
 
-    def __init__(self, mode: object, pool: Pool, keep_replicas: bool) -> None:
+    def __init__(self, mode: object, pool: BufferPool, keep_replicas: bool) -> None:
         self.mode, self._pool, self._keep_replicas = mode, pool, keep_replicas
         self.sums: dict[str, LeafSum] = {}
         self.processes: set[int] = set()

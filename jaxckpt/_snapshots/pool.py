@@ -10,7 +10,7 @@ import numpy as np
 from jaxckpt._config import MemoryOptimizationConfig
 
 
-class Pool:
+class BufferPool:
     def __init__(self, memory: MemoryOptimizationConfig) -> None:
         self.hits = self.misses = 0
         self._threshold = (

@@ -21,7 +21,7 @@ from jaxckpt._errors import ConfigError, SnapshotError
 from jaxckpt._snapshots.archive import Archive
 from jaxckpt._snapshots.manifest import GradientCheckpoint
 from jaxckpt._snapshots.pending import Pending
-from jaxckpt._snapshots.pool import Pool
+from jaxckpt._snapshots.pool import BufferPool
 from jaxckpt._snapshots.reading import as_tree
 from jaxckpt._snapshots.threads import uninterrupted
 
@@ -70,7 +70,7 @@ class GradientCheckpointer:
     ) -> None:
         self.config = to_settings(config, "config", CheckpointerConfig)
         self._archive = Archive(self.config, directory)
-        self._pool = Pool(memory_settings(memory))
+        self._pool = BufferPool(memory_settings(memory))
         keep_replicas = not self._archive.shared
         self._pending = Pending(self.config.accumulation_mode, self._pool, keep_replicas)
         self._lock = threading.RLock()  # Ctrl-C can land just before its release.

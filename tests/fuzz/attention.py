@@ -313,8 +313,10 @@ def build(case, seed):
     mask = np.broadcast_to(visible(data), (case.rows, 4, case.queries, case.keys))
     # A row with no key, or a weak mask, would read them. So would every row, if values are shared.
     if case.hidden and case.fill <= -1e9 and mask.any(-1).all() and case.layout != "shared values":
-        is_seen = mask.any((1, 2))[:, :, None, None]
-        params |= {x: jnp.where(is_seen, params[x], case.hidden) for x in ("key", "value")}
+        has_visible_effect = mask.any((1, 2))[:, :, None, None]
+        params |= {
+            x: jnp.where(has_visible_effect, params[x], case.hidden) for x in ("key", "value")
+        }
     return loss, params, data
 
 

@@ -9,7 +9,7 @@ import dataclasses
 import math
 from typing import Any
 
-from jaxckpt._graph.primitives import Inside
+from jaxckpt._graph.primitives import HiddenCosts
 from jaxckpt._rewrites.attention.formulas import Formula
 from jaxckpt._rewrites.attention.standard import Standard
 from jaxckpt._rewrites.attention.tiling import Reach, Tiling
@@ -64,7 +64,7 @@ class Spec:
         skipped = f", skipping {1 - share:.0%}" if share < 0.995 else ""
         return f"in tiles of {rows} queries and {keys}keys{skipped}"
 
-    def work(self, query: Any, key: Any, value: Any, *, backwards: bool) -> Inside:
+    def work(self, query: Any, key: Any, value: Any, *, backwards: bool) -> HiddenCosts:
         task = self._task(query, key, value)
         if self.kernel:
             return of_kernel(task, backwards)

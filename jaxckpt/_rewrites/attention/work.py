@@ -7,7 +7,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from jaxckpt._graph.primitives import Inside
+from jaxckpt._graph.primitives import HiddenCosts
 from jaxckpt._rewrites.attention.tiling import Reach, Tiling, dynamic_tiling, static_tiling
 from jaxckpt._rewrites.kernels.kernel import Form
 from jaxckpt._targets.hardware import LAUNCHES_PER_WAIT
@@ -93,7 +93,7 @@ def tiling_for(task: Task, sizing: Sizing) -> Tiling:
     return min(found, key=cost)
 
 
-def of_tiles(task: Task, sizing: Sizing, tiling: Tiling, backwards: bool) -> Inside:
+def of_tiles(task: Task, sizing: Sizing, tiling: Tiling, backwards: bool) -> HiddenCosts:
     scores = task.heads * tiling.rows.size * tiling.keys_read
     raw, narrow, wide = task.raw_itemsize, task.itemsize, task.wide_itemsize
     # Tiles sum the gradients of keys and values in the wide dtype.
@@ -101,7 +101,7 @@ def of_tiles(task: Task, sizing: Sizing, tiling: Tiling, backwards: bool) -> Ins
     flops = task.flops(scores, backwards)
     if sizing.side:
         traffic = (1 + backwards) * _SWEEPS_OVER_SCORES * scores * wide
-        return Inside(flops, traffic, scratch)
+        return HiddenCosts(flops, traffic, scratch)
 
     # The traffic for each score, key and query of a tile, in bytes, and the launches for a tile.
     held = 0 if task.reach else 2 * wide  # The scores are stored behind a barrier.
@@ -120,14 +120,14 @@ def of_tiles(task: Task, sizing: Sizing, tiling: Tiling, backwards: bool) -> Ins
     rows = tiling.rows.number
     started = launches * tiling.visits + 6 * rows
     least = min(task.heads * tiling.scores, sizing.least_scores, sizing.most_scores)
-    inside = Inside(flops, traffic, scratch, _ARRAYS_PER_TILE * least * wide, started)
+    inside = HiddenCosts(flops, traffic, scratch, _ARRAYS_PER_TILE * least * wide, started)
     if tiling.is_static:
         return inside
     finding = 0 if backwards else 3 * rows * math.ceil(task.keys / tiling.keys)
     return inside._replace(launches=started + finding, waits=sweeps * tiling.visits)
 
 
-def of_kernel(task: Task, backwards: bool) -> Inside:
+def of_kernel(task: Task, backwards: bool) -> HiddenCosts:
     """The work of a fused kernel, whose scores never reach memory. Sorting by ids and mending empty
     rows make copies. A soft cap repeats the forward pass: see `kernels/offsets.py`."""
     scores = task.heads * task.queries * task.form.keys_per_query(task.queries, task.keys)
@@ -135,7 +135,7 @@ def of_kernel(task: Task, backwards: bool) -> Inside:
     sorts = task.has_ids and not task.form.has_sorted_ids
     copies = sorts * (task.query_bytes + task.key_entries * task.itemsize) * (1 + backwards)
     copies += task.has_padding * task.query_bytes / 2 * (1 + backwards)
-    return Inside(
+    return HiddenCosts(
         task.flops(scores, backwards) + repeats * task.flops(scores, backwards=False),
         traffic=2 * copies + backwards * task.query_bytes,
         scratch_bytes=int(copies / 2),

@@ -9,7 +9,7 @@ from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._graph.control_flow import Checkpoint, Cond, Scan
 from jaxckpt._graph.custom import CUSTOM_DERIVATIVES
 from jaxckpt._graph.derivative import Derivative, trace_derivative
-from jaxckpt._graph.equations import equations, flops, is_seen, runs_once
+from jaxckpt._graph.equations import equations, flops, has_visible_effect, runs_once
 from jaxckpt._graph.graph import Graph, Node, nbytes
 from jaxckpt._graph.primitives import Fusion, Reads, Trait, primitive_named
 from jaxckpt._search.model.gpu_kernels import Times, kernel_times
@@ -41,7 +41,9 @@ class Cost:
     scratch_bytes: int = 0  # What its derivative needs while it runs.
     is_in_place: bool = False  # Its derivative is one kernel, which writes over the cotangent.
     runs_once: bool = False
-    is_seen: bool = False  # The node or its derivative has an effect, other than a check.
+    has_visible_effect: bool = (
+        False  # The node or its derivative has an effect, other than a check.
+    )
     closes_over_tracers: bool = False  # Whether a custom derivative's rule does.
     bodies: tuple["Profile", ...] = ()
     backward_seconds: float = 0  # The time of its derivative in the plain program.
@@ -123,7 +125,12 @@ class Profiler:
             return self._known_cost(graph, node, active)
         # After a fault, the node is left as it is.
         return Cost(
-            Fusion.HEAVY, seconds=0, flops=0, reads=node.inputs, runs_once=True, is_seen=True
+            Fusion.HEAVY,
+            seconds=0,
+            flops=0,
+            reads=node.inputs,
+            runs_once=True,
+            has_visible_effect=True,
         )
 
     def _known_cost(self, graph: Graph, node: Node, active: frozenset[int]) -> Cost:
@@ -143,7 +150,7 @@ class Profiler:
             reruns=differentiated and rule.reads in (Reads.RESULT, Reads.BOTH),
             scratch_bytes=rule.inside(node.eqn).scratch_bytes,
             runs_once=(once := runs_once(node.eqn)),
-            is_seen=once and is_seen(node.eqn),
+            has_visible_effect=once and has_visible_effect(node.eqn),
         )
 
     def _opaque_cost(self, graph: Graph, node: Node, varied: list[bool]) -> Cost:
@@ -153,7 +160,7 @@ class Profiler:
             seconds(node.eqn, self.target.hardware),
             flops(node.eqn),
             runs_once=runs_once(node.eqn),
-            is_seen=is_seen(node.eqn),
+            has_visible_effect=has_visible_effect(node.eqn),
         )
         # A rule runs whenever an operand varies, even if no gradient comes back through it.
         operands = varied if any(varied) else [is_inexact(graph.avals[v]) for v in node.inputs]
@@ -162,7 +169,7 @@ class Profiler:
             cost = dataclasses.replace(
                 cost,
                 runs_once=cost.runs_once or derivative.runs_once,
-                is_seen=cost.is_seen or derivative.is_seen,
+                has_visible_effect=cost.has_visible_effect or derivative.has_visible_effect,
                 closes_over_tracers=derivative.closes_over_tracers and any(varied),
             )
         if not any(varied):
@@ -221,7 +228,8 @@ class Profiler:
             scratch_bytes=scratch,
             runs_once=runs_once(node.eqn)
             or any(cost.runs_once for body in bodies for cost in body.costs),
-            is_seen=is_seen(node.eqn) or any(x.is_seen for body in bodies for x in body.costs),
+            has_visible_effect=has_visible_effect(node.eqn)
+            or any(x.has_visible_effect for body in bodies for x in body.costs),
             bodies=bodies,
         )
 

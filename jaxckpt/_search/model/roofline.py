@@ -8,10 +8,10 @@ from jax.extend.core import JaxprEqn
 from jaxckpt import _compat
 from jaxckpt._graph.equations import KERNEL, equations, flops
 from jaxckpt._graph.graph import nbytes, padding
-from jaxckpt._graph.primitives import UNKNOWN_COST, Fusion, Inside, Trait, primitive_named
+from jaxckpt._graph.primitives import UNKNOWN_COST, Fusion, HiddenCosts, Trait, primitive_named
 from jaxckpt._targets.hardware import LAUNCHES_PER_WAIT, Hardware
 
-_ONE_SWEEP = UNKNOWN_COST._replace(passes=1)  # A fused kernel's inside never reaches memory.
+_ONE_SWEEP = UNKNOWN_COST._replace(sweeps=1)  # A fused kernel's inside never reaches memory.
 
 
 def seconds(eqn: JaxprEqn, hardware: Hardware) -> float:
@@ -30,7 +30,7 @@ def seconds(eqn: JaxprEqn, hardware: Hardware) -> float:
         else:  # The equations within it are counted by themselves.
             continue
         touched = inner.outvars + (inner.invars if rule.fusion >= Fusion.REDUCE else [])
-        traffic = rule.passes * sum(nbytes(var.aval, hardware.tile) for var in touched)
+        traffic = rule.sweeps * sum(nbytes(var.aval, hardware.tile) for var in touched)
         total += _roofline(work, traffic, rule.inside(inner), hardware)
     return total
 
@@ -43,7 +43,7 @@ def derivative_seconds(eqn: JaxprEqn, hardware: Hardware) -> float | None:
     return _roofline(inside.flops * _slowdown(eqn, hardware), 2 * touched, inside, hardware)
 
 
-def _roofline(flops: float, traffic: float, inside: Inside, hardware: Hardware) -> float:
+def _roofline(flops: float, traffic: float, inside: HiddenCosts, hardware: Hardware) -> float:
     """The roofline time of one operation. `traffic` is the bytes of its operands and results."""
     arithmetic = inside.slowdown * flops / hardware.flops_per_second
     moving, within = (x / hardware.bytes_per_second for x in (traffic, inside.traffic))

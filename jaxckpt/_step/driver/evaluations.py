@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from jaxckpt._common.trees import Same, has_hash
+from jaxckpt._common.trees import IdentityKey, has_hash
 from jaxckpt._step.driver.runner import Runner
 
 _MOST_HELD = 4
@@ -34,7 +34,7 @@ class Evaluations:
             try:
                 self._kept[identity] = [weakref.ref(part, forget) for part in parts], {}
             except TypeError:
-                return self._hold(tuple(map(Same, parts)))
+                return self._hold(tuple(map(IdentityKey, parts)))
         return self._kept[identity][1]
 
     def _hold(self, key: Hashable) -> dict[object, Runner]:

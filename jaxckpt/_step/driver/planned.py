@@ -152,7 +152,7 @@ class Planned:
         return is_elsewhere(state, self.program.stored_state)
 
 
-def lent(state: TrainState) -> TrainState:
+def with_model_guarded(state: TrainState) -> TrainState:
     """Return `state`, with its model's arrays set to explain the error if used after donation."""
     check_state(state)
     state_of_model = state.replace(opt_state=None, key=None, step=None, loss_scale=None)

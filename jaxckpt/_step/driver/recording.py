@@ -25,7 +25,7 @@ from jaxckpt._errors import SnapshotError
 from jaxckpt._snapshots.archive import Archive
 from jaxckpt._snapshots.peers import Peers, processes_of
 from jaxckpt._snapshots.pending import Pending
-from jaxckpt._snapshots.pool import Pool
+from jaxckpt._snapshots.pool import BufferPool
 from jaxckpt._snapshots.store import GradientCheckpointer
 from jaxckpt._snapshots.threads import uninterrupted
 from jaxckpt._strategies import AccumulationMode
@@ -101,7 +101,7 @@ class _Staged(NamedTuple):
 
 
 class _Queue:
-    def __init__(self, archive: Archive, pool: Pool, triggers: _Triggers) -> None:
+    def __init__(self, archive: Archive, pool: BufferPool, triggers: _Triggers) -> None:
         self._archive, self._pool, self._triggers = archive, pool, triggers
         self._copier = futures.ThreadPoolExecutor(1, "jaxckpt-copier")
         self._writer = futures.ThreadPoolExecutor(1, "jaxckpt-writer")

@@ -35,7 +35,13 @@ from jaxckpt._step.driver.evaluations import Evaluations
 from jaxckpt._step.driver.held_out import evaluate_batches
 from jaxckpt._step.driver.latest import LatestState
 from jaxckpt._step.driver.losses import assumed_arguments, with_optional_state
-from jaxckpt._step.driver.planned import Planned, check_runnable, check_state, check_usable, lent
+from jaxckpt._step.driver.planned import (
+    Planned,
+    check_runnable,
+    check_state,
+    check_usable,
+    with_model_guarded,
+)
 from jaxckpt._step.driver.planning import saved_batch, within_saved_budget
 from jaxckpt._step.driver.programs import Programs
 from jaxckpt._step.driver.watch import SkipWatch
@@ -233,7 +239,7 @@ class TrainStep:
             >>> step.model(step.init({"name": "linear", "w": jnp.ones(())}))["name"]
             'linear'
         """
-        return self._whole(lent(state).params)
+        return self._whole(with_model_guarded(state).params)
 
     def _whole(self, params: Any) -> Any:
         return params if self._skeleton is None else self._skeleton.fill(jax.tree.leaves(params))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._common.trees import Same, by_path, flatten, has_hash, is_array
+from jaxckpt._common.trees import IdentityKey, by_path, flatten, has_hash, is_array
 from jaxckpt._errors import ConfigError
 
 _DEEPEST = 3  # How deep `_contents` looks into nested objects.
@@ -89,7 +89,7 @@ def _contents(value: Any, around: tuple[int, ...] = ()) -> Hashable:
     """The attributes of an object that is hashed by its identity, as they are now."""
     is_by_identity = type(value).__hash__ is object.__hash__
     if not (is_by_identity and hasattr(value, "__dict__")) or isinstance(value, type | ModuleType):
-        return value if has_hash(value) else Same(value)
+        return value if has_hash(value) else IdentityKey(value)
     if id(value) in around or len(around) == _DEEPEST:
         return value
     leaves, treedef = flatten(dict(vars(value)))

@@ -30,7 +30,7 @@ from jaxckpt._update import (
     finite_part,
     global_norm,
     in_dtypes_of,
-    norm_at_one_look,
+    norm_in_one_sweep,
     plain_norm,
     times,
 )
@@ -174,7 +174,7 @@ class Update:
         if not self.settings.waits_for_norm:
             return plain_norm(finish(grads))
         if self.leaf_by_leaf:
-            return norm_at_one_look(finish(grads))
+            return norm_in_one_sweep(finish(grads))
         is_whole = jax.sharding.get_abstract_mesh().empty
         is_alike = len({grad.dtype for grad in grads}) == 1
         if is_small and is_whole and is_alike and device_bytes(grads) <= _FEW_BYTES:

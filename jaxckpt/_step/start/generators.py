@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt._common.trees import Same
+from jaxckpt._common.trees import IdentityKey
 from jaxckpt._errors import FunctionError
 from jaxckpt._graph.source import is_user_file
 
@@ -47,12 +47,12 @@ def _position(iterator: Iterator[Any]) -> object:
     """How far `iterator` has come. One that wraps another is found out through the inner one."""
     if isinstance(iterator, types.GeneratorType):
         frame = iterator.gi_frame
-        return frame and (frame.f_lasti, *map(Same, frame.f_locals.values()))
+        return frame and (frame.f_lasti, *map(IdentityKey, frame.f_locals.values()))
     if isinstance(iterator, itertools.count):
         return repr(iterator)
     if hasattr(iterator, "__length_hint__"):
         return operator.length_hint(iterator)
-    return [*map(Same, getattr(iterator, "__dict__", {}).values())]
+    return [*map(IdentityKey, getattr(iterator, "__dict__", {}).values())]
 
 
 def _check_unmoved(iterator: Iterator[Any], position: object) -> None:
