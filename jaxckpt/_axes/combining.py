@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters.ad import zeros_like_aval
 
 from jaxckpt._axes import shifted_sums
@@ -121,7 +122,9 @@ def neutral(state: Partial, dtype: Any) -> Any:
         return is_minimum
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.iinfo(dtype).max if is_minimum else jnp.iinfo(dtype).min
-    return jnp.inf if is_minimum else -jnp.inf
+    has_infinity = np.isinf(np.array(np.inf).astype(dtype))  # Some 8-bit floats have none.
+    most = np.inf if has_infinity else float(jnp.finfo(dtype).max)
+    return most if is_minimum else -most
 
 
 def has_own_type(state: object) -> bool:

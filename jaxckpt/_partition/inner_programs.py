@@ -28,9 +28,9 @@ from jaxckpt._partition.operations import TERM
 class PartsOfBodies:
     """The mappings of nodes that hold programs, cached by equation, which equal layers share."""
 
-    def __init__(self, split: Split, may_try: bool = True) -> None:
-        """With `may_try`, a trial may show that a foreign call's rows are independent."""
-        self.split, self.may_try = split, may_try
+    def __init__(self, split: Split, is_loss: bool = True) -> None:
+        """Only in a loss do sums stay in terms, and do foreign calls get a trial."""
+        self.split, self.is_loss = split, is_loss
         self.refused: dict[Any, Node] = {}  # The node that keeps each refused equation whole.
         self.tried: list[Node] = []  # The kernels whose rows are apart only by a trial.
         self._found: dict[object, AxisMapping | None] = {}

@@ -38,7 +38,7 @@ class Bodies(Protocol):
     """Finds the mappings of nodes that hold programs. `inner_programs.py` implements it."""
 
     split: Split
-    may_try: bool
+    is_loss: bool
     tried: list[Node]
 
     def mapping(
@@ -85,7 +85,7 @@ class Layout:
         for at, node in enumerate(graph.nodes):
             if not self.dims.keys().isdisjoint(node.inputs):
                 self._add(at, node)
-            elif not self.terms.isdisjoint(node.inputs):
+            elif bodies.is_loss and not self.terms.isdisjoint(node.inputs):
                 # In a product of totals, the differentiated factor is the one that stays in terms.
                 chosen = self.terms.intersection(node.inputs)
                 if mapping := on_terms(graph, node, chosen & self.varied or chosen):
@@ -128,7 +128,7 @@ class Layout:
         """The best mapping that `suits`, of those that round no cotangent's terms to 8 bits."""
         avals, varied = self.graph.avals, self.varied.intersection(node.inputs)
         coarse = {(value, None) for value in varied if is_coarse(avals[value].dtype)}
-        found = mappings_of(self.graph, node, self.split, suits, self._bodies.may_try)
+        found = mappings_of(self.graph, node, self.split, suits, self._bodies.is_loss)
         return next((x for x in found if coarse.isdisjoint(operands_of(node, x))), None)
 
     def natural(self, value: int) -> SliceState:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxckpt._axes.graph_axes import mappings_by_rule, most_slices
 from jaxckpt._axes.pieces import SlicedAxis, bind_piece, depends_on_position, draw_part
 from jaxckpt._axes.sliced_graph import bind_slice
 from jaxckpt._axes.split import Split
 from jaxckpt._axes.window import Window
-from jaxckpt._common.dtypes import is_inexact, is_narrow, sum_dtype
+from jaxckpt._common.dtypes import in_sum_dtype, is_coarse, is_inexact, is_narrow, sum_dtype
 from jaxckpt._graph.axis_rules import AxisMapping, Partial, elementwise
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._partition.indexing import OwnRows, by_own_rows
@@ -51,6 +52,8 @@ def on_terms(graph: Graph, node: Node, terms: Collection[int]) -> AxisMapping | 
         options = (tuple(range(node.name == "select_n", len(node.inputs))),)
     elif node.name in ("psum", "psum_invariant", "pvary") and len(node.inputs) == 1:
         options = ((0,),)
+    if any(is_coarse(graph.avals[value].dtype) for value in node.outputs if options):
+        return None  # Rounding to 8 bits is too far from linear.
     for option in filter(given.intersection, options):
         values = [*(node.inputs[at] for at in option), *node.outputs]
         if node.name == "add" or all(is_inexact(graph.avals[value]) for value in values):
@@ -86,7 +89,7 @@ def on_part(
     if isinstance(mapping.inside, OwnRows | Resized):
         return mapping.inside.bind(node, operands)
     if TERM in mapping.inputs:
-        return node.bind(operands)
+        return _on_wide_terms(node, operands)
     axis, result = SlicedAxis(mapping, window), graph.avals[node.outputs[0]]
     if mapping.inside is not None:
         return bind_slice(node, operands, axis)
@@ -100,3 +103,13 @@ def on_part(
             with node.context():
                 operands = [jax.lax.convert_element_type(operands[0], wide)]
     return bind_piece(node, operands, [axis])
+
+
+def _on_wide_terms(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+    """Run a linear node with no rounding to 16 bits. Terms may be far larger than their sum."""
+    for name in node.params.keys() & {"new_dtype", "preferred_element_type"}:
+        if node.params[name] is not None and jnp.issubdtype(node.params[name], jnp.floating):
+            node = node.with_params(**{name: sum_dtype(node.params[name])})
+    with node.context():
+        operands = [in_sum_dtype(x) if is_narrow(jax.typeof(x)) else x for x in operands]
+    return node.bind(operands)

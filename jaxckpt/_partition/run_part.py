@@ -43,7 +43,9 @@ class PartRun:
             node = self._graph.nodes[at]
             for way in ways:
                 with node.context(scoped=False):
-                    operands = [self.read(*each) for each in operands_of(node, way)]
+                    is_linear = way is not None and way is self._layout.linear.get(at)
+                    read = self.held if is_linear else self.read
+                    operands = [read(*each) for each in operands_of(node, way)]
                     results = self._bind(node, way, operands)
                 for place, (value, result) in enumerate(zip(node.outputs, results, strict=True)):
                     state = way and way.outputs[place]
@@ -54,11 +56,12 @@ class PartRun:
         is_known = self._given_index is not None or self._split.axis is None
         return self._given_index if is_known else jax.lax.axis_index(self._split.axis)
 
-    def held(self, value: int, state: SliceState) -> Any:
-        """The array as it was made, which for a term may be in a wider dtype."""
-        return self._arrays[value][state]
-
     def read(self, value: int, state: SliceState) -> Any:
+        array = self.held(value, state)
+        return array.astype(self._graph.avals[value].dtype) if state is TERM else array
+
+    def held(self, value: int, state: SliceState) -> Any:
+        """`read`, but a term may be in a wider dtype than its value."""
         arrays, aval = self._arrays[value], self._graph.avals[value]
         if state not in arrays and None not in arrays:
             held, part = next(iter(arrays.items()))
@@ -70,7 +73,7 @@ class PartRun:
             arrays[state] = arrays[None] / self._split.count
         elif state not in arrays:
             arrays[state] = exchange.only_in_first(arrays[None], self._index)
-        return arrays[state].astype(aval.dtype) if state is TERM else arrays[state]
+        return arrays[state]
 
     def _bind(self, node: Node, way: AxisMapping | None, operands: list[Any]) -> Sequence[Any]:
         if way is None:
