@@ -4,11 +4,13 @@ import os
 import jax
 import pytest
 
+from tests.compiling import NEWER_GENERATOR, CompilingOnce
 from tests.graph_spec import check_every_rewrite
 
 # The tests compile far more than they run.
 _OWN_FLAGS = os.environ.get("XLA_FLAGS", "")
 os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {_OWN_FLAGS}"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # For the workers. Its idle threads spin.
 gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, of which few are garbage.
 
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS") or "cpu")
@@ -21,6 +23,29 @@ if ON_GPU:
     jax.config.update("jax_default_matmul_precision", "highest")
 
 check_every_rewrite()
+_HAS_OWN_LEVEL = "xla_backend_optimization_level" in _OWN_FLAGS
+_COMPILING = CompilingOnce({} if _HAS_OWN_LEVEL else {"xla_backend_optimization_level": 0})
+_COMPILING.install()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries' objects stay, so no collection need look at them again.
+
+
+@pytest.fixture(autouse=True)
+def quick_code_generator(request, monkeypatch):
+    """jax 0.10 still has an older one, which takes half the time. It has other bugs and sometimes
+    other buffers, so `XLA_FLAGS=--xla_cpu_use_fusion_emitters=true` keeps the default for all."""
+    marks = {mark.name for mark in request.node.iter_markers()}
+    keeps_default = NEWER_GENERATOR in _OWN_FLAGS or marks & {"compiler_bugs", "slow", "manual"}
+    if jax.__version_info__ < (0, 11) and not keeps_default:
+        monkeypatch.setattr(_COMPILING, "uses_older_generator", True)
+
+
+@pytest.fixture
+def with_own_source_lines(monkeypatch):
+    """No compiled program has the source lines of an equal one from elsewhere."""
+    monkeypatch.setattr(_COMPILING, "minds_source_lines", True)
 
 
 @pytest.fixture(autouse=True)

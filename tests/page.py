@@ -21,6 +21,7 @@ import numpy as np
 import optax
 
 import jaxckpt
+from tests.compiling import CompilingOnce
 
 SKIPPED = 77  # The exit status when all that could run did, but something could not.
 BLOCK = re.compile(
@@ -92,6 +93,7 @@ def run(page):
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
+    CompilingOnce({}, minds_source_lines=True).install()
     page = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         skips = run(page)

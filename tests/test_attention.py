@@ -141,6 +141,7 @@ def test_it_is_recognized_in_each_library_and_no_mask_is_whole(name):
 
 
 @pytest.mark.parametrize("seed", mostly_slow(range(40), every=10))
+@pytest.mark.compiler_bugs
 def test_random_attention_agrees_with_plain_jax(seed):
     run_case(seed)
 

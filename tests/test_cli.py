@@ -183,6 +183,7 @@ def test_plan_prints_only_json_with_the_compilers_figures(model, capfd):
     assert figures["peak_bytes"] == figures["baseline_bytes"] == peak(plain)
 
 
+@pytest.mark.usefixtures("with_own_source_lines")
 def test_plan_refuses_with_a_budget_that_works_and_then_writes_its_files(model, capfd):
     assert main(["plan", f"{model}:build", "--budget", "1KiB", "--json"]) == 1
     shown, errors = capfd.readouterr()

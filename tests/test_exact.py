@@ -15,8 +15,18 @@ from jaxckpt._levers.early_gradient import with_known_results
 from jaxckpt._levers.segment import Segment
 from jaxckpt._rewrites.trace import trace
 from jaxckpt._search.run_recipe import run_traced
-from tests.models import EVERYTHING, deep, gradient, in_slices, is_sliced, normal, recipe_of
+from tests.models import (
+    EVERYTHING,
+    deep,
+    deep_loss,
+    gradient,
+    in_slices,
+    is_sliced,
+    normal,
+    recipe_of,
+)
 
+pytestmark = pytest.mark.compiler_bugs
 W, X = normal(8, 256) * 0.3, normal(1024, 8, seed=1)
 
 
@@ -58,7 +68,7 @@ def test_one_array_on_both_sides_of_a_matmul(cut):
     least(loss, *args)
     step = jaxckpt.train_step(loss, optax.sgd(1.0), memory=EVERYTHING)
     state, metrics = step(step.init(args[0]), args[1])
-    assert_same((metrics["loss"], args[0] - state.params), jax.value_and_grad(loss)(*args))
+    assert_same((metrics["loss"], args[0] - state.params), gradient(loss, *args)(*args))
 
 
 SHIFTS = {
@@ -290,11 +300,11 @@ def test_a_plan_under_vmap_says_that_its_budget_leaves_the_batch_out(wrap):
 
 def checked_loss(params, x):
     checkify.check(x.max() < 100, "an input is too large")
-    return deep()[0](params, x)
+    return deep_loss(params, x)
 
 
 def test_a_loss_with_checks_is_planned_and_still_checks():
-    loss, params, x = deep()
+    loss, params, x = deep(depth=4)
     plan = jaxckpt.plan(checked_loss, params, x, budget="min")
     assert plan.peak_bytes < plan.baseline_bytes / 2
     ours = jax.jit(checkify.checkify(jax.grad(plan.fn)))

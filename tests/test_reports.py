@@ -23,6 +23,8 @@ from jaxckpt._report import page
 from jaxckpt._report.liveness import lifetimes
 from tests.models import deep, layer, normal, scanned_loss
 
+pytestmark = pytest.mark.usefixtures("with_own_source_lines")
+
 BUDGET = 1_000_000
 NASTY = "_<img src=x onerror=f()>$\\frac{$\x1b[2J漢\u0e01"
 ESCAPED = "_<img src=x onerror=f()>$\\frac{$\\x1b[2J"
