@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fuzz.operations import PRIMITIVES, operations
+from tests.fuzz.operations import PRIMITIVES, has_operation
 from tests.fuzz.parts import run_parts
 from tests.fuzz.steps import run_job
 from tests.fuzz.trial import run_trial
@@ -10,11 +10,12 @@ from tests.models import mostly_slow
 
 
 def test_every_primitive_in_the_registry_can_be_fuzzed():
-    missing = [name for name in PRIMITIVES if not operations(name)]
+    missing = [name for name in PRIMITIVES if not has_operation(name)]
     assert not missing, "Add an operation for each to tests/fuzz/written.py."
 
 
 @pytest.mark.parametrize("seed", mostly_slow(range(len(PRIMITIVES)), every=9))
+@pytest.mark.compiler_bugs
 def test_a_random_program_agrees_with_plain_jax(seed):
     run_trial(seed)
 
@@ -36,5 +37,6 @@ def test_a_random_loss_is_the_same_on_a_mesh_and_in_microbatches(seed):
     run_parts(seed)
 
 
+@pytest.mark.compiler_bugs
 def test_a_minimum_over_microbatches_keeps_its_gradient_where_the_compiler_rounds_twice():
     run_parts(589)

@@ -117,17 +117,28 @@ def _is_usable(name, operation):
 
 
 @functools.cache
+def _derived(name, kind):
+    """The operation from `jax.lax` on that kind of operand, if it is usable."""
+    spellings = (name, f"bitwise_{name}")
+    modules = itertools.product((lax, lax.linalg), spellings)
+    function = next(filter(None, (getattr(module, each, None) for module, each in modules)), None)
+    operation = functools.partial(_call, function, kind)
+    with jax.enable_x64(False):
+        return operation if function and _is_usable(name, operation) else None
+
+
+def has_operation(name):
+    """It tries no more kinds of operand than it must, since each takes a compilation."""
+    return bool(WRITTEN[name]) if name in WRITTEN else any(_derived(name, x) for x in OPERANDS)
+
+
+@functools.cache
 def operations(name):
     """Those that use the primitive of that name."""
     if name in WRITTEN:
         return WRITTEN[name]
-    spellings = (name, f"bitwise_{name}")
-    modules = itertools.product((lax, lax.linalg), spellings)
-    function = next(filter(None, (getattr(module, each, None) for module, each in modules)), None)
-    found = {}
-    with jax.enable_x64(False):
-        for kind in OPERANDS if function else ():
-            operation = functools.partial(_call, function, kind)
-            if not (kind in _REAL and found) and _is_usable(name, operation):
-                found[kind] = operation
-    return list(found.values())
+    found = []
+    for kind in OPERANDS:
+        if not (kind in _REAL and found) and (operation := _derived(name, kind)):
+            found.append(operation)
+    return found
