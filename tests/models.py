@@ -16,6 +16,7 @@ from jaxckpt._plan import outcome_of
 from jaxckpt._rewrites.trace import trace
 from jaxckpt._search.lever import uses
 from jaxckpt._search.run_recipe import run_traced
+from tests.fuzz.recipes import watching
 
 EVERYTHING = jaxckpt.MemoryOptimizationConfig(checkpoint_memory_threshold=0)
 
@@ -27,12 +28,17 @@ def mostly_slow(cases, every):
     ]
 
 
+def _draw(shape, seed):
+    """NumPy makes inputs, since JAX compiles each operation that it runs."""
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
 def normal(*shape, seed=0):
-    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
+    return jnp.asarray(_draw(shape, seed))
 
 
 def weights(depth, width=32):
-    return [normal(width, width, seed=seed) / width**0.5 for seed in range(depth)]
+    return [jnp.asarray(_draw((width, width), seed) / width**0.5) for seed in range(depth)]
 
 
 def layer(x, w):
@@ -82,7 +88,10 @@ def in_slices(fun, size, early=False, inner=lambda graph: (), start=0):
         lever = Slices(
             start, len(graph.nodes), axis, length, size, ordered=True, fenced=True, **more
         )
-        return run_traced(program, (lever,), program.arrays)
+        with watching() as (fired, _):
+            results = run_traced(program, (lever,), program.arrays)
+        assert "slices" in fired, "A span that cannot be sliced runs as a checkpoint."
+        return results
 
     return sliced
 
@@ -95,10 +104,13 @@ def is_sliced(plan):
     return uses(recipe_of(plan), AlongAxis)
 
 
-def check_plan(loss, *args, budget="min", tolerance=1e-4):
+def check_plan(loss, *args, budget="min", tolerance=1e-4, sliced=False):
     """Plan, confirm the figures and the gradient, and return the share of temporaries left."""
     plan = jaxckpt.plan(loss, *args, budget=budget)
-    plain = compile_gradient(loss, *args, options=jaxckpt.plan(loss, *args).compiler_options)
+    assert is_sliced(plan) or not sliced
+    lowered = jax.jit(jax.value_and_grad(loss)).lower(*args)
+    has_checkpoints = "optimization_barrier" in lowered.as_text()
+    plain = lowered.compile(jaxckpt.compiler_options() if has_checkpoints else None)
     ours = compile_gradient(plan.fn, *args, options=plan.compiler_options)
     assert (plan.peak_bytes, plan.baseline_bytes) == (peak(ours), peak(plain))
     assert plan.peak_bytes <= (plan.baseline_bytes if budget == "min" else budget)

@@ -79,7 +79,8 @@ def test_a_sharded_weight_is_gathered_for_each_slice():
     state = step.init(jax.device_put(w, jax.NamedSharding(mesh, jax.P("data"))))
     plan = step.plan(state, batch)
     assert plan.peak_bytes < plan.baseline_bytes / 3
-    assert error(w - np.asarray(step(state, batch)[0].params), jax.grad(head)(w, *batch)) < 1e-3
+    expected = jax.jit(jax.grad(head))(w, *batch)
+    assert error(w - np.asarray(step(state, batch)[0].params), expected) < 1e-3
 
 
 def test_a_convolution_on_rows_with_explicit_sharding_is_sliced():
@@ -118,7 +119,7 @@ def batch_statistics(w, x):
 @pytest.mark.parametrize("loss", [contrastive, batch_statistics])
 def test_rows_that_are_tied_together_keep_their_gradient(loss):
     w, x = head_arguments(256)
-    check_plan(loss, w / 8, x)
+    assert check_plan(loss, w / 8, x, sliced=True) < 0.25
 
 
 def test_dropout_draws_the_same_masks_without_holding_them():
@@ -213,7 +214,7 @@ def test_sharded_rows_are_sliced_where_they_are(kind):
         assert temporaries(ours) < temporaries(compile_gradient(head, *args)) / 3
         assert not re.search("all-gather|all-to-all|collective-permute", ours.as_text())
         result = ours(*args)
-    assert error(result, jax.value_and_grad(head)(w, x)) < 1e-4
+    assert error(result, jax.jit(jax.value_and_grad(head))(w, x)) < 1e-4
 
 
 def test_rows_pass_through_a_sum_over_devices():
