@@ -151,14 +151,14 @@ def test_under_fsdp_no_device_holds_the_model_or_its_gradient(form):
     assert spare < 16 * 256 * 256 * 4
 
 
-@pytest.mark.parametrize("count", [2, 3, 8])
+@pytest.mark.parametrize("count", [2, 3, 8])  # The last is more than a device has rows.
 def test_splitting_a_sharded_batch_moves_no_data(kind, count):
     loss, params, x = deep(depth=1, rows=16)
     sharded = jax.device_put(x, NamedSharding(make_mesh(kind=kind), P("data")))
     step = jaxckpt.train_step(loss, SGD, microbatches=count)
     state = step.init(params)
     moves = {found.kind for found in collectives(step.compile(state, sharded))} - {"all-reduce"}
-    assert not moves or count == 8  # More microbatches than a device has rows.
+    assert not moves
     grads = jax.tree.map(np.subtract, params, jax.device_get(step(state, sharded)[0].params))
     assert error(grads, jax.grad(loss)(params, x)) < 1e-4
 
@@ -221,7 +221,8 @@ def test_sharded_stacks_may_be_indexed_normalized_and_used_in_a_branch(spec):
     mesh, stack, x = make_mesh(), jnp.stack(weights(4)), normal(4, 32)
     step = jaxckpt.train_step(loss, SGD, mesh=mesh)
     state, _ = step(step.init(jax.device_put(stack, NamedSharding(mesh, spec))), x)
-    assert error(stack - jax.device_get(state.params), jax.grad(loss)(stack, x)) < 1e-4
+    expected = jax.jit(jax.grad(loss))(stack, x)
+    assert error(stack - jax.device_get(state.params), expected) < 1e-4
 
 
 def test_replicas_never_split_an_array_that_is_not_per_row_silently():
@@ -242,7 +243,7 @@ def test_an_optimizer_with_factored_moments_works_on_explicit_axes(sync, spec):
     tx = optax.adafactor(0.1)
     step = jaxckpt.train_step(lambda w, x: (w**3).sum() * x.mean(), tx, mesh=mesh, sync=sync)
     state, _ = step(step.init(jax.device_put(w, NamedSharding(mesh, spec))), x)
-    expected = w + tx.update(3 * w**2, tx.init(w), w)[0]
+    expected = jax.jit(lambda w: w + tx.update(3 * w**2, tx.init(w), w)[0])(w)
     assert np.allclose(jax.device_get(state.params), expected, atol=1e-5)
 
 
