@@ -28,6 +28,10 @@ def public_items():
 
 
 ITEMS = dict(public_items())
+RAISE_NOTHING = {
+    *(f"GradientCheckpointer.{name}" for name in ("latest", "stats", "plot", "close")),
+    *("Plan.plot", "Plan.plot_frontier", "TrainState.replace"),
+}
 
 
 @pytest.mark.parametrize("name", [name for name in ITEMS if inspect.isfunction(ITEMS[name])])
@@ -38,7 +42,7 @@ def test_a_function_describes_its_arguments_and_result(name):
         each for each in signature.parameters if each != "self" and f"{each}: " not in arguments
     ] == []
     assert ("Returns:" in text) == (signature.return_annotation is not None)
-    assert "Raises:" in text or "." in name
+    assert ("Raises:" in text) != (name in RAISE_NOTHING)
 
 
 @pytest.mark.parametrize("name", ITEMS)
