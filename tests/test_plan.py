@@ -28,7 +28,7 @@ from tests.models import (
 
 
 def test_the_plain_program_is_the_plan_when_it_fits(compilations):
-    loss, *args = deep()
+    loss, *args = deep(depth=4)
     plan = jaxckpt.plan(loss, *args)
     assert (plan.fn, plan.overhead, len(compilations)) == (loss, 0, 1)
     assert jaxckpt.plan(loss, *args, budget=peak(gradient(loss, *args))).fn is loss
@@ -89,7 +89,7 @@ def test_a_larger_budget_never_has_a_larger_overhead():
 
 
 def test_a_budget_that_is_too_small_names_one_that_works():
-    loss, *args = deep()
+    loss, *args = deep(depth=5)
     with pytest.raises(BudgetError, match=r"f32\[512,32\] \(64.0 KiB\) at models.py:\d+") as caught:
         jaxckpt.plan(loss, *args, budget="100KiB")
     smallest = caught.value.smallest_bytes
@@ -100,7 +100,7 @@ def test_a_budget_that_is_too_small_names_one_that_works():
 
 
 def test_a_budget_is_refused_when_recomputation_is_off():
-    loss, *args = deep()
+    loss, *args = deep(depth=4)
     plain = peak(gradient(loss, *args))
     off = MemoryOptimizationConfig(plain - 1, enable_gradient_checkpointing=False)
     with pytest.raises(BudgetError, match="Recomputation is off") as caught:
@@ -115,7 +115,7 @@ def test_shapes_are_enough_however_large():
 
 
 def test_bytes_are_counted_for_each_device():
-    loss, params, x = deep(rows=4096)
+    loss, params, x = deep(depth=4, rows=4096)
     mesh = jax.sharding.Mesh(jax.devices(), "data")
     sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
     budget = peak(gradient(loss, params, x)) // 8
@@ -123,16 +123,16 @@ def test_bytes_are_counted_for_each_device():
 
 
 def test_the_function_stays_correct_under_other_shapes():
-    loss, params, x = deep()
+    loss, params, x = deep(depth=4)
     plan = jaxckpt.plan(loss, params, x, budget="min")
-    assert_same_gradient(plan.fn, loss, params[:5], x[:7])
+    assert_same_gradient(plan.fn, loss, params[:3], x[:7])
 
 
 def test_aux_comes_through():
     def loss(params, x):
         return deep_loss(params, x), {"best": layer(x, params[0]).argmax(), "name": None}
 
-    _, *args = deep()
+    _, *args = deep(depth=4)
     plan = jaxckpt.plan(loss, *args, budget="min", has_aux=True)
     ours = jax.jit(jax.value_and_grad(plan.fn, has_aux=True)).lower(*args)
     ours = ours.compile(plan.compiler_options)
@@ -145,20 +145,20 @@ def test_python_numbers_are_planned_as_jit_passes_them():
     def loss(params, x, scale, count, flip):
         return deep_loss(params, jnp.where(flip, -x, x) * scale) / count
 
-    assert check_plan(loss, *deep()[1:], 0.5, 3, True) < 0.6
+    assert check_plan(loss, *deep(depth=4)[1:], 0.5, 3, True) < 0.6
 
 
 def test_static_arguments_and_leaves_stay_static():
     def loss(model, x, train, depth):
         return deep_loss(model["w"][:depth], model["first"](x) if train else x)
 
-    _, params, x = deep()
+    _, params, x = deep(depth=4)
     plan = jaxckpt.plan(
-        loss, {"w": params, "first": jnp.cos, "name": "m"}, x, True, 6, budget="min"
+        loss, {"w": params, "first": jnp.cos, "name": "m"}, x, True, 3, budget="min"
     )
 
     def bound(fun):
-        return lambda w, x: fun({"w": w, "first": jnp.cos, "name": "m"}, x, True, 6)
+        return lambda w, x: fun({"w": w, "first": jnp.cos, "name": "m"}, x, True, 3)
 
     assert (
         peak(compile_gradient(bound(plan.fn), params, x, options=plan.compiler_options))
@@ -201,7 +201,7 @@ def test_values_made_from_inputs_are_made_late():
 
 
 def test_the_table_shows_what_is_kept_and_recomputed_at_the_users_lines():
-    table = str(jaxckpt.plan(tied_loss, *deep()[1:], budget="min"))
+    table = str(jaxckpt.plan(tied_loss, *deep(depth=4)[1:], budget="min"))
     line = layer.__code__.co_firstlineno + 1
     for fate in ("kept", "recomputed"):
         assert re.search(

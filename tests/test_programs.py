@@ -170,7 +170,7 @@ def test_the_gradient_is_the_plain_one(extra):
 
 
 def test_bfloat16_differs_by_rounding_only():
-    loss, *args = deep()
+    loss, *args = deep(depth=4)
     args = jax.tree.map(lambda x: x.astype(jnp.bfloat16), args)
     assert check_plan(loss, *args, tolerance=0.05) < 0.7
 
@@ -208,7 +208,7 @@ def in_a_scan(record, x):
 def test_effects_run_as_often_as_in_the_plain_program(effect):
     seen = []
     loss = with_each_layer(lambda x, at: effect(lambda _: seen.append(at), x))
-    args = weights(4), normal(512, 32)
+    args = weights(2), normal(512, 32)
 
     def effects(fun):
         seen.clear()

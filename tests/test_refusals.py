@@ -74,7 +74,7 @@ def test_closed_over_weights_are_not_counted_twice(monkeypatch):
 
 def test_a_tpus_figure_is_the_baseline(monkeypatch):
     refusing(monkeypatch, "RESOURCE_EXHAUSTED: for HLO temporaries (2.00M)")
-    plan = jaxckpt.plan(*deep(), budget="1GiB")
+    plan = jaxckpt.plan(*deep(depth=4, rows=1024), budget="1GiB")
     assert plan.peak_bytes <= 2**20 and plan.baseline_bytes == 2 * 2**20  # Arguments included.
     assert "which the compiler refuses" in str(plan)
 
@@ -83,15 +83,15 @@ def test_a_tpus_figure_is_the_baseline(monkeypatch):
 def test_a_refusal_with_no_figure_is_a_step_of_the_search_and_is_not_cached(budget, monkeypatch):
     with monkeypatch.context() as patch:
         refusing(patch, AUTOTUNER, lambda size: size > 2**19)
-        assert jaxckpt.plan(*deep(), budget=budget).peak_bytes <= 2**19
-    assert jaxckpt.plan(*deep(), budget="1GiB").overhead == 0
+        assert jaxckpt.plan(*deep(depth=4, rows=1024), budget=budget).peak_bytes <= 2**19
+    assert jaxckpt.plan(*deep(depth=4, rows=1024), budget="1GiB").overhead == 0
 
 
 def test_a_refused_plan_is_never_the_leanest(monkeypatch):
-    least = jaxckpt.plan(*deep(), budget="min").peak_bytes
+    least = jaxckpt.plan(*deep(depth=4, rows=1024), budget="min").peak_bytes
     monkeypatch.setenv("JAXCKPT_CACHE_DIR", "")
     refusing(monkeypatch, VMEM, lambda size: size <= least)
-    plan = jaxckpt.plan(*deep(), budget="min")
+    plan = jaxckpt.plan(*deep(depth=4, rows=1024), budget="min")
     assert least < plan.peak_bytes < plan.baseline_bytes
 
 
@@ -106,11 +106,11 @@ def test_an_overflow_of_the_host_shows_the_compilers_message(monkeypatch):
     text = "RESOURCE_EXHAUSTED: Ran out of memory in memory space host. Used 2.00M of 1.00M host."
     refusing(monkeypatch, text)
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"Used 2\.00M of 1\.00M host"):
-        jaxckpt.plan(*deep(), budget="1GiB")
+        jaxckpt.plan(*deep(depth=4, rows=1024), budget="1GiB")
     monkeypatch.undo()
     refusing(monkeypatch, text, lambda size: size <= 2**20)
     with pytest.raises(BudgetError, match=r"host's memory ran out.*Used 2\.00M of 1\.00M host"):
-        jaxckpt.plan(*deep(), budget="500KiB")
+        jaxckpt.plan(*deep(depth=4, rows=1024), budget="500KiB")
 
 
 @pytest.mark.parametrize("budget", ["min", "1KiB", "1GiB"])

@@ -81,8 +81,9 @@ def test_a_sharding_that_the_user_gave_is_kept():
         jax.device_put(w, NamedSharding(mesh, s))
         for w, s in zip(PARAMS[:2], [P(), P(None, "data")], strict=True)
     ]
-    _, state = start(2.2, mesh, given + PARAMS[2:])
-    assert [w.sharding.spec for w in state.params[:2]] == [P(), P(None, "data")]
+    with forcing([Sharding]):
+        _, state = start(99, mesh, [*given, PARAMS[2]])
+    assert [w.sharding.spec for w in state.params] == [P(), P(None, "data"), P("data")]
 
 
 def test_frozen_weights_are_sharded_too():
@@ -175,12 +176,14 @@ def test_a_state_moves_between_plans_and_so_does_a_checkpoint(tmp_path):
 
 
 def test_a_sharded_plan_is_saved_and_used_again(tmp_path, compilations):
-    step, state = start(1.5)
+    with forcing([Sharding, EarlyUpdate], pick_recipe=lambda recipes: recipes[-1]):
+        step, state = start(99, params=PARAMS[:3])
+    assert is_sharded(state.params)
     step.plan(state, X).save(path := tmp_path / "plan.json")
     compilations.clear()
-    again, fresh = start(1.5, saved=path)
+    again, fresh = start(99, params=PARAMS[:3], saved=path)
     assert jax.tree.map(lambda x: x.sharding, fresh) == jax.tree.map(lambda x: x.sharding, state)
-    assert_took_steps(again(fresh, X)[0], 1)
+    assert_took_steps(again(fresh, X)[0], 1, params=PARAMS[:3])
     assert len(compilations) <= 2
 
 

@@ -24,7 +24,7 @@ def linear(w, x):
 
 
 def test_a_budget_covers_the_whole_step_and_keeps_its_result():
-    loss, params, x = deep()
+    loss, params, x = deep(depth=4, rows=1024)
     optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(1e-2))
 
     @jax.jit
@@ -46,7 +46,7 @@ def test_a_budget_covers_the_whole_step_and_keeps_its_result():
 
 
 def test_with_no_budget_the_strategy_decides():
-    loss, params, x = deep()
+    loss, params, x = deep(depth=4)
 
     def peak_bytes(**fields):
         step = jaxckpt.train_step(loss, SGD, memory=EVERYTHING, **fields)
@@ -60,7 +60,7 @@ def test_with_no_budget_the_strategy_decides():
 
 
 def test_nothing_is_recomputed_to_meet_a_budget_when_disabled():
-    loss, params, x = deep()
+    loss, params, x = deep(depth=4, rows=1024)
     step = jaxckpt.train_step(loss, SGD, Config(checkpointing="disabled"), budget="1MiB")
     with pytest.raises(jaxckpt.BudgetError, match=r"^train_step: .*Recomputation is off"):
         step(step.init(params), x)

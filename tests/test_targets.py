@@ -120,9 +120,9 @@ def test_offloading_on_the_cpu_is_said_to_save_nothing():
             x = jax.checkpoint(layer, policy=policy)(x, w)
         return x.sum()
 
-    plan = jaxckpt.plan(loss, *deep()[1:])
+    plan = jaxckpt.plan(loss, *deep(depth=2)[1:])
     assert "saves nothing on this back end" in str(plan)
-    assert (plan.host_bytes, plan.peak_bytes) == (0, peak(gradient(loss, *deep()[1:])))
+    assert (plan.host_bytes, plan.peak_bytes) == (0, peak(gradient(loss, *deep(depth=2)[1:])))
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def test_a_pallas_kernel_and_attention_are_recomputed_unbroken():
 
 
 def test_a_saved_plan_is_used_with_no_search(tmp_path, compilations, monkeypatch):
-    loss, *args = deep()
+    loss, *args = deep(depth=4, rows=1024)
     made = jaxckpt.plan(loss, *args, budget="1MiB")
     made.save(tmp_path / "plan.json")
     monkeypatch.setenv("JAXCKPT_CACHE_DIR", "")
