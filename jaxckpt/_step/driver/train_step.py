@@ -234,6 +234,10 @@ class TrainStep:
         Returns:
             The parameters, with any functions, flags and strings back in their places.
 
+        Raises:
+            ConfigError: `state` is not a `TrainState`.
+            JaxckptError: The state was donated to a later step.
+
         Examples:
             >>> step = jaxckpt.train_step(lambda p, x: (p["w"] * x).sum(), optax.sgd(0.1))
             >>> step.model(step.init({"name": "linear", "w": jnp.ones(())}))["name"]
