@@ -34,6 +34,15 @@ def value_barrier(value: jax.Array) -> jax.Array:
 value_barrier.defjvp(lambda args, tangents: (value_barrier(*args), tangents[0]))
 
 
+@jax.custom_jvp
+def forward_barrier(values: list[Any]) -> list[Any]:
+    """Let none of `values` be read before all are made. Their derivatives meet no barrier."""
+    return barrier(values)
+
+
+forward_barrier.defjvp(lambda args, dots: (forward_barrier(*args), dots[0]), symbolic_zeros=True)
+
+
 def barrier(values: list[Any]) -> list[Any]:
     """An `optimization_barrier` that keeps each value's type. In jax 0.10, a single barrier over
     values that vary over different axes of a `shard_map` makes each of them vary over all."""

@@ -6,6 +6,7 @@ from jaxckpt._common.trees import has_hash
 from jaxckpt._graph.equations import runs_once
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.primitives import Fusion
+from jaxckpt._graph.unpacking import unpacking_nodes
 
 # Sharing these would store an array that the compiler otherwise never makes.
 _NEVER_SHARED = frozenset({"broadcast_in_dim", "iota"})
@@ -69,7 +70,8 @@ def delay_derived_inputs(graph: Graph) -> Graph:
 
     for at, node in enumerate(graph.nodes):
         fusible = node.primitive.is_movable(Fusion.COSTLY) and not node.eqn.effects
-        if fusible and node.outputs and all(v in given or v in waiting for v in node.inputs):
+        may_wait = fusible or at in unpacking_nodes(graph)
+        if may_wait and node.outputs and all(v in given or v in waiting for v in node.inputs):
             waiting.update(dict.fromkeys(node.outputs, at))
         else:
             release(node.inputs)

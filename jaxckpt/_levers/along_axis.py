@@ -15,7 +15,7 @@ from jaxckpt._common.shardings import explicit_devices
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.graph import Graph, Node, type_text
 from jaxckpt._graph.interpreter import Values, run_nodes
-from jaxckpt._levers.ordering import fenced, gradients_together
+from jaxckpt._levers.ordering import fenced, gradients_together, unpacking_in_turn
 from jaxckpt._levers.slice_loop import SliceLoop
 from jaxckpt._search.lever import Fate, Remark, SpanLever
 from jaxckpt._search.model.costs import Profile
@@ -63,7 +63,8 @@ class AlongAxis(SpanLever):
         kept = [value for value in leaving if value not in graph.constants]
 
         def whole(*args: Any) -> list[Any]:
-            local = values | dict(zip(inputs, args, strict=True))
+            local = dict(zip(inputs, args, strict=True))
+            local = values | unpacking_in_turn(graph, self.span, local)
             run_nodes(graph, before, local)
             return [*(local[value] for value in kept), *run_loop(local)]
 

@@ -18,7 +18,7 @@ from jaxckpt._graph.custom import KERNEL_RESULT, differentiable
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.interpreter import Values
 from jaxckpt._graph.primitives import Trait
-from jaxckpt._levers.ordering import gradients_together
+from jaxckpt._levers.ordering import gradients_together, unpacking_in_turn
 from jaxckpt._search.chain import Chain, Moves, MoveTable
 from jaxckpt._search.lever import Fate, InnerRecipe, Recipe, Remark, SpanLever, all_levers
 from jaxckpt._search.model.costs import Profile
@@ -90,6 +90,8 @@ class Segment(SpanLever):
         def recomputed(*args: Any) -> list[Any]:
             named = _with_names(inputs, args, input_names)
             local = constants | dict(zip(inputs, named, strict=True))
+            if needs_barrier:
+                local = unpacking_in_turn(graph, self.span, local)
             run_span(graph, self.span, self.inner, local, apply=apply)
             return [local[value] for value in outputs]
 

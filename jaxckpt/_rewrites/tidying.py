@@ -11,6 +11,7 @@ from jaxckpt._rewrites.crops import cut_where_narrow
 from jaxckpt._rewrites.merges import merge_where_narrow
 from jaxckpt._rewrites.order import make_wide_values_late
 from jaxckpt._rewrites.remaking import remake_for_readers
+from jaxckpt._rewrites.scanned_unpacking import unpack_within_scans
 from jaxckpt._rewrites.softmax import open_softmaxes
 from jaxckpt._rewrites.stacks import read_within_scans
 from jaxckpt._rewrites.transposes import fold_transposes
@@ -36,6 +37,7 @@ class Tidying:
         return [
             drop_unused,
             *([lambda g: drop_unused(cast_within_scans(g, self))] if self.make_late else []),
+            *([lambda g: unpack_within_scans(g, self)] if self.make_late else []),
             *sharing,
             fold_transposes,
             lambda graph: cut_where_narrow(graph, self),
