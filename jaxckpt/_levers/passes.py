@@ -35,7 +35,7 @@ from jaxckpt._search.model.costs import Profile
 from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.model.graph_model import Enclosure, GraphModel
 
-_LEAST_SHARE = 1 / 8  # Only a value of this share of the graph's largest is worth passes.
+_LEAST_SHARE = 1 / 8  # Passes pay only if what waits has this share of the largest value.
 _ENOUGH_SLICES = 32  # A single loop of so many leaves little to gain,
 _NARROW = 1 / 4  # if what crosses its ends is no more than this share of the value.
 _MOST_STARTS, _MOST_ENDS = 2, 3
@@ -174,7 +174,7 @@ def _pass_moves(model: GraphModel) -> list[Moves]:
         made = (value for at in single.mappings for value in graph.nodes[at].outputs)
         waiting = [value for value in made if graph.last_use.get(value, -1) >= single.stop]
         value = max(waiting, key=graph.sizes.__getitem__, default=None)
-        if value is None or graph.sizes[value] < _LEAST_SHARE * largest:
+        if value is None or graph.total_size(waiting) < _LEAST_SHARE * largest:
             continue
         if any(_keeps_sliced(other, value) for other in model.cached(useful_axes)):
             continue
