@@ -78,7 +78,7 @@ class _UnpackingScan:
     def run(self, values: Values) -> Values:
         graph, scan, flow, (body,) = self._graph, self._scan, self._flow, self._scan.bodies
         consts, first, _ = flow.split([values[value] for value in scan.inputs])
-        parts: dict[_Part, Any] = {}
+        parts: dict[tuple[int, Any], Deferred] = {}
         for (value, dim), mapping in self.deferred.items():  # Each comes after its operands.
             node = graph.nodes[graph.makers[value]]
             reads = zip(node.inputs, mapping.inputs, strict=True)
