@@ -51,7 +51,7 @@ class Batching(abc.ABC):
     @property
     @abc.abstractmethod
     def groups(self) -> list[Group]:
-        """The trips by shape. Read it before tracing the step, so no objective is traced there."""
+        """The trips, the larger ones first."""
 
     @property
     @abc.abstractmethod
@@ -62,6 +62,10 @@ class Batching(abc.ABC):
 
     @abc.abstractmethod
     def remarks(self) -> Iterator[Remark]: ...
+
+    def trace_objectives(self) -> None:
+        """Call this before tracing a step, so that no objective is traced within the step."""
+        _ = self.groups
 
     def objective(self, share: Share, *splitting: LossRewrite) -> Objective:
         """The objective of `share`. This lists the rewrites before differentiation, in order."""

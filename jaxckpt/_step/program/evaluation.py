@@ -35,7 +35,8 @@ class EvaluationProgram(StepProgram):
         return 1
 
     def trace(self, recipe: Recipe) -> jax.stages.Traced:
-        _, placement = self.batching.groups, self.job.placement
+        self.batching.trace_objectives()
+        placement = self.job.placement
 
         def on_device(state: TrainState, batch: Any) -> tuple[Metrics, Metrics]:
             run = rewritten(functools.partial(self.gradient, recipe), self.rewrites)

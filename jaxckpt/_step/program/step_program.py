@@ -130,7 +130,8 @@ class StepProgram(Program):
 
     def trace(self, recipe: Recipe) -> jax.stages.Traced:
         job, placement, batching = self.job, self.job.placement, self.batching
-        _, each = batching.groups, P(placement.axis)
+        batching.trace_objectives()
+        each = P(placement.axis)
 
         def on_device(state: TrainState, batch: Any) -> tuple[TrainState, Metrics, Metrics]:
             """The whole step, within any `shard_map`. Each device has its own checks."""
@@ -165,7 +166,8 @@ class StepProgram(Program):
     def step_graph(self) -> Graph:
         """One device's step with no recipe, as the first of `step_rewrites` gets it."""
         step = functools.partial(self._step_on_device, ())
-        _, shapes = self.batching.groups, (self.job.state, self.feeding.shapes)
+        self.batching.trace_objectives()
+        shapes = self.job.state, self.feeding.shapes
         return self.job.as_one_device(lambda *args: graph_of(step, *args)[0], shapes)
 
     def key_of(self, state: TrainState) -> Any:
