@@ -38,6 +38,9 @@ def find_rows(
         layout = Layout(graph, bodies, seeds, varied)
         demand = PartProgram.of(layout, [None] * len(graph.outputs)).demand
         moved = _FLOPS_PER_BYTE * sum(nbytes(tie.aval) * tie.times for tie in demand.ties)
+        # A sharded weight would be gathered whole, for each device to take its part.
+        cut = [v for v in graph.inputs if v not in batch and isinstance(demand.held[v], int)]
+        moved += _FLOPS_PER_BYTE * graph.total_size(cut) if split.axis else 0
         repeated = [sum(n * each(x) for x, n in demand.repeated) for each in (_work, _flops)]
         own = split.share * work
         cost = own + (1 - split.share) * repeated[0] + moved if seeds else work

@@ -7,7 +7,7 @@ pass rather than kept. The derivative of a gather reduces and scatters that weig
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -24,7 +24,7 @@ from jaxckpt._graph.control_flow import Checkpoint, Scan
 from jaxckpt._graph.equations import runs_once
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.interpreter import run_graph
-from jaxckpt._graph.primitives import Fusion
+from jaxckpt._graph.primitives import Fusion, Trait
 from jaxckpt._partition.stages import SCOPE
 
 PICKS = ("slice", "dynamic_slice", "squeeze", "unstack")
@@ -83,19 +83,22 @@ def as_shards(arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
 class Gatherer:
     """Gathers shards during one run of a graph. A weight first cast to fewer bits is sent so."""
 
-    def __init__(self, split: Split) -> None:
-        self._split, self._axis = split, cast(str, split.axis)
+    def __init__(self, graph: Graph, split: Split, alike: Iterable[int] | None = None) -> None:
+        """`alike` are the inputs that are the same on all devices. By default, scalars are."""
+        self._graph, self._split, self._axis = graph, split, cast(str, split.axis)
+        scalars = (v for v in graph.inputs if graph.sizes[v] and not graph.avals[v].shape)
+        self._alike = _alike_on_devices(graph, scalars if alike is None else alike)
         self._trades: dict[int, tuple[Shard, Shard]] = {}
         self._previous: Sequence[jax.Array] = []  # A result of the latest node that gathered.
 
-    def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
-        """The outputs of `graph`, traced on whole arrays, for `args` that may be shards."""
-        return list(map(self.whole, run_graph(graph, args, functools.partial(self.apply, graph))))
+    def run(self, args: Sequence[Any]) -> list[Any]:
+        """The outputs of the graph, traced on whole arrays, for `args` that may be shards."""
+        return list(map(self.whole, run_graph(self._graph, args, self.apply)))
 
-    def apply(self, graph: Graph, at: int, operands: list[Any]) -> Sequence[Any]:
+    def apply(self, at: int, operands: list[Any]) -> Sequence[Any]:
         """Run one node, as the interpreter's hook. Its results may be shards too."""
-        with graph.nodes[at].context(scoped=False):
-            return self._bind(graph, graph.nodes[at], operands)
+        with self._graph.nodes[at].context(scoped=False):
+            return self._bind(self._graph.nodes[at], operands)
 
     def whole(self, value: Any) -> Any:
         if not isinstance(value, Shard):
@@ -111,7 +114,7 @@ class Gatherer:
             reader.known[value.waiting[0]] = [whole]
         return reader.read(value.result)
 
-    def _bind(self, graph: Graph, node: Node, operands: list[Any]) -> Sequence[Any]:
+    def _bind(self, node: Node, operands: list[Any]) -> Sequence[Any]:
         # A vector costs less to keep than to gather twice.
         operands = [self.whole(x) if _is_vector(x) else x for x in operands]
         shards = [x for x in operands if isinstance(x, Shard)]
@@ -121,14 +124,14 @@ class Gatherer:
             return self._scan(node, node.flow, operands)
         # Devices may take different branches of a `cond`, so no gather moves into one.
         if node.bodies and isinstance(node.flow, Checkpoint):
-            body = functools.partial(self._call, node.bodies[0], operands)
+            body = functools.partial(self._run_body, node, operands)
             return node.flow.rebuild([body], _arrays(operands))
         if runs_once(node.eqn):
             return node.bind([self.whole(x) for x in operands])
         first = shards[0]
-        if operands[0] is first and (picked := self._pick(graph, node, operands)) is not None:
+        if operands[0] is first and (picked := self._pick(node, operands)) is not None:
             return picked
-        if _can_wait(graph, node, operands, first):
+        if _can_wait(self._graph, node, operands, first):
             call = DeferredCall(node, [first.result if x is first else x for x in operands])
             return [dataclasses.replace(first, waiting=(*first.waiting, call))]
 
@@ -143,8 +146,18 @@ class Gatherer:
         self._previous = results[:1]
         return results
 
-    def _call(self, body: Graph, operands: list[Any], *arrays: Any) -> tuple[Any, ...]:
-        return tuple(Gatherer(self._split).run(body, _with_arrays(operands, arrays)))
+    def _run_body(self, node: Node, operands: list[Any], *arrays: Any) -> list[Any]:
+        """Run a checkpoint's body or one trip, with `arrays` in place of those of `operands`."""
+        (body,), carries = node.bodies, node.flow.carries
+        alike = {
+            v for v, outer in zip(body.inputs, node.inputs, strict=True) if outer in self._alike
+        }
+        for _ in carries:  # A carry may come to differ in a later trip.
+            made, pairs = _alike_on_devices(body, alike), zip(carries, body.outputs, strict=False)
+            if not (differing := alike & {body.inputs[at] for at, v in pairs if v not in made}):
+                break
+            alike -= differing
+        return Gatherer(body, self._split, alike).run(_with_arrays(operands, arrays))
 
     def _scan(self, node: Node, flow: Scan, operands: list[Any]) -> list[Any]:
         """Run a scan, gathering stacks a trip at a time. A weight that every trip reads whole is
@@ -161,20 +174,21 @@ class Gatherer:
         rows = [x.of(x.array, x.dimension - 1) if isinstance(x, Shard) else x for x in xs]
 
         def trip(carry: list[Any], arrays: list[Any]) -> list[Any]:
-            return Gatherer(self._split).run(body, [*consts, *carry, *_with_arrays(rows, arrays)])
+            return self._run_body(node, [*consts, *carry, *rows], *_arrays(consts), *carry, *arrays)
 
         carry, ys = flow.scan(trip, carry, _arrays(xs), flow.trips)
         return [*carry, *ys]
 
-    def _pick(self, graph: Graph, node: Node, operands: list[Any]) -> list[Shard] | None:
+    def _pick(self, node: Node, operands: list[Any]) -> list[Shard] | None:
         """The results of an operation that picks layers from a stack, with no gather."""
         shard, others = operands[0], operands[1:]
-        if node.name not in PICKS or not shard.is_only_cast:
+        # Devices that picked different layers would gather parts that do not belong together.
+        if not (node.name in PICKS and shard.is_only_cast and self._alike >= {*node.inputs[1:]}):
             return None
 
         def mapping_of(shard: Shard) -> AxisMapping | None:
             dims = [shard.dimension, *[None] * len(others)]
-            return mapping_in_parts(graph, node, dims, self._split.count)
+            return mapping_in_parts(self._graph, node, dims, self._split.count)
 
         shard = shard if mapping_of(shard) else self._traded(shard)
         if (mapping := mapping_of(shard)) is None:
@@ -201,6 +215,16 @@ class Gatherer:
             traded = jax.lax.optimization_barrier(traded)
             self._trades[id(stack)] = stack, stack.of(traded, even[0])
         return self._trades[id(stack)][1]
+
+
+def _alike_on_devices(graph: Graph, inputs: Iterable[int]) -> set[int]:
+    """The values that are surely the same on all devices, if these `inputs` are."""
+    found = {*graph.constants, *inputs}
+    for node in graph.nodes:
+        traits = node.primitive.traits
+        if Trait.PURE in traits and Trait.COMMUNICATES not in traits and found >= {*node.inputs}:
+            found.update(node.outputs)
+    return found
 
 
 def _can_wait(graph: Graph, node: Node, operands: list[Any], shard: Shard) -> bool:

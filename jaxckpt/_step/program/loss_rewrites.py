@@ -59,7 +59,7 @@ class GatherWeights:
 
     def __call__(self, loss: Trace) -> Trace:
         def gathering(*arrays: Any) -> list[Any]:
-            return Gatherer(self.split).run(loss.graph, as_shards(arrays, self.dims))
+            return Gatherer(loss.graph, self.split).run(as_shards(arrays, self.dims))
 
         avals = loss.jaxpr.in_avals
         shards = map(self.split.part_type, avals, self.dims)

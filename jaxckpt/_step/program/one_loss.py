@@ -92,12 +92,12 @@ class _TermTrips(Trips):
         self, job: Job, state: TrainState, batch: Any, key: Any, stages: Stages, loop: Loop
     ) -> None:
         super().__init__(job, state, batch, key)
-        self._stages, self._loop, self._gatherer = stages, loop, Gatherer(job.placement.split)
-        self._apply = functools.partial(self._gatherer.apply, stages.graph)
+        self._stages, self._loop = stages, loop
+        self._gatherer = Gatherer(stages.graph, job.placement.split)
         self._inputs = inputs_of(state, batch, key)
         self._values = first_values(stages.graph, as_shards(self._inputs, job.sharded_dims))
         ahead = [value for value, _ in loop.extras]
-        stages.make(ahead, self._values, self._apply)
+        stages.make(ahead, self._values, self._gatherer.apply)
         self._ahead = {value: self._gatherer.whole(self._values[value]) for value in ahead}
 
     def arrays(self, group: Group, carry: Any, index: Any) -> list[Any]:
@@ -108,5 +108,5 @@ class _TermTrips(Trips):
     def finish(self, carry: Any, runs: list[Any]) -> Loss:
         terms, *parts = [jnp.concatenate(stacks) for stacks in zip(*runs, strict=True)]
         made = self._loop.joined(parts) | {self._stages.graph.outputs[0]: terms.sum(0)}
-        results = self._stages.finish(self._values | made, self._apply)
+        results = self._stages.finish(self._values | made, self._gatherer.apply)
         return self._loss_of(self._job.share(), list(map(self._gatherer.whole, results)))
