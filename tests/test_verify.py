@@ -246,7 +246,7 @@ def test_a_steps_plan_is_checked_as_the_step_runs_it(settings, monkeypatch):
     with pytest.raises(ConfigError, match="like those of"):
         plan.verify(state, x[:256])
     monkeypatch.setattr(
-        Window, "split", lambda *args, right=Window.stack: right(args[0], 2 * args[1], args[2])
+        Window, "stack", lambda *args, right=Window.stack: right(args[0], 2 * args[1], args[2])
     )
     with pytest.raises(JaxckptError, match="differs"):
         plan.verify(state, x)
