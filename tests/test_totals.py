@@ -67,3 +67,14 @@ def test_the_maximum_of_a_float_that_has_no_infinity_is_a_number():
     step = jaxckpt.train_step(loss, optax.sgd(1.0), combine_metrics={"most": "max"}, **MESH)
     batches = [-np.arange(2, 9, dtype=np.float32), -np.arange(3, 10, dtype=np.float32)]
     assert float(step.evaluate_all(step.init(np.float32(1)), batches)["most"]) == -2
+
+
+@pytest.mark.parametrize("fields", [MESH, {"microbatches": 2}], ids=["mesh", "microbatches"])
+def test_a_checkpoint_in_the_loss_divides_the_total_and_not_its_terms(fields):
+    def loss(w, x):
+        ratio = jax.checkpoint(lambda x, w: x.sum() / (w - 1))  # Half of the terms would be 0 / 0.
+        added = jax.checkpoint(lambda x, start: start + x.sum())(x, x.sum() / (w - 1))
+        return (w * x).mean(), {"capped": jnp.minimum(jnp.stack([ratio(x, w), added]), 7)}
+
+    step = jaxckpt.train_step(loss, optax.sgd(1.0), **fields)
+    assert step(step.init(np.float32(1)), SIGNS + 1)[1]["capped"].tolist() == [7, 7]

@@ -28,9 +28,9 @@ from jaxckpt._partition.operations import TERM
 class PartsOfBodies:
     """The mappings of nodes that hold programs, cached by equation, which equal layers share."""
 
-    def __init__(self, split: Split, is_loss: bool = True) -> None:
-        """Only in a loss do sums stay in terms, and do foreign calls get a trial."""
-        self.split, self.is_loss = split, is_loss
+    def __init__(self, split: Split, may_try: bool = True) -> None:
+        """With `may_try`, a trial may show that a foreign call's rows are independent."""
+        self.split, self.may_try = split, may_try
         self.refused: dict[Any, Node] = {}  # The node that keeps each refused equation whole.
         self.tried: list[Node] = []  # The kernels whose rows are apart only by a trial.
         self._found: dict[object, AxisMapping | None] = {}
@@ -183,9 +183,11 @@ def _sees_repeats(node: Node, split: Split) -> bool:
 
 
 def _natural_results(layout: Layout) -> list[SliceState]:
-    """The results' cheapest states. A 16-bit sum is whole: its terms are wider than its type."""
-    pairs = ((layout.natural(value), layout.graph.avals[value]) for value in layout.graph.outputs)
-    return [None if state is TERM and is_narrow(aval) else state for state, aval in pairs]
+    """The results' cheapest states. A 16-bit sum is whole, since its terms are wider than its type,
+    and so is one that data has scaled."""
+    outputs, avals = layout.graph.outputs, layout.graph.avals
+    narrow = {v for v in outputs if layout.natural(v) is TERM and is_narrow(avals[v])}
+    return [None if value in narrow | layout.scaled else layout.natural(value) for value in outputs]
 
 
 def _common(states: Sequence[SliceState]) -> SliceState:

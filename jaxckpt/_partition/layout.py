@@ -18,9 +18,10 @@ from jaxckpt._axes.linearity import needs_whole_cotangent
 from jaxckpt._axes.split import Split
 from jaxckpt._common.dtypes import is_coarse
 from jaxckpt._graph.axis_rules import AxisMapping, Dims, Partial, SliceState
-from jaxckpt._graph.cotangents import varied_values
+from jaxckpt._graph.cotangents import scalar_constants, varied_values
 from jaxckpt._graph.equations import runs_once
 from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.primitives import Trait
 from jaxckpt._partition.kernels import Resized
 from jaxckpt._partition.operations import TERM, like_rows, mappings_of, needs_position, on_terms
 
@@ -38,7 +39,7 @@ class Bodies(Protocol):
     """Finds the mappings of nodes that hold programs. `inner_programs.py` implements it."""
 
     split: Split
-    is_loss: bool
+    may_try: bool
     tried: list[Node]
 
     def mapping(
@@ -82,15 +83,25 @@ class Layout:
         self.made: dict[int, SliceState] = {}  # The states of their results, unless whole.
         self.linear: dict[int, AxisMapping] = {}  # For the nodes that can run on terms.
         self.terms = {v for v, state in seeds.items() if state is TERM}  # Values held as terms.
+        # The terms that data has scaled. A sum of `term / 0` may be NaN where `sum / 0` is not, so
+        # such terms neither enter nor leave an operation that holds programs.
+        self.scaled = set[int]()
         for at, node in enumerate(graph.nodes):
             if not self.dims.keys().isdisjoint(node.inputs):
                 self._add(at, node)
-            elif bodies.is_loss and not self.terms.isdisjoint(node.inputs):
+            elif not self.terms.isdisjoint(node.inputs):
                 # In a product of totals, the differentiated factor is the one that stays in terms.
                 chosen = self.terms.intersection(node.inputs)
                 if mapping := on_terms(graph, node, chosen & self.varied or chosen):
                     self.linear[at] = mapping
                     self.terms.update(node.outputs)
+                    self.scaled.update(node.outputs if self._is_scaled(node, mapping) else ())
+
+    def _is_scaled(self, node: Node, mapping: AxisMapping) -> bool:
+        factors = {value for value, state in operands_of(node, mapping) if state is not TERM}
+        by_data = factors - self.graph.cached(scalar_constants).keys()
+        scales = Trait.SCALES in node.primitive.traits and bool(by_data)
+        return scales or not self.scaled.isdisjoint(node.inputs)
 
     def _add(self, at: int, node: Node) -> None:
         """Map a node that reads parts. If the operands' dimensions clash, the largest decides."""
@@ -106,6 +117,9 @@ class Layout:
                     self.dims[value] = dim
             return
         self.mappings[at] = mapping
+        for value, state in operands_of(node, mapping):
+            if state is TERM and value in self.scaled:
+                self.linear.pop(graph.makers[value], None)
         if isinstance(mapping.inside, Resized) and mapping.inside.is_by_trial:
             self._bodies.tried.append(node)
         for value, state in zip(node.outputs, mapping.outputs, strict=True):
@@ -128,7 +142,7 @@ class Layout:
         """The best mapping that `suits`, of those that round no cotangent's terms to 8 bits."""
         avals, varied = self.graph.avals, self.varied.intersection(node.inputs)
         coarse = {(value, None) for value in varied if is_coarse(avals[value].dtype)}
-        found = mappings_of(self.graph, node, self.split, suits, self._bodies.is_loss)
+        found = mappings_of(self.graph, node, self.split, suits, self._bodies.may_try)
         return next((x for x in found if coarse.isdisjoint(operands_of(node, x))), None)
 
     def natural(self, value: int) -> SliceState:

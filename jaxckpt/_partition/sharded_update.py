@@ -33,7 +33,7 @@ class OnShards(Rewrite):
     def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
         dims = _padded(self.dims, args)
         seeds = dict(zip(graph.inputs, dims, strict=True))
-        layout = Layout(graph, PartsOfBodies(self.split, is_loss=False), seeds, varied=())
+        layout = Layout(graph, PartsOfBodies(self.split, may_try=False), seeds, varied=())
         results = _padded(self.result_dims, graph.outputs)
         return run_program(PartProgram.of(layout, results, dict(enumerate(dims))), args)
 
