@@ -12,7 +12,7 @@ from typing import Any
 from jaxckpt._axes.node_parts import bind_part
 from jaxckpt._axes.window import Window
 from jaxckpt._graph.axis_rules import AxisMapping
-from jaxckpt._graph.graph import Node
+from jaxckpt._graph.graph import Graph, Node
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,6 +28,37 @@ class DeferredCall:
 class Deferred:
     call: DeferredCall
     position: int = 0  # The value's position among the results of `call`.
+
+
+class DeferredParts:
+    """Defers the nodes that make parts of a graph's values, as far back as the caller allows.
+
+    `mapping_of(value, dim)` says how a part is made, or with None that it is taken from an array.
+    `source(value, dim)` then gives what a `Reader` is to read, or for a `dim` of None the array.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        mapping_of: Callable[[int, int], AxisMapping | None],
+        source: Callable[[int, Any], Any],
+    ) -> None:
+        self._graph, self._mapping_of, self._source = graph, mapping_of, source
+        self.known: dict[tuple[int, Any], Any] = {}  # By value and dimension.
+
+    def defer(self, at: int, mapping: AxisMapping) -> DeferredCall:
+        node = self._graph.nodes[at]
+        call = DeferredCall(node, list(map(self.part, node.inputs, mapping.inputs)), mapping)
+        for position, result in enumerate(zip(node.outputs, mapping.outputs, strict=True)):
+            self.known[result] = Deferred(call=call, position=position)
+        return call
+
+    def part(self, value: int, dim: Any) -> Any:
+        if (value, dim) not in self.known:
+            if dim is None or (mapping := self._mapping_of(value, dim)) is None:
+                return self._source(value, dim)
+            self.defer(self._graph.makers[value], mapping)
+        return self.known[value, dim]
 
 
 class Reader:

@@ -218,6 +218,10 @@ class Graph:
         return [values[value] for value in self.outputs]
 
 
+def elements(graph: Graph, value: int) -> int:
+    return getattr(graph.avals[value], "size", 0)
+
+
 def type_text(aval: Any) -> str:
     """A type as short text, such as `f32[8,128]`."""
     dtype = str(getattr(aval, "dtype", "token"))

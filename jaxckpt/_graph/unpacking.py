@@ -13,7 +13,7 @@ That changes only when it is widened.
 
 from typing import NamedTuple
 
-from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.graph import Graph, Node, elements
 from jaxckpt._graph.primitives import Fusion
 
 _PRODUCTS = "dot_general", "conv_general_dilated", "ragged_dot_general"
@@ -57,8 +57,8 @@ def _unpacked_weights(graph: Graph) -> frozenset[int]:
 def _origin(graph: Graph, node: Node, result: int, origins: dict[int, _Origin]) -> _Origin:
     operands = [origins[value] for value in node.inputs]
     sources = (each.stored for each in operands if each.stored is not None)
-    stored = max(sources, key=lambda value: _elements(graph, value), default=None)
-    if stored in node.inputs and _elements(graph, result) < _elements(graph, stored):
+    stored = max(sources, key=lambda value: elements(graph, value), default=None)
+    if any(v == stored and elements(graph, result) < elements(graph, v) for v in node.inputs):
         stored = result  # A layer of a stack.
     return _Origin(stored, node.name == "dot_general" or any(x.has_adapter for x in operands))
 
@@ -69,7 +69,7 @@ def _is_unpacked(graph: Graph, value: int, origins: dict[int, _Origin]) -> bool:
         return False
     if has_adapter and graph.avals[stored].shape == graph.avals[value].shape:
         return True
-    is_packed = _elements(graph, value) <= _MOST_PACKED * _elements(graph, stored)
+    is_packed = elements(graph, value) <= _MOST_PACKED * elements(graph, stored)
     is_narrow = graph.avals[stored].dtype != graph.avals[value].dtype
     return is_packed and is_narrow and graph.sizes[stored] < graph.sizes[value]
 
@@ -77,9 +77,5 @@ def _is_unpacked(graph: Graph, value: int, origins: dict[int, _Origin]) -> bool:
 def _is_low_rank(graph: Graph, node: Node) -> bool:
     if node.name != "dot_general":
         return False
-    factors = sum(_elements(graph, value) for value in node.inputs)
-    return _LOW_RANK * factors <= _elements(graph, node.outputs[0])
-
-
-def _elements(graph: Graph, value: int | None) -> int:
-    return 0 if value is None else getattr(graph.avals[value], "size", 0)
+    factors = sum(elements(graph, value) for value in node.inputs)
+    return _LOW_RANK * factors <= elements(graph, node.outputs[0])

@@ -19,11 +19,11 @@ from jaxckpt._axes.window import Window
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
 from jaxckpt._graph.control_flow import Scan
-from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.graph import Graph, Node, elements
 from jaxckpt._graph.interpreter import Values
 from jaxckpt._rewrites.editing import Tidy, leaving, repeatedly, replaced_by
 from jaxckpt._rewrites.merges import merged_dims
-from jaxckpt._rewrites.wide import NodesAround, elements, is_large, weights
+from jaxckpt._rewrites.wide import NodesAround, is_large, weights
 
 _MOST_PIECES = 4  # Two shifts that are compared would cut each other's pieces for ever.
 _BORDER = object()

@@ -16,10 +16,10 @@ from jaxckpt._axes.sliced_graph import bind_slices
 from jaxckpt._axes.window import Window
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import AxisMapping
-from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.graph import Graph, Node, elements
 from jaxckpt._graph.interpreter import Values
 from jaxckpt._rewrites.editing import Tidy, leaving, repeatedly, replaced_by
-from jaxckpt._rewrites.wide import NodesAround, elements, is_large, weights
+from jaxckpt._rewrites.wide import NodesAround, is_large, weights
 
 
 def merge_where_narrow(graph: Graph, tidy: Tidy) -> Graph:

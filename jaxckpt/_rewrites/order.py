@@ -5,10 +5,10 @@ A teacher's logits, say, are then made beside the student's, and not before the 
 
 import dataclasses
 
-from jaxckpt._graph.graph import Graph
+from jaxckpt._graph.graph import Graph, elements
 from jaxckpt._graph.primitives import Fusion
 from jaxckpt._rewrites.editing import between, order_around, repeatedly
-from jaxckpt._rewrites.wide import MOST_NODES, WIDER, elements, is_large, weights
+from jaxckpt._rewrites.wide import MOST_NODES, WIDER, is_large, weights
 
 _LEAST_IN_THE_WAY = 2  # Fewer heavy nodes are left in the way: a loop holds one at little cost.
 

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jaxckpt._axes.bodies import axes_of
 from jaxckpt._common.barriers import barrier
 from jaxckpt._graph.control_flow import Scan
-from jaxckpt._graph.graph import Graph
+from jaxckpt._graph.graph import Graph, elements
 from jaxckpt._graph.interpreter import Values, run_graph, run_nodes
 from jaxckpt._graph.primitives import Fusion
 from jaxckpt._graph.tidy import drop_unused
 from jaxckpt._rewrites.editing import Tidy, repeatedly, replaced_by
-from jaxckpt._rewrites.wide import WIDER, elements, is_large, weights
+from jaxckpt._rewrites.wide import WIDER, is_large, weights
 
 _MOST_NODES = 24  # The most nodes that may be repeated to make a value again.
 _NARROWER = 8  # The values that it is made from must together be so many times smaller.

@@ -1,11 +1,11 @@
 """Moving the unpacking of stacked weights into the scan that reads them, a layer in each trip."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
-from jaxckpt._axes.deferred import Deferred, DeferredCall, Reader
+from jaxckpt._axes.deferred import DeferredParts, Reader
 from jaxckpt._axes.graph_axes import mappings_by_rule, most_slices
 from jaxckpt._axes.split import Split
 from jaxckpt._common.dtypes import is_narrow
@@ -26,38 +26,29 @@ def unpack_within_scans(graph: Graph, tidy: Tidy) -> Graph:
         if not isinstance(flow, Scan) or flow.trips < 2:
             return None
         scan = _UnpackingScan(graph, at)
-        new = replaced_by(graph, [at], scan.run, tidy, scan.reads) if scan.deferred else None
+        new = replaced_by(graph, [at], scan.run, tidy, scan.reads) if scan.unpacked else None
         return new and drop_unused(new)
 
     return repeatedly(graph, rewrite)
 
 
 class _UnpackingScan:
-    """A scan whose trips get the stored layers, and run the `deferred` nodes on them."""
+    """A scan whose trips get the stored layers, and make those of the `unpacked` stacks."""
 
     def __init__(self, graph: Graph, at: int) -> None:
         self._graph, self._scan, self._flow = graph, graph.nodes[at], Scan(graph.nodes[at].params)
         self._split = Split.equal(self._flow.trips)
         _, _, self._stacks = self._flow.split(self._scan.inputs)
-        self.deferred: dict[_Part, AxisMapping] = {}  # With how its node makes each.
-        self._stored: list[_Part] = []
-        self.reads: list[int] = []  # All that the deferred nodes read from outside.
-        for stack in unpacked_weights(graph).intersection(self._stacks):
-            # If anything else reads the stack, the whole of it is made anyway.
-            if graph.readers[stack] == [at] and stack not in graph.outputs:
-                self._defer(stack, 0)
+        # If anything else reads a stack, the whole of it is made anyway.
+        own = (v for v in self._stacks if graph.readers[v] == [at] and v not in graph.outputs)
+        self.unpacked = [v for v in own if v in unpacked_weights(graph) and self._mapping(v, 0)]
+        self._sources: list[tuple[int, Any]] = []  # Each value, with its dimension or None.
+        self._parts(lambda *source: self._sources.append(source))
+        self.reads = [value for value, _ in self._sources]
 
-    def _defer(self, value: int, dim: Any) -> None:
-        if (value, dim) in self.deferred or (value, dim) in self._stored:
-            return
-        if dim is None or (mapping := self._mapping(value, dim)) is None:
-            self.reads.append(value)
-            self._stored += [] if dim is None else [(value, dim)]
-            return
-        node = self._graph.nodes[self._graph.makers[value]]
-        for operand, own in zip(node.inputs, mapping.inputs, strict=True):
-            self._defer(operand, own)
-        self.deferred[value, dim] = mapping
+    def _parts(self, source: Callable[[int, Any], Any]) -> dict[int, Any]:
+        parts = DeferredParts(self._graph, self._mapping, source)
+        return {stack: parts.part(stack, 0) for stack in self.unpacked}
 
     def _mapping(self, value: int, dim: int) -> AxisMapping | None:
         """How a trip makes its layer of `value`, or None if that is to be made before the scan."""
@@ -78,13 +69,9 @@ class _UnpackingScan:
     def run(self, values: Values) -> Values:
         graph, scan, flow, (body,) = self._graph, self._scan, self._flow, self._scan.bodies
         consts, first, _ = flow.split([values[value] for value in scan.inputs])
-        parts: dict[tuple[int, Any], Deferred] = {}
-        for (value, dim), mapping in self.deferred.items():  # Each comes after its operands.
-            node = graph.nodes[graph.makers[value]]
-            reads = zip(node.inputs, mapping.inputs, strict=True)
-            operands = [values[v] if d is None else parts.get((v, d), v) for v, d in reads]
-            parts[value, dim] = Deferred(call=DeferredCall(node, operands, mapping))
-        wanted = [*self._stored, *((v, 0) for v in self._stacks if (v, 0) not in parts)]
+        parts = self._parts(lambda value, dim: values[value] if dim is None else value)
+        wanted = [(value, dim) for value, dim in self._sources if dim is not None]
+        wanted += [(stack, 0) for stack in self._stacks if stack not in parts]
         xs = {(value, dim): self._by_trip(values[value], dim) for value, dim in wanted}
 
         def trip(carry: list[Any], given: tuple[Any, dict[_Part, Any]]) -> Sequence[Any]:
@@ -95,8 +82,7 @@ class _UnpackingScan:
                 return row if row.ndim == graph.avals[value].ndim else row[None]
 
             reader = Reader(stored_part, self._split.window(index))
-            keys = ((stack, 0) for stack in self._stacks)
-            layer = [reader.read(parts[key])[0] if key in parts else rows[key] for key in keys]
+            layer = [reader.read(parts[v])[0] if v in parts else rows[v, 0] for v in self._stacks]
             return run_graph(body, [*consts, *carry, *layer], body.bind)
 
         with scan.context():

@@ -13,10 +13,10 @@ from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
 from jaxckpt._graph.equations import equations
-from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.graph import Graph, Node, elements
 from jaxckpt._graph.interpreter import Values
 from jaxckpt._rewrites.editing import Tidy, repeatedly, replaced_by
-from jaxckpt._rewrites.wide import elements, is_large
+from jaxckpt._rewrites.wide import is_large
 
 _FEW_ROWS, _LONG_ROW = 32, 1024
 

@@ -16,10 +16,10 @@ from jaxckpt._axes.split import Split
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.control_flow import Scan
 from jaxckpt._graph.equations import runs_once
-from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.graph import Graph, Node, elements
 from jaxckpt._graph.interpreter import Values, run_graph
 from jaxckpt._rewrites.editing import Tidy, leaving, repeatedly, replaced_by
-from jaxckpt._rewrites.wide import NodesAround, elements, is_large
+from jaxckpt._rewrites.wide import NodesAround, is_large
 
 _LEAST_TRIPS = 4
 _MOST_WEIGHTS = 2  # The readers' weights, over the scan's. Each trip reads them and adds gradients.

@@ -6,16 +6,12 @@ from collections.abc import Callable
 from jaxckpt._axes.bodies import axes_of
 from jaxckpt._axes.combining import has_own_type
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
-from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.graph import Graph, Node, elements
 from jaxckpt._rewrites.editing import between
 
 WIDER = 4  # A value is narrow if it has this many times fewer elements than a wide one.
 _LEAST_SHARE = 1 / 8  # A value below this share of the largest activation is not worth a rewrite.
 MOST_NODES = 200
-
-
-def elements(graph: Graph, value: int) -> int:
-    return getattr(graph.avals[value], "size", 0)
 
 
 def is_large(graph: Graph, value: int) -> bool:

@@ -1,12 +1,12 @@
 """A backward scan that also uses up the gradients of its stacked weights, a layer in each trip."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._axes.deferred import Deferred, DeferredCall, Reader
+from jaxckpt._axes.deferred import DeferredParts, Reader
 from jaxckpt._axes.node_parts import mapping_in_parts, mapping_to_make
 from jaxckpt._axes.split import Split
 from jaxckpt._common.barriers import barrier
@@ -69,7 +69,8 @@ class FusedScan:
         stacked = [value for value in results if value not in in_place.values()]
         dims: dict[int, Any] = {old: states[new] for old, new in in_place.items()}
         layers = _Layers(self._timetable, flow.trips, self._known, whole)
-        layers.add_rows(value for value in stacked_results(self._node) if value in states)
+        own_rows = (value for value in stacked_results(self._node) if value in states)
+        layers.known |= {(value, 0): _Stored(value, None) for value in own_rows}
         calls = [layers.defer(at, mapping) for at, mapping in self.mappings.items()]
         consts, first, xs = flow.split(self._node.inputs)
         # A stack that is being overwritten must be read from the carry, or it would be copied.
@@ -146,41 +147,24 @@ class _Stored(NamedTuple):
     array: Any  # None if each trip has its part already.
 
 
-class _Layers:
+class _Layers(DeferredParts):
     """How each of `count` trips gets its part of a value. A large value that is not `known` yet,
     such as a decayed moment, is deferred where possible, so that the whole is never made."""
 
     def __init__(
         self, timetable: Timetable, count: int, known: Values, whole: Callable[[int], Any]
     ) -> None:
-        self._timetable, self._graph, self.split = timetable, timetable.graph, Split.equal(count)
-        self._known, self._whole = known, whole
-        self._parts: dict[tuple[int, SliceState], _Stored | Deferred] = {}
+        graph, self.split = timetable.graph, Split.equal(count)
 
-    def add_rows(self, values: Iterable[int]) -> None:
-        """Record that each trip makes its own row of each of `values`."""
-        self._parts |= {(value, 0): _Stored(value, None) for value in values}
+        def mapping_of(value: int, dim: int) -> AxisMapping | None:
+            if value in known or not timetable.is_large(value):
+                return None
+            return mapping_to_make(graph, graph.nodes[graph.makers[value]], dim, count)
 
-    def defer(self, at: int, mapping: AxisMapping) -> DeferredCall:
-        node = self._graph.nodes[at]
-        call = DeferredCall(node, list(map(self.part, node.inputs, mapping.inputs)), mapping)
-        for position, result in enumerate(zip(node.outputs, mapping.outputs, strict=True)):
-            self._parts[result] = Deferred(call=call, position=position)
-        return call
+        def source(value: int, dim: int | None) -> Any:
+            return whole(value) if dim is None else _Stored(value, whole(value))
 
-    def part(self, value: int, state: Any) -> Any:
-        """What a `reader` reads to get the part of `value`. A `state` of None gives the array."""
-        if state is None:
-            return self._whole(value)
-        if (value, state) not in self._parts:
-            graph, mapping = self._graph, None
-            if value not in self._known and self._timetable.is_large(value):
-                maker = graph.nodes[graph.makers[value]]
-                mapping = mapping_to_make(graph, maker, state, self.split.count)
-            if mapping is None:
-                return _Stored(value, self._whole(value))
-            self.defer(graph.makers[value], mapping)
-        return self._parts[value, state]
+        super().__init__(graph, mapping_of, source)
 
     def reader(
         self, index: Any, parts: dict[tuple[int, int], Any], carried: dict[tuple[int, int], Any]
