@@ -83,7 +83,7 @@ def _giving(body: BodyMapping | None, wanted: Sequence[SliceState]) -> BodyMappi
     return body._replace(results=tuple(wanted)) if fits else None
 
 
-class _OneBodyAxes:
+class OneBodyAxes:
     """The axes through an operation that runs one program once. Subclasses override `_find`."""
 
     def __init__(self, node: Node, in_rule: bool) -> None:
@@ -117,7 +117,7 @@ class _OneBodyAxes:
         return body and AxisMapping(body.operands, body.results, BodyMappings((body,)))
 
 
-class _CondAxes(_OneBodyAxes):
+class _CondAxes(OneBodyAxes):
     def _find(self, dims: Dims) -> AxisMapping | None:
         branches = [_through(body, dims[self.node.flow.own_operands :]) for body in self.bodies]
         # A result is sliced if any branch slices it. The others then slice their whole one.
@@ -131,14 +131,14 @@ class _CondAxes(_OneBodyAxes):
         return AxisMapping(dims, tuple(results), BodyMappings(agreeing))
 
 
-class _BarrierAxes(_OneBodyAxes):
+class _BarrierAxes(OneBodyAxes):
     """An `optimization_barrier`, which returns each operand unchanged, in the same state."""
 
     def _find(self, dims: Dims) -> AxisMapping | None:
         return AxisMapping(dims, tuple(Partial.COPY if dim is None else dim for dim in dims))
 
 
-class _ScanAxes(_OneBodyAxes):
+class ScanAxes(OneBodyAxes):
     def _find(self, dims: Dims) -> AxisMapping | None:
         carries = self.node.flow.carries
         first_stacked = carries.stop
@@ -168,7 +168,7 @@ def shifted(states: Sequence[SliceState], by: int) -> list[SliceState]:
     return [state + by if isinstance(state, int) else state for state in states]
 
 
-class _HeldAxes(_OneBodyAxes):
+class _HeldAxes(OneBodyAxes):
     """The axes through an operation that has an adapter in `_graph/held.py`."""
 
     @functools.cached_property
@@ -251,7 +251,7 @@ class _VmappedAxes(_HeldAxes):
         return mapping if can_read(mapping, dims) else None
 
 
-class _CustomAxes(_OneBodyAxes):
+class _CustomAxes(OneBodyAxes):
     """A custom derivative. The axis must go through its function and through its rules."""
 
     @functools.cached_property
@@ -306,10 +306,10 @@ class _CustomAxes(_OneBodyAxes):
 
 
 # No axis goes through a `shard_map` or a sharded `jit`. Their bodies are sliced on their own.
-_BY_ADAPTER: dict[type, type[_OneBodyAxes]] = {
+_BY_ADAPTER: dict[type, type[OneBodyAxes]] = {
     Cond: _CondAxes,
-    Checkpoint: _OneBodyAxes,
-    Scan: _ScanAxes,
+    Checkpoint: OneBodyAxes,
+    Scan: ScanAxes,
     ByPlatform: _PlatformAxes,
     While: _WhileAxes,
     LinearSolve: _SolveAxes,
@@ -317,7 +317,7 @@ _BY_ADAPTER: dict[type, type[_OneBodyAxes]] = {
 }
 
 
-def _open_bodies(graph: Graph, node: Node, in_rule: bool) -> _OneBodyAxes | None:
+def _open_bodies(graph: Graph, node: Node, in_rule: bool) -> OneBodyAxes | None:
     """The axes through `node`, or None if it holds no program that an axis could go through."""
     if _compat.has_effects(node.eqn.effects) or not node.flow.trips:
         return None

@@ -106,6 +106,7 @@ COMBINING = {
         finish=lambda part, aval: part,  # Finishing needs the true shift, which comes later.
         running=RunningTotal(empty=shifted_sums.no_terms, add=shifted_sums.merged),
     ),
+    Partial.LAST: CombiningRule(merge=lambda parts: parts[-1], finish=lambda part, aval: part),
     Partial.COPY: CombiningRule(merge=lambda parts: parts[0], finish=lambda part, aval: part),
 }
 

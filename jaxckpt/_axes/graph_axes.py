@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 from jaxckpt import _compat
 from jaxckpt._axes.linearity import Linearity, linearity
 from jaxckpt._common.dtypes import is_coarse, is_narrow
-from jaxckpt._graph.axis_rules import AxisMapping, AxisRule, Dims, Operation, Partial, SliceState
+from jaxckpt._graph.axis_rules import AxisMapping, AxisRule, Dims, Operation, Partial
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.primitives import Fusion, Trait
 
@@ -178,20 +178,28 @@ def _usable_mappings(node: Node) -> list[AxisMapping]:
 
 def mappings_by_rule(node: Node, default: AxisRule | None = None) -> Iterable[AxisMapping]:
     """The registry's mappings for `node`."""
-    eqn, rule = node.eqn, node.primitive.axis_rule or default
-    if rule is None or _compat.has_effects(eqn.effects):
+    rule = node.primitive.axis_rule or default
+    if rule is None or (operation := operation_of(node)) is None:
         return []
+    return map(with_ints, rule(operation))
+
+
+def operation_of(node: Node) -> Operation | None:
+    """`node` as a rule sees it, or None if no axis may go through it whatever its rule says."""
+    eqn = node.eqn
     variables: list[Any] = [*eqn.invars, *eqn.outvars]
-    if not all(_may_be_sliced(var.aval) for var in variables):
-        return []
+    if _compat.has_effects(eqn.effects) or not all(_may_be_sliced(var.aval) for var in variables):
+        return None
     shapes = [var.aval.shape for var in variables]
-    operation = Operation(eqn, eqn.params, shapes[: len(eqn.invars)], shapes[len(eqn.invars) :])
-    return (AxisMapping(_as_ints(each.inputs), _as_ints(each.outputs)) for each in rule(operation))
+    return Operation(eqn, eqn.params, shapes[: len(eqn.invars)], shapes[len(eqn.invars) :])
 
 
-def _as_ints(states: Sequence[Any]) -> tuple[SliceState, ...]:
-    """`states` with Python's integers, where `vmap` has left NumPy's in a parameter."""
-    return tuple(int(state) if isinstance(state, np.integer) else state for state in states)
+def with_ints(mapping: AxisMapping) -> AxisMapping:
+    """`mapping` with Python's integers, where `vmap` has left NumPy's in a parameter."""
+    inputs, outputs = (
+        tuple(int(x) if isinstance(x, np.integer) else x for x in side) for side in mapping[:2]
+    )
+    return mapping._replace(inputs=inputs, outputs=outputs)
 
 
 def _may_be_sliced(aval: Any) -> bool:

@@ -70,7 +70,7 @@ class SlicedGraph(Graph):
         axes = [SlicedAxis(loop.region.mappings[at], loop.window) for loop in loops]
         if not any(axis.mapping.inside for axis in axes):
             whole = self.context.axes.graph
-            return guarded(whole, at, lambda xs: bind_piece(node, xs, axes), operands)
+            return guarded(whole, whole.nodes[at], lambda xs: bind_piece(node, xs, axes), operands)
         with node.context(), node.eqn.ctx.manager:
             if not node.bodies:
                 return _call_held(node, operands, [a for a in axes if a.mapping.inside])

@@ -4,6 +4,7 @@ from collections.abc import Collection, Hashable
 from typing import Any
 
 import jax
+from jax.interpreters.ad import zeros_like_aval
 
 from jaxckpt._errors import ConfigError
 
@@ -48,6 +49,16 @@ def vary_like(tree: Any, avals: list[Any], also: Collection[Hashable] = ()) -> A
     """`tree`, with each leaf varying as its counterpart in `avals` does, and over `also`."""
     types = iter(avals)
     return jax.tree.map(lambda leaf: vary(leaf, {*varying(next(types)), *also}), tree)
+
+
+def zeros_of(aval: Any) -> Any:
+    """An array of zeros that has this very type, with its sharding and its varying axes."""
+    if not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        return zeros_like_aval(aval)
+    # For a key, `zeros_like_aval` would make a zero tangent rather than a key.
+    keys = jax.lax.full(aval.shape, 0, aval.dtype)
+    keys = jax.reshard(keys, aval.sharding) if any(aval.sharding.spec) else keys
+    return vary(keys, varying(aval))
 
 
 def types_vary() -> bool:

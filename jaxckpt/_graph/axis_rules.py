@@ -27,6 +27,7 @@ class Partial(enum.Enum):
     MIN = enum.auto()
     SHIFTED_SUM = enum.auto()  # A sum of exponentials, with the shift that this slice took.
     COPY = enum.auto()  # The whole value, made again in each slice.
+    LAST = enum.auto()  # A scan's carry so far. It is the whole value after the last slice.
 
 
 # The dimension along which a value is sliced, or the part of it that a slice holds, or None for a
@@ -43,6 +44,8 @@ class AxisMapping(NamedTuple):
     outputs: tuple[SliceState, ...]
     # The `BodyMappings` of an operation that holds programs: how the axis goes through those.
     inside: Any = None
+    # The `Halo` of an operation that reads its neighbours' rows. Only `HaloAxes` gives these.
+    halo: Any = None
 
 
 class Operation(NamedTuple):
@@ -52,6 +55,10 @@ class Operation(NamedTuple):
     params: dict[str, Any]
     inputs: list[Shape]
     outputs: list[Shape]
+
+    @property
+    def result_type(self) -> Any:
+        return self.eqn.outvars[0].aval
 
     def alike(
         self, mixed: Collection[int] = (), operands: int | None = None
@@ -135,9 +142,13 @@ def transpose(op: Operation) -> Iterator[AxisMapping]:
 def reshape(op: Operation) -> Iterator[AxisMapping]:
     """An axis goes through if it is the outermost of a group that is merged or split. It then has
     as many elements before it in the result as in the operand."""
-    if op.params.get("dimensions") is None and 0 not in op.inputs[0]:
+    if op.params.get("dimensions") is None:
         before, after = (
-            {math.prod(shape[:dim]): dim for dim, size in enumerate(shape) if size > 1}
+            {
+                math.prod(filter(None, shape[:dim])): dim
+                for dim, size in enumerate(shape)
+                if size > 1
+            }
             for shape in (op.inputs[0], op.outputs[0])
         )
         yield from (AxisMapping((dim,), (after[n],)) for n, dim in before.items() if n in after)

@@ -208,7 +208,7 @@ class Graph:
         return [values[value] for value in self.nodes[at].inputs]
 
     def apply(self, at: int, operands: Sequence[Any]) -> Sequence[Any]:
-        return guarded(self, at, self.nodes[at].bind, operands)
+        return guarded(self, self.nodes[at], self.nodes[at].bind, operands)
 
     def bind(self, at: int, operands: Sequence[Any]) -> Sequence[Any]:
         """Run a node exactly as it was traced, without the guards that `apply` adds."""

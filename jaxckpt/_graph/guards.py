@@ -40,10 +40,10 @@ _MOST_STEPS = 8  # How many nodes back from such a function a mean is looked for
 
 
 def guarded(
-    graph: Any, at: int, bind: Callable[[Sequence[Any]], Sequence[Any]], operands: Sequence[Any]
+    graph: Any, node: Any, bind: Callable[[Sequence[Any]], Sequence[Any]], operands: Sequence[Any]
 ) -> Sequence[Any]:
-    """Run node `at` of the whole `graph`, or a slice of it, by `bind` and with its guards."""
-    node, operands = graph.nodes[at], list(operands)
+    """Run a `node` of the whole `graph`, or a slice of it, by `bind` and with its guards."""
+    operands = list(operands)
     if is_taken_densely(node.eqn, operands):
         with node.context():
             return with_taps(node.params, bind, operands)

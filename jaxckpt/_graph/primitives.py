@@ -3,8 +3,8 @@ be costly. `without_rules.py` says why some of JAX's own have no axis rule.
 
 An entry has three parts, and a mistake in each has a different price.
 
-- `traits`, `axis_rule`, `sums` and `shape_param` decide results. A mistake is a wrong gradient, so
-  the fuzzer and `tests/test_axes.py` run every entry against plain JAX.
+- `traits`, `sums`, `shape_param` and the two rules decide results. A mistake is a wrong gradient,
+  so the fuzzer and `tests/test_axes.py` run every entry against plain JAX.
 - `tidied`, with the `fusion` of a tidied primitive, decides which nodes a graph has. Plan files
   index those, so a release that changes it raises their `FORMAT`.
 - The rest of `cost` only shapes estimates.
@@ -15,8 +15,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from jaxckpt._graph import axis_rules as rules
+from jaxckpt._graph import halo_rules
 from jaxckpt._graph.axis_rules import AxisRule
+from jaxckpt._graph.halo_rules import HaloRule
 
 
 class Trait(enum.Flag):
@@ -91,6 +95,7 @@ class Primitive(NamedTuple):
     shape_param: tuple[str, str] | None = None
     tidied: bool = False  # Rewrites of the graph may drop, merge and move it.
     cost: CostRule = UNKNOWN_COST
+    halo_rule: HaloRule | None = None  # Which further axes go through, with a halo or a state.
 
     @property
     def is_elementwise(self) -> bool:
@@ -121,8 +126,9 @@ def _pure(
     sums: tuple[tuple[int, ...], ...] = (),
     shape_param: tuple[str, str] | None = None,
     tidied: bool = False,
+    halo: HaloRule | None = None,
 ) -> None:
-    entry = Primitive(Trait.PURE | traits, rule, sums, shape_param, tidied, cost)
+    entry = Primitive(Trait.PURE | traits, rule, sums, shape_param, tidied, cost, halo)
     PRIMITIVES.update(dict.fromkeys(names.split(), entry))
 
 
@@ -136,6 +142,7 @@ _ARITHMETIC = CostRule(Fusion.CHEAP, Reads.OPERANDS)
 _TRANSCENDENTAL = CostRule(Fusion.COSTLY, Reads.OPERANDS, sweeps=0.6)
 _REDUCTION = CostRule(Fusion.REDUCE, Reads.NOTHING, sweeps=0.5)
 _SELECTION = CostRule(Fusion.REDUCE, Reads.BOTH, sweeps=0.5)
+_POOLING = CostRule(Fusion.REDUCE, Reads.OPERANDS, sweeps=2)
 _RANDOM = CostRule(Fusion.REDUCE, Reads.NOTHING, sweeps=8)
 _PRODUCT = CostRule(Fusion.HEAVY, Reads.OTHER, sweeps=1)
 _SCATTER = CostRule(Fusion.HEAVY, Reads.FIXED, sweeps=3)
@@ -191,16 +198,23 @@ _tidied(
 _tidied("iota", _GENERATED, rules.iota, shape_param=("shape", "result"))
 _tidied("transpose", _CHEAP._replace(sweeps=1), rules.transpose, _MOVES, sums=_FIRST)
 _tidied("bitcast_convert_type", _CHEAP, rules.leading)
-_tidied("concatenate", _CHEAP, rules.along("dimension"), _PASSES)
+_tidied("concatenate", _CHEAP, rules.along("dimension"), _PASSES, halo=halo_rules.concatenation)
 _tidied("stack", _CHEAP, rules.stack, _PASSES)
 _tidied("unstack", _CHEAP, rules.dropping("axis"))
 _tidied("split", _CHEAP, rules.along("axis"))
 _tidied("rev", _CHEAP, rules.along("dimensions"))
-_tidied("pad", _CHEAP, rules.pad)
+_tidied("pad", _CHEAP, rules.pad, halo=halo_rules.pad)
 _tidied("tile", _CHEAP, rules.resize)
 
 # Indexing.
-_tidied("slice", _CHEAP, rules.resize, sums=_FIRST, shape_param=("limit_indices", "operand"))
+_tidied(
+    "slice",
+    _CHEAP,
+    rules.resize,
+    sums=_FIRST,
+    shape_param=("limit_indices", "operand"),
+    halo=halo_rules.crop,
+)
 _tidied("dynamic_slice", _INDEXED, rules.resize, shape_param=("slice_sizes", "operand"))
 _tidied("dynamic_update_slice", _INDEXED, rules.update)
 _tidied(
@@ -208,10 +222,11 @@ _tidied(
     CostRule(Fusion.COSTLY, Reads.FIXED, sweeps=1),
     rules.gather,
     shape_param=("slice_sizes", "operand"),
+    halo=halo_rules.lookup,
 )
-_tidied("scatter", _SCATTER, rules.scatter)
-_tidied("scatter-add", _SCATTER, rules.scatter_sum)
-_pure("scatter-sub", _SCATTER, rules.scatter_sum)
+_tidied("scatter", _SCATTER, rules.scatter, halo=halo_rules.update)
+_tidied("scatter-add", _SCATTER, rules.scatter_sum, halo=halo_rules.update)
+_pure("scatter-sub", _SCATTER, rules.scatter_sum, halo=halo_rules.update)
 _pure("scatter-mul scatter-min scatter-max", UNKNOWN_COST, rules.scatter)
 
 # Reductions, and other operations along an axis.
@@ -224,21 +239,22 @@ _tidied("reduce_prod", _SELECTION, rules.dropping("axes"))
 _pure("reduce_xor", _REDUCTION, rules.dropping("axes"))
 _pure("reduce", UNKNOWN_COST, rules.general_reduction)
 _tidied("argmax argmin", _REDUCTION, rules.dropping("axes"))
-_tidied("cumsum", _REDUCTION, rules.along("axis"))
-_pure("cumlogsumexp cummax cummin cumprod top_k", UNKNOWN_COST, rules.along("axis"))
+_tidied("cumsum", _REDUCTION, rules.along("axis"), halo=halo_rules.cumulative(jnp.add))
+_pure("cumprod", UNKNOWN_COST, rules.along("axis"), halo=halo_rules.cumulative(jnp.multiply))
+_pure("cumlogsumexp", UNKNOWN_COST, rules.along("axis"), halo=halo_rules.cumulative(jnp.logaddexp))
+_pure("cummax cummin top_k", UNKNOWN_COST, rules.along("axis"))
 _pure("sort", UNKNOWN_COST, rules.along("dimension"))
-_tidied("reduce_window_sum", _REDUCTION, rules.window)
-_tidied(
-    "reduce_window_max reduce_window_min",
-    CostRule(Fusion.REDUCE, Reads.OPERANDS, sweeps=2),
-    rules.window,
-)
+_tidied("reduce_window_sum", _REDUCTION, rules.window, halo=halo_rules.pool(0))
+_tidied("reduce_window_max", _POOLING, rules.window, halo=halo_rules.pool(-jnp.inf))
+_tidied("reduce_window_min", _POOLING, rules.window, halo=halo_rules.pool(jnp.inf))
 _pure("reduce_window select_and_scatter_add select_and_gather_add", UNKNOWN_COST, rules.window)
 _pure("fft", CostRule(Fusion.HEAVY, Reads.NOTHING, sweeps=4), rules.fft)
 
 # Products.
-_tidied("dot_general", _PRODUCT, rules.dot, Trait.SCALES, sums=_EITHER)
-_tidied("conv_general_dilated", _PRODUCT, rules.convolution)
+_tidied(
+    "dot_general", _PRODUCT, rules.dot, Trait.SCALES, sums=_EITHER, halo=halo_rules.banded_product
+)
+_tidied("conv_general_dilated", _PRODUCT, rules.convolution, halo=halo_rules.convolution)
 _pure("ragged_dot_general", CostRule(Fusion.HEAVY, Reads.OPERANDS, sweeps=1), rules.ragged_dot)
 
 

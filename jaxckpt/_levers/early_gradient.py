@@ -16,7 +16,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from jaxckpt._axes.graph_axes import GraphAxes
-from jaxckpt._axes.regions import SliceRegion, scaling_nodes
+from jaxckpt._axes.regions import SliceRegion
 from jaxckpt._axes.sliced_graph import formula
 from jaxckpt._axes.window import Window
 from jaxckpt._common.barriers import barrier
@@ -50,7 +50,7 @@ class EarlyGradient:
 
     def __init__(self, loop: SliceLoop, region: SliceRegion, scalar: int) -> None:
         self.loop, self.graph, self.region, self.scalar = loop, loop.graph, region, scalar
-        self.scaling = scaling = scaling_nodes(self.graph, region)
+        self.scaling = scaling = [at for at in region.mappings if at not in loop.region.mappings]
         self.outputs = region.leaving(self.graph, region.mappings, loop.span)
         made = {value for at in region.mappings for value in self.graph.nodes[at].outputs}
         factors = [v for at in scaling for v in self.graph.nodes[at].inputs if v not in made]

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.interpreters.ad import zeros_like_aval
 
 from jaxckpt._axes.sliced_graph import slice_context
 from jaxckpt._common.barriers import cotangent_barrier, forward_barrier
 from jaxckpt._common.trees import replaced
-from jaxckpt._common.varying import vary, varying
+from jaxckpt._common.varying import zeros_of
 from jaxckpt._graph.control_flow import Scan
 from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.interpreter import Values
@@ -44,13 +43,4 @@ def fenced(run: Callable[[], list[Any]], types: list[Any]) -> list[Any]:
     """Call `run()` in a branch that is always taken. The CPU's scheduler allocates every loop's
     results when the program starts, but those within a branch only when the branch runs."""
     always = jax.lax.optimization_barrier(True)
-    return jax.lax.cond(always, run, lambda: list(map(_zeros, types)))
-
-
-def _zeros(aval: Any) -> Any:
-    if not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        return zeros_like_aval(aval)
-    # For a key, `zeros_like_aval` would make a zero tangent rather than a key.
-    keys = jax.lax.full(aval.shape, 0, aval.dtype)
-    keys = jax.reshard(keys, aval.sharding) if any(aval.sharding.spec) else keys
-    return vary(keys, varying(aval))
+    return jax.lax.cond(always, run, lambda: list(map(zeros_of, types)))

@@ -30,7 +30,7 @@ from jaxckpt._targets.hardware import Hardware
 LEAD = 6  # A span may start this many cuts before its axis does, and make its operands again.
 _COPIES_PER_NODE = 0.25  # A GPU's kernels that only copy, in a slice: see `benchmarks.frontiers`.
 TRAIL = 16  # A span may end this many nodes after its axis, with a weighted sum of means, say.
-_LEAST_SHARE = 1 / 64  # An axis whose values are all below this share of the largest is no help.
+LEAST_SHARE = 1 / 64  # An axis whose values are all below this share of the largest is no help.
 _SMALL_BYTES = 1024  # A whole value of up to this size is not worth counting.
 
 
@@ -161,14 +161,14 @@ class AxisCosts:
         span, model = self.model.nodes(start, end), self.model
         # Within a loop, an early gradient would be kept for each trip.
         enclosed = model.in_loop or isinstance(model.context.enclosure, EnclosingLoop)
-        if enclosed or not any(self._graph.makers[value] in span for value in self._scalar_sums):
+        if enclosed or not any(self._graph.makers[value] in span for value in self.scalar_sums):
             return None
         region = checked_region(self._axes, path_of(self._axes, self.axis).mappings, span)
         if region is None or not self._never_early.isdisjoint(region.mappings):
             return None
         leaving = region.leaving(self._graph, region.mappings, span)
         results = [value for value in leaving if value in self._profile.active]
-        return results[0] if len(results) == 1 and results[0] in self._scalar_sums else None
+        return results[0] if len(results) == 1 and results[0] in self.scalar_sums else None
 
     @functools.cached_property
     def _never_early(self) -> set[int]:
@@ -176,7 +176,7 @@ class AxisCosts:
         return {at for at in self.region.mappings if not linearity(nodes[at]).at_any_scale}
 
     @functools.cached_property
-    def _scalar_sums(self) -> set[int]:
+    def scalar_sums(self) -> set[int]:
         """The scalar sums over the axis that are differentiated, and whose cotangent is known."""
         sums = (value for value, state in self.region.states.items() if state is Partial.SUM)
         scalars = (value for value in sums if not self._graph.avals[value].shape)
@@ -286,6 +286,12 @@ class AxisCosts:
         self._summed_matrices, self._all_terms = matrices.cumsum(-1), terms.cumsum(-1)
 
 
+def narrow_cuts(model: GraphModel, first: int, last: int) -> np.ndarray:
+    """The cuts from `first` to `last` that are no wider than their neighbours."""
+    padded = np.pad(model.widths[first : last + 1], 1, constant_values=np.inf)
+    return np.flatnonzero(padded[1:-1] <= np.minimum(padded[:-2], padded[2:])) + first
+
+
 def unsliced_bytes(node: Node) -> int:
     """The most bytes that `node`, or a node within it, needs however thin a slice is."""
     within = (unsliced_bytes(inner) for body in node.bodies for inner in body.nodes)
@@ -353,7 +359,7 @@ def useful_axes(model: GraphModel) -> list[AxisCosts]:
         max((graph.sizes[value] for value in node.outputs), default=0) + cost.scratch_bytes
         for node, cost in zip(graph.nodes, profile.costs, strict=True)
     ]
-    least_size = _LEAST_SHARE * max(sizes)
+    least_size = LEAST_SHARE * max(sizes)
     for axis in axis_ids(axes):
         mappings, stop = path_of(axes, axis)
         opening = int(cuts.searchsorted(min(mappings), "right")) - 1

@@ -43,13 +43,16 @@ class SliceLoop:
         self.graph, self.span, self.region, self.window = graph, span, region, window
         self._run_span = run_span
         self.axes, self._outer_loops, _ = slice_context(graph)
-        nodes = [graph.nodes[at] for at in region.mappings]
-        made = {value for node in nodes for value in node.outputs}
-        read = dict.fromkeys(value for node in nodes for value in node.inputs)
-        self.inputs = [v for v in read if v not in made and v not in self.axes.formulas]
+        self.inputs = self._read_from_outside()
         self.outputs = outputs or region.leaving(graph, region.mappings, span)
         self.input_dims: list[Any] = [region.states.get(value) for value in self.inputs]
         self.output_states = [region.states[value] for value in self.outputs]
+
+    def _read_from_outside(self) -> list[int]:
+        nodes = [self.graph.nodes[at] for at in self.region.mappings]
+        made = {value for node in nodes for value in node.outputs}
+        read = dict.fromkeys(value for node in nodes for value in node.inputs)
+        return [v for v in read if v not in made and v not in self.axes.formulas]
 
     def one_slice(self, window: Window, pieces: list[Any]) -> list[Any]:
         skipped = [*self.region.before, *self.region.after]
@@ -73,13 +76,17 @@ class SliceLoop:
             narrow = [with_derivative_of(pieces[at], copy) for at, copy in widened.items()]
             return self.one_slice(window, replaced(pieces, list(widened), narrow))
 
+        return self.finished(self._recomputing(one_slice, args))
+
+    def _recomputing(self, function: SliceFunction, args: list[Any]) -> list[Any]:
+        """Call `over_slices` for the outputs, with each slice in a checkpoint."""
+
         def checkpointed(window: Window, pieces: list[Any]) -> list[Any]:
             # A loop of several trips keeps a slice apart from its recomputation without a barrier.
             looped = window.size == self.window.size and self.window.length >= 2 * window.size
-            return jax.checkpoint(one_slice, prevent_cse=not looped)(window, pieces)
+            return jax.checkpoint(function, prevent_cse=not looped)(window, pieces)
 
-        types = self.types(self.outputs)
-        return self.finished(self.over_slices(checkpointed, args, self.output_states, types))
+        return self.over_slices(checkpointed, args, self.output_states, self.types(self.outputs))
 
     def types(self, values: list[int]) -> list[Any]:
         """The types of `values`, as far as the loops around this one have sliced them."""

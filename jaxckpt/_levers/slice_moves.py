@@ -22,6 +22,7 @@ from jaxckpt._levers.slice_costs import (
     SpanCosts,
     exposed_seconds,
     extra_slices,
+    narrow_cuts,
     useful_axes,
 )
 from jaxckpt._search.chain import Chain, MakeRecipe, Moves, MoveTable
@@ -35,13 +36,16 @@ _COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)  # The numbers of slices
 _MORE_COUNTS = (512, 1024, 2048, 4096)  # Further counts, for a budget below "min".
 # A span with more cuts and more heavy nodes than these is sliced around recipes of its own.
 _LONGEST_FLAT, _HEAVIEST_FLAT = 16, 4
-_LONG_SHARE = 0.25  # An axis through this share of the graph's time is worth those recipes.
-_MOST_LONG = 2
+LONG_SHARE = 0.25  # An axis through this share of the graph's time is worth those recipes.
+MOST_LONG = 2
 MOST_LEFT = 0.9  # More slices must leave at most this share of the memory.
 _NEGLIGIBLE_SECONDS = 2e-3
 _LEFT_AT_END = 1 / 3  # The activations left at a slice's last gradient, by an H100's compiler.
 # How many points to keep: of a chain within a loop, of those for one span, and of a span's loops.
 _POINTS_WITHIN, _RECIPES_PER_SPAN, _LOOPS_PER_SPAN = 32, 12, 48
+
+Recipes = tuple[list[Estimate], list[MakeRecipe]]  # For a slice, each with its estimate unsliced.
+RecipesWithin = Callable[[int], Recipes]  # From the cut at which a loop starts.
 
 
 class _Slicing(NamedTuple):
@@ -84,8 +88,8 @@ def slice_moves(
     axes, maker = model.cached(useful_axes), _LoopMaker(lever, model)
     flat = [loop for axis in axes for loop in maker.flat(axis)]
     loops = list(flat)
-    long_axes = (axis for axis in axes if axis.share_of_time > _LONG_SHARE)
-    for axis in sorted(long_axes, key=lambda axis: axis.share_of_time, reverse=True)[:_MOST_LONG]:
+    long_axes = (axis for axis in axes if axis.share_of_time > LONG_SHARE)
+    for axis in sorted(long_axes, key=lambda axis: axis.share_of_time, reverse=True)[:MOST_LONG]:
         loops += maker.around_chains(axis, table_within(NoSlices()), only_thinnest=False)
         if axis.summed_by_scans:
             loops += maker.around_chains(axis, table_within(NoNests()), only_thinnest=False)
@@ -115,9 +119,7 @@ class _LoopMaker:
     def flat(self, axis: AxisCosts) -> Iterator[_Slicing]:
         """Yield loops over short spans, in which a slice keeps all its backward pass needs."""
         spans, widths = self.model.spans, self.model.widths
-        padded = np.pad(widths[axis.first : axis.last + 1], 1, constant_values=np.inf)
-        is_local_minimum = padded[1:-1] <= np.minimum(padded[:-2], padded[2:])
-        narrow = np.flatnonzero(is_local_minimum) + axis.first
+        narrow = narrow_cuts(self.model, axis.first, axis.last)
         cuts = sorted({axis.opening, *narrow.tolist(), axis.last})
         for index, start in enumerate(cuts):
             for end in cuts[index + 1 :]:
@@ -128,13 +130,9 @@ class _LoopMaker:
                         continue
                 # Slicing cannot help a span that is no wider within than at its ends.
                 if 4 * axis.largest_between(start, end) > widths[start] + widths[end]:
-                    nothing_saved = spans.checkpointed.at(start, end, -1)
-                    whole = Estimate(
-                        peak=max(nothing_saved.peak, self.model.plain_spans.peak[start, end])
-                    )
-                    yield from self._loops(
-                        axis, start, end, [whole], [tuple], nothing_saved.seconds
-                    )
+                    wholes, recipes = flat_recipe(self.model, start, end)
+                    again = spans.checkpointed.seconds[start, end, -1]
+                    yield from self._loops(axis, start, end, wholes, recipes, again)
 
     def around_chains(
         self, axis: AxisCosts, table: MoveTable, only_thinnest: bool
@@ -142,14 +140,11 @@ class _LoopMaker:
         """Yield loops over long spans, in which each slice runs a chain of `table`'s moves."""
         model = self.model
         for end in self._long_ends(axis):
-            chain = Chain(table, end, most_points=_POINTS_WITHIN, most_flops=model.most_flops)
+            within = recipes_within(model, table, end)
             for start in sorted({axis.opening, *model.narrow_cuts}):
                 if not axis.first <= start < end:
                     continue
-                within = chain.estimates(start)
-                points = frontier(within.peak, within.seconds, _RECIPES_PER_SPAN)
-                recipes = [functools.partial(chain.recipe, start, point) for point in points]
-                wholes, again = within.at(points).unstack(), model.running_again(start, end).seconds
+                (wholes, recipes), again = within(start), model.running_again(start, end).seconds
                 yield from self._loops(axis, start, end, wholes, recipes, again, only_thinnest)
 
     def around_other_loops(
@@ -204,21 +199,13 @@ class _LoopMaker:
         model, length = self.model, axis.length_between(start, end)
         if length < 2 or not model.may_checkpoint(start, end):
             return
-        costs, forward = axis.between(start, end), model.forward_pass(start, end)
+        memory = SliceMemory(axis, start, end, wholes, recipes)
+        costs, forward = memory.costs, model.forward_pass(start, end)
         early, working = axis.early_scalar(start, end), model.gradient_seconds(start, end)
         at_ends, kept = model.widths[start] + model.widths[end], model.spans.crossing[start, end]
-
-        # For each recipe: what shrinks with a slice, and what is held whatever its size.
         least_peaks = np.array([whole.peak for whole in wholes])
-        has_checkpoints = np.array([whole.seconds != 0 for whole in wholes])
-        shrinking = np.maximum(least_peaks - model.gradient_bytes[end], 0)
-        share_of_nodes_before = shrinking * costs.written_before / max(costs.written, 1)
-        held = np.maximum(costs.kept_before, share_of_nodes_before) + costs.new_sums
-        fixed = held + at_ends + model.gradient_bytes[start]
-        fixed += _sums_in_scans(axis, model.nodes(start, end), recipes)
-
         again = Estimate(seconds=seconds_again, flops=model.running_again(start, end).flops)
-        blocks, seconds_per_slice = math.gcd(length, model.devices), self._seconds_per_slice(costs)
+        blocks, seconds_per_slice = math.gcd(length, model.devices), summing_seconds(model, costs)
         sizes = [blocks * size for size in slice_sizes(length // blocks, model.limits.is_thrifty)]
         for size in sizes[-1:] if only_thinnest else sizes:
             copied = at_ends if length % size or blocks > 1 else costs.transposed
@@ -240,8 +227,7 @@ class _LoopMaker:
             thinness = 1 + model.hardware.runs_kernels * exposed / max(
                 working, _NEGLIGIBLE_SECONDS / 1000
             )
-            in_slice = share * shrinking + (1 - share) * costs.scratch
-            peaks = self._with_terms(in_slice, costs, has_checkpoints) + fixed + copied
+            peaks = memory.peaks(share) + copied
             for index in (peaks < MOST_LEFT * least_peaks).nonzero()[0].tolist():
                 least_peaks[index], whole = peaks[index], wholes[index]
                 seconds, flops = thinness * whole.seconds + own_seconds, whole.flops + own_flops
@@ -250,26 +236,9 @@ class _LoopMaker:
                 twice = once.plus(seconds=thinness * again.seconds, flops=again.flops)
                 yield loop(estimate=twice, recipe=recipe, is_early=False)
                 if early is not None:  # An early loop keeps its inputs' gradients instead.
-                    once = once.plus(kept=held[index] + model.widths[start])
+                    once = once.plus(kept=memory.held[index] + model.widths[start])
                     recipe = functools.partial(recipe, early)
                     yield loop(estimate=once, recipe=recipe, is_early=True)
-
-    def _with_terms(
-        self, working: np.ndarray, costs: SpanCosts, has_checkpoints: np.ndarray
-    ) -> np.ndarray:
-        """The memory of one slice, with its terms of the gradients that the loop sums."""
-        if not self.model.hardware.puts_off_gradients:
-            return working + costs.slice_gradient
-        # A checkpoint's barrier comes between a scatter and the sum.
-        terms = costs.all_terms - costs.scattered * ~has_checkpoints
-        return np.maximum(working, _LEFT_AT_END * working + terms)
-
-    def _seconds_per_slice(self, costs: SpanCosts) -> float:
-        # Adding to a sum reads two arrays and writes one. Over several devices, each slice's terms
-        # are reduced first, which is taken to be four times as slow in all.
-        sweeps = 3 if self.model.devices == 1 else 12
-        summing = sweeps * costs.summed / self.model.hardware.bytes_per_second
-        return costs.fetching + summing
 
     def _recipe(
         self,
@@ -295,6 +264,70 @@ class _LoopMaker:
             early=early,
         )
         return (lever,)
+
+
+def flat_recipe(model: GraphModel, start: int, end: int) -> Recipes:
+    """The recipe by which a slice keeps all that its backward pass needs."""
+    nothing_saved = model.spans.checkpointed.peak[start, end, -1]
+    return [Estimate(peak=max(nothing_saved, model.plain_spans.peak[start, end]))], [tuple]
+
+
+def recipes_within(model: GraphModel, table: MoveTable, end: int) -> RecipesWithin:
+    """The best chains of `table`'s moves for a slice that ends at `end`, by where it starts."""
+    chain = Chain(table, end, most_points=_POINTS_WITHIN, most_flops=model.most_flops)
+
+    def from_start(start: int) -> Recipes:
+        within = chain.estimates(start)
+        points = frontier(within.peak, within.seconds, _RECIPES_PER_SPAN)
+        return within.at(points).unstack(), [
+            functools.partial(chain.recipe, start, x) for x in points
+        ]
+
+    return from_start
+
+
+class SliceMemory:
+    """What a loop over a span needs, around each of `recipes`. `wholes` estimate those unsliced."""
+
+    def __init__(
+        self,
+        axis: AxisCosts,
+        start: int,
+        end: int,
+        wholes: Sequence[Estimate],
+        recipes: Sequence[MakeRecipe],
+    ) -> None:
+        model, costs = axis.model, axis.between(start, end)
+        self.costs, self._hardware = costs, model.hardware
+        self._has_checkpoints = np.array([whole.seconds != 0 for whole in wholes])
+        peaks = np.array([whole.peak for whole in wholes])
+        self._shrinking = np.maximum(peaks - model.gradient_bytes[end], 0)
+        share_of_nodes_before = self._shrinking * costs.written_before / max(costs.written, 1)
+        # What the loop itself holds, whatever the size of a slice.
+        self.held = np.maximum(costs.kept_before, share_of_nodes_before) + costs.new_sums
+        self._fixed = (
+            self.held + model.widths[start] + model.widths[end] + model.gradient_bytes[start]
+        )
+        self._fixed += _sums_in_scans(axis, model.nodes(start, end), recipes)
+
+    def peaks(self, share: float) -> np.ndarray:
+        """For each recipe, the peak if a slice has this `share` of the span's values."""
+        costs = self.costs
+        working = share * self._shrinking + (1 - share) * costs.scratch
+        # A slice also makes its terms of the gradients that the loop sums.
+        if not self._hardware.puts_off_gradients:
+            return working + costs.slice_gradient + self._fixed
+        # A checkpoint's barrier comes between a scatter and the sum.
+        terms = costs.all_terms - costs.scattered * ~self._has_checkpoints
+        return np.maximum(working, _LEFT_AT_END * working + terms) + self._fixed
+
+
+def summing_seconds(model: GraphModel, costs: SpanCosts) -> float:
+    """The time that each slice takes to fetch whole operands, and to add to their gradients."""
+    # Adding to a sum reads two arrays and writes one. Over several devices, each slice's terms are
+    # reduced first, which is taken to be four times as slow in all.
+    sweeps = 3 if model.devices == 1 else 12
+    return costs.fetching + sweeps * costs.summed / model.hardware.bytes_per_second
 
 
 def _sums_in_scans(axis: AxisCosts, span: range, recipes: Sequence[MakeRecipe]) -> np.ndarray:

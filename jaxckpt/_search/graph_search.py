@@ -103,7 +103,7 @@ class _GraphSearch:
             if not cost.bodies or (self.model.limits.thresholds is not None and not cost.reads):
                 continue
             site = self._site(at, enclosure)
-            for lever in self.levers:
+            for lever in () if enclosure.leaves(node) else self.levers:
                 if not self.graph.faults.bans(lever.activity, node):
                     offer = functools.partial(self._node_moves, lever, site, start)
                     self._add(table, lever, offer, [node])

@@ -1,7 +1,7 @@
-"""`python -m tests.fuzz [steps|attention|parts] FIRST STOP`: run these seeds, and report.
+"""`python -m tests.fuzz [steps|attention|parts|halos] FIRST STOP`: run these seeds, and report.
 
-They are losses and their plans, whole training steps, attention and its near misses, or losses on a
-mesh and in microbatches.
+They are losses and their plans, whole training steps, attention and its near misses, losses on a
+mesh and in microbatches, or networks in strips.
 """
 
 import collections
@@ -16,6 +16,7 @@ import tests.conftest  # noqa: F401 (It sets JAX up as the tests have it.)
 from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._graph.primitives import PRIMITIVES
 from tests.fuzz.attention import run_case
+from tests.fuzz.halos import run_network
 from tests.fuzz.operations import OWN
 from tests.fuzz.parts import run_parts
 from tests.fuzz.steps import run_job
@@ -69,6 +70,14 @@ def parts(seeds):
     return bool(failed)
 
 
+def halos(seeds):
+    cases, failed = run_seeds(run_network, seeds)
+    ways = ((x.order, 1 + len(x.across), x.early is not None) for _, x in cases.values())
+    print("order, axes and early", dict(collections.Counter(ways)))
+    print(f"{len(cases)} networks agreed with plain JAX, and {len(failed)} did not:", *failed)
+    return bool(failed)
+
+
 def losses(seeds):
     trials, failed = run_seeds(run_trial, seeds)
     for field in ("lever", "transformation", "is_sharp"):
@@ -88,5 +97,9 @@ def losses(seeds):
 
 if __name__ == "__main__":
     *kind, first, stop = sys.argv[1:]
-    run = {"": losses, "steps": steps, "attention": attention, "parts": parts}["".join(kind)]
+    run = (
+        {each.__name__: each for each in (steps, attention, parts, halos)}[kind[0]]
+        if kind
+        else losses
+    )
     sys.exit(run(range(int(first), int(stop))))

@@ -63,7 +63,7 @@ def _slices(rng, graph, primitive, lever):
             return ()
         axis, end, inner = rng.choice(others)
         return (replace(use, inner=(_sized(rng, start, end, axis, inner.length),)),)
-    return (replace(use, inner=rng.choice([(), _segments(rng, graph, start, stop)])),)
+    return (replace(use, inner=rng.choice([(), random_segments(rng, graph, start, stop)])),)
 
 
 def _passes(rng, graph):
@@ -98,7 +98,7 @@ def _sized(rng, start, stop, axis, length, lever=Slices):
     return lever(start, stop, axis, length, size, blocks, ordered, fenced)
 
 
-def _segments(rng, graph, start, stop, depth=0):
+def random_segments(rng, graph, start, stop, depth=0):
     cuts = sorted({start, stop, *(rng.randint(start, stop) for _ in range(rng.randint(0, 2)))})
     recipe = []
     for first, last in itertools.pairwise(cuts):
@@ -111,13 +111,13 @@ def _segments(rng, graph, start, stop, depth=0):
         )
         use = replace(use, kernels=tuple(value for (value,) in kernels if value in saved))
         if depth < 1 and rng.random() < 0.3:
-            use = replace(use, saved=(), inner=_segments(rng, graph, first, last, depth + 1))
+            use = replace(use, saved=(), inner=random_segments(rng, graph, first, last, depth + 1))
         recipe.append(use)
     return tuple(recipe)
 
 
-def _any_recipe(rng, graph, primitive):
-    return random_recipe(rng, graph, primitive, rng.choice(["checkpoint", "slices"]))
+def _any_recipe(rng, graph, primitive, lever):
+    return random_recipe(rng, graph, primitive, lever or rng.choice(["checkpoint", "slices"]))
 
 
 def _runs(rng, trips, body):
@@ -138,8 +138,9 @@ def _within(rng, graph, at, recipe_for):
     return (Call(at, tuple(map(recipe_for, node.bodies))),)
 
 
-def random_recipe(rng, graph, primitive, lever):
-    """One that uses `lever`, on `primitive` if it can, or an empty one if there is no place."""
+def random_recipe(rng, graph, primitive, lever, within=None):
+    """One that uses `lever`, on `primitive` if it can, or an empty one if there is no place. A body
+    gets the lever `within`, or any."""
     nodes = graph.nodes
     for at, node in enumerate(nodes):
         if isinstance(
@@ -148,7 +149,7 @@ def random_recipe(rng, graph, primitive, lever):
             inner = random_recipe(rng, node.bodies[0], primitive, lever)
             return (Call(at, (inner,)),) if inner else ()
     if lever == "checkpoint":
-        return _segments(rng, graph, 0, len(nodes))
+        return random_segments(rng, graph, 0, len(nodes))
     if lever == "passes":
         return _passes(rng, graph)
     if lever in ("scan", "call"):
@@ -156,7 +157,9 @@ def random_recipe(rng, graph, primitive, lever):
         places = [at for at in places if isinstance(nodes[at].flow, Scan) == (lever == "scan")]
         if not places:
             return ()
-        return _within(rng, graph, rng.choice(places), lambda g: _any_recipe(rng, g, primitive))
+        return _within(
+            rng, graph, rng.choice(places), lambda g: _any_recipe(rng, g, primitive, within)
+        )
     return _slices(rng, graph, primitive, lever)
 
 

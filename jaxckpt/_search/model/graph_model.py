@@ -48,6 +48,10 @@ class Enclosure:
         """The enclosure of the bodies of the node at `at`."""
         return self
 
+    def leaves(self, node: Node) -> bool:
+        """Whether a node that has bodies must run with no recipe for them."""
+        return False
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Context:

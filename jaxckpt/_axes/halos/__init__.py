@@ -1,0 +1,1 @@
+"""Axes whose slices read their neighbours' rows, or take over their state."""

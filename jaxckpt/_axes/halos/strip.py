@@ -1,0 +1,102 @@
+"""The running trip of a loop along one axis with halos, and how it cuts and joins arrays."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt._axes.halos.layout import Layout
+from jaxckpt._axes.window import Window
+from jaxckpt._common.trees import replaced
+from jaxckpt._graph.halos import Rows
+
+
+class Strip(NamedTuple):
+    layout: Layout
+    run: range  # The trips that share this code.
+    index: Any  # The running trip, counted from the first of `run`.
+
+    def of(self, rows: Rows) -> Rows:
+        return Rows(*(ends[self.run.start : self.run.stop] for ends in rows))
+
+    def pick(self, table: np.ndarray) -> Any:
+        table = table.astype(np.int32) if table.ndim == 1 else table
+        if (table == table[0]).all():
+            return table[0]
+        if table.ndim == 1 and (np.diff(table) == table[1] - table[0]).all():
+            return table[0] + (table[1] - table[0]) * self.index
+        return jax.lax.dynamic_index_in_dim(
+            table, self.index, keepdims=False, allow_negative_indices=False
+        )
+
+    def start(self, rows: Rows) -> Any:
+        return self.pick(self.of(rows).starts)
+
+    def size(self, rows: Rows) -> int:
+        return int(rows.stops[self.run.start] - rows.starts[self.run.start])
+
+    def window(self, rows: Rows, length: int) -> Window:
+        return Window(jnp.asarray(self.start(rows)), self.size(rows), length, 1)
+
+    def is_trip(self, trip: int) -> Any:
+        return jnp.asarray(self.index + self.run.start == trip)
+
+    def is_first(self, rows: Rows) -> Any:
+        """Whether the running trip is the first whose window is not empty."""
+        return self.is_trip(int(np.argmax(rows.sizes > 0)))
+
+    def fitted(self, wanted: Rows, length: int) -> Rows:
+        """Windows within an array of `length` rows, with all of its rows that are `wanted`."""
+        size = min(self.size(wanted), length)
+        starts = np.clip(wanted.starts, 0, length - size)
+        return Rows(starts, starts + size)
+
+    def cropped(self, x: Any, dim: int, held: Rows, wanted: Rows) -> Any:
+        """The `wanted` rows of `x`, which is the rows `held`. Any that it lacks are zeros."""
+        size, have = self.size(wanted), x.shape[dim]
+        offsets = np.clip(self.of(wanted).starts - self.of(held).starts, -size, have)
+        low, high = max(-int(offsets.min()), 0), max(int(offsets.max()) + size - have, 0)
+        if low or high:
+            edges = replaced([(0, 0, 0)] * x.ndim, [dim], [(low, high, 0)])
+            x = jax.lax.pad(x, jax.lax.full((), 0, x.dtype), edges)
+        if isinstance(start := self.pick(offsets + low), np.integer):
+            is_all = size == x.shape[dim]
+            return x if is_all else jax.lax.slice_in_dim(x, int(start), int(start) + size, axis=dim)
+        return jax.lax.dynamic_slice_in_dim(x, start, size, dim, allow_negative_indices=False)
+
+
+# A compiler adds a scatter to a running total in place, where it may first make the whole of an
+# update's array. So a block of a whole array is gathered, and its cotangent scattered.
+_PROMISES: dict[str, Any] = {
+    "indices_are_sorted": True,
+    "unique_indices": True,
+    "mode": "promise_in_bounds",
+}
+
+
+def take_block(x: Any, blocks: Mapping[int, tuple[Any, int]]) -> Any:
+    """The part of `x` that has a start and a size in each dimension of `blocks`."""
+    dims, (starts, sizes) = tuple(blocks), zip(*blocks.values(), strict=True)
+    shape = replaced(x.shape, dims, sizes)
+    if all(isinstance(start, np.integer) for start in starts) or 0 in shape:
+        first = replaced([0] * x.ndim, dims, [0 if 0 in shape else int(each) for each in starts])
+        return jax.lax.slice(x, first, np.add(first, shape).tolist())
+    numbers = jax.lax.GatherDimensionNumbers(tuple(range(x.ndim)), (), dims)
+    return jax.lax.gather(x, jnp.stack(starts), numbers, shape, **_PROMISES)
+
+
+def add_block(total: Any, block: Any, starts: Mapping[int, Any], is_own: Any) -> Any:
+    """`total`, with the elements of `block` that are `is_own` added at `starts`. An element that is
+    no number must be added only once."""
+    if not jnp.issubdtype(total.dtype, jnp.number):
+        place = replaced([np.int32(0)] * total.ndim, list(starts), list(starts.values()))
+        old = jax.lax.dynamic_slice(total, place, block.shape)
+        return jax.lax.dynamic_update_slice(total, jnp.where(is_own, block, old), place)
+    block = block.astype(total.dtype)
+    block = block if is_own is True else jnp.where(is_own, block, -jnp.zeros((), total.dtype))
+    if not (starts and block.size):
+        return total + block if block.size else total
+    numbers = jax.lax.ScatterDimensionNumbers(tuple(range(total.ndim)), (), tuple(starts))
+    return jax.lax.scatter_add(total, jnp.stack(list(starts.values())), block, numbers, **_PROMISES)
