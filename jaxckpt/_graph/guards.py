@@ -19,7 +19,7 @@ barrier, the product is rounded first.
 XLA may give an FFT the layout of its neighbours, but can run only a row-major one. A constraint on
 each side keeps it so.
 
-`guarded` also applies `depthwise.py` and `picks.py`, which are for speed.
+`guarded` also applies `depthwise.py`, `picks.py` and `pools.py`, which are for speed and memory.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,6 +34,7 @@ from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._graph.depthwise import is_taken_densely, with_taps
 from jaxckpt._graph.equations import equations
 from jaxckpt._graph.picks import picks_from_rows, with_dense_derivative
+from jaxckpt._graph.pools import is_small_pool, with_fused_derivative
 
 _TAKE_FACTORS = frozenset({"rsqrt", "sqrt", "exp", "expm1", "log", "log1p", "logistic", "erf"})
 _MOST_STEPS = 8  # How many nodes back from such a function a mean is looked for.
@@ -50,6 +51,9 @@ def guarded(
     if picks_from_rows(node.eqn) and _has_whole_rows(graph, node, operands[0]):
         with node.context():
             return with_dense_derivative(node.params, bind, operands)
+    if is_small_pool(node.eqn):
+        with node.context():
+            return with_fused_derivative(node.eqn, bind, operands)
     if node.name == "fft":
         return [_row_major(x) for x in bind([_row_major(operands[0])])]
     if _scales_masked_scores(graph, node) and _has_its_maximum_taken(graph, node.outputs[0]):

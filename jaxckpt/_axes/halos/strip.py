@@ -1,5 +1,6 @@
 """The running trip of a loop along one axis with halos, and how it cuts and joins arrays."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxckpt._axes.halos.layout import Layout
 from jaxckpt._axes.window import Window
+from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.halos import Rows
 
@@ -58,13 +60,41 @@ class Strip(NamedTuple):
         size, have = self.size(wanted), x.shape[dim]
         offsets = np.clip(self.of(wanted).starts - self.of(held).starts, -size, have)
         low, high = max(-int(offsets.min()), 0), max(int(offsets.max()) + size - have, 0)
-        if low or high:
-            edges = replaced([(0, 0, 0)] * x.ndim, [dim], [(low, high, 0)])
-            x = jax.lax.pad(x, jax.lax.full((), 0, x.dtype), edges)
-        if isinstance(start := self.pick(offsets + low), np.integer):
-            is_all = size == x.shape[dim]
-            return x if is_all else jax.lax.slice_in_dim(x, int(start), int(start) + size, axis=dim)
-        return jax.lax.dynamic_slice_in_dim(x, start, size, dim, allow_negative_indices=False)
+        if not isinstance(offset := self.pick(offsets), np.integer):
+            return _moving_crop(dim, low, high, size, x, offset)
+        return _padded(x, dim, -int(offset), int(offset) + size - have)
+
+
+def _padded(x: Any, dim: int, low: int, high: int) -> Any:
+    """`x` with zeros before and after its rows, or without some rows where a count is negative."""
+    if low <= 0 and high <= 0:
+        return jax.lax.slice_in_dim(x, -low, x.shape[dim] + high, axis=dim) if low or high else x
+    edges = replaced([(0, 0, 0)] * x.ndim, [dim], [(low, high, 0)])
+    return jax.lax.pad(x, jax.lax.full((), 0, x.dtype), edges)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
+def _moving_crop(dim: int, low: int, high: int, size: int, x: Any, offset: Any) -> Any:
+    """The `size` rows of `x` from `offset` on, which lie at most `low` before it and `high` after."""
+    padded = _padded(x, dim, low, high)
+    return jax.lax.dynamic_slice_in_dim(padded, offset + low, size, dim, allow_negative_indices=False)
+
+
+@_moving_crop.defjvp
+def _moving_crop_jvp(dim: int, low: int, high: int, size: int, args: Any, tangents: Any) -> Any:
+    """The tangent is an update of zeros, so that the cotangent is a crop too. A compiler fuses a
+    crop into its reader, where an update needs an array of its own."""
+    (x, offset), tangent = args, tangents[0]
+    cropped = _moving_crop(dim, low, high, size, x, offset)
+    if not is_inexact(x):
+        return cropped, np.zeros(cropped.shape, jax.dtypes.float0)
+    most = max(x.shape[dim] + high - size, 0)  # No offset is larger.
+    rows = most + max(x.shape[dim] + low, size)
+    zeros = jnp.zeros_like(x, shape=replaced(x.shape, [dim], [rows]))
+    placed = jax.lax.dynamic_update_slice_in_dim(
+        zeros, tangent, most - offset, dim, allow_negative_indices=False
+    )
+    return cropped, jax.lax.slice_in_dim(placed, most, most + size, axis=dim)
 
 
 # A compiler adds a scatter to a running total in place, where it may first make the whole of an
