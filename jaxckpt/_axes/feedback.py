@@ -88,14 +88,17 @@ def path_in_passes(axes: GraphAxes, axis: AxisId) -> AxisPath:
         levels.add(at, node, mapping)
         if mapping is None:
             continue
-        sliced = [value for value in node.inputs if value in levels.dims]
+        # Making a small value again costs little, as for the edges' lengths in every layer.
+        sliced = (value for value in node.inputs if value in levels.dims)
+        large = (value for value in sliced if graph.sizes[value] > _SMALL_SHARE * largest)
         level = levels.of_node[at]
-        count = max((repeats[v] + (levels.first[v] < level) for v in sliced), default=1)
+        count = max((repeats[v] + (levels.first[v] < level) for v in large), default=1)
         if count > _MOST_REPEATS:
             break
         mappings[at], length = mapping, math.gcd(length, most_slices(node.eqn, mapping))
         for value in levels.dims.keys() & node.outputs:
-            repeats[value], largest = count, max(largest, graph.sizes[value])
+            largest = max(largest, graph.sizes[value])
+            repeats[value] = count
             last_read = max(last_read, graph.last_use.get(value, -1))
     else:
         at = len(graph.nodes)

@@ -19,6 +19,7 @@ from jaxckpt import _compat
 from jaxckpt._axes.bodies import axes_of
 from jaxckpt._axes.feedback import Pass
 from jaxckpt._common.dtypes import is_inexact
+from jaxckpt._common.tangents import with_derivative_of
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.custom import CUSTOM_DERIVATIVES
 from jaxckpt._graph.equations import equations
@@ -101,6 +102,7 @@ class JointPasses:
     loop_of: Callable[[Graph, list[int], list[int]], SliceLoop | None]  # From nodes and outputs.
     ordered: bool  # This and `fenced` are as in `AlongAxis`.
     fenced: bool
+    keeps_whole: bool  # As in `Passes`.
 
     def run(self, forward: Callable[[Values], None], values: Values) -> None:
         """Run `forward(values)`, which runs the passes in turn, under the joint derivative."""
@@ -112,6 +114,8 @@ class JointPasses:
         known = {value: x for value, x in values.items() if value not in inputs}
         totals = [value for each in self.passes for value in each.outputs]
         others = [value for value in leaving(graph, nodes) if graph.makers[value] in self.whole]
+        if self.keeps_whole:
+            others = [value for at in self.whole for value in graph.nodes[at].outputs]
 
         def in_turn(args: list[Any]) -> list[Any]:
             local = known | dict(zip(inputs, args, strict=True))
@@ -122,7 +126,7 @@ class JointPasses:
             args = gradients_together(graph, inputs, args) if self.ordered else args
             local = known | dict(zip(inputs, args, strict=True))
             self._add_totals(local, fixed)
-            self._add_nonlinear(local)
+            self._add_whole(local, fixed)
             made = _recomputed(graph, others, local)
             return [*(local[value] for value in totals), *made]
 
@@ -130,7 +134,7 @@ class JointPasses:
             (args,), (tangents,) = primals, changes
             # A second derivative must use the user's rules, as it does in plain JAX.
             made = jvp_in(in_turn, args, tangents)[0] if has_rules(graph, nodes) else results(args)
-            fixed = known | dict(zip([*inputs, *totals], [*args, *made], strict=False))
+            fixed = known | dict(zip([*inputs, *totals, *others], [*args, *made], strict=True))
             return made, jvp_in(functools.partial(with_tangents, fixed), args, tangents)[1]
 
         results = jax.custom_jvp(in_turn)
@@ -142,20 +146,26 @@ class JointPasses:
         """Add each total to `varying`: its value from `fixed`, its tangent from loops so far."""
         terms = collections.defaultdict[int, list[Any]](list)
         for own, joint in zip(self.passes, self.joints, strict=True):
-            self._add_nonlinear(varying)
+            self._add_whole(varying, fixed)
             for value, term in zip(joint.outputs, self._loop(joint, varying, fixed), strict=True):
                 terms[value].append(term)
             for value in own.outputs:
                 varying[value] = _with_tangents_of(fixed[value], terms[value])
 
-    def _add_nonlinear(self, varying: Values) -> None:
-        """Run each whole node whose derivative is not linear, once its operands are known. Each
-        loop would give it a part of its cotangent, and a rule that clips, say, needs the sum."""
+    def _add_whole(self, varying: Values, fixed: Values) -> None:
+        """Add to `varying` the whole values that no loop makes for itself, once their operands are
+        known. Those are the ones that are kept, and those whose derivative is not linear: each loop
+        would give them a part of their cotangent, and a rule that clips, say, needs the sum."""
         graph, whole = self.graph, set(self.whole)
-        for node in (graph.nodes[at] for at in self.whole):
-            if axes_of(graph).linearity(node).in_parts:
+        for at in self.whole:
+            node = graph.nodes[at]
+            if self.keeps_whole:
+                if varying.keys() >= set(node.inputs) and varying.keys().isdisjoint(node.outputs):
+                    run_nodes(graph, [at], varying)
+                    varying |= {v: with_derivative_of(fixed[v], varying[v]) for v in node.outputs}
+            elif axes_of(graph).linearity(node).in_parts:
                 continue
-            if (needed := graph.nodes_for(node.outputs, varying)) and whole.issuperset(needed):
+            elif (needed := graph.nodes_for(node.outputs, varying)) and whole.issuperset(needed):
                 made = _recomputed(graph, list(node.outputs), varying)
                 varying.update(zip(node.outputs, made, strict=True))
 

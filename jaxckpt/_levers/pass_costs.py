@@ -2,13 +2,13 @@
 
 import collections
 import itertools
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from jaxckpt._axes.bodies import axes_of
 from jaxckpt._axes.feedback import Pass
 from jaxckpt._graph.axis_rules import AxisMapping
-from jaxckpt._graph.primitives import Fusion
+from jaxckpt._graph.primitives import Fusion, Reads
 from jaxckpt._levers.joint_passes import JointLoop, joint_loops, share_derivatives
 from jaxckpt._levers.slice_costs import exposed_seconds, extra_slices, per_slice, unsliced_bytes
 from jaxckpt._search.model.estimate import Estimate
@@ -30,7 +30,10 @@ class PassCosts:
         end: int,
         mappings: Mapping[int, AxisMapping],
         passes: Sequence[Pass],
+        keeps_whole: bool,
     ) -> None:
+        self._keeps_whole, self.repeats_whole_matmuls = keeps_whole, False
+        self._kept = 0.0
         self._model, self._profile, self._graph = model, model.profile, model.graph
         self._mappings, self._span = mappings, model.nodes(start, end)
         self._working = model.gradient_seconds(start, end)
@@ -53,7 +56,7 @@ class PassCosts:
             nodes = [at for at in loop.nodes if at in differentiated]
             varied = loop.varied & self._profile.active
             self._add_backward_loop(nodes, loop.outputs, varied)
-            if varied and is_joint:  # Each joint loop makes its whole inputs again.
+            if varied and is_joint and not keeps_whole:  # Each makes its whole inputs again.
                 self._repeat(self._graph.nodes_for(self._read_by(nodes), given), 1)
         for at, count in self._derivatives.items():
             self._repeat([at], count - len(self._profile.active & {*self._graph.nodes[at].inputs}))
@@ -68,7 +71,7 @@ class PassCosts:
             for at in self._span
             if at not in mappings and self._made.isdisjoint(self._graph.nodes[at].outputs)
         ]
-        self._kept = self._stored_bytes(self._rerun_nodes(rest))
+        self._kept += self._stored_bytes(self._rerun_nodes(rest))
         self._kept += self._graph.total_size(self._known) + model.spans.crossing[start, end]
         self._fixed = model.widths[start] + model.widths[end] + model.gradient_bytes[start]
         every, costs = self._graph.nodes, self._profile.costs
@@ -111,6 +114,9 @@ class PassCosts:
         before = graph.nodes_for(read, self._made)
         self._made.update(each.outputs, *(graph.nodes[at].outputs for at in before))
         again = self._rerun_nodes(before)
+        self.repeats_whole_matmuls |= any(self._profile.costs[at].flops for at in before)
+        if self._keeps_whole:
+            self._kept, again = self._kept + self._stored_bytes(again), []
         around = graph.total_size(each.outputs) + 2 * self._stored_bytes(again)
         self._around = max(self._around, around)
         self._repeat([*each.nodes, *again], 1)
@@ -130,7 +136,7 @@ class PassCosts:
                 reached |= results
         if not differentiated:
             return
-        again = self._rerun_nodes(nodes, differentiated)
+        again = self._rerun_nodes(nodes, reached)
         self._repeat(again, 1)
         # Each slice makes a whole term of some cotangents, which the loop sums.
         pairs = (
@@ -158,16 +164,19 @@ class PassCosts:
             if costs[at].fusion >= Fusion.COSTLY
         )
 
-    def _rerun_nodes(self, nodes: Sequence[int], differentiated: Container[int] = ()) -> list[int]:
-        """The `nodes` that must run again for their derivatives, or for the `differentiated`."""
+    def _rerun_nodes(self, nodes: Sequence[int], varied: Set[int] | None = None) -> list[int]:
+        """The `nodes` that must run again for their derivatives, in all values or the `varied`."""
         needed, found = set[int](), []
         for at in reversed(nodes):
             node, cost = self._graph.nodes[at], self._profile.costs[at]
-            counts = not differentiated or at in differentiated
+            counts = varied is None or not varied.isdisjoint(node.outputs)
             if (counts and cost.reruns) or not needed.isdisjoint(node.outputs):
                 found.append(at)
                 needed.update(node.inputs)
-            needed.update(cost.reads if counts else ())
+            if counts and varied is not None and node.primitive.cost.reads is Reads.OTHER:
+                needed.update(a for a, b in zip(node.inputs, node.inputs[::-1], strict=True) if b in varied)
+            elif counts:
+                needed.update(cost.reads)
         return found
 
     def _repeat(self, nodes: Iterable[int], times: int) -> None:

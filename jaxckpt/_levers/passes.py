@@ -43,6 +43,9 @@ _MOST_STARTS, _MOST_ENDS = 2, 3
 
 @dataclasses.dataclass(frozen=True)
 class Passes(AlongAxis):
+    # Whether the whole nodes between the passes run once, and keep what their derivatives read.
+    keeps_whole: bool = False
+
     activity = "slicing in several passes"
     stored_as = "Passes"
 
@@ -73,7 +76,7 @@ class Passes(AlongAxis):
         )
         if share_derivatives(passes):
             joints = joint_loops(graph, mappings, passes, self.span)
-            flags = self.ordered, self.fenced
+            flags = self.ordered, self.fenced, self.keeps_whole
             JointPasses(graph, passes, joints, whole, loop_in, *flags).run(forward, values)
         else:
             forward(values)
@@ -93,6 +96,9 @@ class Passes(AlongAxis):
             if index + 1 < len(passes) and passes[index + 1].taken_early:
                 parts = _early_parts(loop_of, values, *passes[index : index + 2])
             before = loop.graph.nodes_for(loop.inputs, values)
+            if self.keeps_whole:
+                run_nodes(loop.graph, before, values)
+                before = []
             run = functools.partial(_run_pass, loop, passes[index], parts)
             self._run_in_checkpoint(loop, values, before, leaving(loop.graph, before), run)
 
@@ -168,7 +174,7 @@ def _pass_moves(model: GraphModel) -> list[Moves]:
     if model.context.enclosure != Enclosure():
         return []
     graph, axes, found = model.graph, axes_of(model.graph), list[Moves]()
-    largest = max(graph.result_sizes, default=0)
+    largest, seen = max(graph.result_sizes, default=0), set[object]()
     for axis in axis_ids(axes):
         single = path_of(axes, axis)
         made = (value for at in single.mappings for value in graph.nodes[at].outputs)
@@ -186,7 +192,11 @@ def _pass_moves(model: GraphModel) -> list[Moves]:
         ends = _narrowest(model, single.stop + 1, last, _MOST_ENDS)
         for start in starts:
             for end in (end for end in ends if model.may_checkpoint(start, end)):
-                found += _moves_on_span(model, axis, start, end)
+                # Many axes that begin apart are one axis further on.
+                span = model.nodes(start, end)
+                key = span, *((at, m.inputs, m.outputs) for at, m in mappings.items() if at in span)
+                found += () if key in seen else _moves_on_span(model, axis, start, end)
+                seen.add(key)
     return found
 
 
@@ -221,19 +231,23 @@ def _moves_on_span(model: GraphModel, axis: AxisId, start: int, end: int) -> Ite
     if len(passes := passes_of(axes_of(graph), mappings, span)) < 2:
         return
     length = common_length(graph, mappings)
-    costs, blocks = PassCosts(model, start, end, mappings, passes), math.gcd(length, model.devices)
+    blocks, is_thrifty = math.gcd(length, model.devices), model.limits.is_thrifty
 
-    def recipe(size: int) -> Recipe:
-        ordered, fenced = model.ordered, model.hardware.allocates_loops_early
-        return (Passes(span.start, span.stop, (*axis,), length, size, blocks, ordered, fenced),)
+    def recipe(size: int, keeps_whole: bool) -> Recipe:
+        flags = model.ordered, model.hardware.allocates_loops_early, keeps_whole
+        return (Passes(span.start, span.stop, (*axis,), length, size, blocks, *flags),)
 
-    estimates, recipes, is_thrifty = list[Estimate](), [], model.limits.is_thrifty
-    for size in (blocks * size for size in slice_sizes(length // blocks, is_thrifty)):
-        estimate, own_seconds = costs.estimate(size, length)
-        if is_thrifty and not is_quick(own_seconds / len(passes), model.forward_pass(start, end)):
+    for keeps_whole in (False, True):
+        costs = PassCosts(model, start, end, mappings, passes, keeps_whole)
+        estimates, recipes = list[Estimate](), []
+        for size in (blocks * size for size in slice_sizes(length // blocks, is_thrifty)):
+            estimate, own = costs.estimate(size, length)
+            if is_thrifty and not is_quick(own / len(passes), model.forward_pass(start, end)):
+                break
+            if not estimates or estimate.peak < MOST_LEFT * estimates[-1].peak:
+                estimates.append(estimate)
+                recipes.append(functools.partial(recipe, size, keeps_whole))
+        if estimates:
+            yield Moves.between(start, end, Estimate.stack(estimates), recipes)
+        if not costs.repeats_whole_matmuls:  # Then there is little to gain by keeping.
             break
-        if not estimates or estimate.peak < MOST_LEFT * estimates[-1].peak:
-            estimates.append(estimate)
-            recipes.append(functools.partial(recipe, size))
-    if estimates:
-        yield Moves.between(start, end, Estimate.stack(estimates), recipes)

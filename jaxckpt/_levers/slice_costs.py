@@ -329,6 +329,8 @@ def per_slice(
     # The forward and backward pass each read the whole operands, and each kernel takes a launch.
     whole = [v for v, state in zip(node.inputs, mapping.inputs, strict=True) if state is None]
     whole = [value for value in whole if value not in axes_of(profile.graph).formulas]
+    if node.name == "gather" or node.name.startswith("scatter"):  # These touch only their rows.
+        whole = [value for value in whole if value != node.inputs[0]]
     reading = 2 * profile.graph.total_size(whole) / hardware.bytes_per_second
     launch = hardware.launch_seconds(node.name)
     if hardware.runs_kernels:

@@ -29,7 +29,7 @@ from jaxckpt._search.model.graph_model import Enclosure, GraphModel
 _TRIAL_TRIPS = 8
 _MOST_ENDS = 6
 _MOST_AXES = 3
-_SHIFT = 3 / 4  # A crop that keeps this share of the rows is a shift.
+_SHIFT = 7 / 8  # A crop that keeps this share of the rows is a shift.
 _SHARED = 0.9  # Tiles need axes that share this much of their paths, by bytes.
 _THIN_HALO = 1 / 128  # With an overlap below this share of the axis, order has nothing to save.
 

@@ -77,7 +77,8 @@ def _passes(rng, graph):
         # A total and a slice that one operation makes need passes of their own.
         is_whole = all(checked_region(axes, mappings, each.nodes) for each in passes)
         if len(passes) > 1 and is_whole and length > 1:
-            found.append(_sized(rng, span.start, span.stop, axis, length, Passes))
+            use = _sized(rng, span.start, span.stop, axis, length, Passes)
+            found.append(replace(use, keeps_whole=use.ordered != use.fenced))
     return tuple(rng.sample(found, min(len(found), 1)))
 
 
