@@ -56,8 +56,13 @@ def _taps(params: Mapping[str, Any], x: jax.Array, fill: float) -> list[jax.Arra
     """For each place in the window, the elements of `x` that the windows have there."""
     x = jax.lax.pad(x, jnp.asarray(fill, x.dtype), [(*edges, 0) for edges in params["padding"]])
     window, strides = params["window_dimensions"], params["window_strides"]
-    spans = [(n - size) // step * step + 1 for n, size, step in zip(x.shape, window, strides, strict=True)]
+    spans = [
+        (n - size) // step * step + 1
+        for n, size, step in zip(x.shape, window, strides, strict=True)
+    ]
     return [
-        jax.lax.slice(x, tap, [first + span for first, span in zip(tap, spans, strict=True)], strides)
+        jax.lax.slice(
+            x, tap, [first + span for first, span in zip(tap, spans, strict=True)], strides
+        )
         for tap in itertools.product(*map(range, window))
     ]

@@ -174,7 +174,9 @@ class PassCosts:
                 found.append(at)
                 needed.update(node.inputs)
             if counts and varied is not None and node.primitive.cost.reads is Reads.OTHER:
-                needed.update(a for a, b in zip(node.inputs, node.inputs[::-1], strict=True) if b in varied)
+                needed.update(
+                    a for a, b in zip(node.inputs, node.inputs[::-1], strict=True) if b in varied
+                )
             elif counts:
                 needed.update(cost.reads)
         return found

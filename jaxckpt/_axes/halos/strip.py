@@ -77,7 +77,9 @@ def _padded(x: Any, dim: int, low: int, high: int) -> Any:
 def _moving_crop(dim: int, low: int, high: int, size: int, x: Any, offset: Any) -> Any:
     """The `size` rows of `x` from `offset` on, which lie at most `low` before it and `high` after."""
     padded = _padded(x, dim, low, high)
-    return jax.lax.dynamic_slice_in_dim(padded, offset + low, size, dim, allow_negative_indices=False)
+    return jax.lax.dynamic_slice_in_dim(
+        padded, offset + low, size, dim, allow_negative_indices=False
+    )
 
 
 @_moving_crop.defjvp

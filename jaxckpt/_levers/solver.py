@@ -1,0 +1,110 @@
+"""The lever for equinox's checkpointed `while_loop`, in which diffrax solves: fewer checkpoints.
+
+That loop reserves room for about `sqrt(2 * max_steps)` states, however few steps it takes. By
+default that is 90. With fewer, its backward pass repeats more steps, and gives the same gradient.
+So the loop is built again around its own condition and body, through equinox.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from jaxckpt._graph import custom
+from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.interpreter import Values, run_graph, run_nodes
+from jaxckpt._search.chain import Moves
+from jaxckpt._search.lever import Recipe, Remark, SpanLever
+from jaxckpt._search.model.costs import Profile
+from jaxckpt._search.model.graph_model import GraphModel
+
+_SCOPE = "checkpointed-no-vjp"  # Equinox's name for the loop, where it is not differentiated.
+_COUNTS = (48, 32, 24, 16, 12, 8, 6, 4)
+_FEWER_COUNTS = (3, 2)  # For a budget below "min".
+_LIKELY_STEPS = 100  # Only running the loop would tell how many steps it takes.
+
+
+@dataclasses.dataclass(frozen=True)
+class SolverCheckpoints(SpanLever):
+    count: int
+
+    activity = "changing a solver's checkpoints"
+    stored_as = "SolverCheckpoints"
+    only_recomputes = True
+
+    @classmethod
+    def span_moves(cls, model: GraphModel, start: int) -> Iterable[Moves]:
+        span, costs = model.nodes(start, start + 1), model.profile.costs
+        loops = {
+            at: x for at in span if costs[at].residual_bytes and (x := _loop(model.graph.nodes[at]))
+        }
+        if not loops or not model.may_checkpoint(start, start + 1):
+            return
+        reserved = sum(costs[at].residual_bytes for at in loops)
+        state = sum(graph.total_size(graph.nodes[0].outputs) for graph in loops.values())
+        counts = _COUNTS if model.limits.is_thrifty else _COUNTS + _FEWER_COUNTS
+        if not (counts := tuple(count for count in counts if count * state < reserved)):
+            return
+        saved = reserved - state * np.array(counts)
+        again = (
+            np.array([_repeats(count) for count in counts])
+            * model.forward_pass(start, start + 1).seconds
+        )
+        estimates = model.spans.plain.at(start, start + 1).plus(
+            kept=-saved, peak=-saved, seconds=again
+        )
+        recipes = [functools.partial(_recipe, span, count) for count in counts]
+        yield Moves.between(start, start + 1, estimates, recipes)
+
+    def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
+        def apply(at: int, operands: list[Any]) -> Sequence[Any]:
+            node = graph.nodes[at]
+            if not node.outputs or (loop := _loop(node)) is None:
+                return graph.apply(at, operands)
+            with node.context():
+                return run_graph(loop, operands, functools.partial(self._rebuilt, loop))
+
+        run_nodes(graph, self.span, values, apply)
+
+    def _rebuilt(self, graph: Graph, at: int, operands: list[Any]) -> Sequence[Any]:
+        from equinox.internal import while_loop  # The loop was traced, so equinox is installed.
+
+        params = graph.nodes[at].params
+        first, second = itertools.accumulate((params["cond_nconsts"], params["body_nconsts"]))
+        goes_on, step = (jaxpr_as_fun(params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
+        return while_loop(
+            lambda carry: goes_on(*operands[:first], *carry)[0],
+            lambda carry: list(step(*operands[first:second], *carry)),
+            operands[second:],
+            kind="checkpointed",
+            checkpoints=self.count,
+        )
+
+    def remarks(self, profile: Profile, place: Callable[[Node], str]) -> Iterator[Remark]:
+        for node in filter(_loop, (profile.graph.nodes[at] for at in self.span)):
+            yield "solver", f"{self.count} checkpoints, at {place(node)}"
+
+
+def _recipe(span: range, count: int) -> Recipe:
+    return (SolverCheckpoints(span.start, span.stop, count),)
+
+
+def _loop(node: Node) -> Graph | None:
+    """The graph of the one `while` within `node`, or None unless that is equinox's loop. Under
+    `vmap` its rows stop apart, and it is left alone."""
+    if node.name != "custom_vjp_call" or len((graph := custom.primal(node)).nodes) != 1:
+        return None
+    (loop,) = graph.nodes
+    is_own = loop.name == "while" and _SCOPE in str(loop.source.name_stack)
+    return graph if is_own and not loop.params["cond_jaxpr"].out_avals[0].shape else None
+
+
+def _repeats(count: int) -> float:
+    """How often the binomial schedule runs a step again on average (Griewank, 1992)."""
+    most = next(n for n in itertools.count(1) if math.comb(count + n, n) >= _LIKELY_STEPS)
+    return most - math.comb(count + most, count + 1) / _LIKELY_STEPS
