@@ -1,5 +1,6 @@
 """One primitive, applied to slices of its operands."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -8,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt._axes.combining import COMBINING, has_own_type
-from jaxckpt._axes.convolutions import convolve
 from jaxckpt._axes.linearity import with_rules
 from jaxckpt._axes.window import Window
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import PART_OF_BITS, AxisMapping, Partial
 from jaxckpt._graph.bits import bits_at, part_of_bits
+from jaxckpt._graph.convolutions import has_fast_layouts
 from jaxckpt._graph.graph import Node
 
 DRAWS = "random_bits", PART_OF_BITS
@@ -38,7 +39,7 @@ def bind_piece(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) 
     if node.name == "gather":
         return [_gather(node, operands, axes)]
     if node.name == "conv_general_dilated":
-        return convolve(node, operands)
+        return _convolve(node, operands)
     if node.name in ("scatter-add", "scatter-sub"):
         operands = [_counted_once(node, operands[0], axes), *operands[1:]]
     if node.name == "ragged_dot_general":
@@ -89,6 +90,13 @@ def _bind_resized(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis
     if node.name == "reshape" and any(_result(node).sharding.spec):
         changes["sharding"] = _result(node).sharding  # JAX may not infer it for the new sizes.
     return node.with_params(**changes).bind(operands)
+
+
+def _convolve(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+    channels = operands[0].shape[node.params["dimension_numbers"].lhs_spec[1]]
+    if channels < node.params["feature_group_count"]:  # A slice of a depthwise one.
+        return node.with_params(feature_group_count=channels).bind(operands)
+    return dataclasses.replace(node, in_fast_layouts=has_fast_layouts(node.eqn)).bind(operands)
 
 
 def _positions(

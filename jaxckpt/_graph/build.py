@@ -1,5 +1,6 @@
 """From a jaxpr to a graph: `jit` calls are inlined, and control flow gets graphs of its own."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ from jax.extend.source_info_util import SourceInfo
 
 from jaxckpt import _compat
 from jaxckpt._graph.control_flow import Jit, control_flow
+from jaxckpt._graph.convolutions import has_fast_layouts
+from jaxckpt._graph.fast_tangents import is_for_speed
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.source import is_user_file
 from jaxckpt._graph.vmapped import one_row
@@ -76,6 +79,13 @@ class _Builder:
             is_bare = isinstance(flow, Jit) and flow.is_bare
             if is_bare and one_row(eqn) is None:
                 outputs = self.inline(flow.jaxprs[0], inputs, source)
+            elif is_for_speed(eqn):  # Running its nodes writes their tangents that way again.
+                first = len(self.nodes)
+                outputs = self.inline(_compat.params_of(eqn)["call_jaxpr"], inputs, source)
+                self.nodes[first:] = (
+                    dataclasses.replace(node, in_fast_layouts=has_fast_layouts(node.eqn))
+                    for node in self.nodes[first:]
+                )
             else:
                 outputs = tuple(self.value(var.aval) for var in eqn.outvars)
                 bodies = () if is_bare else tuple(build_graph(x, self.tidy) for x in flow.jaxprs)

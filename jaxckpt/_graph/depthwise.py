@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._common.dtypes import sum_dtype
-from jaxckpt._graph.bilinear import with_tangents
+from jaxckpt._graph.fast_tangents import with_tangents
 
 Bind = Callable[[Sequence[Any]], Sequence[Any]]
 

@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn
 from jaxckpt import _compat
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._graph.control_flow import ControlFlow, control_flow
+from jaxckpt._graph.convolutions import in_fast_layouts
 from jaxckpt._graph.faults import Faults
 from jaxckpt._graph.guards import guarded
 from jaxckpt._graph.primitives import Primitive, primitive_named
@@ -34,6 +35,7 @@ class Node:
     outputs: tuple[int, ...]
     source: source_info_util.SourceInfo
     bodies: tuple["Graph", ...] = ()
+    in_fast_layouts: bool = False  # A convolution that may run in a loop: see `convolutions.py`.
 
     @functools.cached_property
     def name(self) -> str:
@@ -68,6 +70,8 @@ class Node:
         primitive = self.eqn.primitive
         # JAX folds a cast of a literal at once, and NumPy would warn of -1e30 in float16.
         with self.context(), self.eqn.ctx.manager, np.errstate(all="ignore"):
+            if self.in_fast_layouts:
+                return [in_fast_layouts(self.eqn, args)]
             if self.name == "name":  # Under `jax_remat3` its equation fits one shape only.
                 return [checkpoint_name(args[0], self.params["name"])]
             if self.name == "custom_vjp_call":  # The rule may index a constant by a traced value.

@@ -13,6 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxckpt._graph.fast_tangents import for_speed
+
 _MOST_TAPS = 27
 _PADDING = {"reduce_window_max": -math.inf, "reduce_window_min": math.inf}
 
@@ -47,14 +49,14 @@ def with_fused_derivative(
     def jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
         return pool(*args), jax.lax.platform_dependent(*args, *tangents, cpu=by_taps, default=plain)
 
-    pool = jax.custom_jvp(lambda x: bind([x])[0])
+    pool = for_speed(lambda x: bind([x])[0])
     pool.defjvp(jvp)
     return [pool(operands[0])]
 
 
 def _taps(params: Mapping[str, Any], x: jax.Array, fill: float) -> list[jax.Array]:
     """For each place in the window, the elements of `x` that the windows have there."""
-    x = jax.lax.pad(x, jnp.asarray(fill, x.dtype), [(*edges, 0) for edges in params["padding"]])
+    x = jax.lax.pad(x, jnp.asarray(fill, x.dtype), [(a, b, 0) for a, b in params["padding"]])
     window, strides = params["window_dimensions"], params["window_strides"]
     spans = [
         (n - size) // step * step + 1

@@ -24,7 +24,7 @@ from jaxckpt._search.model.costs import Profile
 from jaxckpt._search.model.graph_model import GraphModel
 
 _SCOPE = "checkpointed-no-vjp"  # Equinox's name for the loop, where it is not differentiated.
-_COUNTS = (48, 32, 24, 16, 12, 8, 6, 4)
+_COUNTS: tuple[int, ...] = (48, 32, 24, 16, 12, 8, 6, 4)
 _FEWER_COUNTS = (3, 2)  # For a budget below "min".
 _LIKELY_STEPS = 100  # Only running the loop would tell how many steps it takes.
 

@@ -22,6 +22,7 @@ from jaxckpt._graph.primitives import Fusion
 from jaxckpt._levers.slice_costs import NoSlices, exposed_seconds, narrow_cuts
 from jaxckpt._levers.slice_moves import (
     LONG_SHARE,
+    MOST_LEFT,
     MOST_LONG,
     RecipesWithin,
     SliceMemory,
@@ -148,18 +149,23 @@ class _StripMaker:
         wholes, recipes = within(start) if within else flat_recipe(model, start, end)
         memory, found = SliceMemory(axis, start, end, wholes, recipes), []
         early = None if self.own.order else self._early_scalar(start)
+        least = np.array([whole.peak for whole in wholes])
         for tiling in self._tilings:
             if (trip := self._trip(start, tiling)) is None:
                 break
             peaks = memory.peaks(trip.share)
-            for whole, recipe, peak in zip(wholes, recipes, peaks, strict=True):
+            (leaner,) = (peaks < MOST_LEFT * least).nonzero()
+            least[leaner] = peaks[leaner]
+            # Until the axis with halos is cut, slices do the same.
+            for index in leaner.tolist() if tiling.counts[-1] > 1 else ():
+                whole, recipe, peak = wholes[index], recipes[index], peaks[index]
                 recomputing = Estimate(
                     seconds=trip.work * whole.seconds, flops=trip.work * whole.flops
                 )
                 once = trip.extra.plus(peak=peak, **_work_of(recomputing))
                 make = functools.partial(self._recipe, start, tiling, recipe)
                 if early is not None:  # An early loop keeps its inputs' gradients instead.
-                    kept = memory.held.max() + model.widths[start]
+                    kept = memory.held[index] + model.widths[start]
                     found.append((once.plus(kept=kept), functools.partial(make, early=early), True))
                 for nest, cost in self._nests(start, tiling, trip):
                     found.append(
@@ -288,7 +294,7 @@ class _StripMaker:
             tiling = min(tilings, key=price)
             if math.prod(tiling.counts) > (_MOST_TRIPS if is_thrifty else _MOST_TRIPS_BELOW_MIN):
                 break
-            found += [tiling] * (tiling.counts[-1] > 1)
+            found.append(tiling)
         return found
 
     def _tiling(self, sizes: list[int]) -> _Tiling:

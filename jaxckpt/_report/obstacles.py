@@ -1,52 +1,74 @@
 """Why a plan's largest values stay whole: for each, the operation that ends its axes."""
 
+import collections
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxckpt import _compat
 from jaxckpt._axes.bodies import axes_of
 from jaxckpt._axes.paths import AxisPath, follow_forward
 from jaxckpt._common.sizes import format_bytes
-from jaxckpt._graph.axis_rules import Partial
-from jaxckpt._graph.control_flow import Scan
-from jaxckpt._graph.custom import CUSTOM_DERIVATIVES
-from jaxckpt._graph.graph import Graph, Node, type_text
-from jaxckpt._graph.vmapped import one_row
-from jaxckpt._graph.without_rules import REASONS
+from jaxckpt._graph.graph import Graph, type_text
+from jaxckpt._graph.source import line_of
+from jaxckpt._graph.unpacking import unpacking_nodes
+from jaxckpt._report.causes import Cause, cause_at_end, cause_of
 from jaxckpt._report.values import place_of
 from jaxckpt._rewrites.wide import WIDER, weights
 from jaxckpt._search.lever import Fate, Recipe
 from jaxckpt._search.model.costs import Profile
-from jaxckpt._text import printable
 
 _MOST_OBSTACLES = 3  # The most that a report names.
 _MOST_AXES = 2  # The most axes explained for one value.
-_MOST_VALUES = 40  # Only this many of the largest values are examined.
-_LEAST_SHARE = 1 / 16  # A value matters if it has this share of the plan's temporaries.
+_MOST_KINDS = 40  # Only this many kinds of value are examined.
+_LEAST_SHARE = 1 / 16  # Values matter if they have this share of the plan's temporaries.
 _ENOUGH_SLICES = 8  # An axis of this length that goes through is as good as any.
+_POOR_SAVING = 4  # A plan that saves less than this factor is always explained.
 
 
 class _WholeValue(NamedTuple):
     graph: Graph
     value: int
 
+    @property
+    def size(self) -> int:
+        return self.graph.sizes[self.value]
 
-def obstacles(profile: Profile, recipe: Recipe, temporaries: int) -> list[str]:
-    """A phrase on why each large value is not sliced, the largest value first."""
+
+def obstacles(profile: Profile, recipe: Recipe, temporaries: int, plain: int) -> list[str]:
+    """A phrase on why each kind of large value is not sliced, the largest first. `temporaries` are
+    the plan's, and `plain` the plain program's."""
+    kinds = collections.defaultdict[object, list[_WholeValue]](list)
+    for whole in _whole_values(profile, recipe):
+        line = line_of(whole.graph.nodes[whole.graph.makers[whole.value]].source)
+        kinds[line, type_text(whole.graph.avals[whole.value])].append(whole)
+    least, is_poor = max(_LEAST_SHARE * temporaries, 1), _POOR_SAVING * temporaries > plain
+    # If little was saved, many small values of one kind may be the reason.
+    matter = (x for x in kinds.values() if x[0].size * (len(x) if is_poor else 1) >= least)
+    wholes = sorted(matter, key=lambda alike: -alike[0].size)[:_MOST_KINDS]
+
+    def subject(whole: _WholeValue) -> str:
+        graph, value = whole
+        place = place_of(profile, graph.nodes[graph.makers[value]])
+        return f"{type_text(graph.avals[value])} ({format_bytes(whole.size)}) of {place}"
+
+    def explained(cause: Cause) -> str:
+        advice = f" ({cause.advice})" if cause.advice else ""
+        return f"{cause.name} at {place_of(profile, cause.node)}: {cause.reason}{advice}"
 
     found = dict[object, str]()
-    wholes = sorted(_whole_values(profile, recipe), key=lambda x: -x.graph.sizes[x.value])
-    for graph, value in wholes[:_MOST_VALUES]:
-        if len(found) == _MOST_OBSTACLES or graph.sizes[value] < max(_LEAST_SHARE * temporaries, 1):
+    for alike in wholes:
+        if causes := _causes(*alike[0]) or _causes(*alike[-1]):
+            texts = list(dict.fromkeys(map(explained, causes)))[:_MOST_AXES]
+            because = "; and along another axis, because of ".join(texts)
+            text = f"{subject(alike[0])} is not sliced, because of {because}"
+            found.setdefault(place_of(profile, causes[0].node), text)
+        if len(found) == _MOST_OBSTACLES:
             break
-        if ends := _obstacles_of(graph, value):
-            causes = [f"{_name(end)} at {place_of(profile, end)}: {ends[end]}" for end in ends]
-            found.setdefault(
-                place_of(profile, next(iter(ends))),
-                f"{type_text(graph.avals[value])} ({format_bytes(graph.sizes[value])}) of "
-                f"{place_of(profile, graph.nodes[graph.makers[value]])} is not sliced, because of "
-                + "; and along another axis, because of ".join(causes[:_MOST_AXES]),
-            )
+    if is_poor and wholes and not found:
+        text = "a loop would keep about as much at its ends, or add more work than is allowed"
+        graph, value = wholes[0][0]
+        if graph.makers[value] in unpacking_nodes(graph):
+            text = "it is a weight that the model unpacks. Only one such exists at a time"
+        return [f"{subject(wholes[0][0])} is not sliced, because {text}"]
     return list(found.values())
 
 
@@ -69,9 +91,9 @@ def _whole_values(profile: Profile, recipe: Recipe) -> Iterator[_WholeValue]:
             yield from _whole_values(body, inner.get((at, index), ()))
 
 
-def _obstacles_of(graph: Graph, value: int) -> dict[Node, str]:
-    """The nodes at which the axes of `value` end while it is still wide, furthest first, each with
-    its reason. Empty if a long axis goes through, so that slicing was just not worth it."""
+def _causes(graph: Graph, value: int) -> list[Cause]:
+    """What ends each axis of `value` while it is still wide, furthest first. Empty if a long axis
+    goes through, so that slicing was just not worth it."""
     axes, at = axes_of(graph), graph.makers[value]
     maker, shape = graph.nodes[at], getattr(graph.avals[value], "shape", ())
     position, ends = maker.outputs.index(value), []
@@ -82,24 +104,16 @@ def _obstacles_of(graph: Graph, value: int) -> dict[Node, str]:
             if _ends_while_wide(graph, path, graph.sizes[value]):
                 ends.append(path)
             elif shape[dim] >= min(_ENOUGH_SLICES, max(shape)):
-                return {}
-    if not ends:
-        return {maker: _reason(maker, reads_total=False)} if max(shape, default=1) > 1 else {}
-    furthest = sorted(ends, key=lambda path: -path.stop)
-    return {graph.nodes[path.stop]: _reason_at_end(graph, at, path) for path in furthest}
-
-
-def _reason_at_end(graph: Graph, first: int, path: AxisPath) -> str:
-    mappings, stop = path
-    totals = {
-        v
-        for each, m in mappings.items()
-        for v, s in zip(graph.nodes[each].outputs, m.outputs, strict=True)
-        if isinstance(s, Partial)
-    }
-    for node in (graph.nodes[each] for each in range(first, stop) if each not in mappings):
-        totals.update(() if totals.isdisjoint(node.inputs) else node.outputs)
-    return _reason(graph.nodes[stop], not totals.isdisjoint(graph.nodes[stop].inputs))
+                return []
+    if ends:
+        return [cause_at_end(graph, path, {}) for path in sorted(ends, key=lambda x: -x.stop)]
+    if max(shape, default=1) == 1 or not maker.inputs or maker.name == "optimization_barrier":
+        return []
+    # No axis goes through its maker, so the longest one of its largest operand is explained.
+    operand = max(maker.inputs, key=graph.sizes.__getitem__)
+    sizes = getattr(graph.avals[operand], "shape", ())
+    longest = sizes.index(max(sizes)) if sizes else None
+    return [cause_of(graph, maker, [longest if v == operand else None for v in maker.inputs])]
 
 
 def _ends_while_wide(graph: Graph, path: AxisPath, size: int) -> bool:
@@ -112,27 +126,3 @@ def _ends_while_wide(graph: Graph, path: AxisPath, size: int) -> bool:
             if isinstance(state, int) and WIDER * graph.sizes[value] > size:
                 last_read = max(last_read, graph.last_use.get(value, at))
     return last_read >= path.stop
-
-
-def _name(node: Node) -> str:
-    return _compat.normalizer_in(node.eqn) or printable(node.name)
-
-
-def _reason(node: Node, reads_total: bool) -> str:
-    if reads_total:
-        return "it needs a total over all slices, and taking that first would repeat much work"
-    if _compat.normalizer_in(node.eqn):
-        return "it mixes positions along the axis"
-    if node.name in CUSTOM_DERIVATIVES:
-        return "its function or its rule mixes positions, or cannot be read"
-    if isinstance(node.flow, Scan) or node.name == "while":
-        return "its trips depend on each other, and its body mixes the other axes"
-    if one_row(node.eqn) is not None:
-        return (
-            "only the axis of its vmap can pass, and only if no result, random generator or "
-            "custom_vjp is shared by its rows"
-        )
-    if node.name in REASONS:
-        return REASONS[node.name]
-    is_known = node.primitive.axis_rule is not None or bool(node.bodies)
-    return "it mixes positions along the axis" if is_known else "jaxckpt has no rule for it"

@@ -58,7 +58,8 @@ def refusal(decision: Decision) -> str:
         graph, node, value = max(values, key=lambda found: found[0].sizes[found[2]])
         largest = f"{type_text(graph.avals[value])} ({format_bytes(graph.sizes[value])})"
         sentences.append(f"The largest value is {largest} at {place_of(problem.profile, node)}.")
-    in_the_way = obstacles(program.profile, decision.choice.recipe, least.temporaries)
+    plain = decision.compiler.measure(problem.plain).temporaries
+    in_the_way = obstacles(program.profile, decision.choice.recipe, least.temporaries, plain)
     sentences += [f"{text}." for text in in_the_way]
     if (rule := problem.profile.closure) is not None:
         place = place_of(problem.profile, rule)

@@ -57,7 +57,8 @@ def remarks(outcome: Outcome) -> Iterator[Remark]:
         yield "attention", f"{method}, at {printable(outcome.profile.graph.places.name(line))}"
     yield from _lever_remarks(outcome)
     if recipe or outcome.program.memory.max_memory_usage == "min":
-        found = obstacles(outcome.profile, recipe, outcome.memory.temporaries)
+        temporaries = outcome.memory.temporaries, outcome.plain_memory.temporaries
+        found = obstacles(outcome.profile, recipe, *temporaries)
         yield from (("whole", text) for text in found)
     yield from _savings(outcome)
     if outcome.exceeds_device:

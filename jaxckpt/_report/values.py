@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jaxckpt._common.sizes import format_bytes
 from jaxckpt._graph.control_flow import Checkpoint
 from jaxckpt._graph.graph import Graph, Node, type_text
+from jaxckpt._graph.names import operation_name
 from jaxckpt._graph.primitives import Fusion
 from jaxckpt._graph.source import Line, Places, line_of
 from jaxckpt._search.lever import Fate, InnerRecipe, Lever, Recipe, SpanLever
@@ -57,7 +58,9 @@ def place_of(profile: Profile, node: Node) -> str:
 
 def _describe(graph: Graph, node: Node, value: int, fate: str, count: int) -> Value:
     kind, line = type_text(graph.avals[value]), line_of(node.source)
-    return Value(fate, kind, node.name, _module_of(node), line, graph.sizes[value], count)
+    return Value(
+        fate, kind, operation_name(node), _module_of(node), line, graph.sizes[value], count
+    )
 
 
 def _module_of(node: Node) -> ModulePath:

@@ -10,6 +10,7 @@ from jaxckpt._rewrites.casts import cast_within_scans
 from jaxckpt._rewrites.crops import cut_where_narrow
 from jaxckpt._rewrites.merges import merge_where_narrow
 from jaxckpt._rewrites.order import make_wide_values_late
+from jaxckpt._rewrites.projections import unstack_projections
 from jaxckpt._rewrites.remaking import remake_for_readers
 from jaxckpt._rewrites.scanned_unpacking import unpack_within_scans
 from jaxckpt._rewrites.softmax import open_softmaxes
@@ -42,6 +43,7 @@ class Tidying:
             fold_transposes,
             lambda graph: cut_where_narrow(graph, self),
             lambda graph: merge_where_narrow(graph, self),
+            lambda graph: unstack_projections(graph, self),
             lambda graph: read_within_scans(graph, self, self.at_any_cost),
             lambda graph: remake_for_readers(graph, self, self.at_any_cost),
             lambda graph: open_softmaxes(graph, self),

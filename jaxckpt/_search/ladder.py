@@ -20,7 +20,7 @@ _FEWEST_STATIONS = 6
 _RUNGS_PER_STATION = 4
 _MOST_TRIES_FOR_LEAST = 5
 # An error is the compiled temporaries over the modelled ones. These are typical of the benchmarks.
-_LEAST_ERROR, _USUAL_ERROR, _LARGE_ERROR = 0.9, 1.08, 1.1
+_LEAST_ERROR, _SMALL_ERROR, _USUAL_ERROR, _LARGE_ERROR = 0.9, 1.04, 1.08, 1.1
 _LITTLE_WORK, _LITTLE_TIME = 0.015, 0.005  # As shares of the plain program's work and time.
 
 
@@ -92,7 +92,7 @@ class Ladder:
         rung = self._stations[self._least_station()]
         found = self._memory(rung)
         # The last rung is the fastest of several. Where the model is off, try the leanest of them.
-        is_off = not found.fits(int(self._expect(len(self._rungs) - 1, _LARGE_ERROR)))
+        is_off = not found.fits(int(self._expect(len(self._rungs) - 1, _SMALL_ERROR)))
         if is_off and self._measure(self._leanest.choice).rank < found.rank:
             return self._leanest
         return self._rungs[rung]

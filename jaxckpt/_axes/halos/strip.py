@@ -75,7 +75,7 @@ def _padded(x: Any, dim: int, low: int, high: int) -> Any:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
 def _moving_crop(dim: int, low: int, high: int, size: int, x: Any, offset: Any) -> Any:
-    """The `size` rows of `x` from `offset` on, which lie at most `low` before it and `high` after."""
+    """The `size` rows of `x` from `offset` on, which reach `low` before it and `high` after."""
     padded = _padded(x, dim, low, high)
     return jax.lax.dynamic_slice_in_dim(
         padded, offset + low, size, dim, allow_negative_indices=False

@@ -1,4 +1,4 @@
-"""A product of two arrays, such as a convolution, whose tangents are written in another way."""
+"""Operations, such as a convolution, whose tangents are written in another way for speed."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,13 +6,30 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxckpt import _compat
+
 Product = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def for_speed(function: Callable[..., jax.Array]) -> Any:
+    """A `custom_jvp` whose rule is to be JAX's own derivative, only faster. A graph shows the
+    operations within it, so that axes go through them."""
+
+    def as_written(*operands: jax.Array) -> jax.Array:
+        return function(*operands)
+
+    return jax.custom_jvp(as_written)
+
+
+def is_for_speed(eqn: Any) -> bool:
+    is_custom = _compat.name_of(eqn) == "custom_jvp_call"
+    return is_custom and _compat.function_of(eqn).func_filename == __file__
 
 
 def with_tangents(product: Product, in_first: Product, in_second: Product) -> Product:
     """`product` with a custom JVP. `in_first` is called with the first operand's tangent in that
     operand's place, and `in_second` with the second's. All three must compute the same product."""
-    custom = jax.custom_jvp(product)
+    custom = for_speed(product)
 
     def jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
         terms = []

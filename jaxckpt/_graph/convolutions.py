@@ -13,39 +13,37 @@ import jax
 import numpy as np
 from jax.lax import ConvDimensionNumbers
 
-from jaxckpt._graph.bilinear import with_tangents
-from jaxckpt._graph.graph import Node
+from jaxckpt._graph.fast_tangents import with_tangents
 
 
-def convolve(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
-    params = node.eqn.params
-    channels = operands[0].shape[params["dimension_numbers"].lhs_spec[1]]
-    if channels < params["feature_group_count"]:
-        return node.with_params(feature_group_count=channels).bind(operands)  # A depthwise slice.
+def has_fast_layouts(eqn: Any) -> bool:
+    if eqn.primitive.name != "conv_general_dilated":
+        return False
     # JAX infers a result's Explicit sharding by position, and so only in the layout as written.
-    types: list[Any] = [var.aval for var in (*node.eqn.invars, *node.eqn.outvars)]
+    params, types = eqn.params, [var.aval for var in (*eqn.invars, *eqn.outvars)]
     sharded = params["out_sharding"] is not None or any(any(t.sharding.spec) for t in types)
-    if sharded or params["feature_group_count"] * params["batch_group_count"] > 1:
-        return node.bind(operands)
-    rank = len(params["dimension_numbers"].lhs_spec)
+    return not sharded and params["feature_group_count"] * params["batch_group_count"] == 1
+
+
+def in_fast_layouts(eqn: Any, operands: Sequence[Any]) -> jax.Array:
+    rank = len(eqn.params["dimension_numbers"].lhs_spec)
     middle, front = range(1, rank - 1), range(rank - 2)
     # Each layout lists where batch, features and space lie; a kernel's, outputs, inputs and space.
     nhwc, chwn = (0, rank - 1, *middle), (rank - 1, 0, *middle)
     hwio, hwoi = (rank - 1, rank - 2, *front), (rank - 2, rank - 1, *front)
     convolution = with_tangents(
-        partial(_in_layout, node, ConvDimensionNumbers(nhwc, hwio, nhwc)),
-        in_first=partial(_in_layout, node, ConvDimensionNumbers(nhwc, hwoi, nhwc)),
-        in_second=partial(_in_layout, node, ConvDimensionNumbers(chwn, chwn, hwoi)),
+        partial(_in_layout, eqn, ConvDimensionNumbers(nhwc, hwio, nhwc)),
+        in_first=partial(_in_layout, eqn, ConvDimensionNumbers(nhwc, hwoi, nhwc)),
+        in_second=partial(_in_layout, eqn, ConvDimensionNumbers(chwn, chwn, hwoi)),
     )
-    with node.context(), node.eqn.ctx.manager:
-        return [convolution(*operands)]
+    return convolution(*operands)
 
 
-def _in_layout(node: Node, layout: ConvDimensionNumbers, image: Any, kernel: Any) -> jax.Array:
+def _in_layout(eqn: Any, layout: ConvDimensionNumbers, image: Any, kernel: Any) -> jax.Array:
     def moved(x: Any, old: Sequence[int], new: Sequence[int]) -> jax.Array:
         return jax.lax.transpose(x, np.array(old)[np.argsort(new)].tolist())
 
-    own = node.eqn.params["dimension_numbers"]
+    own = eqn.params["dimension_numbers"]
     operands = moved(image, own[0], layout[0]), moved(kernel, own[1], layout[1])
-    (result,) = node.with_params(dimension_numbers=layout).bind(operands)
+    result = eqn.primitive.bind(*operands, **eqn.params | {"dimension_numbers": layout})
     return moved(result, layout[2], own[2])
