@@ -80,7 +80,7 @@ def for_training(options: argparse.Namespace, config: llama.Config) -> llama.Con
 
 
 def make_model(options: argparse.Namespace, config: llama.Config, weights: Any = None) -> Any:
-    model = llama.Llama(config, rank=options.rank, dtype=options.dtype)
+    model = llama.Llama(config, rank=options.rank, dtype=options.dtype, packed=options.four_bits)
     if weights is not None:
         nnx.update(model, weights)
     return model
@@ -93,7 +93,7 @@ def full_batch(options: argparse.Namespace) -> Batch:
 
 def start(options: argparse.Namespace, folder: Path, config: llama.Config) -> tuple[Any, Any]:
     """The step and its first state."""
-    step, weights = make_step(options), llama_files.read_weights(folder, config)
+    step, weights = make_step(options), llama_files.read_weights(folder, config, options.four_bits)
     batch = full_batch(options)
     # The function is only traced, so the model's random weights are never made. After planning,
     # each device gets its part of the pretrained weights, and makes its part of LoRA's.
@@ -134,6 +134,7 @@ def open_checkpoints(
     """The budget, microbatches and devices may change, since no update depends on them."""
     names = "rank", "rows", "length", "learning_rate", "dtype"
     settings = {f"--{name.replace('_', '-')}": getattr(options, name) for name in names}
+    settings["--four-bits"] = options.four_bits or None
     settings["text's digest"] = hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:12]
     settings["model's digest"] = llama_files.digest(folder)
     checkpoints = Checkpoints(options.checkpoints, settings | dataclasses.asdict(config))
@@ -185,7 +186,7 @@ def train_plainly(
     options: argparse.Namespace, folder: Path, config: llama.Config, rows: Rows
 ) -> dict[str, float]:
     """The losses of the same run without jaxckpt, on one device."""
-    model = make_model(options, config, llama_files.read_weights(folder, config))
+    model = make_model(options, config, llama_files.read_weights(folder, config, options.four_bits))
     parts: Any = nnx.split(model, trained_variables(options), ...)
     graphdef, params, frozen = parts
     frozen = jax.device_put(frozen)
@@ -254,6 +255,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     weights = parser.add_mutually_exclusive_group().add_argument
     weights("--rank", type=count, default=16, help="LoRA's")
     weights("--all-weights", action="store_true", help="train them all, with no LoRA")
+    add("--four-bits", action="store_true", help="keep the frozen matrices in 4 bits, as QLoRA")
     add("--steps", type=count, default=20, help="how many batches, those before a resume included")
     add("--rows", type=count, default=8, help="rows in a batch")
     add("--length", type=count, default=256, help="tokens in a row")
@@ -273,6 +275,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("give a text file to train on, or a --target to plan for")
     if options.target is None and options.model in SHAPES:
         parser.error(f"{options.model} is only a shape. Give a --target, or a model with weights")
+    if options.all_weights and options.four_bits:
+        parser.error("--four-bits needs LoRA, since such weights cannot be trained")
     if options.all_weights:
         options.rank = 0
     if options.learning_rate is None:

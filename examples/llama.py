@@ -6,6 +6,7 @@ Fields and layers have the names that Hugging Face's files give them.
 import dataclasses
 from typing import Any
 
+import four_bits
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,11 +93,20 @@ class Linear(nnx.Module):
             self.lora_b = nnx.LoRAParam(jnp.zeros((outputs, rank)))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        def project(x: jax.Array, weight: nnx.Param) -> jax.Array:
-            return jnp.einsum("...i,oi->...o", x, weight[...].astype(x.dtype))
+        def project(x: jax.Array, weight: jax.Array) -> jax.Array:
+            return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
 
-        y = project(x, self.weight)
-        return y + project(project(x, self.lora_a), self.lora_b) if self.rank else y
+        y = project(x, self.matrix())
+        return y + project(project(x, self.lora_a[...]), self.lora_b[...]) if self.rank else y
+
+    def matrix(self) -> jax.Array:
+        if hasattr(self, "scales"):
+            return four_bits.unpack(self.weight[...], self.scales[...])
+        return self.weight[...]
+
+    def pack(self) -> None:
+        """Keep a stack of layers' weights in 4 bits from now on."""
+        self.weight, self.scales = map(nnx.Param, jax.vmap(four_bits.pack)(self.weight[...]))
 
 
 class RMSNorm(nnx.Module):
@@ -154,15 +164,21 @@ class Block(nnx.Module):
 
 
 class Llama(nnx.Module):
-    """A model that computes in `dtype`. With a `rank`, every matrix of its blocks has LoRA."""
+    """A model that computes in `dtype`. With a `rank`, every matrix of its blocks has LoRA, and
+    if `packed`, those matrices have 4 bits."""
 
-    def __init__(self, config: Config, *, rank: int = 0, dtype: str = "float32") -> None:
+    def __init__(
+        self, config: Config, *, rank: int = 0, dtype: str = "float32", packed: bool = False
+    ) -> None:
         self.config, self.dtype, rngs = config, dtype, nnx.Rngs(0)
         table = config.hidden_size, config.vocab_size, config.dtype
         self.embed_tokens = Linear(*table, rank=0, rngs=rngs)
         # One block whose arrays have a leading axis of layers, so that it is compiled once.
         keys = jax.random.split(rngs(), config.num_hidden_layers)
         self.layers = jax.vmap(lambda key: Block(config, rank, nnx.Rngs(key)))(keys)
+        for _, module in list(nnx.iter_modules(self.layers)) if packed else ():
+            if isinstance(module, Linear):
+                module.pack()
         self.norm = RMSNorm(config)
         if not config.tie_word_embeddings:
             self.lm_head = Linear(*table, rank=0, rngs=rngs)

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import four_bits
 import jax
 import numpy as np
 from flax import nnx
@@ -107,9 +108,10 @@ def _files_by_tensor(folder: Path) -> dict[str, Path]:
     return found
 
 
-def read_weights(folder: Path, config: Config) -> nnx.State:
-    """The weights for `nnx.update`, as NumPy arrays of `config.dtype`. No device is touched. They
-    lie in temporary files, so that a model may be larger than the host's memory."""
+def read_weights(folder: Path, config: Config, packed: bool = False) -> nnx.State:
+    """The weights for `nnx.update`, as NumPy arrays of `config.dtype`, or `packed` as `Llama` has
+    them. No accelerator is touched. They lie in temporary files, so that a model may be larger than
+    the host's memory."""
     files, weights = _files_by_tensor(folder), []
     advice = f"Take the weights and {CONFIG} from the same model."
     if any(name.startswith(f"model.layers.{config.num_hidden_layers}.") for name in files):
@@ -125,7 +127,12 @@ def read_weights(folder: Path, config: Config) -> nnx.State:
             if tensor is None or tensor.shape != part.shape:
                 raise ModelError(f"{folder} has no {name} of shape {part.shape}. {advice}")
             part[...] = tensor
-        weights.append((path, array))
+        if packed and array.ndim == 3:
+            with jax.default_device(jax.devices("cpu")[0]):
+                codes, scales = zip(*map(four_bits.pack, array), strict=True)
+            weights += [(path, np.stack(codes)), ((*path[:-1], "scales"), np.stack(scales))]
+        else:
+            weights.append((path, array))
     return nnx.from_flat_state(weights)
 
 
@@ -139,11 +146,13 @@ def digest(folder: Path) -> str:
 
 
 def save(model: Llama, source: Path, folder: Path, dtype: str) -> None:
-    """Write a folder like `source`, with LoRA merged into the weights."""
+    """Write a folder like `source`, with LoRA merged into the weights that it was trained on."""
     tensors: dict[str, np.ndarray] = {}
     arrays = {path: x.get_value() for path, x in nnx.to_flat_state(nnx.state(model))}
     for path in (path for path in arrays if path[-1] == "weight"):
         weight = np.asarray(arrays[path])
+        if (scales := arrays.get((*path[:-1], "scales"))) is not None:
+            weight = np.stack(list(map(four_bits.unpack, arrays[path], scales)))
         if (lora_a := arrays.get((*path[:-1], "lora_a"))) is not None:
             weight = weight + np.asarray(arrays[*path[:-1], "lora_b"]) @ np.asarray(lora_a)
         tensors |= _tensors(path, np.ascontiguousarray(weight, dtype))

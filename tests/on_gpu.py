@@ -127,6 +127,13 @@ def check_the_fine_tune(card):
     assert_fused(step.compile(state, batch), 2048, waits=1)
 
 
+def check_that_four_bits_fit_a_t4():
+    shape = ["--model", "llama-3.1-8b", "--target", "gpu-t4", "--rows", "1", "--length", "2048"]
+    options = finetune_llama.parse([*shape, "--four-bits", "--dtype", "float16"])
+    step, state, batch = finetune_llama.from_shapes(options)
+    assert peak(step.compile(state, batch)) <= 11.2 * 2**30
+
+
 def check_that_another_generation_is_told_to_use_a_new_process():
     loss, *args = attending(CASES["causal"][0])
     with pytest.warns(UserWarning, match="needs a new process for this card"):
@@ -148,3 +155,4 @@ if __name__ == "__main__":
     check_a_step_on_a_mesh()
     check_that_an_older_plan_gains_the_kernel()
     check_the_fine_tune("gpu-l4")
+    check_that_four_bits_fit_a_t4()

@@ -264,6 +264,20 @@ def test_a_run_on_four_devices_follows_plain_jax_and_saves_what_it_learned(
 
 
 @pytest.mark.manual
+def test_a_run_in_four_bits_follows_plain_jax_and_saves_the_weights_that_it_used(command, tmp_path):
+    saved, options = tmp_path / "trained", ["--rank", "2", "--four-bits", "--steps", "4"]
+    finetune_llama.main([*command, *options, "--compare", "--save", str(saved)])
+    figures = json.loads((tmp_path / "out.json").read_text())
+    assert figures["losses"] == pytest.approx(figures["plain"], rel=1e-4)
+
+    held_out = [[1, 3, 4, 5, 6, 2], [1, 3, 4, 5, 6, 3, 4, 5, 6, 2]]
+    exact = reference_loss(write_model(tmp_path), held_out)
+    assert 1e-4 < abs(figures["held_out"]["0"] / exact - 1) < 0.1
+    after = reference_loss(load_file(saved / "model.safetensors"), held_out)
+    assert figures["held_out"]["4"] == pytest.approx(after, rel=1e-5)
+
+
+@pytest.mark.manual
 def test_a_killed_run_resumes_with_the_losses_of_an_unbroken_one(command, tmp_path):
     script = [sys.executable, finetune_llama.__file__, *command, "--every", "3"]
     checkpoints = ["--checkpoints", str(tmp_path / "run")]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.fuzz.halos import LAYERS, run_network
 from tests.fuzz.operations import PRIMITIVES, has_operation
 from tests.fuzz.parts import run_parts
 from tests.fuzz.steps import run_job
@@ -35,6 +36,11 @@ def test_a_random_step_agrees_with_plain_optax(seed):
 @pytest.mark.parametrize("seed", mostly_slow(range(0, 180, 4), every=9))
 def test_a_random_loss_is_the_same_on_a_mesh_and_in_microbatches(seed):
     run_parts(seed)
+
+
+@pytest.mark.parametrize("seed", mostly_slow(range(2 * len(LAYERS)), every=19))
+def test_a_random_network_is_the_same_in_strips(seed):
+    run_network(seed)
 
 
 @pytest.mark.compiler_bugs

@@ -125,3 +125,31 @@ def test_a_device_that_is_too_small_for_every_plan_is_said_to_take_no_budget(mon
     monkeypatch.setitem(hardware.HARDWARE, "cpu", cpu)
     with pytest.raises(BudgetError, match=r"no budget works on cpu.*exceeds its 64"):
         jaxckpt.plan(*deep(depth=2), budget="1KiB")
+
+
+@jax.custom_vjp
+def unit_cotangent(x):
+    return x
+
+
+unit_cotangent.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
+
+
+@pytest.mark.parametrize(
+    ("mix", "expected"),
+    [
+        (
+            jax.checkpoint(lambda z: jnp.sort(jnp.sort(z, 0), 1)),
+            r"because of sort at test_refusals",
+        ),
+        (unit_cotangent, r"because of unit_cotangent at test_refusals.*without that rule"),
+    ],
+)
+def test_a_refusal_names_the_users_operation(mix, expected):
+    def loss(w, x):
+        return jnp.sum(mix(jnp.tanh(x @ w)) ** 2)
+
+    shapes = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(8, 64), (64, 8)])
+    with pytest.raises(jaxckpt.BudgetError, match=expected) as refused:
+        jaxckpt.plan(loss, *shapes, budget=5000)
+    assert not any(name in str(refused.value) for name in ("remat2", "custom_vjp_call", "barrier"))

@@ -28,6 +28,12 @@ def is_narrow(aval: Any) -> bool:
     return is_inexact(aval) and sum_dtype(aval.dtype) != aval.dtype
 
 
+def array_bytes(count: int, dtype: Any) -> int:
+    """The bytes of `count` elements on a device, which packs those of fewer than 8 bits."""
+    is_packed = dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.number)
+    return -(-count * jax.dtypes.itemsize_bits(dtype) // 8) if is_packed else count * dtype.itemsize
+
+
 def is_coarse(dtype: Any) -> bool:
     """Whether `dtype` is a float of 8 bits or fewer."""
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 2

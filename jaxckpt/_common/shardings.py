@@ -8,6 +8,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxckpt._common.dtypes import array_bytes
+
 LONE_AXIS = "jaxckpt.device"  # The axis of a one-device mesh, for a user who gives no mesh.
 
 
@@ -63,7 +65,7 @@ def device_bytes(tree: Any) -> int:
         sharding = named_sharding(leaf)
         return math.prod(sharding.shard_shape(leaf.shape) if sharding else leaf.shape)
 
-    return sum(size(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    return sum(array_bytes(size(leaf), leaf.dtype) for leaf in jax.tree.leaves(tree))
 
 
 def resident_bytes(tree: Any) -> int:

@@ -15,7 +15,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
-from jaxckpt._common.dtypes import is_inexact
+from jaxckpt._common.dtypes import array_bytes, is_inexact
 from jaxckpt._graph.control_flow import ControlFlow, control_flow
 from jaxckpt._graph.convolutions import in_fast_layouts
 from jaxckpt._graph.faults import Faults
@@ -238,7 +238,7 @@ def nbytes(aval: Any, tile: tuple[int, int] = (1, 1)) -> int:
     """The bytes of an array of this type, padded to `tile`. A token has none."""
     if not hasattr(aval, "shape") or not hasattr(aval, "dtype"):
         return 0
-    size = math.prod(aval.shape) * aval.dtype.itemsize
+    size = array_bytes(math.prod(aval.shape), aval.dtype)
     if tile == (1, 1) or len(aval.shape) < 2 or not size:
         return size
     # The compiler is free to choose the two dimensions that are padded, and shortens thin tiles.

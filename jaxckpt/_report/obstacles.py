@@ -33,9 +33,9 @@ class _WholeValue(NamedTuple):
         return self.graph.sizes[self.value]
 
 
-def obstacles(profile: Profile, recipe: Recipe, temporaries: int, plain: int) -> list[str]:
+def obstacles(profile: Profile, recipe: Recipe, temporaries: int, plain: float) -> list[str]:
     """A phrase on why each kind of large value is not sliced, the largest first. `temporaries` are
-    the plan's, and `plain` the plain program's."""
+    the plan's. `plain` are the plain program's, or infinite if the plan need not be the leanest."""
     kinds = collections.defaultdict[object, list[_WholeValue]](list)
     for whole in _whole_values(profile, recipe):
         line = line_of(whole.graph.nodes[whole.graph.makers[whole.value]].source)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxckpt._common.dtypes import array_bytes
 from jaxckpt._common.shardings import device_bytes, is_on_host, named_sharding, spec_of
 from jaxckpt._common.sizes import format_bytes
 from jaxckpt._graph.graph import type_text
@@ -66,7 +67,7 @@ def _on_device(leaves: list[Any]) -> int:
 
 
 def _where(leaves: list[Any]) -> str:
-    whole = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+    whole = sum(array_bytes(math.prod(leaf.shape), leaf.dtype) for leaf in leaves)
     places = ["on the device"]
     if device_bytes(leaves) < whole:
         axes = dict.fromkeys(jax.tree.leaves([tuple(spec_of(leaf)) for leaf in leaves]))

@@ -1,6 +1,7 @@
 """A plan as text."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator
 
 from jaxckpt._common.sizes import format_bytes
@@ -56,9 +57,9 @@ def remarks(outcome: Outcome) -> Iterator[Remark]:
     for method, line in outcome.attention:
         yield "attention", f"{method}, at {printable(outcome.profile.graph.places.name(line))}"
     yield from _lever_remarks(outcome)
-    if recipe or outcome.program.memory.max_memory_usage == "min":
-        temporaries = outcome.memory.temporaries, outcome.plain_memory.temporaries
-        found = obstacles(outcome.profile, recipe, *temporaries)
+    if (is_least := outcome.program.memory.max_memory_usage == "min") or recipe:
+        plain = outcome.plain_memory.temporaries if is_least else math.inf
+        found = obstacles(outcome.profile, recipe, outcome.memory.temporaries, plain)
         yield from (("whole", text) for text in found)
     yield from _savings(outcome)
     if outcome.exceeds_device:

@@ -195,6 +195,20 @@ def positions(rng, w, x):
 
 
 @layer
+def fused_projection(rng, w, x):
+    parts = rng.choice([2, 3])
+    wide = x @ _weights(w, CHANNELS, 4 * parts) + _weights(w, 4 * parts)
+    gate, *others = jnp.split(rng.choice([jax.nn.silu(wide), wide]), parts, -1)
+    return (jnp.tanh(gate) * sum(others)) @ _weights(w, 4, CHANNELS)
+
+
+@layer
+def unpacked_weight(rng, w, x):
+    codes = (99 * _weights(jax.lax.stop_gradient(w), CHANNELS, CHANNELS)).astype(jnp.int8)
+    return x @ (codes * w[:CHANNELS] / 99 + jnp.outer(w[:CHANNELS], w[-CHANNELS:]))
+
+
+@layer
 def normalize(rng, w, x):
     dims = rng.choice([-1, -1, tuple(_space(x))])
     return x - x.mean(dims, keepdims=True) * w[2]
