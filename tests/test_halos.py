@@ -98,9 +98,7 @@ def test_the_cases_cover_the_registry():
     assert {name for name, primitive in PRIMITIVES.items() if primitive.halo_rule} <= CASES.keys()
 
 
-@pytest.mark.parametrize(
-    ("name", "order"), [("cumsum", OVERLAPPING), ("scan", FORWARD)]
-)
+@pytest.mark.parametrize(("name", "order"), [("cumsum", OVERLAPPING), ("scan", FORWARD)])
 def test_an_operation_refuses_an_order_that_would_change_its_result(name, order):
     with pytest.raises(LookupError):
         jax.eval_shape(in_strips(around(CASES[name][0]), order), {"x": X, "w": W})
@@ -138,12 +136,12 @@ def stack(w, image):
     return jnp.mean(image**2)
 
 
-KERNELS, IMAGES = list(normal(3, 3, 3, 8, 8) / 8), normal(2, 96, 96, 8)
+KERNELS, IMAGES = list(normal(3, 3, 3, 8, 8) / 8), normal(2, 256, 256, 8)
 
 
 def test_one_image_is_planned_in_tiles_and_the_plan_can_be_saved(tmp_path):
     plan = jaxckpt.plan(stack, KERNELS, IMAGES[:1], budget="min")
-    assert "along axes 1 and 2 of f32[1,96,96,8]" in str(plan) and "which overlap" in str(plan)
+    assert "along axes 1 and 2 of f32[1,256,256,8]" in str(plan) and "which overlap" in str(plan)
     assert work(plan.fn, KERNELS, IMAGES[:1]) <= 2 * work(stack, KERNELS, IMAGES[:1])
     plan.save(tmp_path / "plan.json")
     again = jaxckpt.plan(stack, KERNELS, IMAGES[:1], saved=tmp_path / "plan.json")

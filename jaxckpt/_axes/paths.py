@@ -6,6 +6,7 @@ guess costs memory and never a result.
 
 import functools
 import heapq
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -96,9 +97,11 @@ def follow_forward(
     given: Mapping[int, SliceState],
     known: Mapping[int, AxisMapping],
     length: int = 1,
+    until: float = math.inf,
 ) -> AxisPath:
     """Extend the `known` mappings from the values `given` in slices into all their readers, up to a
-    node that mixes along the axis or cannot be cut into `length` slices."""
+    node that mixes along the axis or cannot be cut into `length` slices, and no further than node
+    `until`."""
     graph, mappings = axes.graph, dict(known)
     states: dict[int, Any] = dict(given)
     last = max(mappings, default=-1)
@@ -106,6 +109,8 @@ def follow_forward(
     while due:
         if (at := heapq.heappop(due)) <= last:
             continue
+        if at >= until:
+            return AxisPath(mappings, at)
         last, node = at, graph.nodes[at]
         held = [states.get(value) for value in node.inputs]
         if any(isinstance(state, int) for state in held):

@@ -2,7 +2,7 @@
 
 That split would end the axis of hidden units or heads. So the weight is viewed with one dimension
 for the parts and one for the units within them, and the parts are unstacked from the result. It is
-still one matmul.
+still one matmul, but can be a tenth slower, so it is left alone if its rows can be sliced instead.
 """
 
 import functools
@@ -12,11 +12,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt._axes.bodies import axes_of
+from jaxckpt._axes.graph_axes import most_slices
+from jaxckpt._axes.halos.halo_axes import halo_axes_of
+from jaxckpt._axes.paths import follow_forward
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.graph import Graph, Node, elements
 from jaxckpt._graph.interpreter import Values
 from jaxckpt._rewrites.editing import Tidy, repeatedly, replaced_by
 from jaxckpt._rewrites.wide import is_large, weights
+
+_LONG_AXIS = 8
+_FAR_ENOUGH = 32  # In nodes.
 
 
 def unstack_projections(graph: Graph, tidy: Tidy) -> Graph:
@@ -32,10 +38,24 @@ def unstack_projections(graph: Graph, tidy: Tidy) -> Graph:
         )
         if not nodes or any(any(graph.avals[value].sharding.spec) for value in values):
             return None
+        if _has_another_axis(graph, at):
+            return None
         run = functools.partial(_in_parts, graph, nodes, node)
         return replaced_by(graph, [*nodes, at], run, tidy)
 
     return repeatedly(graph, rewrite)
+
+
+def _has_another_axis(graph: Graph, at: int) -> bool:
+    """Whether a long axis goes through the split and well beyond, with halos if need be."""
+    split, until = graph.nodes[at], min(at + _FAR_ENOUGH, len(graph.nodes))
+    for mapping in axes_of(graph).mappings(split):
+        if most_slices(split.eqn, mapping) >= _LONG_AXIS:
+            states = dict(zip(split.outputs, mapping.outputs, strict=True))
+            path = follow_forward(halo_axes_of(graph), states, {at: mapping}, until=until)
+            if path.stop >= until:
+                return True
+    return False
 
 
 def _makers(graph: Graph, split: int) -> list[int]:

@@ -74,7 +74,7 @@ class Hardware:
     def launch_seconds(self, primitive: str) -> float:
         """The least time that a kernel takes, however little it does."""
         if self.platform == "cpu":
-            return 3e-5 if primitive == "conv_general_dilated" else 3e-6
+            return 1.5e-4 if primitive == "conv_general_dilated" else 3e-6
         return 1e-6 if self.platform == "tpu" else 3e-6
 
     def paging_seconds(self, temporaries: float) -> float:

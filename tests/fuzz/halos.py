@@ -199,6 +199,7 @@ def fused_projection(rng, w, x):
     parts = rng.choice([2, 3])
     wide = x @ _weights(w, CHANNELS, 4 * parts) + _weights(w, 4 * parts)
     gate, *others = jnp.split(rng.choice([jax.nn.silu(wide), wide]), parts, -1)
+    gate = jnp.flip(gate, range(x.ndim - 1))  # So that no other axis goes through.
     return (jnp.tanh(gate) * sum(others)) @ _weights(w, 4, CHANNELS)
 
 
