@@ -7,7 +7,7 @@ import os
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -148,8 +148,8 @@ def named_like(fun: Callable[..., Any], eqn: Any) -> Callable[..., Any]:
     return functools.wraps(original)(lambda *args: fun(*args))
 
 
-def constraints_without(axis: str) -> contextlib.AbstractContextManager[None]:
-    """A context that drops `axis` from sharding constraints within a `shard_map` over that axis.
+def constraints_without(axes: Collection[str]) -> contextlib.AbstractContextManager[None]:
+    """A context that drops `axes` from sharding constraints within a `shard_map` over them.
     JAX refuses such a constraint while tracing, so this patches the function that reads it."""
     from jax._src import pjit
 
@@ -158,8 +158,9 @@ def constraints_without(axis: str) -> contextlib.AbstractContextManager[None]:
         spec = given.spec if isinstance(given, jax.NamedSharding) else given
         given_entries = spec if isinstance(spec, jax.P) else ()
         entries = [each if isinstance(each, tuple) else (each,) for each in given_entries]
-        if axis in here.manual_axes and any(axis in each for each in entries):
-            kept = [tuple(name for name in each if name not in (axis, None)) for each in entries]
+        dropped = set(axes).intersection(here.manual_axes)
+        if any(map(dropped.intersection, entries)):
+            kept = [tuple(name for name in x if name not in (*dropped, None)) for x in entries]
             mesh, given = here, jax.P(*(x[0] if len(x) == 1 else x or None for x in kept))
         return read(mesh, given, *names)
 

@@ -54,7 +54,7 @@ def deep_loss(params, x):
 def tied_loss(params, x):
     """Every layer mixes the rows, so that only recomputation can save memory."""
     for w in params:
-        x = layer(jnp.roll(x, 1, 0), w)
+        x = layer(x[::-1], w)
     return (x**2).mean()
 
 

@@ -110,7 +110,7 @@ def test_a_refusal_names_what_ends_the_axis_and_fits_its_advice_to_one_row():
 def test_each_axis_has_its_own_obstacle():
     def loss(w, x):
         z = jnp.tanh(x @ w)
-        return jnp.sort(z[1:] - z[:-1], 1)[:, ::2].sum()
+        return jnp.sort(z - z[::-1], 1)[:, ::2].sum()
 
     (line,) = (x for x in str(jaxckpt.plan(loss, W, X, budget="min")).splitlines() if "whole" in x)
-    assert "because of sort at" in line and "another axis, because of slice at" in line
+    assert "because of sort at" in line and "another axis, because of rev at" in line

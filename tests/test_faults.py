@@ -37,7 +37,7 @@ def broken(*args, **kwargs):
 
 def two_towers(params, x):
     first = jnp.tanh(x @ params[0]) @ params[0].T
-    first = jnp.roll(first, 1, 0)
+    first = first[::-1]
     second = jax.lax.erf(first @ params[1])
     return (second**2).mean()
 

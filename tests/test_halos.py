@@ -11,7 +11,7 @@ import jaxckpt
 from benchmarks import programs
 from benchmarks.measure import compile_gradient, error, temporaries, work
 from jaxckpt._axes.halos.halo_axes import halo_axes_of, halo_path, halos_within
-from jaxckpt._axes.halos.layout import BACKWARD, FORWARD, OVERLAPPING
+from jaxckpt._axes.halos.trip_rows import BACKWARD, FORWARD, OVERLAPPING
 from jaxckpt._graph.primitives import PRIMITIVES
 from jaxckpt._levers import Strips
 from jaxckpt._rewrites.trace import trace
@@ -121,6 +121,44 @@ def test_a_scan_hands_on_its_state_and_returns_the_last():
         return jnp.sum(convolve(states, w) ** 2) + jnp.sum(last**3)
 
     assert_same_gradient(in_strips(loss, FORWARD, size=2, nest=3), loss, W, X)
+
+
+def with_rule(backward):
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, x), lambda x, g: (backward(x, g),))
+    return identity
+
+
+@pytest.mark.parametrize("dropped", [3, 20])
+def test_a_rule_that_adds_a_term_sees_the_rows_that_are_cropped_away(dropped):
+    def loss(w):
+        pulled = with_rule(jnp.add)(jnp.tanh(convolve(X, w)))
+        return jnp.sin(convolve(jnp.cumsum(pulled, 1)[:, :-dropped], w)).sum()
+
+    assert_same_gradient(in_strips(loss, FORWARD), loss, W)
+
+
+@pytest.mark.slow
+def test_a_rule_that_clips_is_not_run_again_for_each_strip_of_another_axis():
+    clipped = with_rule(lambda x, g: jnp.clip(g, -1, 1))
+
+    def loss(p, x):
+        x = jnp.cumsum(jnp.tanh(x @ p["w"]), 1) / 99 * clipped(jnp.tanh(p["gain"]))
+        return jnp.sin(jnp.tanh(x) @ p["w"].T).sum()
+
+    params = {"w": normal(4, 64), "gain": normal(512, 64)}
+    check_plan(loss, params, normal(64, 512, 4), budget="min")
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_names_each_operands_barrier_can_be_handed_a_state():
+    def layer(x, w):
+        return jnp.tanh(convolve(x, w, padding=[(2, 0)]))
+
+    def loss(w):
+        return jnp.sin(jax.checkpoint(layer, prevent_cse=(True, False))(X * w[0, 0], w)).sum()
+
+    assert_same_gradient(in_strips(loss, FORWARD), loss, W)
 
 
 def test_ties_in_a_pool_give_the_gradient_to_the_first_as_in_plain_jax():

@@ -14,20 +14,12 @@ from jaxckpt._axes.window import Window
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
 from jaxckpt._graph.graph import Graph, Node
 
-# The parameter that names the dimension along which each of these exchanges values.
-_EXCHANGES = {"all_gather": "all_gather_dimension", "reduce_scatter": "scatter_dimension"}
-
 
 def mapping_in_parts(
     graph: Graph, node: Node, dims: Sequence[int | None], count: int
 ) -> AxisMapping | None:
     """How `node` runs in `count` parts, if its operands come in parts along `dims`, or whole."""
-    mapping: AxisMapping | None
-    if node.name in _EXCHANGES:
-        is_apart = node.params["tiled"] and dims[0] != node.params[_EXCHANGES[node.name]]
-        mapping = AxisMapping(tuple(dims), tuple(dims)) if is_apart else None
-    else:
-        mapping = axes_of(graph).mapping_for(node, dims)
+    mapping = axes_of(graph).mapping_for(node, dims)
     return mapping if mapping is not None and _divides(node, mapping, count) else None
 
 

@@ -33,11 +33,17 @@ class Split:
     count: int
     blocks: int = 1
     axis: str | None = None  # The mesh axis, if the parts are devices. Otherwise they run in turn.
+    is_flexible: bool = False  # If so, each dimension has a split of its own: see `along`.
 
     @classmethod
     def equal(cls, count: int, axis: str | None = None) -> Self:
         """A split for any dimension that `count` divides."""
         return cls(count, count, axis=axis)
+
+    @classmethod
+    def of_layout(cls, count: int, axis: str) -> Self:
+        """A split for dimensions of any size, so that a graph can change from one to another."""
+        return cls(count, count, axis=axis, is_flexible=True)
 
     @classmethod
     def over_devices(cls, rows: int, count: int, axis: str) -> Self:
@@ -66,6 +72,16 @@ class Split:
     def divides(self, size: int) -> bool:
         return self.length > 1 and size > 0 and size % (self.length * self.blocks) == 0
 
+    def can_split(self, size: int) -> bool:
+        """Whether it `divides` `size`, or is flexible and only the last part would repeat rows."""
+        is_near = 0 < (self.count - 1) * math.ceil(size / self.count) < size
+        return self.divides(size) or (self.is_flexible and is_near)
+
+    def along(self, size: int) -> Self:
+        """The split of a dimension of this size."""
+        is_own = self.is_flexible and size % self.count
+        return dataclasses.replace(self, length=size, is_flexible=False) if is_own else self
+
     def narrow(self, whole: int) -> int:
         return whole // self.length * self.size
 
@@ -73,15 +89,15 @@ class Split:
         """The type of one part of `aval` along `dim`. For any other slice state, `aval` itself."""
         if not isinstance(dim, int):
             return aval
-        shape = (self.narrow(size) if at == dim else size for at, size in enumerate(aval.shape))
-        return aval.update(shape=tuple(shape))
+        size = self.along(aval.shape[dim]).narrow(aval.shape[dim])
+        return aval.update(shape=(*aval.shape[:dim], size, *aval.shape[dim + 1 :]))
 
     def window(self, index: Any) -> Window:
         start = index if self.is_even else jnp.minimum(index * self.size, self.length - self.size)
         return Window(start, self.size, self.length, self.blocks)
 
     def take(self, whole: Any, dim: int, index: Any) -> jax.Array:
-        return self.window(index).take(whole, dim)
+        return self.along(whole.shape[dim]).window(index).take(whole, dim)
 
     def put(self, whole: Any, part: Any, dim: int, index: Any) -> jax.Array:
         return self.window(index).put(whole, part, dim)

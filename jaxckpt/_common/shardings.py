@@ -81,6 +81,11 @@ def partitioned_devices(mesh: Any) -> int:
     return math.prod(mesh.shape[a] for a in mesh.axis_names if a not in mesh.manual_axes)
 
 
+def span_of(mesh: Any, axis: str) -> int:
+    """Among how many consecutive devices of `mesh` those of one `axis` lie."""
+    return math.prod(mesh.axis_sizes[mesh.axis_names.index(axis) :])
+
+
 def explicit_devices(avals: Iterable[Any]) -> int:
     """`partitioned_devices` for the mesh of the first type that is sharded along Explicit axes."""
     shardings = (aval.sharding for aval in avals if hasattr(aval, "sharding"))

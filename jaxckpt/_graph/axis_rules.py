@@ -112,6 +112,16 @@ def collective(op: Operation) -> Iterator[AxisMapping]:
         yield from op.alike()
 
 
+def exchange(*params: str) -> AxisRule:
+    """The rule of a collective that moves parts along the dimensions that `params` name."""
+
+    def rule(op: Operation) -> Iterator[AxisMapping]:
+        if len(op.inputs) == 1 and len(op.inputs[0]) == len(op.outputs[0]):
+            yield from op.alike([op.params[name] for name in params])
+
+    return rule
+
+
 def leading(op: Operation) -> Iterator[AxisMapping]:
     """The leading dimensions go through a bitcast or a key operation, which changes the last."""
     for dim in range(min(len(op.inputs[0]), len(op.outputs[0]))):
@@ -279,10 +289,16 @@ def gather(op: Operation) -> Iterator[AxisMapping]:
     for source, dim in zip(windows, numbers.offset_dims, strict=True):
         if op.outputs[0][dim] == operand[source] and source not in numbers.start_index_map:
             yield AxisMapping((source, None), (dim,))
-    # As in `scores[arange(n), labels]`: each slice looks up the rows that it has, and adds zeros.
+    # As in `scores[arange(n), labels]`. Otherwise it is a lookup table, which a loop leaves whole.
+    if indices[-1] > 1 or batching:
+        yield from lookup_in_parts(op)
+
+
+def lookup_in_parts(op: Operation) -> Iterator[AxisMapping]:
+    """The mappings of a gather in which each slice looks up the rows that it has, and adds zeros."""
+    numbers = op.params["dimension_numbers"]
     floating = jnp.issubdtype(_dtype(op.eqn.outvars[0]), jnp.floating)
-    picks = indices[-1] > 1 or bool(batching)  # Otherwise it is a lookup table, which stays whole.
-    if floating and picks and _dtype(op.eqn.invars[1]) in (jnp.int32, jnp.int64):
+    if floating and _dtype(op.eqn.invars[1]) in (jnp.int32, jnp.int64):
         for source in set(numbers.start_index_map).intersection(numbers.collapsed_slice_dims):
             yield AxisMapping((source, None), (Partial.SUM,))
 

@@ -109,8 +109,13 @@ class Checkpoint(ControlFlow):
         return [] if self.params["differentiated"] else [self.params["jaxpr"]]
 
     def _around(self, bodies: Sequence[Body]) -> Body:
-        policy, prevent_cse = self.params["policy"], self.params["prevent_cse"]
-        return jax.checkpoint(bodies[0], policy=policy, prevent_cse=prevent_cse)
+        def run(*operands: Any) -> Sequence[Any]:
+            policy, prevent_cse = self.params["policy"], self.params["prevent_cse"]
+            if isinstance(prevent_cse, tuple):  # The body may have gained operands.
+                prevent_cse += (True,) * (len(operands) - len(prevent_cse))
+            return jax.checkpoint(bodies[0], policy=policy, prevent_cse=prevent_cse)(*operands)
+
+        return run
 
 
 class Jit(ControlFlow):

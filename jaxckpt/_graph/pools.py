@@ -13,8 +13,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxckpt._common.dtypes import is_coarse
 from jaxckpt._graph.fast_tangents import for_speed
 
+_MOST_READS = 9  # Of each element. Beyond that, the scatter is much faster.
 _MOST_TAPS = 27
 _PADDING = {"reduce_window_max": -math.inf, "reduce_window_min": math.inf}
 
@@ -25,8 +27,10 @@ def is_small_pool(eqn: Any) -> bool:
     params, result = eqn.params, eqn.outvars[0].aval
     is_dense = {*params["base_dilation"], *params["window_dilation"]} <= {1}
     is_plain = jnp.issubdtype(result.dtype, jnp.floating) and not any(result.sharding.spec)
-    is_small = math.prod(params["window_dimensions"]) <= _MOST_TAPS
-    return is_dense and is_plain and is_small and result.size > 0
+    taps = math.prod(params["window_dimensions"])
+    is_small = taps <= min(_MOST_TAPS, _MOST_READS * math.prod(params["window_strides"]))
+    has_infinity = not is_coarse(result.dtype)  # For the padding.
+    return is_dense and is_plain and is_small and has_infinity and result.size > 0
 
 
 def with_fused_derivative(

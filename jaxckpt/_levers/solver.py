@@ -46,7 +46,7 @@ class SolverCheckpoints(SpanLever):
         if not loops or not model.may_checkpoint(start, start + 1):
             return
         reserved = sum(costs[at].residual_bytes for at in loops)
-        state = sum(graph.total_size(graph.nodes[0].outputs) for graph in loops.values())
+        state = sum(graph.total_size(graph.outputs) for graph in loops.values())
         counts = _COUNTS if model.limits.is_thrifty else _COUNTS + _FEWER_COUNTS
         if not (counts := tuple(count for count in counts if count * state < reserved)):
             return
@@ -74,6 +74,8 @@ class SolverCheckpoints(SpanLever):
     def _rebuilt(self, graph: Graph, at: int, operands: list[Any]) -> Sequence[Any]:
         from equinox.internal import while_loop  # The loop was traced, so equinox is installed.
 
+        if graph.nodes[at].name != "while":
+            return graph.apply(at, operands)
         params = graph.nodes[at].params
         first, second = itertools.accumulate((params["cond_nconsts"], params["body_nconsts"]))
         goes_on, step = (jaxpr_as_fun(params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
@@ -86,8 +88,9 @@ class SolverCheckpoints(SpanLever):
         )
 
     def remarks(self, profile: Profile, place: Callable[[Node], str]) -> Iterator[Remark]:
+        caveat = f"The overhead is that of {_LIKELY_STEPS} steps, and grows with more"
         for node in filter(_loop, (profile.graph.nodes[at] for at in self.span)):
-            yield "solver", f"{self.count} checkpoints, at {place(node)}"
+            yield "solver", f"{self.count} checkpoints, at {place(node)}. {caveat}"
 
 
 def _recipe(span: range, count: int) -> Recipe:
@@ -95,13 +98,14 @@ def _recipe(span: range, count: int) -> Recipe:
 
 
 def _loop(node: Node) -> Graph | None:
-    """The graph of the one `while` within `node`, or None unless that is equinox's loop. Under
-    `vmap` its rows stop apart, and it is left alone."""
-    if node.name != "custom_vjp_call" or len((graph := custom.primal(node)).nodes) != 1:
+    """The graph within `node`, or None unless that is equinox's loop. `vmap` adds broadcasts."""
+    if node.name != "custom_vjp_call":
         return None
-    (loop,) = graph.nodes
-    is_own = loop.name == "while" and _SCOPE in str(loop.source.name_stack)
-    return graph if is_own and not loop.params["cond_jaxpr"].out_avals[0].shape else None
+    graph = custom.primal(node)
+    loops = [each for each in graph.nodes if each.name != "broadcast_in_dim"]
+    if [each.name for each in loops] != ["while"] or _SCOPE not in str(loops[0].source.name_stack):
+        return None
+    return None if loops[0].params["cond_jaxpr"].out_avals[0].shape else graph
 
 
 def _repeats(count: int) -> float:

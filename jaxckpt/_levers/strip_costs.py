@@ -12,9 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxckpt._axes.halos.halo_axes import halo_axes_of, halo_path, halos_within
-from jaxckpt._axes.halos.layout import BACKWARD, FORWARD, OVERLAPPING, Layout, extent_of, layout_of
+from jaxckpt._axes.halos.joint_region import JointRegion, joint_region, takes_parts
 from jaxckpt._axes.halos.paces import paces_of
-from jaxckpt._axes.halos.tiling import JointRegion, joint_region
+from jaxckpt._axes.halos.trip_rows import (
+    BACKWARD,
+    FORWARD,
+    OVERLAPPING,
+    Layout,
+    extent_of,
+    layout_of,
+)
 from jaxckpt._axes.paths import AxisId
 from jaxckpt._axes.regions import checked_region
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
@@ -34,7 +41,7 @@ _SHARED = 0.9  # Tiles need axes that share this much of their paths, by bytes.
 _THIN_HALO = 1 / 128  # With an overlap below this share of the axis, order has nothing to save.
 
 
-class Overlap(NamedTuple):
+class LoopAxis(NamedTuple):
     """One axis, in a loop that ends at some cut. Arrays have an entry for each node before that."""
 
     mapping: int  # The axis's mapping at the node where it begins.
@@ -43,7 +50,7 @@ class Overlap(NamedTuple):
     order: int
     first: int  # The first node that the loop may include.
     is_sliced: np.ndarray
-    more: np.ndarray  # The share of the axis that a window has beyond its own rows.
+    beyond: np.ndarray  # The share of the axis that a window has beyond its own rows.
     carried: np.ndarray  # The bytes that each trip hands to the next.
     has_edges: bool
 
@@ -65,7 +72,7 @@ class StripAxis:
             ends.update(group[np.argsort(model.widths[group], kind="stable")[:1]].tolist())
         return sorted(ends)
 
-    def ways(self, end: int) -> Iterator[list[Overlap]]:
+    def ways(self, end: int) -> Iterator[list[LoopAxis]]:
         """Yield each way to run the axis up to `end`, after the other axes that can join it."""
         model, (seed, index) = self.costs.model, self.costs.axis
         span = model.nodes(self.costs.first, end)
@@ -74,17 +81,23 @@ class StripAxis:
         if not halos:
             return
         orders = {BACKWARD if x.reverse else FORWARD for x in halos if isinstance(x, InOrder)}
-        own = _overlap(model, span, seed, index, OVERLAPPING)
-        if own is None or own.first > span.start or own.more.max() > _THIN_HALO:
+        own = _loop_axis(model, span, seed, index, OVERLAPPING)
+        if own is None or own.first > span.start or own.beyond.max() > _THIN_HALO:
             orders = orders or {FORWARD}
-        in_order = (_overlap(model, span, seed, index, order) for order in sorted(orders))
+        in_order = (_loop_axis(model, span, seed, index, order) for order in sorted(orders))
         reaching = (x for x in self.others if halo_path(model.graph, seed, x).stop >= span.stop)
-        others = list(filter(None, (_overlap(model, span, seed, x, OVERLAPPING) for x in reaching)))
+        others = list(
+            filter(None, (_loop_axis(model, span, seed, x, OVERLAPPING) for x in reaching))
+        )
         for each in filter(None, [own, *in_order]):
-            yield [*(other for other in others if other.first <= each.first), each]
+            looped = [at for at in self.costs.region.mappings if each.first <= at < span.stop]
+            joining = others if takes_parts(model.graph, looped) else []
+            yield [*(other for other in joining if other.first <= each.first), each]
 
 
-def _overlap(model: GraphModel, span: range, seed: int, index: int, order: int) -> Overlap | None:
+def _loop_axis(
+    model: GraphModel, span: range, seed: int, index: int, order: int
+) -> LoopAxis | None:
     graph = model.graph
     if (joint := joint_region(graph, [halo_path(graph, seed, index).mappings], span)) is None:
         return None
@@ -95,13 +108,15 @@ def _overlap(model: GraphModel, span: range, seed: int, index: int, order: int) 
         return None
     layout = layout_of(region, leaving, paces, step, order)
     first = span.start if layout.blocked_at is None else layout.blocked_at + 1
-    is_sliced, more, carried = np.zeros((3, span.stop))
+    is_sliced, beyond, carried = np.zeros((3, span.stop))
     for at in (at for at in region.mappings if at >= first):
         if shares := list(_shares(layout, at)):
-            is_sliced[at], more[at] = 1, max(np.mean(shares) - step / extent, 0)
+            is_sliced[at], beyond[at] = 1, max(np.mean(shares) - step / extent, 0)
             carried[at] = _carried(layout, at) if order else 0
     has_edges = any(isinstance(mapping.halo, Edge) for mapping in region.mappings.values())
-    found = Overlap(index, extent, paces.grain, order, first, is_sliced, more, carried, has_edges)
+    found = LoopAxis(
+        index, extent, paces.grain, order, first, is_sliced, beyond, carried, has_edges
+    )
     return found if is_sliced.any() else None
 
 

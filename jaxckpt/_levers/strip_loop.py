@@ -16,9 +16,9 @@ import numpy as np
 
 from jaxckpt._axes.bodies import axes_of
 from jaxckpt._axes.combining import zeros_for_sum
-from jaxckpt._axes.halos.layout import Layout
 from jaxckpt._axes.halos.strip import Strip, add_block
 from jaxckpt._axes.halos.strip_graph import StripGraph, piece_of, within_strips
+from jaxckpt._axes.halos.trip_rows import Layout
 from jaxckpt._axes.regions import SliceRegion
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._common.varying import zeros_of

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxckpt._axes.halos.halo_axes import halo_path
-from jaxckpt._axes.halos.tiling import joint_region
+from jaxckpt._axes.halos.joint_region import joint_region
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.graph import Node
@@ -32,7 +32,7 @@ from jaxckpt._levers.slice_moves import (
     slice_sizes,
     summing_seconds,
 )
-from jaxckpt._levers.strip_costs import Overlap, StripAxis, strip_axes, strips_may_go_early
+from jaxckpt._levers.strip_costs import LoopAxis, StripAxis, strip_axes, strips_may_go_early
 from jaxckpt._search.chain import MakeRecipe, Moves, MoveTable
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.model.costs import GRADIENT_IN_FORWARDS
@@ -116,7 +116,7 @@ def _weights(model: GraphModel) -> np.ndarray:
 class _StripMaker:
     """The loops that end at one cut, along some axes of which the last is `axis`."""
 
-    def __init__(self, lever: Any, axis: StripAxis, end: int, overlaps: list[Overlap]) -> None:
+    def __init__(self, lever: Any, axis: StripAxis, end: int, overlaps: list[LoopAxis]) -> None:
         self.lever, self.axis, self.end, self.overlaps = lever, axis.costs, end, overlaps
         self.model, self.own = axis.costs.model, overlaps[-1]
         in_loop = np.max([each.is_sliced for each in overlaps], 0)
@@ -185,11 +185,11 @@ class _StripMaker:
         if not written.any():
             return None
         # An edge is made from a thin window at each end, which is about two halos wide.
-        edges = sum(2 * x.more[span] for x in self.overlaps if x.has_edges)
+        edges = sum(2 * x.beyond[span] for x in self.overlaps if x.has_edges)
         repeated = np.maximum(count * tiling.shares[span] - 1, 0) + edges
         overlap = Estimate(seconds=repeated @ seconds, flops=repeated @ flops)
         own, size = self.own, tiling.sizes[-1]
-        further = count - 1 + 2 * bool(own.order and (own.extent % size or own.more.any()))
+        further = count - 1 + 2 * bool(own.order and (own.extent % size or own.beyond.any()))
         working = model.gradient_seconds(start, self.end)
         own_seconds = exposed_seconds(costs.per_slice.seconds, further, working, model.hardware)
         own_seconds += further * summing_seconds(model, costs)
@@ -199,7 +199,9 @@ class _StripMaker:
         forward = model.forward_pass(start, self.end)
         if model.limits.is_thrifty and not is_quick(own_seconds, forward):
             return None
-        shares = tiling.shares[span] + bool(own.order) * own.more[span] * tiling.counts[-1] / count
+        shares = (
+            tiling.shares[span] + bool(own.order) * own.beyond[span] * tiling.counts[-1] / count
+        )
         # Residuals are spread over the span, and the rest of the peak is at its largest value.
         share = (shares @ written / written.sum() + shares[np.argmax(shares * written)]) / 2
         extra = Estimate(
@@ -301,7 +303,7 @@ class _StripMaker:
         counts = [-(-x.extent // size) for x, size in zip(self.overlaps, sizes, strict=True)]
         shares = np.ones(len(self.seconds))
         for x, size, count in zip(self.overlaps, sizes, counts, strict=True):
-            share = 1 / count if x.order else np.minimum(size / x.extent + x.more, 1)
+            share = 1 / count if x.order else np.minimum(size / x.extent + x.beyond, 1)
             shares *= np.where(x.is_sliced, share, 1)
         return _Tiling(sizes, counts, shares)
 

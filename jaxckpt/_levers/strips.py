@@ -13,9 +13,9 @@ import jax
 
 from jaxckpt._axes.halos.edges import edge_values
 from jaxckpt._axes.halos.halo_axes import halo_path
-from jaxckpt._axes.halos.layout import OVERLAPPING, Layout, layout_of
+from jaxckpt._axes.halos.joint_region import JointRegion, joint_region
 from jaxckpt._axes.halos.paces import paces_of
-from jaxckpt._axes.halos.tiling import JointRegion, joint_region
+from jaxckpt._axes.halos.trip_rows import OVERLAPPING, Layout, layout_of
 from jaxckpt._axes.sliced_graph import SlicedGraph
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.graph import Graph, Node, type_text
@@ -138,10 +138,10 @@ class Strips(AlongAxis):
             (x.region.states[largest], len(x.division.bounds)) for x in layouts if largest in x.made
         )
         dims, counts = zip(*axes, strict=True)
-        what = f"{'axes' if len(dims) > 1 else 'axis'} {' and '.join(map(str, dims))}"
+        what = f"axes {', '.join(map(str, dims[:-1]))} and" if dims[1:] else "axis"
         how = "in order" if self.order else "which overlap"
         where = f"{type_text(graph.avals[largest])}, at {place(graph.nodes[graph.makers[largest]])}"
-        yield "strips", f"{' x '.join(map(str, counts))} along {what} of {where}, {how}"
+        yield "strips", f"{' x '.join(map(str, counts))} along {what} {dims[-1]} of {where}, {how}"
 
 
 def _edges(loop: StripLoop, values: Values) -> Values:

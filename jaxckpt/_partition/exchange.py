@@ -7,13 +7,15 @@ sums them.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._axes.split import all_gather
+from jaxckpt import _compat
+from jaxckpt._axes.split import Split, all_gather
 from jaxckpt._common.dtypes import in_sum_dtype, is_inexact
+from jaxckpt._graph.axis_rules import Partial, SliceState
 from jaxckpt._graph.equations import equations
 from jaxckpt._graph.graph import Node
 
@@ -23,6 +25,35 @@ CALLBACKS = "debug_callback", "debug_print", "io_callback"
 def only_in_first(x: Any, index: Any) -> Any:
     """Turn a whole value into terms: `x` in the first part, and zero in the others."""
     return jnp.where(index == 0, x, jnp.zeros_like(x))
+
+
+def can_trade(aval: Any, held: SliceState) -> bool:
+    """Whether `traded` takes a value of this type in the state `held`."""
+    is_plain = not jnp.issubdtype(aval.dtype, jax.dtypes.extended)
+    return is_plain and (isinstance(held, int) or held is Partial.SUM)
+
+
+def traded(split: Split, part: Any, held: SliceState, dim: int, aval: Any) -> Any:
+    """This device's part along `dim`, from its term or its part along another dimension. No device
+    gets the whole value."""
+    axis, others = cast(str, split.axis), split.count - 1
+    if (length := aval.shape[dim]) % split.count:  # Give the last part its repeated rows.
+        size = split.along(length).size
+        part = _without(part, dim, others * size, length - size)
+    if not isinstance(held, int):
+        return _compat.psum_scatter(part, axis, dim).astype(aval.dtype)
+    joined, size = jax.lax.all_to_all(part, axis, dim, held, tiled=True), part.shape[held]
+    repeats = joined.shape[held] - aval.shape[held]
+    return _without(joined, held, others * size, others * size + repeats) if repeats else joined
+
+
+def _without(x: Any, dim: int, stop: int, start: int) -> Any:
+    """The rows of `x` up to `stop`, and then those from `start` on."""
+    ends = (
+        jax.lax.slice_in_dim(x, 0, stop, axis=dim),
+        jax.lax.slice_in_dim(x, start, None, axis=dim),
+    )
+    return jax.lax.concatenate(ends, dim)
 
 
 def calls_the_host(node: Node) -> bool:

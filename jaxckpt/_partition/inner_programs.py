@@ -21,16 +21,16 @@ from jaxckpt._graph.control_flow import Checkpoint, Cond, Jit, Scan, ShardMap
 from jaxckpt._graph.equations import runs_once
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.held import held_by
-from jaxckpt._partition.layout import Inner, Layout, PartProgram
+from jaxckpt._partition.layout import Chosen, Inner, Layout, PartProgram
 from jaxckpt._partition.operations import TERM
 
 
 class PartsOfBodies:
     """The mappings of nodes that hold programs, cached by equation, which equal layers share."""
 
-    def __init__(self, split: Split, may_try: bool = True) -> None:
+    def __init__(self, split: Split, may_try: bool = True, chosen: Chosen | None = None) -> None:
         """With `may_try`, a trial may show that a foreign call's rows are independent."""
-        self.split, self.may_try = split, may_try
+        self.split, self.may_try, self.chosen = split, may_try, chosen or {}
         self.refused: dict[Any, Node] = {}  # The node that keeps each refused equation whole.
         self.tried: list[Node] = []  # The kernels whose rows are apart only by a trial.
         self._found: dict[object, AxisMapping | None] = {}

@@ -5,6 +5,8 @@ forward, `Layout` follows the parts through each operation that has a mapping fo
 from the results, `Demand` then finds the state in which each value is read. So random bits and
 zeros are made in parts, and a sum stays in terms for as long as all that follows is linear.
 
+A node for which a mapping was chosen, as `axis_layout.py` holds it, takes that one instead.
+
 Where a value is read in another state than it is made in, the parts must meet. That is a *tie*.
 """
 
@@ -22,10 +24,13 @@ from jaxckpt._graph.cotangents import scalar_constants, varied_values
 from jaxckpt._graph.equations import runs_once
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.primitives import Trait
+from jaxckpt._partition.exchange import can_trade
 from jaxckpt._partition.kernels import Resized
 from jaxckpt._partition.operations import TERM, like_rows, mappings_of, needs_position, on_terms
 
 Read = tuple[int, SliceState]  # A value, in a state.
+# How each node of a graph and its bodies runs: by a mapping with these states, or for None, whole.
+Chosen = Mapping[Node, AxisMapping | None]
 
 
 class Tie(NamedTuple):
@@ -41,6 +46,7 @@ class Bodies(Protocol):
     split: Split
     may_try: bool
     tried: list[Node]
+    chosen: Chosen
 
     def mapping(
         self, graph: Graph, node: Node, dims: Dims, varied: Sequence[bool], in_rule: bool
@@ -75,7 +81,7 @@ class Layout:
         varied: Iterable[int],
         in_rule: bool = False,
     ) -> None:
-        self.graph, self.split, self._bodies = graph, bodies.split, bodies
+        self.graph, self.split, self.bodies = graph, bodies.split, bodies
         self.varied, self.in_rule = varied_values(graph, varied), in_rule
         # Each split value's dimension, also where the value is made whole and then best split.
         self.dims = {value: dim for value, dim in seeds.items() if isinstance(dim, int)}
@@ -87,8 +93,11 @@ class Layout:
         # such terms neither enter nor leave an operation that holds programs.
         self.scaled = set[int]()
         for at, node in enumerate(graph.nodes):
-            if not self.dims.keys().isdisjoint(node.inputs):
-                self._add(at, node)
+            if (choice := bodies.chosen.get(node)) and (mapping := self._as_chosen(node, choice)):
+                self._keep(at, node, mapping)
+            elif not self.dims.keys().isdisjoint(node.inputs):
+                if choice or node not in bodies.chosen:
+                    self._add(at, node)
             elif not self.terms.isdisjoint(node.inputs):
                 # In a product of totals, the differentiated factor is the one that stays in terms.
                 chosen = self.terms.intersection(node.inputs)
@@ -115,13 +124,23 @@ class Layout:
             for value in node.outputs:
                 if (dim := like_rows(graph.avals[value], *source, self.split)) is not None:
                     self.dims[value] = dim
-            return
-        self.mappings[at] = mapping
+        else:
+            self._keep(at, node, mapping)
+
+    def _as_chosen(self, node: Node, choice: AxisMapping) -> AxisMapping | None:
+        if found := self._plain_mapping(node, lambda mapping: mapping[:2] == choice[:2]):
+            return found
+        return self._of_bodies(
+            node, tuple(x if isinstance(x, int) else None for x in choice.inputs)
+        )
+
+    def _keep(self, at: int, node: Node, mapping: AxisMapping) -> None:
+        graph, self.mappings[at] = self.graph, mapping
         for value, state in operands_of(node, mapping):
             if state is TERM and value in self.scaled:
                 self.linear.pop(graph.makers[value], None)
         if isinstance(mapping.inside, Resized) and mapping.inside.is_by_trial:
-            self._bodies.tried.append(node)
+            self.bodies.tried.append(node)
         for value, state in zip(node.outputs, mapping.outputs, strict=True):
             if isinstance(state, int):
                 self.dims[value] = state
@@ -133,8 +152,11 @@ class Layout:
     def _mapping(self, node: Node, dims: Dims) -> AxisMapping | None:
         if found := self._plain_mapping(node, lambda mapping: can_read(mapping, dims)):
             return found
+        return self._of_bodies(node, dims)
+
+    def _of_bodies(self, node: Node, dims: Dims) -> AxisMapping | None:
         varied = [value in self.varied for value in node.inputs]
-        return self._bodies.mapping(self.graph, node, dims, varied, self.in_rule)
+        return self.bodies.mapping(self.graph, node, dims, varied, self.in_rule)
 
     def _plain_mapping(
         self, node: Node, suits: Callable[[AxisMapping], bool]
@@ -142,7 +164,7 @@ class Layout:
         """The best mapping that `suits`, of those that round no cotangent's terms to 8 bits."""
         avals, varied = self.graph.avals, self.varied.intersection(node.inputs)
         coarse = {(value, None) for value in varied if is_coarse(avals[value].dtype)}
-        found = mappings_of(self.graph, node, self.split, suits, self._bodies.may_try)
+        found = mappings_of(self.graph, node, self.split, suits, self.bodies.may_try)
         return next((x for x in found if coarse.isdisjoint(operands_of(node, x))), None)
 
     def natural(self, value: int) -> SliceState:
@@ -151,8 +173,10 @@ class Layout:
 
     def needs_whole_cotangent(self, node: Node) -> bool:
         """Whether `node` is differentiated by a rule that cannot take a term of its cotangent."""
-        is_varied = not (self.in_rule or self.varied.isdisjoint(node.inputs))
-        return is_varied and needs_whole_cotangent(node)
+        return not self.in_rule and self.is_varied(node) and needs_whole_cotangent(node)
+
+    def is_varied(self, node: Node) -> bool:
+        return not self.varied.isdisjoint(node.inputs)
 
     def ways(self, at: int, wanted: Sequence[set[SliceState]]) -> list[AxisMapping | None]:
         """The mappings that make a node's results in the `wanted` states. None runs it whole."""
@@ -220,11 +244,8 @@ class Demand:
         layout, graph, found = self.layout, self.layout.graph, dict[object, Tie]()
         for value, states in self.reads.items():
             if tied := [state for state in states if self._is_tied(value, state)]:
-                readers = (at for at in graph.readers.get(value, ()) if at in self.ways)
-                reader = (x for x in readers if self._reads(x, (value, tied[0])))
-                at = next(reader, graph.makers.get(value, len(graph.nodes) - 1))
                 is_total = value not in layout.dims
-                found[value] = Tie(graph.nodes[at], graph.avals[value], is_total)
+                found[value] = Tie(self.reader_of((value, tied[0])), graph.avals[value], is_total)
         for at, ways in self.ways.items():
             node = graph.nodes[at]
             if None in ways and (runs_once(node.eqn) or layout.needs_whole_cotangent(node)):
@@ -233,8 +254,29 @@ class Demand:
                 found.update({(at, i): tie for i, tie in enumerate(ways[0].inside.ties)})
         return list(found.values())
 
-    def _reads(self, at: int, read: Read) -> bool:
-        return any(read in operands_of(self.layout.graph.nodes[at], x) for x in self.ways[at])
+    def reader_of(self, read: Read) -> Node:
+        """The first node that reads a value in a state, or else the nearest to doing so."""
+        graph = self.layout.graph
+        for at in graph.readers.get(read[0], ()):
+            if any(read in operands_of(graph.nodes[at], way) for way in self.ways.get(at, ())):
+                return graph.nodes[at]
+        return graph.nodes[graph.makers.get(read[0], -1)]
+
+    def trades(self, value: int, held: SliceState) -> bool:
+        """Whether a value goes from `held` straight to the parts that are read of it."""
+        wanted = self.reads.get(value, set()) - {held}
+        is_direct = self.layout.split.is_flexible and all(isinstance(x, int) for x in wanted)
+        return is_direct and can_trade(self.layout.graph.avals[value], held)
+
+    @functools.cached_property
+    def changes(self) -> list[tuple[int, SliceState, SliceState]]:
+        """Each value for which devices must meet, with the states that it goes from and to."""
+        found: list[tuple[int, SliceState, SliceState]] = []
+        for value, states in self.reads.items():
+            if tied := [state for state in states if self._is_tied(value, state)]:
+                held = next(iter(self._made(value)))
+                found += [(value, held, x) for x in (tied if self.trades(value, held) else [None])]
+        return found
 
     @functools.cached_property
     def needs_position(self) -> bool:

@@ -8,16 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._axes.graph_axes import mappings_by_rule, most_slices
+from jaxckpt._axes.graph_axes import mappings_by_rule, most_slices, operation_of, with_ints
 from jaxckpt._axes.pieces import SlicedAxis, bind_piece, depends_on_position, draw_part
 from jaxckpt._axes.sliced_graph import bind_slice
 from jaxckpt._axes.split import Split
 from jaxckpt._axes.window import Window
 from jaxckpt._common.dtypes import in_sum_dtype, is_coarse, is_inexact, is_narrow, sum_dtype
-from jaxckpt._graph.axis_rules import AxisMapping, Partial, elementwise
+from jaxckpt._graph.axis_rules import AxisMapping, Partial, elementwise, lookup_in_parts
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._partition.indexing import OwnRows, by_own_rows
 from jaxckpt._partition.kernels import Resized, of_kernel
+from jaxckpt._partition.neighbours import with_neighbours
+from jaxckpt._partition.striped import by_queries
 
 TERM = Partial.SUM
 _TOTAL_ORDER = "eq_to", "le_to", "lt_to"  # The comparisons within a `searchsorted`.
@@ -30,11 +32,32 @@ def mappings_of(
 ) -> Iterator[AxisMapping]:
     """Yield the node's mappings that `suits` accepts and that `split` divides, the best first."""
     by_rule = mappings_by_rule(node, elementwise if node.name in _TOTAL_ORDER else None)
-    found = by_own_rows(graph, node), by_rule, of_kernel(node, split, may_try)
+    found = [by_own_rows(graph, node), by_rule, of_kernel(node, split, may_try)]
+    if split.is_flexible:
+        found.insert(0, by_queries(graph, node, split))
+    if split.is_flexible and node.name == "gather" and (operation := operation_of(node)):
+        found.append(map(with_ints, lookup_in_parts(operation)))
     for mapping in filter(suits, itertools.chain(*found)):
-        divides = split.divides(most_slices(node.eqn, mapping._replace(inside=None)))
-        if divides and not _rounds_terms(graph, node, mapping):
+        if _fits(graph, node, mapping, split) and not _rounds_terms(graph, node, mapping):
             yield mapping
+    if split.is_flexible:
+        yield from filter(suits, with_neighbours(graph, node, split))
+
+
+def split_sizes(graph: Graph, node: Node, mapping: AxisMapping) -> list[int]:
+    """The sizes of the dimensions that `mapping` splits, with the results' last."""
+    pairs = zip((*node.inputs, *node.outputs), (*mapping.inputs, *mapping.outputs), strict=True)
+    return [graph.avals[value].shape[dim] for value, dim in pairs if isinstance(dim, int)]
+
+
+def _fits(graph: Graph, node: Node, mapping: AxisMapping, split: Split) -> bool:
+    """Whether the parts of all split dimensions match. Uneven ones do only at equal sizes."""
+    if split.divides(most_slices(node.eqn, mapping._replace(inside=None))):
+        return True
+    if not split.is_flexible or isinstance(mapping.inside, Resized):
+        return False
+    sizes = set(split_sizes(graph, node, mapping))
+    return len(sizes) == 1 and split.can_split(*sizes)
 
 
 def _rounds_terms(graph: Graph, node: Node, mapping: AxisMapping) -> bool:

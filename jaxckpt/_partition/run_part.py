@@ -9,6 +9,7 @@ import jax
 
 from jaxckpt._axes.combining import neutral
 from jaxckpt._axes.sliced_graph import call_custom
+from jaxckpt._axes.split import Split
 from jaxckpt._common.barriers import value_barrier
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._graph import custom
@@ -17,8 +18,10 @@ from jaxckpt._graph.control_flow import Scan, ShardMap
 from jaxckpt._graph.graph import Node
 from jaxckpt._graph.interpreter import run_graph
 from jaxckpt._partition import exchange
-from jaxckpt._partition.layout import Demand, Inner, PartProgram, Read, operands_of
-from jaxckpt._partition.operations import TERM, needs_position, on_part
+from jaxckpt._partition.layout import Demand, Inner, Layout, PartProgram, Read, operands_of
+from jaxckpt._partition.neighbours import FromOneDevice, WithNeighbours
+from jaxckpt._partition.operations import TERM, needs_position, on_part, split_sizes
+from jaxckpt._partition.striped import Striped
 
 
 def run_program(program: PartProgram, args: Sequence[Any], index: Any = None) -> list[Any]:
@@ -32,7 +35,7 @@ class PartRun:
     """The arrays of one part's run. `index` numbers the part, and defaults to the device's."""
 
     def __init__(self, demand: Demand, given: Mapping[Read, Any], index: Any = None) -> None:
-        self._layout, self._given_index = demand.layout, index
+        self._demand, self._layout, self._given_index = demand, demand.layout, index
         self._graph, self._split = demand.layout.graph, demand.layout.split
         self._arrays = collections.defaultdict[int, dict[SliceState, Any]](dict)
         for value, constant in self._graph.constants.items():
@@ -65,7 +68,10 @@ class PartRun:
         arrays, aval = self._arrays[value], self._graph.avals[value]
         if state not in arrays and None not in arrays:
             held, part = next(iter(arrays.items()))
-            arrays[None] = self._split.gather(part, held, aval)
+            if isinstance(state, int) and self._demand.trades(value, held):
+                arrays[state] = exchange.traded(self._split, part, held, state, aval)
+            else:
+                arrays[None] = _split_of(self._layout, value, held).gather(part, held, aval)
         if state not in arrays and isinstance(state, int):
             arrays[state] = self._split.take(arrays[None], state, self._index)
         elif state not in arrays and value in self._layout.varied:
@@ -81,17 +87,22 @@ class PartRun:
         if isinstance(way.inside, Inner):
             with node.context(), node.eqn.ctx.manager:
                 return self._within(node, way.inside, operands)
+        if isinstance(way.inside, WithNeighbours | FromOneDevice):
+            return way.inside.bind(node, operands, self._index)
+        if isinstance(way.inside, Striped):
+            return way.inside.bind(node, way, operands)
+        split = self._split.along(max(split_sizes(self._graph, node, way), default=0))
         if way.inside is None and isinstance(total := way.outputs[0], Partial):
             operands = [
-                self._split.without_repeats(x, dim, self._index, neutral(total, x.dtype))
-                if isinstance(dim, int) and not self._split.is_even
+                split.without_repeats(x, dim, self._index, neutral(total, x.dtype))
+                if isinstance(dim, int) and not split.is_even
                 else x
                 for x, dim in zip(operands, way.inputs, strict=True)
             ]
             # The count of an extreme's ties must read the same numbers: see `_graph/guards.py`.
             if total is not TERM and node.outputs[0] in self._layout.varied:
                 operands = [value_barrier(operands[0])]
-        window = self._split.window(self._index if needs_position(node, way) else 0)
+        window = split.window(self._index if needs_position(node, way) else 0)
         return on_part(self._graph, node, way, operands, window)
 
     def _whole(self, node: Node, operands: list[Any]) -> Sequence[Any]:
@@ -124,18 +135,26 @@ class PartRun:
         return flow.rebuild(bodies, operands) if node.bodies else bodies[0](*operands)
 
 
+def _split_of(layout: Layout, value: int, state: SliceState) -> Split:
+    is_part = isinstance(state, int)
+    return layout.split.along(layout.graph.avals[value].shape[state]) if is_part else layout.split
+
+
 def _rule(programs: Sequence[PartProgram], which: int) -> Callable[..., list[Any]]:
     """Program `which` of a custom derivative. Number 2 is the backward rule of a `custom_vjp`."""
-    program, split = programs[which], programs[which].demand.layout.split
+    program, layout = programs[which], programs[which].demand.layout
+    splits = [
+        _split_of(layout, *x) for x in zip(layout.graph.outputs, program.results, strict=True)
+    ]
 
     def run(given: list[Any], *args: Any) -> list[Any]:
         results = run_program(program, args, *given)
-        if which < 2 or split.is_even:
+        if which < 2 or all(split.is_even for split in splits):
             return results
-        index = given[0] if given else jax.lax.axis_index(cast(str, split.axis))
+        index = given[0] if given else jax.lax.axis_index(cast(str, layout.split.axis))
         return [
             split.without_repeats(x, dim, index, 0) if isinstance(dim, int) and is_inexact(x) else x
-            for x, dim in zip(results, program.results, strict=True)
+            for x, dim, split in zip(results, program.results, splits, strict=True)
         ]
 
     return run

@@ -7,6 +7,7 @@ from jaxckpt import _compat
 from jaxckpt._axes.bodies import axes_of, shifted
 from jaxckpt._axes.halos.halo_axes import halo_axes_of
 from jaxckpt._axes.paths import AxisPath, follow_forward
+from jaxckpt._common.dtypes import is_coarse
 from jaxckpt._graph import custom
 from jaxckpt._graph.axis_rules import Partial
 from jaxckpt._graph.control_flow import Scan
@@ -75,14 +76,18 @@ def cause_of(graph: Graph, node: Node, dims: Sequence[int | None]) -> Cause:
     if _compat.normalizer_in(node.eqn):
         return Cause(node, name, _MIXES)
     if any(dim is not None for dim in dims) and halo_axes_of(graph).mapping_for(node, dims):
-        return Cause(
-            node, name, "its slices need their neighbours' rows or state, which costs too much here"
-        )
+        reason = "its slices need their neighbours' rows or state, and no loop for that pays here"
+        has_layers = isinstance(node.flow, Scan) and 0 not in dims[node.flow.carries.stop :]
+        advice = "layers in a Python loop can each have a halo of their own" if has_layers else ""
+        return Cause(node, name, reason, advice)
     if inner := _cause_within(node, dims):
         return inner if line_of(inner.node.source) else inner._replace(node=node)
     if node.name in custom.CUSTOM_DERIVATIVES:
         reason = "the rule of its custom derivative mixes positions, or cannot be read"
         return Cause(node, name, reason, "without that rule, it may be sliced")
+    avals = (graph.avals[value] for value in (*node.inputs, *node.outputs))
+    if any(is_coarse(aval.dtype) for aval in avals if hasattr(aval, "dtype")):
+        return Cause(node, name, "a gradient in 8 bits is too coarse to sum from slices")
     if node.name == "while":
         return Cause(node, name, "its trips depend on each other", "a lax.scan may be sliced")
     if node.name in REASONS:

@@ -65,7 +65,9 @@ def _makers(graph: Graph, split: int) -> list[int]:
     while due := {v for v in due if v in graph.makers and graph.avals[v].shape == shape}:
         due.remove(value := max(due, key=graph.makers.__getitem__))
         maker = graph.nodes[at := graph.makers[value]]
-        if value in graph.outputs or not found.issuperset(graph.readers[value]):
+        readers = graph.readers[value]  # A matmul reads its operands as they were.
+        is_multiplied = any(graph.nodes[reader].name == "dot_general" for reader in readers)
+        if value in graph.outputs or is_multiplied or not found.issuperset(readers):
             continue
         if maker.primitive.is_elementwise and maker.primitive.tidied and "shard" not in maker.name:
             found.add(at)

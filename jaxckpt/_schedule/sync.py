@@ -1,6 +1,7 @@
 """One device's share of a weighted gradient, and its sum over devices."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ class Sync:
     scatters: Mapping[int, int] = dataclasses.field(default_factory=dict)
     together: bool = True  # The reductions after the backward pass all wait for its end.
     maxima: frozenset[int] = frozenset()  # The leaves that combine by their maximum instead.
+    # For each leaf, the further axes of a layout over which it is still to be combined.
+    further: Mapping[int, AxisNames] = dataclasses.field(default_factory=dict)
 
     def add_gradient(
         self,
@@ -74,16 +77,21 @@ class Sync:
 
         added = [g if at in early else add_late(at, g) for at, g in enumerate(gradients)]
         added = self._reduce(added) if reduce and not early else added
-        return treedef.unflatten(self._largest(added) if reduce else added)
+        return treedef.unflatten(self._finished(added) if reduce else added)
 
     def reduce(self, sums: Any) -> Any:
         """Combine `sums` over devices, after the backward pass."""
         leaves, treedef = flatten(sums)
-        return treedef.unflatten(self._largest(self._reduce(leaves)))
+        return treedef.unflatten(self._finished(self._reduce(leaves)))
 
-    def _largest(self, leaves: Sequence[Any]) -> list[Any]:
-        pairs = enumerate(leaves)
-        return [jax.lax.pmax(x, self.axes) if at in self.maxima else x for at, x in pairs]
+    def _finished(self, leaves: Sequence[Any]) -> list[Any]:
+        def finish(at: int, leaf: Any) -> Any:
+            further = tuple(self.further.get(at, ()))
+            if at in self.maxima:
+                return jax.lax.pmax(leaf, (*self.axes, *further))
+            return jax.lax.psum(leaf, further) if further else leaf
+
+        return list(itertools.starmap(finish, enumerate(leaves)))
 
     def _reduce(self, leaves: Sequence[Any]) -> list[Any]:
         whole = self._whole(leaves)

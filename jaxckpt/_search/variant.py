@@ -159,8 +159,9 @@ P = TypeVar("P", bound=Program)
 
 
 class Stage(enum.Enum):
-    """When the planner turns to a variant. Each stage after the first costs compilations."""
+    """When the planner turns to a variant. Each stage after `USUAL` costs compilations."""
 
+    FIRST = enum.auto()  # Chosen before the search, which takes it as given.
     USUAL = enum.auto()  # Weighed against all recipes from the start.
     FALLBACK = enum.auto()  # Tried if it may beat what the first stage found.
     LAST_RESORT = enum.auto()  # Has no estimate, and is tried once, on the leanest plan.
@@ -221,7 +222,7 @@ class Variant(Generic[P], abc.ABC):
     def from_stored(cls, stored: Any) -> Self | None:
         """The inverse of `to_stored`, or None if the plan does without this variant."""
         if isinstance(stored, dict):
-            return cls(**{name: _with_tuples(value) for name, value in stored.items()})
+            return cls(**{name: with_tuples(value) for name, value in stored.items()})
         return cls() if stored else None
 
 
@@ -243,9 +244,9 @@ def loss_in(variants: Iterable[Variant[Any]], loss: Trace) -> Trace:
     return loss
 
 
-def _with_tuples(stored: Any) -> Any:
+def with_tuples(stored: Any) -> Any:
     """Turn lists back into the tuples that JSON made them from."""
-    return tuple(map(_with_tuples, stored)) if isinstance(stored, list) else stored
+    return tuple(map(with_tuples, stored)) if isinstance(stored, list) else stored
 
 
 class Choice(NamedTuple):

@@ -63,6 +63,19 @@ def positions_of(state: TrainState) -> TrainState:
     return treedef.unflatten(range(treedef.num_leaves))
 
 
+def followers(state: TrainState) -> dict[int, list[int]]:
+    """For each parameter, the leaves of the optimizer's state that have its shape and whose path
+    ends in its path. All are given by position."""
+    params = enumerate(jax.tree.leaves_with_path(state.params))  # They come first in a state.
+    leaders = {(path, leaf.shape): at for at, (path, leaf) in params}
+    found: dict[int, list[int]] = {at: [] for at in leaders.values()}
+    for at, (path, leaf) in enumerate(jax.tree.leaves_with_path(state.opt_state), len(leaders)):
+        endings = ((path[start:], leaf.shape) for start in range(len(path) + 1))
+        if (ending := next(filter(leaders.__contains__, endings), None)) is not None:
+            found[leaders[ending]].append(at)
+    return found
+
+
 class Edited(NamedTuple):
     """What a loss gives as its `model_state` if it has also written to its parameters."""
 

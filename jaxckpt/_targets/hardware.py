@@ -59,12 +59,17 @@ class Hardware:
         """Whether a device can compute while it exchanges arrays with other devices."""
         return self.platform != "cpu"
 
-    def exchange_seconds(self, whole_bytes: float, devices: int) -> float:
+    def exchange_seconds(self, whole_bytes: float, devices: int, span: int) -> float:
         """The time to gather an array from this many devices, or to reduce and scatter it."""
+        return self.sending_seconds(whole_bytes * (devices - 1) / devices, devices, span)
+
+    def sending_seconds(self, sent: float, devices: int, span: int) -> float:
+        """The time of a collective in which each of `devices` sends so many bytes. They lie among
+        `span` consecutive devices, which may be more than one machine has."""
         links = self.links
-        is_far = 0 < links.machine < devices
+        is_far = 0 < links.machine < span
         rate = links.network_bytes_per_second if is_far else links.bytes_per_second
-        return (devices - 1) * (links.hop_seconds + whole_bytes / devices / rate)
+        return (devices - 1) * links.hop_seconds + sent / rate
 
     @property
     def tile(self) -> tuple[int, int]:

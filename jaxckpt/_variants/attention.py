@@ -30,9 +30,12 @@ class TiledAttention(LossVariant):
 
     @classmethod
     def alternatives(cls, program: Program) -> Iterable[Self]:
+        return cls.for_target(program) if _has_attention(program, short=False) else []
+
+    @classmethod
+    def for_target(cls, program: Program) -> list[Self]:
+        """The variants that the program's hardware and settings allow, the fastest first."""
         sizes = _SCORES_PER_TILE[program.target.hardware.platform]
-        if not _has_attention(program, short=False):
-            return []
         return [cls(size, _hardware(program)) for size in sizes]
 
     def method(self) -> Method:
@@ -57,23 +60,33 @@ class FusedAttention(TiledAttention):
 
     @classmethod
     def alternatives(cls, program: Program) -> Iterable[Self]:
+        return [
+            each
+            for each in cls.for_target(program)
+            if _has_attention(program, short=each.short)
+            and uses_kernel(each.build(program).traced_loss.jaxpr)
+        ]
+
+    @classmethod
+    def for_target(cls, program: Program) -> list[Self]:
         platform = program.target.hardware.platform
         names = names_for(platform, program.target.present)
         # The compiler cannot spread a kernel over devices.
-        may_fuse = names and program.memory.enable_fused_attention and program.devices == 1
-        short = platform == "gpu"
-        if not (may_fuse and _has_attention(program, short=short)):
+        if not (names and program.memory.enable_fused_attention and program.devices == 1):
             return []
-        variant = cls(_SCORES_PER_TILE[platform][0], _hardware(program), " ".join(names), short)
-        eqns = equations_of(variant.build(program).traced_loss.jaxpr)
-        is_used = any(eqn.primitive.name == ATTENTION and eqn.params["spec"].kernel for eqn in eqns)
-        return [variant] if is_used else []
+        size = _SCORES_PER_TILE[platform][0]
+        return [cls(size, _hardware(program), " ".join(names), short=platform == "gpu")]
 
     def method(self) -> Method:
         return super().method()._replace(kernels=self.kernel.split(), short=self.short)
 
     def goes_with(self, other: Variant[Any]) -> bool:
         return not isinstance(other, TiledAttention)
+
+
+def uses_kernel(jaxpr: Any) -> bool:
+    eqns = equations_of(jaxpr)
+    return any(eqn.primitive.name == ATTENTION and eqn.params["spec"].kernel for eqn in eqns)
 
 
 def _hardware(program: Program) -> str | None:

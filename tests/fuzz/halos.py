@@ -14,8 +14,8 @@ from jax import lax
 
 import jaxckpt
 from jaxckpt._axes.halos.halo_axes import halo_axes_of, halo_path, halos_within
-from jaxckpt._axes.halos.layout import BACKWARD, FORWARD, OVERLAPPING
 from jaxckpt._axes.halos.paces import paces_of
+from jaxckpt._axes.halos.trip_rows import BACKWARD, FORWARD, OVERLAPPING
 from jaxckpt._graph.control_flow import ShardMap
 from jaxckpt._levers import Call
 from jaxckpt._levers.strip_costs import strips_may_go_early

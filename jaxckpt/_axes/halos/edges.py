@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt._axes.halos.layout import Layout, edge_layout
 from jaxckpt._axes.halos.strip import Strip
 from jaxckpt._axes.halos.strip_graph import within_strips
+from jaxckpt._axes.halos.trip_rows import Layout, edge_layout
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.halos import Edge, Rows
 from jaxckpt._graph.interpreter import Values, run_nodes

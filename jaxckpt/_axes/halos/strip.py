@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt._axes.halos.layout import Layout
+from jaxckpt._axes.halos.trip_rows import Layout
 from jaxckpt._axes.window import Window
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._common.trees import replaced

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt._axes.bodies import axes_of
-from jaxckpt._axes.halos.layout import BACKWARD
 from jaxckpt._axes.halos.strip import Strip, take_block
+from jaxckpt._axes.halos.trip_rows import BACKWARD
 from jaxckpt._axes.pieces import SlicedAxis
 from jaxckpt._axes.sliced_graph import SliceContext, SlicedGraph, bind_slices, formula
 from jaxckpt._common.trees import replaced

@@ -46,9 +46,7 @@ class Planned:
     ) -> "Planned":
         """Plan `program`. `others` are the step's plans for other batches."""
         searched = [each.decision for each in others]
-        program = with_workable_placement(program)
-        with program.job.placement.context():
-            return cls(plan_step(program, resident_bytes, saved, searched))
+        return cls(plan_step(with_workable_placement(program), resident_bytes, saved, searched))
 
     @property
     def activation_bytes(self) -> int:

@@ -27,18 +27,22 @@ from jaxckpt._search.reopening import reopened
 from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Choice, Stage, Variant
 from jaxckpt._settings import Thresholds
+from jaxckpt._step.driver.layout_choice import in_best_layout
 from jaxckpt._step.inputs.feed import Feed
+from jaxckpt._step.inputs.placement import FACTOR
 from jaxckpt._step.program.job import Job
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.variants.early_update import EarlyUpdate
 from jaxckpt._step.variants.microbatches import Microbatches
 from jaxckpt._step.variants.sharding import Sharding
+from jaxckpt._step.variants.spreading import Spreading
 from jaxckpt._step.variants.streaming import Streaming
 from jaxckpt._variants.attention import FusedAttention, TiledAttention
 from jaxckpt._variants.remade import Remaking
 from jaxckpt._variants.scheduler import LeanSchedule, Unpipelined
 
 VARIANTS: list[type[Variant[Any]]] = [
+    Spreading,
     FusedAttention,
     TiledAttention,
     Remaking,
@@ -59,6 +63,25 @@ def plan_step(
 ) -> Decision:
     """Decide how to run `program`. `resident_bytes` are on the device already, and `searched` are
     the decisions for other batches."""
+
+    def decide(spreading: Spreading | None) -> Decision:
+        own = spreading.build(program) if spreading else program
+        with own.job.placement.context():
+            return _plan_in_layout(own, spreading, resident_bytes, saved, searched)
+
+    if saved is None:
+        return in_best_layout(program, decide)
+    saved.check_made_for(identity(program.job), "train_step")
+    return decide(Spreading.from_stored(saved.document["choice"].get(Spreading.stored_as)))
+
+
+def _plan_in_layout(
+    program: StepProgram,
+    spreading: Spreading | None,
+    resident_bytes: int,
+    saved: PlanFile | None,
+    searched: Sequence[Decision],
+) -> Decision:
     settings = program.job.settings
     count = settings.microbatches or 1
     evaluates = program.job.evaluates
@@ -67,7 +90,7 @@ def plan_step(
         program=program,
         levers=LEVERS,
         variants=[kind for kind in VARIANTS if not (evaluates and kind.stage is Stage.FALLBACK)],
-        given=(Microbatches(count),) if count > 1 else (),
+        given=tuple(filter(None, [spreading, Microbatches(count) if count > 1 else None])),
         may_recompute=settings.thresholds is not None,
         spans_processes=spans_processes(program.job.state),
         resident_bytes=resident_bytes,
@@ -179,8 +202,9 @@ def identity(job: Job) -> Identity:
     feed = Feed.of(job.batch)
     shapes = types_by_path(job.state, "state") | types_by_path(feed.batch, "batch")
     shapes |= types_by_path(feed.arguments, "arguments")
+    sizes = job.placement.mesh.shape if job.placement.further and job.placement.mesh else {}
     return shapes | {
         "microbatches": str(job.settings.microbatches or "auto"),
         "the hardware": job.target.kind,
-        'the size of "data"': str(job.placement.devices),
+        'the size of "data"': str(job.placement.devices * sizes.get(FACTOR, 1)),
     }

@@ -34,9 +34,10 @@ class Programs:
     mesh: Mesh | None
     target_name: str | None
     faults: Faults = dataclasses.field(default_factory=lambda: Faults("train_step"))
+    home: Placement | None = None  # Once a layout has put the state on further axes.
 
     def placement(self, arguments: Any) -> Placement:
-        return Placement.of(self.mesh, self.settings.has_replicas, arguments)
+        return self.home or Placement.of(self.mesh, self.settings.has_replicas, arguments)
 
     def training(
         self, loss_fn: Callable[..., Any], state: TrainState, batch: Any, movable: frozenset[int]
@@ -89,7 +90,9 @@ class Programs:
         return {
             "target": target,
             "memory": self.settings.memory,
-            "devices": partitioned_devices(placement.mesh) // placement.devices,
+            "devices": 1
+            if placement.further
+            else partitioned_devices(placement.mesh) // placement.devices,
             "job": job,
             "storage": Storage.as_in(state),
         }
@@ -108,7 +111,7 @@ def with_workable_placement(program: StepProgram) -> StepProgram:
             moved = dataclasses.replace(job, placement=placement, state=state, batch=batch)
             own = dataclasses.replace(own, job=moved, devices=partitioned_devices(placement.mesh))
         try:
-            if placement.data_parallel:
+            if placement.data_parallel and not placement.further:
                 _check_shardings(job)
             _ = dataclasses.replace(own, parts=job.settings.microbatches or 1).share  # Traces it.
         except JaxckptError:

@@ -15,8 +15,8 @@ from jaxckpt._loss import Loss
 from jaxckpt._report.verify.comparison import Comparison, Function, loss_and_others
 from jaxckpt._search.lever import Recipe
 from jaxckpt._step.inputs.feed import Feed
-from jaxckpt._step.inputs.placement import data_spec
 from jaxckpt._step.inputs.storage import Storage, part_bytes, streamed
+from jaxckpt._step.program.loss_rewrites import GatherWeights
 from jaxckpt._step.program.separate_losses import SeparateLosses
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.program.whole import inputs_of
@@ -106,7 +106,7 @@ def _planned(program: StepProgram, recipe: Recipe, state: TrainState, batch: Any
         grads, reported, _ = program.gradient(recipe, state, batch)
         return grads, _compared(reported, state, program.share.shapes.weight is not None)
 
-    specs: Any = list(map(data_spec, program.combiner.gradients)), P()
+    specs: Any = list(map(placement.manual_spec, program.combiner.gradients)), P()
     specs = P(placement.axis) if placement.replicas else specs
     grads, (value, others) = program.batching.on_each_device(on_device, specs)(state, batch)
     return [times(grad, 1 / value.size) for grad in grads], (value.mean(), others)
@@ -134,8 +134,9 @@ def _plain(program: StepProgram, state: TrainState, batch: Any) -> Any:
     def on_device(state: TrainState, batch: Any) -> Any:
         arrays = inputs_of(state, batch, program.key_of(state))
         whole = share.whole
-        for rewrite in job.gathering:
-            whole = rewrite(whole)
+        for split in placement.splits:
+            dims = job.stored_dims(split.axis)
+            whole = whole if set(dims) == {None} else GatherWeights(dims, split)(whole)
         replays = program.traced_loss.replays
         run = dataclasses.replace(whole, replays=replays).run_unchanged
         # The step raises a check that fails. Here the two sides are compared all the same.
@@ -144,7 +145,7 @@ def _plain(program: StepProgram, state: TrainState, batch: Any) -> Any:
         return jax.tree.map(lambda x: x[None], found) if placement.synchronizes else found
 
     shapes = job.state, job.as_traced(job.batch)
-    found = job.within_mesh(on_device, shapes, P(placement.axis))(state, batch)
+    found = job.within_mesh(on_device, shapes, P(placement.axes))(state, batch)
     value, others = jax.tree.map(_first, found) if placement.synchronizes else found
     return value.mean(), others
 

@@ -46,7 +46,7 @@ from jaxckpt._step.driver.planning import saved_batch, within_saved_budget
 from jaxckpt._step.driver.programs import Programs
 from jaxckpt._step.driver.watch import SkipWatch
 from jaxckpt._step.inputs.feed import Feed
-from jaxckpt._step.inputs.placement import check_mesh
+from jaxckpt._step.inputs.placement import check_mesh, dimension_on
 from jaxckpt._step.program.evaluation import WEIGHT
 from jaxckpt._step.program.job import Job
 from jaxckpt._step.program.metrics import MetricRules, Metrics
@@ -180,6 +180,7 @@ class TrainStep:
                 "arguments only together with a batch to plan for."
             )
         copy, given = to_flag(copy, "copy"), (self._arrays_of(given[0]), *given[1:])
+        self._programs = dataclasses.replace(self._programs, home=None)
         placement = self._programs.placement((given, batch))
         start = FirstState(given, makers, self._optimizer, self._settings, placement)
         if start.is_traced:
@@ -218,12 +219,23 @@ class TrainStep:
                 names = ", ".join(assumed)
                 error.add_note(f"step.init took {names} to be a number. If not, give it here too.")
             raise
+        self._follow(planned)
         self._home, self._recent = planned.program.stored_state, {}
         shapes = (self._home, planned.program.job.batch)
         self._planned[_key(self._program(*shapes).job)] = planned
         if start.is_abstract or not program.target.present:
             return self._home
+        start = dataclasses.replace(start, placement=self._programs.home or start.placement)
         return start.made(self._home, copy, planned.spare_bytes)
+
+    def _follow(self, planned: Planned) -> None:
+        """Take further axes for this step's own, if its plan has put the state on them."""
+        placement, leaves = (
+            planned.program.job.placement,
+            jax.tree.leaves(planned.program.job.state),
+        )
+        if any(dimension_on(x, axis) is not None for x in leaves for axis in placement.further):
+            self._programs = dataclasses.replace(self._programs, home=placement)
 
     def model(self, state: TrainState) -> Any:
         """What `init` was given as `params`, with the arrays of `state`, which it shares.
@@ -517,7 +529,9 @@ class TrainStep:
             # A smaller batch starts from the saved plan, which also says where the state lies.
             home = self._plan_for(state, full).program.stored_state
             program, saved = within_saved_budget(self._program(home, batch), saved), None
-        return Planned.of(program, resident_bytes((state, batch)), saved, self._planned.values())
+        planned = Planned.of(program, resident_bytes((state, batch)), saved, self._planned.values())
+        self._follow(planned)
+        return planned
 
     def _check_optimizer_state(self, state: TrainState) -> None:
         params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state.params)

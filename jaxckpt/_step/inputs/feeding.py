@@ -1,6 +1,6 @@
 """Where the batch lies when the compiled step gets it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +28,14 @@ class Feeding(NamedTuple):
                 leaf = leaf.update(shape=(*leaf.shape[:dim], len(order), *leaf.shape[dim + 1 :]))
             leaves[at] = sharded_along(leaf, dim)
         return cls(treedef.unflatten(leaves), orders)
+
+    @classmethod
+    def in_even_parts(cls, batch: Any, dims: Mapping[str, Dims]) -> "Feeding":
+        """Split the leaves along `dims`, over one axis of the mesh after another."""
+        leaves, treedef = flatten(batch)
+        for axis, own in reversed(list(dims.items())):
+            leaves = [sharded_along(*pair, axis) for pair in zip(leaves, own, strict=True)]
+        return cls(treedef.unflatten(leaves), {})
 
     def placed(self, batch: Any) -> Any:
         leaves, treedef = flatten(batch)

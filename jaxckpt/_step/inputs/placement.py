@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from itertools import starmap
@@ -26,6 +27,7 @@ from jaxckpt._step.inputs.feed import Feed
 from jaxckpt._step.inputs.rows import BatchRows
 
 DATA = "data"
+FACTOR = "data_part"  # The inner of two axes, if a layout makes two of the data axis.
 _NAMES_FOR_ROWS = DATA, "batch", "dp", "fsdp"
 
 
@@ -52,29 +54,31 @@ def axis_names(entry: Any) -> tuple[str, ...]:
 
 def data_dimension(leaf: Any) -> int | None:
     """Which dimension of `leaf` is sharded over its mesh's `data_axis`, if any."""
+    return dimension_on(leaf, data_axis(leaf.sharding.mesh)) if spec_of(leaf) else None
+
+
+def dimension_on(leaf: Any, axis: str | None) -> int | None:
     entries = enumerate(map(axis_names, spec_of(leaf)))
-    return next((at for at, names in entries if data_axis(leaf.sharding.mesh) in names), None)
+    return next((at for at, names in entries if axis in names), None)
 
 
-def data_spec(leaf: Any) -> P:
-    """A leaf's `PartitionSpec` with the data axis alone, for a `shard_map` over that axis."""
-    dimension = data_dimension(leaf)
-    return P() if dimension is None else P(*[None] * dimension, data_axis(leaf.sharding.mesh))
-
-
-def sharded_along(leaf: Any, dimension: int | None) -> Any:
-    """The shape `leaf`, with the data axis on `dimension`, or for None on no dimension."""
-    if dimension == data_dimension(leaf):
+def sharded_along(leaf: Any, dimension: int | None, axis: str | None = None) -> Any:
+    """The shape `leaf`, with `axis` first on `dimension`, or for None on no dimension. By default
+    that is the data axis."""
+    if dimension == (dimension_on(leaf, axis) if axis else data_dimension(leaf)):
         return leaf
-    axis, entries = data_axis(leaf.sharding.mesh), list(map(axis_names, spec_of(leaf)))
+    axis, entries = axis or data_axis(leaf.sharding.mesh), list(map(axis_names, spec_of(leaf)))
     entries = [tuple(name for name in names if name != axis) for names in entries]
     if dimension is not None:
         entries += [()] * (dimension + 1 - len(entries))
         entries[dimension] = (axis, *entries[dimension])
+    return leaf.update(sharding=leaf.sharding.update(spec=_spec(entries)))
+
+
+def _spec(entries: list[tuple[str, ...]]) -> P:
     while entries and not entries[-1]:
         entries.pop()
-    spec = P(*(names[0] if len(names) == 1 else names or None for names in entries))
-    return leaf.update(sharding=leaf.sharding.update(spec=spec))
+    return P(*(names[0] if len(names) == 1 else names or None for names in entries))
 
 
 def one_replica(leaf: Any) -> Any:
@@ -103,6 +107,7 @@ class Placement:
     data_parallel: bool  # The step runs within a `shard_map` over the mesh's `axis`.
     replicas: bool  # Each device trains its own copy, along a leading axis of the state.
     spreads_batch: bool = False  # The mesh was given, so the step puts the batch on it.
+    further: tuple[str, ...] = ()  # Under a layout, the other axes that the `shard_map` is over.
 
     @classmethod
     def of(cls, mesh: Mesh | None, no_sync: bool, arguments: Any) -> "Placement":
@@ -114,7 +119,26 @@ class Placement:
             )
         if mesh is None:
             return cls(found, data_parallel=False, replicas=False)
-        return cls(mesh, data_parallel=True, replicas=no_sync, spreads_batch=True)
+        placement = cls(mesh, data_parallel=True, replicas=no_sync, spreads_batch=True)
+        is_factored = found is not None and FACTOR in found.shape and found.size == mesh.size
+        return placement.over_all(found) if is_factored and not no_sync else placement
+
+    def over_all(self, mesh: Any) -> "Placement":
+        """The placement in which the step itself partitions over every axis of `mesh`."""
+        further = tuple(name for name in mesh.axis_names if name != self.axis)
+        return dataclasses.replace(self, mesh=mesh, further=further)
+
+    def in_shape(self, sizes: Sequence[tuple[str, int]]) -> "Placement":
+        """`over_all` for these devices, on a mesh with these axes."""
+        mesh, (names, shape) = cast(Mesh, self.mesh), zip(*sizes, strict=True)
+        if {*names} - {FACTOR} != {*mesh.axis_names} - {FACTOR} or math.prod(shape) != mesh.size:
+            raise ConfigError(
+                f"train_step: the plan's layout is for a mesh of {dict(sizes)}, but this one has "
+                f"{dict(mesh.shape)}. Plan again for this one."
+            )
+        kinds = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
+        types = tuple(kinds.get(name, kinds[self.axis]) for name in names)
+        return self.over_all(Mesh(mesh.devices.reshape(shape), names, axis_types=types))
 
     def for_the_compiler(self) -> list["Placement"]:
         """The placements in which the compiler partitions the step, with no `shard_map`: first with
@@ -124,11 +148,36 @@ class Placement:
         types = tuple(AxisType.Auto if name == self.axis else kind for name, kind in pairs)
         mesh = Mesh(self.mesh.devices, self.mesh.axis_names, axis_types=types)
         meshes = dict.fromkeys([mesh, self.mesh])
-        return [dataclasses.replace(self, mesh=each, data_parallel=False) for each in meshes]
+        return [
+            dataclasses.replace(self, mesh=each, data_parallel=False, further=()) for each in meshes
+        ]
 
     @property
     def axis(self) -> str:
         return DATA if self.mesh is None else data_axis(self.mesh)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The axes of the `shard_map`, in the mesh's order."""
+        return self.mesh.axis_names if self.mesh is not None and self.further else (self.axis,)
+
+    def size(self, axis: str) -> int:
+        return cast(Mesh, self.mesh).shape[axis]
+
+    def manual_spec(self, leaf: Any) -> P:
+        """A leaf's `PartitionSpec` with only the axes of the `shard_map`."""
+        entries = map(axis_names, spec_of(leaf))
+        return _spec([tuple(name for name in names if name in self.axes) for names in entries])
+
+    def whole(self, leaf: Any) -> Any:
+        """The shape `leaf`, with none of the axes of the `shard_map`."""
+        return functools.reduce(lambda x, axis: sharded_along(x, None, axis), self.axes, leaf)
+
+    @property
+    def splits(self) -> list[Split]:
+        """The splits over those `axes` that have several devices, if the step synchronizes."""
+        sizes = self.mesh.shape if self.mesh is not None and self.synchronizes else {}
+        return [Split.equal(sizes[axis], axis) for axis in self.axes if sizes.get(axis, 1) > 1]
 
     @property
     def devices(self) -> int:
@@ -172,11 +221,13 @@ class Placement:
         found, feed = BatchRows(batch), Feed.of(batch)
 
         def whole(leaf: Any) -> jax.ShapeDtypeStruct:
-            is_split = self.spreads_batch and data_dimension(leaf) is not None
+            is_split = self.spreads_batch and any(self.manual_spec(leaf))
             return self._on_mesh(shape_of(leaf), P() if is_split else spec_of(leaf))
 
         def placed(path: str, leaf: Any) -> jax.ShapeDtypeStruct:
             shape, spec = shape_of(leaf), spec_of(leaf)
+            if self.further:
+                return self._on_mesh(shape, P())
             if not (self.spreads_batch and shape.shape) or data_dimension(leaf) == 0:
                 return self._on_mesh(shape, spec)
             rows, mesh = shape.shape[0], cast(Mesh, self.mesh)

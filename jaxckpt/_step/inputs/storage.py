@@ -1,7 +1,7 @@
 """Where a step stores its state and its gradient, and how what is on the host is streamed."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jaxckpt._common.shardings import device_bytes, is_on_host, spec_of
 from jaxckpt._common.trees import flatten
 from jaxckpt._graph.rewrite import rewritten
 from jaxckpt._schedule.streaming.stream import Place, Stream
-from jaxckpt._step.inputs.placement import data_axis, sharded_along
+from jaxckpt._step.inputs.placement import sharded_along
 from jaxckpt._step.state import TrainState
 from jaxckpt._targets.target import Target
 
@@ -61,12 +61,11 @@ def part_bytes(state: TrainState) -> int:
     return max(device_bytes((state.params, state.model_state)) // _PARTS, 1)
 
 
-def indivisible(shapes: Any, data_is_manual: bool) -> list[int]:
+def indivisible(shapes: Any, manual_axes: Collection[str] = ()) -> list[int]:
     """The positions of the leaves whose rows the compiler spreads, and which so stream whole."""
 
     def is_spread(leaf: Any) -> bool:
-        axes = set(jax.tree.leaves(tuple(spec_of(leaf))[:1]))
-        return bool(axes and axes - {data_axis(leaf.sharding.mesh) if data_is_manual else None})
+        return any(axis not in manual_axes for axis in jax.tree.leaves(tuple(spec_of(leaf))[:1]))
 
     return [at for at, leaf in enumerate(jax.tree.leaves(shapes)) if is_spread(leaf)]
 
@@ -78,7 +77,7 @@ def streamed(
     `results` are their shapes."""
     if not any(map(is_on_host, jax.tree.leaves((results, given)))):
         return fun
-    whole = indivisible(results, data_is_manual=False)
+    whole = indivisible(results)
     leaves = enumerate(jax.tree.leaves(results))
     places = [Place(is_on_host(leaf), is_divisible=at not in whole) for at, leaf in leaves]
-    return rewritten(fun, [Stream(places, size, indivisible(given, data_is_manual=False))])
+    return rewritten(fun, [Stream(places, size, indivisible(given))])

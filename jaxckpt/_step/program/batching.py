@@ -5,6 +5,7 @@
 
 import abc
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from jaxckpt._loss import Loss
 from jaxckpt._rewrites.trace import LossRewrite
 from jaxckpt._search.lever import Remark
 from jaxckpt._step.inputs.feeding import Feeding
-from jaxckpt._step.inputs.placement import Placement, data_dimension, row_shards
+from jaxckpt._step.inputs.placement import Placement, dimension_on, row_shards
 from jaxckpt._step.program.job import Job
 from jaxckpt._step.program.objective import Objective
 from jaxckpt._step.program.shares import Share
@@ -81,7 +82,7 @@ class Batching(abc.ABC):
 
 def blocks_of(batch: Any, placement: Placement) -> int:
     """Over how many devices the compiler spreads the rows that a device's loss sees."""
-    return max(math.lcm(*row_shards(batch)) // placement.devices, 1)
+    return 1 if placement.further else max(math.lcm(*row_shards(batch)) // placement.devices, 1)
 
 
 class Trips(abc.ABC):
@@ -115,11 +116,11 @@ class Trips(abc.ABC):
         """The `Loss` in `results`, with a weight, and this device's shards of changed leaves."""
         loss, placement = share.loss_of(results), self._job.placement
         if share.split:
-            loss = loss._replace(value=jax.lax.psum(loss.value, placement.axis))
+            loss = loss._replace(value=jax.lax.psum(loss.value, placement.axes))
         changed, stored = dict(loss.model_state), changeable(self._job.state)
-        for at, leaf in changed.items() if placement.synchronizes else ():
-            if (dim := data_dimension(stored[at])) is not None:
-                changed[at] = placement.split.take(leaf, dim, jax.lax.axis_index(placement.axis))
+        for split, at in itertools.product(placement.splits, changed):
+            if (dim := dimension_on(stored[at], split.axis)) is not None:
+                changed[at] = split.take(changed[at], dim, jax.lax.axis_index(str(split.axis)))
         rows = (share.rows or 1) if self._job.settings.takes_mean else 1
         weight = jnp.asarray(rows if loss.weight is None else loss.weight, float)
         return loss._replace(weight=weight, model_state=changed)

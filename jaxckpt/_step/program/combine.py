@@ -18,7 +18,7 @@ from jaxckpt._schedule.streaming.stream import sum_on_host
 from jaxckpt._schedule.sync import Sync
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.unchecked import UncheckedSearch
-from jaxckpt._step.inputs.placement import axis_names, data_dimension
+from jaxckpt._step.inputs.placement import axis_names, data_dimension, dimension_on
 from jaxckpt._step.inputs.storage import Storage
 from jaxckpt._step.program.batching import Batching, Group, Trips
 from jaxckpt._step.state import TrainState
@@ -43,7 +43,13 @@ class Combiner:
         if not job.placement.synchronizes:
             return None
         sharded = (at for at, x in enumerate(self._weights) if data_dimension(x) is not None)
-        sync = Sync((job.placement.axis,), None, frozenset(sharded), maxima=self._maxima)
+        others = [str(x.axis) for x in job.placement.splits if x.axis != job.placement.axis]
+        further = {
+            at: tuple(axis for axis in others if dimension_on(leaf, axis) is None)
+            for at, leaf in enumerate(self._weights)
+        }
+        axes = (job.placement.axis,)
+        sync = Sync(axes, None, frozenset(sharded), maxima=self._maxima, further=further)
         if self._is_used_early or self._storage.moves_gradients:  # A bucket would hold them.
             return dataclasses.replace(sync, scatters=scatters, together=False)
         return dataclasses.replace(sync, bucket_bytes=job.settings.bucket_bytes)

@@ -44,7 +44,7 @@ class EvaluationProgram(StepProgram):
             return {"loss": reported.value, WEIGHT: reported.weight} | reported.metrics, checks
 
         def evaluate(state: TrainState, batch: Any) -> Metrics:
-            specs = P(placement.axis) if placement.replicas else (P(), P(placement.axis))
+            specs = P(placement.axis) if placement.replicas else (P(), P(placement.axes))
             streaming = self._streaming(returns_state=False)
             run = self.batching.on_each_device(on_device, specs, streaming)
             metrics, checks = run(state, batch)

@@ -18,7 +18,7 @@ from jaxckpt._step.inputs.feeding import Feeding
 from jaxckpt._step.inputs.rows import BatchRows
 from jaxckpt._step.program.batching import Batching, Group, Trips, blocks_of
 from jaxckpt._step.program.job import Job
-from jaxckpt._step.program.loss_rewrites import InLoops, OneMicrobatch
+from jaxckpt._step.program.loss_rewrites import GatherWeights, InLoops, OneMicrobatch
 from jaxckpt._step.program.shares import Share
 from jaxckpt._step.program.step_remarks import between_microbatches
 from jaxckpt._step.program.whole import inputs_of
@@ -62,6 +62,9 @@ class OneLoss(Batching):
         if not (job.placement.synchronizes and self.share.split):
             return Feeding(job.batch, {})
         first, count = len(jax.tree.leaves(job.state.params)), len(jax.tree.leaves(job.batch))
+        if job.layouts:
+            dims = {each.axis: each.inputs[first:][:count] for each in job.layouts}
+            return Feeding.in_even_parts(jax.tree.map(job.placement.whole, job.batch), dims)
         return Feeding.of(job.batch, self.share.dims[first:][:count], [(self.share.split, 1)])
 
     def trips(self, state: TrainState, batch: Any, key: Any) -> Trips:
@@ -93,9 +96,15 @@ class _TermTrips(Trips):
     ) -> None:
         super().__init__(job, state, batch, key)
         self._stages, self._loop = stages, loop
-        self._gatherer = Gatherer(stages.graph, job.placement.split)
-        self._inputs = inputs_of(state, batch, key)
-        self._values = first_values(stages.graph, as_shards(self._inputs, job.sharded_dims))
+        self._inputs = arrays = inputs_of(state, batch, key)
+        # Only the first axis's weights wait to be gathered. The compiler drops unused gathers.
+        first, *others = job.gathering or [GatherWeights((), job.placement.split)]
+        for each in others:
+            arrays = list(
+                map(Gatherer(stages.graph, each.split).whole, as_shards(arrays, each.dims))
+            )
+        self._gatherer = Gatherer(stages.graph, first.split)
+        self._values = first_values(stages.graph, as_shards(arrays, first.dims))
         ahead = [value for value, _ in loop.extras]
         stages.make(ahead, self._values, self._gatherer.apply)
         self._ahead = {value: self._gatherer.whole(self._values[value]) for value in ahead}

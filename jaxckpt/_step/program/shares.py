@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxckpt._axes.split import Split
+from jaxckpt._errors import ConfigError
 from jaxckpt._graph.axis_rules import Dims
 from jaxckpt._graph.build import build_graph
 from jaxckpt._graph.custom import CUSTOM_DERIVATIVES, has_closure
@@ -14,13 +15,14 @@ from jaxckpt._graph.equations import equations_of, flops, makes_checks
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.vmapped import holds_foreign_loop
 from jaxckpt._loss import Loss
+from jaxckpt._partition.axis_layout import AxisLayout
 from jaxckpt._partition.exchange import CALLBACKS
 from jaxckpt._partition.find_rows import FoundRows, find_rows
 from jaxckpt._partition.layout import Demand, PartProgram
 from jaxckpt._partition.operations import TERM
 from jaxckpt._partition.run_part import run_program
 from jaxckpt._partition.stages import Stages
-from jaxckpt._rewrites.trace import Trace
+from jaxckpt._rewrites.trace import LossRewrite, Trace
 
 
 class NeedsCompilerError(Exception):
@@ -57,7 +59,8 @@ class Share:
         self.has_checks = makes_checks(whole.jaxpr)
         self.split: Split | None = None  # The split over devices, if any.
         self.dims: Dims = (None,) * len(whole.jaxpr.in_avals)  # Each input's split dimension.
-        self.demand: Demand | None = None  # For the program that a device runs.
+        self.demand: Demand | None = None  # For the program that a device runs of the rows.
+        self.programs: tuple[PartProgram, ...] = ()  # Under layouts, the program of each axis.
         self.tried: list[Node] = []  # The kernels that run on parts by a trial.
         self.rows: int | None = None  # The whole batch's row count, if it was counted.
         self._batch, self._varied = batch, varied
@@ -97,6 +100,26 @@ class Share:
         share.traced = self.whole.replaced_by(lambda *arrays: run_program(program, arrays), avals)
         share.split, share.dims, share.demand = split, dims, program.demand
         share.can_be_replayed, share.rows, share.tried = True, self.rows, bodies.tried
+        return share
+
+    def after(self, rewrite: LossRewrite) -> "Share":
+        share = Share(self.whole, self._batch, self._varied)
+        share.traced, share.rows = rewrite(self.traced), self.rows
+        return share
+
+    def under(self, layout: AxisLayout, count: int) -> "Share":
+        """Split over the `count` devices of one more axis, as `layout` says."""
+        graph, split = self.graph, Split.of_layout(count, layout.axis)
+        if graph.structure != layout.structure:
+            raise ConfigError(
+                "train_step: the plan was made for another program: the loss has other operations "
+                "here, or JAX traces it differently. Plan again for this one."
+            )
+        program = layout.program_of(graph, split, (graph.inputs[at] for at in self._varied))
+        avals = list(map(split.part_type, self.traced.jaxpr.in_avals, layout.inputs))
+        share = self.after(lambda x: x.replaced_by(lambda *args: run_program(program, args), avals))
+        share.split, share.programs, share.can_be_replayed = split, (*self.programs, program), True
+        share.tried = [*self.tried, *program.demand.layout.bodies.tried]
         return share
 
     def _find_rows(self, graph: Graph, divide: Callable[[int], Split], is_known: bool) -> FoundRows:

@@ -16,7 +16,7 @@ from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt._common.dtypes import sum_dtype
-from jaxckpt._common.shardings import device_bytes, is_on_host
+from jaxckpt._common.shardings import device_bytes, is_on_host, span_of
 from jaxckpt._common.trees import by_path
 from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.rewrite import Rewrite, graph_of, rewritten
@@ -30,7 +30,7 @@ from jaxckpt._search.model.fetches import Fetches
 from jaxckpt._search.variant import Contents, Program
 from jaxckpt._step.inputs.feed import Feed
 from jaxckpt._step.inputs.feeding import Feeding
-from jaxckpt._step.inputs.placement import data_dimension, data_spec, one_replica
+from jaxckpt._step.inputs.placement import data_dimension, dimension_on, one_replica, row_shards
 from jaxckpt._step.inputs.rows import BatchRows
 from jaxckpt._step.inputs.storage import Storage, indivisible, on_host, part_bytes
 from jaxckpt._step.program.batching import Batching
@@ -121,17 +121,18 @@ class StepProgram(Program):
     def _streaming(self, returns_state: bool) -> list[Rewrite]:
         if not self.storage.uses_host:
             return []
-        state, is_manual = self.stored_state, self.job.placement.data_parallel
+        state, placement = self.stored_state, self.job.placement
+        manual = placement.axes if placement.data_parallel else ()
         leaves = jax.tree.leaves(state) if returns_state else []
         places = [Place(is_on_host(leaf), at) for at, leaf in enumerate(leaves)]
-        return [Stream(places, part_bytes(state), indivisible(state, is_manual))]
+        return [Stream(places, part_bytes(state), indivisible(state, manual))]
 
     # Tracing.
 
     def trace(self, recipe: Recipe) -> jax.stages.Traced:
         job, placement, batching = self.job, self.job.placement, self.batching
         batching.trace_objectives()
-        each = P(placement.axis)
+        each = P(placement.axes)
 
         def on_device(state: TrainState, batch: Any) -> tuple[TrainState, Metrics, Metrics]:
             """The whole step, within any `shard_map`. Each device has its own checks."""
@@ -143,14 +144,14 @@ class StepProgram(Program):
 
         def train_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
             if placement.replicas or self._rewrites_update:
-                synchronized = jax.tree.map(data_spec, job.state), P(), each
+                synchronized = jax.tree.map(placement.manual_spec, job.state), P(), each
                 specs = each if placement.replicas else synchronized
                 run = batching.on_each_device(on_device, specs, self._streaming(returns_state=True))
                 state, metrics, checks = run(state, batch)
                 return state, metrics | checks
             # The optimizer sees whole arrays, and the compiler partitions it.
             gradient = rewritten(functools.partial(self.gradient, recipe), self.rewrites)
-            results = [data_spec(leaf) for leaf in self.combiner.gradients], P(), each
+            results = list(map(placement.manual_spec, self.combiner.gradients)), P(), each
             *combined, checks = batching.on_each_device(gradient, results)(state, batch)
             state, metrics = self._update(state, *combined)
             if GRADIENT in metrics:
@@ -188,11 +189,12 @@ class StepProgram(Program):
 
     def _step_on_device(self, recipe: Recipe, state: TrainState, batch: Any) -> Any:
         grads, reported, checks = self.gradient(recipe, state, batch)
-        placement, shapes = self.job.placement, jax.tree.leaves(self.job.state)
-        dims = tuple(map(data_dimension, [*shapes, *self.combiner.gradients]))
-        is_sharded = placement.devices > 1 and any(dim is not None for dim in dims)
-        on_shards = [OnShards(placement.split, dims, dims[: len(shapes)])]
-        update = rewritten(self._update, on_shards if is_sharded and placement.synchronizes else [])
+        shapes = jax.tree.leaves(self.job.state)
+        update: Callable[..., Any] = self._update
+        for split in self.job.placement.splits:
+            dims = tuple(dimension_on(x, split.axis) for x in (*shapes, *self.combiner.gradients))
+            if set(dims) != {None}:
+                update = rewritten(update, [OnShards(split, dims, dims[: len(shapes)])])
         state, metrics = update(state, grads, reported)
         if GRADIENT in metrics:
             metrics[GRADIENT] = self.job.frozen.with_trained(state.params, metrics[GRADIENT])
@@ -308,13 +310,16 @@ class StepProgram(Program):
         if not job.placement.synchronizes:
             return total
         moments = jax.tree.leaves(job.state.opt_state)
+        span = span_of(job.placement.mesh, job.placement.axis)
         updated_in_parts = {x.shape for x in moments if data_dimension(x) is not None}
         for at, leaf in enumerate(job.frozen.trained(job.state.params)):
             if data_dimension(leaf) is None:
                 moves = (self.microbatches if at in scatters else 2) * self.backward_passes
                 moves += at in scatters or leaf.shape in updated_in_parts
                 size = device_bytes(leaf.update(dtype=sum_dtype(leaf.dtype)))
-                total += moves * self.target.hardware.exchange_seconds(size, job.placement.devices)
+                total += moves * self.target.hardware.exchange_seconds(
+                    size, job.placement.devices, span
+                )
         return total
 
     # Reports.
@@ -349,8 +354,9 @@ class StepProgram(Program):
 
     @property
     def rows(self) -> int:
-        count = BatchRows(self.job.batch).count
-        return -(-count // (self.job.placement.devices * self.parts))
+        count, shards = BatchRows(self.job.batch).count, self.job.placement.devices
+        shards = max(row_shards(self.feeding.shapes), default=1) if self.job.layouts else shards
+        return -(-count // (shards * self.parts))
 
     @property
     def advice_on_state(self) -> str:

@@ -21,7 +21,7 @@ from jaxckpt._step.inputs.moving import moved
 from jaxckpt._step.inputs.placement import Placement, data_dimension, one_replica
 from jaxckpt._step.inputs.storage import Storage, part_bytes, streamed
 from jaxckpt._step.start.makers import Makers
-from jaxckpt._step.state import TrainState, check_arrays, positions_of
+from jaxckpt._step.state import TrainState, check_arrays, followers, positions_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,17 +138,13 @@ def _without_given(state: TrainState) -> TrainState:
 
 
 def _shardings(state: TrainState, given: tuple[Any, Any, Any], placement: Placement) -> TrainState:
-    """The state's shardings. A moment follows the parameter with its shape and its path's end."""
+    """The state's shardings. A moment follows its parameter."""
     params, _, model_state = given
-    leaders = {(path, x.shape): spec_of(x) for path, x in jax.tree.leaves_with_path(params)}
-
-    def follow(path: tuple[Any, ...], leaf: Any) -> P:
-        endings = ((path[at:], leaf.shape) for at in range(len(path) + 1))
-        return next((leaders[ending] for ending in endings if ending in leaders), P())
-
+    leaders = list(map(spec_of, jax.tree.leaves(params)))
+    moments = {x: leaders[at] for at, found in followers(state).items() for x in found}
     specs = jax.tree.map(lambda _: P(), state).replace(
         params=jax.tree.map(spec_of, params),
-        opt_state=jax.tree.map_with_path(follow, state.opt_state),
+        opt_state=jax.tree.map(lambda at: moments.get(at, P()), positions_of(state).opt_state),
         model_state=jax.tree.map(spec_of, model_state),
     )
     return jax.tree.map(

@@ -15,7 +15,6 @@ import numpy as np
 from jaxckpt._common.shardings import device_bytes, spec_of
 from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.variant import Stage, Variant
-from jaxckpt._step.inputs.placement import data_spec
 from jaxckpt._step.inputs.storage import part_bytes
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.state import positions_of
@@ -53,7 +52,7 @@ class Streaming(Variant[StepProgram]):
             return sorted(found, key=lambda at: -sizes[at])
 
         def own_spec(leaf: Any) -> Any:
-            return data_spec(leaf) if job.placement.synchronizes else jax.P()
+            return job.placement.manual_spec(leaf) if job.placement.synchronizes else jax.P()
 
         def movable(positions: Iterable[int]) -> list[int]:
             return large(job.movable.intersection(positions) - program.storage.state_on_host)

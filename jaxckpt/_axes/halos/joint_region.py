@@ -42,6 +42,8 @@ def joint_region(
     read = (value for at in looped.mappings for value in graph.nodes[at].inputs)
     if any(is_coarse(graph.avals[v].dtype) and graph.may_have_cotangent(v) for v in read):
         return None  # An 8-bit gradient is too coarse to sum from parts.
+    if regions[1:] and not takes_parts(graph, looped.mappings):
+        return None  # A node that lacks one axis runs again for each of its windows.
     cut = _cut_inputs(graph, regions, looped.mappings)
 
     def narrowed(region: SliceRegion) -> SliceRegion:
@@ -52,6 +54,11 @@ def joint_region(
     along = list(map(narrowed, regions))
     is_sliced = (x.lengths.keys() & x.mappings.keys() for x in along)
     return JointRegion(along, looped, scaled) if all(is_sliced) else None
+
+
+def takes_parts(graph: Graph, nodes: Collection[int]) -> bool:
+    """Whether each of `nodes` may get its cotangent in parts."""
+    return all(halo_axes_of(graph).linearity(graph.nodes[at]).in_parts for at in nodes)
 
 
 def _with_descendants(graph: Graph, span: range, nodes: Collection[int]) -> set[int]:

@@ -86,6 +86,8 @@ class Layout:
         # The last node that cannot run in this order. Only the nodes after it are laid out.
         self.blocked_at: int | None = None
         self._nowhere = Rows(*np.zeros((2, len(self.division.bounds)), int))
+        # The trips on which some later node makes rows that nothing reads.
+        self._unread = np.zeros(len(self.division.bounds), bool)
 
     def lay_out(self, demands: Demands, is_body: bool = False) -> "Layout":
         """Find every window, from the `demands` on the values that are read afterwards."""
@@ -137,13 +139,19 @@ class Layout:
             return False
         if node.bodies and mapping.inside:
             return self._add_call(at, node, mapping)
-        # A row that two trips make gets its cotangent in two parts.
-        if self.order == OVERLAPPING and not (halo or self.axes.linearity(node).in_parts):
+        if halo or self.axes.linearity(node).in_parts:
+            self._set_window(at, node, mapping)
+            return True
+        # Such a rule must see each row once, even with a cotangent of 0. So no two trips may make
+        # a row, and no trip may leave the node unread, since JAX then drops its rule.
+        if self.order == OVERLAPPING:
             return False
-        self._set_window(at, node, mapping)
-        return True
+        self._set_window(at, node, mapping, makes_all=True)
+        return not self._unread.any()
 
-    def _set_window(self, at: int, node: Node, mapping: AxisMapping) -> Rows:
+    def _set_window(
+        self, at: int, node: Node, mapping: AxisMapping, makes_all: bool = False
+    ) -> Rows:
         """Find the one window in which a node makes all its results, and return it."""
         graph, halo, (inputs, outputs) = self.graph, mapping.halo, _dims(node, mapping)
         value, dim = next(
@@ -161,7 +169,10 @@ class Layout:
             for x in self._demands[v]
         ]
         is_total = Partial.SUM in mapping.outputs and not node.bodies
-        if self.has_totals and (is_total or (halo and halo.in_order) or not outputs):
+        makes_all |= bool(halo and halo.in_order)
+        if makes_all and wanted:
+            self._unread |= self._covering(_hull(wanted, self._nowhere), units).sizes == 0
+        if self.has_totals and (is_total or makes_all or not outputs):
             starts, stops = self.division.owned(graph, value, dim)
             unit = max(length // units, 1)
             self.owned[at] = Rows(-(-starts // unit), -(-stops // unit))
@@ -199,7 +210,7 @@ class Layout:
         for body in mapping.inside.bodies:
             inner = body.axes.graph
             layout = Layout(body.axes, body.region, self.division, self.has_totals)
-            demands = collections.defaultdict(list)
+            layout._unread, demands = self._unread, collections.defaultdict(list)
             for outer, value, dim in zip(node.outputs, inner.outputs, body.results, strict=True):
                 layout.results.append((dim, self.made[outer]) if outer in outputs else None)
                 if outer in outputs and body.region.states.get(value) == dim:

@@ -1,0 +1,1 @@
+"""Choosing what to split over an axis of the mesh."""

@@ -1,0 +1,71 @@
+"""The variant in which the devices split other axes than the batch's rows, or use more mesh axes."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Self
+
+from jaxckpt._common.trees import flatten
+from jaxckpt._errors import ConfigError
+from jaxckpt._partition.axis_layout import AxisLayout
+from jaxckpt._search.variant import Stage, Variant, with_tuples
+from jaxckpt._step.inputs.placement import dimension_on, sharded_along
+from jaxckpt._step.program.job import Job
+from jaxckpt._step.program.step_program import StepProgram
+from jaxckpt._step.state import followers
+from jaxckpt._variants.attention import FusedAttention, TiledAttention
+
+
+@dataclasses.dataclass(frozen=True)
+class Spreading(Variant[StepProgram]):
+    mesh: tuple[tuple[str, int], ...]  # Each axis with its size, after any factoring.
+    # Attention is recognized in the whole loss, so that no mask or score is ever sent.
+    attention: TiledAttention | None = None
+    axes: tuple[AxisLayout, ...] = ()  # Each splits what the one before has left to a device.
+
+    activity = "choosing a layout"
+    stored_as = "layout"
+    stage = Stage.FIRST
+    places_state = True
+
+    @classmethod
+    def alternatives(cls, program: StepProgram) -> Iterable[Self]:
+        """None join a search that has begun. `_step/driver/layout_offers.py` finds them before."""
+        return []
+
+    def build(self, program: StepProgram) -> StepProgram:
+        job = program.job
+        if (job.attention, job.layouts) == (self.attention, self.axes) and self.axes:
+            return program
+        job = job.on_mesh(self.mesh)
+        if [each.axis for each in self.axes] != [each.axis for each in job.placement.splits]:
+            raise ConfigError("train_step: the plan's layout is for another mesh. Plan again.")
+        job = job.with_same_loss(
+            attention=self.attention, layouts=self.axes, state=self._state(job)
+        )
+        return dataclasses.replace(program, job=job, devices=1)
+
+    def _state(self, job: Job) -> Any:
+        """The state, with each weight that is used in parts stored so, and its moments too."""
+        (leaves, treedef), moments = flatten(job.state), followers(job.state)
+        for layout in reversed(self.axes):
+            for at, dim in zip(job.state_positions, layout.inputs, strict=True):
+                if at is None or dim is None or dimension_on(leaves[at], layout.axis) is not None:
+                    continue
+                for each in (at, *moments.get(at, ())):
+                    leaves[each] = sharded_along(leaves[each], dim, layout.axis)
+        return treedef.unflatten(leaves)
+
+    def to_stored(self) -> Any:
+        kind = self.attention and self.attention.stored_as
+        return dataclasses.asdict(self) | {"attention_kind": kind}
+
+    @classmethod
+    def from_stored(cls, stored: Any) -> Self | None:
+        if not stored:
+            return None
+        is_fused = stored["attention_kind"] == FusedAttention.stored_as
+        attention = (FusedAttention if is_fused else TiledAttention).from_stored(
+            stored["attention"]
+        )
+        axes = (AxisLayout(**{k: with_tuples(v) for k, v in x.items()}) for x in stored["axes"])
+        return cls(with_tuples(stored["mesh"]), attention, tuple(axes))
