@@ -21,7 +21,7 @@ from jaxckpt._loss import Loss, as_loss, check_pair
 from jaxckpt._report.verify.comparison import Comparison, comparison_of, differentiated
 from jaxckpt._rewrites.precision.mixed_loss import in_precision
 from jaxckpt._step.driver.configuring import step_config
-from jaxckpt._step.driver.planned import with_model_guarded
+from jaxckpt._step.driver.planned import model_of
 from jaxckpt._step.driver.train_step import OTHER_MODEL, TrainStep
 from jaxckpt._step.inputs.placement import data_axis
 from jaxckpt._step.start.makers import Makers, check_no_arguments
@@ -148,7 +148,8 @@ class _ModelStep(TrainStep):
 
     def model(self, state: TrainState) -> Any:
         """The model that `state` holds. It shares its arrays, which the next step uses up."""
-        return self._merge(with_model_guarded(state).params, state.model_state)
+        state = model_of(state, self._is_users_layout)
+        return self._merge(state.params, state.model_state)
 
     def _merge(self, *states: Any) -> Any:
         if self._graphdef is None:

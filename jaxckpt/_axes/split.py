@@ -137,6 +137,37 @@ class Split:
         return self.combine(all_gather(part, self.axis), state, aval)
 
 
+class PaddedSplit(Split):
+    """A split of a stored array over devices. If they do not divide a dimension, its last part
+    ends in padding. Padding may become NaN, so no function of these parts is differentiated."""
+
+    def can_split(self, size: int) -> bool:
+        return Split.of_layout(self.count, str(self.axis)).can_split(size)
+
+    def along(self, size: int) -> Self:
+        return dataclasses.replace(self, length=size if size % self.count else self.count)
+
+    def window(self, index: Any) -> Window:
+        return Window(index * self.size, self.size, self.length, 1)
+
+    def take(self, whole: Any, dim: int, index: Any) -> jax.Array:
+        missing = -whole.shape[dim] % self.count
+        widths = [(0, missing * (at == dim)) for at in range(whole.ndim)]
+        return self.along(0).window(index).take(jnp.pad(whole, widths) if missing else whole, dim)
+
+    def without_repeats(self, x: Any, dim: int, index: Any, fill: Any) -> Any:
+        if self.is_even:
+            return x
+        is_real = index * self.size + jax.lax.broadcasted_iota(np.int32, x.shape, dim) < self.length
+        return jnp.where(is_real, x, jnp.asarray(fill, x.dtype))
+
+    def gather(self, part: Any, state: Any, aval: Any) -> jax.Array:
+        if self.is_even or not isinstance(state, int):
+            return super().gather(part, state, aval)
+        whole = all_gather(part, self.axis, axis=state, tiled=True)
+        return jax.lax.slice_in_dim(whole, 0, self.length, axis=state)
+
+
 def all_gather(part: Any, axis_name: Any, **options: Any) -> Any:
     """`jax.lax.all_gather`, which by itself cannot lower every gather of keys."""
     if not jnp.issubdtype(jnp.result_type(part), jax.dtypes.prng_key):

@@ -58,12 +58,19 @@ def spans_processes(tree: Any) -> bool:
     return mesh is not None and jax.process_count() > 1 and mesh.is_multi_process
 
 
+def shard_counts(leaf: Any) -> list[int]:
+    """For each dimension of `leaf`, into how many shards it is cut."""
+    entries = [jax.tree.leaves(entry) for entry in spec_of(leaf)]
+    counts = [math.prod(leaf.sharding.mesh.shape[axis] for axis in axes) for axes in entries]
+    return counts + [1] * (len(leaf.shape) - len(counts))
+
+
 def device_bytes(tree: Any) -> int:
-    """The bytes of one device's shards of `tree`."""
+    """The bytes of one device's shards of `tree`, with any padding."""
 
     def size(leaf: Any) -> int:
-        sharding = named_sharding(leaf)
-        return math.prod(sharding.shard_shape(leaf.shape) if sharding else leaf.shape)
+        pairs = zip(leaf.shape, shard_counts(leaf), strict=False)
+        return math.prod(math.ceil(length / count) for length, count in pairs)
 
     return sum(array_bytes(size(leaf), leaf.dtype) for leaf in jax.tree.leaves(tree))
 

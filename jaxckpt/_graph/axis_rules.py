@@ -295,7 +295,7 @@ def gather(op: Operation) -> Iterator[AxisMapping]:
 
 
 def lookup_in_parts(op: Operation) -> Iterator[AxisMapping]:
-    """The mappings of a gather in which each slice looks up the rows that it has, and adds zeros."""
+    """The mappings of a gather in which each slice looks up its own rows, and adds zeros."""
     numbers = op.params["dimension_numbers"]
     floating = jnp.issubdtype(_dtype(op.eqn.outvars[0]), jnp.floating)
     if floating and _dtype(op.eqn.invars[1]) in (jnp.int32, jnp.int64):

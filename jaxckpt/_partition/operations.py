@@ -54,7 +54,7 @@ def _fits(graph: Graph, node: Node, mapping: AxisMapping, split: Split) -> bool:
     """Whether the parts of all split dimensions match. Uneven ones do only at equal sizes."""
     if split.divides(most_slices(node.eqn, mapping._replace(inside=None))):
         return True
-    if not split.is_flexible or isinstance(mapping.inside, Resized):
+    if isinstance(mapping.inside, Resized):
         return False
     sizes = set(split_sizes(graph, node, mapping))
     return len(sizes) == 1 and split.can_split(*sizes)

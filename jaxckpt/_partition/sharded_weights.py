@@ -39,6 +39,7 @@ class Shard:
     array: jax.Array
     dimension: int
     waiting: tuple[DeferredCall, ...] = ()  # Each reads the result of the one before.
+    length: int | None = None  # The weight's size in that dimension, if the shards have padding.
 
     @property
     def result(self) -> Any:
@@ -50,7 +51,8 @@ class Shard:
         return all(call.node.name == "convert_element_type" for call in self.waiting)
 
     def of(self, array: jax.Array, dimension: Any = None) -> "Shard":
-        return Shard(array, self.dimension if dimension is None else dimension, self.waiting)
+        dimension = self.dimension if dimension is None else dimension
+        return dataclasses.replace(self, array=array, dimension=dimension)
 
 
 class _Exchange(NamedTuple):
@@ -74,12 +76,6 @@ _gather = jax.custom_vjp(_all_gather, nondiff_argnums=(0,))
 _gather.defvjp(lambda how, array: (_all_gather(how, array), None), _gather_backward)
 
 
-def as_shards(arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
-    """Wrap each array that has a dimension in a `Shard`. Arrays beyond `dims` are whole."""
-    pairs = itertools.zip_longest(arrays, dims)
-    return [array if dim is None else Shard(array, dim) for array, dim in pairs]
-
-
 class Gatherer:
     """Gathers shards during one run of a graph. A weight first cast to fewer bits is sent so."""
 
@@ -90,6 +86,16 @@ class Gatherer:
         self._alike = _alike_on_devices(graph, scalars if alike is None else alike)
         self._trades: dict[int, tuple[Shard, Shard]] = {}
         self._previous: Sequence[jax.Array] = []  # A result of the latest node that gathered.
+
+    def as_shards(self, arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
+        """Wrap each input that has a dimension in a `Shard`. Those beyond `dims` are whole."""
+
+        def shard(value: int, array: Any, dim: int) -> Shard:
+            length = self._graph.avals[value].shape[dim]
+            return Shard(array, dim, length=length if length % self._split.count else None)
+
+        found = itertools.zip_longest(self._graph.inputs, arrays, dims)
+        return [array if dim is None else shard(value, array, dim) for value, array, dim in found]
 
     def run(self, args: Sequence[Any]) -> list[Any]:
         """The outputs of the graph, traced on whole arrays, for `args` that may be shards."""
@@ -109,6 +115,8 @@ class Gatherer:
             is_narrower = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < stored.itemsize
             sent = dtype if is_narrower and jnp.issubdtype(stored, jnp.floating) else stored
         whole = _gather(_Exchange(self._axis, value.dimension, stored, sent), value.array)
+        if value.length is not None:
+            whole = jax.lax.slice_in_dim(whole, 0, value.length, axis=value.dimension)
         reader = Reader(lambda x, _: whole if x is _GATHERED else self.whole(x))
         if sent != stored:
             reader.known[value.waiting[0]] = [whole]
@@ -207,7 +215,7 @@ class Gatherer:
         """Reshard a stack from whole layers to a part of each layer, if a dimension divides."""
         devices = self._split.count
         even = [at for at, size in enumerate(stack.array.shape) if at and size % devices == 0]
-        if stack.dimension or not even:
+        if stack.dimension or stack.length or not even:
             return stack
         if id(stack) not in self._trades:
             traded = jax.lax.all_to_all(stack.array, self._axis, even[0], 0, tiled=True)

@@ -19,7 +19,7 @@ from jaxckpt._rewrites.attention.spec import Spec
 
 
 class Striped(NamedTuple):
-    """A mapping's `inside` that attends in tiles, which read each query's position as an operand."""
+    """A mapping's `inside` that attends in tiles, where each query's position is an operand."""
 
     spec: Spec
     axis: str | None  # With None, the queries stay where they are.

@@ -57,6 +57,17 @@ class TrainState:
         return dataclasses.replace(self, **changes)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PaddedState(TrainState):
+    """A state in which some leaves end in zeros, so that the devices divide them."""
+
+    # The path and the shape of each of those leaves, without its zeros.
+    true_shapes: tuple[tuple[str, tuple[int, ...]], ...] = dataclasses.field(
+        default=(), metadata={"static": True}
+    )
+
+
 def positions_of(state: TrainState) -> TrainState:
     """A state like `state`, in which each leaf is its own position among the leaves."""
     treedef = structure_of(state)

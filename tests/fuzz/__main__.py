@@ -1,7 +1,7 @@
-"""`python -m tests.fuzz [steps|attention|parts|halos] FIRST STOP`: run these seeds, and report.
+"""`python -m tests.fuzz [steps|attention|parts|halos|layouts] FIRST STOP`: run these seeds.
 
 They are losses and their plans, whole training steps, attention and its near misses, losses on a
-mesh and in microbatches, or networks in strips.
+mesh and in microbatches, networks in strips, or losses under random layouts.
 """
 
 import collections
@@ -17,6 +17,7 @@ from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._graph.primitives import PRIMITIVES
 from tests.fuzz.attention import run_case
 from tests.fuzz.halos import run_network
+from tests.fuzz.layouts import run_layout
 from tests.fuzz.operations import OWN
 from tests.fuzz.parts import run_parts
 from tests.fuzz.steps import run_job
@@ -78,6 +79,14 @@ def halos(seeds):
     return bool(failed)
 
 
+def layouts(seeds):
+    cases, failed = run_seeds(run_layout, seeds)
+    ways = ((kind, len(taken[0].axes) if taken else 0) for kind, taken in cases.values())
+    print("kind and axes", dict(collections.Counter(ways)))
+    print(f"{len(cases)} losses agreed with one device, and {len(failed)} did not:", *failed)
+    return bool(failed)
+
+
 def losses(seeds):
     trials, failed = run_seeds(run_trial, seeds)
     for field in ("lever", "transformation", "is_sharp"):
@@ -98,7 +107,7 @@ def losses(seeds):
 if __name__ == "__main__":
     *kind, first, stop = sys.argv[1:]
     run = (
-        {each.__name__: each for each in (steps, attention, parts, halos)}[kind[0]]
+        {each.__name__: each for each in (steps, attention, parts, halos, layouts)}[kind[0]]
         if kind
         else losses
     )

@@ -11,6 +11,7 @@ from jax.sharding import AxisType
 
 import jaxckpt
 from jaxckpt._graph.equations import equations_of
+from jaxckpt._step.inputs.padding import unpadded
 from jaxckpt._step.variants.sharding import Sharding
 from tests.forced import forcing
 from tests.fuzz.operations import PRIMITIVES, primitives_in
@@ -20,7 +21,7 @@ from tests.fuzz.written import MESH_NEEDED
 
 ON_ONE_DEVICE = [name for name in PRIMITIVES if name not in MESH_NEEDED]
 # Its state is the last gradient.
-_KEEPING = optax.GradientTransformation(optax.tree.zeros_like, lambda g, *_: (g, g))
+KEEPING = optax.GradientTransformation(optax.tree.zeros_like, lambda g, *_: (g, g))
 _compile = jax.stages.Lowered.compile
 
 
@@ -41,7 +42,11 @@ class Parts:
         return self.program.loss(params | {"x": params["x"] + batch["x"]}, batch)
 
 
-def run_parts(seed):
+def gradient_in(state):
+    return jax.device_get(unpadded(state).opt_state)
+
+
+def run_parts(seed, mesh=None):
     """Raises if the step differs from plain JAX. Returns the case, and what its plan says."""
     rng, primitive = random.Random(seed), ON_ONE_DEVICE[seed % len(ON_ONE_DEVICE)]
     for _ in range(200):
@@ -55,7 +60,7 @@ def run_parts(seed):
         case = Parts(program, devices, rng.random() < 0.5, microbatches, rng.random() < 0.3)
         try:
             with program.settings(), mock.patch.object(jax.stages.Lowered, "compile", _strictly):
-                if (plan := _compare(case, primitive, rng)) is not None:
+                if (plan := _compare(case, primitive, rng, mesh)) is not None:
                     return case, plan
         except Exception as error:
             error.add_note(f"Seed {seed}: {case}")
@@ -68,26 +73,26 @@ def _strictly(lowered, compiler_options=None):
     return _compile(lowered, (compiler_options or {}) | {"xla_allow_excess_precision": False})
 
 
-def _compare(case, primitive, rng):
+def _compare(case, primitive, rng, mesh):
     args, both = case.arguments(), jax.value_and_grad(case.loss, has_aux=True)
     traced = unless_refused(lambda: jax.jit(both).trace(*args))
     plain = traced and unless_refused(lambda: traced.lower().compile(jaxckpt.compiler_options()))
     if plain is None or primitive not in primitives_in(jax.make_jaxpr(case.loss)(*args).eqns):
         return None
-    mesh, kind = None, AxisType.Explicit if case.explicit else AxisType.Auto
-    if case.devices > 1:
+    kind = AxisType.Explicit if case.explicit else AxisType.Auto
+    if case.devices > 1 and mesh is None:
         mesh = jax.make_mesh(
             (case.devices,), ("rows",), (kind,), devices=jax.devices()[: case.devices]
         )
     fields = {"mesh": mesh, "microbatches": case.microbatches, "skip_nonfinite": False}
     fields |= {"budget": "1GiB"} if case.is_planned else {}
     with forcing([Sharding], rng.choice, rng.choice):
-        step = jaxckpt.train_step(case.loss, _KEEPING, **fields)
+        step = jaxckpt.train_step(case.loss, KEEPING, **fields)
         state = step.init(args[0], batch=args[1])
         plan = str(step.plan(state, args[1]))
-        state, metrics = jax.device_get(step(state, args[1]))
-    expected = plain(*args)
-    got = (metrics["loss"], {name: metrics[name] for name in expected[0][1]}), state.opt_state
+        state, metrics = step(state, args[1])
+    expected, metrics = plain(*args), jax.device_get(metrics)
+    got = (metrics["loss"], {name: metrics[name] for name in expected[0][1]}), gradient_in(state)
     jitter = float(jnp.finfo(case.program.dtype).eps) * 4
     nearby = [plain(*case.arguments(jitter, draw)) for draw in range(4)]
     rounding = rounding_of(

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from jaxckpt._graph.axis_rules import AxisMapping, Dims
 from jaxckpt._graph.graph import Graph, Node, nbytes
@@ -39,7 +39,7 @@ def best_layout(graph: Graph, inputs: Sequence[Input], prices: Prices) -> tuple[
         dims = *[None] * node.flow.own_operands, *(ways[site].inputs[0] for site in operands)
         is_split = any(chosen[each] for body in node.bodies for each in body.nodes)
         chosen[node] = AxisMapping(dims, ()) if is_split else None
-    seeds: Dims = tuple(ways[site].outputs[0] for site in given)  # type: ignore[misc]
+    seeds = cast(Dims, tuple(ways[site].outputs[0] for site in given))
     layout = AxisLayout.of(graph, str(prices.split.axis), seeds, chosen)
     varied = [value for value, each in zip(graph.inputs, inputs, strict=True) if each.is_varied]
     demand = layout.program_of(graph, prices.split, varied).demand
@@ -77,7 +77,7 @@ def _share_keys(inputs: Sequence[Site], sites: Sequence[Site]) -> None:
 
 
 def weights_seconds(graph: Graph, inputs: Sequence[Input], dims: Dims, prices: Prices) -> float:
-    """What the weights cost outside the loss, if the first inputs are used in parts along `dims`."""
+    """What the weights cost outside the loss, if the first inputs are used along `dims`."""
     return sum(
         prices.of_weight(graph.avals[value], each.is_varied, dim is not None, each.is_gathered)
         for value, each, dim in itertools.zip_longest(graph.inputs, inputs, dims)

@@ -1,4 +1,4 @@
-"""The choices that make up a layout: a *site* for each operation, with the ways in which it can run.
+"""A layout's choices: a *site* for each operation, with the ways in which it can run.
 
 The bodies of loops, branches and checkpoints are laid open. Each operand and result of such a node
 becomes a site of its own, which only passes a value on. Operations that the same line of code made
@@ -101,15 +101,15 @@ class Sites:
             self._add_graph(body, given, (whole.key, at), times * flow.trips)
             for at, body in enumerate(node.bodies)
         ]
-        for at, (outer, *inner) in enumerate(zip(whole.makes, *results, strict=True)):
+        for at, (made, *found) in enumerate(zip(whole.makes, *results, strict=True)):
             if at < len(carries):  # It enters, goes round and leaves in one state.
                 site = operands[carries[at]]
                 site.ways = [Way(way.inputs * 2, way.outputs * 2) for way in site.ways]
-                site.reads, site.makes = [*site.reads, *inner], [*site.makes, outer]
+                site.reads, site.makes = [*site.reads, *found], [*site.makes, made]
             else:
                 states = self._states(node.bodies[0].avals[node.bodies[0].outputs[at]])
-                ways = [Way((x,) * len(inner), (_moved(x, is_scan),)) for x in states]
-                self.all.append(Site((whole.key, "result", at), ways, inner, [outer]))
+                ways = [Way((x,) * len(found), (_moved(x, is_scan),)) for x in states]
+                self.all.append(Site((whole.key, "result", at), ways, found, [made]))
 
     def _states(self, aval: Any) -> list[int | None]:
         sizes = enumerate(getattr(aval, "shape", ()))
@@ -118,11 +118,11 @@ class Sites:
     def _ways_of(self, graph: Graph, node: Node, varied: Collection[int]) -> list[Way]:
         is_varied = any(value in varied for value in node.inputs)
         whole = (None,) * len(node.inputs), (None,) * len(node.outputs)
-        found = {whole: self._prices.of_node(graph, node, None, is_varied)}
+        found: dict[Any, float] = {whole: self._prices.of_node(graph, node, None, is_varied)}
         for mapping in self._mappings(graph, node, varied):
             if mapping[:2] not in found:
                 found[mapping[:2]] = self._prices.of_node(graph, node, mapping, is_varied)
-        return [Way(*states, seconds) for states, seconds in found.items()]
+        return [Way(ins, outs, seconds) for (ins, outs), seconds in found.items()]
 
     def _mappings(self, graph: Graph, node: Node, varied: Collection[int]) -> Iterator[AxisMapping]:
         yield from mappings_of(graph, node, self._prices.split, lambda _: True, may_try=True)

@@ -83,7 +83,8 @@ def cheapest_ways(sites: Sequence[Site], prices: Prices) -> dict[Site, Way]:
         _add_changes(program, prices, values, made, [side(*x, are_inputs=True) for x in reads])
     unit = sum(program.costs[variables[0]] for variables in chosen) / prices.split.count
     solution = program.solved(integers, unit / 1e3 or 1)
-    return {site: site.ways[solution[chosen[group]].argmax()] for site, group in groups.items()}
+    best = [int(solution[variables].argmax()) for variables in chosen]
+    return {site: site.ways[best[group]] for site, group in groups.items()}
 
 
 def _add_changes(

@@ -6,15 +6,13 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from jaxckpt import _compat
-from jaxckpt._common.shardings import span_of
-from jaxckpt._graph.equations import KERNEL, equations, flops, names_axis
+from jaxckpt._graph.collectives import sending
+from jaxckpt._graph.equations import KERNEL, equations, flops
 from jaxckpt._graph.graph import nbytes, padding
 from jaxckpt._graph.primitives import UNKNOWN_COST, Fusion, HiddenCosts, Trait, primitive_named
 from jaxckpt._targets.hardware import LAUNCHES_PER_WAIT, Hardware
 
 _ONE_SWEEP = UNKNOWN_COST._replace(sweeps=1)  # A fused kernel's inside never reaches memory.
-# How many times each collective sends its largest array around.
-_ROUNDS = {"all_gather": 1, "reduce_scatter": 1, "all_to_all": 1, "ppermute": 1, "psum": 2}
 
 
 def seconds(eqn: JaxprEqn, hardware: Hardware) -> float:
@@ -22,8 +20,8 @@ def seconds(eqn: JaxprEqn, hardware: Hardware) -> float:
     total = 0.0
     for inner in equations(eqn):
         primitive, kernel_flops = primitive_named(_compat.name_of(inner)), _kernel_flops(inner)
-        if (exchanging := _exchange_seconds(inner, hardware)) is not None:
-            total += exchanging
+        if sent := sending(inner):
+            total += hardware.sending_seconds(*sent)
             continue
         if kernel_flops is not None:
             rule, work = _ONE_SWEEP, float(kernel_flops)
@@ -35,20 +33,6 @@ def seconds(eqn: JaxprEqn, hardware: Hardware) -> float:
         traffic = rule.sweeps * sum(nbytes(var.aval, hardware.tile) for var in touched)
         total += _roofline(work, traffic, rule.inside(inner), hardware)
     return total
-
-
-def _exchange_seconds(eqn: JaxprEqn, hardware: Hardware) -> float | None:
-    """The time of a collective over axes of a mesh, or None for any other operation."""
-    if (rounds := _ROUNDS.get(eqn.primitive.name)) is None:
-        return None
-    avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-    mesh = avals[-1].sharding.mesh
-    if not (axes := [axis for axis in mesh.axis_names if names_axis(eqn, axis)]):
-        return None
-    largest, span = max(map(nbytes, avals)), span_of(mesh, axes[0])
-    if eqn.primitive.name == "ppermute":
-        return hardware.sending_seconds(largest, 2, span)
-    return rounds * hardware.exchange_seconds(largest, math.prod(map(mesh.shape.get, axes)), span)
 
 
 def derivative_seconds(eqn: JaxprEqn, hardware: Hardware) -> float | None:

@@ -94,9 +94,9 @@ class LayoutOffers:
         return list(filter(splits_weights, self._found(is_lean=True)[:1]))
 
     def _found(self, is_lean: bool) -> list[Offer]:
-        found = [self._offer(tuple(self._mesh.shape.items()), is_lean)]
+        found = [self.on_mesh(tuple(self._mesh.shape.items()), is_lean)]
         if found[0].seconds - self._rows[1] > _WORTH_FACTORS * found[0].seconds:
-            found += [self._offer(mesh, is_lean) for mesh in self._factorings()]
+            found += [self.on_mesh(mesh, is_lean) for mesh in self._factorings()]
         # One axis has fewer collectives than its factors, so it wins a draw.
         return sorted(found, key=lambda each: each.seconds * (1 + _LEAST_GAIN * (each != found[0])))
 
@@ -118,7 +118,7 @@ class LayoutOffers:
                     x for pair in sizes.items() for x in (factors if pair[0] == axis else [pair])
                 )
 
-    def _offer(self, mesh: MeshShape, is_lean: bool) -> Offer:
+    def on_mesh(self, mesh: MeshShape, is_lean: bool) -> Offer:
         """Lay out one axis after another. The outer ones, whose links are slowest, choose first."""
         job, axes = self.program.job.on_mesh(mesh), list[AxisLayout]()
         attention, outside, alone = self._attention(job), 0.0, []
@@ -160,7 +160,7 @@ class LayoutOffers:
                 found.append(Input(dims, True, place in trained, is_lean and bool(dims)))
             else:  # Only a dimension that one axis alone shards can be gathered over that axis.
                 is_fixed = len(axis_names(spec_of(leaves[at])[dim])) > 1
-                found.append(Input((dim,), True, place in trained, True, is_fixed))
+                found.append(Input((dim,) * (dim in even), True, place in trained, True, is_fixed))
         return found
 
 

@@ -16,6 +16,7 @@ from jaxckpt._report.verify.comparison import Comparison, comparison_of
 from jaxckpt._search.fit import Decision
 from jaxckpt._search.plan_files import PlanFile
 from jaxckpt._search.tuning import check_tunable, tuned
+from jaxckpt._step.driver.for_plain_jax import for_plain_jax
 from jaxckpt._step.driver.interrupts import with_signals_delayed
 from jaxckpt._step.driver.planning import identity, plan_step
 from jaxckpt._step.driver.programs import with_workable_placement
@@ -150,18 +151,19 @@ class Planned:
         return is_elsewhere(state, self.program.stored_state)
 
 
-def with_model_guarded(state: TrainState) -> TrainState:
-    """Return `state`, with its model's arrays set to explain the error if used after donation."""
+def model_of(state: TrainState, is_users_layout: bool) -> TrainState:
+    """The model's part of `state`, with its arrays set to explain the error after a donation."""
     check_state(state)
     state_of_model = state.replace(opt_state=None, key=None, step=None, loss_scale=None)
     _check_not_donated(state_of_model)
+    state = for_plain_jax(state_of_model, is_users_layout)
     error = functools.partial(
         UsedUpError,
         "step.model: this model shares its arrays with a state that was donated to a later step, "
         "so they are gone. Call step.model(state) again with the latest state. To keep a model, "
         "copy it first, with jax.tree.map(jnp.copy, ...) or jax.device_get.",
     )
-    for leaf in jax.tree.leaves(state_of_model):
+    for leaf in jax.tree.leaves(state):
         _compat.raise_once_deleted(leaf, error)
     return state
 

@@ -14,6 +14,7 @@ from jaxckpt._graph.faults import Faults
 from jaxckpt._rewrites.precision.patterns import check_patterns
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.inputs.feed import Feed
+from jaxckpt._step.inputs.padding import true_shapes
 from jaxckpt._step.inputs.placement import Placement, axis_names
 from jaxckpt._step.inputs.storage import Storage
 from jaxckpt._step.program.evaluation import EvaluationProgram
@@ -75,7 +76,7 @@ class Programs:
         placement = self.placement((state, batch))
         target = self._target(placement)
         placement = dataclasses.replace(placement, mesh=target.mesh_like(placement.mesh))
-        shapes = placement.state_shapes(state)
+        shapes = placement.state_shapes(true_shapes(state))
         job = Job(
             function=loss_fn,
             settings=self.settings,

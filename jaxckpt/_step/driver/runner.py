@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxckpt._common.trees import flatten
+from jaxckpt._common.trees import flatten, structure_of
 from jaxckpt._step.inputs.feeding import Feeding
 from jaxckpt._step.inputs.moving import is_in_place, moved
 from jaxckpt._step.state import TrainState
@@ -26,7 +26,7 @@ class Runner:
         """Run on a copy of the state if a leaf is not in its place. `state` stays as it is."""
         if is_elsewhere(state, self.stored_state):
             state = moved_state(state, self.stored_state, take=False)
-        return self(state, batch)
+        return self(structure_of(self.stored_state).unflatten(jax.tree.leaves(state)), batch)
 
 
 def is_elsewhere(state: TrainState, shapes: TrainState) -> bool:
@@ -34,5 +34,5 @@ def is_elsewhere(state: TrainState, shapes: TrainState) -> bool:
 
 
 def moved_state(state: TrainState, shapes: TrainState, take: bool) -> TrainState:
-    leaves, treedef = flatten(state)
-    return treedef.unflatten(moved(leaves, jax.tree.leaves(shapes), take=take))
+    targets, treedef = flatten(shapes)
+    return treedef.unflatten(moved(jax.tree.leaves(state), targets, take=take))

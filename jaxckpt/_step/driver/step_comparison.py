@@ -15,6 +15,7 @@ from jaxckpt._loss import Loss
 from jaxckpt._report.verify.comparison import Comparison, Function, loss_and_others
 from jaxckpt._search.lever import Recipe
 from jaxckpt._step.inputs.feed import Feed
+from jaxckpt._step.inputs.padding import padded
 from jaxckpt._step.inputs.storage import Storage, part_bytes, streamed
 from jaxckpt._step.program.loss_rewrites import GatherWeights
 from jaxckpt._step.program.separate_losses import SeparateLosses
@@ -33,7 +34,7 @@ def step_comparison(
             f"plan.verify: the step is planned for {program.target.name}, which is not here. "
             "Verify it there, or verify a step that has no `target`."
         )
-    planned_for = program.job.state, program.job.batch
+    planned_for = padded(program.job.state), program.job.batch
     if problem := difference((state, batch), "arguments", planned_for, "planned"):
         raise ConfigError(
             f"plan.verify: {problem}. Give a state and a batch like those of step.plan."
@@ -54,7 +55,9 @@ def step_comparison(
         batch = simple.feeding.placed(batch)
     trained = job.frozen.trained(state.params)
     others = job.frozen.with_trained(state.params, [None] * len(trained))
-    rest = jax.tree.leaves(others), state.replace(params=None, opt_state=None), whole, batch
+    arrays = jax.tree.leaves(state.replace(params=None, opt_state=None))
+    bare = structure_of(padded(job.state).replace(params=None)).unflatten(arrays)
+    rest = jax.tree.leaves(others), bare, whole, batch
 
     def with_state(fun: Callable[..., Any]) -> Function:
         def run(params: list[Any], rest: Any) -> Any:

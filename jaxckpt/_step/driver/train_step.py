@@ -11,7 +11,7 @@ import optax
 from jax.sharding import Mesh
 
 from jaxckpt import _compat
-from jaxckpt._common.shardings import resident_bytes
+from jaxckpt._common.shardings import resident_bytes, spec_of
 from jaxckpt._common.trees import (
     Skeleton,
     by_path,
@@ -40,12 +40,13 @@ from jaxckpt._step.driver.planned import (
     check_runnable,
     check_state,
     check_usable,
-    with_model_guarded,
+    model_of,
 )
 from jaxckpt._step.driver.planning import saved_batch, within_saved_budget
 from jaxckpt._step.driver.programs import Programs
 from jaxckpt._step.driver.watch import SkipWatch
 from jaxckpt._step.inputs.feed import Feed
+from jaxckpt._step.inputs.padding import true_shapes
 from jaxckpt._step.inputs.placement import check_mesh, dimension_on
 from jaxckpt._step.program.evaluation import WEIGHT
 from jaxckpt._step.program.job import Job
@@ -104,6 +105,7 @@ class TrainStep:
         self._evaluations, self._latest = Evaluations(), LatestState()
         self._watch: SkipWatch | None = None
         self._home: TrainState | None = None  # The state's shapes, if `init` planned with a batch.
+        self._is_users_layout = mesh is None  # Whether the user has sharded the model.
         self._tunes = config.tune and saved is None
         self._tuned_up_to = -1  # A batch with more bytes of activations is still to be tuned.
         self._recorder: Recorder | None = None
@@ -182,6 +184,8 @@ class TrainStep:
         copy, given = to_flag(copy, "copy"), (self._arrays_of(given[0]), *given[1:])
         self._programs = dataclasses.replace(self._programs, home=None)
         placement = self._programs.placement((given, batch))
+        is_sharded = any(any(spec_of(leaf)) for leaf in jax.tree.leaves(given))
+        self._is_users_layout = self._mesh is None or is_sharded
         start = FirstState(given, makers, self._optimizer, self._settings, placement)
         if start.is_traced:
             if batch is not None:
@@ -225,7 +229,8 @@ class TrainStep:
         self._planned[_key(self._program(*shapes).job)] = planned
         if start.is_abstract or not program.target.present:
             return self._home
-        start = dataclasses.replace(start, placement=self._programs.home or start.placement)
+        if (placement := planned.program.job.placement).further:
+            start = dataclasses.replace(start, placement=placement)
         return start.made(self._home, copy, planned.spare_bytes)
 
     def _follow(self, planned: Planned) -> None:
@@ -244,7 +249,8 @@ class TrainStep:
             state: A state of this step.
 
         Returns:
-            The parameters, with any functions, flags and strings back in their places.
+            The parameters, with any functions, flags and strings back in their places. Plain JAX
+            can compute on them, however the plan has sharded, padded or streamed them.
 
         Raises:
             ConfigError: `state` is not a `TrainState`.
@@ -255,7 +261,7 @@ class TrainStep:
             >>> step.model(step.init({"name": "linear", "w": jnp.ones(())}))["name"]
             'linear'
         """
-        return self._whole(with_model_guarded(state).params)
+        return self._whole(model_of(state, self._is_users_layout).params)
 
     def _whole(self, params: Any) -> Any:
         return params if self._skeleton is None else self._skeleton.fill(jax.tree.leaves(params))
@@ -566,6 +572,7 @@ def _key(job: Job) -> object:
 
 
 def _types(state: TrainState) -> object:
+    state = true_shapes(state)
     return structure_of(state), types_by_path(state, "state")
 
 

@@ -8,11 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._common.shardings import is_on_host, named_sharding
+from jaxckpt._step.inputs.padding import resized
 
 
 def is_in_place(leaf: Any, shape: Any) -> bool:
     """Whether `leaf` is an array with the sharding of `shape`."""
     if not isinstance(leaf, jax.Array) or is_on_host(leaf) != is_on_host(shape):
+        return False
+    if leaf.shape != shape.shape:
         return False
     if shape.sharding is None:
         return named_sharding(leaf) is None or len(leaf.devices()) == 1
@@ -20,7 +23,7 @@ def is_in_place(leaf: Any, shape: Any) -> bool:
 
 
 def moved(leaves: Sequence[Any], shapes: Sequence[Any], take: bool) -> list[jax.Array]:
-    """Move `leaves` to the dtypes and shardings of `shapes`, as arrays that can each be donated.
+    """Move `leaves` to the dtypes, padding and shardings of `shapes`, as arrays to be donated.
     With `take`, a JAX array that is in place already is used as it is, and any other is deleted."""
     last_use = {id(leaf): at for at, leaf in enumerate(leaves)}
     arrays = []
@@ -29,7 +32,7 @@ def moved(leaves: Sequence[Any], shapes: Sequence[Any], take: bool) -> list[jax.
         if is_ours and is_in_place(leaf, shape) and _has_type(leaf, shape):
             arrays.append(leaf if shape.sharding is None else jax.device_put(leaf, shape.sharding))
             continue
-        arrays.append(_copy(leaf, shape))
+        arrays.append(_copy(resized(leaf, shape.shape), shape))
         if is_ours:
             arrays[-1].block_until_ready()
             leaf.delete()

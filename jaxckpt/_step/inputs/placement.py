@@ -12,7 +12,7 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxckpt._axes.split import Split
+from jaxckpt._axes.split import PaddedSplit, Split
 from jaxckpt._common.shardings import (
     is_lone,
     is_on_host,
@@ -177,7 +177,9 @@ class Placement:
     def splits(self) -> list[Split]:
         """The splits over those `axes` that have several devices, if the step synchronizes."""
         sizes = self.mesh.shape if self.mesh is not None and self.synchronizes else {}
-        return [Split.equal(sizes[axis], axis) for axis in self.axes if sizes.get(axis, 1) > 1]
+        return [
+            PaddedSplit.equal(sizes[axis], axis) for axis in self.axes if sizes.get(axis, 1) > 1
+        ]
 
     @property
     def devices(self) -> int:
@@ -187,7 +189,7 @@ class Placement:
     @property
     def split(self) -> Split:
         """The split of a sharded weight over `devices`."""
-        return Split.equal(self.devices, self.axis)
+        return PaddedSplit.equal(self.devices, self.axis)
 
     @property
     def synchronizes(self) -> bool:

@@ -20,6 +20,7 @@ from jaxckpt._rewrites.trace import LossRewrite, Trace
 from jaxckpt._search.variant import LossVariant
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.inputs.feed import Feed
+from jaxckpt._step.inputs.padding import padded
 from jaxckpt._step.inputs.placement import Placement, data_dimension, dimension_on
 from jaxckpt._step.program.frozen import Frozen
 from jaxckpt._step.program.loss_rewrites import GatherWeights
@@ -189,6 +190,7 @@ class Job:
     def as_one_device(self, make: Callable[..., T], shapes: tuple[Any, Any] = (None, None)) -> T:
         """Call `make(state, batch)` on tracers of one device's part of `shapes`, for its result."""
         found: list[T] = []
+        shapes = shapes[0] and padded(shapes[0]), shapes[1]
         run = self.within_mesh(lambda *args: found.append(make(*args)), shapes, P())
         with self.placement.context():
             jax.eval_shape(run, *shapes)
@@ -217,7 +219,9 @@ class Job:
         return jax.shard_map(
             rewritten(on_device, rewrites),
             mesh=placement.mesh,
-            in_specs=jax.tree.map(placement.manual_spec, shapes),
+            in_specs=jax.tree.map(
+                placement.manual_spec, (shapes[0] and padded(shapes[0]), shapes[1])
+            ),
             out_specs=out_specs,
             axis_names=set(placement.axes),
             check_vma=False,  # The check rejects ordinary models, like an RNN that starts at 0.

@@ -11,7 +11,7 @@ from jaxckpt._graph.axis_rules import Dims
 from jaxckpt._graph.interpreter import first_values
 from jaxckpt._partition.operations import TERM
 from jaxckpt._partition.run_part import PartRun
-from jaxckpt._partition.sharded_weights import Gatherer, as_shards
+from jaxckpt._partition.sharded_weights import Gatherer
 from jaxckpt._partition.stages import Loop, Stages
 from jaxckpt._rewrites.trace import Trace
 
@@ -59,7 +59,8 @@ class GatherWeights:
 
     def __call__(self, loss: Trace) -> Trace:
         def gathering(*arrays: Any) -> list[Any]:
-            return Gatherer(loss.graph, self.split).run(as_shards(arrays, self.dims))
+            gatherer = Gatherer(loss.graph, self.split)
+            return gatherer.run(gatherer.as_shards(arrays, self.dims))
 
         avals = loss.jaxpr.in_avals
         shards = map(self.split.part_type, avals, self.dims)

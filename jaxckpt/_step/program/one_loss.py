@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxckpt._errors import ConfigError
 from jaxckpt._graph.interpreter import first_values
 from jaxckpt._loss import Loss
-from jaxckpt._partition.sharded_weights import Gatherer, as_shards
+from jaxckpt._partition.sharded_weights import Gatherer
 from jaxckpt._partition.stages import Loop, Stages
 from jaxckpt._rewrites.trace import LossRewrite
 from jaxckpt._search.lever import Remark
@@ -100,11 +100,10 @@ class _TermTrips(Trips):
         # Only the first axis's weights wait to be gathered. The compiler drops unused gathers.
         first, *others = job.gathering or [GatherWeights((), job.placement.split)]
         for each in others:
-            arrays = list(
-                map(Gatherer(stages.graph, each.split).whole, as_shards(arrays, each.dims))
-            )
+            gatherer = Gatherer(stages.graph, each.split)
+            arrays = list(map(gatherer.whole, gatherer.as_shards(arrays, each.dims)))
         self._gatherer = Gatherer(stages.graph, first.split)
-        self._values = first_values(stages.graph, as_shards(arrays, first.dims))
+        self._values = first_values(stages.graph, self._gatherer.as_shards(arrays, first.dims))
         ahead = [value for value, _ in loop.extras]
         stages.make(ahead, self._values, self._gatherer.apply)
         self._ahead = {value: self._gatherer.whole(self._values[value]) for value in ahead}

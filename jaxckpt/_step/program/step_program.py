@@ -30,12 +30,14 @@ from jaxckpt._search.model.fetches import Fetches
 from jaxckpt._search.variant import Contents, Program
 from jaxckpt._step.inputs.feed import Feed
 from jaxckpt._step.inputs.feeding import Feeding
+from jaxckpt._step.inputs.padding import padded
 from jaxckpt._step.inputs.placement import data_dimension, dimension_on, one_replica, row_shards
 from jaxckpt._step.inputs.rows import BatchRows
 from jaxckpt._step.inputs.storage import Storage, indivisible, on_host, part_bytes
 from jaxckpt._step.program.batching import Batching
 from jaxckpt._step.program.combine import Combiner
 from jaxckpt._step.program.job import Job
+from jaxckpt._step.program.layout_remarks import how_it_is_fed, what_is_sent, what_is_split
 from jaxckpt._step.program.metrics import Metrics
 from jaxckpt._step.program.one_loss import OneLoss
 from jaxckpt._step.program.replicas import sketch
@@ -44,7 +46,7 @@ from jaxckpt._step.program.shares import Share
 from jaxckpt._step.program.step_remarks import advice_on_state, between_devices, of_trials
 from jaxckpt._step.program.update import GRADIENT, Update
 from jaxckpt._step.program.whole import inputs_of
-from jaxckpt._step.state import TrainState, changeable, positions_of
+from jaxckpt._step.state import PaddedState, TrainState, changeable, positions_of
 
 CHECKS = "jaxckpt.checks"  # The key of `checkify.check` errors among the metrics.
 
@@ -144,7 +146,7 @@ class StepProgram(Program):
 
         def train_step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
             if placement.replicas or self._rewrites_update:
-                synchronized = jax.tree.map(placement.manual_spec, job.state), P(), each
+                synchronized = jax.tree.map(placement.manual_spec, self.stored_state), P(), each
                 specs = each if placement.replicas else synchronized
                 run = batching.on_each_device(on_device, specs, self._streaming(returns_state=True))
                 state, metrics, checks = run(state, batch)
@@ -193,8 +195,15 @@ class StepProgram(Program):
         update: Callable[..., Any] = self._update
         for split in self.job.placement.splits:
             dims = tuple(dimension_on(x, split.axis) for x in (*shapes, *self.combiner.gradients))
+            pairs = zip((*shapes, *self.combiner.gradients), dims, strict=True)
+            # Only the data axis has padding, and only on a dimension that no other axis shards.
+            lengths = {
+                at: x.shape[dim]
+                for at, (x, dim) in enumerate(pairs)
+                if dim is not None and x.shape[dim] % split.count
+            }
             if set(dims) != {None}:
-                update = rewritten(update, [OnShards(split, dims, dims[: len(shapes)])])
+                update = rewritten(update, [OnShards(split, dims, dims[: len(shapes)], lengths)])
         state, metrics = update(state, grads, reported)
         if GRADIENT in metrics:
             metrics[GRADIENT] = self.job.frozen.with_trained(state.params, metrics[GRADIENT])
@@ -202,7 +211,8 @@ class StepProgram(Program):
 
     @property
     def _rewrites_update(self) -> bool:
-        return bool(self.step_rewrites) or self.storage.uses_host
+        is_padded = isinstance(self.stored_state, PaddedState)
+        return bool(self.step_rewrites) or self.storage.uses_host or is_padded
 
     @property
     def _update(self) -> Update:
@@ -219,7 +229,7 @@ class StepProgram(Program):
     @functools.cached_property
     def stored_state(self) -> TrainState:
         """The shapes of the state, as the compiled step takes and returns it."""
-        return on_host(self.job.state, self.storage.state_on_host, self.target)
+        return on_host(padded(self.job.state), self.storage.state_on_host, self.target)
 
     @property
     def changed_leaves(self) -> set[int]:
@@ -326,8 +336,23 @@ class StepProgram(Program):
 
     def remarks(self) -> Iterator[Remark]:
         yield from between_devices(self.job.placement, self.share.demand)
+        if self.job.layouts:
+            for program in self.share.programs:
+                yield from what_is_split(program.demand)
+            yield from what_is_sent(self.share.graph, self._sent_for_gradients)
+            yield from how_it_is_fed(self.feeding.shapes)
         yield from of_trials(self.share.tried)
         yield from self.batching.remarks()
+
+    @property
+    def _sent_for_gradients(self) -> float:
+        weights = self.job.frozen.trained(self.job.state.params)
+        return sum(
+            2 * device_bytes(leaf) * (split.count - 1) / split.count
+            for leaf in Storage().gradients(weights)
+            for split in self.job.placement.splits
+            if dimension_on(leaf, split.axis) is None
+        )
 
     @property
     def contents(self) -> Contents:

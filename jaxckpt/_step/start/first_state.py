@@ -18,6 +18,7 @@ from jaxckpt._errors import ConfigError
 from jaxckpt._loss_scale import LossScale
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.inputs.moving import moved
+from jaxckpt._step.inputs.padding import resized, true_shapes
 from jaxckpt._step.inputs.placement import Placement, data_dimension, one_replica
 from jaxckpt._step.inputs.storage import Storage, part_bytes, streamed
 from jaxckpt._step.start.makers import Makers
@@ -98,7 +99,8 @@ class FirstState:
         # Under `jit`, each device makes its own part only.
         start, rest = self.unplaced, shapes
         if not self.placement.replicas:
-            start, rest = self._all_but_given, _without_given(shapes)
+            rest = _without_given(shapes)
+            start = functools.partial(self._all_but_given, shapes)
         with self.placement.context():
             start = _with_auto_axes(streamed(start, rest, size, wanted), rest)
             state = jax.jit(start, out_shardings=jax.tree.map(lambda x: x.sharding, rest))(*given)
@@ -122,8 +124,12 @@ class FirstState:
             loss_scale=LossScale.start() if self.settings.compute_dtype == "float16" else None,
         )
 
-    def _all_but_given(self, *given: Any) -> TrainState:
-        return _without_given(self._around(*given))
+    def _all_but_given(self, shapes: TrainState, params: Any, *others: Any) -> TrainState:
+        """The rest of the state, as `shapes` has it. The optimizer sees no padding."""
+        params = jax.tree.map(lambda x, true: resized(x, true.shape), params, true_shapes(shapes).params)
+        leaves = jax.tree.leaves(_without_given(self._around(params, *others)))
+        targets, treedef = flatten(_without_given(shapes))
+        return treedef.unflatten(map(resized, leaves, (target.shape for target in targets)))
 
 
 def _with_auto_axes(fun: Callable[..., TrainState], shapes: TrainState) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ from jaxckpt._graph.build import build_graph
 from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.interpreter import run_nodes
 from jaxckpt._rewrites.trace import NEEDS_A_VALUE
+from jaxckpt._step.inputs.padding import resized
 from jaxckpt._step.inputs.storage import streamed
 from jaxckpt._step.start.generators import rewinder
 
@@ -132,7 +133,8 @@ class Makers:
 
         def run() -> list[Any]:
             made = _values_of([self._unmade[id(leaf)] for leaf in leaves])
-            return [jnp.array(x, shape.dtype) for x, shape in zip(made, shapes, strict=True)]
+            pairs = zip(made, shapes, strict=True)
+            return [resized(jnp.array(x, shape.dtype), shape.shape) for x, shape in pairs]
 
         with self._context():
             mesh = jax.sharding.get_mesh()

@@ -1,4 +1,4 @@
-"""The variant in which the devices split other axes than the batch's rows, or use more mesh axes."""
+"""The variant in which devices split other axes than the rows, or more axes of the mesh do."""
 
 import dataclasses
 from collections.abc import Iterable

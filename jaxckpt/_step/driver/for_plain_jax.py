@@ -1,0 +1,43 @@
+"""The arrays of `step.model`, which plain JAX can compute on wherever a plan has put them."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+from jaxckpt._common.shardings import is_on_host, mesh_of, named_sharding, spec_of
+from jaxckpt._step.inputs.padding import unpadded
+from jaxckpt._step.inputs.placement import FACTOR
+from jaxckpt._step.state import TrainState
+
+
+def for_plain_jax(state: TrainState, is_users_layout: bool) -> TrainState:
+    """`state`, with no padding, nothing in pinned memory, and no sharding in any array's type.
+    With `is_users_layout`, the model was written for the shardings that it has."""
+    state = jax.tree.map(_off_the_host, unpadded(state))
+    mesh = mesh_of(state)
+    if mesh is None or is_users_layout:
+        return state
+    if not (FACTOR in mesh.shape or any(any(spec_of(x)) for x in jax.tree.leaves(state))):
+        return state
+    current = jax.sharding.get_mesh()  # If one is set, JAX computes only on arrays that are on it.
+    if current.size == mesh.size and (current.explicit_axes or current.shape != mesh.shape):
+        return jax.device_put(state, NamedSharding(current, jax.P()))
+    auto = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.shape))
+
+    def moved(leaf: Any) -> Any:
+        if auto == mesh or named_sharding(leaf) is None:
+            return leaf
+        return jax.device_put(leaf, NamedSharding(auto, spec_of(leaf)))  # No shard is copied.
+
+    return jax.tree.map(moved, state)
+
+
+def _off_the_host(leaf: Any) -> Any:
+    """A streamed leaf as a NumPy array, since the device may have no room for it now."""
+    if not isinstance(leaf, jax.Array) or not is_on_host(leaf):
+        return leaf
+    if leaf.is_fully_addressable:
+        return np.array(leaf)
+    return jax.device_put(leaf, leaf.sharding.with_memory_kind("device"))

@@ -1,0 +1,69 @@
+"""A state that has leaves whose sharded dimension the devices do not divide.
+
+JAX's arrays have equal shards, so such a leaf is stored with zeros at its end. A plan works with
+the true shapes, and neither the loss nor the optimizer ever sees the zeros.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt._common.shardings import named_sharding, shape_of, shard_counts
+from jaxckpt._common.trees import by_path, structure_of
+from jaxckpt._step.state import PaddedState, TrainState
+
+
+def _as(kind: type[TrainState], state: TrainState, **more: Any) -> TrainState:
+    return kind(*(getattr(state, field.name) for field in dataclasses.fields(TrainState)), **more)
+
+
+def padded(state: TrainState) -> TrainState:
+    """The shapes in which a state with these true shapes is stored."""
+
+    def stored(leaf: Any) -> Any:
+        pairs = zip(leaf.shape, shard_counts(leaf), strict=True)
+        shape = tuple(count * math.ceil(size / count) for size, count in pairs)
+        return leaf if shape == leaf.shape else leaf.update(shape=shape)
+
+    new = jax.tree.map(stored, state)
+    pairs = zip(by_path(state, "state").items(), jax.tree.leaves(new), strict=True)
+    shapes = tuple((path, leaf.shape) for (path, leaf), own in pairs if own is not leaf)
+    return _as(PaddedState, new, true_shapes=shapes) if shapes else state
+
+
+def true_shapes(state: TrainState) -> TrainState:
+    """The inverse of `padded`. The leaves that have no padding stay as they are."""
+    return _with_true_shapes(state, lambda leaf, shape: shape_of(leaf).update(shape=shape))
+
+
+def unpadded(state: TrainState) -> TrainState:
+    return _with_true_shapes(state, resized)
+
+
+def _with_true_shapes(state: TrainState, change: Any) -> TrainState:
+    if not isinstance(state, PaddedState):
+        return state
+    shapes, plain = dict(state.true_shapes), _as(TrainState, state)
+    leaves = by_path(plain, "state").items()
+    return structure_of(plain).unflatten(
+        change(leaf, shapes[path]) if path in shapes else leaf for path, leaf in leaves
+    )
+
+
+def resized(leaf: Any, shape: tuple[int, ...]) -> Any:
+    """`leaf`, cropped or padded with zeros at its ends."""
+    if np.shape(leaf) == shape:
+        return leaf
+    widths = [(0, max(new - old, 0)) for old, new in zip(leaf.shape, shape, strict=True)]
+    if not isinstance(leaf, jax.Array):
+        return np.pad(leaf, widths)[tuple(map(slice, shape))]
+    sharding: Any = named_sharding(leaf)
+    if sharding is None:
+        return jnp.pad(leaf, widths)[tuple(map(slice, shape))]
+    with jax.set_mesh(sharding.mesh):  # The true shape has no equal shards.
+        whole = jax.device_put(leaf, jax.NamedSharding(sharding.mesh, jax.P()))
+        return jnp.pad(whole, widths)[tuple(map(slice, shape))]
