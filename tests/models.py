@@ -54,7 +54,7 @@ def deep_loss(params, x):
 def tied_loss(params, x):
     """Every layer mixes the rows, so that only recomputation can save memory."""
     for w in params:
-        x = layer(x[::-1], w)
+        x = layer(jnp.roll(x, len(x) // 2, 0), w)
     return (x**2).mean()
 
 
@@ -132,3 +132,28 @@ def wide(depth=12, width=128, rows=8):
 
 def nbytes(tree):
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def small_transformer(rows, length, width=64, key_heads=4, hidden=256, layers=2):
+    """The weights of `transformer_loss`, which has four heads of queries, and some tokens."""
+    keys = width // 4 * key_heads
+    shapes = {"q": (width, width), "k": (width, keys), "v": (width, keys), "o": (width, width)}
+    shapes |= {"up": (width, hidden), "down": (hidden, width)}
+    stacks = {
+        name: normal(layers, *shape, seed=seed) / shape[0] ** 0.5
+        for seed, (name, shape) in enumerate(shapes.items())
+    }
+    tokens = np.random.default_rng(0).integers(0, 32, (rows, length + 1), np.int32)
+    return {"embed": normal(32, width) / 4, "layers": stacks}, tokens
+
+
+def transformer_loss(params, tokens):
+    def block(x, w):
+        depth = x.shape[-1] // 4
+        q, k, v = ((x @ w[name]).reshape(*x.shape[:2], -1, depth) for name in "qkv")
+        x = x + jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ w["o"]
+        return x + jnp.tanh(x @ w["up"]) @ w["down"], None
+
+    x, _ = jax.lax.scan(block, params["embed"][tokens[:, :-1]], params["layers"])
+    scores = jax.nn.log_softmax(x @ params["embed"].T)
+    return -jnp.take_along_axis(scores, tokens[:, 1:, None], -1).mean()

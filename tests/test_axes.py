@@ -12,7 +12,7 @@ from jaxckpt import MemoryOptimizationConfig
 from jaxckpt._axes.bodies import axes_of
 from jaxckpt._axes.paths import axis_ids, path_of
 from jaxckpt._axes.regions import checked_region
-from jaxckpt._graph.primitives import PRIMITIVES, primitive_named
+from jaxckpt._graph.primitives import PRIMITIVES, Trait, primitive_named
 from jaxckpt._levers.slices import Slices
 from jaxckpt._rewrites.trace import trace
 from jaxckpt._search.run_recipe import run_traced
@@ -282,7 +282,5 @@ def test_the_cases_cover_the_registry():
     programs = [*map(traced, CASES), *map(through, BATCHED + ALONG_SOME)]
     seen = primitives_in(eqn for program in programs for eqn in program.jaxpr.eqns)
     others = {n for n, each in PRIMITIVES.items() if each.axis_rule and not each.is_elementwise}
-    assert others - seen - OWN == {
-        "psum",
-        "psum_invariant",
-    }  # The fuzzer runs those that need a mesh.
+    collectives = {n for n in others if Trait.COMMUNICATES in PRIMITIVES[n].traits}
+    assert others - seen - OWN == collectives  # The fuzzer runs those, since they need a mesh.

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.fuzz.halos import LAYERS, run_network
+from tests.fuzz.layouts import run_layout
 from tests.fuzz.operations import PRIMITIVES, has_operation
 from tests.fuzz.parts import run_parts
 from tests.fuzz.steps import run_job
@@ -41,6 +42,11 @@ def test_a_random_loss_is_the_same_on_a_mesh_and_in_microbatches(seed):
 @pytest.mark.parametrize("seed", mostly_slow(range(2 * len(LAYERS)), every=19))
 def test_a_random_network_is_the_same_in_strips(seed):
     run_network(seed)
+
+
+@pytest.mark.parametrize("seed", mostly_slow(range(24), every=9))
+def test_a_random_loss_is_the_same_under_a_random_layout(seed):
+    run_layout(seed)
 
 
 @pytest.mark.compiler_bugs

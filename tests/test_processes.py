@@ -10,7 +10,14 @@ import jax
 import numpy as np
 import pytest
 
-from tests.worker import contrastive, masked_mean, train, train_as_planned, train_whole_batches
+from tests.worker import (
+    contrastive,
+    masked_mean,
+    train,
+    train_as_planned,
+    train_on_one_row,
+    train_whole_batches,
+)
 
 
 @pytest.mark.slow
@@ -43,6 +50,8 @@ def test_two_processes_agree_with_one_and_end_when_a_peer_dies(tmp_path):
         np.testing.assert_allclose(losses, expected, rtol=1e-4)
     assert re.search(r"params\[\*\] .* P\('data'\)", first[2][0])
     np.testing.assert_allclose(first[2][1], on_one_device, rtol=1e-3)
-    for loss, (_, losses) in zip((masked_mean, contrastive), first[3:], strict=True):
+    for loss, (_, losses) in zip((masked_mean, contrastive), first[3:5], strict=True):
         np.testing.assert_allclose(losses, train_whole_batches(loss), rtol=1e-4)
+    assert re.search(r"splits axis 1 of f32\[1,512,", first[5][0])
+    np.testing.assert_allclose(first[5][1], train_on_one_row()[1], rtol=1e-4)
     assert workers[0].returncode != 0

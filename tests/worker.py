@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 import jaxckpt
-from tests.models import deep, normal, wide_loss
+from tests.models import deep, normal, small_transformer, transformer_loss, wide_loss
 
 HEARTBEAT_SECONDS = 10
 
@@ -64,6 +64,17 @@ def train_whole_batches(loss, **fields):
     return losses
 
 
+def train_on_one_row(**fields):
+    """The plan and the losses of a language model whose tokens the devices must split."""
+    params, tokens = jax.device_get(small_transformer(rows=1, length=512))
+    step = jaxckpt.train_step(transformer_loss, optax.sgd(0.5), **fields)
+    state, losses = step.init(params, batch=tokens), []
+    for _ in range(3):
+        state, metrics = step(state, tokens)
+        losses.append(float(metrics["loss"]))
+    return str(step.plan(state, tokens)), losses
+
+
 if __name__ == "__main__":
     rank, port = map(int, sys.argv[1:])
     jax.config.update("jax_platforms", "cpu")
@@ -82,6 +93,7 @@ if __name__ == "__main__":
     runs.append(train_as_planned(mesh, "260KiB"))
     for loss in (masked_mean, contrastive):
         runs.append(("", train_whole_batches(loss, mesh=mesh, microbatches=2)))
+    runs.append(train_on_one_row(mesh=mesh))
     print("results", json.dumps([run[:2] for run in runs]), flush=True)
     if rank == 1:
         os._exit(0)  # With no farewell, as when a machine is lost.

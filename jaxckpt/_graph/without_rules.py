@@ -5,11 +5,11 @@
 
 _NAMES_BY_REASON = {
     "it exchanges values between devices": """
-        all_gather all_gather_done all_gather_invariant all_gather_reduced all_gather_reduced_start
-        all_gather_start all_to_all all_to_all_done all_to_all_start pbroadcast pbroadcast_done
-        pbroadcast_dynamic pbroadcast_start pmax_scatter pmin_scatter ppermute ppermute_done
+        all_gather_done all_gather_invariant all_gather_reduced all_gather_reduced_start
+        all_gather_start all_to_all_done all_to_all_start pbroadcast pbroadcast_done
+        pbroadcast_dynamic pbroadcast_start pmax_scatter pmin_scatter ppermute_done
         ppermute_start precv psend psum_done psum_invariant_start psum_start pxor ragged_all_to_all
-        reduce_scatter reduce_scatter_done reduce_scatter_start unreduced_pmax unreduced_pmin
+        reduce_scatter_done reduce_scatter_start unreduced_pmax unreduced_pmin
         unreduced_psum unreduced_psum_start unreduced_reduce_scatter unreduced_reduce_scatter_start
         pmax pmin""",
     "it says how a whole array is laid out or shared": """

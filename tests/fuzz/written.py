@@ -609,11 +609,21 @@ def _own_tangent(s, a, b):
 
 uses("shard_map", "psum", mesh="unchecked")(lambda s, a, b: lax.psum(a, DEVICES) / 2 - b)
 uses("psum_invariant", "pvary", mesh="checked")(lambda s, a, b: lax.psum(a, DEVICES) / 2 - b)
-uses("all_gather", mesh="unchecked")(lambda s, a, b: lax.all_gather(a, DEVICES)[1])
+
+
+@uses("all_gather", mesh="unchecked")
+def gathered(s, a, b):
+    if s.pick(False, True):
+        return lax.all_gather(a, DEVICES)[1]
+    return lax.all_gather(a, DEVICES, axis=a.ndim - 1, tiled=True)[..., 1::2]
+
+
 uses("ppermute", mesh="checked")(lambda s, a, b: lax.ppermute(a, DEVICES, [(0, 1), (1, 0)]))
 uses("all_to_all", mesh="checked")(lambda s, a, b: lax.all_to_all(jnp.stack([a, b]), DEVICES, 0, 0))
 uses("reduce_scatter", mesh="unchecked")(
-    lambda s, a, b: lax.psum_scatter(jnp.stack([a, b]), DEVICES)
+    lambda s, a, b: lax.psum_scatter(jnp.stack([a, b]), DEVICES, tiled=s.pick(False, True)).reshape(
+        a.shape
+    )
 )
 uses("sharding_constraint", mesh="auto")(
     lambda s, a, b: lax.with_sharding_constraint(a, s.pick(jax.P(DEVICES), jax.P()))

@@ -43,13 +43,13 @@ def best_layout(graph: Graph, inputs: Sequence[Input], prices: Prices) -> tuple[
     layout = AxisLayout.of(graph, str(prices.split.axis), seeds, chosen)
     varied = [value for value, each in zip(graph.inputs, inputs, strict=True) if each.is_varied]
     demand = layout.program_of(graph, prices.split, varied).demand
-    dims = tuple(
+    kept = tuple(
         None
         if each.is_weight and not each.is_fixed and None in demand.reads.get(value, {None})
         else dim
         for value, each, dim in zip(graph.inputs, inputs, seeds, strict=True)
     )
-    return dataclasses.replace(layout, inputs=dims), demand
+    return dataclasses.replace(layout, inputs=kept), demand
 
 
 def _site_of(graph: Graph, value: int, given: Input, prices: Prices) -> Site:

@@ -126,7 +126,9 @@ class FirstState:
 
     def _all_but_given(self, shapes: TrainState, params: Any, *others: Any) -> TrainState:
         """The rest of the state, as `shapes` has it. The optimizer sees no padding."""
-        params = jax.tree.map(lambda x, true: resized(x, true.shape), params, true_shapes(shapes).params)
+        params = jax.tree.map(
+            lambda x, true: resized(x, true.shape), params, true_shapes(shapes).params
+        )
         leaves = jax.tree.leaves(_without_given(self._around(params, *others)))
         targets, treedef = flatten(_without_given(shapes))
         return treedef.unflatten(map(resized, leaves, (target.shape for target in targets)))
