@@ -55,6 +55,7 @@ nav:
   - Look up:
       - step.md
       - large-models.md
+      - layouts.md
       - long-context.md
       - verifying.md
       - targets.md

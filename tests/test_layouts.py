@@ -1,6 +1,5 @@
 """Steps that split other axes than the rows, over one axis of a mesh or several."""
 
-import contextlib
 import pickle
 import re
 
@@ -74,19 +73,19 @@ def test_many_rows_stay_data_parallel():
     assert not any(any(x.sharding.spec) for x in jax.tree.leaves(state))
 
 
-@pytest.mark.parametrize(
-    ("key_heads", "length", "split"),
-    [
-        (4, 512, r"splits axis \d of f32\[[\d,]*4,"),
-        pytest.param(4, 509, "all-to-all", marks=slow),
-        pytest.param(1, 1024, "layout", marks=slow),
-    ],
-)
-def test_one_long_row_is_split_by_tokens_and_by_heads(key_heads, length, split):
-    params, tokens = small_transformer(1, length, key_heads=key_heads)
-    with forcing_layouts() if key_heads < 4 or length % 4 else contextlib.nullcontext():
-        *_, text = check_training(transformer_loss, params, [tokens], mesh=mesh_of(4))
-    assert re.search(rf"splits axis 1 of f32\[1,{length},", text) and re.search(split, text)
+@pytest.mark.parametrize("length", [512, pytest.param(2047, marks=slow)])
+def test_one_long_row_is_split_by_tokens_and_by_heads(length):
+    params, tokens = small_transformer(1, length)
+    *_, text = check_training(transformer_loss, params, [tokens], mesh=mesh_of(4))
+    assert f"splits axis 0 of f32[4,{length},16]" in text and "attention in tiles" in text
+    assert length < 2047 or f"splits axis 1 of f32[1,{length}," in text
+
+
+@slow
+def test_an_epochs_last_batch_is_split_by_rows_like_the_others():
+    batches = [normal(4096, 256), FEW_ROWS[:1]]
+    step, state, _ = check_training(wide_loss, WIDE[:1], batches, mesh=mesh_of(4))
+    assert "layout" not in str(step.plan(state, batches[1])).split()
 
 
 @slow
@@ -143,6 +142,20 @@ def test_a_saved_plan_carries_the_layout(factors, tmp_path):
             lambda *args: 2 * transformer_loss(*args), ADAM, saved=path, mesh=fields["mesh"]
         )
         other.init(params, batch=tokens)
+
+
+@slow
+def test_a_saved_layout_moves_weights_that_lie_along_another_dimension(tmp_path):
+    mesh, square = mesh_of(4), [tuple(normal(2, 512, 512) / 22)]
+    batch = normal(8, 512)
+    step, state, _ = check_training(wide_loss, square, [batch], mesh=mesh)
+    step.plan(state, batch).save(path := tmp_path / "plan.json")
+    params = jax.device_put(square, jax.NamedSharding(mesh, P("data")))
+    step = jaxckpt.train_step(wide_loss, ADAM, mesh=mesh, saved=path)
+    state, _ = step(step.init(params), batch)
+    assert state.params[0][0].sharding.spec == P(None, "data")
+    expected = plain_training(wide_loss, ADAM, square, [batch])[0]
+    assert error(jax.device_get(state.params), expected) < 1e-4
 
 
 @slow

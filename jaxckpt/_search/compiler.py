@@ -236,7 +236,7 @@ class Compiler:
             with program.target.lowering():
                 lowered = traced.lower()
             traffic = traffic_of(traced.jaxpr, program.target.hardware, program.devices)
-            attention = _attention_in(traced.jaxpr) if choice.changes_loss else []
+            attention = _attention_in(traced.jaxpr) if any(choice) else []
             self._lowerings[program, choice.recipe] = Lowering(lowered, traffic, attention)
         return self._lowerings[program, choice.recipe]
 

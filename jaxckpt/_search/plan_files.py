@@ -20,8 +20,8 @@ from jaxckpt._search.variant import Choice, Variant
 from jaxckpt._targets.hardware import is_same_hardware
 
 # 2 added slices and ordered segments. 3 added passes, attention, remaking, sharding, streaming and
-# the update in the backward pass. 4 added a GPU's kernels for attention, strips and a solver's
-# checkpoints. A field that a file lacks takes its default.
+# the update in the backward pass. 4 added a GPU's kernels for attention, strips, a solver's
+# checkpoints and layouts. A field that a file lacks takes its default.
 FORMAT = 4
 
 Identity = dict[str, Any]  # What a plan was made for, keyed by the names that errors use.

@@ -45,7 +45,7 @@ def forcing_layouts(rng=None, factors=None):
     """Steps take a layout: a random one, or with no `rng` the solver's. Yields those taken."""
     taken = []
 
-    def choose(program, decide):
+    def choose(program, decide, searched):
         if (offers := LayoutOffers.of(program)) is None:
             return decide(None)
         sizes, axis = dict(program.job.placement.mesh.shape), program.job.placement.axis

@@ -1,6 +1,7 @@
 """Choosing a step's layout: each offer that has a chance is fitted to the budget, fastest first."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, cast
 
 import jax
@@ -10,6 +11,7 @@ from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._graph.graph import nbytes
 from jaxckpt._search.fit import Decision
 from jaxckpt._step.driver.layout_offers import LayoutOffers, Offer
+from jaxckpt._step.program.job import Job
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.variants.spreading import Spreading
 
@@ -28,9 +30,15 @@ class _Fitted(NamedTuple):
 
 
 def in_best_layout(
-    program: StepProgram, decide: Callable[[Spreading | None], Decision]
+    program: StepProgram,
+    decide: Callable[[Spreading | None], Decision],
+    searched: Sequence[Decision],
 ) -> Decision:
-    """The best of the decisions that `decide` makes, or refuses to, for some layouts."""
+    """The best of the decisions that `decide` makes, or refuses to, for some layouts. A batch like
+    an epoch's last, whose step has split the rows of a larger one, is not worth a search."""
+    if _follows_rows(program, searched):
+        with contextlib.suppress(BudgetError):
+            return decide(None)
     offers = LayoutOffers.of(program)
     if offers is None or program.job.faults.bans(Spreading.activity):
         return decide(None)
@@ -44,6 +52,15 @@ def in_best_layout(
         decision = decide(None)  # An error of the user's own comes again here.
         program.job.faults.report(Spreading.activity, program.share.graph.nodes, error)
         return decision
+
+
+def _follows_rows(program: StepProgram, searched: Sequence[Decision]) -> bool:
+    def size(job: Job) -> int:
+        return sum(map(nbytes, jax.tree.leaves(job.batch)))
+
+    jobs = [cast(StepProgram, each.problem.program).job for each in searched]
+    is_smaller = any(not job.layouts and size(job) >= size(program.job) for job in jobs)
+    return is_smaller and not program.job.placement.further
 
 
 class _LayoutSearch:

@@ -88,7 +88,8 @@ class LayoutOffers:
         positions = self.program.job.state_positions
 
         def splits_weights(offer: Offer) -> bool:
-            pairs = (x for each in offer.spreading.axes for x in zip(positions, each.inputs))  # type: ignore[union-attr]  # noqa: B905
+            axes = cast(Spreading, offer.spreading).axes
+            pairs = (x for each in axes for x in zip(positions, each.inputs, strict=True))
             return any(None not in pair for pair in pairs)
 
         return list(filter(splits_weights, self._found(is_lean=True)[:1]))
@@ -104,19 +105,16 @@ class LayoutOffers:
         """Ways to make two axes of the data axis: by machines, by rows, or as evenly as can be."""
         job, sizes = self.program.job, self._mesh.shape
         axis, count = job.placement.axis, job.placement.devices
-        if count < self._mesh.size or FACTOR in sizes:
+        is_placed = not job.movable or any(any(spec_of(x)) for x in jax.tree.leaves(job.state))
+        if is_placed or count < self._mesh.size:  # A state that has its place keeps its mesh.
             return
         machine = job.target.hardware.links.machine or count
         even = max(x for x in range(1, math.isqrt(count) + 1) if count % x == 0)
         likely = count // machine, math.gcd(BatchRows(job.batch).count, count)
-        for outer in dict.fromkeys(
-            [x for x in likely if 1 < x < count and count % x == 0] or [even]
-        ):
-            factors = (axis, outer), (FACTOR, count // outer)
-            if outer > 1:
-                yield tuple(
-                    x for pair in sizes.items() for x in (factors if pair[0] == axis else [pair])
-                )
+        outers = [x for x in likely if 1 < x < count and count % x == 0] or [even] * (even > 1)
+        shape, at = tuple(sizes.items()), list(sizes).index(axis)
+        for outer in dict.fromkeys(outers):
+            yield *shape[:at], (axis, outer), (FACTOR, count // outer), *shape[at + 1 :]
 
     def on_mesh(self, mesh: MeshShape, is_lean: bool) -> Offer:
         """Lay out one axis after another. The outer ones, whose links are slowest, choose first."""
@@ -126,7 +124,7 @@ class LayoutOffers:
             before = job.laid_out(attention, tuple(axes))
             prices = self._prices(job, Split.of_layout(split.count, str(split.axis)))
             inputs = self._inputs(job, before.graph, split, is_lean)
-            layout, demand = job.as_one_device(lambda *_: best_layout(before.graph, inputs, prices))  # noqa: B023
+            layout, demand = _laid_out(job, before.graph, inputs, prices)
             axes.append(layout)
             alone.append(prices.on_one_device(demand))
             outside += weights_seconds(before.graph, inputs, layout.inputs, prices)
@@ -141,10 +139,8 @@ class LayoutOffers:
         fused, tiled = FusedAttention.for_target(program), TiledAttention.for_target(program)
         if fused and uses_kernel(job.laid_out(fused[0], ()).traced.jaxpr):
             return fused[0]
-        is_found = (
-            job.laid_out(tiled[0], ()).traced.jaxpr is not job.laid_out(None, ()).traced.jaxpr
-        )
-        return tiled[0] if is_found else None
+        before, after = (job.laid_out(x, ()).traced.jaxpr for x in (None, tiled[0]))
+        return None if after is before else tiled[0]
 
     def _inputs(self, job: Job, graph: Graph, split: Split, is_lean: bool) -> list[Input]:
         leaves, free = jax.tree.leaves(job.state), job.movable - self.program.changed_leaves
@@ -162,6 +158,12 @@ class LayoutOffers:
                 is_fixed = len(axis_names(spec_of(leaves[at])[dim])) > 1
                 found.append(Input((dim,) * (dim in even), True, place in trained, True, is_fixed))
         return found
+
+
+def _laid_out(
+    job: Job, graph: Graph, inputs: list[Input], prices: Prices
+) -> tuple[AxisLayout, Demand]:
+    return job.as_one_device(lambda *_: best_layout(graph, inputs, prices))
 
 
 def _axes_of_the_user(job: Job) -> set[str]:

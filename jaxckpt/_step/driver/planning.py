@@ -70,7 +70,7 @@ def plan_step(
             return _plan_in_layout(own, spreading, resident_bytes, saved, searched)
 
     if saved is None:
-        return in_best_layout(program, decide)
+        return in_best_layout(program, decide, searched)
     saved.check_made_for(identity(program.job), "train_step")
     return decide(Spreading.from_stored(saved.document["choice"].get(Spreading.stored_as)))
 

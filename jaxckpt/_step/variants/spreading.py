@@ -1,14 +1,16 @@
 """The variant in which devices split other axes than the rows, or more axes of the mesh do."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any, Self
 
+from jaxckpt._common.shardings import spec_of
 from jaxckpt._common.trees import flatten
 from jaxckpt._errors import ConfigError
 from jaxckpt._partition.axis_layout import AxisLayout
 from jaxckpt._search.variant import Stage, Variant, with_tuples
-from jaxckpt._step.inputs.placement import dimension_on, sharded_along
+from jaxckpt._step.inputs.placement import axis_names, sharded_along
 from jaxckpt._step.program.job import Job
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.state import followers
@@ -47,13 +49,25 @@ class Spreading(Variant[StepProgram]):
     def _state(self, job: Job) -> Any:
         """The state, with each weight that is used in parts stored so, and its moments too."""
         (leaves, treedef), moments = flatten(job.state), followers(job.state)
-        for layout in reversed(self.axes):
-            for at, dim in zip(job.state_positions, layout.inputs, strict=True):
-                if at is None or dim is None or dimension_on(leaves[at], layout.axis) is not None:
-                    continue
-                for each in (at, *moments.get(at, ())):
-                    leaves[each] = sharded_along(leaves[each], dim, layout.axis)
+        for place, at in enumerate(job.state_positions):
+            dims = {x.axis: dim for x in self.axes if (dim := x.inputs[place]) is not None}
+            if at is None or self._lies_well(leaves[at], dims):
+                continue
+            for each in (at, *moments.get(at, ())):
+                leaves[each] = job.placement.whole(leaves[each])
+                for axis, dim in reversed(dims.items()):
+                    leaves[each] = sharded_along(leaves[each], dim, axis)
         return treedef.unflatten(leaves)
+
+    def _lies_well(self, weight: Any, dims: dict[str, int]) -> bool:
+        """Whether `weight` is sharded along `dims`, and any other axis can gather it by itself."""
+        axes = {each.axis for each in self.axes}
+        for dim, entry in itertools.zip_longest(range(weight.ndim), spec_of(weight)):
+            stored = [axis for axis in axis_names(entry) if axis in axes]
+            wanted = [axis for axis, own in dims.items() if own == dim]
+            if stored != wanted and (wanted or stored[1:] or stored[0] in dims):
+                return False
+        return True
 
     def to_stored(self) -> Any:
         kind = self.attention and self.attention.stored_as
