@@ -18,6 +18,7 @@ from jaxckpt._graph import custom
 from jaxckpt._graph.axis_rules import AxisMapping, Dims, SliceState
 from jaxckpt._graph.build import build_graph
 from jaxckpt._graph.control_flow import Checkpoint, Cond, Jit, Scan, ShardMap
+from jaxckpt._graph.cotangents import varied_values
 from jaxckpt._graph.equations import runs_once
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.held import held_by
@@ -159,6 +160,8 @@ class _NodeWithBodies:
         if node.name == "custom_jvp_call":
             states = [*inputs, *(inputs[at] for at in operands)]
             programs = [self._rule(rules[0], states, [*results, *(results[at] for at in outputs)])]
+            if _distorts_whole_tangents(programs[0], len(inputs)):
+                return None
         else:
             made = self._layout(rules[0], inputs, (), in_rule=True)
             residuals = [made.dims.get(value) for value in rules[0].outputs[len(results) :]]
@@ -180,6 +183,19 @@ def _sees_repeats(node: Node, split: Split) -> bool:
     """Whether a rule within `node` would see a repeated row. Such a row has a cotangent of 0, which
     a rule that is not linear may turn into anything."""
     return not split.is_even and needs_whole_cotangent(node)
+
+
+def _distorts_whole_tangents(rule: PartProgram, operands: int) -> bool:
+    """Whether a `custom_jvp`'s rule runs a node whole on a tangent, though its transpose cannot
+    take the term of a cotangent that it would then get."""
+    graph = rule.demand.layout.graph
+    tangents = varied_values(graph, graph.inputs[operands:])
+    nodes = (node for node, _ in rule.demand.repeated)
+    outer = set(graph.nodes)
+    return any(
+        needs_whole_cotangent(node) and not (node in outer and tangents.isdisjoint(node.inputs))
+        for node in nodes
+    )
 
 
 def _natural_results(layout: Layout) -> list[SliceState]:

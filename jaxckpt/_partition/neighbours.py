@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxckpt._axes.graph_axes import operation_of, with_ints
 from jaxckpt._axes.split import Split
+from jaxckpt._common.dtypes import is_coarse
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
 from jaxckpt._graph.constants import constant_value
@@ -146,6 +147,8 @@ def with_neighbours(graph: Graph, node: Node, split: Split) -> Iterator[AxisMapp
     dtype = operation.result_type.dtype
     if 0 in operation.outputs[0] or jnp.issubdtype(dtype, jax.dtypes.extended):
         return
+    if any(is_coarse(graph.avals[value].dtype) for value in (*node.inputs, *node.outputs)):
+        return  # An edge row's cotangent comes in two parts, and 8 bits are too coarse for that.
     for mapping in map(
         with_ints, rule(operation, lambda at: constant_value(graph, node.inputs[at]))
     ):

@@ -41,7 +41,7 @@ def limit_of(problem: Problem, budget: Budget) -> int | None:
 
 
 @contextlib.contextmanager
-def _fewer_collections() -> Iterator[None]:
+def fewer_collections() -> Iterator[None]:
     """Run Python's garbage collector less often. Tracing and searching make many objects and little
     garbage, and at its usual rate the collector takes a tenth of their time."""
     before = gc.get_threshold()
@@ -55,7 +55,7 @@ def _fewer_collections() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
-@_fewer_collections()
+@fewer_collections()
 def fit(problem: Problem, budget: Budget) -> Decision:
     """The fastest choice found within `budget`, or else the leanest."""
     from tqdm import tqdm

@@ -6,6 +6,7 @@ once, however many readers need it.
 """
 
 import collections
+import functools
 import itertools
 from collections.abc import Hashable, Sequence
 
@@ -43,13 +44,17 @@ class _Program:
         """The best values. The first so many variables are `integers`."""
         rows, columns, signs = np.array(self.entries, np.int32).T
         matrix = sparse.csr_array((signs, (rows, columns)), (len(self.bounds), len(self.costs)))
-        return optimize.milp(
+        solve = functools.partial(
+            optimize.milp,
             np.array(self.costs) / unit,
-            integrality=np.arange(len(self.costs)) < integers,
             bounds=optimize.Bounds(0, 1),
             constraints=optimize.LinearConstraint(matrix, *np.array(self.bounds).T),
             options={"mip_rel_gap": _GAP, "node_limit": _MOST_BRANCHES},
-        ).x
+        )
+        relaxed = solve().x  # It is found several times faster, and mostly needs no rounding.
+        if np.allclose(relaxed[:integers], relaxed[:integers].round(), atol=1e-6):
+            return relaxed
+        return solve(integrality=np.arange(len(self.costs)) < integers).x
 
 
 def cheapest_ways(sites: Sequence[Site], prices: Prices) -> dict[Site, Way]:

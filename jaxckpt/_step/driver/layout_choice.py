@@ -9,7 +9,7 @@ import jax
 from jaxckpt._errors import BudgetError, JaxckptError
 from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._graph.graph import nbytes
-from jaxckpt._search.fit import Decision
+from jaxckpt._search.fit import Decision, fewer_collections
 from jaxckpt._step.driver.layout_offers import LayoutOffers, Offer
 from jaxckpt._step.program.job import Job
 from jaxckpt._step.program.step_program import StepProgram
@@ -29,6 +29,7 @@ class _Fitted(NamedTuple):
         return self.decision.compiler.measure(self.decision.choice).peak
 
 
+@fewer_collections()
 def in_best_layout(
     program: StepProgram,
     decide: Callable[[Spreading | None], Decision],
