@@ -1,7 +1,8 @@
 """LoRA on Llama-3-8B's shape at one long row, planned from shapes for a chip that need not be here.
 
-`python -m benchmarks.long_context TARGET LENGTH ...` says whether each length fits. Without
-arguments, it times a small model's attention on the CPU.
+`python -m benchmarks.long_context CHIP LENGTH ...` says whether each length fits. A chip of several
+devices gets packed documents, and with `/all` trains all weights. Without arguments, the command
+times a small model's attention on the CPU.
 """
 
 import sys
@@ -9,12 +10,13 @@ import sys
 import jaxckpt
 from benchmarks.measure import GIB, MIB, compile_gradient, error, peak, report, time_ratio
 from benchmarks.streaming import V5E, Job, on_target
-from benchmarks.workloads import gpt, llama
+from benchmarks.workloads import gpt, llama, packed
 
 # The target, the budget and the host's limit. The last is a GPU with the memory of a v5e.
 CHIPS = {
     "tpu-v5e": ("tpu-v5e", V5E, 48 * GIB),
     "gpu-h100": ("gpu-h100", "device", 234 * 10**9),
+    "gpu-h100:8": ("gpu-h100:8", "device", 234 * 10**9),
     "gpu-16gb": ("gpu-h100", V5E, 48 * GIB),
 }
 
@@ -35,8 +37,9 @@ def on_the_cpu():
 
 
 def on_chip(chip, length):
-    target, budget, host = CHIPS[chip]
-    job = Job(llama("8b", rows=1, length=length, lora=True), budget, host)
+    target, budget, host = CHIPS[chip.removesuffix("/all")]
+    options = {"lora": not chip.endswith("/all")} | ({"attend": packed} if ":" in chip else {})
+    job = Job(llama("8b", rows=1, length=length, **options), budget, host)
     return on_target(target, length, job)
 
 

@@ -7,6 +7,7 @@ import sys
 import time
 from typing import NamedTuple
 
+import jax
 import optax
 
 import jaxckpt
@@ -35,6 +36,8 @@ JOBS = {
 def on_target(target, name, job):
     (loss, params, batch, *frozen), budget, host, must_fail = job
     fields = MIXED | {"target": target, "budget": budget, "memory": {"max_host_memory": host}}
+    if len(devices := jaxckpt.target_devices(target)) > 1:
+        fields["mesh"] = jax.sharding.Mesh(devices, "data")
     start, step = time.perf_counter(), jaxckpt.train_step(loss, optax.adamw(3e-4), **fields)
     try:
         state = step.init(params, model_state=frozen[0] if frozen else None, batch=batch)

@@ -23,11 +23,16 @@ def with_a_host():
 
 
 @contextlib.contextmanager
-def forcing(kinds, pick=lambda options: options[-1], pick_recipe=lambda recipes: ()):
+def forcing(kinds, pick=lambda options: options[-1], pick_recipe=lambda recipes: (), pads=False):
     """Steps with a budget use a variant of each of `kinds` that is offered. Yields the choices."""
     choices = []
 
     def decide(problem):
+        if pads:
+            job = problem.program.job.with_same_loss(may_pad=True)
+            problem = dataclasses.replace(
+                problem, program=dataclasses.replace(problem.program, job=job)
+            )
         variants = problem.given
         for kind in (kind for kind in kinds if kind in problem.variants):
             offered = [

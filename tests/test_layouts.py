@@ -233,6 +233,31 @@ def test_no_optimizer_sees_the_padding_of_weights_that_do_not_divide(name):
 
 
 @slow
+def test_padding_is_neither_trained_by_a_new_step_nor_imposed_on_a_new_leaf():
+    step, state, _ = check_training(stack_loss, STACK, [SIX_ROWS], **PADDED)
+    other = jaxckpt.train_step(stack_loss, ADAM, mesh=PADDED["mesh"])
+    assert other.init(state.params).params[0].shape == (128, 128)
+    head = np.asarray(normal(128, 10))
+    state = state.replace(params=[*state.params[:-1], head])
+    expected = stack_loss(step.model(state), SIX_ROWS)
+    assert step.model(state)[-1].shape == (128, 10)
+    np.testing.assert_allclose(step.evaluate(state, SIX_ROWS)["loss"], expected, 1e-5)
+
+
+@slow
+@pytest.mark.parametrize("factors", [False, True])
+def test_a_state_on_two_axes_is_made_in_place_and_goes_on_in_another_step(factors):
+    mesh = mesh_of(4) if factors else mesh_of(2, 2)
+    first, second = (jaxckpt.train_step(wide_loss, ADAM, mesh=mesh) for _ in range(2))
+    with forcing_layouts(factors=factors):
+        state = first.init(lambda: jax.tree.map(jnp.sin, WIDE), batch=FEW_ROWS)
+    expected = wide_loss(first.model(state), FEW_ROWS)
+    again = second.init(first.model(state))
+    np.testing.assert_allclose(wide_loss(second.model(again), FEW_ROWS), expected, 1e-5)
+    np.testing.assert_allclose(second(state, FEW_ROWS)[1]["loss"], expected, 1e-5)
+
+
+@slow
 @pytest.mark.parametrize("devices", [(3, 4), (4, 3)])
 @pytest.mark.parametrize("way", ["pickle", "orbax"])
 def test_a_padded_checkpoint_restores_onto_another_count_of_devices(way, devices, tmp_path):

@@ -1,14 +1,16 @@
 """The state of a training run."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Mapping, MutableMapping
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import optax
 
 from jaxckpt._common.trees import by_path, flatten, is_array, structure_of
 from jaxckpt._errors import ConfigError
+from jaxckpt._graph.axis_rules import Shape
 from jaxckpt._loss_scale import LossScale
 
 
@@ -62,10 +64,14 @@ class TrainState:
 class PaddedState(TrainState):
     """A state in which some leaves end in zeros, so that the devices divide them."""
 
-    # The path and the shape of each of those leaves, without its zeros.
-    true_shapes: tuple[tuple[str, tuple[int, ...]], ...] = dataclasses.field(
+    # For each of those leaves: its path, its shape, and its shape without the zeros.
+    padding: tuple[tuple[str, Shape, Shape], ...] = dataclasses.field(
         default=(), metadata={"static": True}
     )
+    alive: ClassVar[MutableMapping[int, "PaddedState"]] = weakref.WeakValueDictionary()  # By id.
+
+    def __post_init__(self) -> None:
+        self.alive[id(self)] = self
 
 
 def positions_of(state: TrainState) -> TrainState:

@@ -112,7 +112,7 @@ def _compare(loss, params, batch, rng, tolerance, case):
     fields = {"mesh": random_mesh(rng), "microbatches": rng.choice([1, 1, 1, 2])}
     fields |= {"budget": "1GiB"} if rng.random() < 0.3 else {}
     try:
-        with forcing([Sharding], rng.choice, rng.choice):
+        with forcing([Sharding], rng.choice, rng.choice, pads=True):
             step = jaxckpt.train_step(loss, KEEPING, skip_nonfinite=False, **fields)
             state = step.init(params, batch=batch)
             assert "peak" in str(step.plan(state, batch))

@@ -86,7 +86,7 @@ def _compare(case, primitive, rng, mesh):
         )
     fields = {"mesh": mesh, "microbatches": case.microbatches, "skip_nonfinite": False}
     fields |= {"budget": "1GiB"} if case.is_planned else {}
-    with forcing([Sharding], rng.choice, rng.choice):
+    with forcing([Sharding], rng.choice, rng.choice, pads=True):
         step = jaxckpt.train_step(case.loss, KEEPING, **fields)
         state = step.init(args[0], batch=args[1])
         plan = str(step.plan(state, args[1]))

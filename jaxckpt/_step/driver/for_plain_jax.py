@@ -8,7 +8,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxckpt._common.shardings import is_on_host, mesh_of, named_sharding, spec_of
 from jaxckpt._step.inputs.padding import unpadded
-from jaxckpt._step.inputs.placement import FACTOR
+from jaxckpt._step.inputs.placement import FACTOR, data_axis, without_factor
 from jaxckpt._step.state import TrainState
 
 
@@ -17,19 +17,22 @@ def for_plain_jax(state: TrainState, is_users_layout: bool) -> TrainState:
     With `is_users_layout`, the model was written for the shardings that it has."""
     state = jax.tree.map(_off_the_host, unpadded(state))
     mesh = mesh_of(state)
-    if mesh is None or is_users_layout:
+    if mesh is None or (is_users_layout and FACTOR not in mesh.shape):
         return state
     if not (FACTOR in mesh.shape or any(any(spec_of(x)) for x in jax.tree.leaves(state))):
         return state
     current = jax.sharding.get_mesh()  # If one is set, JAX computes only on arrays that are on it.
-    if current.size == mesh.size and (current.explicit_axes or current.shape != mesh.shape):
+    if current.size == mesh.size and current.explicit_axes:
         return jax.device_put(state, NamedSharding(current, jax.P()))
-    auto = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.shape))
+    sizes = {name: size for name, size in mesh.shape.items() if name != FACTOR}
+    sizes[data_axis(mesh)] *= mesh.shape.get(FACTOR, 1)
+    devices = mesh.devices.reshape(tuple(sizes.values()))
+    auto = Mesh(devices, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
     def moved(leaf: Any) -> Any:
         if auto == mesh or named_sharding(leaf) is None:
             return leaf
-        return jax.device_put(leaf, NamedSharding(auto, spec_of(leaf)))  # No shard is copied.
+        return jax.device_put(leaf, without_factor(leaf, auto))  # Equal shards are not copied.
 
     return jax.tree.map(moved, state)
 

@@ -41,7 +41,8 @@ def in_best_layout(
         with contextlib.suppress(BudgetError):
             return decide(None)
     offers = LayoutOffers.of(program)
-    if offers is None or program.job.faults.bans(Spreading.activity):
+    is_banned = program.job.faults.bans(Spreading.activity) and not program.job.placement.further
+    if offers is None or is_banned:
         return decide(None)
     try:
         return _LayoutSearch(offers, decide).best()

@@ -11,7 +11,7 @@ import jax
 
 from jaxckpt._common.shardings import spans_processes
 from jaxckpt._common.trees import by_path, structure_of, types_by_path
-from jaxckpt._errors import BudgetError
+from jaxckpt._errors import BudgetError, ConfigError
 from jaxckpt._levers import LEVERS
 from jaxckpt._plan import fit_or_refuse
 from jaxckpt._search.blame import built, despite_faults
@@ -65,6 +65,11 @@ def plan_step(
     the decisions for other batches."""
 
     def decide(spreading: Spreading | None) -> Decision:
+        if program.job.placement.further and spreading is None:
+            raise ConfigError(
+                "train_step: the state lies as another plan's layout has put it, which this step's "
+                "settings or saved plan cannot use. Give it jax.device_get(state) instead."
+            )
         own = spreading.build(program) if spreading else program
         with own.job.placement.context():
             return _plan_in_layout(own, spreading, resident_bytes, saved, searched)
@@ -119,7 +124,11 @@ def _within_budget(problem: Problem, program: StepProgram) -> Decision:
             finer = dataclasses.replace(problem, given=(Microbatches(2 * settings.microbatches),))
             with contextlib.suppress(BudgetError):
                 return fit_or_refuse(finer)
-        raise
+        # Padding shows in `state.params`, so it is used only if nothing else fits.
+        padding = dataclasses.replace(program, job=program.job.with_same_loss(may_pad=True))
+        if [*Sharding.alternatives(padding)] == [*Sharding.alternatives(program)]:
+            raise
+    return fit_or_refuse(dataclasses.replace(problem, program=padding))
 
 
 def _has_same_state(decision: Decision, program: StepProgram) -> bool:

@@ -105,12 +105,17 @@ def with_workable_placement(program: StepProgram) -> StepProgram:
     job, errors = program.job, []
     if not job.placement.synchronizes:
         return program
-    for placement in (job.placement, *job.placement.for_the_compiler()):
+    placements = [job.placement, *job.placement.for_the_compiler()]
+    # Another step's layout may have sharded the state over further axes, and so in its types.
+    if (mesh := job.placement.mesh) and mesh.size > job.placement.devices and mesh.explicit_axes:
+        placements.append(job.placement.over_all(mesh))
+    for placement in placements:
         own = program
-        if not placement.data_parallel:
+        if placement is not job.placement:
             state, batch = placement.state_shapes(job.state), placement.batch_shapes(job.batch)
             moved = dataclasses.replace(job, placement=placement, state=state, batch=batch)
-            own = dataclasses.replace(own, job=moved, devices=partitioned_devices(placement.mesh))
+            devices = 1 if placement.further else partitioned_devices(placement.mesh)
+            own = dataclasses.replace(own, job=moved, devices=devices)
         try:
             if placement.data_parallel and not placement.further:
                 _check_shardings(job)

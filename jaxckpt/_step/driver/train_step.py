@@ -46,7 +46,7 @@ from jaxckpt._step.driver.planning import saved_batch, within_saved_budget
 from jaxckpt._step.driver.programs import Programs
 from jaxckpt._step.driver.watch import SkipWatch
 from jaxckpt._step.inputs.feed import Feed
-from jaxckpt._step.inputs.padding import true_shapes
+from jaxckpt._step.inputs.padding import true_shapes, without_known_padding
 from jaxckpt._step.inputs.placement import check_mesh, dimension_on
 from jaxckpt._step.program.evaluation import WEIGHT
 from jaxckpt._step.program.job import Job
@@ -105,7 +105,7 @@ class TrainStep:
         self._evaluations, self._latest = Evaluations(), LatestState()
         self._watch: SkipWatch | None = None
         self._home: TrainState | None = None  # The state's shapes, if `init` planned with a batch.
-        self._is_users_layout = mesh is None  # Whether the user has sharded the model.
+        self._is_users_layout = mesh is None  # Whether its shardings are in its types.
         self._tunes = config.tune and saved is None
         self._tuned_up_to = -1  # A batch with more bytes of activations is still to be tuned.
         self._recorder: Recorder | None = None
@@ -183,8 +183,11 @@ class TrainStep:
             )
         copy, given = to_flag(copy, "copy"), (self._arrays_of(given[0]), *given[1:])
         self._programs = dataclasses.replace(self._programs, home=None)
+        given = without_known_padding(given)
         placement = self._programs.placement((given, batch))
-        is_sharded = any(any(spec_of(leaf)) for leaf in jax.tree.leaves(given))
+        is_sharded = any(
+            any(spec_of(x)) and x.sharding.mesh.explicit_axes for x in jax.tree.leaves(given)
+        )
         self._is_users_layout = self._mesh is None or is_sharded
         start = FirstState(given, makers, self._optimizer, self._settings, placement)
         if start.is_traced:

@@ -31,8 +31,8 @@ def padded(state: TrainState) -> TrainState:
 
     new = jax.tree.map(stored, state)
     pairs = zip(by_path(state, "state").items(), jax.tree.leaves(new), strict=True)
-    shapes = tuple((path, leaf.shape) for (path, leaf), own in pairs if own is not leaf)
-    return _as(PaddedState, new, true_shapes=shapes) if shapes else state
+    shapes = tuple((path, own.shape, leaf.shape) for (path, leaf), own in pairs if own is not leaf)
+    return _as(PaddedState, new, padding=shapes) if shapes else state
 
 
 def true_shapes(state: TrainState) -> TrainState:
@@ -41,16 +41,41 @@ def true_shapes(state: TrainState) -> TrainState:
 
 
 def unpadded(state: TrainState) -> TrainState:
-    return _with_true_shapes(state, resized)
+    """`state`, with each padded leaf cropped. No device need have room for such a leaf, so it
+    comes as a NumPy array if this process has all of it."""
+    return _with_true_shapes(state, _cropped)
+
+
+def without_known_padding(tree: Any) -> Any:
+    """`tree`, with each leaf cropped that is a padded leaf of some state."""
+    shapes: dict[int, tuple[Any, Any]] = {}
+    for state in list(PaddedState.alive.values()):
+        leaves = by_path(state, "state")
+        shapes |= {id(leaves.get(path)): (own, true) for path, own, true in state.padding}
+
+    def cropped(leaf: Any) -> Any:
+        own, true = shapes.get(id(leaf), (None, None))
+        return _cropped(leaf, true) if true and np.shape(leaf) == own else leaf
+
+    return jax.tree.map(cropped, tree) if shapes else tree
+
+
+def _cropped(leaf: Any, shape: tuple[int, ...]) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(shape, leaf.dtype)
+    is_here = isinstance(leaf, jax.Array) and leaf.is_fully_addressable
+    return resized(np.asarray(leaf) if is_here else leaf, shape)
 
 
 def _with_true_shapes(state: TrainState, change: Any) -> TrainState:
     if not isinstance(state, PaddedState):
         return state
-    shapes, plain = dict(state.true_shapes), _as(TrainState, state)
+    # A leaf that the user has replaced by one of another shape has no padding.
+    shapes, plain = {(path, own): true for path, own, true in state.padding}, _as(TrainState, state)
     leaves = by_path(plain, "state").items()
     return structure_of(plain).unflatten(
-        change(leaf, shapes[path]) if path in shapes else leaf for path, leaf in leaves
+        change(leaf, true) if (true := shapes.get((path, np.shape(leaf)))) else leaf
+        for path, leaf in leaves
     )
 
 

@@ -75,6 +75,16 @@ def sharded_along(leaf: Any, dimension: int | None, axis: str | None = None) -> 
     return leaf.update(sharding=leaf.sharding.update(spec=_spec(entries)))
 
 
+def without_factor(leaf: Any, mesh: Mesh) -> NamedSharding:
+    """The nearest to the sharding of `leaf` on `mesh`, which has the data axis in one piece."""
+    axis, entries = data_axis(mesh), list(map(axis_names, spec_of(leaf)))
+    if named_sharding(leaf) is not None and FACTOR in leaf.sharding.mesh.shape:
+        dims = [at for at, names in enumerate(entries) if {axis, FACTOR} & {*names}]
+        dim = next((at for at in dims if leaf.shape[at] % mesh.shape[axis] == 0), None)
+        entries = [(axis,) * (at == dim) for at in range(len(entries))]
+    return leaf.sharding.update(mesh=mesh, spec=_spec(entries))
+
+
 def _spec(entries: list[tuple[str, ...]]) -> P:
     while entries and not entries[-1]:
         entries.pop()

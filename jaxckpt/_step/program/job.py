@@ -49,6 +49,7 @@ class Job:
     optimizer: TracedOptimizer
     faults: Faults
     movable: frozenset[int] = frozenset()  # The leaves that the planner may shard or stream.
+    may_pad: bool = False  # Whether it may shard a leaf that the devices do not divide.
     # As in `Spreading`. With no layouts, the rows are split.
     attention: LossVariant | None = None
     layouts: tuple[AxisLayout, ...] = ()

@@ -20,6 +20,7 @@ from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.interpreter import run_nodes
 from jaxckpt._rewrites.trace import NEEDS_A_VALUE
 from jaxckpt._step.inputs.padding import resized
+from jaxckpt._step.inputs.placement import without_factor
 from jaxckpt._step.inputs.storage import streamed
 from jaxckpt._step.start.generators import rewinder
 
@@ -139,7 +140,7 @@ class Makers:
         with self._context():
             mesh = jax.sharding.get_mesh()
             wanted = [
-                x.sharding.update(mesh=mesh) if named_sharding(x) and not mesh.empty else x.sharding
+                without_factor(x, mesh) if named_sharding(x) and not mesh.empty else x.sharding
                 for x in shapes
             ]
             program = jax.jit(streamed(run, shapes, part_bytes), out_shardings=wanted)

@@ -46,7 +46,7 @@ class Sharding(Variant[StepProgram]):
             even = _dimensions(program, job.placement.split)
             found += cls._stages(program, even)
             # A snapshot would hold the gradient's padding.
-            may_pad = not job.settings.returns_gradient
+            may_pad = job.may_pad and not job.settings.returns_gradient
             found += cls._stages(program, _dimensions(program, job.placement.split, may_pad))
         others = [x for x in job.placement.splits if x.axis != job.placement.axis]
         last = found[-1] if found else cls((), ())
