@@ -176,13 +176,14 @@ def score(name):
     step = jaxckpt.train_step(loss, optax.sgd(1.0), mesh=mesh, budget=budget, skip_nonfinite=False)
     state = step.init(params, batch=batch)
     ours = step.compile(state, batch)
-    state = step(state, batch)[0]
+    fed = jax.device_put(batch, ours.input_shardings[0][1])
+    state = step(state, fed)[0]
     moved = jax.tree.map(jnp.subtract, params, jax.device_get(state.params))
     (flops, sent), (its_flops, its_sent) = (on_one_device(x, mesh.size) for x in (ours, expert))
 
     def our_step():
         nonlocal state
-        state = step(state, batch)[0]
+        state = step(state, fed)[0]
         return state
 
     def its_step():

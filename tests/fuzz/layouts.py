@@ -109,6 +109,8 @@ def _compare(loss, params, batch, rng, tolerance, case):
     expected = unless_refused(lambda: jax.jit(jax.value_and_grad(loss))(params, batch))
     if expected is None or not all(np.isfinite(x).all() for x in jax.tree.leaves(expected)):
         return False
+    if not any(map(np.any, jax.tree.leaves(expected))):  # The network has cropped all its rows.
+        return False
     fields = {"mesh": random_mesh(rng), "microbatches": rng.choice([1, 1, 1, 2])}
     fields |= {"budget": "1GiB"} if rng.random() < 0.3 else {}
     try:
