@@ -201,10 +201,15 @@ def test_values_made_from_inputs_are_made_late():
 
 
 def test_the_table_shows_what_is_kept_and_recomputed_at_the_users_lines():
-    table = str(jaxckpt.plan(tied_loss, *deep(depth=4)[1:], budget="min"))
+    def loss(params, x):
+        for w in params:
+            x = layer(x[::-1], w)
+        return (x**2).mean()
+
+    table = str(jaxckpt.plan(loss, *deep(depth=4)[1:], budget="min"))
     line = layer.__code__.co_firstlineno + 1
-    for fate, at in (("kept", r"\d+"), ("recomputed", line)):
-        assert re.search(rf"{fate} +[\d.]+ [KM]iB +\d+ +f32\[512,32\] +\w+ +models.py:{at}", table)
+    for fate, at in (("kept", r"test_plan.py:\d+"), ("recomputed", f"models.py:{line}")):
+        assert re.search(rf"{fate} +[\d.]+ [KM]iB +\d+ +f32\[512,32\] +\w+ +{at}", table)
 
 
 def test_a_loss_that_needs_the_devices_around_it_is_refused():

@@ -4,7 +4,7 @@ before. `_axes/feedback.py` finds them."""
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import jax
@@ -225,6 +225,11 @@ def _narrowest(model: GraphModel, first: int, last: int, most: int, lead: int = 
     )
 
 
+def _has_large_whole_values(graph: Graph, span: range, sliced: Container[int]) -> bool:
+    sizes = graph.result_sizes
+    return 2 * max((sizes[at] for at in span if at not in sliced), default=0) > max(sizes)
+
+
 def _moves_on_span(model: GraphModel, axis: AxisId, start: int, end: int) -> Iterator[Moves]:
     graph, span = model.graph, model.nodes(start, end)
     mappings = mappings_within(axes_of(graph), axis, span)
@@ -249,5 +254,6 @@ def _moves_on_span(model: GraphModel, axis: AxisId, start: int, end: int) -> Ite
                 recipes.append(functools.partial(recipe, size, keeps_whole))
         if estimates:
             yield Moves.between(start, end, Estimate.stack(estimates), recipes)
-        if not costs.repeats_whole_matmuls:  # Then there is little to gain by keeping.
+        # Keeping gains little unless matmuls would repeat, and is misjudged if values are large.
+        if not costs.repeats_whole_matmuls or _has_large_whole_values(graph, span, mappings):
             break
