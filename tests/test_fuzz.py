@@ -44,7 +44,7 @@ def test_a_random_network_is_the_same_in_strips(seed):
     run_network(seed)
 
 
-@pytest.mark.parametrize("seed", mostly_slow([*range(24), 161, 341], every=9))
+@pytest.mark.parametrize("seed", mostly_slow([*range(24), 161, 341], every=26))
 def test_a_random_loss_is_the_same_under_a_random_layout(seed):
     run_layout(seed)
 

@@ -183,13 +183,14 @@ def test_an_outer_axis_is_priced_by_the_network():
     assert outer > 2 * inner
 
 
+@slow
 def test_a_solver_that_fails_leaves_the_rows_split(monkeypatch):
     monkeypatch.setattr(solving, "cheapest_ways", lambda *_: 1 / 0)
     with pytest.warns(PlannerWarning, match="choosing a layout"):
         check_training(wide_loss, WIDE, [FEW_ROWS], mesh=mesh_of(4))
 
 
-@pytest.mark.parametrize("is_set", [False, True])
+@pytest.mark.parametrize("is_set", [False, pytest.param(True, marks=slow)])
 def test_plain_jax_can_look_up_rows_of_a_sharded_model(is_set):
     def generate(params, tokens):
         return (params["table"][tokens] @ params["table"].T).argmax(-1)
@@ -220,7 +221,8 @@ STACK, SIX_ROWS = list(normal(6, 128, 128) / 11), normal(6, 128)
 PADDED = {"mesh": mesh_of(3), "budget": int(2.2 * device_bytes(STACK))}
 
 
-@pytest.mark.parametrize("name", ["adam", pytest.param("adafactor", marks=slow)])
+@slow
+@pytest.mark.parametrize("name", ["adam", "adafactor"])
 def test_no_optimizer_sees_the_padding_of_weights_that_do_not_divide(name):
     optimizer = {"adam": ADAM, "adafactor": optax.adafactor(1e-2, factored=False, momentum=0.9)}[
         name
