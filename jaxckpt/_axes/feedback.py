@@ -97,8 +97,7 @@ def path_in_passes(axes: GraphAxes, axis: AxisId) -> AxisPath:
             break
         mappings[at], length = mapping, math.gcd(length, most_slices(node.eqn, mapping))
         for value in levels.dims.keys() & node.outputs:
-            largest = max(largest, graph.sizes[value])
-            repeats[value] = count
+            repeats[value], largest = count, max(largest, graph.sizes[value])
             last_read = max(last_read, graph.last_use.get(value, -1))
     else:
         at = len(graph.nodes)

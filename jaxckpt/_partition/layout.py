@@ -245,7 +245,7 @@ class Demand:
         for value, states in self.reads.items():
             if tied := [state for state in states if self._is_tied(value, state)]:
                 is_total = value not in layout.dims
-                found[value] = Tie(self.reader_of((value, tied[0])), graph.avals[value], is_total)
+                found[value] = Tie(self._reader_of((value, tied[0])), graph.avals[value], is_total)
         for at, ways in self.ways.items():
             node = graph.nodes[at]
             if None in ways and (runs_once(node.eqn) or layout.needs_whole_cotangent(node)):
@@ -254,7 +254,7 @@ class Demand:
                 found.update({(at, i): tie for i, tie in enumerate(ways[0].inside.ties)})
         return list(found.values())
 
-    def reader_of(self, read: Read) -> Node:
+    def _reader_of(self, read: Read) -> Node:
         """The first node that reads a value in a state, or else the nearest to doing so."""
         graph = self.layout.graph
         for at in graph.readers.get(read[0], ()):

@@ -15,33 +15,28 @@ from jaxckpt._partition.striped import Striped
 class Move(NamedTuple):
     """One collective of the forward pass."""
 
-    node: Node  # The operation that needs it.
-    aval: Any  # The type of the whole value.
-    what: str
     sent: float  # The bytes that one device sends.
     is_varied: bool  # If so, the backward pass sends as much again.
     times: int = 1
 
 
-def change(aval: Any, held: SliceState, wanted: SliceState, count: int) -> tuple[str, float]:
-    """The collective that changes a value's state on `count` devices, and the bytes that each
-    sends."""
+def sent_to_change(aval: Any, held: SliceState, wanted: SliceState, count: int) -> float:
+    """The bytes that each of `count` devices sends to change a value's state."""
     sent, is_part = nbytes(aval) * (count - 1) / count, isinstance(wanted, int)
-    if held is TERM:
+    if held is TERM:  # A reduce-scatter, or an all-reduce.
         sent *= 2 if is_narrow(aval) else 1  # The terms of a 16-bit sum have 32 bits.
-        return ("reduce-scatter", sent) if is_part else ("all-reduce", 2 * sent)
-    if isinstance(held, Partial):
-        return "all-gather", sent * count
-    return ("all-to-all", sent / count) if is_part else ("all-gather", sent)
+        return sent if is_part else 2 * sent
+    if isinstance(held, Partial):  # Every device's candidate is gathered.
+        return sent * count
+    return sent / count if is_part else sent  # An all-to-all, or an all-gather.
 
 
 def moves_of(demand: Demand, is_varied: bool = False) -> Iterator[Move]:
     """`is_varied` says that the whole graph is differentiated, by a custom rule."""
     layout, graph = demand.layout, demand.layout.graph
     for value, held, wanted in demand.changes:
-        aval, varies = graph.avals[value], is_varied or value in layout.varied
-        what, sent = change(aval, held, wanted, layout.split.count)
-        yield Move(demand.reader_of((value, wanted)), aval, what, sent, varies)
+        sent = sent_to_change(graph.avals[value], held, wanted, layout.split.count)
+        yield Move(sent, is_varied or value in layout.varied)
     for at, ways in demand.ways.items():
         node = graph.nodes[at]
         if ways[0] and ways[0].inside:
@@ -55,13 +50,10 @@ def moves_within(
     if isinstance(way.inside, WithNeighbours):
         for at, rows in way.inside.sent:
             aval = graph.avals[node.inputs[at]]
-            yield Move(
-                node, aval, "halo", nbytes(aval) * rows / aval.shape[way.inputs[at]], is_varied
-            )
+            yield Move(nbytes(aval) * rows / aval.shape[way.inputs[at]], is_varied)
     elif isinstance(way.inside, Striped) and way.inside.axis and node.name == ATTENTION:
         for value in (node.inputs[2], node.outputs[0]):
-            what, sent = change(graph.avals[value], 0, 1, count)
-            yield Move(node, graph.avals[value], what, sent, is_varied)
+            yield Move(sent_to_change(graph.avals[value], 0, 1, count), is_varied)
     elif isinstance(way.inside, Inner) and way.inside.programs:
         demand = way.inside.programs[0].demand
         for move in moves_of(demand, is_varied and demand.layout.in_rule):

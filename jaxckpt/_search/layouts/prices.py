@@ -10,7 +10,7 @@ from jaxckpt._common.dtypes import sum_dtype
 from jaxckpt._graph.axis_rules import ATTENTION, AxisMapping, SliceState
 from jaxckpt._graph.graph import Graph, Node, nbytes
 from jaxckpt._partition.layout import Demand, Inner
-from jaxckpt._partition.moves import Move, change, moves_of, moves_within
+from jaxckpt._partition.moves import Move, moves_of, moves_within, sent_to_change
 from jaxckpt._partition.operations import split_sizes
 from jaxckpt._partition.striped import Striped
 from jaxckpt._search.model.costs import GRADIENT_IN_FORWARDS
@@ -34,7 +34,7 @@ class Prices:
     def of_change(self, aval: Any, held: SliceState, wanted: SliceState, is_varied: bool) -> float:
         if held is None or held == wanted:
             return 0.0
-        return self._of_collective(change(aval, held, wanted, self.split.count)[1], is_varied)
+        return self._of_collective(sent_to_change(aval, held, wanted, self.split.count), is_varied)
 
     def _of_collective(self, sent: float, is_varied: bool) -> float:
         start = _LAUNCHES_PER_COLLECTIVE * self.hardware.launch_seconds("")

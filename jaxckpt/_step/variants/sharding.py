@@ -43,11 +43,10 @@ class Sharding(Variant[StepProgram]):
     def alternatives(cls, program: StepProgram) -> Iterable["Sharding"]:
         job, found = program.job, list[Sharding]()
         if job.placement.synchronizes and job.placement.devices > 1:
-            even = _dimensions(program, job.placement.split)
-            found += cls._stages(program, even)
-            # A snapshot would hold the gradient's padding.
-            may_pad = job.may_pad and not job.settings.returns_gradient
-            found += cls._stages(program, _dimensions(program, job.placement.split, may_pad))
+            split = job.placement.split
+            found += cls._stages(program, _dimensions(program, split))
+            if job.may_pad and not job.settings.returns_gradient:  # A snapshot would hold padding.
+                found += cls._stages(program, _dimensions(program, split, may_pad=True))
         others = [x for x in job.placement.splits if x.axis != job.placement.axis]
         last = found[-1] if found else cls((), ())
         for split in others:
