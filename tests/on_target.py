@@ -90,17 +90,21 @@ def four_devices(target):
 
 
 def check_that_the_planner_shards_the_state(target):
-    stack, x = jax.ShapeDtypeStruct((32, 2048, 2048), jnp.float32), shape(64, 2048)
-    step = jaxckpt.train_step(
-        loss,
-        optax.adamw(1e-3),
-        mesh=four_devices(target),
-        budget="700MiB",  # The weights alone are 512 MiB.
-        accumulation="mixed_precision",
-    )
-    state = step.init(stack, batch=x)
-    assert state.params.sharding.spec == jax.P(None, "data")
-    assert peak(step.compile(state, x)) <= 700 * 2**20 and not step.plan(state, x).host_bytes
+    """Few rows meet weights that stay in parts. For many rows, the weights are gathered."""
+    stack = jax.ShapeDtypeStruct((32, 2048, 2048), jnp.float32)  # 512 MiB
+    for rows, mebibytes, are_gathered in ((64, 700, False), (2**15, 1200, True)):
+        step = jaxckpt.train_step(
+            loss,
+            optax.adamw(1e-3),
+            mesh=four_devices(target),
+            budget=mebibytes * 2**20,
+            accumulation="mixed_precision",
+        )
+        state = step.init(stack, batch=(x := shape(rows, 2048)))
+        plan = step.plan(state, x)
+        assert "data" in state.params.sharding.spec and not plan.host_bytes, plan
+        assert ("batch P('data')" in str(plan)) == are_gathered, plan
+        assert peak(step.compile(state, x)) <= mebibytes * 2**20
 
 
 def check_that_a_model_is_streamed(target):

@@ -242,3 +242,27 @@ def test_hidden_units_go_through_the_split_of_a_fused_projection():
 
     w = {"in": normal(8, 1024) / 3, "bias": normal(1024), "out": normal(512, 8) / 20}
     assert check_plan(loss, w, normal(256, 8), sliced=True) < 1 / 8
+
+
+def mirrored(layer_wrapper):
+    def layer(x, w):
+        return jnp.tanh(convolve(jnp.pad(x, [(0, 0), (1, 1), (0, 0)], "reflect"), w, 1, "VALID"))
+
+    def loss(ws, x):
+        for w in ws:
+            x = layer_wrapper(layer)(x, w)
+        return jnp.mean(x**2)
+
+    return loss, list(normal(3, 3, 64, 64) / 14), normal(1, 16384, 64)
+
+
+@pytest.mark.slow
+def test_the_mirrored_pad_of_the_input_is_made_in_strips_too():
+    assert check_plan(*mirrored(lambda layer: layer)) < 1 / 10
+
+
+@pytest.mark.slow
+def test_a_mirrored_pad_within_a_checkpoint_is_named_as_the_obstacle():
+    plan = jaxckpt.plan(*mirrored(jax.checkpoint), budget="min")
+    line = mirrored.__code__.co_firstlineno + 2
+    assert f"because of a mirrored pad or a roll at test_halos.py:{line}" in str(plan)

@@ -4,6 +4,7 @@ A path is a guess at how far an axis reaches. `regions.py` then checks it node b
 guess costs memory and never a result.
 """
 
+import collections
 import functools
 import heapq
 import math
@@ -15,6 +16,7 @@ from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._graph.axis_rules import AxisMapping, SliceState
 from jaxckpt._graph.equations import runs_once
 from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.halos import Edge
 
 _VISITS_PER_NODE = 40  # Keeps the hunt for axes linear in the graph's size.
 _MUCH_SMALLER = 16
@@ -168,18 +170,34 @@ def follow_backward(axes: GraphAxes, path: AxisPath, length: int = 1) -> AxisPat
         node = graph.nodes[at]
         if at in mappings or axes.is_formula(node):
             continue
-        wanted = [_read_as(graph, value, mappings, path.stop) for value in node.outputs]
+        edges = {k: x for k, x in _edges_of(axes, node, mappings).items() if k < path.stop}
+        readers = collections.ChainMap(edges, mappings)
+        wanted = [_read_as(graph, value, readers, path.stop) for value in node.outputs]
         if not any(wanted) or any(None in states or len(states) > 1 for states in wanted):
             continue
         for mapping in axes.mappings(node):
             pairs = zip(wanted, mapping.outputs, strict=True)
             makes_them = all(states <= {made} for states, made in pairs)
             if makes_them and most_slices(node.eqn, mapping) % length == 0:
-                mappings[at] = mapping
+                mappings |= {at: mapping, **edges}
                 for maker in makers_of(node):
                     heapq.heappush(due, maker)
                 break
     return AxisPath(dict(sorted(mappings.items())), path.stop)
+
+
+def _edges_of(
+    axes: GraphAxes, node: Node, mappings: Mapping[int, AxisMapping]
+) -> dict[int, AxisMapping]:
+    """The readers of `node` that the path lacks, and that take only an edge along its axis."""
+    graph, found = axes.graph, {}
+    for value in node.outputs:
+        crops = [at for at in graph.readers.get(value, ()) if graph.nodes[at].name == "slice"]
+        for at in (at for at in crops if at not in mappings):
+            states = _read_as(graph, value, mappings, len(graph.nodes))
+            edges = (x for x in axes.mappings(graph.nodes[at]) if isinstance(x.halo, Edge))
+            found.update((at, x) for x in edges if x.inputs[0] in states)
+    return found
 
 
 def _read_as(

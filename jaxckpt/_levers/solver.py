@@ -8,7 +8,6 @@ So the loop is built again around its own condition and body, through equinox.
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -26,7 +25,7 @@ from jaxckpt._search.model.graph_model import GraphModel
 _SCOPE = "checkpointed-no-vjp"  # Equinox's name for the loop, where it is not differentiated.
 _COUNTS: tuple[int, ...] = (48, 32, 24, 16, 12, 8, 6, 4)
 _FEWER_COUNTS = (3, 2)  # For a budget below "min".
-_LIKELY_STEPS = 100  # Only running the loop would tell how many steps it takes.
+_LIKELY_STEPS, _MANY_STEPS = 100, 1000  # Only running the loop would tell how many it takes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +50,9 @@ class SolverCheckpoints(SpanLever):
         if not (counts := tuple(count for count in counts if count * state < reserved)):
             return
         saved = reserved - state * np.array(counts)
+        usual = repeats(reserved // state, _LIKELY_STEPS)
         again = (
-            np.array([_repeats(count) for count in counts])
+            np.array([repeats(count, _LIKELY_STEPS) - usual for count in counts])
             * model.forward_pass(start, start + 1).seconds
         )
         estimates = model.spans.plain.at(start, start + 1).plus(
@@ -88,7 +88,11 @@ class SolverCheckpoints(SpanLever):
         )
 
     def remarks(self, profile: Profile, place: Callable[[Node], str]) -> Iterator[Remark]:
-        caveat = f"The overhead is that of {_LIKELY_STEPS} steps, and grows with more"
+        likely, many = (repeats(self.count, steps) for steps in (_LIKELY_STEPS, _MANY_STEPS))
+        caveat = (
+            f"The overhead is for {_LIKELY_STEPS} steps, which each run {likely:.0f} more times. "
+            f"Of {_MANY_STEPS} steps, each would run {many:.0f} more times"
+        )
         for node in filter(_loop, (profile.graph.nodes[at] for at in self.span)):
             yield "solver", f"{self.count} checkpoints, at {place(node)}. {caveat}"
 
@@ -108,7 +112,18 @@ def _loop(node: Node) -> Graph | None:
     return None if loops[0].params["cond_jaxpr"].out_avals[0].shape else graph
 
 
-def _repeats(count: int) -> float:
-    """How often the binomial schedule runs a step again on average (Griewank, 1992)."""
-    most = next(n for n in itertools.count(1) if math.comb(count + n, n) >= _LIKELY_STEPS)
-    return most - math.comb(count + most, count + 1) / _LIKELY_STEPS
+def repeats(count: int, steps: int) -> float:
+    """How often the backward pass runs a step again on average, with `count` checkpoints."""
+    return 1 + _run_again(steps, count - 1) / steps
+
+
+@functools.cache
+def _run_again(steps: int, free: int) -> int:
+    """Equinox halves a stretch while a checkpoint is `free`. After that, it runs from the stretch's
+    start to each of its steps, which is quadratic."""
+    if steps <= free + 2:
+        return steps - 1
+    if not free:
+        return steps * (steps - 1) // 2
+    half = steps // 2
+    return half + _run_again(steps - half, free - 1) + _run_again(half, free)

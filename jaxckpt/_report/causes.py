@@ -1,6 +1,6 @@
 """Why an axis ends at a node: the user's operation that ends it, the reason, and what may help."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxckpt import _compat
@@ -12,6 +12,7 @@ from jaxckpt._graph import custom
 from jaxckpt._graph.axis_rules import Partial
 from jaxckpt._graph.control_flow import Scan
 from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.halos import Edge
 from jaxckpt._graph.names import operation_name, traced_away
 from jaxckpt._graph.primitives import Trait
 from jaxckpt._graph.source import line_of
@@ -80,6 +81,10 @@ def cause_of(graph: Graph, node: Node, dims: Sequence[int | None]) -> Cause:
         has_layers = isinstance(node.flow, Scan) and 0 not in dims[node.flow.carries.stop :]
         advice = "layers in a Python loop can each have a halo of their own" if has_layers else ""
         return Cause(node, name, reason, advice)
+    if edge := next(_edges_within(node), None):
+        reason = f"strips cannot take the far edge of an array within a {name}"
+        advice = "padding with zeros can be sliced there, and any padding outside it"
+        return Cause(edge, "a mirrored pad or a roll", reason, advice)
     if inner := _cause_within(node, dims):
         return inner if line_of(inner.node.source) else inner._replace(node=node)
     if node.name in custom.CUSTOM_DERIVATIVES:
@@ -103,6 +108,23 @@ def _first_to_compute(graph: Graph, node: Node) -> Node:
         if Trait.REARRANGES not in node.primitive.traits:
             break
     return node
+
+
+def _edges_within(node: Node) -> Iterator[Node]:
+    """The crops in the bodies of `node` that take a few rows from one end of an activation."""
+    for body in node.bodies:
+        axes = halo_axes_of(body)
+        for each in (x for x in body.nodes if x.name == "slice"):
+            if any(isinstance(x.halo, Edge) for x in axes.halos(each)) and _is_joined(body, each):
+                yield each
+
+
+def _is_joined(graph: Graph, node: Node) -> bool:
+    """Whether the result of `node`, perhaps reversed, is concatenated to something."""
+    readers = (graph.nodes[at] for at in graph.readers.get(node.outputs[0], ()))
+    return any(
+        x.name == "concatenate" or (x.name == "rev" and _is_joined(graph, x)) for x in readers
+    )
 
 
 def _cause_within(node: Node, dims: Sequence[Any]) -> Cause | None:
