@@ -113,6 +113,22 @@ def check_a_step_on_a_mesh():
     assert_fused(step.compile(step.init(shape(64, 64)), (arrays, ids)), 2048, waits=1)
 
 
+def check_that_one_head_on_four_devices_keeps_the_kernel():
+    length = 2**15
+
+    def loss(w, batch):
+        (x, ids), positions = batch, jnp.arange(length)
+        query, key, value = ((x @ each)[:, :, None] for each in w)
+        mask = (positions[:, None] >= positions) & same(ids)
+        return jax.nn.dot_product_attention(query, key, value, mask=mask).astype("float32").var()
+
+    step = jaxckpt.train_step(loss, optax.sgd(1.0), mesh=four_devices("gpu-h100"))
+    batch = shape(1, length, 128), jax.ShapeDtypeStruct((1, length), jnp.int32)
+    state = step.init([shape(128, 128)] * 3, batch=batch)
+    assert f"splits axis 0 of bf16[{length},128]" in str(plan := step.plan(state, batch)), plan
+    assert_fused(step.compile(state, batch), length, waits=1)
+
+
 def check_that_an_older_plan_gains_the_kernel():
     args, path = ([shape(128, 128)] * 3, shape(8192, 128)), FILES / "format_3_attention_gpu.json"
     plan = jaxckpt.plan(attention, *args, target="gpu-h100", saved=path)
@@ -153,6 +169,7 @@ if __name__ == "__main__":
     check_that_a_t4_gets_tiles_with_static_bounds()
     check_linen_with_widened_scores_and_arguments_on_a_mesh()
     check_a_step_on_a_mesh()
+    check_that_one_head_on_four_devices_keeps_the_kernel()
     check_that_an_older_plan_gains_the_kernel()
     check_the_fine_tune("gpu-l4")
     check_that_four_bits_fit_a_t4()

@@ -333,13 +333,18 @@ def test_each_card_and_release_gets_only_what_its_cudnn_has(monkeypatch):
 def test_a_t4_gets_no_kernel_and_no_warning():
     t4 = types.SimpleNamespace(platform="gpu", compute_capability="7.5")
     names = choice.names_for("gpu", is_present=True)
-    assert choice.chosen_kernel(names, t4, True, Form(ahead=0), heads_of(dtype="float16")) is None
+    assert (
+        choice.chosen_kernel(
+            choice.Kernels(names, t4, True), Form(ahead=0), heads_of(dtype="float16")
+        )
+        is None
+    )
 
 
 def test_a_kernel_that_takes_every_batch_comes_first(on_a_gpu):
     def chosen(**masks):
         form, names = Form(ahead=0, has_same_ids=True), ["cudnn", "mosaic"]
-        return type(choice.chosen_kernel(names, None, False, form, heads_of(**masks)))
+        return type(choice.chosen_kernel(choice.Kernels(names), form, heads_of(**masks)))
 
     assert (chosen(), chosen(ids=True)) == (CudnnStandIn, MosaicStandIn)
 

@@ -190,7 +190,7 @@ def _edges_of(
     axes: GraphAxes, node: Node, mappings: Mapping[int, AxisMapping]
 ) -> dict[int, AxisMapping]:
     """The readers of `node` that the path lacks, and that take only an edge along its axis."""
-    graph, found = axes.graph, {}
+    graph, found = axes.graph, dict[int, AxisMapping]()
     for value in node.outputs:
         crops = [at for at in graph.readers.get(value, ()) if graph.nodes[at].name == "slice"]
         for at in (at for at in crops if at not in mappings):

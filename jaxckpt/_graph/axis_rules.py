@@ -100,10 +100,15 @@ def attention(op: Operation) -> Iterator[AxisMapping]:
     queries = len(op.outputs[0]) - 2
     yield from op.alike(mixed=(queries, queries + 1))
     if op.params["spec"].slices_queries:
-        made = queries, queries + 1  # The queries' dimension in the result and in the statistics.
-        given = made if op.eqn.primitive.name == ATTENTION else ()
-        masks = (queries if shape[queries] > 1 else None for shape in op.inputs[len(given) + 3 :])
-        yield AxisMapping((*given, queries, None, None, *masks), made[: len(op.outputs)])
+        yield along_queries(op)
+
+
+def along_queries(op: Operation) -> AxisMapping:
+    queries = len(op.outputs[0]) - 2
+    made = queries, queries + 1  # The queries' dimension in the result and in the statistics.
+    given = made if op.eqn.primitive.name == ATTENTION else ()
+    masks = (queries if shape[queries] > 1 else None for shape in op.inputs[len(given) + 3 :])
+    return AxisMapping((*given, queries, None, None, *masks), made[: len(op.outputs)])
 
 
 def collective(op: Operation) -> Iterator[AxisMapping]:

@@ -51,7 +51,7 @@ def moves_within(
         for at, rows in way.inside.sent:
             aval = graph.avals[node.inputs[at]]
             yield Move(nbytes(aval) * rows / aval.shape[way.inputs[at]], is_varied)
-    elif isinstance(way.inside, Striped) and way.inside.axis and node.name == ATTENTION:
+    elif isinstance(way.inside, Striped) and way.inside.stripes.is_dealt and node.name == ATTENTION:
         for value in (node.inputs[2], node.outputs[0]):
             yield Move(sent_to_change(graph.avals[value], 0, 1, count), is_varied)
     elif isinstance(way.inside, Inner) and way.inside.programs:

@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt._axes.graph_axes import operation_of, with_ints
+from jaxckpt._axes.graph_axes import operation_of
+from jaxckpt._axes.halos.halo_axes import halos_by_rule
+from jaxckpt._axes.halos.strip import picked, rows_from
 from jaxckpt._axes.split import Split
 from jaxckpt._common.dtypes import is_coarse
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
-from jaxckpt._graph.constants import constant_value
 from jaxckpt._graph.convolutions import has_fast_layouts
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.halos import Edge, Halo, Rows
@@ -32,8 +33,7 @@ class _Devices(NamedTuple):
         return rows
 
     def pick(self, table: np.ndarray) -> Any:
-        table = table.astype(np.int32) if table.dtype == np.int64 else table
-        return table[0] if (table == table[0]).all() else jnp.asarray(table)[self.position]
+        return picked(table, self.position)
 
 
 class _Band(NamedTuple):
@@ -82,16 +82,7 @@ class _Band(NamedTuple):
 
 
 def _cut(x: Any, dim: int, rows: Rows, devices: _Devices) -> Any:
-    """This device's `rows` of `x`, with zeros for those that lie beyond it."""
-    size, length = int(rows.sizes[0]), x.shape[dim]
-    starts = np.clip(rows.starts, -size, length)
-    low, high = max(-int(starts.min()), 0), max(int(starts.max()) + size - length, 0)
-    if low or high:
-        edges = replaced([(0, 0, 0)] * x.ndim, [dim], [(low, high, 0)])
-        x = jax.lax.pad(x, jnp.zeros((), x.dtype), edges)
-    if isinstance(start := devices.pick(starts + low), jax.Array):
-        return jax.lax.dynamic_slice_in_dim(x, start, size, dim)
-    return x if x.shape[dim] == size else jax.lax.slice_in_dim(x, start, start + size, axis=dim)
+    return rows_from(x, dim, rows.starts, int(rows.sizes[0]), devices.position)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -142,16 +133,13 @@ class FromOneDevice(NamedTuple):
 
 def with_neighbours(graph: Graph, node: Node, split: Split) -> Iterator[AxisMapping]:
     """The node's mappings that have a halo, as devices can run them."""
-    if not (rule := node.primitive.halo_rule) or not (operation := operation_of(node)):
+    if not node.primitive.halo_rule or not (operation := operation_of(node)):
         return
-    dtype = operation.result_type.dtype
-    if 0 in operation.outputs[0] or jnp.issubdtype(dtype, jax.dtypes.extended):
+    if jnp.issubdtype(dtype := operation.result_type.dtype, jax.dtypes.extended):
         return
     if any(is_coarse(graph.avals[value].dtype) for value in (*node.inputs, *node.outputs)):
         return  # An edge row's cotangent comes in two parts, and 8 bits are too coarse for that.
-    for mapping in map(
-        with_ints, rule(operation, lambda at: constant_value(graph, node.inputs[at]))
-    ):
+    for mapping in halos_by_rule(graph, node):
         if isinstance(mapping.halo, Edge) and jnp.issubdtype(dtype, jnp.number):
             yield from _of_edge(mapping.halo, operation.inputs[0][mapping.halo.dim], split)
         elif isinstance(dim := mapping.outputs[0], int) and not mapping.halo.in_order:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 
 from jaxckpt._axes.combining import neutral
 from jaxckpt._axes.sliced_graph import call_custom
@@ -13,7 +14,7 @@ from jaxckpt._axes.split import Split
 from jaxckpt._common.barriers import value_barrier
 from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._graph import custom
-from jaxckpt._graph.axis_rules import AxisMapping, Partial, SliceState
+from jaxckpt._graph.axis_rules import ATTENTION, AxisMapping, Partial, SliceState
 from jaxckpt._graph.control_flow import Scan, ShardMap
 from jaxckpt._graph.graph import Node
 from jaxckpt._graph.interpreter import run_graph
@@ -21,7 +22,7 @@ from jaxckpt._partition import exchange
 from jaxckpt._partition.layout import Demand, Inner, Layout, PartProgram, Read, operands_of
 from jaxckpt._partition.neighbours import FromOneDevice, WithNeighbours
 from jaxckpt._partition.operations import TERM, needs_position, on_part, split_sizes
-from jaxckpt._partition.striped import Striped
+from jaxckpt._partition.striped import Striped, attend_anew, is_left_unused
 
 
 def run_program(program: PartProgram, args: Sequence[Any], index: Any = None) -> list[Any]:
@@ -82,6 +83,14 @@ class PartRun:
         return arrays[state]
 
     def _bind(self, node: Node, way: AxisMapping | None, operands: list[Any]) -> Sequence[Any]:
+        if self._split.is_flexible and is_left_unused(self._graph, node):
+            pairs = zip(node.outputs, way.outputs if way else (None, None), strict=True)
+            types = (self._split.part_type(self._graph.avals[value], dim) for value, dim in pairs)
+            return [jnp.zeros(x.shape, x.dtype) for x in types]
+        if way and isinstance(way.inside, Striped):
+            return way.inside.bind(node, way, operands, self._index)
+        if node.name == ATTENTION and self._split.is_flexible:
+            return attend_anew(node, operands)
         if way is None:
             return self._whole(node, operands)
         if isinstance(way.inside, Inner):
@@ -89,8 +98,6 @@ class PartRun:
                 return self._within(node, way.inside, operands)
         if isinstance(way.inside, WithNeighbours | FromOneDevice):
             return way.inside.bind(node, operands, self._index)
-        if isinstance(way.inside, Striped):
-            return way.inside.bind(node, way, operands)
         split = self._split.along(max(split_sizes(self._graph, node, way), default=0))
         if way.inside is None and isinstance(total := way.outputs[0], Partial):
             operands = [

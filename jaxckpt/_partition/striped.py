@@ -1,53 +1,136 @@
 """Attention on devices that each hold some of the queries, for a model with too few heads.
 
-Each device gathers the keys and values, which are small where key heads are few. Under a causal
-mask the last device's queries would see the most keys. So the queries are dealt out in stripes
-first, and every device gets as many early ones as late ones (Brandon et al., 2023).
+Each device gathers the keys and values, which are small where key heads are few. That sends the
+bytes of a ring, and no softmax has to be merged from blocks. Under a causal mask the last device's
+queries would see the most keys. So the queries are dealt out in stripes first, and every device
+gets as many early ones as late ones (Brandon et al., 2023).
 """
 
 import dataclasses
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from jaxckpt._axes.graph_axes import operation_of
 from jaxckpt._axes.split import Split
-from jaxckpt._graph.axis_rules import ATTENTION, ATTENTION_FORWARD, AxisMapping
+from jaxckpt._graph.axis_rules import ATTENTION, ATTENTION_FORWARD, AxisMapping, along_queries
 from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._rewrites.attention.method import with_kernel
 from jaxckpt._rewrites.attention.operation import attend
 from jaxckpt._rewrites.attention.spec import Spec
+from jaxckpt._rewrites.kernels.kernel import Form
+from jaxckpt._rewrites.kernels.reached_keys import Group, OnReachedKeys
+
+_GROUPS = 4  # Each is a kernel to compile. With four, a causal mask leaves 5/8 of the work.
+
+
+class Stripes(NamedTuple):
+    """How the devices share `length` queries."""
+
+    split: Split
+    length: int
+    is_dealt: bool  # If not, the queries stay where they are.
+
+    @property
+    def size(self) -> int:
+        return self.split.narrow(self.length)
+
+    def dealt(self, x: Any, dim: Any) -> Any:
+        """Give each device one stripe of every device's part. Doing so again undoes it."""
+        is_dealt = self.is_dealt and dim is not None
+        return jax.lax.all_to_all(x, self.split.axis, dim, dim, tiled=True) if is_dealt else x
+
+    def groups(self, form: Form, keys: int) -> Iterator[Group]:
+        def reached(span: int, highest: int) -> int:
+            """The keys of queries within a `span` of positions that lies below `highest`."""
+            return int(min(keys, min(highest, span + form.behind) + form.ahead))
+
+        size, count = self.size, self.split.count
+        if not self.is_dealt:
+            yield Group(0, size, reached(size, self.length))
+            return
+        stripe, step = size // count, math.ceil(count / _GROUPS)
+        for first in range(0, count, step):  # Stripe n is from the part of device n.
+            stop = min(first + step, count)
+            yield Group(first * stripe, stop * stripe, reached((stop - first) * size, stop * size))
 
 
 class Striped(NamedTuple):
-    """A mapping's `inside` that attends in tiles, where each query's position is an operand."""
+    """A mapping's `inside` that attends with some queries, whose positions are an operand."""
 
     spec: Spec
-    axis: str | None  # With None, the queries stay where they are.
+    stripes: Stripes
 
-    def bind(self, node: Node, way: AxisMapping, operands: Sequence[Any]) -> Sequence[Any]:
-        if node.name == ATTENTION_FORWARD:
-            return node.with_params(spec=self.spec).bind(operands)
-        # That node's results would have to be dealt out too. It is left unused instead.
+    def bind(self, node: Node, way: AxisMapping, operands: Sequence[Any], index: Any) -> Any:
+        first, dim, stripes = _first_array(node), operands[0].ndim - 2, self.stripes
+        arrays, dims = list(operands[first:]), list(way.inputs[first:])
         with node.context():
-            arrays = map(self._dealt, operands[2:], way.inputs[2:])
-            return [self._dealt(attend(self.spec, *arrays), way.outputs[0])]
+            if not node.params["spec"].has_positions:
+                positions = jnp.arange(stripes.length, dtype=np.int32).reshape(*[1] * dim, -1, 1)
+                arrays, dims = [*arrays, stripes.split.take(positions, dim, index)], [*dims, dim]
+            return [stripes.dealt(attend(self.spec, *map(stripes.dealt, arrays, dims)), dim)]
 
-    def _dealt(self, x: Any, dim: Any) -> Any:
-        """Give each device one stripe of every device's part. Doing so again undoes it."""
-        is_dealt = self.axis is not None and dim is not None
-        return jax.lax.all_to_all(x, self.axis, dim, dim, tiled=True) if is_dealt else x
+
+def attend_anew(node: Node, operands: Sequence[Any]) -> list[Any]:
+    """Run both nodes of an attention in the layout of the second. The first may have had another
+    layout, and so another kernel, whose statistics would mean something else."""
+    with node.context():
+        return [attend(node.params["spec"], *operands[_first_array(node) :])]
+
+
+def is_left_unused(graph: Graph, node: Node) -> bool:
+    """Whether `node` is the first node of an attention, which `attend_anew` makes again."""
+    if node.name != ATTENTION_FORWARD:
+        return False
+    readers = (graph.nodes[at] for value in node.outputs for at in graph.readers.get(value, ()))
+    is_returned = not set(node.outputs).isdisjoint(graph.outputs)
+    return not is_returned and all(x.name == ATTENTION for x in readers)
+
+
+def _first_array(node: Node) -> int:
+    """The position of the queries. Before them come the result and the statistics, if given."""
+    return 2 * (node.name == ATTENTION)
 
 
 def by_queries(graph: Graph, node: Node, split: Split) -> Iterator[AxisMapping]:
-    if node.name not in (ATTENTION, ATTENTION_FORWARD):
+    is_attention = node.name == ATTENTION or is_left_unused(graph, node)
+    if not is_attention or not (operation := operation_of(node)):
         return
-    shape = graph.avals[node.outputs[0]].shape
-    made = len(shape) - 2, len(shape) - 1  # The queries' dimension in the result and statistics.
-    given = made if node.name == ATTENTION else ()
-    shapes = (graph.avals[value].shape for value in node.inputs[len(given) + 3 :])
-    masks = [made[0] if each[-2] > 1 else None for each in shapes]
-    is_dealt = made[0] in masks and shape[-2] % split.count**2 == 0
-    # A kernel and a static reach count the queries from 0.
-    spec = dataclasses.replace(node.params["spec"], kernel=None, reach=None, falls_back=False)
-    inside = Striped(spec, split.axis if is_dealt else None)
-    yield AxisMapping((*given, made[0], None, None, *masks), made[: len(node.outputs)], inside)
+    mapping, length = along_queries(operation), operation.outputs[0][-2]
+    if not split.can_split(length):
+        return
+    first, spec = _first_array(node), node.params["spec"]
+    is_uneven = mapping.outputs[0] in mapping.inputs[first + 3 :]  # The mask depends on the query.
+    if spec.standard:
+        behind, ahead = spec.standard.form.behind, spec.standard.form.ahead
+        is_uneven = min(behind, ahead) < length and behind + ahead > length / split.count
+    stripes = Stripes(split.along(length), length, is_uneven and length % split.count**2 == 0)
+    types = tuple(graph.avals[value] for value in node.inputs[first:])
+    yield mapping._replace(inside=Striped(_for_a_part(spec, types, stripes), stripes))
+
+
+@functools.lru_cache(16)  # Equal layers share it.
+def _for_a_part(whole: Spec, types: tuple[Any, ...], stripes: Stripes) -> Spec:
+    """The spec for one device's queries. A kernel and a static reach counted those from 0."""
+    spec = dataclasses.replace(whole, kernel=None, reach=None, falls_back=False, has_positions=True)
+    if whole.kernel is None or whole.standard is None:
+        return spec
+
+    def part(x: Any, is_by_query: bool) -> Any:
+        rows = stripes.size if is_by_query else x.shape[-2]
+        return jax.ShapeDtypeStruct((*x.shape[:-2], rows, x.shape[-1]), x.dtype)
+
+    arrays = [part(x, at == 0 or (at > 2 and x.shape[-2] > 1)) for at, x in enumerate(types)]
+    keys = types[1].shape[-2]
+    groups = [Group(0, stripes.size, keys)]  # If another axis has split the queries already.
+    if not whole.has_positions:
+        arrays.append(jax.ShapeDtypeStruct((*[1] * (types[0].ndim - 2), stripes.size, 1), np.int32))
+        groups = list(stripes.groups(whole.standard.form, keys))
+    spec = with_kernel(spec, arrays)
+    kernel = spec.kernel and OnReachedKeys(spec.kernel, tuple(groups))
+    return dataclasses.replace(spec, kernel=kernel)

@@ -8,6 +8,7 @@ from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.tidy import delay_derived_inputs, drop_unused, share_equal_values
 from jaxckpt._rewrites.casts import cast_within_scans
 from jaxckpt._rewrites.crops import cut_where_narrow
+from jaxckpt._rewrites.exchanged_heads import unfold_exchanged_heads
 from jaxckpt._rewrites.merges import merge_where_narrow
 from jaxckpt._rewrites.order import make_wide_values_late
 from jaxckpt._rewrites.projections import unstack_projections
@@ -44,6 +45,7 @@ class Tidying:
             lambda graph: cut_where_narrow(graph, self),
             lambda graph: merge_where_narrow(graph, self),
             lambda graph: unstack_projections(graph, self),
+            lambda graph: unfold_exchanged_heads(graph, self, self.at_any_cost),
             lambda graph: read_within_scans(graph, self, self.at_any_cost),
             lambda graph: remake_for_readers(graph, self, self.at_any_cost),
             lambda graph: open_softmaxes(graph, self),
@@ -53,5 +55,5 @@ class Tidying:
 
     def adds_work_to(self, graph: Graph) -> bool:
         """Whether `at_any_cost` would change `graph`, which has been tidied without it."""
-        rewrites = (read_within_scans, remake_for_readers)
+        rewrites = (read_within_scans, remake_for_readers, unfold_exchanged_heads)
         return any(each(body, self, True) is not body for body in graph.walk() for each in rewrites)

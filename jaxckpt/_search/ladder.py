@@ -59,14 +59,16 @@ class Ladder:
         start_beside: Callable[[Choice, Choice], None],
         optional: bool = False,
         plain: Candidate | None = None,
+        top: Memory | None = None,
     ) -> None:
         """Each of `candidates` is faster than the one before, and the last recomputes nothing. An
         `optional` ladder compiles only the rungs that the model gives a chance. If `plain` is
-        given, the model is calibrated on it, and the last candidate compiles only if it may fit."""
+        given, the model is calibrated on it, and the last candidate compiles only if it may fit.
+        `top` is a guess at the last candidate's memory, if that is not worth compiling."""
         self._least_error = _LEAST_ERROR if optional else 0.0
         *others, fastest = candidates
         self._measure, self._start_beside, self._leanest = measure, start_beside, candidates[0]
-        self._top = measure((plain or fastest).choice)
+        self._top = top or measure((plain or fastest).choice)
         self._fixed = self._top.peak - self._top.temporaries
         self._scale = model_scale(self._top, plain or fastest)
 

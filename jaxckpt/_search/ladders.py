@@ -14,6 +14,7 @@ _WORTH_A_FALLBACK = 0.95  # For the least memory, a fallback must buy more than 
 # Compiled temporaries may be this share of modelled ones, as when gradients stay in 16 bits.
 _LEAST_SHARE = 0.45
 _MOST_GAIN = 2  # The most peak saved per byte of state, since copies of the state shrink too.
+_HOPELESS = 4  # No candidate fits whose modelled temporaries are this many times the device's room.
 
 
 class Ladders:
@@ -135,7 +136,16 @@ class Ladders:
             for each in candidates[-1].choice.variants
         )
         plain = next((x for x in pool if x.choice == self._problem.plain and is_like_plain), None)
-        return Ladder(candidates, self._measure, self._compiler.start_beside, optional, plain)
+        top = self._hopeless(candidates[-1]) if optional and plain is None else None
+        return Ladder(candidates, self._measure, self._compiler.start_beside, optional, plain, top)
+
+    def _hopeless(self, candidate: Candidate) -> Memory | None:
+        """The model's memory for `candidate`, if the device's compiler would surely refuse it."""
+        program = self._problem.program_for(candidate.choice.variants)
+        temporaries = int(candidate.estimate.peak / program.devices)
+        if not 0 < _HOPELESS * program.target.room < temporaries:
+            return None
+        return Memory(program.fixed_bytes + temporaries, temporaries, refused=True, is_guess=True)
 
     def _has_room(self, variants: Variants, budget: int) -> bool:
         """Whether the model gives any recipe a chance to fit beside the arguments and results."""

@@ -1,5 +1,5 @@
-"""The variant whose graph makes wide values again for each reader, and reads stacks within their
-scans, even where that adds work. `_rewrites/remaking.py` and `_rewrites/stacks.py` do that."""
+"""The variant whose graph has the rewrites that may add work. It makes wide values again for each
+reader, reads stacks within their scans, and gives exchanged heads an axis of their own."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -27,4 +27,7 @@ class Remaking(LossVariant):
         return dataclasses.replace(loss, at_any_cost=True)
 
     def remarks(self) -> Iterator[Remark]:
-        yield "remade", "wide values are made where they are read, even in each trip of a loop"
+        yield (
+            "remade",
+            "wide values are rearranged, or made where they are read, so that they can be sliced",
+        )

@@ -10,6 +10,7 @@ from jax.sharding import AxisType
 
 import jaxckpt
 from benchmarks.measure import error
+from jaxckpt._rewrites.kernels.choice import KERNELS
 from jaxckpt._search.layouts import solving
 from jaxckpt._step.driver import planning
 from jaxckpt._step.driver.layout_offers import LayoutOffers
@@ -62,6 +63,14 @@ def forcing_layouts(rng=None, factors=None):
         yield taken
 
 
+@contextlib.contextmanager
+def with_kernel(way):
+    """Steps run attention as `standing_in` has it, and with a kernel if `way` names one."""
+    names = [way] * (way in KERNELS)
+    with standing_in(way), mock.patch("jaxckpt._variants.attention.names_for", lambda *_: names):
+        yield
+
+
 def random_mesh(rng):
     shape, kind = rng.choice(MESHES), rng.choice([AxisType.Auto, AxisType.Explicit])
     names = rng.sample(["rows", "dp"], len(shape))
@@ -100,7 +109,7 @@ def _attention(number, rng):
     case = attention.draw(rng)._replace(dtype="float32", scaling="scale", fill=-1e30)
     case = case._replace(masking="where") if case.masking == "add" else case
     loss, params, data = attention.build(case, number)
-    with attention.at_small_sizes(), standing_in(case.way):
+    with attention.at_small_sizes(), with_kernel(case.way):
         return _compare(loss, params, data, rng, 5e-4, case)
 
 

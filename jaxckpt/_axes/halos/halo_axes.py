@@ -57,15 +57,20 @@ class HaloAxes(GraphAxes):
             if flow.trips > 1 and 0 in (*inputs, *outputs):
                 halo = Recurrent(dim=0, reverse=node.params["reverse"])
                 yield AxisMapping(inputs, outputs, halo=halo)
-        elif (rule := node.primitive.halo_rule) and (operation := operation_of(node)):
-            found = rule(operation, lambda at: constant_value(self.graph, node.inputs[at]))
-            yield from () if 0 in operation.outputs[0] else map(with_ints, found)
+        else:
+            yield from halos_by_rule(self.graph, node)
 
     def _is_usable(self, node: Node, mapping: AxisMapping) -> bool:
         avals = [self.graph.avals[value] for value in (*node.inputs, *node.outputs)]
         if any(is_coarse(aval.dtype) or any(aval.sharding.spec) for aval in avals):
             return False
         return not (self._is_body and isinstance(mapping.halo, Edge))  # Edges precede the loop.
+
+
+def halos_by_rule(graph: Graph, node: Node) -> Iterator[AxisMapping]:
+    if (rule := node.primitive.halo_rule) and (operation := operation_of(node)):
+        found = rule(operation, lambda at: constant_value(graph, node.inputs[at]))
+        yield from () if 0 in operation.outputs[0] else map(with_ints, found)
 
 
 def halo_axes_of(graph: Graph) -> HaloAxes:

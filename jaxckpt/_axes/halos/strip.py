@@ -24,14 +24,7 @@ class Strip(NamedTuple):
         return Rows(*(ends[self.run.start : self.run.stop] for ends in rows))
 
     def pick(self, table: np.ndarray) -> Any:
-        table = table.astype(np.int32) if table.ndim == 1 else table
-        if (table == table[0]).all():
-            return table[0]
-        if table.ndim == 1 and (np.diff(table) == table[1] - table[0]).all():
-            return table[0] + (table[1] - table[0]) * self.index
-        return jax.lax.dynamic_index_in_dim(
-            table, self.index, keepdims=False, allow_negative_indices=False
-        )
+        return picked(table, self.index)
 
     def start(self, rows: Rows) -> Any:
         return self.pick(self.of(rows).starts)
@@ -57,12 +50,28 @@ class Strip(NamedTuple):
 
     def cropped(self, x: Any, dim: int, held: Rows, wanted: Rows) -> Any:
         """The `wanted` rows of `x`, which is the rows `held`. Any that it lacks are zeros."""
-        size, have = self.size(wanted), x.shape[dim]
-        offsets = np.clip(self.of(wanted).starts - self.of(held).starts, -size, have)
-        low, high = max(-int(offsets.min()), 0), max(int(offsets.max()) + size - have, 0)
-        if not isinstance(offset := self.pick(offsets), np.integer):
-            return _moving_crop(dim, low, high, size, x, offset)
-        return _padded(x, dim, -int(offset), int(offset) + size - have)
+        offsets = self.of(wanted).starts - self.of(held).starts
+        return rows_from(x, dim, offsets, self.size(wanted), self.index)
+
+
+def picked(table: np.ndarray, index: Any) -> Any:
+    """`table[index]`, as a constant or by arithmetic where the table allows that."""
+    table = table.astype(np.int32) if table.ndim == 1 else table
+    if (table == table[0]).all():
+        return table[0]
+    if table.ndim == 1 and (np.diff(table) == table[1] - table[0]).all():
+        return table[0] + (table[1] - table[0]) * index
+    return jax.lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+
+
+def rows_from(x: Any, dim: int, offsets: np.ndarray, size: int, index: Any) -> Any:
+    """The `size` rows of `x` from `offsets[index]` on, with zeros for those that lie beyond it."""
+    have = x.shape[dim]
+    offsets = np.clip(offsets, -size, have)
+    low, high = max(-int(offsets.min()), 0), max(int(offsets.max()) + size - have, 0)
+    if not isinstance(offset := picked(offsets, index), np.integer):
+        return _moving_crop(dim, low, high, size, x, offset)
+    return _padded(x, dim, -int(offset), int(offset) + size - have)
 
 
 def _padded(x: Any, dim: int, low: int, high: int) -> Any:

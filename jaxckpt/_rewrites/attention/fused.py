@@ -13,7 +13,6 @@ import numpy as np
 from jaxckpt._rewrites.attention import tiles
 from jaxckpt._rewrites.attention.formulas import Formula
 from jaxckpt._rewrites.attention.spec import STATISTICS, Spec
-from jaxckpt._rewrites.attention.standard import Standard
 from jaxckpt._rewrites.kernels import empty_rows
 from jaxckpt._rewrites.kernels.kernel import Heads, Made
 
@@ -22,7 +21,7 @@ def forward(spec: Spec, *arrays: Any) -> tuple[Any, Any]:
     """The result and the statistics, as `tiles.forward` gives them. A kernel's statistics are its
     log-sum-exp and then -1. Those of tiles never end in -1, so the backward pass can tell."""
     assert spec.kernel and spec.standard
-    kernel, form, layout = spec.kernel, spec.standard.form, HeadsLayout(spec.standard, *arrays)
+    kernel, form, layout = spec.kernel, spec.standard.form, HeadsLayout(spec, *arrays)
 
     def by_kernel() -> tuple[Any, Any]:
         made = empty_rows.forward(kernel, form, layout.heads)
@@ -41,7 +40,7 @@ def backward(
 ) -> list[Any]:
     """The cotangents of the `varied` arrays, as `tiles.backward` gives them."""
     assert spec.kernel and spec.standard
-    kernel, form, layout = spec.kernel, spec.standard.form, HeadsLayout(spec.standard, *arrays)
+    kernel, form, layout = spec.kernel, spec.standard.form, HeadsLayout(spec, *arrays)
     if any(at - 3 in spec.standard.binary for at in varied):  # A kernel's masks have no derivative.
         return tiles.backward(spec, varied, cotangent, *tiles.forward(spec, *arrays), *arrays)
 
@@ -61,8 +60,7 @@ def backward(
 
 def takes_every_batch(spec: Spec, *types: Any) -> bool:
     """Whether the kernel of `spec` can run every batch of these `types`, with no test."""
-    assert spec.standard
-    layout = functools.partial(HeadsLayout, spec.standard)
+    layout = functools.partial(HeadsLayout, spec)
     return not jax.eval_shape(lambda *arrays: _conditions(spec, layout(*arrays)), *types)
 
 
@@ -77,9 +75,9 @@ class HeadsLayout:
     """Converts between the layout of `Spec` and a kernel's `Heads`. The compiler cancels these
     transposes against the model's own, if the model's arrays are by row, position and head."""
 
-    def __init__(
-        self, standard: Standard, query: Any, key: Any, value: Any, *operands: Any
-    ) -> None:
+    def __init__(self, spec: Spec, query: Any, key: Any, value: Any, *operands: Any) -> None:
+        standard = spec.standard
+        assert standard
         self.operands, self._batch = operands, query.shape[:-2]
         dims = [dim for dim, size in enumerate(self._batch) if size > 1]
         unmasked = [dim for dim in dims if all(x.shape[dim] == 1 for x in operands)]
@@ -97,7 +95,8 @@ class HeadsLayout:
         valid_queries = self._by_row(standard.valid_queries, queries)
         valid_keys = self._by_row(standard.valid_keys, keys)
         arrays = self.arrays_as_heads(query, key, value)
-        self.heads = Heads._make([*arrays, *ids, valid_queries, valid_keys])
+        positions = operands[-1].reshape(1, -1) if spec.has_positions else None
+        self.heads = Heads._make([*arrays, *ids, valid_queries, valid_keys, positions])
 
     def to_heads(self, array: Any) -> Any:
         rows = math.prod(self._batch[dim] for dim in self._rows)

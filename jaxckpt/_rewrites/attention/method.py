@@ -20,8 +20,7 @@ from jaxckpt._rewrites.attention.spec import Spec
 from jaxckpt._rewrites.attention.standard import Standard, standard_form
 from jaxckpt._rewrites.attention.tiling import Reach
 from jaxckpt._rewrites.attention.work import Sizing
-from jaxckpt._rewrites.kernels.choice import chosen_kernel
-from jaxckpt._rewrites.kernels.kernel import Kernel
+from jaxckpt._rewrites.kernels.choice import Kernels, chosen_kernel
 from jaxckpt._targets.target import Target
 
 _LEAST_TILE, _TILES_PER_SIDE = 128, 8  # With eight, a causal mask leaves 9/16 of the work.
@@ -77,8 +76,16 @@ def spec_for(graph: Graph, match: Match, method: Method, arrays: Sequence[Any]) 
         sizing=_sizing(method, *arrays[:2]),
         reach=_static_reach(match, standard, wide) if platform == "gpu" else None,
         standard=standard,
+        kernels=Kernels(tuple(method.kernels), method.target.devices[0], method.target.present),
     )
-    if (kernel := _kernel(spec, method, arrays)) is None:
+    return with_kernel(spec, arrays) if _suits_a_kernel(spec, *arrays[:3]) else spec
+
+
+def with_kernel(spec: Spec, arrays: Sequence[Any]) -> Spec:
+    """`spec` with the best of its kernels for these `arrays`, if one takes them."""
+    assert spec.standard
+    types = jax.eval_shape(lambda *arrays: HeadsLayout(spec, *arrays).heads, *arrays)
+    if (kernel := chosen_kernel(spec.kernels, spec.standard.form, types)) is None:
         return spec
     spec = dataclasses.replace(spec, kernel=kernel)
     return dataclasses.replace(spec, falls_back=not takes_every_batch(spec, *arrays))
@@ -111,14 +118,10 @@ def _static_reach(match: Match, standard: Standard | None, wide: Any) -> Reach |
     return reach_of_constants(match.scores, wide, *lengths, operands)
 
 
-def _kernel(spec: Spec, method: Method, arrays: Sequence[Any]) -> Kernel | None:
-    (query, key, value), standard, target = arrays[:3], spec.standard, method.target
-    if not method.kernels or standard is None:
-        return None
+def _suits_a_kernel(spec: Spec, query: Any, key: Any, value: Any) -> bool:
+    if not spec.kernels.names or spec.standard is None:
+        return False
     is_precise = query.dtype.itemsize > 2 and any(x not in _COARSE for x in spec.precisions)
     if is_precise or spec.wide != jnp.float32 or not query.dtype == key.dtype == value.dtype:
-        return None
-    if not standard.form.leaves_no_row_out(query.shape[-2], key.shape[-2]):
-        return None
-    types = jax.eval_shape(lambda *arrays: HeadsLayout(standard, *arrays).heads, *arrays)
-    return chosen_kernel(method.kernels, target.devices[0], target.present, standard.form, types)
+        return False
+    return spec.standard.form.leaves_no_row_out(query.shape[-2], key.shape[-2])

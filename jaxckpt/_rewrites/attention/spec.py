@@ -14,6 +14,7 @@ from jaxckpt._rewrites.attention.formulas import Formula
 from jaxckpt._rewrites.attention.standard import Standard
 from jaxckpt._rewrites.attention.tiling import Reach, Tiling
 from jaxckpt._rewrites.attention.work import Sizing, Task, of_kernel, of_tiles, tiling_for
+from jaxckpt._rewrites.kernels.choice import Kernels
 from jaxckpt._rewrites.kernels.kernel import Form, Kernel
 
 # What the forward pass leaves for the backward pass, for each row: the shift and the total of its
@@ -32,6 +33,8 @@ class Spec:
     sizing: Sizing
     reach: Reach | None
     standard: Standard | None
+    kernels: Kernels  # Those that it may use.
+    has_positions: bool = False  # It has only some queries, whose positions are its last operand.
     kernel: Kernel | None = None  # With None, the attention runs in tiles.
     falls_back: bool = False  # Each batch is tested, and runs in tiles if the kernel cannot.
 
@@ -84,6 +87,7 @@ class Spec:
             rounds=self.rounds,
             form=self.standard.form._replace(empty_factor=None) if self.standard else Form(),
             reach=self.reach,
+            is_spread=self.has_positions,
             has_ids=bool(self.standard and self.standard.segments),
             has_padding=bool(self.standard and self.standard.has_padding),
         )

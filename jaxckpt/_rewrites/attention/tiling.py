@@ -107,10 +107,13 @@ class Tiling(NamedTuple):
         return self.is_static and all(strip.keys.number == 1 for strip in self.strips)
 
 
-def dynamic_tiling(queries: int, keys: int, side: int, behind: float, ahead: float) -> Tiling:
-    """Square tiles, which are skipped at run time. The band only estimates how many will run."""
+def dynamic_tiling(
+    queries: int, keys: int, side: int, behind: float, ahead: float, is_spread: bool = False
+) -> Tiling:
+    """Square tiles, which are skipped at run time. The band only estimates how many will run, for
+    the first queries of a row, or for ones that are spread evenly over it."""
     rows, columns = Tiles(queries, min(side, queries)), Tiles(keys, min(side, keys))
-    starts = np.arange(0, queries, side)
+    starts = np.arange(0, queries, side) * (keys / queries if is_spread else 1)
     first = np.floor(np.clip(starts - behind, 0, keys) / side)
     stop = np.ceil(np.clip(starts + side + ahead, 0, keys) / side)
     count = float(np.clip(stop - first, 1, None).sum())

@@ -43,6 +43,7 @@ class Task(NamedTuple):
     rounds: bool
     form: Form
     reach: Reach | None
+    is_spread: bool  # The queries are a fair share of a row that is as long as the keys.
     has_ids: bool
     has_padding: bool
 
@@ -65,7 +66,9 @@ class Task(NamedTuple):
 @functools.lru_cache(256)
 def tiling_for(task: Task, sizing: Sizing) -> Tiling:
     def in_squares(side: int, form: Form = task.form) -> Tiling:
-        return dynamic_tiling(task.queries, task.keys, side, form.behind, form.ahead)
+        return dynamic_tiling(
+            task.queries, task.keys, side, form.behind, form.ahead, task.is_spread
+        )
 
     def cost(tiling: Tiling) -> float:
         if task.has_ids and not tiling.is_static:  # Such a tiling skips other documents.
@@ -130,7 +133,8 @@ def of_tiles(task: Task, sizing: Sizing, tiling: Tiling, backwards: bool) -> Hid
 def of_kernel(task: Task, backwards: bool) -> HiddenCosts:
     """The work of a fused kernel, whose scores never reach memory. Sorting by ids and mending empty
     rows make copies. A soft cap repeats the forward pass: see `kernels/offsets.py`."""
-    scores = task.heads * task.queries * task.form.keys_per_query(task.queries, task.keys)
+    row = task.keys if task.is_spread else task.queries
+    scores = task.heads * task.queries * task.form.keys_per_query(row, task.keys)
     repeats = backwards and task.form.cap is not None
     sorts = task.has_ids and not task.form.has_sorted_ids
     copies = sorts * (task.query_bytes + task.key_entries * task.itemsize) * (1 + backwards)

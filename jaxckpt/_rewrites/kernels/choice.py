@@ -1,8 +1,7 @@
 """Which kernel runs an attention."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -24,12 +23,20 @@ def names_for(platform: str, is_present: bool) -> list[str]:
     return ["splash"] if platform == "tpu" else []
 
 
-def chosen_kernel(
-    names: Sequence[str], device: Any, is_present: bool, form: Form, types: Heads
-) -> Kernel | None:
-    """The first kernel of `names` that can run this attention and passes its trial, if any. A
+class Kernels(NamedTuple):
+    """The kernels that an attention may use, the best first, and the device that they are for."""
+
+    names: tuple[str, ...] = ()
+    device: Any = None
+    is_present: bool = False
+
+
+def chosen_kernel(kernels: Kernels, form: Form, types: Heads) -> Kernel | None:
+    """The first of `kernels` that can run this attention and passes its trial, if any. A
     kernel that takes every batch comes before one that leaves some to tiles."""
-    fitted = filter(None, (KERNELS[name].fitted(device, is_present, form, types) for name in names))
+    names, device, is_present = kernels
+    kinds = (KERNELS[x] for x in names if types.positions is None or KERNELS[x].takes_positions)
+    fitted = filter(None, (kind.fitted(device, is_present, form, types) for kind in kinds))
     flaws = []
     for kernel in sorted(fitted, key=lambda x: jax.eval_shape(x.takes_batch, types) is not None):
         flaw = flaw_in(kernel, form, types) if is_present else kernel.flaw_when_absent()

@@ -23,7 +23,7 @@ class Form(NamedTuple):
     cap: float | None = None  # Scaled scores `x` become `cap * tanh(x / cap)`.
     behind: float = math.inf
     ahead: float = math.inf
-    has_same_ids: bool = False  # The queries' segment ids are the keys'.
+    has_same_ids: bool = False  # Each query's segment id is that of the key at its position.
     has_sorted_ids: bool = False  # The keys' ids never fall along a row.
     # The result of a query that sees no key, over the mean of the values: 1, 0 or NaN. It is None
     # where that result depends on the hidden scores.
@@ -61,6 +61,7 @@ class Heads(NamedTuple):
     key_ids: Any = None  # [rows, keys]
     valid_queries: Any = None  # [rows, queries], of booleans.
     valid_keys: Any = None  # [rows, keys]
+    positions: Any = None  # [1, queries], if these are only some of a row's queries.
 
     @property
     def lengths(self) -> tuple[int, int]:
@@ -84,6 +85,7 @@ class Kernel(abc.ABC):
 
     title: ClassVar[str]
     platform: ClassVar[str]  # As JAX's lowering rules name it.
+    takes_positions: ClassVar[bool] = False  # Whether it reads `Heads.positions`.
 
     @classmethod
     @abc.abstractmethod

@@ -46,6 +46,7 @@ class Mosaic(Kernel):
 
     title = "Tokamax's Mosaic kernel"
     platform = "cuda"
+    takes_positions = True
 
     @classmethod
     def fitted(cls, device: Any, is_present: bool, form: Form, types: Heads) -> Self | None:
@@ -90,7 +91,8 @@ class Mosaic(Kernel):
         by_query = [taken(x, queries) for x in like_queries]
         by_key = [taken(x, keys) for x in (heads.key, heads.value)]
         # Sorting the keys alone may take them far from their queries.
-        chunks = _Chunks.for_band(form, *heads.lengths) if queries is keys else None
+        is_beside = queries is keys and heads.positions is None
+        chunks = _Chunks.for_band(form, *heads.lengths) if is_beside else None
         run = functools.partial(self._backward_in_parts, form)
         run = functools.partial(chunks.backward, run) if chunks else run
         found = run(mask, by_query, by_key)
@@ -169,9 +171,10 @@ def _sorted_mask(form: Form, heads: Heads) -> tuple[RangeMask, Any, Any]:
     """
     order, first, stop = key_ranges(form, heads)
     has_ids, valid = heads.key_ids is not None, taken(heads.valid_keys, order)
-    is_causal = form.ahead == 0 and (form.has_same_ids or not has_ids)
+    is_whole_row = heads.positions is None
+    is_causal = is_whole_row and form.ahead == 0 and (form.has_same_ids or not has_ids)
     has_band = min(form.behind, form.ahead) < math.inf
-    queries = order if form.has_same_ids and has_band else None
+    queries = order if is_whole_row and form.has_same_ids and has_band else None
     first = taken(first, queries) if has_ids or form.behind < math.inf else None
     if is_causal:
         stop = None

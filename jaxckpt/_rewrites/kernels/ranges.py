@@ -17,6 +17,8 @@ import numpy as np
 
 from jaxckpt._rewrites.kernels.kernel import Form, Heads
 
+FARTHEST = 2**30  # Beyond any row, and still within 32 bits when a position is added.
+
 
 class Ranges(NamedTuple):
     """The keys that each query sees. Each array has the batch's rows, or one row for all."""
@@ -29,8 +31,9 @@ class Ranges(NamedTuple):
 def key_ranges(form: Form, heads: Heads) -> Ranges:
     queries, keys = heads.lengths
     own, ids, order = jnp.arange(queries, dtype=np.int32)[None], heads.key_ids, None
-    first = jnp.clip(own - int(min(form.behind, queries)), 0, keys)
-    stop = jnp.clip(own + int(min(form.ahead, keys)) + 1, first, keys)
+    own = own if heads.positions is None else heads.positions
+    first = jnp.clip(own - int(min(form.behind, FARTHEST)), 0, keys)
+    stop = jnp.clip(own + int(min(form.ahead, FARTHEST)) + 1, first, keys)
     if ids is None:
         return Ranges(None, first, stop)
     positions = jnp.broadcast_to(jnp.arange(keys, dtype=np.int32), ids.shape)

@@ -35,9 +35,12 @@ def flaw_in(kernel: Kernel, form: Form, types: Heads) -> str:
     sizes = [(queries, heads), (keys, key_heads), (keys, key_heads), *[(queries,), (keys,)] * 2]
     small = (
         None if x is None else jax.ShapeDtypeStruct((_ROWS, *size, *x.shape[3:]), x.dtype)
-        for x, size in zip(types, sizes, strict=True)
+        for x, size in zip(types[:-1], sizes, strict=True)
     )
-    return _flaw(kernel, form._replace(empty_factor=1, swallowed=None), Heads(*small))
+    positions = None if types.positions is None else jax.ShapeDtypeStruct((1, queries), np.int32)
+    return _flaw(
+        kernel, form._replace(empty_factor=1, swallowed=None), Heads._make([*small, positions])
+    )
 
 
 @functools.cache
@@ -80,17 +83,20 @@ def _with_masks(kernel: Kernel, form: Form, types: Heads) -> Heads:
     shares = np.array([[0.03, 0.41, 0.83], [0.57, 0.59, 0.97]])
     is_general = jax.eval_shape(kernel.takes_batch, types) is None
     ids, valid = [], []
-    for positions in map(np.arange, types.lengths):
-        document = (positions[:, None] >= len(positions) * shares[:, None]).sum(-1, np.int32)
+    (queries, keys), is_spread = types.lengths, types.positions is not None
+    spread = np.linspace(0, keys - 1, queries).astype(np.int32)
+    for positions in (spread if is_spread else np.arange(queries), np.arange(keys)):
+        document = (positions[:, None] >= (positions[-1] + 1) * shares[:, None]).sum(-1, np.int32)
         ids.append(document % 3 if is_general and not form.has_sorted_ids else document)
         valid.append((document < 3) & ~(is_general & (positions % 7 == 0)))
-    pairs = zip(types[3:], [*ids, *valid], strict=True)
+    pairs = zip(types[3:], [*ids, *valid, spread[None]], strict=True)
     return Heads._make([*types[:3], *(None if x is None else mask for x, mask in pairs)])
 
 
 def _reference(form: Form, heads: Heads) -> jax.Array:
     """Plain attention, run one head at a time so that the trial needs little memory."""
-    offsets = jnp.arange(heads.lengths[0])[:, None] - jnp.arange(heads.lengths[1])
+    own = jnp.arange(heads.lengths[0]) if heads.positions is None else heads.positions[0]
+    offsets = own[:, None] - jnp.arange(heads.lengths[1])
     visible = (-form.ahead <= offsets) & (offsets <= form.behind)
     if heads.key_ids is not None:
         visible &= heads.query_ids[:, :, None] == heads.key_ids[:, None]

@@ -96,5 +96,9 @@ class Prices:
         if way is None or not (sizes := split_sizes(graph, node, way)):
             return whole
         if isinstance(way.inside, Striped) and node.name != ATTENTION:
-            whole *= _TILES_OVER_KERNEL if node.params["spec"].kernel else 1
+            whole *= (
+                _TILES_OVER_KERNEL
+                if node.params["spec"].kernel and not way.inside.spec.kernel
+                else 1
+            )
         return whole * self.split.along(sizes[-1]).narrow(sizes[-1]) / sizes[-1]

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from jaxckpt._axes.bodies import shifted
 from jaxckpt._graph.axis_rules import AxisMapping, SliceState
 from jaxckpt._graph.control_flow import Checkpoint, Cond, Jit, Scan
 from jaxckpt._graph.cotangents import varied_values
@@ -92,7 +93,7 @@ class Sites:
             is_weight = at not in carries and bool(outer and outer.is_weight)
             inner = Value(aval, varies, times * flow.trips, is_weight)
             shift = int(is_scan and at >= carries.stop)
-            ways = [Way((_moved(x, shift),), (x,)) for x in self._states(aval)]
+            ways = [Way((*shifted([x], shift),), (x,)) for x in self._states(aval)]
             operands.append(Site((whole.key, "operand", at), ways, [outer], [inner]))
         self.all += operands
         self.of_operands[node] = operands
@@ -108,7 +109,7 @@ class Sites:
                 site.reads, site.makes = [*site.reads, *found], [*site.makes, made]
             else:
                 states = self._states(node.bodies[0].avals[node.bodies[0].outputs[at]])
-                ways = [Way((x,) * len(found), (_moved(x, is_scan),)) for x in states]
+                ways = [Way((x,) * len(found), (*shifted([x], is_scan),)) for x in states]
                 self.all.append(Site((whole.key, "result", at), ways, found, [made]))
 
     def _states(self, aval: Any) -> list[int | None]:
@@ -144,10 +145,6 @@ class Sites:
 
 _OPENED = Scan | Cond | Checkpoint | Jit
 _MOST_OPERANDS = 3
-
-
-def _moved(dim: int | None, by: int) -> int | None:
-    return None if dim is None else dim + by
 
 
 def _origins(graph: Graph) -> Iterator[Hashable]:

@@ -16,6 +16,7 @@ from jaxckpt._partition.axis_layout import AxisLayout
 from jaxckpt._partition.layout import Demand
 from jaxckpt._search.layouts.best_layout import Input, best_layout, weights_seconds
 from jaxckpt._search.layouts.prices import Prices
+from jaxckpt._search.model.costs import GRADIENT_IN_FORWARDS
 from jaxckpt._step.inputs.feed import Feed
 from jaxckpt._step.inputs.placement import FACTOR, axis_names, dimension_on
 from jaxckpt._step.inputs.rows import BatchRows
@@ -71,7 +72,20 @@ class LayoutOffers:
         prices, graph = self._prices(job, demand.layout.split), demand.layout.graph
         inputs = self._inputs(job, graph, job.placement.split, is_lean=False)
         seconds = prices.of_program(demand) + weights_seconds(graph, inputs, (), prices)
-        return Offer(None, seconds), prices.on_one_device(demand) / self._mesh.size
+        alone = prices.on_one_device(demand)
+        if attention := self._kernel_that_rows_lose(demand):
+            nodes = job.laid_out(attention, ()).graph.nodes
+            alone = min(alone, GRADIENT_IN_FORWARDS * sum(map(prices.of_whole, nodes)))
+        return Offer(None, seconds), alone / self._mesh.size
+
+    def _kernel_that_rows_lose(self, demand: Demand) -> TiledAttention | None:
+        """The fused attention that only a layout can have, as where the rows are tokens."""
+        gathers = any(isinstance(held, int) for _, held, _ in demand.changes)
+        has_kernels = FusedAttention.for_target(self.program)
+        if not (gathers and has_kernels) or FusedAttention.alternatives(self.program):
+            return None
+        attention = self._attention(self.program.job)
+        return attention if isinstance(attention, FusedAttention) else None
 
     @functools.cached_property
     def by_speed(self) -> list[Offer]:
