@@ -31,7 +31,7 @@ _KEEP_SIZE = frozenset(
     | {"reshape", "transpose", "broadcast_in_dim", "squeeze", "concatenate"}
 )
 # Operations whose result is not finite if any operand is not.
-_PROPAGATING = _KEEP_SIZE | {"mul", "square", "sqrt"}
+_PROPAGATING = _KEEP_SIZE | {"mul", "square", "sqrt", "reduce_precision"}
 _Join = Callable[[int, int], int]
 
 
@@ -189,7 +189,8 @@ def _spread_at(graph: Graph, node: Node, given: Sequence[int], join: _Join) -> i
         return functools.reduce(join, given[1:])
     if node.name == "div" or (node.name == "integer_pow" and node.params["y"] > 0):
         return given[0]
-    return _union(given) if node.name in _PROPAGATING else 0
+    may_pass = join is operator.or_ and node.name in ("reduce_max", "pad")
+    return _union(given) if may_pass or node.name in _PROPAGATING else 0
 
 
 def _is_one_number(graph: Graph, value: int) -> bool:

@@ -14,6 +14,7 @@ LAYERS = [
     "_common",
     "_targets",
     "_graph",
+    "_compact",
     "_axes",
     "_rewrites",
     "_partition",

@@ -65,6 +65,13 @@ def shard_counts(leaf: Any) -> list[int]:
     return counts + [1] * (len(leaf.shape) - len(counts))
 
 
+def divided_like(leaf: Any, other: Any) -> P:
+    """The spec of `other` for `leaf`, which has as many dimensions. One that is shorter in `leaf`
+    stays whole unless its shards are equal."""
+    sizes = zip(spec_of(other), leaf.shape, other.shape, shard_counts(other), strict=False)
+    return P(*(entry if a == b or a % count == 0 else None for entry, a, b, count in sizes))
+
+
 def device_bytes(tree: Any) -> int:
     """The bytes of one device's shards of `tree`, with any padding."""
 

@@ -132,7 +132,9 @@ class _Heads:
         length = most_slices(node.eqn, mapping)
         window = Window(np.int32(0), length // self.devices, length, 1)
         axes = [None if dim is None else 0 for dim in mapping.inputs]
-        return jax.vmap(lambda *parts: bind_part(node, mapping, parts, window), axes)(*operands)
+        return jax.vmap(
+            lambda *parts: bind_part(node, mapping, parts, window), axes, axis_size=self.devices
+        )(*operands)
 
 
 def _exchanged(node: Node, x: Any, dim: int) -> Any:

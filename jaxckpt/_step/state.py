@@ -9,6 +9,7 @@ import jax
 import optax
 
 from jaxckpt._common.trees import by_path, flatten, is_array, structure_of
+from jaxckpt._compact.leaders import leaders_of
 from jaxckpt._errors import ConfigError
 from jaxckpt._graph.axis_rules import Shape
 from jaxckpt._loss_scale import LossScale
@@ -81,15 +82,11 @@ def positions_of(state: TrainState) -> TrainState:
 
 
 def followers(state: TrainState) -> dict[int, list[int]]:
-    """For each parameter, the leaves of the optimizer's state that have its shape and whose path
-    ends in its path. All are given by position."""
-    params = enumerate(jax.tree.leaves_with_path(state.params))  # They come first in a state.
-    leaders = {(path, leaf.shape): at for at, (path, leaf) in params}
-    found: dict[int, list[int]] = {at: [] for at in leaders.values()}
-    for at, (path, leaf) in enumerate(jax.tree.leaves_with_path(state.opt_state), len(leaders)):
-        endings = ((path[start:], leaf.shape) for start in range(len(path) + 1))
-        if (ending := next(filter(leaders.__contains__, endings), None)) is not None:
-            found[leaders[ending]].append(at)
+    """For each parameter, its leaves in the optimizer's state. All are given by position."""
+    count = len(jax.tree.leaves(state.params))  # They come first in a state.
+    found: dict[int, list[int]] = {at: [] for at in range(count)}
+    for at, leader in leaders_of(state.params, state.opt_state).items():
+        found[leader].append(count + at)
     return found
 
 

@@ -13,7 +13,7 @@ from jaxckpt._common.barriers import barrier
 from jaxckpt._graph.axis_rules import AxisMapping, SliceState
 from jaxckpt._graph.control_flow import Scan
 from jaxckpt._graph.interpreter import Values, run_graph, run_nodes
-from jaxckpt._schedule.backward.timetable import Timetable, stacked_results
+from jaxckpt._schedule.backward.timetable import Timetable, source_of, stacked_results
 from jaxckpt._schedule.lookahead import Trip, TripResults, scan_with_lookahead
 
 
@@ -74,7 +74,7 @@ class FusedScan:
         calls = [layers.defer(at, mapping) for at, mapping in self.mappings.items()]
         consts, first, xs = flow.split(self._node.inputs)
         # A stack that is being overwritten must be read from the carry, or it would be copied.
-        sources = {x: self._timetable.source_of(x) for x in xs}
+        sources = {x: source_of(graph, x) for x in xs}
         rows = {x: whole(x) for x in xs if dims.get(sources[x]) != 0}
         constants, (inner,) = [whole(value) for value in consts], self._node.bodies
         early = sorted(self._on_host & {sources[x] for x in xs if x not in rows})

@@ -12,8 +12,16 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt._common.dtypes import sum_dtype
-from jaxckpt._common.shardings import is_lone, is_on_host, mesh_of, named_sharding, spec_of
+from jaxckpt._common.shardings import (
+    divided_like,
+    is_lone,
+    is_on_host,
+    mesh_of,
+    named_sharding,
+    spec_of,
+)
 from jaxckpt._common.trees import by_path, flatten, is_array, replaced
+from jaxckpt._compact.packing import compact_states
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss_scale import LossScale
 from jaxckpt._settings import StepSettings
@@ -108,9 +116,17 @@ class FirstState:
             return state
         return state.replace(params=given[0], key=given[1], model_state=given[2])
 
+    @functools.cached_property
+    def _is_compact(self) -> bool:
+        """Whether the optimizer keeps what 16-bit weights drop, so that they need no widening."""
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), self.given[0]
+        )
+        return bool(compact_states(jax.eval_shape(self.optimizer.init, shapes)))
+
     def _one_state(self, params: Any, key: Any, model_state: Any) -> TrainState:
         params, key, model_state = jax.tree.map(_own, (params, key, model_state))
-        if self.settings.compute_dtype is not None:  # These are the master weights.
+        if self.settings.compute_dtype is not None and not self._is_compact:  # Master weights.
             params = jax.tree.map(lambda leaf: leaf.astype(sum_dtype(leaf.dtype)), params)
         return self._around(params, key, model_state)
 
@@ -148,8 +164,9 @@ def _without_given(state: TrainState) -> TrainState:
 def _shardings(state: TrainState, given: tuple[Any, Any, Any], placement: Placement) -> TrainState:
     """The state's shardings. A moment follows its parameter."""
     params, _, model_state = given
-    leaders = list(map(spec_of, jax.tree.leaves(params)))
-    moments = {x: leaders[at] for at, found in followers(state).items() for x in found}
+    leaders, leaves = jax.tree.leaves(params), jax.tree.leaves(state)
+    pairs = ((x, leaders[at]) for at, found in followers(state).items() for x in found)
+    moments = {x: divided_like(leaves[x], leader) for x, leader in pairs}
     specs = jax.tree.map(lambda _: P(), state).replace(
         params=jax.tree.map(spec_of, params),
         opt_state=jax.tree.map(lambda at: moments.get(at, P()), positions_of(state).opt_state),

@@ -20,7 +20,7 @@ from jaxckpt._search.lever import Remark
 from jaxckpt._search.variant import Stage, Variant
 from jaxckpt._step.inputs.placement import dimension_on, sharded_along
 from jaxckpt._step.program.step_program import StepProgram
-from jaxckpt._step.state import positions_of
+from jaxckpt._step.state import followers, positions_of
 
 _WHOLE_SHARE = 0.05  # The smallest leaves stay whole, until they add this much to a device's part.
 
@@ -119,6 +119,13 @@ def _dimensions(program: StepProgram, split: Split, may_pad: bool = False) -> di
             continue
         if leaf.shape in shapes or device_bytes(leaf) >= least_bytes:
             found[at] = _best_dimension(leaf, split, tile, may_pad)
+    leaves = jax.tree.leaves(state)
+    for leader, others in followers(state).items():  # A compact moment's scales go with it.
+        for at in (at for at in others if leaves[at].shape != leaves[leader].shape):
+            dim = found.get(leader)
+            is_alike = dim is not None and leaves[at].shape[dim] == leaves[leader].shape[dim]
+            fits = dim is not None and (is_alike or split.divides(leaves[at].shape[dim]))
+            found[at] = dim if fits and _is_whole(leaves[at], dim or 0, split.axis) else None
     return {at: dim for at, dim in found.items() if dim is not None}
 
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any, Self
 
-from jaxckpt._common.shardings import spec_of
+from jaxckpt._common.shardings import divided_like, spec_of
 from jaxckpt._common.trees import flatten
 from jaxckpt._errors import ConfigError
 from jaxckpt._partition.axis_layout import AxisLayout
@@ -57,6 +57,8 @@ class Spreading(Variant[StepProgram]):
                 leaves[each] = job.placement.whole(leaves[each])
                 for axis, dim in reversed(dims.items()):
                     leaves[each] = sharded_along(leaves[each], dim, axis)
+                spec = divided_like(leaves[each], leaves[at])  # Scales may be too few to divide.
+                leaves[each] = leaves[each].update(sharding=leaves[each].sharding.update(spec=spec))
         return treedef.unflatten(leaves)
 
     def _lies_well(self, weight: Any, dims: dict[str, int]) -> bool:

@@ -1,0 +1,199 @@
+"""`compact` in a loop of the user's own: what it packs, how it rounds, and converting a run."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from optax import contrib
+
+import jaxckpt
+from benchmarks.measure import error
+from jaxckpt import ConfigError
+from jaxckpt._common.shardings import device_bytes
+from tests.models import mostly_slow, normal
+
+PARAMS = {"w": normal(64, 128) / 8, "b": normal(128, seed=1)}
+HALVES = optax.tree.cast(PARAMS, jnp.bfloat16)
+ADAM = optax.adam(1e-3)
+
+
+def gradient(step, like):
+    """Noise around a direction, whatever the weights are."""
+
+    def leaf(x):
+        return jnp.sin(x.size * normal(*x.shape)) + jax.random.normal(jax.random.key(step), x.shape)
+
+    return jax.tree.map(lambda x: leaf(x).astype(jnp.bfloat16).astype(x.dtype), like)
+
+
+def trained(tx, params, steps, state=None, first=0, gradient=gradient):
+    def trip(carry, step):
+        updates, state = tx.update(gradient(step, carry[0]), carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    state = tx.init(params) if state is None else state
+    return jax.lax.scan(trip, (params, state), first + jnp.arange(steps))[0]
+
+
+def change(tx, params, state, start):
+    """How far the true weights have moved from `start`."""
+    true = jaxckpt.convert_state(tx, params, state, jnp.float32)[0]
+    return jax.tree.map(lambda a, b: a - b.astype(a.dtype), true, start)
+
+
+# Each optimizer, and the dtypes in which its leaves of a weight's size are kept.
+OPTIMIZERS = {
+    "adamw": (optax.adamw(1e-3, weight_decay=0.1), "int8 uint8"),
+    "momentum": (optax.sgd(1e-3, 0.9), "int8"),
+    "lion": (optax.lion(1e-3), "int8"),
+    "adagrad": (optax.adagrad(1e-2), "uint8"),
+    "adamax": (optax.adamax(1e-3), "int8 uint8"),
+    "adabelief": (optax.adabelief(1e-3), "int8 uint8"),
+    "amsgrad": (optax.amsgrad(1e-3), "int8 uint8 uint8"),
+    "yogi": (optax.yogi(1e-3), "int8 uint8"),
+    "lamb": (optax.lamb(1e-3), "int8 uint8"),
+    "muon": (contrib.muon(1e-3), "int8"),
+    "factored": (optax.adafactor(1e-2, min_dim_size_to_factor=8), ""),
+    "centered": (optax.rmsprop(1e-3, centered=True, momentum=0.5), "float32 float32 int8"),
+    "a copy of the weights": (contrib.schedule_free_adamw(1e-3), "uint8 float32"),
+    "hyperparameters": (optax.inject_hyperparams(optax.adam)(1e-3), "int8 uint8"),
+    "flattened": (optax.flatten(ADAM), "int8 uint8"),
+    "a cond": (optax.apply_if_finite(ADAM, 3), "int8 uint8"),
+    "MultiSteps": (optax.MultiSteps(ADAM, 2), "int8 uint8 float32"),
+    "accumulate": (jaxckpt.accumulate(ADAM, 2), "int8 uint8 float32"),
+}
+
+
+@pytest.mark.parametrize("name", mostly_slow(OPTIMIZERS, every=9))
+def test_only_moments_are_packed_and_the_weights_move_as_in_float32(name):
+    inner, dtypes = OPTIMIZERS[name]
+    params, state = trained(jaxckpt.compact(inner), HALVES, 60)
+    large = (x for x in jax.tree.leaves(state.inner_state) if x.size >= 4096)
+    assert " ".join(str(x.dtype) for x in large) == dtypes
+    start = optax.tree.cast(HALVES, jnp.float32)
+    expected = jax.tree.map(jnp.subtract, trained(inner, start, 60)[0], start)
+    found = change(inner, params, state, start)
+    assert optax.tree.norm(optax.tree.sub(found, expected)) < 0.04 * optax.tree.norm(expected)
+
+
+def test_adam_on_bfloat16_takes_five_bytes_and_an_eighth():
+    weight = jax.ShapeDtypeStruct((4, 512, 1024), jnp.bfloat16)
+    state = jax.eval_shape(jaxckpt.compact(ADAM).init, weight)
+    assert device_bytes((weight, state)) == 5.125 * weight.size + 8  # And two counts.
+
+
+@pytest.mark.parametrize(
+    "shape", mostly_slow([(4099,), (67, 71), (96, 50, 1), (3, 5, 7, 11, 13)], every=4)
+)
+def test_any_shape_works_and_an_outlier_harms_only_its_group(shape):
+    grad = normal(*shape).at[(0,) * len(shape)].set(1e12)
+    _, state = trained(jaxckpt.compact(ADAM), jnp.zeros(shape), 1, gradient=lambda *_: grad)
+    assert state.inner_state[0].mu.dtype == np.int8
+    moments = jaxckpt.convert_state(ADAM, grad, state)[1][0]
+    is_off = (abs(moments.mu - grad / 10) > 0.01) | (
+        abs((1000 * moments.nu) ** 0.5 - abs(grad)) > 0.05
+    )
+    assert is_off.sum() <= 32 and (moments.nu > 0).all()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.float16, marks=pytest.mark.slow)])
+def test_updates_far_below_a_weights_last_digit_do_not_drift_in_100_000_steps(dtype):
+    start = jnp.array([1, -1, 0.37, 3, 1e-3, 0, -2e-5, 0.24], dtype)
+    rates = np.array([1e-7, -3e-6, 1e-5, 2e-8, 7e-8, 1e-9, -1e-9, -1e-6], np.float32)
+    inner = optax.sgd(1.0)
+    params, state = trained(jaxckpt.compact(inner), start, 100_000, gradient=lambda *_: rates)
+    expected = np.float64(start) - 100_000 * np.float64(rates)
+    digit = float(jnp.finfo(dtype).eps) * np.maximum(abs(expected), abs(np.float64(start)))
+    digit = np.maximum(digit, float(jnp.finfo(dtype).smallest_subnormal))
+    assert (abs(np.float64(params) - expected) <= digit).all()
+    assert (abs(change(inner, params, state, start) + 100_000 * rates) <= digit / 4).all()
+
+
+@pytest.mark.slow
+def test_a_small_moment_beside_a_large_one_follows_its_gradient():
+    sizes = jnp.tile(jnp.logspace(0, -2, 32), 128)
+
+    def noise(step, like):  # All but the largest become ten times smaller halfway.
+        falls = (step > 2_000) & (sizes < 1)
+        return jnp.where(falls, 0.1, 1) * sizes * jax.random.normal(jax.random.key(step), (4096,))
+
+    weight = jnp.zeros(4096)
+    state = trained(jaxckpt.compact(ADAM), weight, 12_000, gradient=noise)[1]
+    found = jaxckpt.convert_state(ADAM, weight, state)[1][0].nu
+    expected = trained(ADAM, weight, 12_000, gradient=noise)[1][0].nu
+    np.testing.assert_allclose((found / expected).reshape(128, 32).mean(0), 1, atol=0.25)
+
+
+@pytest.mark.parametrize("way", ["pickle", pytest.param("orbax", marks=pytest.mark.slow)])
+def test_a_resumed_run_continues_bit_for_bit(way, tmp_path):
+    half = trained(jaxckpt.compact(ADAM), HALVES, 5)
+    if way == "pickle":
+        params, state = pickle.loads(pickle.dumps(jax.device_get(half)))
+    else:
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / "run", half)
+            checkpointer.wait_until_finished()
+            like = HALVES, jaxckpt.compact(ADAM).init(HALVES)
+            params, state = checkpointer.restore(tmp_path / "run", like)
+    resumed = trained(jaxckpt.compact(ADAM), params, 5, state, first=5)
+    jax.tree.map(np.testing.assert_array_equal, resumed, trained(jaxckpt.compact(ADAM), HALVES, 10))
+
+
+@pytest.mark.parametrize(
+    "wrap", mostly_slow([lambda x: x, lambda x: jaxckpt.accumulate(x, 2)], every=2)
+)
+def test_a_run_goes_on_in_compact_form_and_back(wrap):
+    plain, small = wrap(ADAM), wrap(jaxckpt.compact(ADAM))
+    params, state = jaxckpt.convert_state(small, *trained(plain, PARAMS, 21), jnp.bfloat16)
+    assert params["w"].dtype == jnp.bfloat16
+    params, state = jaxckpt.convert_state(plain, *trained(small, params, 20, state, 21), "float32")
+    ends = trained(plain, params, 20, state, 41)[0], trained(plain, PARAMS, 61)[0]
+    assert error(*(optax.tree.sub(x, PARAMS) for x in ends)) < 0.03
+
+
+def test_a_frozen_weight_has_no_remainder_and_a_small_one_has():
+    inner = optax.partition({"on": ADAM, "off": optax.set_to_zero()}, {"w": "off", "b": "on"})
+    params, state = trained(jaxckpt.compact(inner), HALVES, 3)
+    assert state.remainders["w"] is None and state.remainders["b"].any()
+    np.testing.assert_array_equal(params["w"], HALVES["w"])
+
+
+def test_the_state_lies_as_the_parameters_do():
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
+    weight = jax.device_put(HALVES["w"], jax.NamedSharding(mesh, jax.P("a", "b")))
+    state = jaxckpt.compact(ADAM).init(weight)
+    assert {x.sharding.spec for x in jax.tree.leaves(state) if x.ndim} == {jax.P("a", "b")}
+
+
+@pytest.mark.slow
+def test_nnx_trains_with_it():
+    def run(tx, dtype):
+        model = nnx.Linear(64, 128, param_dtype=dtype, rngs=nnx.Rngs(0))
+        nnx.update(model, {"kernel": HALVES["w"].astype(dtype)})
+        optimizer, x = nnx.Optimizer(model, tx, wrt=nnx.Param), normal(32, 64)
+        step = nnx.jit(lambda m, o: o.update(m, nnx.grad(lambda m: (m(x) ** 2).mean())(m)))
+        for _ in range(50):
+            step(model, optimizer)
+        return float((model(x) ** 2).mean())
+
+    slow = optax.adam(1e-4)
+    assert run(jaxckpt.compact(slow), jnp.bfloat16) == pytest.approx(run(slow, jnp.float32), 0.005)
+
+
+def test_misuse_is_explained():
+    tx = jaxckpt.compact(ADAM)
+    with pytest.raises(ConfigError, match="not an optax transformation"):
+        jaxckpt.compact(optax.adam)
+    with pytest.raises(ConfigError, match="compact already"):
+        jaxckpt.compact(tx).init(HALVES)
+    with pytest.raises(ConfigError, match=r"need update\(grads, state, params\)"):
+        tx.update(HALVES, tx.init(HALVES))
+    with pytest.raises(ConfigError, match="convert_state"):
+        tx.update(HALVES, ADAM.init(HALVES), HALVES)
+    with pytest.raises(ConfigError, match="Only add compact"):
+        jaxckpt.convert_state(tx, PARAMS, optax.sgd(1.0, 0.9).init(PARAMS))
