@@ -89,7 +89,8 @@ def norm_in_one_sweep(grads: chex.ArrayTree) -> Norm:
 
     def scaled_squares(x: jax.Array) -> jax.Array:
         # Small values are nothing beside an overflow. The `where` keeps the scale in the square.
-        return _sum_of_squares(jnp.where(abs(x) < 1, 0, x * scale))
+        # Zeros would be merged with a loop's first sums, and then stored. This squares to 0 too.
+        return _sum_of_squares(jnp.where(abs(x) < 1, scale, x * scale))
 
     first = plain_norm(grads)
     scale = _scale_against_overflow(first)

@@ -22,7 +22,6 @@ from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.interpreter import Values, first_values, run_nodes
 from jaxckpt._graph.primitives import Fusion
 from jaxckpt._graph.rewrite import Rewrite
-from jaxckpt._schedule.backward.timetable import source_of
 
 _FEWEST_ROWS = 8  # A shorter first dimension is cut only if no other is longer.
 
@@ -35,15 +34,12 @@ class LeafLoops(Rewrite):
     part_size: int  # In elements.
 
     def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
-        values, done = first_values(graph, args), 0
+        values = first_values(graph, args)
+        # The loops' nodes also run whole, and are dropped later for want of a reader.
+        run_nodes(graph, range(len(graph.nodes)), values, graph.bind)
         loops = filter(None, (_Loop.of(graph, group, self.part_size) for group in self.groups))
-        for loop in sorted(loops, key=lambda each: each.last_node):
-            # Its nodes also run whole. The compiler drops what then has no reader.
-            run_nodes(graph, range(done, loop.last_node + 1), values, graph.bind)
-            values |= loop.run(values)
-            done = loop.last_node + 1
-        run_nodes(graph, range(done, len(graph.nodes)), values, graph.bind)
-        return graph.results(values)
+        made = {value: array for loop in loops for value, array in loop.run(values).items()}
+        return graph.results(values | made)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,56 +51,44 @@ class _Loop:
 
     @classmethod
     def of(cls, graph: Graph, group: Sequence[int], part_size: int) -> "_Loop | None":
-        made = {_before_barriers(graph, graph.outputs[at]): graph.inputs[at] for at in group}
+        made = {graph.outputs[at]: graph.inputs[at] for at in group}
         replaced = {new: old for new, old in made.items() if _is_light(graph, new)}
         avals = [graph.avals[value] for value in replaced]
         if not avals or (size := max(x.size for x in avals)) < 2 * part_size:
             return None
         lengths = [math.gcd(*sizes) for sizes in zip(*(x.shape for x in avals), strict=True)]
         dim = 0 if lengths[0] >= _FEWEST_ROWS else lengths.index(max(lengths))
-        rows = max(lengths[dim] * part_size // size, 1)
+        most = max(lengths[dim] * part_size // size, 1)
+        # A remainder is a second copy of the code, and may cost a copy of the weight.
+        rows = next((n for n in range(most, most // 4, -1) if lengths[dim] % n == 0), most)
         return cls(graph, replaced, dim, Window(0, rows, lengths[dim], 1))
-
-    @property
-    def last_node(self) -> int:
-        return max(self.graph.makers[value] for value in self.replaced)
 
     def run(self, values: Values) -> Values:
         graph, dim, (size, length) = self.graph, self.dim, (self.window.size, self.window.length)
-        olds, read = list(self.replaced.values()), dict[int, int]()
+        olds = list(self.replaced.values())
 
         def mapping_of(value: int, dim: int) -> AxisMapping | None:
             if not _is_light(graph, value):
                 return None
             return mapping_to_make(graph, graph.nodes[graph.makers[value]], dim, length)
 
-        def source(value: int, own: int | None) -> Any:
-            if own == dim and _before_barriers(graph, value) in olds:
-                read[_before_barriers(graph, value)] = value
-            return values[value] if own is None else value
-
-        parts = DeferredParts(graph, mapping_of, source)
+        parts = DeferredParts(graph, mapping_of, lambda v, dim: values[v] if dim is None else v)
         wanted = [parts.part(value, dim) for value in self.replaced]
 
         def trip(start: Any, arrays: list[Any], size: int = size) -> list[Any]:
             window = Window(start, size, length, 1)
             # What is being overwritten must be read from the carry, or it would be copied.
-            carried = {(read.get(old), dim): x for old, x in zip(olds, arrays, strict=True)}
+            carried = {(old, dim): x for old, x in zip(olds, arrays, strict=True)}
             reader = Reader(lambda v, d: window.take(carried.get((v, d), values[v]), d), window)
             made = barrier([reader.read(part, dim) for part in wanted])
             return [window.put(x, part, dim) for x, part in zip(arrays, made, strict=True)]
 
-        first = [values[read.get(old, old)] for old in olds]
-        starts = jnp.arange(0, length - size + 1, size)
-        arrays = jax.lax.scan(lambda xs, start: (trip(start, xs), None), first, starts)[0]
+        arrays = [values[old] for old in olds]
         if rest := length % size:
-            arrays = trip(jnp.int32(length - rest), arrays, rest)
+            arrays = trip(jnp.int32(0), arrays, rest)
+        starts = jnp.arange(rest, length, size)
+        arrays = jax.lax.scan(lambda xs, start: (trip(start, xs), None), arrays, starts)[0]
         return dict(zip(self.replaced, arrays, strict=True))
-
-
-def _before_barriers(graph: Graph, value: int) -> int:
-    found = source_of(graph, value)
-    return found if graph.avals[found].shape == graph.avals[value].shape else value
 
 
 def _is_light(graph: Graph, value: int) -> bool:

@@ -129,7 +129,8 @@ class Candidates:
         profile = program.profile  # This traces the loss, so an error here is the user's.
         shape = profile, program.microbatches, program.holds_gradients
         most_host = self._room_on_host(program) if with_fallback_levers else math.inf
-        key = shape, program.fetches, with_fallback_levers, most_host
+        keeps_residuals = program.backward_passes > 1
+        key = shape, keeps_residuals, program.fetches, with_fallback_levers, most_host
         if self._problem.added_flops(variants) * program.microbatches > self._plain_flops:
             return []
         if key not in self._options:
@@ -147,6 +148,7 @@ class Candidates:
             is_like_plain = shape == (plain.profile, plain.microbatches, plain.holds_gradients)
             context = Context(
                 holds_gradients=program.holds_gradients,
+                keeps_residuals=keeps_residuals,
                 plain_peak=self._plain_temporaries if is_like_plain else None,
                 fetches=program.fetches,
                 spare_bytes=_spare_bytes(program),

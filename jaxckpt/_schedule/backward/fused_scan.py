@@ -13,7 +13,8 @@ from jaxckpt._common.barriers import barrier
 from jaxckpt._graph.axis_rules import AxisMapping, SliceState
 from jaxckpt._graph.control_flow import Scan
 from jaxckpt._graph.interpreter import Values, run_graph, run_nodes
-from jaxckpt._schedule.backward.timetable import Timetable, source_of, stacked_results
+from jaxckpt._graph.primitives import Fusion
+from jaxckpt._schedule.backward.timetable import Timetable, stacked_results
 from jaxckpt._schedule.lookahead import Trip, TripResults, scan_with_lookahead
 
 
@@ -74,7 +75,7 @@ class FusedScan:
         calls = [layers.defer(at, mapping) for at, mapping in self.mappings.items()]
         consts, first, xs = flow.split(self._node.inputs)
         # A stack that is being overwritten must be read from the carry, or it would be copied.
-        sources = {x: source_of(graph, x) for x in xs}
+        sources = {x: self._timetable.source_of(x) for x in xs}
         rows = {x: whole(x) for x in xs if dims.get(sources[x]) != 0}
         constants, (inner,) = [whole(value) for value in consts], self._node.bodies
         early = sorted(self._on_host & {sources[x] for x in xs if x not in rows})
@@ -148,8 +149,8 @@ class _Stored(NamedTuple):
 
 
 class _Layers(DeferredParts):
-    """How each of `count` trips gets its part of a value. A large value that is not `known` yet,
-    such as a decayed moment, is deferred where possible, so that the whole is never made."""
+    """How each of `count` trips gets its part of a value. A large or cheap value that is not
+    `known` yet, such as a decayed moment, is deferred if possible, so its whole is never made."""
 
     def __init__(
         self, timetable: Timetable, count: int, known: Values, whole: Callable[[int], Any]
@@ -157,9 +158,11 @@ class _Layers(DeferredParts):
         graph, self.split = timetable.graph, Split.equal(count)
 
         def mapping_of(value: int, dim: int) -> AxisMapping | None:
-            if value in known or not timetable.is_large(value):
+            if value in known:
                 return None
-            return mapping_to_make(graph, graph.nodes[graph.makers[value]], dim, count)
+            maker = graph.nodes[graph.makers[value]]
+            is_worth_it = timetable.is_large(value) or maker.primitive.is_movable(Fusion.CHEAP)
+            return mapping_to_make(graph, maker, dim, count) if is_worth_it else None
 
         def source(value: int, dim: int | None) -> Any:
             return whole(value) if dim is None else _Stored(value, whole(value))

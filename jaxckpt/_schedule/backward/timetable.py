@@ -90,7 +90,10 @@ class Timetable:
         """The small values that backward pass `run` computes for the later ones."""
         nodes = self.graph.nodes
         made = {value for at in self.anchored | self.backward for value in nodes[at].outputs}
-        read = {value for at in self.tail for value in nodes[at].inputs} | set(self.graph.outputs)
+        # A result that is made together with a large one waits for that, in the last pass.
+        beside = (nodes[at].outputs for at in self.anchored if self._large & {*nodes[at].outputs})
+        read = set(self.graph.outputs).difference(*beside)
+        read.update(value for at in self.tail for value in nodes[at].inputs)
         return sorted(v for v in (made & read) - self._large if self.instants[v].run == run)
 
     @functools.cached_property
@@ -110,7 +113,7 @@ class Timetable:
         graph, last_read = self.graph, dict[int, int]()
         for at in sorted(self.backward):
             if graph.nodes[at].name != "optimization_barrier":
-                last_read |= {source_of(graph, value): at for value in graph.nodes[at].inputs}
+                last_read |= dict.fromkeys(map(self.source_of, graph.nodes[at].inputs), at)
         waits = {new: last_read[old] for new, old in self.replaced.items() if old in last_read}
         found = {}
         for at in sorted(self.anchored, reverse=True):
@@ -140,6 +143,16 @@ class Timetable:
 
     def is_large(self, value: int) -> bool:
         return getattr(self.graph.avals[value], "size", 0) >= self._least_large_size
+
+    def source_of(self, value: int) -> int:
+        """Follow `value` back through views and barriers, to the value that has the same bytes."""
+        while (at := self.graph.makers.get(value)) is not None:
+            node = self.graph.nodes[at]
+            is_view = node.name == "reshape" and node.params["dimensions"] is None
+            if not (is_view or node.name in ("optimization_barrier", "name", "copy", "squeeze")):
+                break
+            value = node.inputs[node.outputs.index(value)]
+        return value
 
     @property
     def _gradients(self) -> list[int]:
@@ -215,17 +228,6 @@ class Timetable:
 
         trips = self.graph.nodes[instant.at].flow.trips
         return mapping_in_parts(self.graph, node, [dim(value) for value in node.inputs], trips)
-
-
-def source_of(graph: Graph, value: int) -> int:
-    """Follow `value` back through views and barriers, to the value that has the same bytes."""
-    while (at := graph.makers.get(value)) is not None:
-        node = graph.nodes[at]
-        is_view = node.name == "reshape" and node.params["dimensions"] is None
-        if not (is_view or node.name in ("optimization_barrier", "name", "copy", "squeeze")):
-            break
-        value = node.inputs[node.outputs.index(value)]
-    return value
 
 
 def _marks(graph: Graph, name: str) -> list[int]:

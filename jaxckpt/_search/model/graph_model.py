@@ -60,6 +60,7 @@ class Context:
     trips: int = 1  # How often the loops around the graph run it.
     copies: int = 1  # How many runs of it, or of graphs like it, keep their values at once.
     holds_gradients: bool = True  # Its inputs' gradients are temporaries, not the program's output.
+    keeps_residuals: bool = False  # A later backward pass reads them, so none is overwritten.
     is_body: bool = False
     carries: tuple[int, ...] = ()  # Its inputs that a loop keeps for each trip.
     enclosure: Enclosure = Enclosure()
@@ -157,6 +158,7 @@ class GraphModel:
             self.backward_bytes,
             in_loop=self.in_loop,
             ordered=self.ordered,
+            keeps_residuals=context.keeps_residuals,
         )
 
     @functools.cached_property

@@ -82,6 +82,7 @@ def estimate_spans(
     *,
     in_loop: bool,
     ordered: bool,
+    keeps_residuals: bool = False,
 ) -> Spans:
     """Estimate every span under every save set. `backward` is the result of `backward_bytes`.
 
@@ -89,6 +90,8 @@ def estimate_spans(
     to the first serves all spans, and each is read off when the walk reaches its start.
     """
     estimator = _SpanEstimator(profile, hardware, cuts, save_sets, in_loop=in_loop, ordered=ordered)
+    if keeps_residuals and hardware.fuses_softmaxes:
+        estimator.lasting_logits = _narrow_logits(profile.graph)
     count, fields = len(cuts), len(Estimate._fields)
     checkpointed = np.zeros((fields, count, count, len(save_sets)))
     plain, crossing = np.zeros((fields, count, count)), np.zeros((count, count))
@@ -159,6 +162,8 @@ class _SpanEstimator:
         # Before any node, a span holds just the cotangents that reach its end.
         self.peak = np.zeros(self.lanes) + self.graph.live_bytes()[self.ends]
         self.crossing, self.plain_kept = np.zeros((2, len(cuts)))
+        # The shapes of logits whose cotangent cannot take their place, unless they are made again.
+        self.lasting_logits: set[tuple[int, ...]] = set()
         self.working_set_factors = np.ones(len(self.save_sets))
         self.working_set_factors[:-1] = hardware.working_set_factor(ordered)
         # From this class of fusion up, a recomputed value is written to memory rather than fused.
@@ -222,7 +227,14 @@ class _SpanEstimator:
         for_operands.held |= remade & held & ~written
         if is_view:
             for_operands.unfused = remade & uses.unfused
-        return size * (stored | (written & held))
+        is_resident = stored | (written & held)
+        if cost.flops and getattr(self.graph.avals[value], "shape", ()) in self.lasting_logits:
+            lasts = crosses | stored
+            lasts[:, -1] |= is_resident[:, -1]  # The plain span makes nothing again.
+            self.kept += size * lasts
+            self.plain_kept += size * lasts[:, -1]
+            return size * (1 * is_resident + lasts)
+        return size * is_resident
 
     def checkpointed(self) -> Estimate:
         seconds = self.seconds + SECONDS_PER_SEGMENT

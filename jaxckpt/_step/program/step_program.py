@@ -16,14 +16,12 @@ from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt._common.dtypes import sum_dtype
-from jaxckpt._common.shardings import device_bytes, is_on_host, span_of, spec_of
+from jaxckpt._common.shardings import device_bytes, is_on_host, span_of
 from jaxckpt._common.trees import by_path
-from jaxckpt._compact.packing import compact_states
 from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.rewrite import Rewrite, graph_of, rewritten
 from jaxckpt._partition.sharded_update import OnShards
 from jaxckpt._rewrites.trace import LossRewrite, Trace
-from jaxckpt._schedule.leaf_loops import LeafLoops
 from jaxckpt._schedule.prefetch import Prefetch
 from jaxckpt._schedule.streaming.stream import MOST_KEPT, Place, Stream
 from jaxckpt._search.lever import Recipe, Remark
@@ -38,6 +36,7 @@ from jaxckpt._step.inputs.rows import BatchRows
 from jaxckpt._step.inputs.storage import Storage, indivisible, on_host, part_bytes
 from jaxckpt._step.program.batching import Batching
 from jaxckpt._step.program.combine import Combiner
+from jaxckpt._step.program.compact_leaves import leaf_loops
 from jaxckpt._step.program.job import Job
 from jaxckpt._step.program.layout_remarks import how_it_is_fed, what_is_sent, what_is_split
 from jaxckpt._step.program.metrics import Metrics
@@ -48,11 +47,9 @@ from jaxckpt._step.program.shares import Share
 from jaxckpt._step.program.step_remarks import advice_on_state, between_devices, of_trials
 from jaxckpt._step.program.update import GRADIENT, Update
 from jaxckpt._step.program.whole import inputs_of
-from jaxckpt._step.state import PaddedState, TrainState, changeable, followers, positions_of
+from jaxckpt._step.state import PaddedState, TrainState, changeable, positions_of
 
 CHECKS = "jaxckpt.checks"  # The key of `checkify.check` errors among the metrics.
-# The elements of a compact leaf that are updated at once: a CPU's cache, or enough to fill a card.
-_PART_SIZES = {"cpu": 2**17, "gpu": 2**25, "tpu": 2**25}
 
 
 class StepRewrite(NamedTuple):
@@ -122,27 +119,11 @@ class StepProgram(Program):
     def rewrites(self) -> list[Rewrite]:
         """The rewrites after differentiation, in their order. Streaming comes after all of them."""
         prefetches = self.job.gathering and self.target.hardware.overlaps_exchanges
-        own = [each.make(self) for each in self.step_rewrites]
-        return [*own, *self._leaf_loops, *[Prefetch()] * bool(prefetches)]
+        return [*(each.make(self) for each in self.step_rewrites), *[Prefetch()] * bool(prefetches)]
 
     @functools.cached_property
     def _leaf_loops(self) -> list[Rewrite]:
-        """Loops for a compact state's large leaves. Streaming has its own, and no loop can cut a
-        leaf that the compiler spreads."""
-        job, size = self.job, _PART_SIZES[self.target.hardware.platform]
-        state, placement = self.stored_state, self.job.placement
-        if job.evaluates or placement.replicas or not compact_states(state.opt_state):
-            return []
-        leaves, manual = jax.tree.leaves(state), placement.axes * placement.data_parallel
-        groups = [
-            [at, *others]
-            for at, others in followers(job.state).items()
-            if device_bytes(leaves[at]) >= 2 * size * leaves[at].dtype.itemsize
-            and self.storage.state_on_host.isdisjoint([at, *others])
-            and set(jax.tree.leaves(tuple(spec_of(leaves[at])))) <= set(manual)
-        ]
-        is_on_device = not self.storage.gradients_on_host
-        return [LeafLoops(groups, size)] if groups and is_on_device else []
+        return leaf_loops(self.job, self.storage, self.share.graph, self.gradient_share < 1)
 
     def _streaming(self, returns_state: bool) -> list[Rewrite]:
         if not self.storage.uses_host:
@@ -228,6 +209,7 @@ class StepProgram(Program):
             }
             if set(dims) != {None}:
                 update = rewritten(update, [OnShards(split, dims, dims[: len(shapes)], lengths)])
+        update = rewritten(update, self._leaf_loops)
         state, metrics = update(state, grads, reported)
         if GRADIENT in metrics:
             metrics[GRADIENT] = self.job.frozen.with_trained(state.params, metrics[GRADIENT])

@@ -12,6 +12,7 @@ import jax
 
 from jaxckpt._accumulate import accumulate_states
 from jaxckpt._levers.scan import ScanRuns
+from jaxckpt._levers.segment import Segment
 from jaxckpt._schedule.backward.interleave import Interleave
 from jaxckpt._search.lever import Recipe, Remark
 from jaxckpt._search.model.estimate import Estimate
@@ -54,8 +55,11 @@ class EarlyUpdate(Variant[StepProgram]):
         return not isinstance(other, Microbatches)
 
     def suits(self, recipe: Recipe) -> bool:
-        """Refuse a recipe that splits a scan in two, since that works on copies of the stacks."""
-        return not any(isinstance(lever, ScanRuns) and len(lever.runs) > 1 for lever in recipe)
+        """Refuse a recipe that splits a scan in two, since that works on copies of the stacks, or
+        that puts it within a checkpoint, whose gradients all come out at once."""
+        enclosed = (x for each in recipe if isinstance(each, Segment) for x in each.inner)
+        is_split = any(isinstance(lever, ScanRuns) and len(lever.runs) > 1 for lever in recipe)
+        return not (is_split or any(isinstance(lever, ScanRuns) for lever in enclosed))
 
     def estimate(self, program: StepProgram) -> Estimate:
         """The held gradient. The program's own time includes the further backward passes."""

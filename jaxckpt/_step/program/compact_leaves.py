@@ -1,0 +1,36 @@
+"""Which leaves of a compact state a step updates in loops."""
+
+import jax
+
+from jaxckpt._common.shardings import device_bytes, spec_of
+from jaxckpt._compact.packing import compact_states
+from jaxckpt._graph.graph import Graph
+from jaxckpt._graph.rewrite import Rewrite
+from jaxckpt._schedule.leaf_loops import LeafLoops
+from jaxckpt._step.inputs.storage import Storage
+from jaxckpt._step.program.job import Job
+from jaxckpt._step.state import followers
+
+# The elements that are updated at once: few enough for a CPU's cache, or enough to fill a card.
+_PART_SIZES = {"cpu": 2**17, "gpu": 2**25, "tpu": 2**25}
+
+
+def leaf_loops(job: Job, storage: Storage, loss: Graph, is_early: bool) -> list[Rewrite]:
+    """The rewrite of the update, if any. Streaming cuts what is on the host by itself, an early
+    update cuts a stack into its layers, and no loop can cut a leaf that the compiler spreads."""
+    placement, size = job.placement, _PART_SIZES[job.target.hardware.platform]
+    if not compact_states(job.state.opt_state):
+        return []
+    if job.evaluates or placement.replicas or storage.gradients_on_host:
+        return []
+    leaves, manual = jax.tree.leaves(job.state), placement.axes * placement.data_parallel
+    layers = {(node.flow.trips,) for node in loss.nodes if is_early and node.flow.trips > 1}
+    groups = [
+        [at, *others]
+        for at, others in followers(job.state).items()
+        if device_bytes(leaves[at]) >= 2 * size * leaves[at].dtype.itemsize
+        and leaves[at].shape[:1] not in layers
+        and storage.state_on_host.isdisjoint([at, *others])
+        and set(jax.tree.leaves(tuple(spec_of(leaves[at])))) <= set(manual)
+    ]
+    return [LeafLoops(groups, size)] if groups else []
