@@ -45,7 +45,9 @@ def update_bound(kind):
 
     def seconds(optimizer, dtype):
         def loss(params, grads):
-            return sum((x * y).sum() for x, y in zip(*map(jax.tree.leaves, (params, grads)), strict=True))
+            return sum(
+                (x * y).sum() for x, y in zip(*map(jax.tree.leaves, (params, grads)), strict=True)
+            )
 
         params = cast(llama("1.5b")[1], dtype)
         step = jaxckpt.train_step(loss, optimizer, target=kind, clip_norm=1.0)

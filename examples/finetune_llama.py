@@ -58,9 +58,10 @@ def make_step(options: argparse.Namespace) -> Any:
             "compute_dtype": options.dtype,
             "keep_precision": ["params/*norm/weight"],  # 16 bits would round their small updates.
         }
+    optimizer = optax.adamw(options.learning_rate)
     return jaxckpt.nnx.train_step(
         loss_fn,
-        optax.adamw(options.learning_rate),
+        jaxckpt.compact(optimizer) if options.compact else optimizer,
         wrt=trained_variables(options),
         budget=options.budget,
         mesh=jax.sharding.Mesh(devices, "data") if len(devices) > 1 else None,
@@ -73,10 +74,12 @@ def make_step(options: argparse.Namespace) -> Any:
 
 
 def for_training(options: argparse.Namespace, config: llama.Config) -> llama.Config:
-    """Frozen weights keep the file's dtype. Trained ones need float32 to take small updates."""
+    """Frozen weights keep the file's dtype. Trained ones need float32 to take small updates, or
+    else `compact`."""
     if options.length > (most := config.max_position_embeddings):
         raise ModelError(f"{options.model!r} has {most} positions. Give --length {most}.")
-    return config if options.rank else dataclasses.replace(config, dtype="float32")
+    trained = "bfloat16" if options.compact else "float32"
+    return config if options.rank else dataclasses.replace(config, dtype=trained)
 
 
 def make_model(options: argparse.Namespace, config: llama.Config, weights: Any = None) -> Any:
@@ -135,6 +138,7 @@ def open_checkpoints(
     names = "rank", "rows", "length", "learning_rate", "dtype"
     settings = {f"--{name.replace('_', '-')}": getattr(options, name) for name in names}
     settings["--four-bits"] = options.four_bits or None
+    settings["--compact"] = options.compact or None
     settings["text's digest"] = hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:12]
     settings["model's digest"] = llama_files.digest(folder)
     checkpoints = Checkpoints(options.checkpoints, settings | dataclasses.asdict(config))
@@ -177,6 +181,10 @@ def train(
             if checkpoints:
                 checkpoints.save(done, state, figures)
     if options.save is not None:
+        if options.compact:  # Add to each weight what its 16 bits have dropped.
+            plain = optax.adamw(options.learning_rate)
+            params, _ = jaxckpt.convert_state(plain, state.params, state.opt_state, jnp.float32)
+            state = state.replace(params=params)
         llama_files.save(step.model(state), folder, options.save, options.save_dtype)
         say(f"Saved the model in {str(options.save)!r}.")
     return figures
@@ -186,6 +194,7 @@ def train_plainly(
     options: argparse.Namespace, folder: Path, config: llama.Config, rows: Rows
 ) -> dict[str, float]:
     """The losses of the same run without jaxckpt, on one device."""
+    config = config if options.rank else dataclasses.replace(config, dtype="float32")
     model = make_model(options, config, llama_files.read_weights(folder, config, options.four_bits))
     parts: Any = nnx.split(model, trained_variables(options), ...)
     graphdef, params, frozen = parts
@@ -256,6 +265,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     weights("--rank", type=count, default=16, help="LoRA's")
     weights("--all-weights", action="store_true", help="train them all, with no LoRA")
     add("--four-bits", action="store_true", help="keep the frozen matrices in 4 bits, as QLoRA")
+    add("--compact", action="store_true", help="AdamW's moments in 8 bits, and all weights in 16")
     add("--steps", type=count, default=20, help="how many batches, those before a resume included")
     add("--rows", type=count, default=8, help="rows in a batch")
     add("--length", type=count, default=256, help="tokens in a row")

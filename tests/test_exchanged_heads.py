@@ -22,12 +22,16 @@ from tests.fuzz.layouts import forcing_layouts, with_kernel
 from tests.fuzz.parts import KEEPING, gradient_in
 from tests.models import normal
 
-WIDTH, DEPTH = 64, 4
+WIDTH, DEPTH = 128, 4
 
 
 def loss(layers, x):
     for w in layers:
-        q, k, v = ((x @ each).reshape(1, len(x), -1, DEPTH) for each in w[:3])
+        if w[0].shape == w[1].shape:  # One projection for all, and a gain that the heads share.
+            fused = (x @ jnp.concatenate(w[:3], 1)).reshape(1, len(x), -1, 3 * DEPTH)
+            q, k, v = jnp.split(fused * jnp.broadcast_to(w[3][0, : 3 * DEPTH], fused.shape), 3, -1)
+        else:
+            q, k, v = ((x @ each).reshape(1, len(x), -1, DEPTH) for each in w[:3])
         first, second = jnp.split(q * jax.lax.rsqrt((q**2).mean(-1, keepdims=True) + 1), 2, -1)
         q = jnp.concatenate([second, -first], -1) * jnp.cos(jnp.arange(len(x)))[:, None, None]
         mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
@@ -50,14 +54,14 @@ def in_slices_of_heads(problem):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("key_heads", [4, 8])
+@pytest.mark.parametrize("key_heads", [4, 8, 16])
 def test_devices_exchange_a_few_heads_at_a_time(key_heads, monkeypatch):
     monkeypatch.setattr(Prices, "of_weight", lambda *_: 0)  # So that the tokens are split.
     monkeypatch.setattr(Prices, "_of_collective", lambda self, sent, _: self.of_sending(sent) / 99)
     monkeypatch.setattr(planning, "fit_or_refuse", in_slices_of_heads)
-    widths = WIDTH, DEPTH * key_heads, DEPTH * key_heads, WIDTH
+    shapes = [(WIDTH, DEPTH * n) for n in (16, key_heads, key_heads)] + [(DEPTH * 16, WIDTH)]
     layers, x = (
-        [[normal(WIDTH, n, seed=at) / 8 for at, n in enumerate(widths)]] * 2,
+        [[normal(*shape, seed=at) / 11 for at, shape in enumerate(shapes)]] * 2,
         normal(512, WIDTH),
     )
     mesh = jax.make_mesh((4,), ("data",))

@@ -59,6 +59,12 @@ def _add_plan(commands: Any) -> None:
         "returns an optimizer (default: plan the gradient alone)",
     )
     plan.add_argument(
+        "--compact",
+        action="store_true",
+        help="plan a whole training step, with jaxckpt.compact around its optimizer. The weights "
+        "keep their dtype",
+    )
+    plan.add_argument(
         "--largest",
         metavar="NAME",
         help="find the largest value that fits for this integer keyword of the function, such as "

@@ -24,6 +24,8 @@ from jaxckpt._step.inputs.placement import data_mesh
 from jaxckpt._strategies import GradSyncStrategy
 from jaxckpt._targets.target import find_target
 
+_USUAL_OPTIMIZER = optax.adamw(1e-3)
+
 
 class Model(NamedTuple):
     loss: Callable[..., Any]
@@ -32,6 +34,9 @@ class Model(NamedTuple):
     optimizer: optax.GradientTransformation | None = None
     model_state: Any = None
     wrt: Any = None  # An NNX module's filter of trained variables, in place of `model_state`.
+
+    def compacted(self) -> "Model":
+        return self._replace(optimizer=jaxckpt.compact(self.optimizer or _USUAL_OPTIMIZER))
 
 
 def check_arguments(build: Callable[..., Any], address: str, varied: str | None) -> None:
@@ -157,7 +162,7 @@ def _plan_gradient(model: Model, budget: Budget | None, target: str | None) -> P
 
 def _plan_step(model: Model, config: Config, budget: Budget | None, target: str | None) -> Plan:
     config = dataclasses.replace(config, snapshot_directory=None)  # Planning writes nothing.
-    optimizer = optax.adamw(1e-3) if model.optimizer is None else model.optimizer
+    optimizer = _USUAL_OPTIMIZER if model.optimizer is None else model.optimizer
     mesh = _mesh(model, config, target)
     train_step = _entry_point("train_step", model)
     step = train_step(model.loss, optimizer, config, budget=budget, mesh=mesh, target=target)

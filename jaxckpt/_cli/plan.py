@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxckpt._cli.largest import Largest, LargestSearch
 from jaxckpt._cli.loading import find_function, user_code
-from jaxckpt._cli.model import check_arguments, default_size, plan_that_fits, to_model
+from jaxckpt._cli.model import Model, check_arguments, default_size, plan_that_fits, to_model
 from jaxckpt._common.files import discard, to_destination, write_text
 from jaxckpt._common.shardings import spec_of
 from jaxckpt._common.sizes import Budget, to_budget
@@ -43,7 +43,7 @@ def run(options: Namespace) -> None:
             build = find_function(address)
             check_arguments(build, address, varied)
             if varied is None:
-                made = plan_that_fits(to_model(build(), address), config, limit, target)
+                made = plan_that_fits(_model(build(), options), config, limit, target)
             else:
                 largest = _largest(build, options, config, limit)
                 made = largest.plan
@@ -62,6 +62,11 @@ def run(options: Namespace) -> None:
     _write_json(figures, options.json)
 
 
+def _model(built: Any, options: Namespace) -> Model:
+    model = to_model(built, options.function)
+    return model.compacted() if options.compact else model
+
+
 def _largest(
     build: Callable[..., Any], options: Namespace, config: Config | None, budget: Budget | None
 ) -> Largest:
@@ -76,7 +81,7 @@ def _largest(
 
     def plan_at(value: int) -> Plan:
         with user_code(address):
-            return plan_that_fits(to_model(build(**{name: value}), address), config, budget, target)
+            return plan_that_fits(_model(build(**{name: value}), options), config, budget, target)
 
     return LargestSearch(name, plan_at, limit).run(start)
 

@@ -1,4 +1,4 @@
-"""Which results of an optimizer are always zero."""
+"""Which values of an optimizer's graph are always zero."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,12 +12,21 @@ from jaxckpt._graph.control_flow import Cond
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.primitives import Trait
 
+_KEEP_ZERO = frozenset(
+    {"neg", "add", "add_any", "sub", "abs", "square", "conj", "name", "psum", "psum_invariant"}
+)
+
 
 def zero_results(update: Any, count: int) -> list[bool]:
     """For each result of the jaxpr `update`, which begins with `count` gradients."""
     graph = build_graph(update)
     zeros = _zeros(graph, set(), set(graph.inputs[:count]))
     return [value in zeros for value in graph.outputs]
+
+
+def zero_values(graph: Graph, given: set[int]) -> set[int]:
+    """The values that are zero wherever those in `given` are."""
+    return _zeros(graph, given, set())
 
 
 def _zeros(graph: Graph, given: set[int], of_gradients: set[int]) -> set[int]:
@@ -65,5 +74,6 @@ def _keeps_zero(
     if node.name in ("max", "min"):  # As in clipping.
         sign = 1 if node.name == "min" else -1
         return all(value in numbers and sign * numbers[value] > 0 for value in others)
-    is_linear = Trait.KEEPS_CONSTANTS in node.primitive.traits or node.name in ("neg", "add", "sub")
-    return is_linear and not others
+    keeps = Trait.KEEPS_CONSTANTS in node.primitive.traits or node.name in _KEEP_ZERO
+    is_power = node.name == "integer_pow" and node.params["y"] > 0
+    return (keeps or is_power) and not others

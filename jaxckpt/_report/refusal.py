@@ -78,6 +78,8 @@ def refusal(decision: Decision) -> str:
         advice = problem.program.advice_on_state
     else:
         advice = program.advice
+    if blames_host or 2 * max(fixed, program.lasting_bytes) > least.peak:
+        sentences += filter(None, [problem.program.smaller_state])
     if complaint := decision.compiler.complaints.get(decision.choice):
         sentences.append(f"The compiler said: {printable(complaint)}")
     if decision.compiler.offloads_in_vain:

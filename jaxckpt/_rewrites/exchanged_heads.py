@@ -30,7 +30,7 @@ _END = object()  # The `inside` of a node's mapping, if the axis begins or ends 
 def unfold_exchanged_heads(graph: Graph, tidy: Tidy, at_any_cost: bool) -> Graph:
     def rewrite(graph: Graph, at: int) -> Graph | None:
         node = graph.nodes[at]
-        if node.name != "all_to_all" or node.params["split_axis"] == node.params["concat_axis"]:
+        if not _trades_axes(node):
             return None
         for value, side in ((node.inputs[0], "split_axis"), (node.outputs[0], "concat_axis")):
             if is_large(graph, value) and (heads := _Heads.of(graph, at, value, node.params[side])):
@@ -39,6 +39,12 @@ def unfold_exchanged_heads(graph: Graph, tidy: Tidy, at_any_cost: bool) -> Graph
 
     has_attention = any(node.name == ATTENTION for node in graph.nodes)
     return repeatedly(graph, rewrite) if at_any_cost and has_attention else graph
+
+
+def _trades_axes(node: Node) -> bool:
+    if node.name != "all_to_all" or node.params["axis_index_groups"] or not node.params["tiled"]:
+        return False
+    return bool(node.params["split_axis"] != node.params["concat_axis"])
 
 
 def _dot_in_two(node: Node, operands: list[Any], dims: tuple[Any, ...]) -> Any:
@@ -53,10 +59,9 @@ def _dot_in_two(node: Node, operands: list[Any], dims: tuple[Any, ...]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Heads:
-    """The nodes that have all devices' heads, beside one all-to-all."""
+    """The nodes with all devices' heads, beside an all-to-all, or several for a fused qkv."""
 
     around: NodesAround
-    exchange: int
     devices: int
 
     @classmethod
@@ -66,7 +71,7 @@ class _Heads:
         shapes = [
             graph.avals[v].shape[node.params["split_axis"]] for v in (*node.inputs, *node.outputs)
         ]
-        heads = cls(around, exchange, shapes[0] // shapes[1])
+        heads = cls(around, shapes[0] // shapes[1])
         return heads if around.spread(value, dim) and heads._can_unfold() else None
 
     def _can_unfold(self) -> bool:
@@ -79,8 +84,12 @@ class _Heads:
                 return False
             if most_slices(node.eqn, mapping) % self.devices:
                 return False
-        last = {v for at in self._ends if at != self.exchange for v in graph.nodes[at].outputs}
+        firsts = {at for at in self._ends if mappings[at].outputs != (None,)}
+        last = {v for at in self._ends if at not in firsts for v in graph.nodes[at].outputs}
         is_read_within = any(not last.isdisjoint(graph.nodes[at].inputs) for at in mappings)
+        is_read_within |= any(
+            graph.makers.get(graph.nodes[at].inputs[0]) in mappings for at in firsts
+        )
         return "dot_general" in names and not (
             is_read_within or {ATTENTION, ATTENTION_FORWARD} & names
         )
@@ -95,8 +104,7 @@ class _Heads:
 
     def run(self, values: Values) -> Values:
         graph, dims, mappings = self.around.graph, self.around.dims, self.around.mappings
-        exchange, made = graph.nodes[self.exchange], Values()
-        by_device = Values()  # These have the devices as their first dimension.
+        made, by_device = Values(), Values()  # The latter's first dimension is the devices.
 
         def stacked(value: int, dim: Any) -> Any:
             if dim is None:
@@ -108,9 +116,11 @@ class _Heads:
         def in_place(value: int, dim: Any) -> Any:
             return jnp.moveaxis(stacked(value, dim), 0, dim)
 
-        if (dim := dims.get(exchange.outputs[0])) is not None:
-            joined = _exchanged(exchange, _unfolded(values[exchange.inputs[0]], dim, 1), dim)
-            by_device[exchange.outputs[0]] = jnp.moveaxis(joined, dim, 0)
+        for at in self._ends:
+            if isinstance(dim := mappings[at].outputs[0], int):
+                node = graph.nodes[at]
+                joined = _exchanged(node, _unfolded(values[node.inputs[0]], dim, 1), dim)
+                by_device[node.outputs[0]] = jnp.moveaxis(joined, dim, 0)
         for at in self._inner:
             node, mapping = graph.nodes[at], mappings[at]
             operands = list(map(stacked, node.inputs, mapping.inputs))
@@ -118,7 +128,7 @@ class _Heads:
             by_device.update(zip(node.outputs, results, strict=True))
         for at in self._ends:
             node, states = graph.nodes[at], mappings[at].inputs
-            if node is not exchange:
+            if node.name == "dot_general":
                 operands = list(map(in_place, node.inputs, states))
                 made[node.outputs[0]] = _dot_in_two(node, operands, states)
             elif isinstance(own := states[0], int):
@@ -148,10 +158,11 @@ def _unfolded(x: Any, dim: int, count: int) -> Any:
 
 
 def _end(exchange: Node, node: Node, value: int, dim: int) -> AxisMapping | None:
-    """The mapping of the all-to-all, or of a matmul that sums over the heads."""
-    if node is exchange:
+    """The mapping of an all-to-all like `exchange`, or of a matmul that sums over the heads."""
+    if _trades_axes(node) and node.params["axis_name"] == exchange.params["axis_name"]:
         is_read = value in node.inputs
-        return AxisMapping((dim if is_read else None,), (None if is_read else dim,), _END)
+        if dim == node.params["split_axis" if is_read else "concat_axis"]:
+            return AxisMapping((dim if is_read else None,), (None if is_read else dim,), _END)
     if node.name == "dot_general" and node.inputs.count(value) == 1:
         summed, side = node.params["dimension_numbers"][0], node.inputs.index(value)
         if dim in summed[side]:

@@ -130,6 +130,11 @@ class Program(abc.ABC):
         return "Try a shorter or smaller input, or a narrower dtype"
 
     @property
+    def smaller_state(self) -> str:
+        """A sentence on what the state would take in a smaller form, if it has one."""
+        return ""
+
+    @property
     def advice_on_state(self) -> str:
         """What the user should try if arguments and results, not activations, fill the memory."""
         return (

@@ -34,6 +34,7 @@ from jaxckpt._step.program.job import Job
 from jaxckpt._step.program.step_program import StepProgram
 from jaxckpt._step.variants.early_update import EarlyUpdate
 from jaxckpt._step.variants.microbatches import Microbatches
+from jaxckpt._step.variants.read_rows import ReadRows
 from jaxckpt._step.variants.sharding import Sharding
 from jaxckpt._step.variants.spreading import Spreading
 from jaxckpt._step.variants.streaming import Streaming
@@ -48,6 +49,7 @@ VARIANTS: list[type[Variant[Any]]] = [
     Remaking,
     Sharding,
     Microbatches,
+    ReadRows,
     EarlyUpdate,
     Streaming,
     LeanSchedule,

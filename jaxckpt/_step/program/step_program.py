@@ -44,7 +44,12 @@ from jaxckpt._step.program.one_loss import OneLoss
 from jaxckpt._step.program.replicas import sketch
 from jaxckpt._step.program.separate_losses import SeparateLosses
 from jaxckpt._step.program.shares import Share
-from jaxckpt._step.program.step_remarks import advice_on_state, between_devices, of_trials
+from jaxckpt._step.program.step_remarks import (
+    advice_on_state,
+    between_devices,
+    of_trials,
+    size_if_compact,
+)
 from jaxckpt._step.program.update import GRADIENT, Update
 from jaxckpt._step.program.whole import inputs_of
 from jaxckpt._step.state import PaddedState, TrainState, changeable, positions_of
@@ -392,6 +397,10 @@ class StepProgram(Program):
     @property
     def advice_on_state(self) -> str:
         return advice_on_state(self.job)
+
+    @property
+    def smaller_state(self) -> str:
+        return size_if_compact(self.job)
 
     @property
     def advice(self) -> str:

@@ -1,10 +1,14 @@
 """What reports say of a step: where its rows are tied, and what to do if its state is too large."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxckpt._common.sizes import format_bytes
+from jaxckpt._compact.transformation import compact
+from jaxckpt._errors import ConfigError
 from jaxckpt._graph.equations import flops
 from jaxckpt._graph.graph import Node, nbytes, type_text
 from jaxckpt._graph.source import user_line
@@ -12,13 +16,14 @@ from jaxckpt._graph.without_rules import REASONS
 from jaxckpt._partition.layout import Demand, Tie
 from jaxckpt._partition.stages import Stages
 from jaxckpt._search.lever import Remark
-from jaxckpt._step.inputs.placement import Placement
+from jaxckpt._step.inputs.placement import Placement, one_replica
 from jaxckpt._step.program.job import Job
 from jaxckpt._step.state import positions_of
 from jaxckpt._text import printable
 
 _MOST_REMARKS = 3
 _NOTABLE_SHARE = 0.1
+_CLEARLY_LESS = 0.8
 
 
 def advice_on_state(job: Job) -> str:
@@ -38,6 +43,34 @@ def advice_on_state(job: Job) -> str:
     else:
         remedy = "more devices"
     return f"Recomputation cannot shrink the state: try {remedy}, {smaller}"
+
+
+def size_if_compact(job: Job) -> str:
+    """A sentence on what the state would take under `compact`, if that is clearly less."""
+    state = jax.tree.map(one_replica, job.state) if job.placement.replicas else job.state
+
+    def size(params: Any) -> int:
+        opt_state = jax.eval_shape(compact(job.optimizer.transformation).init, params)
+        return sum(map(nbytes, jax.tree.leaves((params, opt_state))))
+
+    now = sum(map(nbytes, jax.tree.leaves((state.params, state.opt_state))))
+    try:
+        own, halved = size(state.params), size(_in_bfloat16(state.params))
+    except ConfigError:  # The optimizer is compact already, or cannot be made so.
+        return ""
+    if halved > _CLEARLY_LESS * now:
+        return ""
+    more = f", and {format_bytes(halved)} if the weights are bfloat16" if halved < own else ""
+    return (
+        f"The weights and the optimizer's state take {format_bytes(now)} in all. With "
+        f"jaxckpt.compact(optimizer), which rounds the state, they take {format_bytes(own)}{more}."
+    )
+
+
+def _in_bfloat16(shapes: Any) -> Any:
+    return jax.tree.map(
+        lambda x: x.update(dtype=jnp.bfloat16) if x.dtype == jnp.float32 else x, shapes
+    )
 
 
 def between_devices(placement: Placement, demand: Demand | None) -> Iterator[Remark]:
