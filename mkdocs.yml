@@ -55,6 +55,7 @@ nav:
   - Look up:
       - step.md
       - large-models.md
+      - compact.md
       - layouts.md
       - long-context.md
       - verifying.md

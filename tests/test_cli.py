@@ -219,6 +219,13 @@ def test_plan_shards_a_step_and_gives_its_parts_and_specs(model, capfd):
     assert figures["specs"]["params[0]"] == ["data"]
 
 
+@pytest.mark.slow
+def test_plan_can_make_the_state_compact(model, capfd):
+    Path("src/sibling_of_model.py").write_text("WIDTH = 64")
+    figures = plan_json(capfd, f"{model}:build", "--compact", "--json")
+    assert figures["peak_parts"]["optimizer state"] == 3 * 64 * 64 * 2.125 + 8  # And two counts.
+
+
 def test_plan_takes_a_steps_loss_and_a_file_in_a_package(model, capfd):
     Path("src/__init__.py").touch()
     Path(model).write_text(MODEL.replace("from sibling", "from .sibling"))

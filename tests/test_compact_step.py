@@ -110,3 +110,19 @@ def test_mixed_precision_leaves_its_weights_in_16_bits():
     state, metrics = step(step.init(PARAMS), BATCHES[0])
     assert state.params["in"].dtype == jnp.bfloat16 and not metrics["skipped"]
     assert state.opt_state.remainders["in"].any()
+
+
+@slow
+def test_a_refusal_says_what_the_state_would_take():
+    shapes = [jax.ShapeDtypeStruct((1024, 1024), jnp.float32)] * 4
+
+    def refusal(optimizer):
+        step = jaxckpt.train_step(
+            lambda ws, x: sum((x @ w).sum() for w in ws), optimizer, budget=99
+        )
+        with pytest.raises(jaxckpt.BudgetError) as error:
+            step.init(shapes, batch=normal(2, 1024))
+        return str(error.value)
+
+    assert "they take 24.5 MiB, and 20.5 MiB if the weights are bfloat16" in refusal(INNER)
+    assert "jaxckpt.compact" not in refusal(TX)

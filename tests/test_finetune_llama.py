@@ -278,6 +278,18 @@ def test_a_run_in_four_bits_follows_plain_jax_and_saves_the_weights_that_it_used
 
 
 @pytest.mark.manual
+def test_a_compact_run_follows_float32_resumes_and_saves_its_true_weights(command, tmp_path):
+    saved, options = tmp_path / "trained", ["--all-weights", "--compact"]
+    options += ["--checkpoints", str(tmp_path / "run")]
+    finetune_llama.main([*command, *options, "--steps", "2"])
+    finetune_llama.main([*command, *options, "--steps", "4", "--compare", "--save", str(saved)])
+    figures = json.loads((tmp_path / "out.json").read_text())
+    assert figures["losses"] == pytest.approx(figures["plain"], rel=5e-3)
+    weights = load_file(saved / "model.safetensors").values()
+    assert all((x != x.astype(jnp.bfloat16).astype(x.dtype)).any() for x in weights)
+
+
+@pytest.mark.manual
 def test_a_killed_run_resumes_with_the_losses_of_an_unbroken_one(command, tmp_path):
     script = [sys.executable, finetune_llama.__file__, *command, "--every", "3"]
     checkpoints = ["--checkpoints", str(tmp_path / "run")]
