@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxckpt import nnx as nnx
     from jaxckpt._accumulate import accumulate, scale_loss
-    from jaxckpt._compact.converting import convert_state
     from jaxckpt._compact.transformation import compact
     from jaxckpt._config import CheckpointerConfig, Config, MemoryOptimizationConfig
+    from jaxckpt._converting import convert_state
     from jaxckpt._errors import BudgetError, ConfigError, JaxckptError, SnapshotError
     from jaxckpt._loss import Loss
     from jaxckpt._plan import Plan, plan
@@ -59,9 +59,9 @@ __all__ = [
 # planner, nor `plan` for flax.
 _NAMES_BY_MODULE = {
     "_accumulate": ["accumulate", "scale_loss"],
-    "_compact.converting": ["convert_state"],
     "_compact.transformation": ["compact"],
     "_config": ["CheckpointerConfig", "Config", "MemoryOptimizationConfig"],
+    "_converting": ["convert_state"],
     "_errors": ["BudgetError", "ConfigError", "JaxckptError", "SnapshotError"],
     "_loss": ["Loss"],
     "_plan": ["Plan", "plan"],

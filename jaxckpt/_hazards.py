@@ -189,7 +189,7 @@ def _spread_at(graph: Graph, node: Node, given: Sequence[int], join: _Join) -> i
         return functools.reduce(join, given[1:])
     if node.name == "div" or (node.name == "integer_pow" and node.params["y"] > 0):
         return given[0]
-    may_pass = join is operator.or_ and node.name in ("reduce_max", "pad")
+    may_pass = join is operator.or_ and node.name in ("reduce_max", "pad", "min")
     return _union(given) if may_pass or node.name in _PROPAGATING else 0
 
 

@@ -197,3 +197,41 @@ def test_misuse_is_explained():
         tx.update(HALVES, ADAM.init(HALVES), HALVES)
     with pytest.raises(ConfigError, match="Only add compact"):
         jaxckpt.convert_state(tx, PARAMS, optax.sgd(1.0, 0.9).init(PARAMS))
+
+
+@pytest.mark.slow
+def test_neighbours_of_a_far_larger_gradient_move_as_in_float32():
+    def lopsided(step, like):
+        return gradient(step, like) * jnp.where(jnp.arange(4096) % 32, 1, 1e4)
+
+    found, expected = (
+        trained(tx, jnp.zeros(4096), 500, gradient=lopsided)[0]
+        for tx in (jaxckpt.compact(ADAM), ADAM)
+    )
+    assert float(jnp.vdot(found, expected) / jnp.vdot(expected, expected)) == pytest.approx(
+        1, abs=0.1
+    )
+
+
+@pytest.mark.slow
+def test_a_square_that_overflows_and_an_infinite_weight_make_no_nan():
+    def huge(step, like):
+        return jnp.ones_like(like).at[0].set(1e20).at[-1].set(0)
+
+    weight = jnp.ones(4096, jnp.bfloat16).at[-1].set(-jnp.inf)
+    weight, _ = trained(jaxckpt.compact(ADAM), weight, 30, gradient=huge)
+    assert jnp.isfinite(weight[:-1]).all() and weight[-1] == -jnp.inf
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [96, 128])
+def test_an_explicit_axis_may_shard_the_groups_or_cut_through_them(width):
+    mesh, weight = jax.make_mesh((4,), ("a",)), normal(64, width).astype(jnp.bfloat16)
+    tx = jaxckpt.compact(ADAM)
+
+    def twice(weight):
+        return trained(tx, weight, 2, gradient=lambda _, like: like)
+
+    with jax.set_mesh(mesh):
+        found = jax.device_get(jax.jit(twice)(jax.device_put(weight, jax.P(None, "a"))))
+    assert error(found, jax.jit(twice)(weight)) < 0.01

@@ -105,11 +105,13 @@ def test_it_works_within_accumulate():
 
 
 @slow
-def test_mixed_precision_leaves_its_weights_in_16_bits():
-    step = jaxckpt.train_step(loss, TX, accumulation="mixed_precision")
+def test_mixed_precision_widens_only_the_weights_that_have_no_remainder():
+    labels = {"in": "compact", "stack": "compact", "bias": "plain"}
+    optimizer = optax.partition({"compact": TX, "plain": INNER}, labels)
+    step = jaxckpt.train_step(loss, optimizer, accumulation="mixed_precision")
     state, metrics = step(step.init(PARAMS), BATCHES[0])
     assert state.params["in"].dtype == jnp.bfloat16 and not metrics["skipped"]
-    assert state.opt_state.remainders["in"].any()
+    assert (state.params["bias"] != PARAMS["bias"]).all()
 
 
 @slow

@@ -204,7 +204,7 @@ def _first_state(optimizer: Any, contents: _Contents, params: Any) -> CompactSta
 def _shardings(params: Any, make: Any) -> Any:
     """Each leaf of the state lies as its parameter does. `jit` would make a constant everywhere."""
     leaves = jax.tree.leaves(params)
-    if not all(map(named_sharding, leaves)):
+    if not (leaves and all(map(named_sharding, leaves))):
         return None
     shapes, treedef = flatten(state := jax.eval_shape(make, params))
     leaders, whole = leaders_of(params, state), jax.NamedSharding(leaves[0].sharding.mesh, jax.P())

@@ -14,6 +14,7 @@ _WORTH_A_FALLBACK = 0.95  # For the least memory, a fallback must buy more than 
 # Compiled temporaries may be this share of modelled ones, as when gradients stay in 16 bits.
 _LEAST_SHARE = 0.45
 _MOST_GAIN = 2  # The most peak saved per byte of state, since copies of the state shrink too.
+_NOTABLE = 0.005  # A fallback must free this share of the least peak to be tried at all.
 _HOPELESS = 4  # No candidate fits whose modelled temporaries are this many times the device's room.
 
 
@@ -114,7 +115,17 @@ class Ladders:
     def _fallback_variants(self) -> list[Variants]:
         """Each combination of fallback variants, joined with those that the user asked for."""
         problem, ways = self._problem, self._candidates.combinations(Stage.FALLBACK)[1:]
-        return [problem.in_order([*problem.given, *variants]) for variants in ways]
+        joined = (problem.in_order([*problem.given, *variants]) for variants in ways)
+        return list(filter(self._frees_enough, joined))
+
+    def _frees_enough(self, variants: Variants) -> bool:
+        """Whether the state that `variants` free is notable beside the leanest recipe's memory."""
+        plain = self._problem.program_for(self._problem.given)
+        freed = plain.lasting_bytes - self._lasting_bytes(variants)
+        room = (freed / _NOTABLE - plain.fixed_bytes) * plain.devices
+        return room >= plain.profile.residual_bytes or any(
+            room >= each.estimate.peak for each in self._candidates.usual()
+        )
 
     def _pool(self, variants: Variants) -> list[Candidate]:
         if variants not in self._pools:

@@ -27,6 +27,7 @@ from jaxckpt._variants.attention import FusedAttention, TiledAttention, uses_ker
 
 # To replace the split of rows, a layout must save this share of its time, and this many seconds.
 _LEAST_GAIN, _LEAST_SECONDS = 0.1, 2e-4
+_WASTEFUL = 0.5  # Rows waste much if a perfect layout would take at most this share of their time.
 _WORTH_FACTORS = 0.15  # An axis is tried in two factors if it wastes this share of the time.
 
 MeshShape = tuple[tuple[str, int], ...]
@@ -95,6 +96,13 @@ class LayoutOffers:
             return self._found(is_lean=False)
         found = self._found(is_lean=False) if Offer(None, at_best).beats(rows.seconds) else []
         return [*(each for each in found[:1] if each.beats(rows.seconds)), rows]
+
+    @functools.cached_property
+    def less_wasteful(self) -> list[Offer]:
+        """The fastest layout, if the split of rows repeats much work, and so holds much too. In a
+        small step that costs too little time for `by_speed`."""
+        rows, at_best = self._rows
+        return self._found(is_lean=False)[:1] if at_best < _WASTEFUL * rows.seconds else []
 
     @functools.cached_property
     def lean(self) -> list[Offer]:

@@ -117,17 +117,23 @@ class FirstState:
         return state.replace(params=given[0], key=given[1], model_state=given[2])
 
     @functools.cached_property
-    def _is_compact(self) -> bool:
-        """Whether the optimizer keeps what 16-bit weights drop, so that they need no widening."""
+    def _have_remainders(self) -> list[bool]:
+        """For each parameter, whether a compact optimizer keeps what its 16 bits drop."""
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), self.given[0]
         )
-        return bool(compact_states(jax.eval_shape(self.optimizer.init, shapes)))
+        states = compact_states(jax.eval_shape(self.optimizer.init, shapes))
+        found = [state.remainders_of(shapes) for state in states]
+        return [any(x[at] is not None for x in found) for at in range(len(jax.tree.leaves(shapes)))]
 
     def _one_state(self, params: Any, key: Any, model_state: Any) -> TrainState:
         params, key, model_state = jax.tree.map(_own, (params, key, model_state))
-        if self.settings.compute_dtype is not None and not self._is_compact:  # Master weights.
-            params = jax.tree.map(lambda leaf: leaf.astype(sum_dtype(leaf.dtype)), params)
+        if self.settings.compute_dtype is not None:  # These are the master weights.
+            leaves, treedef = flatten(params)
+            pairs = zip(leaves, self._have_remainders, strict=True)
+            params = treedef.unflatten(
+                x if has else x.astype(sum_dtype(x.dtype)) for x, has in pairs
+            )
         return self._around(params, key, model_state)
 
     def _around(self, params: Any, key: Any, model_state: Any) -> TrainState:

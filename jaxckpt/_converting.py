@@ -15,6 +15,7 @@ from jaxckpt._compact import codes
 from jaxckpt._compact.packing import CompactState, compact_states, is_compact
 from jaxckpt._compact.transformation import true_weight
 from jaxckpt._errors import ConfigError
+from jaxckpt._step.inputs.padding import without_known_padding
 from jaxckpt._update import with_extra_args
 
 
@@ -75,7 +76,7 @@ def convert_state(
 
         return new, jax.tree.map(filled, wanted, plain, is_leaf=is_compact)
 
-    return convert(params, opt_state)
+    return convert(*without_known_padding((params, opt_state)))
 
 
 def _without_compact(opt_state: Any) -> Any:
