@@ -91,13 +91,15 @@ def _cudnn(query, key, value, *, scale, mask_type, score_mod=lambda x: x, **give
     i, j = jnp.arange(query.shape[1])[:, None], jnp.arange(key.shape[1])
     visible = ((i >= j) | ("CAUSAL" not in mask_type.name))[None]
     visible &= i - j < given.get("sliding_window_length", len(i))
+    assert len(i) % 2 == len(j) % 2 == 0
     assert ("PADDING" in mask_type.name) == ("kv_seqlen" in given)
     if (offsets := given.get("q_offsets")) is not None:
         starts, lengths = offsets[:, :-1, None], given["q_seqlen"][..., None]
         within = (starts <= j) & (j < starts + lengths)  # By row, document and token.
         visible &= (within[..., None] & within[:, :, None]).any(1)
         number = (lengths >= 0).cumsum().reshape(lengths.shape) - 1
-        places = (within * number).sum(1), (within * (j - starts)).sum(1)
+        number = jnp.where(within.any(1), (within * number).sum(1), lengths.size)
+        places = number, (within * (j - starts)).sum(1)
     elif "kv_seqlen" in given:
         visible &= (i < given["q_seqlen"][:, None, None]) & (j < given["kv_seqlen"][:, None, None])
 
@@ -115,7 +117,10 @@ def _cudnn(query, key, value, *, scale, mask_type, score_mod=lambda x: x, **give
     def backward(kept, given):
         arrays, visible, places, result, log_totals = kept
         log_totals = log_totals[places[0], :, places[1]].mT if places else log_totals
-        return flash_backward(*arrays, visible, modify, Made(result, log_totals), given), None, None
+        found = flash_backward(*arrays, visible, modify, Made(result, log_totals), given)
+        if places:  # Nothing is written for a token that is in no document.
+            found = tuple(jnp.where(visible.any(1)[..., None, None], x, jnp.nan) for x in found)
+        return found, None, None
 
     kernel = jax.custom_vjp(lambda *args: forward(*args)[0])
     kernel.defvjp(forward, backward)

@@ -145,6 +145,15 @@ def test_odd_lengths_and_a_deep_value_in_two_parts(name, on_a_gpu, without_tiles
     assert_same_gradient(attending(loss, "mosaic"), loss, arrays, ids)
 
 
+@pytest.mark.parametrize("name", mostly_slow(["uneven", "none", "causal", "padding", "both"], 9))
+def test_cudnn_runs_odd_lengths_and_many_documents(name, on_a_gpu, without_tiles):
+    masks = MASKS | {"uneven": MASKS["packing"], "both": lambda i, j, ids: same(ids)}
+    positions = np.arange(601, dtype=np.int32)
+    arrays = normal(2, 601, 2, 8), normal(2, 601, 8, seed=1), normal(2, 601, 8, seed=2)
+    loss, ids = loss_with(masks[name]), np.stack([positions // 200, positions // 33])
+    assert_same_gradient(attending(loss, "cudnn"), loss, arrays, ids)
+
+
 def added(scores, valid):
     return scores + (1 - valid) * -1e9
 

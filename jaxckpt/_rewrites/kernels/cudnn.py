@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt import _compat
+from jaxckpt._rewrites.kernels.documents import Group, in_groups, starts_of
 from jaxckpt._rewrites.kernels.kernel import Form, Heads, Kernel, Made, Run, backward_of, forward_of
 from jaxckpt._rewrites.kernels.offsets import without_offset
 
-# cuDNN keeps a whole row of statistics for each document that a row may hold.
+# Each group of documents costs some sweeps over whole rows, so beyond these, tiles are faster.
 _MOST_DOCUMENTS, _TOKENS_PER_DOCUMENT = 128, 16
 
 
@@ -23,6 +24,7 @@ _MOST_DOCUMENTS, _TOKENS_PER_DOCUMENT = 128, 16
 class Cudnn(Kernel):
     title = "cuDNN"
     platform = "cuda"
+    documents_at_once = 8
 
     @classmethod
     def fitted(cls, device: Any, is_present: bool, form: Form, types: Heads) -> Self | None:
@@ -49,33 +51,64 @@ class Cudnn(Kernel):
         ids, valid = heads.key_ids, heads.valid_keys
         if ids is None:  # Padding must come last.
             return None if valid is None else (valid[:, :-1] >= valid[:, 1:]).all()
-        starts = _starts(ids)
-        count, distinct = starts.sum(1), _starts(jnp.sort(ids)).sum(1)
+        starts = starts_of(ids)
+        count, distinct = starts.sum(1), starts_of(jnp.sort(ids)).sum(1)
         is_packed = ((count == distinct) & (count <= _most_documents(ids))).all()
         # Padding must be whole documents, whose queries then see no key and are mended.
-        return is_packed if valid is None else is_packed & (starts >= _starts(valid)).all()
+        return is_packed if valid is None else is_packed & (starts >= starts_of(valid)).all()
 
     def forward(self, form: Form, heads: Heads) -> Made:
-        result, log_totals = forward_of(_run(form, heads), *heads[:3])
-        if heads.key_ids is not None:
-            document, position = _places(heads.key_ids)
-            log_totals = log_totals[document, :, position].mT
-        return Made(result, log_totals)
+        queries, heads = heads.lengths[0], _of_even_lengths(form, heads)
+
+        def of_group(group: Group) -> tuple[Any, ...]:
+            result, log_totals = forward_of(_run(form, heads, group), *heads[:3])
+            return result, group.by_token(log_totals)
+
+        if heads.key_ids is None:
+            result, log_totals = forward_of(_run(form, heads), *heads[:3])
+        else:
+            blank = jnp.zeros_like(heads.query), jnp.zeros(heads.query.shape[:-1], np.float32)
+            result, by_token = in_groups(of_group, heads.key_ids, self.documents_at_once, blank)
+            log_totals = by_token.mT
+        return Made(result[:, :queries], log_totals[..., :queries])
 
     def backward(self, form: Form, heads: Heads, made: Made, cotangent: Any) -> tuple[Any, ...]:
-        heads, (result, log_totals) = without_offset(self, form, heads, made)
-        if (ids := heads.key_ids) is not None:
-            shape = len(ids) * _most_documents(ids), *log_totals.shape[1:]
-            document, position = _places(ids)
-            log_totals = jnp.zeros(shape, np.float32).at[document, :, position].set(log_totals.mT)
-        return backward_of(_run(form, heads), heads[:3], (result, log_totals), cotangent)
+        heads, made = without_offset(self, form, heads, made)
+        (queries, keys), heads = heads.lengths, _of_even_lengths(form, heads)
+        result, by_token, cotangent = map(_even, (made.result, made.log_totals.mT, cotangent))
+
+        def of_group(group: Group) -> tuple[Any, ...]:
+            own = result, group.by_document(by_token)
+            return backward_of(_run(form, heads, group), heads[:3], own, cotangent)
+
+        if heads.key_ids is None:
+            found = backward_of(_run(form, heads), heads[:3], (result, by_token.mT), cotangent)
+        else:
+            blank = tuple(map(jnp.zeros_like, heads[:3]))
+            found = in_groups(of_group, heads.key_ids, self.documents_at_once, blank)
+        return tuple(x[:, :length] for x, length in zip(found, (queries, keys, keys), strict=True))
 
 
-def _run(form: Form, heads: Heads) -> Run:
+def _even(array: Any) -> Any:
+    return jnp.pad(array, [(0, 0), (0, array.shape[1] % 2), *[(0, 0)] * (array.ndim - 2)])
+
+
+def _of_even_lengths(form: Form, heads: Heads) -> Heads:
+    """JAX refuses the gradient of an odd length, so such a row gets a token that no other sees."""
+    ids, valid = heads.key_ids, heads.valid_keys
+    if heads.lengths[1] % 2:
+        if ids is not None:
+            ids = jnp.concatenate([ids, ~ids[:, -1:]], 1)
+        elif valid is not None or form.ahead > 0:
+            valid = _even(jnp.ones(heads.key.shape[:2], bool) if valid is None else valid)
+    return heads._replace(key_ids=ids, valid_keys=valid).with_arrays(*map(_even, heads[:3]))
+
+
+def _run(form: Form, heads: Heads, group: Group | None = None) -> Run:
     attend, masks = _compat.cudnn_attention()
     options: dict[str, Any] = {}
-    if heads.key_ids is not None:
-        lengths, offsets = _documents(heads.key_ids)
+    if group is not None:
+        lengths, offsets = group.lengths, group.offsets
         options.update(q_seqlen=lengths, kv_seqlen=lengths, q_offsets=offsets, kv_offsets=offsets)
     elif heads.valid_keys is not None:
         lengths = heads.valid_keys.sum(1, np.int32).clip(1)  # A row of padding alone is mended.
@@ -101,24 +134,3 @@ def _soft_cap(cap: float) -> Callable[[Any], Any]:
 
 def _most_documents(ids: Any) -> int:
     return min(max(ids.shape[1] // _TOKENS_PER_DOCUMENT, 2), _MOST_DOCUMENTS)
-
-
-def _starts(ids: Any) -> jax.Array:
-    """Whether each token is the first of a run of equal ids."""
-    return jnp.pad(ids[:, 1:] != ids[:, :-1], [(0, 0), (1, 0)], constant_values=True)
-
-
-def _documents(ids: Any) -> tuple[jax.Array, jax.Array]:
-    """The lengths and the offsets of each row's documents, with -1 after the last."""
-    length = ids.shape[1]
-    find = functools.partial(jnp.flatnonzero, size=_most_documents(ids) + 1, fill_value=length)
-    offsets = jax.vmap(find)(_starts(ids)).astype(np.int32)
-    is_used = offsets < length
-    return jnp.where(is_used[:, :-1], jnp.diff(offsets), -1), jnp.where(is_used, offsets, -1)
-
-
-def _places(ids: Any) -> tuple[jax.Array, jax.Array]:
-    """For each token, its document's number in the whole batch, and its position within it."""
-    starts, positions = _starts(ids), jnp.arange(ids.shape[1])
-    first = jax.lax.cummax(jnp.where(starts, positions, 0), 1)
-    return starts.cumsum().reshape(ids.shape) - 1, positions - first

@@ -86,6 +86,7 @@ class Kernel(abc.ABC):
     title: ClassVar[str]
     platform: ClassVar[str]  # As JAX's lowering rules name it.
     takes_positions: ClassVar[bool] = False  # Whether it reads `Heads.positions`.
+    documents_at_once: ClassVar[int] = 0  # Of a packed row, if it takes only so many in one call.
 
     @classmethod
     @abc.abstractmethod

@@ -80,15 +80,16 @@ def _relative_error(kernel: Kernel, form: Form, types: Heads) -> float:
 def _with_masks(kernel: Kernel, form: Form, types: Heads) -> Heads:
     """`types` with masks of uneven documents, of which each row's last is padding. If the kernel
     takes any batch, padding also has holes, and the first document comes again at the end."""
-    shares = np.array([[0.03, 0.41, 0.83], [0.57, 0.59, 0.97]])
+    shares = np.array([np.repeat([0.03, 0.41, 0.83], 4), np.linspace(0.6, 0.98, 12) ** 2])
+    last = shares.shape[1]  # The second row has more documents than cuDNN takes at once.
     is_general = jax.eval_shape(kernel.takes_batch, types) is None
     ids, valid = [], []
     (queries, keys), is_spread = types.lengths, types.positions is not None
     spread = np.linspace(0, keys - 1, queries).astype(np.int32)
     for positions in (spread if is_spread else np.arange(queries), np.arange(keys)):
         document = (positions[:, None] >= (positions[-1] + 1) * shares[:, None]).sum(-1, np.int32)
-        ids.append(document % 3 if is_general and not form.has_sorted_ids else document)
-        valid.append((document < 3) & ~(is_general & (positions % 7 == 0)))
+        ids.append(document % last if is_general and not form.has_sorted_ids else document)
+        valid.append((document < last) & ~(is_general & (positions % 7 == 0)))
     pairs = zip(types[3:], [*ids, *valid, spread[None]], strict=True)
     return Heads._make([*types[:3], *(None if x is None else mask for x, mask in pairs)])
 
