@@ -26,13 +26,16 @@ from benchmarks.measure import report
 # Each stage is given a folder that the workload's stages share, and yields rows for `report`.
 WORKLOADS = {
     "constants": [device_constants.measure],
-    "llama": [device_steps.compile_packed, device_steps.run_packed],
+    **{
+        name: [partial(device_steps.compile_step, name), partial(device_steps.run_packed, name)]
+        for name in ("llama", "long")
+    },
     "streamed": [device_steps.compile_streamed, device_steps.run_streamed],
 } | {
     name: [partial(device_plans.compile_programs, name), partial(device_plans.run_programs, name)]
     for name in device_plans.WORKLOADS
 }
-USUAL = list(WORKLOADS)[:4]
+USUAL = list(WORKLOADS)[:5]
 
 
 def run_stage(stage, folder, rows_file):

@@ -1,13 +1,6 @@
-"""For `benchmarks.device`: a Llama's training steps on packed rows, beside an expert's.
-
-By itself, `python -m benchmarks.device_steps SHARE` trains 1.5 B weights on a GPU whose allocator
-has only that share of the card, and plans for `"device"`. So a plan that is too large runs out of
-memory. The losses of any two shares agree.
-"""
+"""For `benchmarks.device`: a Llama's training steps on packed rows, beside an expert's."""
 
 import functools
-import os
-import sys
 import time
 
 import jax
@@ -19,37 +12,41 @@ import jaxckpt
 from benchmarks import workloads
 from benchmarks.device_plans import real_peak, sample
 from benchmarks.expert import head_in_chunks
-from benchmarks.measure import GIB, error, report
+from benchmarks.measure import GIB, error
 from benchmarks.state import MIXED
 from jaxckpt._targets.target import find_target
 
 OPTIMIZER = optax.adamw(3e-4)
 # As shares of a row.
 DOCUMENTS = np.array([0, 0.1, 0.45, 0.5, 0.8])
+# The rows and their length, on an accelerator and on a CPU.
+BATCHES = {"llama": ((8, 2048), (2, 512)), "long": ((2, 8192), (1, 1024))}
+BATCHES["streamed"] = BATCHES["llama"]
 
 
-def llama(size=None, **edits):
+def random_like(shapes):
+    leaves, treedef = jax.tree.flatten(shapes)
+    pairs = zip(jax.random.split(jax.random.key(0), len(leaves)), leaves, strict=True)
+    # Gains are near 1, so that attention has a part in the gradient.
+    return treedef.unflatten(
+        jax.random.normal(key, x.shape, x.dtype) * 0.02 + (x.ndim == 1 or x.shape[-2] == 2)
+        for key, x in pairs
+    )
+
+
+def documents_like(tokens):
+    batch = np.random.default_rng(0).integers(1, 1000, tokens.shape, np.int32)
+    batch[:, (DOCUMENTS * (tokens.shape[1] - 1)).astype(int)] = 0
+    return batch
+
+
+def llama(name, **edits):
     """The loss, a function that makes its weights, and a batch."""
     is_cpu = jax.default_backend() == "cpu"
-    size, rows, length = (
-        (size, 4, 2048) if size else ("tiny", 2, 512) if is_cpu else ("0.2b", 8, 2048)
-    )
+    size, (rows, length) = "tiny" if is_cpu else "0.2b", BATCHES[name][is_cpu]
     edits = {"attend": workloads.packed} | edits
     loss, shapes, tokens = workloads.llama(size, rows=rows, length=length, **edits)
-
-    def make_params():
-        leaves, treedef = jax.tree.flatten(shapes)
-        keys = jax.random.split(jax.random.key(0), len(leaves))
-        pairs = zip(keys, leaves, strict=True)
-        # Gains are near 1, so that attention has a part in the gradient.
-        return treedef.unflatten(
-            jax.random.normal(key, x.shape) * 0.02 + (x.ndim == 1 or x.shape[-2] == 2)
-            for key, x in pairs
-        )
-
-    batch = np.random.default_rng(0).integers(1, 1000, tokens.shape, np.int32)
-    batch[:, (DOCUMENTS * length).astype(int)] = 0
-    return loss, make_params, batch
+    return loss, functools.partial(random_like, shapes), documents_like(tokens)
 
 
 def by_cudnn(q, k, v, tokens):
@@ -69,9 +66,9 @@ def by_cudnn(q, k, v, tokens):
     return dot_product_attention(q, k, v, scale=scale, mask_type=MaskType.PADDING_CAUSAL, **packing)
 
 
-def by_hand(dtype=jnp.bfloat16, **edits):
+def by_hand(name, dtype=jnp.bfloat16, **edits):
     """A step in mixed precision with no jaxckpt in it, its first state, and the batch."""
-    loss, make_params, batch = llama(score=head_in_chunks, **edits)
+    loss, make_params, batch = llama(name, score=head_in_chunks, **edits)
     optimizer = optax.chain(optax.clip_by_global_norm(MIXED["clip_norm"]), OPTIMIZER)
 
     @functools.partial(jax.jit, donate_argnums=0)
@@ -87,18 +84,18 @@ def by_hand(dtype=jnp.bfloat16, **edits):
     return step, (params, optimizer.init(params)), batch
 
 
-def by_an_expert():
+def by_an_expert(name):
     """cuDNN packs on Hopper and later. Elsewhere, a checkpoint makes room for plain attention."""
     device = jax.devices()[0]
     packs = device.platform == "gpu" and float(device.compute_capability) >= 9
-    return by_hand(attend=by_cudnn) if packs else by_hand(wrap=jax.checkpoint)
+    return by_hand(name, **({"attend": by_cudnn} if packs else {"wrap": jax.checkpoint}))
 
 
-def planned(size=None, streamed=False):
+def planned(name):
     """A streamed state is put on the host here. To search for one takes a dozen compilations."""
-    loss, make_params, batch = llama(size)
+    loss, make_params, batch = llama(name)
     step = jaxckpt.train_step(loss, OPTIMIZER, budget="device", **MIXED)
-    if not streamed:
+    if name != "streamed":
         return step, step.init(make_params, batch=batch), batch
 
     def to_host(x):
@@ -120,8 +117,8 @@ def trained(step, state, batch, steps=8):
     return gradient, float(metrics["loss"]), (time.perf_counter() - start) / steps
 
 
-def exact_gradient():
-    return trained(*by_hand(jnp.float32, wrap=jax.checkpoint), steps=1)[0]
+def exact_gradient(name):
+    return trained(*by_hand(name, jnp.float32, wrap=jax.checkpoint), steps=1)[0]
 
 
 def keep_compilations(folder):
@@ -133,7 +130,7 @@ def keep_compilations(folder):
 def compile_step(name, folder):
     keep_compilations(folder)
     start = time.perf_counter()
-    step, state, batch = planned(streamed=name == "streamed")
+    step, state, batch = planned(name)
     step.compile(state, batch)
     print(str(step.plan(state, batch)).partition("\n\n")[0], flush=True)
     yield f"{name}, planning", {"seconds": time.perf_counter() - start}, {}
@@ -142,7 +139,7 @@ def compile_step(name, folder):
 def run_step(name, folder):
     """The first gradient, and the figures and checks of the step's row."""
     keep_compilations(folder)
-    step, state, batch = planned(streamed=name == "streamed")
+    step, state, batch = planned(name)
     plan = step.plan(state, batch)
     gradient, loss, seconds = trained(step, state, batch)
     figures = {"ms": 1e3 * seconds, "loss": loss, "planned_gib": plan.peak_bytes / GIB}
@@ -151,20 +148,16 @@ def run_step(name, folder):
     return gradient, figures, {"peak": real_peak() <= 1.02 * plan.peak_bytes}
 
 
-def compile_packed(folder):
-    return compile_step("llama", folder)
-
-
-def run_packed(folder):
-    ours, figures, checks = run_step("llama", folder)
-    yield "llama, planned", figures, checks
-    theirs, loss, seconds = trained(*by_an_expert())
+def run_packed(name, folder):
+    ours, figures, checks = run_step(name, folder)
+    yield f"{name}, planned", figures, checks
+    theirs, loss, seconds = trained(*by_an_expert(name))
     ratio, is_cpu = figures["ms"] / 1e3 / seconds, jax.default_backend() == "cpu"
     compared = {"ms": 1e3 * seconds, "loss": loss, "ours_over_it": ratio}
-    yield "llama, by an expert", compared, {"time": ratio <= 1 or is_cpu}  # Too small there.
-    exact = exact_gradient()
+    yield f"{name}, by an expert", compared, {"time": ratio <= 1 or is_cpu}  # Too small there.
+    exact = exact_gradient(name)
     errors = {"ours": error(ours, exact), "experts": error(theirs, exact)}
-    yield "llama, from float32", errors, {"gradient": errors["ours"] <= 3 * errors["experts"]}
+    yield f"{name}, from float32", errors, {"gradient": errors["ours"] <= 3 * errors["experts"]}
 
 
 def has_a_host():
@@ -179,16 +172,7 @@ def run_streamed(folder):
     if has_a_host():
         ours, figures, checks = run_step("streamed", folder)
         yield "streamed", figures, checks
-        distance = error(ours, exact_gradient())  # Rounding to 16 bits gives a few hundredths.
+        distance = error(
+            ours, exact_gradient("streamed")
+        )  # Rounding to 16 bits gives a few hundredths.
         yield "streamed, from float32", {"ours": distance}, {"gradient": distance <= 0.1}
-
-
-if __name__ == "__main__":
-    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = sys.argv[1]
-    if jax.default_backend() != "gpu":
-        sys.exit("This needs a GPU, and JAX finds none.")
-    step, state, batch = planned("1.5b")
-    print(step.plan(state, batch), flush=True)
-    _, loss, seconds = trained(step, state, batch)
-    figures = {"loss": loss, "ms": 1e3 * seconds, "real_gib": real_peak() / GIB}
-    report(jax.devices()[0].device_kind, figures, {})

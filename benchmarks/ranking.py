@@ -49,6 +49,8 @@ def score(name, target):
         measured = np.array([np.median(seconds[each.choice] / plain) for each in candidates])
         estimated = np.array([problem.relative_time(each) for each in candidates])
         columns |= {"estimated": estimated, "measured": measured}
+        over = estimated * problem.plain_seconds / (measured * np.median(plain))
+        figures |= {"least_time": over.min(), "most_time": over.max()}
         figures["rank_correlation"] = spearmanr(estimated, measured).statistic
     for at in range(len(candidates)):
         report("", {label: column[at] for label, column in columns.items()}, {})

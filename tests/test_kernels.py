@@ -17,6 +17,7 @@ from benchmarks.measure import error
 from benchmarks.workloads import gpt
 from jaxckpt import _compat
 from jaxckpt._graph.faults import PlannerWarning
+from jaxckpt._plan import outcome_of
 from jaxckpt._rewrites.attention import tiles
 from jaxckpt._rewrites.kernels import choice, mosaic
 from jaxckpt._rewrites.kernels.cudnn import Cudnn
@@ -24,6 +25,7 @@ from jaxckpt._rewrites.kernels.kernel import Form, Heads, Made
 from jaxckpt._rewrites.kernels.offsets import without_offset
 from jaxckpt._rewrites.kernels.splash import Splash
 from jaxckpt._rewrites.kernels.trial import flaw_in
+from jaxckpt._rewrites.trace import trace
 from jaxckpt._variants import attention
 from tests.forced import plain_training
 from tests.fuzz.attention import TRANSFORMATIONS
@@ -348,6 +350,34 @@ def test_a_t4_gets_no_kernel_and_no_warning():
         )
         is None
     )
+
+
+@pytest.mark.parametrize(
+    ("mask", "length", "other"),
+    [("packing", 8192, ["cudnn"]), ("causal", 8192, ["mosaic"]), ("packing", 2048, [])],
+)
+def test_long_rows_are_offered_the_faster_kernel_and_the_leaner(mask, length, other, monkeypatch):
+    monkeypatch.setattr(choice, "flaw_in", lambda *_: "")
+    arrays = [jax.ShapeDtypeStruct((2, length, *x.shape[2:]), x.dtype) for x in NARROW]
+    problem = outcome_of(jaxckpt.plan(loss_with(MASKS[mask]), NARROW, IDS)).problem
+    args = arrays, jax.ShapeDtypeStruct((2, length), "int32")
+    traced = trace(loss_with(MASKS[mask]), args, {}, problem.program.memory, "test")
+    with standing_in("gpu", is_present=True):
+        target = attention.find_target("gpu-h100")
+        program = dataclasses.replace(problem.program, loss=traced, target=target)
+        offers = list(attention.FusedAttention.alternatives(program))
+        specs = [attention._with_kernels(x.build(program).traced_loss.jaxpr)[0] for x in offers]
+    assert [x.kernel for x in offers] == ["cudnn mosaic", *other]
+    work = {
+        type(x.params["spec"].kernel): x.params["spec"].work(
+            *(var.aval for var in x.invars[2:5]), backwards=True
+        )
+        for x in specs
+    }
+    if other:
+        fast, lean = work[CudnnStandIn], work[MosaicStandIn]
+        assert fast.flops * fast.slowdown < lean.flops * lean.slowdown
+        assert fast.scratch_bytes > lean.scratch_bytes
 
 
 def test_a_kernel_that_takes_every_batch_comes_first(on_a_gpu):

@@ -12,6 +12,7 @@ from jax.experimental import checkify
 
 import jaxckpt
 from jaxckpt import JaxckptError
+from jaxckpt._step.driver.runner import Runner
 
 
 def counting():
@@ -56,6 +57,17 @@ def test_init_lets_go_of_the_state_before_and_a_used_up_one_names_the_latest():
         step(first, jnp.ones(1))
     assert newest() is step.latest.params
     assert step.init(jnp.zeros(())) is step.latest and newest() is None
+
+
+def test_a_restored_state_does_not_run_beside_that_of_init(monkeypatch):
+    step = jaxckpt.train_step(lambda w, x: -(w * x).sum(), optax.sgd(1.0))
+    first = step.init(jnp.zeros(()), batch=jnp.ones(1))
+    restored, unused = jax.tree.map(jnp.copy, first), weakref.ref(first.params)
+    del first
+    run, was_gone = Runner.__call__, []
+    monkeypatch.setattr(Runner, "__call__", lambda *x: was_gone.append(not unused()) or run(*x))
+    step(restored, jnp.ones(1))
+    assert was_gone == [True]
 
 
 def test_after_a_failed_check_the_latest_state_is_the_one_before():

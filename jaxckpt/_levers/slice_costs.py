@@ -335,7 +335,8 @@ def per_slice(
     launch = hardware.launch_seconds(node.name)
     if hardware.runs_kernels:
         kernels = 1 + min(cost.backward_seconds / cost.seconds, GRADIENT_IN_FORWARDS - 1)
-        return Estimate(seconds=kernels * max(reading / 2, launch) + _COPIES_PER_NODE * launch)
+        copying = _COPIES_PER_NODE * hardware.launch_seconds("")
+        return Estimate(seconds=kernels * max(reading / 2, launch) + copying)
     return Estimate(seconds=reading + GRADIENT_IN_FORWARDS * launch)
 
 

@@ -28,7 +28,7 @@ from jaxckpt._search.overlapped import overlapped_bytes
 from jaxckpt._search.problem import Problem
 from jaxckpt._search.variant import Choice, Program
 from jaxckpt._targets.limits import of_each_process
-from jaxckpt._targets.target import Target
+from jaxckpt._targets.target import UNTIMED, Target
 
 Compile = Callable[[], jax.stages.Compiled]
 Timed = tuple[jax.stages.Compiled, float]  # A program, and the seconds that compiling it took.
@@ -109,10 +109,20 @@ def _timed(compile: Compile) -> Timed:
 
 
 class Compiler:
-    """Lowers and compiles a problem's choices, and records their memory in `measurements`."""
+    """Lowers and compiles a problem's choices, and records their memory in `measurements`.
 
-    def __init__(self, problem: Problem, on_compile: Callable[[], object] = lambda: None) -> None:
+    With `skims_plain`, a GPU does not time the plain program's kernels. That would take long, need
+    room for their operands, and end with no figure where the program is far too large.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        on_compile: Callable[[], object] = lambda: None,
+        skims_plain: bool = False,
+    ) -> None:
         self._problem, self._on_compile = problem, on_compile
+        self.skims_plain = skims_plain and problem.program.target.times_kernels
         self._plain = problem.program_for(problem.given)
         # Keyed by program, so that choices that differ only in compiler options share a lowering.
         self._lowerings: dict[tuple[Program, Recipe], Lowering] = {}
@@ -125,10 +135,13 @@ class Compiler:
 
     @classmethod
     def checking_plain(
-        cls, problem: Problem, on_compile: Callable[[], object] = lambda: None
+        cls,
+        problem: Problem,
+        on_compile: Callable[[], object] = lambda: None,
+        skims_plain: bool = False,
     ) -> Self:
         """Make a compiler and lower the plain program now, so that any error is the user's."""
-        compiler = cls(problem, on_compile)
+        compiler = cls(problem, on_compile, skims_plain)
         compiler.lower(problem.plain)
         return compiler
 
@@ -163,7 +176,8 @@ class Compiler:
     @functools.cached_property
     def measurements(self) -> Measurements:
         target, fingerprint = self._plain.target, self._plain.profile.graph.fingerprint
-        compiler = target.name, target.devices[0].client.platform_version, target.final_options
+        options = target.final_options | (UNTIMED if self.skims_plain else {})
+        compiler = target.name, target.devices[0].client.platform_version, options
         return Measurements(self._plain_text, fingerprint, self._uncounted, compiler)
 
     def measure_to_run(self, choice: Choice) -> Memory:
@@ -206,11 +220,8 @@ class Compiler:
     def start_beside(self, needed: Choice, guess: Choice) -> None:
         """If there are enough cores, compile `needed` and `guess`, which may be needed next, at
         once. Only what is then measured counts, so no plan depends on the number of cores."""
-        target = self._plain.target
-        # A GPU's compiler times kernels on the card, and compilers in several processes confer.
-        is_alone = jax.process_count() == 1 and not (
-            target.present and target.hardware.platform == "gpu"
-        )
+        # Compilers in several processes confer.
+        is_alone = jax.process_count() == 1 and not self._plain.target.times_kernels
         if self._is_measured(needed) or not (is_alone and has_cores_for_two()):
             return
         try:
@@ -242,7 +253,7 @@ class Compiler:
 
     def listing(self, choice: Choice) -> Listing:
         if choice not in self._listings:
-            options = self._target(choice).probe_options | _variant_options(choice)
+            options = self._probe_options(choice) | _variant_options(choice)
             self._listings[choice] = Listing(self.lower(choice), options)
         return self._listings[choice]
 
@@ -276,6 +287,10 @@ class Compiler:
             streams_state=bool(self._problem.program_for(choice.variants).host_needs),
         )
 
+    def _probe_options(self, choice: Choice) -> dict[str, Any]:
+        is_skimmed = self.skims_plain and choice == self._problem.plain
+        return self._target(choice).probe_options | (UNTIMED if is_skimmed else {})
+
     def _compile(self, choice: Choice) -> tuple[Memory, float]:
         """Compile `choice`, and return its memory and the seconds that compiling took."""
         listing, target = self.listing(choice), self._target(choice)
@@ -285,7 +300,7 @@ class Compiler:
             if not error_text.is_out_of_memory(error):
                 raise
             return self._refused(choice, error), 0
-        if target.probe_options == target.final_options:
+        if self._probe_options(choice) == target.final_options:
             self._executables[choice] = compiled
         return self._memory(choice, compiled), seconds
 

@@ -70,19 +70,30 @@ def fit(problem: Problem, budget: Budget) -> Decision:
         miniters=1,
         leave=False,
     ) as progress:
-        compiler = Compiler.checking_plain(problem, on_compile=progress.update)
-        with compiler.background.left_idle():
-            return despite_faults(
-                lambda: _decide(problem, compiler, limit), problem.plain, problem.graph_for
-            )
+
+        def decided(skims_plain: bool) -> Decision:
+            compiler = Compiler.checking_plain(problem, progress.update, skims_plain)
+            with compiler.background.left_idle():
+                return despite_faults(
+                    lambda: _decide(problem, compiler, limit), problem.plain, problem.graph_for
+                )
+
+        decision = decided(skims_plain=not _expects_plain(problem, limit))
+        is_unconfirmed = decision.compiler.skims_plain and decision.choice == problem.plain
+        return decided(skims_plain=False) if is_unconfirmed else decision
+
+
+def _expects_plain(problem: Problem, limit: int | None) -> bool:
+    """Whether the plain program is likely to be the plan."""
+    program = problem.program_for(problem.given)
+    least = program.fixed_bytes + _LIKELY_KEPT * program.profile.residual_bytes / program.devices
+    return limit is not None and least <= limit and not problem.for_speed()
 
 
 def _decide(problem: Problem, compiler: Compiler, limit: int | None) -> Decision:
-    program = problem.program_for(problem.given)
-    residuals = program.profile.residual_bytes / program.devices
     thrifty = Candidates(problem, compiler.plain_flops, compiler.plain_temporaries)
     takes_plain = limit is not None and not problem.for_speed()
-    if not (limit and takes_plain) or limit < program.fixed_bytes + _LIKELY_KEPT * residuals:
+    if not _expects_plain(problem, limit):
         compiler.start(problem.plain)
         thrifty.search_ahead()
     if compiler.measure(problem.plain).fits(limit) and takes_plain:

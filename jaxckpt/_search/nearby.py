@@ -61,7 +61,7 @@ def _overhead(near: Decision, candidate: Candidate) -> float:
 
 def _adapted(problem: Problem, near: Decision, ratio: float, limit: int) -> Decision | None:
     """The fastest choice on `near`'s frontier that fits, judged by the latest compilation."""
-    compiler, memory = Compiler(problem), near.compiler.measure(near.choice)
+    compiler, memory = Compiler(problem, skims_plain=True), near.compiler.measure(near.choice)
     worthwhile = worth_compiling(near.frontier, near.problem)
     estimates = {each.choice: each.estimate for each in (near.frontier[0], *worthwhile)}
     temporaries = memory.temporaries * max(ratio, 1)  # Slices and gradients do not shrink.

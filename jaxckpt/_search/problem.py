@@ -59,7 +59,7 @@ class Problem:
         """The variants that replace even a plain program that fits, since they save time."""
         faults = self.profile.graph.faults
         kinds = (x for x in self.variants if x.is_for_speed and not faults.bans(x.activity))
-        found = tuple(each for kind in kinds if self.may_recompute for each in self.offers(kind))
+        found = tuple(x for kind in kinds if self.may_recompute for x in self.offers(kind)[:1])
         bare = self.candidate(Option(Estimate(), ()), self.in_order([*self.given, *found]))
         return found if bare.estimate.seconds < 0 else ()
 

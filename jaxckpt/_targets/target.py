@@ -20,6 +20,9 @@ from jaxckpt._targets.hardware import HARDWARE, UNLISTED, Hardware
 from jaxckpt._targets.limits import allocator_bytes, available_bytes, machine_bytes
 from jaxckpt._targets.pinned import pinned_limit, pool_for
 
+# A GPU's program then has much the same memory, but its matmuls can take twenty times as long.
+UNTIMED = {"xla_gpu_autotune_level": 0}
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -64,11 +67,16 @@ class Target:
         return {"xla_disable_hlo_passes": ",".join(passes)} if passes else {}
 
     @property
+    def times_kernels(self) -> bool:
+        """Whether the compiler runs kernels on the device, to choose the fastest."""
+        return self.hardware.platform == "gpu" and self.present
+
+    @property
     def final_options(self) -> dict[str, Any]:
         """The options with which a program is compiled to be run."""
         options = self.compiler_options
         if self.hardware.platform == "gpu" and not self.present:  # No card can time kernels.
-            options["xla_gpu_autotune_level"] = 0
+            options |= UNTIMED
         elif self.hardware.platform == "gpu" and jax.process_count() > 1:
             # If hosts share the autotuning and one runs out of memory, the others wait for it.
             options["xla_gpu_shard_autotuning"] = False

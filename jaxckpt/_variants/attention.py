@@ -1,15 +1,17 @@
 """The variants whose loss runs attention in tiles, or as the back end's fused kernel."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterable
 from typing import Any, Self
 
 from jaxckpt._graph.axis_rules import ATTENTION
 from jaxckpt._graph.equations import equations_of
+from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._rewrites.attention.matching import may_be_scores
 from jaxckpt._rewrites.attention.method import Method
 from jaxckpt._rewrites.attention.rewriting import Found, with_attention
-from jaxckpt._rewrites.kernels.choice import names_for
+from jaxckpt._rewrites.kernels.choice import KERNELS, names_for
 from jaxckpt._rewrites.trace import Trace
 from jaxckpt._search.variant import LossVariant, Program, Variant
 from jaxckpt._targets.hardware import HARDWARE
@@ -18,6 +20,7 @@ from jaxckpt._targets.target import find_target
 # A tile should stay in a CPU's cache, and must hide the cost of starting an accelerator's kernels.
 # A GPU's fast tiles take up to two gigabytes, so a GPU is also offered lean ones.
 _SCORES_PER_TILE = {"cpu": [2**19], "gpu": [2**27, 2**22], "tpu": [2**25]}
+_LONG_ROW = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,12 +63,25 @@ class FusedAttention(TiledAttention):
 
     @classmethod
     def alternatives(cls, program: Program) -> Iterable[Self]:
-        return [
-            each
-            for each in cls.for_target(program)
-            if _has_attention(program, short=each.short)
-            and uses_kernel(each.build(program).traced_loss.jaxpr)
-        ]
+        """On long rows cuDNN is faster, by far if they are packed, and Mosaic needs less memory.
+        So there the second variant has the kernel that the first does not use."""
+
+        def fused(variant: Self) -> list[Any]:
+            return _with_kernels(variant.build(program).traced_loss.jaxpr)
+
+        allowed = cls.for_target(program)
+        found = [x for x in allowed if _has_attention(program, short=x.short) and fused(x)]
+        if not (found and program.target.present):
+            return found
+        used = {type(x.params["spec"].kernel) for x in fused(found[0]) if _has_long_rows(x)}
+        names = [x for x in found[0].kernel.split() if used and KERNELS[x] not in used]
+        with warnings.catch_warnings(
+            action="ignore", category=PlannerWarning
+        ):  # If its trial fails.
+            return [
+                *found,
+                *filter(fused, (dataclasses.replace(found[0], kernel=x) for x in names)),
+            ]
 
     @classmethod
     def for_target(cls, program: Program) -> list[Self]:
@@ -85,8 +101,16 @@ class FusedAttention(TiledAttention):
 
 
 def uses_kernel(jaxpr: Any) -> bool:
+    return bool(_with_kernels(jaxpr))
+
+
+def _with_kernels(jaxpr: Any) -> list[Any]:
     eqns = equations_of(jaxpr)
-    return any(eqn.primitive.name == ATTENTION and eqn.params["spec"].kernel for eqn in eqns)
+    return [eqn for eqn in eqns if eqn.primitive.name == ATTENTION and eqn.params["spec"].kernel]
+
+
+def _has_long_rows(eqn: Any) -> bool:
+    return bool(eqn.invars[2].aval.shape[-2] >= _LONG_ROW)
 
 
 def _hardware(program: Program) -> str | None:

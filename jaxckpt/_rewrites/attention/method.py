@@ -94,7 +94,7 @@ def with_kernel(spec: Spec, arrays: Sequence[Any]) -> Spec:
 def _sizing(method: Method, query: Any, key: Any) -> Sizing:
     hardware, keys = method.target.hardware, key.shape[-2]
     if hardware.platform == "gpu":
-        launch_bytes = hardware.launch_seconds("dot_general") * hardware.bytes_per_second
+        launch_bytes = hardware.launch_seconds("") * hardware.bytes_per_second
         least = max(int(_SCORES_PER_LAUNCH_BYTE * launch_bytes), _FEW_SCORES)
         return Sizing(0, least, method.scores_per_tile, launch_bytes)
     # A tile much larger than the queries would be all that fills the memory.

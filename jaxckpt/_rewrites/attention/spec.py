@@ -70,7 +70,7 @@ class Spec:
     def work(self, query: Any, key: Any, value: Any, *, backwards: bool) -> HiddenCosts:
         task = self._task(query, key, value)
         if self.kernel:
-            return of_kernel(task, backwards)
+            return of_kernel(task, self.sizing, self.kernel, backwards)
         return of_tiles(task, self.sizing, self.tiling(query, key, value), backwards)
 
     def _task(self, query: Any, key: Any, value: Any) -> Task:

@@ -1,6 +1,6 @@
 """The work of one attention, in tiles or as a kernel, and the tiles that make it least.
 
-The constants for a GPU are counted from the kernels that XLA compiles: see `benchmarks/floor.py`.
+A GPU's tiles are counted from the kernels that XLA compiles: see `benchmarks/floor.py`.
 """
 
 import functools
@@ -9,12 +9,16 @@ from typing import NamedTuple
 
 from jaxckpt._graph.primitives import HiddenCosts
 from jaxckpt._rewrites.attention.tiling import Reach, Tiling, dynamic_tiling, static_tiling
-from jaxckpt._rewrites.kernels.kernel import Form
+from jaxckpt._rewrites.kernels.kernel import Form, Kernel
 from jaxckpt._targets.hardware import LAUNCHES_PER_WAIT
 
 _ARRAYS_PER_TILE = 4  # Scores, weights, and their cotangents.
 _SWEEPS_OVER_SCORES = 4
-_KERNEL_SLOWDOWN = 1.6  # Over a large matmul: 500 TFLOP/s against 790, on an H100.
+_TPU_SLOWDOWN = 1.6  # A kernel's time for each FLOP, over a large matmul's. It is a guess.
+# On a GPU, that of a long and deep attention, and the keys and the depth at which it is sqrt(2) and
+# 2 times as much. They are fitted to cuDNN and Tokamax on an H100.
+_GPU_SLOWDOWN, _FEW_KEYS, _LITTLE_DEPTH = 1.15, 2500, 18
+_USUAL_DOCUMENTS = 4  # A guess at the documents in a packed row, for a kernel that skips by them.
 _SMALLEST_SIDE = 16
 _USUAL_DOCUMENT = 1024  # A guess at a document's tokens, which only decides between tilings.
 
@@ -130,19 +134,31 @@ def of_tiles(task: Task, sizing: Sizing, tiling: Tiling, backwards: bool) -> Hid
     return inside._replace(launches=started + finding, waits=sweeps * tiling.visits)
 
 
-def of_kernel(task: Task, backwards: bool) -> HiddenCosts:
+def of_kernel(task: Task, sizing: Sizing, kernel: Kernel, backwards: bool) -> HiddenCosts:
     """The work of a fused kernel, whose scores never reach memory. Sorting by ids and mending empty
     rows make copies. A soft cap repeats the forward pass: see `kernels/offsets.py`."""
     row = task.keys if task.is_spread else task.queries
-    scores = task.heads * task.queries * task.form.keys_per_query(row, task.keys)
+    keys = task.form.keys_per_query(row, task.keys)
+    slots = kernel.slots(task.has_ids)
+    if is_grouped := slots > 1:  # See `kernels/documents.py`.
+        keys = min(keys, task.form.keys_per_query(*[math.ceil(row / _USUAL_DOCUMENTS)] * 2))
+    scores = task.heads * task.queries * keys
+    # Each slot holds wide gradients of the queries, and those of shared keys for every head.
+    room = slots * task.query_bytes * (1 + (task.key_heads < task.heads))
+    merging = is_grouped * (4 + 6 * backwards) * task.query_bytes / 2
+    slowdown = (
+        _GPU_SLOWDOWN * math.sqrt(1 + _FEW_KEYS / keys) * (1 + _LITTLE_DEPTH / task.depths[0])
+    )
+    slowdown *= kernel.backward_slowdown if backwards else 1
     repeats = backwards and task.form.cap is not None
     sorts = task.has_ids and not task.form.has_sorted_ids
     copies = sorts * (task.query_bytes + task.key_entries * task.itemsize) * (1 + backwards)
     copies += task.has_padding * task.query_bytes / 2 * (1 + backwards)
     return HiddenCosts(
         task.flops(scores, backwards) + repeats * task.flops(scores, backwards=False),
-        traffic=2 * copies + backwards * task.query_bytes,
-        scratch_bytes=int(copies / 2),
+        traffic=2 * copies + merging + backwards * task.query_bytes,
+        scratch_bytes=int(copies / 2 + room),
         launches=2 + 2 * backwards + 8 * (task.has_ids + sorts + task.has_padding),
-        slowdown=_KERNEL_SLOWDOWN,
+        waits=4 * is_grouped,
+        slowdown=_TPU_SLOWDOWN if sizing.side else slowdown,
     )

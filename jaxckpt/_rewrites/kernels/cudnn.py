@@ -16,6 +16,7 @@ from jaxckpt._rewrites.kernels.documents import Group, in_groups, starts_of
 from jaxckpt._rewrites.kernels.kernel import Form, Heads, Kernel, Made, Run, backward_of, forward_of
 from jaxckpt._rewrites.kernels.offsets import without_offset
 
+_DOCUMENTS_AT_ONCE = 8  # Four need half the workspace, and a quarter more time for 16 documents.
 # Each group of documents costs some sweeps over whole rows, so beyond these, tiles are faster.
 _MOST_DOCUMENTS, _TOKENS_PER_DOCUMENT = 128, 16
 
@@ -24,7 +25,6 @@ _MOST_DOCUMENTS, _TOKENS_PER_DOCUMENT = 128, 16
 class Cudnn(Kernel):
     title = "cuDNN"
     platform = "cuda"
-    documents_at_once = 8
 
     @classmethod
     def fitted(cls, device: Any, is_present: bool, form: Form, types: Heads) -> Self | None:
@@ -43,6 +43,9 @@ class Cudnn(Kernel):
         )
         is_narrow = types.query.dtype in (jnp.bfloat16, jnp.float16)
         return cls() if is_narrow and has_band and has_depth and has_cap and has_packing else None
+
+    def slots(self, is_packed: bool) -> int:
+        return _DOCUMENTS_AT_ONCE if is_packed else 1
 
     def runs_on(self, device: Any) -> bool:
         return device in jax.devices()
@@ -68,7 +71,7 @@ class Cudnn(Kernel):
             result, log_totals = forward_of(_run(form, heads), *heads[:3])
         else:
             blank = jnp.zeros_like(heads.query), jnp.zeros(heads.query.shape[:-1], np.float32)
-            result, by_token = in_groups(of_group, heads.key_ids, self.documents_at_once, blank)
+            result, by_token = in_groups(of_group, heads.key_ids, _DOCUMENTS_AT_ONCE, blank)
             log_totals = by_token.mT
         return Made(result[:, :queries], log_totals[..., :queries])
 
@@ -85,7 +88,7 @@ class Cudnn(Kernel):
             found = backward_of(_run(form, heads), heads[:3], (result, by_token.mT), cotangent)
         else:
             blank = tuple(map(jnp.zeros_like, heads[:3]))
-            found = in_groups(of_group, heads.key_ids, self.documents_at_once, blank)
+            found = in_groups(of_group, heads.key_ids, _DOCUMENTS_AT_ONCE, blank)
         return tuple(x[:, :length] for x, length in zip(found, (queries, keys, keys), strict=True))
 
 

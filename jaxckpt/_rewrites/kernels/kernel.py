@@ -86,7 +86,7 @@ class Kernel(abc.ABC):
     title: ClassVar[str]
     platform: ClassVar[str]  # As JAX's lowering rules name it.
     takes_positions: ClassVar[bool] = False  # Whether it reads `Heads.positions`.
-    documents_at_once: ClassVar[int] = 0  # Of a packed row, if it takes only so many in one call.
+    backward_slowdown: ClassVar[float] = 1  # Over the fastest kernel of its platform.
 
     @classmethod
     @abc.abstractmethod
@@ -99,6 +99,10 @@ class Kernel(abc.ABC):
     @abc.abstractmethod
     def backward(self, form: Form, heads: Heads, made: Made, cotangent: Any) -> tuple[Any, ...]:
         """The cotangents of the queries, keys and values."""
+
+    def slots(self, is_packed: bool) -> int:
+        """For how many copies of each row's gradients the backward pass needs a workspace."""
+        return 0
 
     def runs_on(self, device: Any) -> bool:
         """Whether the kernel was fitted for such a device, given that the platform is its own."""

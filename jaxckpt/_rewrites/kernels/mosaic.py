@@ -47,6 +47,7 @@ class Mosaic(Kernel):
     title = "Tokamax's Mosaic kernel"
     platform = "cuda"
     takes_positions = True
+    backward_slowdown = 1.15  # It also visits all earlier documents of a packed row.
 
     @classmethod
     def fitted(cls, device: Any, is_present: bool, form: Form, types: Heads) -> Self | None:

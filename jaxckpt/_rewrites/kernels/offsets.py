@@ -17,6 +17,7 @@ _GROUPS = 16  # Segments fall into so many groups by their ids. Each group has i
 # for each unit of the scores' spread. Both are fitted to pretrained GPT-2 and Llama heads.
 _LEAST_OFFSET, _PER_SCORE = 0.4, 1 / 8
 _EXTREME = 4  # How many spreads the largest of many numbers is from their mean.
+_SAMPLED = 256
 
 
 def without_offset(kernel: Kernel, form: Form, heads: Heads, made: Made) -> tuple[Heads, Made]:
@@ -71,12 +72,19 @@ def _may_round(form: Form, heads: Heads, extent: Any) -> Any:
     """Whether to round the keys. That moves the scores in proportion to their spread, and saves an
     error in proportion to the values' offset. `extent` is half of the keys' range."""
     rows, _, count, depth = heads.key.shape
-    largest = abs(heads.query).max(1).reshape(rows, 1, count, -1, depth).max(3)
+    largest = abs(_sample(heads.query)).max(1).reshape(rows, 1, count, -1, depth).max(3)
     spread = form.scale * jnp.linalg.norm(largest * extent, axis=-1) / _EXTREME**2
+    if heads.key_ids is None and heads.valid_keys is None:  # Otherwise a sample may miss them all.
+        heads = heads._replace(value=_sample(heads.value))
     offset = jnp.square(_means(heads, heads.value)).sum(-1)
     squares = jnp.square(heads.value.astype(jnp.float32)).sum(-1, keepdims=True)
     variance = abs(_means(heads, squares)[..., 0] - offset)
     return (offset >= variance * (_LEAST_OFFSET + _PER_SCORE * spread) ** 2)[..., None]
+
+
+def _sample(array: Any) -> Any:
+    """Some of the tokens. To sweep them all takes a tenth of a kernel's time on a short row."""
+    return array[:, :: array.shape[1] // _SAMPLED | 1]
 
 
 def _valid(heads: Heads) -> Any:

@@ -75,6 +75,9 @@ def _slowdown(eqn: JaxprEqn, hardware: Hardware) -> float:
     operands: list[Any] = [var.aval for var in eqn.invars[:2]]
     is_wide = any(getattr(x, "dtype", None) == "float32" for x in operands)
     slowdown = hardware.float32_slowdown if is_wide else 1
+    if eqn.primitive.name == "conv_general_dilated":
+        outputs, inputs = (operands[1].shape[x] for x in eqn.params["dimension_numbers"][1][:2])
+        return slowdown * hardware.convolution_slowdown(math.sqrt(max(inputs * outputs, 1)))
     if eqn.primitive.name != "dot_general":
         return slowdown
     (contracted, _), _ = eqn.params["dimension_numbers"]

@@ -141,7 +141,7 @@ def _has_same_state(decision: Decision, program: StepProgram) -> bool:
 
 def _by_thresholds(problem: Problem, thresholds: Thresholds | None) -> Decision:
     """Decide without compiling. The program is still traced, so that any fault shows here."""
-    compiler = Compiler.checking_plain(problem)
+    compiler = Compiler.checking_plain(problem, skims_plain=bool(problem.for_speed()))
 
     def attempt() -> Decision:
         option = Option(Estimate(), ())

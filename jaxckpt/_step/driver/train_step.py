@@ -351,6 +351,7 @@ class TrainStep:
         self._programs.check_present(state, batch)
         planned = self._plan_for(state, batch)
         check_runnable(state, batch, planned.program.donates)
+        self._latest.state = state  # One that was restored must not run beside that of `init`.
         if self._needs_tuning(planned, state, batch):  # There was no room for a copy of the state.
             faster, state = self._latest.tune(planned, state, batch)
             self._take_tuned(planned, faster)
