@@ -314,6 +314,14 @@ def lower_with_devices(primitive: Any) -> None:
     prim_requires_devices_during_lowering.add(primitive)
 
 
+def is_spread_by_compiler(context: Any) -> bool:
+    """Whether what a lowering rule emits is partitioned later. No release makes that public."""
+    axes = context.module_context.axis_context
+    if hasattr(axes, "num_devices"):
+        return bool(axes.num_devices > 1)
+    return any(size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
+
+
 @functools.cache
 def tokamax() -> types.SimpleNamespace:
     """The classes of Tokamax's Mosaic attention. Its public function takes no ranges of keys, nor

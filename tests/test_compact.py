@@ -1,5 +1,6 @@
 """`compact` in a loop of the user's own: what it packs, how it rounds, and converting a run."""
 
+import functools
 import pickle
 
 import jax
@@ -12,9 +13,10 @@ from flax import nnx
 from optax import contrib
 
 import jaxckpt
-from benchmarks.measure import error
+from benchmarks.measure import error, temporaries
 from jaxckpt import ConfigError
 from jaxckpt._common.shardings import device_bytes
+from jaxckpt._compact import transformation
 from tests.models import mostly_slow, normal
 
 PARAMS = {"w": normal(64, 128) / 8, "b": normal(128, seed=1)}
@@ -234,3 +236,63 @@ def test_an_explicit_axis_may_shard_the_groups_or_cut_through_them(width):
     with jax.set_mesh(mesh):
         found = jax.device_get(jax.jit(twice)(jax.device_put(weight, jax.P(None, "a"))))
     assert error(found, jax.jit(twice)(weight)) < 0.01
+
+
+LARGE = {"w": normal(64, 2**15).astype(jnp.bfloat16), "b": HALVES["b"]}
+
+
+def one_step(tx, params, state, grads, rate=1.0):
+    updates, state = tx.update(grads, state, params, value=rate)
+    return optax.apply_updates(params, updates), state
+
+
+@pytest.mark.parametrize("name", mostly_slow(["alone", "accumulate", "cond", "closure"], every=4))
+def test_a_large_leaf_is_updated_in_parts_within_any_loop(name, monkeypatch):
+    def update(params, state, grads, rate):
+        tx = jaxckpt.compact(optax.adamw(rate if name == "closure" else 0.01))
+        tx = jaxckpt.accumulate(tx, lambda _: 1) if name == "accumulate" else tx
+        tx = optax.apply_if_finite(tx, 3) if name == "cond" else tx
+        return tx.init(params) if state is None else one_step(tx, params, state, grads)
+
+    def run():
+        args = LARGE, update(LARGE, None, None, 0.01), gradient(0, LARGE), 0.01
+        compiled = jax.jit(lambda *xs: update(*xs), donate_argnums=1).lower(*args).compile()
+        return compiled(*args), temporaries(compiled) / LARGE["w"].size
+
+    found, held = run()
+    monkeypatch.setattr(transformation, "in_loops", lambda fun, _, *args: fun(*args))
+    expected, held_whole = run()
+    assert held < held_whole - 3
+    assert error(found[0], expected[0]) < 1e-4 and error(found[1], expected[1]) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_large_leaf_may_be_sharded_or_under_vmap():
+    tx, rows = (
+        jaxckpt.compact(ADAM),
+        jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "a"), jax.P("a")),
+    )
+    step, grads = jax.jit(functools.partial(one_step, tx)), gradient(0, LARGE)
+    expected = step(*(args := (LARGE, tx.init(LARGE), grads)))
+    twice = jax.vmap(step)(*jax.tree.map(lambda x: jnp.stack([x, x]), args))
+    assert error(jax.tree.map(lambda x: x[1], twice), expected) < 1e-3
+    params, grads = jax.device_put((LARGE, grads), rows)
+    compiled = step.lower(*(args := (params, tx.init(params), grads))).compile()
+    assert "all-gather" not in compiled.as_text() and error(compiled(*args), expected) < 1e-3
+    specs = jax.tree.map(lambda x: x.sharding.spec, args)
+    by_hand = jax.jit(jax.shard_map(step, mesh=rows.mesh, in_specs=specs, out_specs=specs[:2]))
+    assert "while" in by_hand.lower(*args).as_text() and error(by_hand(*args), expected) < 1e-3
+
+
+@pytest.mark.slow
+def test_lookahead_goes_around_it():
+    params = optax.LookaheadParams.init_synced(PARAMS)
+    with pytest.raises(ConfigError, match=r"lookahead\) around compact"):
+        jaxckpt.compact(optax.lookahead(ADAM, 3, 0.5)).init(params)
+    ours, plain = (
+        trained(optax.lookahead(tx, 3, 0.5), params, 6, gradient=lambda n, x: gradient(n, x.fast))[
+            0
+        ]
+        for tx in (jaxckpt.compact(ADAM), ADAM)
+    )
+    assert error(optax.tree.sub(ours, params), optax.tree.sub(plain, params)) < 0.05

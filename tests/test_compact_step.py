@@ -100,6 +100,17 @@ def test_it_works_under_a_layout(devices):
 
 
 @slow
+def test_a_padded_state_is_converted_without_its_padding():
+    params, mesh = {"w": normal(1031, 1031) / 32}, jax.sharding.Mesh(jax.devices()[:3], "data")
+    step = jaxckpt.train_step(lambda p, x: (x @ p["w"]).var(), INNER, mesh=mesh, budget="15MiB")
+    state = step(step.init(params, batch=BATCHES[0][:3]), BATCHES[0][:3])[0]
+    assert state.params["w"].shape != params["w"].shape
+    weights, opt_state = jaxckpt.convert_state(TX, state.params, state.opt_state, jnp.bfloat16)
+    assert jax.tree.map(jnp.shape, opt_state) == jax.tree.map(jnp.shape, TX.init(halves(**params)))
+    np.testing.assert_allclose(np.float32(weights["w"]), step.model(state)["w"], rtol=0.01)
+
+
+@slow
 def test_it_works_within_accumulate():
     check(jaxckpt.accumulate(TX, 3))
 

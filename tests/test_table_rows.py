@@ -33,6 +33,7 @@ CASES = {
     "clipped": (twice, optax.sgd(optax.linear_schedule(1, 0, 9)), {"clip_norm": 0.01}),
     "adagrad": (twice, optax.chain(optax.clip_by_global_norm(0.01), optax.adagrad(1.0)), {}),
     "mesh": (twice, optax.sgd(0.5), {"mesh": MESH}),
+    "clip": (once, optax.chain(optax.clip(1e-3), optax.sgd(0.5)), {}),
 }
 
 
@@ -42,7 +43,7 @@ def tight_step(loss, optimizer, **fields):
     return step, step.init(PARAMS)
 
 
-@pytest.mark.parametrize("name", mostly_slow(CASES, every=4))
+@pytest.mark.parametrize("name", mostly_slow(CASES, every=5))
 def test_only_the_rows_that_are_read_are_updated(name):
     loss, optimizer, fields = CASES[name]
     step, state = tight_step(loss, optimizer, **fields)
@@ -54,6 +55,14 @@ def test_only_the_rows_that_are_read_are_updated(name):
     moved = (optax.tree.sub(x, PARAMS) for x in (jax.device_get(state.params), expected[0]))
     assert error(*moved) < 1e-3
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), state.opt_state, expected[1])
+
+
+@pytest.mark.slow
+def test_so_are_they_in_mixed_precision():
+    step, state = tight_step(once, optax.sgd(0.5), accumulation="mixed_precision")
+    whole = jaxckpt.train_step(once, optax.sgd(0.5), accumulation="mixed_precision")
+    found = step(state, BATCHES[1])[0], whole(whole.init(PARAMS), BATCHES[1])[0]
+    assert error(*(optax.tree.sub(each.params, PARAMS) for each in found)) < 0.02
 
 
 @pytest.mark.slow

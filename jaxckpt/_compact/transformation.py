@@ -15,6 +15,7 @@ from jaxckpt._common.shardings import divided_like, named_sharding
 from jaxckpt._common.trees import flatten, structure_of
 from jaxckpt._compact import codes
 from jaxckpt._compact.leaders import leaders_of
+from jaxckpt._compact.looped import in_loops
 from jaxckpt._compact.moments import constant_results, kinds_of_moments
 from jaxckpt._compact.packing import CompactState, compact_states
 from jaxckpt._errors import ConfigError
@@ -70,7 +71,11 @@ def compact(inner: optax.GradientTransformation) -> optax.GradientTransformation
                 "compact: 16-bit weights need update(grads, state, params), with parameters like "
                 "those that init was given."
             )
-        weights = _each(true_weight, params, remainders)
+        run = functools.partial(next_state, **extra)
+        return in_loops(run, _by_parameter(grads, state), grads, state, params)
+
+    def next_state(grads: Any, state: CompactState, params: Any, /, **extra: Any) -> Any:
+        weights = _each(true_weight, params, state.remainders_of(params))
         updates, inner_state = optimizer.update(_widened(grads), state.unpacked(), weights, **extra)
         roundings = state.roundings + 1
         thresholds = codes.Thresholds.of_step(roundings)
@@ -80,6 +85,14 @@ def compact(inner: optax.GradientTransformation) -> optax.GradientTransformation
         return updates, new._replace(roundings=roundings)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _by_parameter(grads: Any, state: CompactState) -> list[list[int]]:
+    """For each gradient, its own position in `(grads, state)` and those of its state."""
+    groups = [[at] for at in range(len(jax.tree.leaves(grads)))]
+    for at, leader in leaders_of(grads, state).items():
+        groups[leader].append(len(groups) + at)
+    return groups
 
 
 def _for_weights(
@@ -188,7 +201,8 @@ def _traced_update(optimizer: Any, params: Any, state: Any) -> Any:
     raise ConfigError(
         "compact: the inner optimizer's update cannot be traced on these parameters, so its "
         f"moments cannot be found ({error_text.first_line(errors[0])}). Put whatever needs a mesh "
-        "axis or further arguments around compact, or before it in a chain."
+        "axis, further arguments or two sets of weights (optax.lookahead) around compact, or "
+        "before it in a chain."
     ) from errors[0]
 
 

@@ -16,6 +16,8 @@ from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.source import is_user_file
 from jaxckpt._graph.vmapped import one_row
 
+LOOPED_UPDATE = "compact_update"  # See `_compact/looped.py`.
+
 
 def build_graph(
     jaxpr: Any,
@@ -79,6 +81,8 @@ class _Builder:
             is_bare = isinstance(flow, Jit) and flow.is_bare
             if is_bare and one_row(eqn) is None:
                 outputs = self.inline(flow.jaxprs[0], inputs, source)
+            elif eqn.primitive.name == LOOPED_UPDATE:
+                outputs = self.inline(eqn.params["jaxpr"], inputs, source)
             elif is_for_speed(eqn):  # Running its nodes writes their tangents that way again.
                 first = len(self.nodes)
                 outputs = self.inline(_compat.params_of(eqn)["call_jaxpr"], inputs, source)

@@ -161,7 +161,8 @@ class _Analysis:
                 for v in node.inputs
                 if getattr(graph.avals[v], "shape", ())[:1] == self._shape[:1]
             ]
-            if node.outputs[0] in zeros or all(v in alike or self._is_filled(v) for v in whole):
+            is_zero = node.outputs[0] in zeros or self._finds_no_harm(node, equals)
+            if is_zero or all(v in alike or self._is_filled(v) for v in whole):
                 alike.add(node.outputs[0])
             if (same := self._equal_input(node, zeros, equals)) is not None:
                 equals[node.outputs[0]] = same
@@ -191,6 +192,14 @@ class _Analysis:
         is_sum = node.name in _SUMS_OVER_DEVICES and not node.params["axis_index_groups"]
         is_local = node.primitive.is_elementwise and "shard" not in node.name
         return len(node.outputs) == 1 and node.outputs[0] in self._values and (is_local or is_sum)
+
+    def _finds_no_harm(self, node: Node, equals: dict[int, int]) -> bool:
+        """Whether `node` is the test of `Hazards.stays_finite`, on rows that have not changed."""
+        graph = self._graph
+        if node.name != "and" or not (negation := graph.made_by(node.inputs[1], "not")):
+            return False
+        old, new = (graph.made_by(x.inputs[0], "is_finite") for x in (node, negation))
+        return bool(old and new and equals.get(new.inputs[0]) == old.inputs[0])
 
     def _is_filled(self, value: int) -> bool:
         maker = self._graph.made_by(value, "broadcast_in_dim")

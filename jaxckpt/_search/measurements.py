@@ -25,7 +25,7 @@ _TIMES, _MILLION = "times", 10**6
 # recipe of its smaller microbatches while it is built.
 _CODE_OF_PROGRAMS = [
     *(f"{folder}/**/*.py" for folder in ("_graph", "_axes", "_rewrites", "_partition", "_levers")),
-    *(f"{folder}/**/*.py" for folder in ("_schedule", "_variants", "_search/model")),
+    *(f"{folder}/**/*.py" for folder in ("_compact", "_schedule", "_variants", "_search/model")),
     *(f"_step/{folder}/*.py" for folder in (".", "inputs", "program", "variants")),
     *(f"_common/{name}.py" for name in ("barriers", "dtypes", "shardings", "tangents")),
     *(f"_common/{name}.py" for name in ("trees", "varying")),

@@ -3,22 +3,19 @@
 import jax
 
 from jaxckpt._common.shardings import device_bytes, spec_of
+from jaxckpt._compact.leaf_loops import PART_SIZES, LeafLoops
 from jaxckpt._compact.packing import compact_states
 from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.rewrite import Rewrite
-from jaxckpt._schedule.leaf_loops import LeafLoops
 from jaxckpt._step.inputs.storage import Storage
 from jaxckpt._step.program.job import Job
 from jaxckpt._step.state import followers
-
-# The elements that are updated at once: few enough for a CPU's cache, or enough to fill a card.
-_PART_SIZES = {"cpu": 2**17, "gpu": 2**25, "tpu": 2**25}
 
 
 def leaf_loops(job: Job, storage: Storage, loss: Graph, is_early: bool) -> list[Rewrite]:
     """The rewrite of the update, if any. Streaming cuts what is on the host by itself, an early
     update cuts a stack into its layers, and no loop can cut a leaf that the compiler spreads."""
-    placement, size = job.placement, _PART_SIZES[job.target.hardware.platform]
+    placement, size = job.placement, PART_SIZES[job.target.hardware.platform]
     if not compact_states(job.state.opt_state):
         return []
     if job.evaluates or placement.replicas or storage.gradients_on_host:

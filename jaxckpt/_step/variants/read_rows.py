@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 
+from jaxckpt._graph.graph import Graph
 from jaxckpt._schedule.table_rows import OnReadRows
 from jaxckpt._search.lever import Remark
 from jaxckpt._search.model.estimate import Estimate
@@ -29,10 +30,8 @@ class ReadRows(Variant[StepProgram]):
     def alternatives(cls, program: StepProgram) -> Iterable[Self]:
         job, graph = program.job, program.profile.graph
         # Only a table that nothing but lookups read has a gradient that is mostly zeros.
-        readers = (
-            graph.readers.get(v, ()) for v in program.profile.active.intersection(graph.inputs)
-        )
-        has_table = any({graph.nodes[at].name for at in each} == {"gather"} for each in readers)
+        weights = program.profile.active.intersection(graph.inputs)
+        has_table = any(_readers(graph, value) == {"gather"} for value in weights)
         is_plain = program.parts == 1 and not (program.storage.uses_host or job.placement.replicas)
         is_spread = job.placement.mesh is not None and program.devices > 1
         if not (has_table and is_plain) or is_spread or program.share.has_checks:
@@ -56,6 +55,14 @@ class ReadRows(Variant[StepProgram]):
 
     def remarks(self) -> Iterator[Remark]:
         yield "update", "only of the rows that the batch looks up in a table"
+
+
+def _readers(graph: Graph, value: int) -> set[str]:
+    """The names of the operations that read `value`, or a cast of it."""
+    nodes = [graph.nodes[at] for at in graph.readers.get(value, ())]
+    casts = [node for node in nodes if node.name == "convert_element_type"]
+    own = {node.name for node in nodes} - {"convert_element_type"}
+    return own.union(*(_readers(graph, node.outputs[0]) for node in casts))
 
 
 def _rewrite(program: StepProgram) -> OnReadRows:

@@ -23,6 +23,8 @@ from jaxckpt._graph.interpreter import Values, first_values, run_nodes
 from jaxckpt._graph.primitives import Fusion
 from jaxckpt._graph.rewrite import Rewrite
 
+# The elements that are updated at once: few enough for a CPU's cache, or enough to fill a card.
+PART_SIZES = {"cpu": 2**17, "gpu": 2**25, "tpu": 2**25}
 _FEWEST_ROWS = 8  # A shorter first dimension is cut only if no other is longer.
 
 
