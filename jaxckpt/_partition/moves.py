@@ -51,9 +51,13 @@ def moves_within(
         for at, rows in way.inside.sent:
             aval = graph.avals[node.inputs[at]]
             yield Move(nbytes(aval) * rows / aval.shape[way.inputs[at]], is_varied)
-    elif isinstance(way.inside, Striped) and way.inside.stripes.is_dealt and node.name == ATTENTION:
-        for value in (node.inputs[2], node.outputs[0]):
+    elif isinstance(way.inside, Striped) and node.name == ATTENTION:
+        ring = way.inside.stripes.ring
+        blocks = node.inputs[3:5] if ring else ()
+        for value in (node.inputs[2], node.outputs[0], *blocks) * way.inside.stripes.is_dealt:
             yield Move(sent_to_change(graph.avals[value], 0, 1, count), is_varied)
+        if ring:
+            yield Move(graph.total_size(blocks) / count, is_varied, ring.hops)
     elif isinstance(way.inside, Inner) and way.inside.programs:
         demand = way.inside.programs[0].demand
         for move in moves_of(demand, is_varied and demand.layout.in_rule):

@@ -33,8 +33,8 @@ def mappings_of(
     """Yield the node's mappings that `suits` accepts and that `split` divides, the best first."""
     by_rule = mappings_by_rule(node, elementwise if node.name in _TOTAL_ORDER else None)
     found = [by_own_rows(graph, node), by_rule, of_kernel(node, split, may_try)]
-    if split.is_flexible:
-        found.insert(0, by_queries(graph, node, split))
+    if split.is_flexible and (striped := by_queries(graph, node, split)):
+        found = [iter([striped]), (x for x in by_rule if x.outputs != striped.outputs)]
     if split.is_flexible and node.name == "gather" and (operation := operation_of(node)):
         found.append(map(with_ints, lookup_in_parts(operation)))
     for mapping in filter(suits, itertools.chain(*found)):

@@ -1,9 +1,9 @@
 """Attention on devices that each hold some of the queries, for a model with too few heads.
 
-Each device gathers the keys and values, which are small where key heads are few. That sends the
-bytes of a ring, and no softmax has to be merged from blocks. Under a causal mask the last device's
-queries would see the most keys. So the queries are dealt out in stripes first, and every device
-gets as many early ones as late ones (Brandon et al., 2023).
+Each device gathers the keys and values, unless they would fill its memory. Then they go round a
+ring. Under a causal mask the last device's queries would see the most keys. So the queries, and a
+ring's keys, are dealt out in stripes first, and every device gets as many early ones as late ones
+(Brandon et al., 2023).
 """
 
 import dataclasses
@@ -18,15 +18,19 @@ import numpy as np
 
 from jaxckpt._axes.graph_axes import operation_of
 from jaxckpt._axes.split import Split
+from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import ATTENTION, ATTENTION_FORWARD, AxisMapping, along_queries
-from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.graph import Graph, Node, nbytes
 from jaxckpt._rewrites.attention.method import with_kernel
 from jaxckpt._rewrites.attention.operation import attend
-from jaxckpt._rewrites.attention.spec import Spec
+from jaxckpt._rewrites.attention.spec import Ring, Spec
 from jaxckpt._rewrites.kernels.kernel import Form
 from jaxckpt._rewrites.kernels.reached_keys import Group, OnReachedKeys
 
 _GROUPS = 4  # Each is a kernel to compile. With four, a causal mask leaves 5/8 of the work.
+# Keys and values go round a ring if they have so many bytes, at which a block's work hides its
+# journey, and are so many times a device's queries and results.
+_LEAST_RING_BYTES, _LEAST_RING_RATIO = 2**26, 2
 
 
 class Stripes(NamedTuple):
@@ -35,6 +39,7 @@ class Stripes(NamedTuple):
     split: Split
     length: int
     is_dealt: bool  # If not, the queries stay where they are.
+    ring: Ring | None = None
 
     @property
     def size(self) -> int:
@@ -55,9 +60,10 @@ class Stripes(NamedTuple):
             yield Group(0, size, reached(size, self.length))
             return
         stripe, step = size // count, math.ceil(count / _GROUPS)
+        part = stripe if self.ring else size  # Of each device's keys, those that are at hand.
         for first in range(0, count, step):  # Stripe n is from the part of device n.
             stop = min(first + step, count)
-            yield Group(first * stripe, stop * stripe, reached((stop - first) * size, stop * size))
+            yield Group(first * stripe, stop * stripe, reached((stop - first) * size, stop * part))
 
 
 class Striped(NamedTuple):
@@ -73,7 +79,22 @@ class Striped(NamedTuple):
             if not node.params["spec"].has_positions:
                 positions = jnp.arange(stripes.length, dtype=np.int32).reshape(*[1] * dim, -1, 1)
                 arrays, dims = [*arrays, stripes.split.take(positions, dim, index)], [*dims, dim]
-            return [stripes.dealt(attend(self.spec, *map(stripes.dealt, arrays, dims)), dim)]
+            arrays = list(map(stripes.dealt, arrays, dims))
+            run = _attend_without_offset if stripes.ring and self.spec.rounds else attend
+            return [stripes.dealt(run(self.spec, *arrays), dim)]
+
+
+def _attend_without_offset(spec: Spec, query: Any, key: Any, value: Any, *operands: Any) -> Any:
+    """An equal attention that rounding harms less, for the reason in `kernels/offsets.py`."""
+    assert spec.standard and spec.ring
+    is_capped = spec.standard.form.cap is not None
+    wide = (value if is_capped else key).astype(spec.wide)
+    mean = jax.lax.pmean(jax.lax.stop_gradient(wide).mean(-2, keepdims=True), spec.ring.axis)
+    mean = jnp.where(jnp.isfinite(mean), mean, 0)
+    if not is_capped:
+        return attend(spec, query, (wide - mean).astype(key.dtype), value, *operands)
+    result = attend(spec, query, key, (wide - mean).astype(value.dtype), *operands)
+    return (result.astype(spec.wide) + mean).astype(result.dtype)
 
 
 def attend_anew(node: Node, operands: Sequence[Any]) -> list[Any]:
@@ -97,13 +118,13 @@ def _first_array(node: Node) -> int:
     return 2 * (node.name == ATTENTION)
 
 
-def by_queries(graph: Graph, node: Node, split: Split) -> Iterator[AxisMapping]:
+def by_queries(graph: Graph, node: Node, split: Split) -> AxisMapping | None:
     is_attention = node.name == ATTENTION or is_left_unused(graph, node)
     if not is_attention or not (operation := operation_of(node)):
-        return
+        return None
     mapping, length = along_queries(operation), operation.outputs[0][-2]
     if not split.can_split(length):
-        return
+        return None
     first, spec = _first_array(node), node.params["spec"]
     is_uneven = mapping.outputs[0] in mapping.inputs[first + 3 :]  # The mask depends on the query.
     if spec.standard:
@@ -111,22 +132,45 @@ def by_queries(graph: Graph, node: Node, split: Split) -> Iterator[AxisMapping]:
         is_uneven = min(behind, ahead) < length and behind + ahead > length / split.count
     stripes = Stripes(split.along(length), length, is_uneven and length % split.count**2 == 0)
     types = tuple(graph.avals[value] for value in node.inputs[first:])
-    yield mapping._replace(inside=Striped(_for_a_part(spec, types, stripes), stripes))
+    if ring := _ring_for(spec, types, stripes):
+        stripes = stripes._replace(is_dealt=ring.stripes > 1, ring=ring)
+        dims = replaced(mapping.inputs, [first + 1, first + 2], [mapping.outputs[0]] * 2)
+        mapping = mapping._replace(inputs=tuple(dims))
+    return mapping._replace(inside=Striped(_for_a_part(spec, types, stripes), stripes))
+
+
+def _ring_for(spec: Spec, types: tuple[Any, ...], stripes: Stripes) -> Ring | None:
+    standard, length, count = spec.standard, stripes.length, stripes.split.count
+    if standard is None or standard.has_padding or standard.binary or spec.has_positions:
+        return None
+    form, whole = standard.form, nbytes(types[1]) + nbytes(types[2])
+    is_large = whole >= max(_LEAST_RING_BYTES, _LEAST_RING_RATIO * 2 * nbytes(types[0]) / count)
+    has_rows = form.leaves_no_row_out(length, length, has_ids=bool(standard.segments))
+    is_even = types[1].shape[-2] == length and length % count == 0
+    if not (is_large and has_rows and is_even and form.outweighed == math.inf):
+        return None
+    hops = math.ceil(min(form.behind, length) / stripes.size) + 1 if form.ahead <= 0 else count
+    is_dealt = stripes.is_dealt and form.behind >= length  # A kernel's window has no gaps.
+    return Ring(str(stripes.split.axis), count, min(hops, count), count if is_dealt else 1)
 
 
 @functools.lru_cache(16)  # Equal layers share it.
 def _for_a_part(whole: Spec, types: tuple[Any, ...], stripes: Stripes) -> Spec:
     """The spec for one device's queries. A kernel and a static reach counted those from 0."""
     spec = dataclasses.replace(whole, kernel=None, reach=None, falls_back=False, has_positions=True)
+    spec = dataclasses.replace(spec, ring=whole.ring or stripes.ring)
     if whole.kernel is None or whole.standard is None:
         return spec
 
-    def part(x: Any, is_by_query: bool) -> Any:
-        rows = stripes.size if is_by_query else x.shape[-2]
-        return jax.ShapeDtypeStruct((*x.shape[:-2], rows, x.shape[-1]), x.dtype)
+    def part(x: Any, rows: int, columns: int) -> Any:
+        sizes = map(min, x.shape[-2:], (rows, columns))
+        return jax.ShapeDtypeStruct((*x.shape[:-2], *sizes), x.dtype)
 
-    arrays = [part(x, at == 0 or (at > 2 and x.shape[-2] > 1)) for at, x in enumerate(types)]
-    keys = types[1].shape[-2]
+    keys = stripes.size if stripes.ring else types[1].shape[-2]
+    arrays = [
+        part(x, n, x.shape[-1]) for x, n in zip(types, (stripes.size, keys, keys), strict=False)
+    ]
+    arrays += [part(x, stripes.size, keys) for x in types[3:]]
     groups = [Group(0, stripes.size, keys)]  # If another axis has split the queries already.
     if not whole.has_positions:
         arrays.append(jax.ShapeDtypeStruct((*[1] * (types[0].ndim - 2), stripes.size, 1), np.int32))

@@ -22,6 +22,7 @@ from jaxckpt._graph.axis_rules import ATTENTION, ATTENTION_FORWARD, AxisMapping
 from jaxckpt._graph.graph import Graph, Node, elements
 from jaxckpt._graph.interpreter import Values
 from jaxckpt._rewrites.editing import Tidy, leaving, repeatedly, replaced_by
+from jaxckpt._rewrites.unfolding import dot_of_unfolded, unfolded
 from jaxckpt._rewrites.wide import NodesAround, is_large
 
 _END = object()  # The `inside` of a node's mapping, if the axis begins or ends at that node.
@@ -45,16 +46,6 @@ def _trades_axes(node: Node) -> bool:
     if node.name != "all_to_all" or node.params["axis_index_groups"] or not node.params["tiled"]:
         return False
     return bool(node.params["split_axis"] != node.params["concat_axis"])
-
-
-def _dot_in_two(node: Node, operands: list[Any], dims: tuple[Any, ...]) -> Any:
-    """Run a matmul whose operands have two dimensions in place of each of `dims`."""
-
-    def unfolded(numbers: Any, own: int) -> tuple[int, ...]:
-        return tuple(y for x in numbers for y in ((x, x + 1) if x == own else (x + (x > own),)))
-
-    numbers = tuple(tuple(map(unfolded, x, dims)) for x in node.params["dimension_numbers"])
-    return node.with_params(dimension_numbers=numbers, out_sharding=None).bind(operands)[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +102,7 @@ class _Heads:
                 return values[value]
             if value in by_device:
                 return by_device[value]
-            return jnp.moveaxis(_unfolded(values[value], dim, self.devices), dim, 0)
+            return jnp.moveaxis(unfolded(values[value], dim, self.devices), dim, 0)
 
         def in_place(value: int, dim: Any) -> Any:
             return jnp.moveaxis(stacked(value, dim), 0, dim)
@@ -119,7 +110,7 @@ class _Heads:
         for at in self._ends:
             if isinstance(dim := mappings[at].outputs[0], int):
                 node = graph.nodes[at]
-                joined = _exchanged(node, _unfolded(values[node.inputs[0]], dim, 1), dim)
+                joined = _exchanged(node, unfolded(values[node.inputs[0]], dim, 1), dim)
                 by_device[node.outputs[0]] = jnp.moveaxis(joined, dim, 0)
         for at in self._inner:
             node, mapping = graph.nodes[at], mappings[at]
@@ -130,7 +121,7 @@ class _Heads:
             node, states = graph.nodes[at], mappings[at].inputs
             if node.name == "dot_general":
                 operands = list(map(in_place, node.inputs, states))
-                made[node.outputs[0]] = _dot_in_two(node, operands, states)
+                made[node.outputs[0]] = dot_of_unfolded(node, operands, states)
             elif isinstance(own := states[0], int):
                 made[node.outputs[0]] = _exchanged(node, in_place(node.inputs[0], own), own)
         return {
@@ -151,10 +142,6 @@ def _exchanged(node: Node, x: Any, dim: int) -> Any:
     """Run an all-to-all on `x`, which has two dimensions in place of `dim`."""
     axes = {name: node.params[name] for name in ("split_axis", "concat_axis")}
     return node.with_params(**{name: at + (at > dim) for name, at in axes.items()}).bind([x])[0]
-
-
-def _unfolded(x: Any, dim: int, count: int) -> Any:
-    return jax.lax.reshape(x, (*x.shape[:dim], count, x.shape[dim] // count, *x.shape[dim + 1 :]))
 
 
 def _end(exchange: Node, node: Node, value: int, dim: int) -> AxisMapping | None:

@@ -6,9 +6,9 @@ still one matmul, but can be a tenth slower, so it is left alone if its rows can
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxckpt._axes.bodies import axes_of
@@ -19,6 +19,7 @@ from jaxckpt._common.trees import replaced
 from jaxckpt._graph.graph import Graph, Node, elements
 from jaxckpt._graph.interpreter import Values
 from jaxckpt._rewrites.editing import Tidy, repeatedly, replaced_by
+from jaxckpt._rewrites.unfolding import dot_of_unfolded, unfolded
 from jaxckpt._rewrites.wide import is_large, weights
 
 _LONG_AXIS = 8
@@ -92,25 +93,17 @@ def _source(graph: Graph, matmul: Node, dim: int) -> tuple[int, int] | None:
 
 def _in_parts(graph: Graph, nodes: list[int], split: Node, values: Values) -> Values:
     dim, count, made = split.params["axis"], len(split.outputs), Values()
+    results: Sequence[Any]
 
     def viewed(x: Any, dim: int) -> Any:
-        if not jnp.ndim(x):
-            return x
-        sizes = (count, x.shape[dim] // count) if x.shape[dim] > 1 else (1, 1)
-        return jax.lax.reshape(x, (*x.shape[:dim], *sizes, *x.shape[dim + 1 :]))
+        return unfolded(x, dim, count if x.shape[dim] > 1 else 1) if jnp.ndim(x) else x
 
     for node in (graph.nodes[at] for at in nodes):
         with node.context():
             if node.name == "dot_general" and (source := _source(graph, node, dim)):
                 (side, own), operands = source, [values[value] for value in node.inputs]
                 operands[side] = viewed(operands[side], own)
-                numbers = tuple(
-                    tuple(replaced(dims, [side], [tuple(x + (x > own) for x in dims[side])]))
-                    for dims in node.params["dimension_numbers"]
-                )
-                results = node.with_params(dimension_numbers=numbers, out_sharding=None).bind(
-                    operands
-                )
+                results = [dot_of_unfolded(node, operands, replaced([None, None], [side], [own]))]
             else:
                 results = node.bind(
                     [made[v] if v in made else viewed(values[v], dim) for v in node.inputs]

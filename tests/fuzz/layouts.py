@@ -1,6 +1,7 @@
 """One seed's random loss under a random layout, against plain JAX on one device."""
 
 import contextlib
+import math
 import random
 from unittest import mock
 
@@ -10,6 +11,7 @@ from jax.sharding import AxisType
 
 import jaxckpt
 from benchmarks.measure import error
+from jaxckpt._partition import striped
 from jaxckpt._rewrites.kernels.choice import KERNELS
 from jaxckpt._search.layouts import solving
 from jaxckpt._step.driver import planning
@@ -71,6 +73,12 @@ def with_kernel(way):
         yield
 
 
+def with_rings(are_on=True):
+    """Keys of any size go round a ring."""
+    least = 0 if are_on else math.inf
+    return mock.patch.multiple(striped, _LEAST_RING_BYTES=least, _LEAST_RING_RATIO=0)
+
+
 def random_mesh(rng):
     shape, kind = rng.choice(MESHES), rng.choice([AxisType.Auto, AxisType.Explicit])
     names = rng.sample(["rows", "dp"], len(shape))
@@ -109,7 +117,7 @@ def _attention(number, rng):
     case = attention.draw(rng)._replace(dtype="float32", scaling="scale", fill=-1e30)
     case = case._replace(masking="where") if case.masking == "add" else case
     loss, params, data = attention.build(case, number)
-    with attention.at_small_sizes(), with_kernel(case.way):
+    with attention.at_small_sizes(), with_kernel(case.way), with_rings(number % 2):
         return _compare(loss, params, data, rng, 5e-4, case)
 
 

@@ -5,7 +5,7 @@
   the statistics are ordinary values, which it may save, offload or make again.
 - `attention_tangent` is that derivative. Transposed, it is the fast backward pass. In any other
   use, and for all higher derivatives, it is JAX's own derivative of `tiles.differentiable`.
-- `attention_backward` is that backward pass, for a kernel.
+- `attention_backward` is that backward pass, for a kernel or a ring's block.
 
 A kernel is traced only when its primitive is lowered. By then the device is known, and any other
 than the kernel's own gets tiles.
@@ -25,7 +25,7 @@ from jaxckpt import _compat
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import ATTENTION, ATTENTION_BACKWARD, ATTENTION_FORWARD
 from jaxckpt._graph.custom import KERNEL_RESULT
-from jaxckpt._rewrites.attention import fused, tiles
+from jaxckpt._rewrites.attention import fused, ring, tiles
 from jaxckpt._rewrites.attention.spec import STATISTICS, Spec
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())
@@ -71,7 +71,8 @@ def _with_kernel(name: str, run: Callable[..., Any], types: Callable[..., Any]) 
 
     def lower(platform: str, context: Any, *args: Any, spec: Spec, **params: Any) -> Any:
         kernel, device = spec.kernel, context.module_context.backend.devices()[0]
-        if kernel is None or kernel.platform != platform or not kernel.runs_on(device):
+        is_for_here = kernel and kernel.platform == platform and kernel.runs_on(device)
+        if kernel is None or spec.ring or not is_for_here:  # A ring's blocks come here again.
             in_tiles = mlir.lower_fun(functools.partial(run, way=tiles))
             return in_tiles(context, *args, spec=spec, **params)
         # A kernel runs on one device's arrays, and Pallas may fail on types that name a mesh.
@@ -107,7 +108,10 @@ def _in_varied(spec: Spec, varied: Sequence[int], arrays: Sequence[Any]) -> tupl
 
     @_usual_promotion()
     def fun(*some: Any) -> jax.Array:
-        return tiles.differentiable(spec, *replaced(arrays, varied, some))
+        query, key, value, *operands = replaced(arrays, varied, some)
+        if spec.ring:
+            key, value = ring.gathered(spec.ring, key), ring.gathered(spec.ring, value)
+        return tiles.differentiable(spec, query, key, value, *operands)
 
     return fun, [arrays[at] for at in varied]
 
@@ -121,12 +125,16 @@ def _run_tangent(
 
 @_usual_promotion()
 def _run_forward(*arrays: Any, spec: Spec, way: Any) -> tuple[Any, Any]:
+    if spec.ring:
+        return ring.forward(_forward.bind, spec, *arrays)
     result, statistics = way.forward(spec, *arrays)
     return result, statistics.mT  # A TPU would pad a short last dimension.
 
 
 @_usual_promotion()
 def _run_backward(*args: Any, spec: Spec, varied: Sequence[int], way: Any) -> list[Any]:
+    if spec.ring:
+        return ring.backward(_kernel_backward.bind, spec, varied, *args)
     cotangent, result, statistics, *arrays = args
     return way.backward(spec, varied, cotangent, result, statistics.mT, *arrays)
 

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._rewrites.attention.formulas import Formula, cast
+from jaxckpt._rewrites.attention.spec import Spec
 from jaxckpt._rewrites.attention.standard import HIDDEN
 from jaxckpt._rewrites.attention.tiling import Reach, Tiles
 from jaxckpt._rewrites.kernels.kernel import Form
@@ -48,21 +49,24 @@ def _bounds(
     return jax.lax.map(of_tile, jnp.arange(keys.number, dtype=np.int32))
 
 
-def _counting(least: Any, most: Any) -> tuple[Any, Any]:
-    """From `_bounds`: for each row, the first tile that may count, and the one after the last."""
+def _counting(least: Any, most: Any, is_block: bool = False) -> tuple[Any, Any]:
+    """From `_bounds`: for each row, the first tile that may count, and the one after the last. In
+    a ring's block, a row that sees no key has none, since it sees some in another."""
+    least = jnp.maximum(least, HIDDEN / 2) if is_block else least
     vanishing = math.log(jnp.finfo(least.dtype).smallest_subnormal) - 1
     counts = ~(most < least.max(0, keepdims=True) + vanishing)  # A NaN counts too.
     first, from_end = (x.argmax(0).astype(np.int32) for x in (counts, counts[::-1]))
-    return first, len(counts) - from_end
+    has_any = counts.any(0)
+    return jnp.where(has_any, first, len(counts)), jnp.where(has_any, len(counts) - from_end, 0)
 
 
 def reach_of_rows(
-    scores: Formula, wide: Any, keys: Tiles, largest: Any, operands: Sequence[Any]
+    spec: Spec, keys: Tiles, largest: Any, operands: Sequence[Any]
 ) -> tuple[Any, Any]:
     """For each row, the first tile of keys that may count, and the one after the last."""
     if all(x.shape[-1] == 1 for x in operands):
         return np.int32(0), np.int32(keys.number)
-    return _counting(*_bounds(scores, wide, keys, largest, operands))
+    return _counting(*_bounds(spec.scores, spec.wide, keys, largest, operands), spec.is_block)
 
 
 def _block(keys: int) -> int:

@@ -7,19 +7,28 @@ dimension along which they do not vary.
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxckpt._graph.primitives import HiddenCosts
 from jaxckpt._rewrites.attention.formulas import Formula
 from jaxckpt._rewrites.attention.standard import Standard
 from jaxckpt._rewrites.attention.tiling import Reach, Tiling
-from jaxckpt._rewrites.attention.work import Sizing, Task, of_kernel, of_tiles, tiling_for
+from jaxckpt._rewrites.attention.work import Sizing, Task, of_kernel, of_ring, of_tiles, tiling_for
 from jaxckpt._rewrites.kernels.choice import Kernels
 from jaxckpt._rewrites.kernels.kernel import Form, Kernel
 
 # What the forward pass leaves for the backward pass, for each row: the shift and the total of its
 # softmax, and the range of the keys that count for it.
 STATISTICS = 4
+
+
+class Ring(NamedTuple):
+    """How blocks of keys go round the devices of one axis: see `ring.py`."""
+
+    axis: str
+    devices: int
+    hops: int  # How many blocks a device visits. A window reaches only a few.
+    stripes: int  # 1, or `devices` if each block has a stripe of every device's part.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,6 +46,7 @@ class Spec:
     has_positions: bool = False  # It has only some queries, whose positions are its last operand.
     kernel: Kernel | None = None  # With None, the attention runs in tiles.
     falls_back: bool = False  # Each batch is tested, and runs in tiles if the kernel cannot.
+    ring: Ring | None = None  # It has one block of the keys and values, and all of each operand.
 
     def __repr__(self) -> str:
         return f"fused, by {self.kernel.title}" if self.kernel else "in tiles"
@@ -45,7 +55,18 @@ class Spec:
     def slices_queries(self) -> bool:
         """Whether the queries may be sliced. Not for a kernel or a static reach, which count
         positions from 0, nor for a GPU's tiles, which would be too small to fill it."""
-        return self.kernel is None and bool(self.sizing.side)
+        return self.kernel is None and self.ring is None and bool(self.sizing.side)
+
+    @property
+    def of_block(self) -> "Spec":
+        """The attention to one block of a ring."""
+        assert self.standard
+        standard = self.standard._replace(form=self.standard.form._replace(is_block=True))
+        return dataclasses.replace(self, ring=None, standard=standard)
+
+    @property
+    def is_block(self) -> bool:
+        return bool(self.standard and self.standard.form.is_block)
 
     @property
     def raw_dtype(self) -> Any:
@@ -58,6 +79,9 @@ class Spec:
         return tiling_for(self._task(query, key, value), self.sizing)
 
     def described(self, query: Any, key: Any, value: Any) -> str:
+        if self.ring:
+            own = self.of_block.described(query, key, value)
+            return f"{own}, with the keys going round {self.ring.devices} devices"
         if self.kernel:
             fallback = " (or in slower tiles, for a batch that fails its test)"
             return repr(self) + fallback * self.falls_back
@@ -69,6 +93,9 @@ class Spec:
 
     def work(self, query: Any, key: Any, value: Any, *, backwards: bool) -> HiddenCosts:
         task = self._task(query, key, value)
+        if self.ring:
+            block = self.of_block.work(query, key, value, backwards=backwards)
+            return of_ring(task, block, self.ring.hops)
         if self.kernel:
             return of_kernel(task, self.sizing, self.kernel, backwards)
         return of_tiles(task, self.sizing, self.tiling(query, key, value), backwards)

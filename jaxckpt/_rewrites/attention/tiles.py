@@ -114,7 +114,7 @@ def forward(spec: Spec, query: Any, key: Any, value: Any, *operands: Any) -> tup
         if tiling.is_static:
             reach, tiles = (0, key.shape[-2]), (0, keys.number)
         else:
-            first, stop = reach_of_rows(spec.scores, spec.wide, keys, largest, own)
+            first, stop = reach_of_rows(spec, keys, largest, own)
             reach, tiles = (first * keys.size, stop * keys.size), (first.min(), stop.max())
         none = zeros(queries, 1, spec.wide)
         running = none - jnp.inf, none, zeros(queries, value.shape[-1], spec.wide)
@@ -198,7 +198,7 @@ def backward(
     """The cotangents of the `varied` ones of `arrays`: queries, keys, values and operands."""
     query, key, value, *operands = arrays
     tiling, learned = spec.tiling(query, key, value), [at - 3 for at in varied if at >= 3]
-    rows = tiling.rows
+    rows, largest = tiling.rows, largest_product(query, key, spec.wide) if spec.is_block else None
     scores_product, values_product = (
         functools.partial(_product, precision=each, dtype=spec.wide) for each in spec.precisions
     )
@@ -209,6 +209,8 @@ def backward(
         )
         given = rows.once(rows.take(cotangent, index, -2), index, -2, 0)
         shift, total, first, stop = jnp.split(own_statistics, STATISTICS, -1)
+        if spec.is_block:  # The statistics are those of all blocks.
+            first, stop = (x * keys.size for x in reach_of_rows(spec, keys, largest, own))
         tiles: tuple[Any, Any] = (
             (0, keys.number) if tiling.is_static else keys.between(first.min(), stop.max())
         )
@@ -219,10 +221,10 @@ def backward(
 
         # A softmax's derivative takes the weighted mean of its cotangents from each of them. That
         # mean also follows from the result, but a sharp softmax magnifies any rounding of it.
-        if spec.rounds:
+        if spec.rounds and not spec.is_block:
             mean = _mean_cotangent(tiles, tile_at, total)
         else:
-            mean = (given * own_result).sum(-1, keepdims=True)
+            mean = (given.astype(spec.wide) * own_result).sum(-1, keepdims=True)
 
         def of_keys(index: Any, sums: list[Any]) -> list[Any]:
             tile = tile_at(index)

@@ -162,3 +162,15 @@ def of_kernel(task: Task, sizing: Sizing, kernel: Kernel, backwards: bool) -> Hi
         waits=4 * is_grouped,
         slowdown=_TPU_SLOWDOWN if sizing.side else slowdown,
     )
+
+
+def of_ring(task: Task, block: HiddenCosts, hops: int) -> HiddenCosts:
+    """The work on so many blocks. Each adds to wide sums, and the next arrives beside it."""
+    sums = (task.query_bytes / task.itemsize / 2 + task.key_entries) * task.wide_itemsize
+    return block._replace(
+        flops=hops * block.flops,
+        traffic=hops * (block.traffic + 3 * sums),
+        scratch_bytes=int(block.scratch_bytes + 3 * sums),
+        launches=hops * (block.launches + 8),
+        waits=hops * block.waits,
+    )

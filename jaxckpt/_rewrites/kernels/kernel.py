@@ -31,6 +31,7 @@ class Form(NamedTuple):
     # With an added mask, `empty_factor` holds only for scores below this, which the fill swallows.
     swallowed: float | None = None
     outweighed: float = math.inf  # A weak fill hides only scores that are smaller than this.
+    is_block: bool = False  # These are only some of the keys, and the totals are over all of them.
 
     def leaves_no_row_out(self, queries: int, keys: int, has_ids: bool = False) -> bool:
         """Whether every query's band is sure to hold a key, of its own segment if there are any."""

@@ -23,6 +23,8 @@ _SAMPLED = 256
 def without_offset(kernel: Kernel, form: Form, heads: Heads, made: Made) -> tuple[Heads, Made]:
     """An attention with the same derivative, whose keys are nearer to 0. A soft cap would tell
     such keys apart, so there the values are moved, at the cost of a second forward pass."""
+    if form.is_block:  # All blocks need the same offset: see `_partition/striped.py`.
+        return heads, made
     if form.cap is not None:
         offsets = _for_each(_value_offsets(heads), heads.key_ids)
         heads = heads._replace(value=_moved(heads.value, offsets))

@@ -93,8 +93,8 @@ class LayoutOffers:
         """The layouts that are clearly faster than the split of rows, and then that split."""
         rows, at_best = self._rows
         if self.program.job.placement.further:  # The state already lies as only a layout has it.
-            return self._found(is_lean=False)
-        found = self._found(is_lean=False) if Offer(None, at_best).beats(rows.seconds) else []
+            return self._fastest
+        found = self._fastest if Offer(None, at_best).beats(rows.seconds) else []
         return [*(each for each in found[:1] if each.beats(rows.seconds)), rows]
 
     @functools.cached_property
@@ -102,7 +102,7 @@ class LayoutOffers:
         """The fastest layout, if the split of rows repeats much work, and so holds much too. In a
         small step that costs too little time for `by_speed`."""
         rows, at_best = self._rows
-        return self._found(is_lean=False)[:1] if at_best < _WASTEFUL * rows.seconds else []
+        return self._fastest[:1] if at_best < _WASTEFUL * rows.seconds else []
 
     @functools.cached_property
     def lean(self) -> list[Offer]:
@@ -115,6 +115,10 @@ class LayoutOffers:
             return any(None not in pair for pair in pairs)
 
         return list(filter(splits_weights, self._found(is_lean=True)[:1]))
+
+    @functools.cached_property
+    def _fastest(self) -> list[Offer]:
+        return self._found(is_lean=False)
 
     def _found(self, is_lean: bool) -> list[Offer]:
         found = [self.on_mesh(tuple(self._mesh.shape.items()), is_lean)]

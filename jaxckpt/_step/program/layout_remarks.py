@@ -7,6 +7,7 @@ from typing import Any
 from jaxckpt._common.shardings import spec_of
 from jaxckpt._common.sizes import format_bytes
 from jaxckpt._common.trees import by_path
+from jaxckpt._graph.axis_rules import ATTENTION_FORWARD
 from jaxckpt._graph.collectives import sending
 from jaxckpt._graph.equations import equations, flops
 from jaxckpt._graph.graph import Graph, Node, nbytes, type_text
@@ -72,10 +73,14 @@ def _collectives(graph: Graph, times: int) -> Iterator[tuple[str, float]]:
         if node.bodies:
             yield from _collectives(node.bodies[0], times * node.flow.trips)
             continue
+        line = printable(user_line(node.source))
         for eqn in equations(node.eqn):
-            if found := sending(eqn):
+            if eqn.primitive.name == ATTENTION_FORWARD and (ring := eqn.params["spec"].ring):
+                block = sum(nbytes(var.aval) for var in eqn.invars[1:3])
+                yield f"round a ring, for {line}", times * ring.hops * block
+            elif found := sending(eqn):
                 name = _COLLECTIVES.get(eqn.primitive.name, eqn.primitive.name.replace("_", "-"))
-                yield f"by {name}, for {printable(user_line(node.source))}", times * found.sent
+                yield f"by {name}, for {line}", times * found.sent
 
 
 def how_it_is_fed(batch: Any) -> Iterator[Remark]:

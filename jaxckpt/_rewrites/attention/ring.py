@@ -1,0 +1,104 @@
+"""Attention whose keys and values go round the devices, so that none holds them all (Liu et al.,
+"Ring Attention", 2023).
+
+Each device attends to one device's block at a time, by a kernel or in tiles, and merges the results
+by their log-sum-exp. In the backward pass, each block's gradient travels with it. The attention
+must be standard, and each query must see some key.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt._rewrites.attention.fused import HeadsLayout
+from jaxckpt._rewrites.attention.spec import STATISTICS, Ring, Spec
+from jaxckpt._rewrites.kernels.ranges import key_ranges
+
+OfBlock = Callable[..., Any]  # Binds a pass of attention, given the spec of one block.
+
+
+def forward(of_block: OfBlock, spec: Spec, query: Any, *others: Any) -> tuple[Any, Any]:
+    def visit(arrays: list[Any], _: Any, running: tuple[Any, Any]) -> tuple[Any, Any]:
+        mixed, before = running
+        result, statistics = of_block(query, *arrays, spec=spec.of_block)
+        shift, total = statistics.mT[..., :1], abs(statistics.mT[..., 1:2])
+        is_empty = _sees_no_key(spec.of_block, query, *arrays)
+        own = jnp.where(is_empty, -jnp.inf, shift + jnp.log(total))
+        after = jnp.logaddexp(before, own)
+        merged = jnp.exp(before - after) * mixed + jnp.exp(own - after) * result
+        return (), (jnp.where(is_empty, mixed, merged), after)
+
+    mixed = jnp.zeros((*query.shape[:-1], others[1].shape[-1]), spec.wide)
+    _, (mixed, log_totals) = _round(spec, visit, others, (), (mixed, mixed[..., :1] - jnp.inf))
+    return mixed.astype(spec.dtype), jnp.where(np.arange(STATISTICS) == 0, log_totals, 1).mT
+
+
+def backward(of_block: OfBlock, spec: Spec, varied: Sequence[int], *args: Any) -> list[Any]:
+    made, arrays = args[:3], args[3:]
+
+    def visit(others: list[Any], of_keys: list[Any], of_query: Any) -> tuple[Any, Any]:
+        own, *more = of_block(*made, arrays[0], *others, spec=spec.of_block, varied=(0, 1, 2))
+        return [a + b for a, b in zip(of_keys, more, strict=True)], of_query + own
+
+    of_query, *of_keys = (jnp.zeros(x.shape, spec.wide) for x in arrays[:3])
+    of_keys, of_query = _round(spec, visit, arrays[1:], of_keys, of_query)
+    found = of_query, *of_keys, *map(jnp.zeros_like, arrays[3:])
+    return [found[at].astype(arrays[at].dtype) for at in varied]
+
+
+def gathered(ring: Ring, block: Any) -> Any:
+    """All devices' keys or values, in the order of their positions."""
+    dim = block.ndim - 2
+    stripes = block.reshape(*block.shape[:dim], ring.stripes, -1, block.shape[-1])
+    return jax.lax.collapse(jax.lax.all_gather(stripes, ring.axis, axis=dim + 1), dim, dim + 3)
+
+
+def _round(spec: Spec, visit: Any, arrays: Sequence[Any], travels: Any, stays: Any) -> Any:
+    """Run `visit(arrays, travels, stays)` on each block, with that block's part of the operands
+    among `arrays`. What `travels` goes with the keys and values, and ends where it began."""
+    ring, (key, value, *operands, positions) = spec.ring, arrays
+    assert ring and spec.standard
+    ahead, own = spec.standard.form.ahead, jax.lax.axis_index(ring.axis)
+
+    def trip(hop: Any, carry: Any) -> Any:
+        block = (own - hop.astype(np.int32)) % ring.devices
+        parts = [_of_block(ring, x, block) for x in operands]
+        places = _places(ring, positions, block, key.shape[-2], ahead)
+        travels, stays = visit([*carry[0], *parts, places], *carry[1:])
+        return *_passed_on(ring, (carry[0], travels), 1), stays
+
+    carry = (key, value), travels, stays
+    _, travels, stays = jax.lax.fori_loop(0, ring.hops, trip, carry)
+    return _passed_on(ring, travels, -ring.hops), stays
+
+
+def _passed_on(ring: Ring, tree: Any, steps: int) -> Any:
+    pairs = [(at, (at + steps) % ring.devices) for at in range(ring.devices)]
+    return jax.lax.ppermute(tree, ring.axis, pairs) if steps % ring.devices else tree
+
+
+def _of_block(ring: Ring, operand: Any, block: Any) -> Any:
+    if operand.shape[-1] == 1:
+        return operand
+    stripes = operand.reshape(*operand.shape[:-1], ring.stripes, ring.devices, -1)
+    return stripes[..., block, :].reshape(*operand.shape[:-1], -1)
+
+
+def _places(ring: Ring, positions: Any, block: Any, size: int, ahead: float) -> Any:
+    """The queries' positions as a kernel must have them, which counts the block's keys from 0."""
+    if ring.stripes == 1:
+        return positions - block * size
+    stripe, last = size // ring.stripes, positions + int(ahead)
+    seen = last // size * stripe + jnp.clip(last % size + 1 - block * stripe, 0, stripe)
+    return seen - 1 - int(ahead)
+
+
+def _sees_no_key(spec: Spec, *arrays: Any) -> Any:
+    assert spec.standard
+    layout = HeadsLayout(spec, *arrays)
+    _, first, stop = key_ranges(spec.standard.form, layout.heads)
+    shape = *layout.heads.query.shape[:-1], 1
+    return layout.from_heads(jnp.broadcast_to((first == stop)[..., None, None], shape))
