@@ -296,3 +296,22 @@ def test_lookahead_goes_around_it():
         for tx in (jaxckpt.compact(ADAM), ADAM)
     )
     assert error(optax.tree.sub(ours, params), optax.tree.sub(plain, params)) < 0.05
+
+
+@pytest.mark.slow
+def test_a_large_leaf_keeps_shared_counts_custom_derivatives_and_leaves_that_are_no_arrays():
+    def rounding(grads, _):
+        straight = jax.custom_jvp(lambda x: x.round())
+        straight.defjvp(lambda xs, tangents: (jnp.round(*xs), *tangents))
+        return jax.tree.map(straight, grads)
+
+    tx = jaxckpt.compact(optax.chain(optax.stateless(rounding), optax.scale_by_schedule(jnp.exp)))
+    w = normal(512, 512)
+    state = tx.init({"w": w, "f": None})
+
+    def update(w):
+        return tx.update({"w": w, "f": None}, state, {"w": w, "f": jnp.tanh})
+
+    assert (jax.jit(jax.grad(lambda w: update(w)[0]["w"].sum()))(w) == 1).all()
+    updates, after = jax.jit(jax.vmap(update, out_axes=(0, None)))(jnp.stack([w, w]))
+    assert after.roundings == 1 and (updates["w"] == w.round()).all()

@@ -101,6 +101,22 @@ def test_offsets_cost_a_ring_little_accuracy(way, cap, monkeypatch):
 
 
 @pytest.mark.slow
+def test_in_a_ring_one_document_does_not_blur_another(monkeypatch):
+    def loss(arrays, ids):
+        query, key, value = arrays
+        scores = jnp.einsum("bthd,bsd->bhts", query, key, preferred_element_type="float32") / 4
+        visible = MASKS["packing"](np.arange(512)[:, None], np.arange(512), ids)
+        weights = jax.nn.softmax(jnp.where(visible, scores, -1e9)).astype(value.dtype)
+        mixed = jnp.einsum("bhts,bsd->bthd", weights, value).astype("float32")
+        return jnp.sin(mixed[:, :200]).sum()
+
+    far = 100 * normal(64, seed=4) * (IDS[:1, :, None] > 0)
+    narrow = optax.tree.cast([ONE_HEAD[0], ONE_HEAD[1] + far, ONE_HEAD[2]], "bfloat16")
+    exact = jax.jit(jax.grad(loss))(optax.tree.cast(narrow, "float32"), IDS[:1])
+    assert error(in_a_ring("mosaic", loss, narrow, (4,), monkeypatch)[2], exact) < 0.01
+
+
+@pytest.mark.slow
 def test_a_ring_has_a_forward_derivative(monkeypatch):
     monkeypatch.setattr(Prices, "_of_collective", lambda *_: 0)
     seen, mesh = [], jax.sharding.Mesh(jax.devices(), "a")

@@ -16,13 +16,13 @@ from jax.interpreters import ad, batching, mlir
 from jaxckpt import _compat
 from jaxckpt._common.trees import flatten
 from jaxckpt._compact.leaf_loops import PART_SIZES, LeafLoops
-from jaxckpt._graph.build import LOOPED_UPDATE
+from jaxckpt._graph.build import LOOPED_UPDATE, build_graph
 from jaxckpt._graph.interpreter import first_values, run_nodes
 from jaxckpt._graph.opened import opened_graph
 
 
 def in_loops(fun: Callable[..., Any], groups: Sequence[Sequence[int]], *args: Any) -> Any:
-    """`fun(*args)`, whose leaves take the places of the first of `args`. `groups` lists those that
+    """`fun(*args)`, whose leaves take the places of those of `args`. `groups` lists those that
     belong to each parameter."""
     leaves = jax.tree.leaves(args)
     is_large = any(getattr(x, "size", 0) >= 2 * min(PART_SIZES.values()) for x in leaves)
@@ -30,9 +30,9 @@ def in_loops(fun: Callable[..., Any], groups: Sequence[Sequence[int]], *args: An
         return fun(*args)
     traced, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
     made, treedef = flatten(shapes)
-    if traced.effects or len(made) != len(jax.tree.leaves(args[:2])):
+    if traced.effects or len(made) != len(leaves):
         return treedef.unflatten(jaxpr_as_fun(traced)(*leaves))
-    graph = opened_graph(traced)
+    graph = build_graph(traced)
     outer = {v: x for v, x in graph.constants.items() if isinstance(x, jax.core.Tracer)}
 
     def closed_over_nothing(given: list[Any], more: list[Any]) -> list[Any]:
@@ -60,8 +60,12 @@ def _lower(platform: str, context: Any, *args: Any, jaxpr: Any, groups: Any) -> 
 
 
 def _batched(args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    results = jax.vmap(functools.partial(_whole, **params), tuple(dims))(*args)
-    return results, [0] * len(results)
+    graph = build_graph(params["jaxpr"])
+    batched = {value for value, dim in zip(graph.inputs, dims, strict=True) if dim is not None}
+    for node in graph.nodes:
+        batched.update(() if batched.isdisjoint(node.inputs) else node.outputs)
+    made = [0 if value in batched else None for value in graph.outputs]
+    return jax.vmap(functools.partial(_whole, **params), tuple(dims), made)(*args), made
 
 
 def _jvp(args: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:

@@ -71,10 +71,10 @@ def compact(inner: optax.GradientTransformation) -> optax.GradientTransformation
                 "compact: 16-bit weights need update(grads, state, params), with parameters like "
                 "those that init was given."
             )
-        run = functools.partial(next_state, **extra)
-        return in_loops(run, _by_parameter(grads, state), grads, state, params)
+        run = functools.partial(next_state, params, extra)
+        return in_loops(run, _by_parameter(grads, state), grads, state)
 
-    def next_state(grads: Any, state: CompactState, params: Any, /, **extra: Any) -> Any:
+    def next_state(params: Any, extra: Any, grads: Any, state: CompactState) -> Any:
         weights = _each(true_weight, params, state.remainders_of(params))
         updates, inner_state = optimizer.update(_widened(grads), state.unpacked(), weights, **extra)
         roundings = state.roundings + 1

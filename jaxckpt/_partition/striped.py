@@ -79,22 +79,7 @@ class Striped(NamedTuple):
             if not node.params["spec"].has_positions:
                 positions = jnp.arange(stripes.length, dtype=np.int32).reshape(*[1] * dim, -1, 1)
                 arrays, dims = [*arrays, stripes.split.take(positions, dim, index)], [*dims, dim]
-            arrays = list(map(stripes.dealt, arrays, dims))
-            run = _attend_without_offset if stripes.ring and self.spec.rounds else attend
-            return [stripes.dealt(run(self.spec, *arrays), dim)]
-
-
-def _attend_without_offset(spec: Spec, query: Any, key: Any, value: Any, *operands: Any) -> Any:
-    """An equal attention that rounding harms less, for the reason in `kernels/offsets.py`."""
-    assert spec.standard and spec.ring
-    is_capped = spec.standard.form.cap is not None
-    wide = (value if is_capped else key).astype(spec.wide)
-    mean = jax.lax.pmean(jax.lax.stop_gradient(wide).mean(-2, keepdims=True), spec.ring.axis)
-    mean = jnp.where(jnp.isfinite(mean), mean, 0)
-    if not is_capped:
-        return attend(spec, query, (wide - mean).astype(key.dtype), value, *operands)
-    result = attend(spec, query, key, (wide - mean).astype(value.dtype), *operands)
-    return (result.astype(spec.wide) + mean).astype(result.dtype)
+            return [stripes.dealt(attend(self.spec, *map(stripes.dealt, arrays, dims)), dim)]
 
 
 def attend_anew(node: Node, operands: Sequence[Any]) -> list[Any]:

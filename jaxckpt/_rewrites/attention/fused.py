@@ -83,6 +83,7 @@ class HeadsLayout:
         unmasked = [dim for dim in dims if all(x.shape[dim] == 1 for x in operands)]
         self._shared = [dim for dim in unmasked if key.shape[dim] == value.shape[dim] == 1]
         self._key_heads = [dim for dim in unmasked if dim not in self._shared][-1:]
+        self._key_batch = [1 if dim in self._shared else n for dim, n in enumerate(self._batch)]
         heads = [*self._key_heads, *self._shared]
         self._rows = [dim for dim in range(len(self._batch)) if dim not in heads]
         self._order = [*self._rows, len(self._batch), *heads, len(self._batch) + 1]
@@ -102,15 +103,14 @@ class HeadsLayout:
         rows = math.prod(self._batch[dim] for dim in self._rows)
         return array.transpose(self._order).reshape(rows, array.shape[-2], -1, array.shape[-1])
 
-    def from_heads(self, array: Any) -> Any:
-        """The inverse of `to_heads`, for an array with the queries' batch dimensions."""
-        shape = *self._batch, array.shape[1], array.shape[-1]
+    def from_heads(self, array: Any, is_of_keys: bool = False) -> Any:
+        """The inverse of `to_heads`, for an array with the queries' or the keys' heads."""
+        shape = *(self._key_batch if is_of_keys else self._batch), array.shape[1], array.shape[-1]
         array = array.reshape([shape[dim] for dim in self._order])
         return array.transpose(np.argsort(self._order).tolist())
 
     def arrays_as_heads(self, query: Any, key: Any, value: Any) -> tuple[Any, ...]:
-        batch = [1 if dim in self._shared else size for dim, size in enumerate(self._batch)]
-        others = (jnp.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (key, value))
+        others = (jnp.broadcast_to(x, (*self._key_batch, *x.shape[-2:])) for x in (key, value))
         return tuple(map(self.to_heads, (query, *others)))
 
     def _by_row(self, formulas: Sequence[Formula], shape: tuple[int, int]) -> Any:

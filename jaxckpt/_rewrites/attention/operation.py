@@ -134,7 +134,7 @@ def _run_forward(*arrays: Any, spec: Spec, way: Any) -> tuple[Any, Any]:
 @_usual_promotion()
 def _run_backward(*args: Any, spec: Spec, varied: Sequence[int], way: Any) -> list[Any]:
     if spec.ring:
-        return ring.backward(_kernel_backward.bind, spec, varied, *args)
+        return ring.backward((_forward.bind, _kernel_backward.bind), spec, varied, *args)
     cotangent, result, statistics, *arrays = args
     return way.backward(spec, varied, cotangent, result, statistics.mT, *arrays)
 

@@ -15,6 +15,8 @@ import numpy as np
 
 from jaxckpt._rewrites.attention.fused import HeadsLayout
 from jaxckpt._rewrites.attention.spec import STATISTICS, Ring, Spec
+from jaxckpt._rewrites.kernels.kernel import Made
+from jaxckpt._rewrites.kernels.offsets import with_moved_keys, with_moved_values
 from jaxckpt._rewrites.kernels.ranges import key_ranges
 
 OfBlock = Callable[..., Any]  # Binds a pass of attention, given the spec of one block.
@@ -33,20 +35,59 @@ def forward(of_block: OfBlock, spec: Spec, query: Any, *others: Any) -> tuple[An
 
     mixed = jnp.zeros((*query.shape[:-1], others[1].shape[-1]), spec.wide)
     _, (mixed, log_totals) = _round(spec, visit, others, (), (mixed, mixed[..., :1] - jnp.inf))
-    return mixed.astype(spec.dtype), jnp.where(np.arange(STATISTICS) == 0, log_totals, 1).mT
+    return mixed.astype(spec.dtype), _statistics(log_totals)
 
 
-def backward(of_block: OfBlock, spec: Spec, varied: Sequence[int], *args: Any) -> list[Any]:
-    made, arrays = args[:3], args[3:]
+def backward(
+    passes: tuple[OfBlock, OfBlock], spec: Spec, varied: Sequence[int], cotangent: Any, *args: Any
+) -> list[Any]:
+    """`args` are the result, the statistics and the arrays of the forward pass."""
+    arrays = args[2:]
+    result, statistics, query, *others = (
+        _without_offset(passes[0], spec, *args) if spec.rounds else args
+    )
 
     def visit(others: list[Any], of_keys: list[Any], of_query: Any) -> tuple[Any, Any]:
-        own, *more = of_block(*made, arrays[0], *others, spec=spec.of_block, varied=(0, 1, 2))
+        given = cotangent, result, statistics, query, *others
+        own, *more = passes[1](*given, spec=spec.of_block, varied=(0, 1, 2))
         return [a + b for a, b in zip(of_keys, more, strict=True)], of_query + own
 
-    of_query, *of_keys = (jnp.zeros(x.shape, spec.wide) for x in arrays[:3])
-    of_keys, of_query = _round(spec, visit, arrays[1:], of_keys, of_query)
-    found = of_query, *of_keys, *map(jnp.zeros_like, arrays[3:])
+    of_query, *of_keys = (jnp.zeros(x.shape, spec.wide) for x in (query, *others[:2]))
+    of_keys, of_query = _round(spec, visit, others, of_keys, of_query)
+    found = of_query, *map(_summed_like, of_keys, arrays[1:3]), *map(jnp.zeros_like, arrays[3:])
     return [found[at].astype(arrays[at].dtype) for at in varied]
+
+
+def _without_offset(of_block: OfBlock, spec: Spec, *args: Any) -> tuple[Any, ...]:
+    """The `args` of an attention with the same derivative, as `kernels/offsets.py` makes them."""
+    ring, (result, statistics, query, key, value, *operands) = spec.ring, args
+    assert ring and spec.standard
+    own = [_of_block(ring, x, jax.lax.axis_index(ring.axis)) for x in operands]
+    layout, form = HeadsLayout(spec, query, key, value, *own), spec.standard.form
+    if form.cap is not None:
+        moved = with_moved_values(layout.heads, (ring.axis,)).value
+        arrays = query, key, layout.from_heads(moved, is_of_keys=True), *operands
+        return *forward(of_block, spec, *arrays), *arrays
+    made = Made(None, layout.to_heads(statistics.mT)[..., 0].mT)
+    heads, made = with_moved_keys(form, layout.heads, made, (ring.axis,))
+    statistics = _statistics(layout.from_heads(made.log_totals.mT[..., None]))
+    return (
+        result,
+        statistics,
+        query,
+        layout.from_heads(heads.key, is_of_keys=True),
+        value,
+        *operands,
+    )
+
+
+def _statistics(log_totals: Any) -> Any:
+    """Statistics that a kernel and tiles both read: a shift, and a total of 1."""
+    return jnp.where(np.arange(STATISTICS) == 0, log_totals, 1).mT
+
+
+def _summed_like(gradient: Any, like: Any) -> Any:
+    return gradient.sum([dim for dim, size in enumerate(like.shape) if size == 1], keepdims=True)
 
 
 def gathered(ring: Ring, block: Any) -> Any:
