@@ -35,7 +35,7 @@ WORKLOADS = {
     name: [partial(device_plans.compile_programs, name), partial(device_plans.run_programs, name)]
     for name in device_plans.WORKLOADS
 }
-USUAL = list(WORKLOADS)[:5]
+USUAL = ["constants", "llama", "streamed", "gpt"]  # These fit Colab's cards.
 
 
 def run_stage(stage, folder, rows_file):

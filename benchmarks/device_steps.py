@@ -172,7 +172,5 @@ def run_streamed(folder):
     if has_a_host():
         ours, figures, checks = run_step("streamed", folder)
         yield "streamed", figures, checks
-        distance = error(
-            ours, exact_gradient("streamed")
-        )  # Rounding to 16 bits gives a few hundredths.
+        distance = error(ours, exact_gradient("streamed"))  # 16 bits give a few hundredths.
         yield "streamed, from float32", {"ours": distance}, {"gradient": distance <= 0.1}

@@ -220,7 +220,7 @@ class Compiler:
     def start_beside(self, needed: Choice, guess: Choice) -> None:
         """If there are enough cores, compile `needed` and `guess`, which may be needed next, at
         once. Only what is then measured counts, so no plan depends on the number of cores."""
-        # Compilers in several processes confer.
+        # Kernels are timed on one card, and compilers in several processes confer.
         is_alone = jax.process_count() == 1 and not self._plain.target.times_kernels
         if self._is_measured(needed) or not (is_alone and has_cores_for_two()):
             return

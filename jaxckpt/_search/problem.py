@@ -56,7 +56,8 @@ class Problem:
         return to_budget(self.program.memory.max_memory_usage or "device", "budget")
 
     def for_speed(self) -> Variants:
-        """The variants that replace even a plain program that fits, since they save time."""
+        """The variants that replace even a plain program that fits, since they save time. Each
+        is the first that its kind offers."""
         faults = self.profile.graph.faults
         kinds = (x for x in self.variants if x.is_for_speed and not faults.bans(x.activity))
         found = tuple(x for kind in kinds if self.may_recompute for x in self.offers(kind)[:1])

@@ -75,13 +75,10 @@ class FusedAttention(TiledAttention):
             return found
         used = {type(x.params["spec"].kernel) for x in fused(found[0]) if _has_long_rows(x)}
         names = [x for x in found[0].kernel.split() if used and KERNELS[x] not in used]
-        with warnings.catch_warnings(
-            action="ignore", category=PlannerWarning
-        ):  # If its trial fails.
-            return [
-                *found,
-                *filter(fused, (dataclasses.replace(found[0], kernel=x) for x in names)),
-            ]
+        others = [dataclasses.replace(found[0], kernel=name) for name in names]
+        # If that kernel fails its trial, the first is still there.
+        with warnings.catch_warnings(action="ignore", category=PlannerWarning):
+            return [*found, *filter(fused, others)]
 
     @classmethod
     def for_target(cls, program: Program) -> list[Self]:

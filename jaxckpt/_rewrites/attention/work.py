@@ -18,7 +18,7 @@ _TPU_SLOWDOWN = 1.6  # A kernel's time for each FLOP, over a large matmul's. It 
 # On a GPU, that of a long and deep attention, and the keys and the depth at which it is sqrt(2) and
 # 2 times as much. They are fitted to cuDNN and Tokamax on an H100.
 _GPU_SLOWDOWN, _FEW_KEYS, _LITTLE_DEPTH = 1.15, 2500, 18
-_USUAL_DOCUMENTS = 4  # A guess at the documents in a packed row, for a kernel that skips by them.
+_DOCUMENTS_PER_ROW = 4  # A guess, for a kernel that skips other documents in both passes.
 _SMALLEST_SIDE = 16
 _USUAL_DOCUMENT = 1024  # A guess at a document's tokens, which only decides between tilings.
 
@@ -141,7 +141,7 @@ def of_kernel(task: Task, sizing: Sizing, kernel: Kernel, backwards: bool) -> Hi
     keys = task.form.keys_per_query(row, task.keys)
     slots = kernel.slots(task.has_ids)
     if is_grouped := slots > 1:  # See `kernels/documents.py`.
-        keys = min(keys, task.form.keys_per_query(*[math.ceil(row / _USUAL_DOCUMENTS)] * 2))
+        keys = min(keys, task.form.keys_per_query(*[math.ceil(row / _DOCUMENTS_PER_ROW)] * 2))
     scores = task.heads * task.queries * keys
     # Each slot holds wide gradients of the queries, and those of shared keys for every head.
     room = slots * task.query_bytes * (1 + (task.key_heads < task.heads))
