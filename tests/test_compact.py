@@ -16,7 +16,8 @@ import jaxckpt
 from benchmarks.measure import error, temporaries
 from jaxckpt import ConfigError
 from jaxckpt._common.shardings import device_bytes
-from jaxckpt._compact import transformation
+from jaxckpt._compact import looped, transformation
+from jaxckpt._compact.leaf_loops import LeafLoops
 from tests.models import mostly_slow, normal
 
 PARAMS = {"w": normal(64, 128) / 8, "b": normal(128, seed=1)}
@@ -246,7 +247,9 @@ def one_step(tx, params, state, grads, rate=1.0):
     return optax.apply_updates(params, updates), state
 
 
-@pytest.mark.parametrize("name", mostly_slow(["alone", "accumulate", "cond", "closure"], every=4))
+@pytest.mark.parametrize(
+    "name", mostly_slow(["alone", "accumulate", "cond", "closure", "gpu"], every=5)
+)
 def test_a_large_leaf_is_updated_in_parts_within_any_loop(name, monkeypatch):
     def update(params, state, grads, rate):
         tx = jaxckpt.compact(optax.adamw(rate if name == "closure" else 0.01))
@@ -259,6 +262,9 @@ def test_a_large_leaf_is_updated_in_parts_within_any_loop(name, monkeypatch):
         compiled = jax.jit(lambda *xs: update(*xs), donate_argnums=1).lower(*args).compile()
         return compiled(*args), temporaries(compiled) / LARGE["w"].size
 
+    if name == "gpu":  # A GPU's loops, at the CPU's size.
+        monkeypatch.setitem(looped.PART_SIZES, "gpu", looped.PART_SIZES["cpu"])
+        monkeypatch.setattr(looped, "LeafLoops", lambda groups, _: LeafLoops(groups, "gpu"))
     found, held = run()
     monkeypatch.setattr(transformation, "in_loops", lambda fun, _, *args: fun(*args))
     expected, held_whole = run()

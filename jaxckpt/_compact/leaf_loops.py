@@ -33,13 +33,13 @@ class LeafLoops(Rewrite):
     """Runs a graph whose first results take the places of its first arguments."""
 
     groups: Sequence[Sequence[int]]  # The positions of the results that each loop makes together.
-    part_size: int  # In elements.
+    platform: str
 
     def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
         values = first_values(graph, args)
         # The loops' nodes also run whole, and are dropped later for want of a reader.
         run_nodes(graph, range(len(graph.nodes)), values, graph.bind)
-        loops = filter(None, (_Loop.of(graph, group, self.part_size) for group in self.groups))
+        loops = filter(None, (_Loop.of(graph, group, self.platform) for group in self.groups))
         made = {value: array for loop in loops for value, array in loop.run(values).items()}
         return graph.results(values | made)
 
@@ -50,9 +50,12 @@ class _Loop:
     replaced: dict[int, int]  # From each value that it makes to the input that this overwrites.
     dim: int
     window: Window
+    # Whether the moments are made twice, first for their maxima. A GPU would otherwise store them.
+    sweeps_twice: bool
 
     @classmethod
-    def of(cls, graph: Graph, group: Sequence[int], part_size: int) -> "_Loop | None":
+    def of(cls, graph: Graph, group: Sequence[int], platform: str) -> "_Loop | None":
+        part_size = PART_SIZES[platform]
         made = {graph.outputs[at]: graph.inputs[at] for at in group}
         replaced = {new: old for new, old in made.items() if _is_light(graph, new)}
         avals = [graph.avals[value] for value in replaced]
@@ -63,7 +66,7 @@ class _Loop:
         most = max(lengths[dim] * part_size // size, 1)
         # A remainder is a second copy of the code, and may cost a copy of the weight.
         rows = next((n for n in range(most, most // 4, -1) if lengths[dim] % n == 0), most)
-        return cls(graph, replaced, dim, Window(0, rows, lengths[dim], 1))
+        return cls(graph, replaced, dim, Window(0, rows, lengths[dim], 1), platform == "gpu")
 
     def run(self, values: Values) -> Values:
         graph, dim, (size, length) = self.graph, self.dim, (self.window.size, self.window.length)
@@ -77,11 +80,21 @@ class _Loop:
         parts = DeferredParts(graph, mapping_of, lambda v, dim: values[v] if dim is None else v)
         wanted = [parts.part(value, dim) for value in self.replaced]
 
+        calls = dict.fromkeys(each.call for each in parts.known.values())
+        totals = [call for call in calls if call.node.primitive.cost.fusion is Fusion.REDUCE]
+
         def trip(start: Any, arrays: list[Any], size: int = size) -> list[Any]:
-            window = Window(start, size, length, 1)
             # What is being overwritten must be read from the carry, or it would be copied.
             carried = {(old, dim): x for old, x in zip(olds, arrays, strict=True)}
-            reader = Reader(lambda v, d: window.take(carried.get((v, d), values[v]), d), window)
+
+            def reader_from(start: Any) -> Reader:
+                window = Window(start, size, length, 1)
+                return Reader(lambda v, d: window.take(carried.get((v, d), values[v]), d), window)
+
+            window, reader = Window(start, size, length, 1), reader_from(start)
+            if self.sweeps_twice:  # The barrier keeps the compiler from merging the sweeps.
+                first, reader = reader, reader_from(*barrier([start]))
+                reader.known = {call: first.results(call) for call in totals}
             made = barrier([reader.read(part, dim) for part in wanted])
             return [window.put(x, part, dim) for x, part in zip(arrays, made, strict=True)]
 

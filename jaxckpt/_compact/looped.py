@@ -54,7 +54,7 @@ def _lower(platform: str, context: Any, *args: Any, jaxpr: Any, groups: Any) -> 
     def run(*arrays: Any) -> list[Any]:
         if _compat.is_spread_by_compiler(context):
             return jaxpr_as_fun(jaxpr)(*arrays)
-        return LeafLoops(groups, PART_SIZES[platform]).run(opened_graph(jaxpr), arrays)
+        return LeafLoops(groups, platform).run(opened_graph(jaxpr), arrays)
 
     return mlir.lower_fun(run)(context, *args)
 

@@ -15,7 +15,7 @@ from jaxckpt._step.state import followers
 def leaf_loops(job: Job, storage: Storage, loss: Graph, is_early: bool) -> list[Rewrite]:
     """The rewrite of the update, if any. Streaming cuts what is on the host by itself, an early
     update cuts a stack into its layers, and no loop can cut a leaf that the compiler spreads."""
-    placement, size = job.placement, PART_SIZES[job.target.hardware.platform]
+    placement, platform = job.placement, job.target.hardware.platform
     if not compact_states(job.state.opt_state):
         return []
     if job.evaluates or placement.replicas or storage.gradients_on_host:
@@ -25,9 +25,9 @@ def leaf_loops(job: Job, storage: Storage, loss: Graph, is_early: bool) -> list[
     groups = [
         [at, *others]
         for at, others in followers(job.state).items()
-        if device_bytes(leaves[at]) >= 2 * size * leaves[at].dtype.itemsize
+        if device_bytes(leaves[at]) >= 2 * PART_SIZES[platform] * leaves[at].dtype.itemsize
         and leaves[at].shape[:1] not in layers
         and storage.state_on_host.isdisjoint([at, *others])
         and set(jax.tree.leaves(tuple(spec_of(leaves[at])))) <= set(manual)
     ]
-    return [LeafLoops(groups, size)] if groups else []
+    return [LeafLoops(groups, platform)] if groups else []
