@@ -164,3 +164,18 @@ def test_the_trial_finds_a_kernel_that_ignores_positions():
     types, form = Heads(query, key, key, *ids, positions=ids[0]), Form(ahead=0, has_same_ids=True)
     assert flaw_in(MosaicStandIn(None), form, types) == ""
     assert "differs" in flaw_in(Careless(None), form, types)
+
+
+@pytest.mark.slow
+def test_tokens_that_count_as_rows_get_a_ring_for_the_least_memory():
+    def loss(w, x):
+        query, key, value = ((x @ each)[:, :, None] for each in w)
+        return jax.nn.dot_product_attention(query, key, value, is_causal=True).var()
+
+    mesh, x = jax.sharding.Mesh(jax.devices(), "data"), normal(1, 4096, 128)
+    w = [normal(128, 128, seed=seed) / 11 for seed in range(3)]
+    with with_rings():
+        step = jaxckpt.train_step(loss, KEEPING, mesh=mesh, budget="min", skip_nonfinite=False)
+        state = step.init(w, batch=x)
+        assert "round a ring" in str(step.plan(state, x))
+        assert error(gradient_in(step(state, x)[0]), jax.jit(jax.grad(loss))(w, x)) < 1e-4

@@ -61,9 +61,7 @@ def _lower(platform: str, context: Any, *args: Any, jaxpr: Any, groups: Any) -> 
 
 def _batched(args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     graph = build_graph(params["jaxpr"])
-    batched = {value for value, dim in zip(graph.inputs, dims, strict=True) if dim is not None}
-    for node in graph.nodes:
-        batched.update(() if batched.isdisjoint(node.inputs) else node.outputs)
+    batched = graph.made_from(v for v, d in zip(graph.inputs, dims, strict=True) if d is not None)
     made = [0 if value in batched else None for value in graph.outputs]
     return jax.vmap(functools.partial(_whole, **params), tuple(dims), made)(*args), made
 

@@ -150,6 +150,13 @@ class Graph:
                 stack.extend(self.nodes[at].inputs)
         return sorted(nodes)
 
+    def made_from(self, values: Iterable[int]) -> set[int]:
+        """`values`, and every value that depends on one of them."""
+        found = set(values)
+        for node in self.nodes:
+            found.update(() if found.isdisjoint(node.inputs) else node.outputs)
+        return found
+
     def live_bytes(self, free: Collection[int] = ()) -> np.ndarray:
         """For each point, the bytes made before it and read after it. Point i precedes node i."""
         change = np.zeros(len(self.nodes) + 1)

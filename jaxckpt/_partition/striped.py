@@ -30,7 +30,7 @@ from jaxckpt._rewrites.kernels.reached_keys import Group, OnReachedKeys
 _GROUPS = 4  # Each is a kernel to compile. With four, a causal mask leaves 5/8 of the work.
 # Keys and values go round a ring if they have so many bytes, at which a block's work hides its
 # journey, and are so many times a device's queries and results.
-_LEAST_RING_BYTES, _LEAST_RING_RATIO = 2**26, 2
+LEAST_RING_BYTES, _LEAST_RING_RATIO = 2**26, 2
 
 
 class Stripes(NamedTuple):
@@ -129,7 +129,7 @@ def _ring_for(spec: Spec, types: tuple[Any, ...], stripes: Stripes) -> Ring | No
     if standard is None or standard.has_padding or standard.binary or spec.has_positions:
         return None
     form, whole = standard.form, nbytes(types[1]) + nbytes(types[2])
-    is_large = whole >= max(_LEAST_RING_BYTES, _LEAST_RING_RATIO * 2 * nbytes(types[0]) / count)
+    is_large = whole >= max(LEAST_RING_BYTES, _LEAST_RING_RATIO * 2 * nbytes(types[0]) / count)
     has_rows = form.leaves_no_row_out(length, length, has_ids=bool(standard.segments))
     is_even = types[1].shape[-2] == length and length % count == 0
     if not (is_large and has_rows and is_even and form.outweighed == math.inf):
@@ -142,8 +142,10 @@ def _ring_for(spec: Spec, types: tuple[Any, ...], stripes: Stripes) -> Ring | No
 @functools.lru_cache(16)  # Equal layers share it.
 def _for_a_part(whole: Spec, types: tuple[Any, ...], stripes: Stripes) -> Spec:
     """The spec for one device's queries. A kernel and a static reach counted those from 0."""
-    spec = dataclasses.replace(whole, kernel=None, reach=None, falls_back=False, has_positions=True)
-    spec = dataclasses.replace(spec, ring=whole.ring or stripes.ring)
+    ring = whole.ring or stripes.ring
+    spec = dataclasses.replace(
+        whole, kernel=None, reach=None, falls_back=False, has_positions=True, ring=ring
+    )
     if whole.kernel is None or whole.standard is None:
         return spec
 

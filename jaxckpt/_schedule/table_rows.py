@@ -118,11 +118,8 @@ def _is_gradient_of_lookup(node: Node) -> bool:
 
 def _after_scatters(graph: Graph, tables: Sequence[Table]) -> set[int]:
     """The tables' scatters, and all nodes that need one."""
-    found = {at for table in tables for at in table.scatters}
-    for at, node in enumerate(graph.nodes):
-        if any(graph.makers.get(value) in found for value in node.inputs):
-            found.add(at)
-    return found
+    scattered = (graph.nodes[at].outputs[0] for table in tables for at in table.scatters)
+    return {graph.makers[value] for value in graph.made_from(scattered)}
 
 
 class _Analysis:

@@ -76,7 +76,7 @@ def with_kernel(way):
 def with_rings(are_on=True):
     """Keys of any size go round a ring."""
     least = 0 if are_on else math.inf
-    return mock.patch.multiple(striped, _LEAST_RING_BYTES=least, _LEAST_RING_RATIO=0)
+    return mock.patch.multiple(striped, LEAST_RING_BYTES=least, _LEAST_RING_RATIO=0)
 
 
 def random_mesh(rng):

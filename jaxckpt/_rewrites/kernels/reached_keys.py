@@ -37,6 +37,10 @@ class OnReachedKeys(Kernel):
     def platform(self) -> str:  # type: ignore[override]
         return self.kernel.platform
 
+    @property
+    def backward_slowdown(self) -> float:  # type: ignore[override]
+        return self.kernel.backward_slowdown
+
     @classmethod
     def fitted(cls, device: Any, is_present: bool, form: Form, types: Heads) -> None:
         """It is made from a kernel that has been fitted."""

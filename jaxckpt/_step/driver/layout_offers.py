@@ -12,6 +12,7 @@ from jaxckpt._axes.split import Split
 from jaxckpt._common.shardings import span_of, spec_of
 from jaxckpt._graph.equations import equations_of
 from jaxckpt._graph.graph import Graph
+from jaxckpt._partition import striped
 from jaxckpt._partition.axis_layout import AxisLayout
 from jaxckpt._partition.layout import Demand
 from jaxckpt._search.layouts.best_layout import Input, best_layout, weights_seconds
@@ -103,6 +104,14 @@ class LayoutOffers:
         small step that costs too little time for `by_speed`."""
         rows, at_best = self._rows
         return self._fastest[:1] if at_best < _WASTEFUL * rows.seconds else []
+
+    @functools.cached_property
+    def with_ring(self) -> list[Offer]:
+        """The fastest layout, if the rows are tokens, and gather keys that could go round."""
+        demand = cast(Demand, self.program.job.share().demand)
+        sizes = (demand.layout.graph.sizes[x] for x, held, _ in demand.changes if type(held) is int)
+        is_large = 2 * max(sizes, default=0) >= striped.LEAST_RING_BYTES
+        return self._fastest[:1] if is_large and self._attention(self.program.job) else []
 
     @functools.cached_property
     def lean(self) -> list[Offer]:
