@@ -214,6 +214,13 @@ def bits_follow_positions(eqn: Any) -> bool:
     return partitionable and one_word and eqn.outvars[0].aval.size < 2**32
 
 
+def trace_context() -> object:
+    """The settings, mesh and axes that a trace depends on, as `jit` has them in its own key."""
+    from jax._src import config
+
+    return config.trace_context()
+
+
 def is_under_vmap() -> bool:
     """Whether a `vmap` is tracing the caller. No release has a public way to ask."""
     from jax._src.core import trace_ctx
@@ -259,6 +266,25 @@ def noting_vmaps_of_jit(note: Callable[..., None]) -> contextlib.AbstractContext
         return batched, out_axes
 
     return _standing_in(batching, "batch_jaxpr2", batch_and_note)
+
+
+def compiling_through(find: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """A context in which `find(key, compile, load)` gives each executable. `key` is that of JAX's
+    persistent cache, which has no public way to be used for some programs and not for others."""
+    from jax._src import compilation_cache, compiler
+
+    def found(original: Callable[..., Any], *args: Any) -> Any:
+        backend, module, devices, options, callbacks, on_devices, profiler = args
+        is_here = backend in (device.client for device in jax.local_devices())
+        if callbacks or profiler or not is_here:  # Such an executable does not stand alone.
+            return original(*args)
+        return find(
+            compilation_cache.get_cache_key(module, devices, options, backend),
+            lambda: original(*args),
+            lambda data: backend.deserialize_executable(data, on_devices, options),
+        )
+
+    return _standing_in(compiler, "compile_or_get_cached", found)
 
 
 def forget_lowered_jaxprs() -> None:

@@ -38,6 +38,7 @@ from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.outcome import Outcome
 from jaxckpt._search.plan_files import Identity, read_plan, write_plan
 from jaxckpt._search.problem import Problem
+from jaxckpt._search.remembered import remembered
 from jaxckpt._search.reopening import reopened
 from jaxckpt._search.tuning import check_tunable, is_real, tuned
 from jaxckpt._search.unchecked import UncheckedSearch
@@ -68,7 +69,6 @@ class Plan:
         fn: The function, rewritten. Under other shapes it stays correct, but may not fit.
         compiler_options: What the outermost `jax.jit` must be given.
         peak_bytes: Arguments, results and temporaries on each device.
-        baseline_bytes: The same for the plain program.
         overhead: The extra time, as a fraction of the plain gradient's, so negative if the plan is
             faster. It is measured if the plan was tuned, and otherwise an estimate.
         host_bytes: What is offloaded to host memory.
@@ -87,13 +87,17 @@ class Plan:
     fn: Callable[..., Any] = dataclasses.field(repr=False)
     compiler_options: dict[str, Any]
     peak_bytes: int
-    baseline_bytes: int
     overhead: float
     host_bytes: int
     _outcome: Outcome = dataclasses.field(repr=False)
     _made_for: Identity = dataclasses.field(repr=False)
     # Makes what `verify` compares, from `fn` and its arguments and keywords.
     _compare: Callable[[Callable[..., Any], Any, Any], Comparison] = dataclasses.field(repr=False)
+
+    @property
+    def baseline_bytes(self) -> int:
+        """`peak_bytes` for the plain program, which is compiled now if planning had no need to."""
+        return self._outcome.plain_memory.peak
 
     def __str__(self) -> str:
         from jaxckpt._report.table import plan_table
@@ -260,7 +264,6 @@ def make_plan(
         fn=rewritten(fun, trace_call, for_other_shapes, known) if is_rewritten else fun,
         compiler_options=outcome.compiler_options,
         peak_bytes=outcome.memory.peak,
-        baseline_bytes=outcome.plain_memory.peak,
         overhead=outcome.best_known_overhead,
         host_bytes=outcome.memory.host,
         _outcome=outcome,
@@ -355,14 +358,25 @@ def plan(
     identity |= {} if argnums == (0,) else {"argnums": str(argnums)}
     with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
         if file is None:
-            decision = _tuned(problem, traced) if tune else fit_or_refuse(problem)
+            decision = _tuned(problem, identity, traced) if tune else _untuned(problem, identity)
         else:
             decision = reopened(file, problem, identity)
         made = make_plan(fun, decision, identity, argnums)
     return _with_numbers_as_arrays(made) if numbers_vary else made
 
 
-def _tuned(problem: Problem, traced: Trace) -> Decision:
+def _untuned(problem: Problem, identity: Identity) -> Decision:
+    program = cast(GradientProgram, problem.program)
+    places = [getattr(x, "sharding", None) for x in map(shape_of, program.arguments)]
+    return remembered(
+        functools.partial(fit_or_refuse, problem),
+        problem,
+        (identity, places, program.varied, program.has_aux),
+        lambda _: (problem, contextlib.nullcontext()),
+    )
+
+
+def _tuned(problem: Problem, identity: Identity, traced: Trace) -> Decision:
     check_tunable(problem)
     if not is_real([traced.arrays, _compat.open_jaxpr(traced.jaxpr)[1]]):
         raise ConfigError(
@@ -372,7 +386,7 @@ def _tuned(problem: Problem, traced: Trace) -> Decision:
     params, rest = cast(GradientProgram, problem.program).split_arguments()
     # Convert NumPy's arrays once, so that no timed run copies them.
     params, rest = jax.tree.map(jnp.asarray, (params, rest))
-    return tuned(fit_or_refuse(problem), lambda compiled: compiled(params, rest))
+    return tuned(_untuned(problem, identity), lambda compiled: compiled(params, rest))
 
 
 def to_argnums(argnums: Any, count: int) -> tuple[int, ...]:

@@ -64,4 +64,4 @@ def test_a_plain_program_that_is_chosen_after_all_is_measured_as_it_runs(monkeyp
     monkeypatch.setattr("jaxckpt._search.fit._expects_plain", lambda *_: False)
     outcome = outcome_of(jaxckpt.plan(lambda x: jnp.sin(x).sum(), jnp.ones(4), budget="1GiB"))
     assert outcome.choice == outcome.problem.plain
-    assert not UNTIMED.items() <= outcome.listings[outcome.choice]._options.items()
+    assert not UNTIMED.items() <= outcome.compiler.listing(outcome.choice)._options.items()

@@ -6,7 +6,6 @@ import graphlib
 from pathlib import Path
 
 import jaxckpt
-from jaxckpt._search.measurements import files_of_programs
 
 PACKAGE = Path(jaxckpt.__file__).parent
 # As in the table of CONTRIBUTING.md. Each may use only those before it.
@@ -79,11 +78,3 @@ def test_the_modules_beside_the_folders_make_no_circle_with_them():
 def test_no_two_files_have_one_name():
     names = collections.Counter(file.name for file in FILES.values())
     assert [name for name, count in names.items() if count > 1] == ["__init__.py"]
-
-
-def test_the_plan_cache_depends_on_the_code_that_makes_programs_and_on_no_other():
-    modules = set(map(module_of, files_of_programs()))
-    assert {"_levers.slices", "_graph.tidy", "_step.program.combine", "_step.state"} <= modules
-    assert {"_rewrites.attention.tiles", "_schedule.streaming.stream", "_compat"} <= modules
-    assert {"_search.compiler", "_search.run_recipe", "_search.gradient_program"} <= modules
-    assert not {"_report.verify.verifier", "_search.ladder", "_config_files"} & modules

@@ -14,7 +14,7 @@ from benchmarks.measure import compile_gradient, error, peak
 from jaxckpt._graph.primitives import PRIMITIVES
 from jaxckpt._levers import LEVERS, OffloadedSegment, ScanRuns, Segment
 from jaxckpt._levers.scan import Run
-from jaxckpt._search.measurements import digest
+from jaxckpt._search.cache import digest
 from jaxckpt._search.plan_files import PlanFile, read_plan
 from jaxckpt._step.driver.planning import VARIANTS
 from jaxckpt._step.variants.microbatches import Microbatches

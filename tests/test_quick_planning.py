@@ -17,6 +17,7 @@ from jaxckpt._search.graph_search import Search
 from jaxckpt._search.ladder import worth_compiling
 from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.problem import Candidate
+from jaxckpt._targets.target import find_target
 from tests.models import normal
 
 MIB = 2**20
@@ -29,7 +30,9 @@ def loss(w, x):
 
 def test_a_candidate_gives_way_to_a_leaner_one_only_at_the_same_work():
     problem = types.SimpleNamespace(
-        gradient_flops=1000, relative_time=lambda x: 1 + x.estimate.seconds + x.estimate.peak / 100
+        gradient_flops=1000,
+        relative_time=lambda x: 1 + x.estimate.seconds + x.estimate.peak / 100,
+        program=types.SimpleNamespace(target=find_target()),
     )
     pool = {
         "slow": Estimate(peak=1, seconds=0.5, flops=100),

@@ -43,12 +43,12 @@ def write_text(path: object, text: str, caller: str) -> None:
     file = to_destination(path, caller)
     with _writing(file, caller):
         if _is_replaceable(file):
-            replace_text(file, text)
+            _replace_text(file, text)
         else:
             file.write_text(text, encoding="utf-8")
 
 
-def replace_text(file: Path, text: str) -> None:
+def _replace_text(file: Path, text: str) -> None:
     """Write `file` atomically: a reader sees the old text or the new, and never a part."""
     scratch = file.with_name(f".jaxckpt-{uuid.uuid4().hex}.partial")
     try:

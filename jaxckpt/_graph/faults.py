@@ -43,6 +43,10 @@ class Faults:
         self._places: dict[str, list[tuple[str, Line | None]]] = collections.defaultdict(list)
         self._given_up: set[str] = set()
 
+    @property
+    def have_occurred(self) -> bool:
+        return self._has_warned or bool(self._given_up) or any(self._places.values())
+
     @contextlib.contextmanager
     def tolerated(self, activity: str, nodes: Sequence[Located]) -> Iterator[None]:
         """Report an error within this block, and go on after the block."""

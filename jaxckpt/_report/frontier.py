@@ -24,7 +24,7 @@ def frontier_figure(outcome: Outcome, width: float = 6.5) -> Figure:
         (memory.peak, problem.overhead(each))
         for each in pool
         if each.choice not in (problem.plain, outcome.choice)
-        and (memory := outcome.measurements.get(each.choice))
+        and (memory := outcome.compiler.measurements.get(each.choice))
     ]
     if tried:
         axes.plot(*zip(*tried, strict=True), "o", color=blue, mfc="white", label="also compiled")

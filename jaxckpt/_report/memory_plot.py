@@ -52,10 +52,10 @@ class MemoryPicture:
         programs += [("Planned", outcome.choice, outcome.memory)]
         if outcome.choice == outcome.problem.plain:
             programs = [("Plain, which is the plan", outcome.choice, outcome.memory)]
-        may_compile = outcome.measurements.seconds_to_compile <= patience
+        may_compile = outcome.compiler.measurements.seconds_to_compile <= patience
         self.panels = []
         for name, choice, memory in programs:
-            text = outcome.listings[choice].text(may_compile and not memory.refused)
+            text = outcome.compiler.listing(choice).text(may_compile and not memory.refused)
             over_time = None if text is None else timeline(Module(text, self._places.lines), memory)
             self.panels.append(Panel(name, memory, over_time))
         self._timelines = [panel.timeline for panel in self.panels if panel.timeline]

@@ -1,5 +1,6 @@
 """The model's candidates for a whole program: each variant's frontier of recipes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -7,8 +8,10 @@ from typing import Any
 
 from jaxckpt._errors import JaxckptError
 from jaxckpt._graph.faults import PlannerWarning
+from jaxckpt._search import progress
 from jaxckpt._search.graph_search import Search
 from jaxckpt._search.lever import Option, uses
+from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.model.graph_model import Context, Limits
 from jaxckpt._search.problem import Candidate, Problem, Variants
 from jaxckpt._search.variant import LossVariant, Program, Stage, Variant
@@ -75,6 +78,19 @@ class Candidates:
         )
         self._options: dict[object, list[Option]] = {}
 
+    @functools.cached_property
+    def superseding(self) -> list[Variant[Any]]:
+        """The variants that make every recipe both faster and leaner. The compiler's own layouts
+        are beyond the model, so a program that it spreads has none."""
+        problem, bare = self._problem, Option(Estimate(), ())
+        kinds = (x for x in problem.variants if x.supersedes and problem.program.devices == 1)
+        return [
+            each
+            for kind in kinds
+            for each in alternatives(problem, kind)
+            if problem.candidate(bare, problem.in_order([*problem.given, each])).estimate.seconds < 0
+        ]
+
     def usual(self, more: Variants = ()) -> list[Candidate]:
         """The candidates with no fallback lever, and no fallback variant but those in `more`."""
         return list(self._find(more, with_fallback_levers=False))
@@ -88,6 +104,10 @@ class Candidates:
             for estimate, choice in found
             if uses(choice.recipe, self._fallbacks)
         ]
+
+    @property
+    def has_fallback_levers(self) -> bool:
+        return bool(self._fallbacks)
 
     def search_ahead(self) -> None:
         """Search while the plain program compiles. Searches that need its memory come last."""
@@ -109,7 +129,9 @@ class Candidates:
         planner has chosen, and those together with the user's."""
         for usual in self.combinations(Stage.USUAL):
             variants = self._problem.in_order([*self._problem.given, *usual, *more])
-            if go_together(variants):
+            has_one = any(each.supersedes for each in usual)
+            lacks_one = not has_one and any(go_together((*variants, x)) for x in self.superseding)
+            if go_together(variants) and not lacks_one:
                 yield (*usual, *more), variants
 
     def _find(self, more: Variants, with_fallback_levers: bool) -> Iterator[Candidate]:
@@ -134,6 +156,7 @@ class Candidates:
         if self._problem.added_flops(variants) * program.microbatches > self._plain_flops:
             return []
         if key not in self._options:
+            progress.now("searching")
             levers = [each for each in self._levers if with_fallback_levers or not each.is_fallback]
             most_flops = self._plain_flops / program.microbatches
             most_flops -= self._problem.added_flops(variants)

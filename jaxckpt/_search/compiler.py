@@ -20,12 +20,15 @@ from jaxckpt._graph.equations import equations_of, live_flops
 from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._graph.graph import nbytes
 from jaxckpt._graph.source import Line, line_of
+from jaxckpt._search import progress
 from jaxckpt._search.blame import built
+from jaxckpt._search.cache import digest
+from jaxckpt._search.executables import kept_on_disk
 from jaxckpt._search.host_traffic import Traffic, traffic_of
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.measurements import Measurements, Memory
 from jaxckpt._search.overlapped import overlapped_bytes
-from jaxckpt._search.problem import Problem
+from jaxckpt._search.problem import Problem, Variants
 from jaxckpt._search.variant import Choice, Program
 from jaxckpt._targets.limits import of_each_process
 from jaxckpt._targets.target import UNTIMED, Target
@@ -47,15 +50,17 @@ class Lowering(NamedTuple):
 
 
 class Listing:
-    """A compiled program as scheduled HLO, for pictures. It is not cached on disk, because an edit
-    that only moves the user's lines would leave it stale."""
+    """A compiled program as scheduled HLO, for pictures. It is never read from disk, because an
+    edit that only moves the user's lines would leave it stale."""
 
-    def __init__(self, lowered: jax.stages.Lowered, options: dict[str, Any]) -> None:
+    def __init__(self, lowered: jax.stages.Lowered, options: dict[str, Any], is_final: bool):
         self._lowered, self._options = lowered, options
+        self.is_final = is_final  # Whether the program is compiled as it is to be run.
         self._packed: bytes | None = None
 
     def compile(self) -> jax.stages.Compiled:
-        compiled = self._lowered.compile(self._options)
+        with kept_on_disk(reads=False) if self.is_final else contextlib.nullcontext():
+            compiled = self._lowered.compile(self._options)
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not every back end gives one.
             if text := compiled.as_text():
                 self._packed = zlib.compress(text.encode(), 1)
@@ -111,39 +116,41 @@ def _timed(compile: Compile) -> Timed:
 class Compiler:
     """Lowers and compiles a problem's choices, and records their memory in `measurements`.
 
-    With `skims_plain`, a GPU does not time the plain program's kernels. That would take long, need
-    room for their operands, and end with no figure where the program is far too large.
+    `skims_plain` says that the plain program is unlikely to be run. A GPU then does not time its
+    kernels, which would take long, need room for their operands, and end with no figure where the
+    program is far too large.
     """
 
-    def __init__(
-        self,
-        problem: Problem,
-        on_compile: Callable[[], object] = lambda: None,
-        skims_plain: bool = False,
-    ) -> None:
-        self._problem, self._on_compile = problem, on_compile
-        self.skims_plain = skims_plain and problem.program.target.times_kernels
+    def __init__(self, problem: Problem, skims_plain: bool = False) -> None:
+        self._problem, self._skims_plain = problem, skims_plain
+        self.plain_is_untimed = skims_plain and problem.program.target.times_kernels
         self._plain = problem.program_for(problem.given)
         # Keyed by program, so that choices that differ only in compiler options share a lowering.
         self._lowerings: dict[tuple[Program, Recipe], Lowering] = {}
-        self._ready: dict[Choice, Memory] = {}  # Of choices compiled by `measure_to_run`.
+        # What `measure` has found, or need not find. Unlike `measurements`, it needs no plain program.
+        self.measured: dict[Choice, Memory] = {}
         self._listings: dict[Choice, Listing] = {}
         self._executables: dict[Choice, jax.stages.Compiled] = {}
         # The compiler's message, for each refusal that gave no figure for the device's memory.
         self.complaints: dict[Choice, str] = {}
         self.background = Background()
 
-    @classmethod
-    def checking_plain(
-        cls,
-        problem: Problem,
-        on_compile: Callable[[], object] = lambda: None,
-        skims_plain: bool = False,
-    ) -> Self:
-        """Make a compiler and lower the plain program now, so that any error is the user's."""
-        compiler = cls(problem, on_compile, skims_plain)
-        compiler.lower(problem.plain)
-        return compiler
+    def checking_plain(self) -> Self:
+        """Lower the plain program now, so that any error is the user's."""
+        self.lower(self._problem.plain)
+        return self
+
+    def for_reports(self, problem: Problem, choice: Choice) -> "Compiler":
+        """A compiler of `choice` and the plain program, with no executable. `problem` is this one's
+        without its arrays. One process alone may ask for a report, so it confers with no other."""
+        other = Compiler(dataclasses.replace(problem, spans_processes=False), skims_plain=True)
+        for each in (problem.plain, choice):
+            program = other._problem.program_for(each.variants)
+            other._lowerings[program, each.recipe] = self.lowering(each)
+            other._listings[each] = self.listing(each)
+        other.measured, other.measurements = dict(self.measured), self.measurements.copy()
+        other._uncounted, other._plain_has_barriers = self._uncounted, self._plain_has_barriers
+        return other
 
     # Facts about the plain program. They are lazy, since `measure_to_run` needs few of them.
 
@@ -165,38 +172,56 @@ class Compiler:
     def _uncounted(self) -> int:
         if _compat.counts_closed_over_arrays():
             return self._plain.held_bytes
-        return self._plain.held_bytes + _closed_over_bytes(self._plain_traced.jaxpr)
+        return self._plain.held_bytes + self._closed_over
 
     @functools.cached_property
-    def _plain_text(self) -> str:
-        module: Any = self.lower(self._problem.plain).compiler_ir()
+    def _plain_has_barriers(self) -> bool:
+        return "optimization_barrier" in self._text(self._problem.plain)
+
+    def fixed_bytes(self, variants: Variants) -> int:
+        """A program's memory besides its temporaries, by the shapes alone."""
+        program = self._problem.program_for(variants)
+        return program.fixed_bytes + program.held_bytes + self._closed_over
+
+    @functools.cached_property
+    def _closed_over(self) -> int:
+        return _closed_over_bytes(self._plain_traced.jaxpr)
+
+    def _text(self, choice: Choice) -> str:
+        module: Any = self.lower(choice).compiler_ir()
         # The values of large constants do not change memory, and would be slow to print.
         return module.operation.get_asm(large_elements_limit=64, large_resource_limit=64)
+
+    def digest_of(self, choice: Choice) -> str:
+        """Programs that share this digest need the same memory."""
+        return digest(self._text(choice))
 
     @functools.cached_property
     def measurements(self) -> Measurements:
         target, fingerprint = self._plain.target, self._plain.profile.graph.fingerprint
-        options = target.final_options | (UNTIMED if self.skims_plain else {})
-        compiler = target.name, target.devices[0].client.platform_version, options
-        return Measurements(self._plain_text, fingerprint, self._uncounted, compiler)
+        compiler = target.identity, self.plain_is_untimed
+        plain = self.digest_of(self._problem.plain)
+        return Measurements(plain, fingerprint, self._uncounted, compiler)
 
     def measure_to_run(self, choice: Choice) -> Memory:
         """Compile `choice` as it will run, even if cached, and measure it. A refusal is raised."""
-        self._ready[choice] = self._agreed(self._memory(choice, self.executable(choice)))
+        self.measured[choice] = self._agreed(self._memory(choice, self.executable(choice)))
         return self.measure(choice)
 
     def measure(self, choice: Choice) -> Memory:
         """The memory of `choice`. Its program is compiled only if it was not measured before."""
-        memory = self._ready.get(choice) or self.measurements.get(choice)
+        memory = self.measured.get(choice) or self.measurements.get(choice)
         if memory is None:
-            self._on_compile()
             is_plain = choice == self._problem.plain  # Its errors are the user's own.
-            memory, seconds = self._compile(choice) if is_plain else built(choice, self._compile)
+            with progress.shown():
+                progress.compiling("the plain program" if is_plain else "a candidate")
+                memory, seconds = (self._compile if is_plain else self._compile_built)(choice)
             memory = self._agreed(memory)
             if choice in self.complaints:  # Not cached, since another time there may be room.
                 self.measurements.assume(choice, memory)
             else:
                 self.measurements.put(choice, memory, seconds)
+        self.measured[choice] = memory
         if not memory.host:
             return memory
         program = self._problem.program_for(choice.variants)
@@ -234,7 +259,7 @@ class Compiler:
             return
 
     def _is_measured(self, choice: Choice) -> bool:
-        return choice in self._ready or self.measurements.get(choice) is not None
+        return choice in self.measured or self.measurements.get(choice) is not None
 
     def lower(self, choice: Choice) -> jax.stages.Lowered:
         return self.lowering(choice).lowered
@@ -253,15 +278,19 @@ class Compiler:
 
     def listing(self, choice: Choice) -> Listing:
         if choice not in self._listings:
-            options = self._probe_options(choice) | _variant_options(choice)
-            self._listings[choice] = Listing(self.lower(choice), options)
+            options = self._probe_options(choice)
+            is_final = options == self._target(choice).final_options
+            options |= _variant_options(choice)
+            self._listings[choice] = Listing(self.lower(choice), options, is_final)
         return self._listings[choice]
 
     def executable(self, choice: Choice) -> jax.stages.Compiled:
         """The program of `choice`, compiled to be run."""
         options = self._target(choice).final_options | _variant_options(choice)
         if choice not in self._executables:
-            self._executables[choice] = self.lower(choice).compile(options)
+            with progress.shown(), kept_on_disk():
+                progress.now("loading or compiling the chosen program")
+                self._executables[choice] = self.lower(choice).compile(options)
         return self._executables[choice]
 
     def keep_only(self, choice: Choice) -> None:
@@ -279,7 +308,7 @@ class Compiler:
         return max(map(Memory._make, of_each_process(memory)), key=lambda each: each.rank)
 
     def _target(self, choice: Choice) -> Target:
-        has_barriers = choice != self._problem.plain or "optimization_barrier" in self._plain_text
+        has_barriers = choice != self._problem.plain or self._plain_has_barriers
         return dataclasses.replace(
             self._problem.program.target,
             has_barriers=has_barriers,
@@ -288,19 +317,26 @@ class Compiler:
         )
 
     def _probe_options(self, choice: Choice) -> dict[str, Any]:
-        is_skimmed = self.skims_plain and choice == self._problem.plain
-        return self._target(choice).probe_options | (UNTIMED if is_skimmed else {})
+        """The options with which to measure `choice`. A step's candidates are compiled in full,
+        since they are few, and one of them will be run."""
+        target, problem = self._target(choice), self._problem
+        if self._skims_plain and choice == problem.plain:
+            return target.probe_options | (UNTIMED if self.plain_is_untimed else {})
+        return target.probe_options if problem.program.returns_gradients else target.final_options
+
+    def _compile_built(self, choice: Choice) -> tuple[Memory, float]:
+        return built(choice, self._compile)
 
     def _compile(self, choice: Choice) -> tuple[Memory, float]:
         """Compile `choice`, and return its memory and the seconds that compiling took."""
-        listing, target = self.listing(choice), self._target(choice)
+        listing = self.listing(choice)
         try:
             compiled, seconds = self.background.result(choice, listing.compile)
         except jax.errors.JaxRuntimeError as error:
             if not error_text.is_out_of_memory(error):
                 raise
             return self._refused(choice, error), 0
-        if self._probe_options(choice) == target.final_options:
+        if listing.is_final:
             self._executables[choice] = compiled
         return self._memory(choice, compiled), seconds
 

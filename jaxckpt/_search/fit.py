@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxckpt._common.sizes import Budget
-from jaxckpt._graph.source import is_watched
+from jaxckpt._search import progress
 from jaxckpt._search.blame import despite_faults
 from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.compiler import Compiler
@@ -16,6 +16,7 @@ from jaxckpt._search.variant import Choice, Stage
 
 _WORTH_MORE_WORK = 0.05  # To exceed "min"'s work, a plan must save this share of the peak.
 _LIKELY_KEPT = 0.6  # The compiler fuses some residuals away, but seldom keeps a smaller share.
+_LEAST_KEPT = 0.2
 _OBJECTS_PER_COLLECTION = 200_000
 
 
@@ -55,52 +56,61 @@ def fewer_collections() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
+@progress.shown()
 @fewer_collections()
 def fit(problem: Problem, budget: Budget) -> Decision:
     """The fastest choice found within `budget`, or else the leanest."""
-    from tqdm import tqdm
-
     limit = limit_of(problem, budget)
-    with tqdm(
-        desc="jaxckpt: planning",
-        bar_format="{desc}, compilation {n} [{elapsed}]",
-        disable=not is_watched(),
-        delay=1e-6,  # Nothing shows unless something is compiled.
-        mininterval=0,
-        miniters=1,
-        leave=False,
-    ) as progress:
 
-        def decided(skims_plain: bool) -> Decision:
-            compiler = Compiler.checking_plain(problem, progress.update, skims_plain)
-            with compiler.background.left_idle():
-                return despite_faults(
-                    lambda: _decide(problem, compiler, limit), problem.plain, problem.graph_for
-                )
+    def decided(skims_plain: bool) -> Decision:
+        compiler = Compiler(problem, skims_plain).checking_plain()
+        with compiler.background.left_idle():
+            return despite_faults(
+                lambda: _decide(problem, compiler, limit), problem.plain, problem.graph_for
+            )
 
-        decision = decided(skims_plain=not _expects_plain(problem, limit))
-        is_unconfirmed = decision.compiler.skims_plain and decision.choice == problem.plain
-        return decided(skims_plain=False) if is_unconfirmed else decision
+    decision = decided(skims_plain=not _expects_plain(problem, limit))
+    is_unconfirmed = decision.compiler.plain_is_untimed and decision.choice == problem.plain
+    return decided(skims_plain=False) if is_unconfirmed else decision
 
 
 def _expects_plain(problem: Problem, limit: int | None) -> bool:
     """Whether the plain program is likely to be the plan."""
+    return _plain_fits_with(_LIKELY_KEPT, problem, limit)
+
+
+def plain_has_a_chance(problem: Problem, limit: int | None) -> bool:
+    """Whether the plain program may be the plan, however far the model is off."""
+    return _plain_fits_with(_LEAST_KEPT, problem, limit)
+
+
+def _plain_fits_with(share: float, problem: Problem, limit: int | None) -> bool:
     program = problem.program_for(problem.given)
-    least = program.fixed_bytes + _LIKELY_KEPT * program.profile.residual_bytes / program.devices
+    least = program.fixed_bytes + share * program.profile.residual_bytes / program.devices
     return limit is not None and least <= limit and not problem.for_speed()
 
 
 def _decide(problem: Problem, compiler: Compiler, limit: int | None) -> Decision:
     thrifty = Candidates(problem, compiler.plain_flops, compiler.plain_temporaries)
-    takes_plain = limit is not None and not problem.for_speed()
-    if not _expects_plain(problem, limit):
+    plain = Decision(problem.plain, 0.0, limit, problem, compiler)
+
+    def plain_fits() -> bool:
+        fits = compiler.measure(problem.plain).fits(limit)
+        return fits and limit is not None and not problem.for_speed()
+
+    if _expects_plain(problem, limit):
+        if plain_fits():
+            return plain
+    elif plain_has_a_chance(problem, limit) or not thrifty.superseding:
         compiler.start(problem.plain)
         thrifty.search_ahead()
-    if compiler.measure(problem.plain).fits(limit) and takes_plain:
-        return Decision(problem.plain, 0.0, limit, problem, compiler)
+        if plain_fits():
+            return plain
     best = _best_among(thrifty, problem, compiler, limit)
     if (least := compiler.measure(best.choice)).fits(limit) or limit is None:
         return best
+    if compiler.measure(problem.plain).fits(limit):
+        return plain
     # "min" stops at twice the plain work. To meet a size, a plan may do more.
     lavish = Candidates(problem, compiler.plain_flops, compiler.plain_temporaries, is_thrifty=False)
     before, after = (min(x.estimate.peak for x in each.usual()) for each in (thrifty, lavish))

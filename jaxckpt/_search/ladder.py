@@ -7,6 +7,7 @@ the model's error at the station. Every test on the way is one that a larger bud
 larger budget never ends on a slower rung, however unevenly the compiler behaves.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -20,8 +21,13 @@ _FEWEST_STATIONS = 6
 _RUNGS_PER_STATION = 4
 _MOST_TRIES_FOR_LEAST = 5
 # An error is the compiled temporaries over the modelled ones. These are typical of the benchmarks.
-_LEAST_ERROR, _SMALL_ERROR, _USUAL_ERROR, _LARGE_ERROR = 0.9, 1.04, 1.08, 1.1
-_LITTLE_WORK, _LITTLE_TIME = 0.015, 0.005  # As shares of the plain program's work and time.
+_LEAST_ERROR, _SMALL_ERROR, _USUAL_ERROR, _LARGE_ERROR = 0.9, 1.04, 1.12, 1.1
+_LEAST_ERROR_OF_GUESS = 0.7  # Where nothing has calibrated the model.
+_LITTLE_WORK = 0.015  # As a share of the plain program's.
+# Likewise of its time. On a CPU, caches change a program's time by more than the model can tell.
+_LITTLE_TIME, _LITTLE_TIME_ON_CPU = 0.005, 0.015
+_DOUBT = 1.05  # A rung that gains little must seem to fit with this to spare, to be compiled.
+_FAR_BEHIND = 1.15  # A ladder whose leanest rung needs this much more than another's is given up.
 
 
 def pareto_candidates(pool: Sequence[Candidate]) -> list[Candidate]:
@@ -36,13 +42,19 @@ def worth_compiling(pool: Sequence[Candidate], problem: Problem) -> list[Candida
     stays, since the others are measured against it."""
     (*others, fastest), kept = pareto_candidates(pool), list[Candidate]()
     more_flops = _LITTLE_WORK * problem.gradient_flops
+    more_time = little_time(problem)
     for each in others:
         is_matched = bool(kept) and (
             kept[-1].estimate.flops <= each.estimate.flops + more_flops
-            and problem.relative_time(kept[-1]) <= problem.relative_time(each) + _LITTLE_TIME
+            and problem.relative_time(kept[-1]) <= problem.relative_time(each) + more_time
         )
         kept += [] if is_matched else [each]
     return [*kept, fastest]
+
+
+def little_time(problem: Problem) -> float:
+    is_cpu = problem.program.target.hardware.platform == "cpu"
+    return _LITTLE_TIME_ON_CPU if is_cpu else _LITTLE_TIME
 
 
 def model_scale(compiled: Memory, plain: Candidate) -> float:
@@ -60,19 +72,22 @@ class Ladder:
         optional: bool = False,
         plain: Candidate | None = None,
         top: Memory | None = None,
+        small_gain: float = 0,
     ) -> None:
         """Each of `candidates` is faster than the one before, and the last recomputes nothing. An
         `optional` ladder compiles only the rungs that the model gives a chance. If `plain` is
         given, the model is calibrated on it, and the last candidate compiles only if it may fit.
-        `top` is a guess at the last candidate's memory, if that is not worth compiling."""
-        self._least_error = _LEAST_ERROR if optional else 0.0
+        `top` is a guess at the last candidate's memory, if that is not worth compiling.
+        `small_gain` is the seconds that are not worth a compilation which may fail."""
+        self._small_gain = small_gain
+        self._least_error = optional * (_LEAST_ERROR_OF_GUESS if top else _LEAST_ERROR)
         *others, fastest = candidates
         self._measure, self._start_beside, self._leanest = measure, start_beside, candidates[0]
         self._top = top or measure((plain or fastest).choice)
         self._fixed = self._top.peak - self._top.temporaries
         self._scale = model_scale(self._top, plain or fastest)
 
-        self._first_station = 0 if plain and plain.choice != fastest.choice else 1
+        self._first_station = 0 if top or (plain and plain.choice != fastest.choice) else 1
 
         def height(candidate: Candidate) -> float:
             return math.log(max(candidate.estimate.peak, 1) / max(self._leanest.estimate.peak, 1))
@@ -87,10 +102,16 @@ class Ladder:
         self._rungs = [fastest, *(by_level[level] for level in levels)]
         # A station is the leanest rung of its group of levels, named by its index among the rungs.
         stations = {level // _RUNGS_PER_STATION: rung for rung, level in enumerate(levels, 1)}
-        self._stations = [0, *stations.values()]
+        # A rung far below the next is the answer for many budgets, so it is a station too.
+        gaps = enumerate(itertools.pairwise(levels), 2)
+        lonely = (rung for rung, (above, level) in gaps if above - level >= _RUNGS_PER_STATION)
+        self._stations = sorted({0, *stations.values(), *lonely})
 
-    def least(self) -> Candidate:
-        """The candidate that needs the least memory."""
+    def least(self, to_beat: float = math.inf) -> Candidate:
+        """The candidate that needs the least memory, or one that is far from the peak `to_beat`."""
+        first = self._memory(self._stations[-1]) if to_beat < math.inf else None
+        if first and first.fits(None) and first.peak > _FAR_BEHIND * to_beat:
+            return self._rungs[self._stations[-1]]
         rung = self._stations[self._least_station()]
         found = self._memory(rung)
         # The last rung is the fastest of several. Where the model is off, try the leanest of them.
@@ -157,6 +178,8 @@ class Ladder:
         """Whether `rung` fits. It compiles only if the model's error at `known` gives hope."""
         modelled = self._scale * self._rungs[known].estimate.peak
         error = max(self._memory(known).temporaries / max(modelled, 1), self._least_error)
+        gain = self._rungs[known].estimate.seconds - self._rungs[rung].estimate.seconds
+        error *= _DOUBT if gain < self._small_gain else 1
         return self._expect(rung, error) <= budget and self._memory(rung).fits(budget)
 
     def _memory(self, rung: int) -> Memory:

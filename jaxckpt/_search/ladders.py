@@ -5,7 +5,7 @@ import functools
 
 from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.compiler import Compiler
-from jaxckpt._search.ladder import Ladder, pareto_candidates, worth_compiling
+from jaxckpt._search.ladder import Ladder, little_time, pareto_candidates, worth_compiling
 from jaxckpt._search.measurements import Memory
 from jaxckpt._search.problem import Candidate, Problem, Variants
 from jaxckpt._search.variant import Choice, LossVariant, Stage
@@ -34,7 +34,9 @@ class Ladders:
         that a larger budget passes too, so a larger budget never ends on a slower candidate."""
         problem, best, unmet = self._problem, None, []
         fits_as_it_is = problem.program_for(problem.given).fixed_bytes <= budget
-        host_waits = any(each.precedes_offload for way in self._fallback_variants for each in way)
+        host_waits = self._candidates.has_fallback_levers and any(
+            each.precedes_offload for way in self._fallback_variants for each in way
+        )
         if fits_as_it_is or not self._fallback_variants:
             best = self._usual.fit(budget) if host_waits else self._fastest_usual(budget)
             if best is not None and best.estimate.seconds <= self._least_seconds(problem.given):
@@ -74,7 +76,7 @@ class Ladders:
                 is_close = _WORTH_A_FALLBACK * (peak + more) < peak
                 has_chance = is_close and self._is_faster(variants, leanest)
             if has_chance and (ladder := self._ladder(variants)):
-                found.append(ladder.least())
+                found.append(ladder.least(to_beat=peak))
                 leanest = min(found, key=lambda each: self._measure(each.choice).rank)
         close = [each for each in found if not self._is_leaner(leanest, each)]
         return found[0] if close[0] is found[0] else min(close, key=lambda c: c.estimate.seconds)
@@ -147,16 +149,23 @@ class Ladders:
             for each in candidates[-1].choice.variants
         )
         plain = next((x for x in pool if x.choice == self._problem.plain and is_like_plain), None)
-        top = self._hopeless(candidates[-1]) if optional and plain is None else None
-        return Ladder(candidates, self._measure, self._compiler.start_beside, optional, plain, top)
+        top = None if plain else self._guess(candidates[-1], optional)
+        small_gain = 2 * little_time(self._problem) * self._problem.plain_seconds
+        start_beside = self._compiler.start_beside
+        return Ladder(candidates, self._measure, start_beside, optional, plain, top, small_gain)
 
-    def _hopeless(self, candidate: Candidate) -> Memory | None:
-        """The model's memory for `candidate`, if the device's compiler would surely refuse it."""
-        program = self._problem.program_for(candidate.choice.variants)
-        temporaries = int(candidate.estimate.peak / program.devices)
-        if not 0 < _HOPELESS * program.target.room < temporaries:
+    def _guess(self, fastest: Candidate, optional: bool) -> Memory | None:
+        """The model's memory for a ladder's fastest candidate, unless that is worth compiling to
+        calibrate the model. It is not if the compiler would surely refuse it, nor if it has
+        superseded the plain program, since the model is then close."""
+        variants = fastest.choice.variants
+        program = self._problem.program_for(variants)
+        temporaries = int(fastest.estimate.peak / program.devices)
+        is_hopeless = optional and 0 < _HOPELESS * program.target.room < temporaries
+        if not (is_hopeless or self._candidates.superseding):
             return None
-        return Memory(program.fixed_bytes + temporaries, temporaries, refused=True, is_guess=True)
+        peak = self._compiler.fixed_bytes(variants) + temporaries
+        return Memory(peak, temporaries, refused=True, is_guess=True)
 
     def _has_room(self, variants: Variants, budget: int) -> bool:
         """Whether the model gives any recipe a chance to fit beside the arguments and results."""

@@ -1,39 +1,19 @@
-"""The compiler's figures and the tuning times of each choice, cached on disk. Compiling is slow,
-while the search is quick and repeatable, and needs no cache."""
+"""The compiler's figures and the tuning times of each choice. They are cached, so that a search for
+another budget compiles only what is new."""
 
-import contextlib
-import functools
-import hashlib
+import copy
 import json
-import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
-import jaxlib
 
-from jaxckpt._common.files import replace_text
+from jaxckpt._search import cache
+from jaxckpt._search.cache import digest
 from jaxckpt._search.variant import Choice
 
-DIRECTORY_VARIABLE = "JAXCKPT_CACHE_DIR"
 _MILLISECONDS = "milliseconds"  # The entry for how long the latest compilation took.
 _TIMES, _MILLION = "times", 10**6
-
-# The code that decides what program a choice becomes, and how its memory is read. The plain
-# program's own text is part of the key. The model is here because a step searches for the
-# recipe of its smaller microbatches while it is built.
-_CODE_OF_PROGRAMS = [
-    *(f"{folder}/**/*.py" for folder in ("_graph", "_axes", "_rewrites", "_partition", "_levers")),
-    *(f"{folder}/**/*.py" for folder in ("_compact", "_schedule", "_variants", "_search/model")),
-    *(f"_step/{folder}/*.py" for folder in (".", "inputs", "program", "variants")),
-    *(f"_common/{name}.py" for name in ("barriers", "dtypes", "shardings", "tangents")),
-    *(f"_common/{name}.py" for name in ("trees", "varying")),
-    *(f"_search/{name}.py" for name in ("compiler", "gradient_program", "lever", "run_recipe")),
-    *(f"_search/{name}.py" for name in ("chain", "graph_search", "overlapped", "unchecked")),
-    *(f"_targets/{name}.py" for name in ("absent", "hardware", "target")),
-    *(f"{name}.py" for name in ("_accumulate", "_compat", "_hazards", "_loss_scale", "_update")),
-]
 
 
 class Memory(NamedTuple):
@@ -66,38 +46,19 @@ class Memory(NamedTuple):
         return self.refused or 0 < room < self.peak
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-def files_of_programs() -> list[Path]:
-    package = Path(__file__).parents[1]
-    return sorted(file for pattern in _CODE_OF_PROGRAMS for file in package.glob(pattern))
-
-
-@functools.cache
-def _code_version() -> str:
-    """A digest of the files in `_CODE_OF_PROGRAMS`, so that any edit empties the cache."""
-    return digest(*(file.read_bytes() for file in files_of_programs()))
-
-
 class Measurements:
-    """The measured choices of the program that `identity` names. A cache file that is damaged or
-    out of reach counts as empty."""
+    """The measured choices of the program that `identity` names."""
 
     def __init__(self, *identity: object) -> None:
-        flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
-        versions = (_code_version(), jax.__version__, jaxlib.__version__)
-        self._name = digest(identity, os.cpu_count(), flags, versions)
-        if (directory := os.environ.get(DIRECTORY_VARIABLE)) is None:
-            import platformdirs  # So that a bare checkout can plan without it.
-
-            directory = platformdirs.user_cache_dir("jaxckpt")
-        if jax.process_count() > 1:  # Compilers may confer, so all must compile the same programs.
-            directory = ""
-        self._path = Path(directory).expanduser() / f"{self._name}.json" if directory else None
+        # Compilers in several processes confer, so all must compile the same programs.
+        self._key = digest(identity, cache.environment()) if jax.process_count() == 1 else None
         self._entries = self._read()
         self._assumed: dict[Choice, Memory] = {}
+
+    def copy(self) -> Self:
+        other = copy.copy(self)
+        other._entries, other._assumed = dict(self._entries), dict(self._assumed)
+        return other
 
     def get(self, choice: Choice) -> Memory | None:
         """The memory of `choice`, if it has been measured in this process or an earlier one."""
@@ -130,16 +91,8 @@ class Measurements:
         return self._entries.get(_MILLISECONDS, [0])[0] / 1000
 
     def _read(self) -> dict[str, list[int]]:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-            stored = json.loads(self._path.read_bytes() if self._path else "{}")
-            if stored["checksum"] == digest(self._name, stored["entries"]):
-                return stored["entries"]
-        return {}
+        return json.loads((self._key and cache.read(self._key)) or "{}")
 
     def _write(self) -> None:
-        if self._path is None:
-            return
-        text = json.dumps({"checksum": digest(self._name, self._entries), "entries": self._entries})
-        with contextlib.suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            replace_text(self._path, text)
+        if self._key is not None:
+            cache.write(self._key, json.dumps(self._read() | self._entries).encode())

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._search.candidates import alternatives
 from jaxckpt._search.compiler import Compiler
-from jaxckpt._search.fit import Decision, limit_of
+from jaxckpt._search.fit import Decision, limit_of, plain_has_a_chance
 from jaxckpt._search.ladder import worth_compiling
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice, LossVariant
@@ -32,10 +32,8 @@ def from_nearby(problem: Problem, earlier: Iterable[Decision]) -> Decision | Non
         return None
     if (limit := limit_of(problem, problem.budget)) is None:
         return None
-    plain = near.compiler.measure(problem.plain)
-    fixed = plain.peak - plain.temporaries + _more_fixed_bytes(problem, near)
-    plain_may_fit = fixed + plain.temporaries * ratio(near) / _MARGIN <= limit
-    if plain_may_fit and not near.plain_was_timed:  # If it was timed, it is known to lose.
+    # If the plain program was timed, it is known to lose.
+    if not near.plain_was_timed and _plain_may_fit(problem, near, ratio(near), limit):
         return None
     try:
         kinds = (kind for kind in problem.variants if issubclass(kind, LossVariant))
@@ -46,6 +44,14 @@ def from_nearby(problem: Problem, earlier: Iterable[Decision]) -> Decision | Non
         raise
     except Exception:  # A choice need not suit these shapes. The search meets any real error again.
         return None
+
+
+def _plain_may_fit(problem: Problem, near: Decision, ratio: float, limit: int) -> bool:
+    if not plain_has_a_chance(problem, limit):
+        return False
+    plain = near.compiler.measure(problem.plain)
+    fixed = plain.peak - plain.temporaries + _more_fixed_bytes(problem, near)
+    return fixed + plain.temporaries * ratio / _MARGIN <= limit
 
 
 def _more_fixed_bytes(problem: Problem, near: Decision) -> int:

@@ -5,10 +5,10 @@ from typing import Any
 
 from jaxckpt._graph.source import Line
 from jaxckpt._search.candidates import Candidates
-from jaxckpt._search.compiler import Listing
+from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.fit import Decision
 from jaxckpt._search.host_traffic import Traffic
-from jaxckpt._search.measurements import Measurements, Memory
+from jaxckpt._search.measurements import Memory
 from jaxckpt._search.model.costs import Profile
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._search.variant import Choice, Program, Stage
@@ -26,7 +26,6 @@ class Outcome:
     budget: int | None
     compiler_options: dict[str, Any]
     memory: Memory
-    plain_memory: Memory
     memory_before_last_resort: Memory
     room: int  # What the device holds, or 0 if that is not known.
     host_limit: int
@@ -34,15 +33,15 @@ class Outcome:
     attention: list[tuple[str, Line | None]]  # How each attention runs, and the user's line.
     offloads_in_vain: bool
     plain_flops: int
-    measurements: Measurements  # These cover the other choices that were tried too.
-    listings: dict[Choice, Listing]  # Of this choice and the plain one.
+    compiler: Compiler  # It can still compile this choice and the plain one.
 
     @classmethod
     def of(cls, decision: Decision) -> "Outcome":
         choice, problem, compiler = decision.choice, decision.problem, decision.compiler
         usual = tuple(each for each in choice.variants if each.stage is not Stage.LAST_RESORT)
+        bare = dataclasses.replace(problem, program=problem.program.without_arrays())
         return cls(
-            problem=dataclasses.replace(problem, program=problem.program.without_arrays()),
+            problem=bare,
             choice=choice,
             overhead=decision.overhead,
             measured=decision.measured,
@@ -50,7 +49,6 @@ class Outcome:
             budget=decision.budget,
             compiler_options=compiler.options_for_user(choice),
             memory=compiler.measure(choice),
-            plain_memory=compiler.measure(problem.plain),
             memory_before_last_resort=compiler.measure(choice._replace(variants=usual)),
             room=problem.program.target.room,
             host_limit=problem.host_limit,
@@ -58,9 +56,13 @@ class Outcome:
             attention=compiler.lowering(choice).attention,
             offloads_in_vain=compiler.offloads_in_vain,
             plain_flops=compiler.plain_flops,
-            measurements=compiler.measurements,
-            listings={each: compiler.listing(each) for each in (problem.plain, choice)},
+            compiler=compiler.for_reports(bare, choice),
         )
+
+    @property
+    def plain_memory(self) -> Memory:
+        """The first use compiles the plain program, if the search had no need to."""
+        return self.compiler.measure(self.problem.plain)
 
     @property
     def program(self) -> Program:

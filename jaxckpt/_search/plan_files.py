@@ -13,8 +13,8 @@ from typing import Any
 
 from jaxckpt._common.files import to_path, write_text
 from jaxckpt._errors import ConfigError
+from jaxckpt._search.cache import digest
 from jaxckpt._search.lever import Lever
-from jaxckpt._search.measurements import digest
 from jaxckpt._search.outcome import Outcome
 from jaxckpt._search.variant import Choice, Variant
 from jaxckpt._targets.hardware import is_same_hardware

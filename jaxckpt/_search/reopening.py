@@ -56,7 +56,7 @@ def _replayed(
     file: PlanFile, problem: Problem, choice: Choice, limit: int | None
 ) -> Decision | None:
     """Compile the saved choice. Return None if that fails, or if an old plan no longer fits."""
-    stored, compiler, untried = file.document, Compiler.checking_plain(problem), [choice]
+    stored, compiler, untried = file.document, Compiler(problem).checking_plain(), [choice]
 
     def attempt() -> Memory | None:
         return compiler.measure(untried.pop()) if untried else None

@@ -182,6 +182,8 @@ class Variant(Generic[P], abc.ABC):
     precedes_offload: ClassVar[bool] = False
     # If set, the variant replaces even a plain program that fits, when estimated to be faster.
     is_for_speed: ClassVar[bool] = False
+    # If set, and the variant is estimated to save time, no recipe is searched without it.
+    supersedes: ClassVar[bool] = False
     places_state: ClassVar[bool] = False  # If so, a saved plan that is made again keeps it.
 
     # The variant in the search.

@@ -40,6 +40,13 @@ class Target:
         return self.name.partition(":")[0]
 
     @property
+    def identity(self) -> object:
+        """What a cache must know of the target."""
+        device = self.devices[0]
+        compiler = device.client.platform_version, self.final_options
+        return self.name, device.device_kind, len(self.devices), self.present, compiler
+
+    @property
     def is_default(self) -> bool:
         """Whether arrays are on this target unless they are put elsewhere."""
         return self.present and self.hardware.platform == jax.default_backend()

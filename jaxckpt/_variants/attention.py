@@ -30,6 +30,7 @@ class TiledAttention(LossVariant):
 
     activity = "running attention in tiles"
     stored_as = "tiled_attention"
+    supersedes = True
 
     @classmethod
     def alternatives(cls, program: Program) -> Iterable[Self]:

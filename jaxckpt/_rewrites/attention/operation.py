@@ -18,7 +18,7 @@ from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxckpt import _compat
@@ -149,9 +149,19 @@ _attention = _primitive(ATTENTION, _first, _first)
 _tangent = _primitive("attention_tangent", _run_tangent, _first)
 
 
+def _in_tiles(run: Callable[..., Any], *args: Any, spec: Spec, **params: Any) -> list[Any]:
+    """`run` in tiles, which is traced only once for all layers that share `spec`."""
+    key = run, *params.values(), *map(jax.typeof, args), _compat.trace_context()
+    if key not in spec.traces:
+        spec.traces[key] = jax.make_jaxpr(functools.partial(run, spec=spec, way=tiles, **params))(
+            *args
+        )
+    return jaxpr_as_fun(spec.traces[key])(*args)
+
+
 def _forward_jvp(arrays: Sequence[Any], _: Any, *, spec: Spec) -> tuple[Any, Any]:
     """The JVP, with zero tangents. Tiles are inlined, so that a gradient shows all their work."""
-    run = _forward.bind if spec.kernel else functools.partial(_run_forward, way=tiles)
+    run = _forward.bind if spec.kernel else functools.partial(_in_tiles, _run_forward)
     results = run(*map(jax.lax.stop_gradient, arrays), spec=spec)
     named = [checkpoint_name(each, KERNEL_RESULT) for each in results]
     return named, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
@@ -184,7 +194,7 @@ def _tangent_transpose(cotangent: Any, *args: Any, spec: Spec, varied: Sequence[
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _backward(spec: Spec, varied: Sequence[int], *args: Any) -> list[Any]:
-    run = _kernel_backward.bind if spec.kernel else functools.partial(_run_backward, way=tiles)
+    run = _kernel_backward.bind if spec.kernel else functools.partial(_in_tiles, _run_backward)
     return list(run(*args, spec=spec, varied=varied))
 
 

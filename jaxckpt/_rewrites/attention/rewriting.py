@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import source_info_util
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxckpt import _compat
@@ -14,12 +15,14 @@ from jaxckpt._graph.build import build_graph
 from jaxckpt._graph.control_flow import Checkpoint, Cond, Scan
 from jaxckpt._graph.graph import Node
 from jaxckpt._graph.interpreter import Values, first_values, run_nodes
+from jaxckpt._graph.source import line_of
 from jaxckpt._graph.tidy import drop_unused
 from jaxckpt._rewrites.attention.layouts import shape_of
 from jaxckpt._rewrites.attention.masks import Scope
 from jaxckpt._rewrites.attention.matching import Match, matches
 from jaxckpt._rewrites.attention.method import Method, spec_for, suits_kernels
 from jaxckpt._rewrites.attention.operation import attend
+from jaxckpt._rewrites.attention.spec import Spec
 
 
 class Found:
@@ -53,10 +56,20 @@ def _scopes_within(scope: Scope, node: Node) -> Iterator[Scope]:
         yield Scope(body, scope, dict(zip(body.inputs, operands, strict=False)))
 
 
+class _Specs:
+    """Gives the equal attentions of one line the very same spec."""
+
+    def __init__(self, method: Method) -> None:
+        self.method, self._known = method, dict[object, Spec]()
+
+    def shared(self, spec: Spec) -> Spec:
+        return self._known.setdefault((spec, line_of(source_info_util.current())), spec)
+
+
 def with_attention(jaxpr: Any, method: Method) -> Any:
     if not (found := Found.in_jaxpr(jaxpr, short=method.short)):
         return jaxpr
-    closed = jax.make_jaxpr(functools.partial(_run, found, method, {}))(*jaxpr.in_avals)
+    closed = jax.make_jaxpr(functools.partial(_run, found, _Specs(method), {}))(*jaxpr.in_avals)
     # The whole masks are still made, and handed to bodies that no longer read them.
     opened, constants = _compat.open_jaxpr(closed)
     pruned, _ = dce_jaxpr(opened, [True] * len(opened.outvars), instantiate=True)
@@ -64,7 +77,7 @@ def with_attention(jaxpr: Any, method: Method) -> Any:
     return jax.make_jaxpr(run)(*jaxpr.in_avals)
 
 
-def _run(found: Found, method: Method, outer: dict[Scope, Values], *args: Any) -> list[Any]:
+def _run(found: Found, specs: _Specs, outer: dict[Scope, Values], *args: Any) -> list[Any]:
     graph = found.scope.graph
     values = first_values(graph, args)
     scopes = outer | {found.scope: values}
@@ -73,9 +86,9 @@ def _run(found: Found, method: Method, outer: dict[Scope, Values], *args: Any) -
         if at in found.own or at in found.inner:
             with node.context(), node.eqn.ctx.manager:
                 if at in found.own:
-                    results: Sequence[Any] = [_attend(found, found.own[at], method, scopes)]
+                    results: Sequence[Any] = [_attend(found, found.own[at], specs, scopes)]
                 else:
-                    bodies = [functools.partial(_run, x, method, scopes) for x in found.inner[at]]
+                    bodies = [functools.partial(_run, x, specs, scopes) for x in found.inner[at]]
                     results = node.flow.rebuild(bodies, graph.operands(at, values))
             values.update(zip(node.outputs, results, strict=True))
         elif at not in replaced:
@@ -83,8 +96,8 @@ def _run(found: Found, method: Method, outer: dict[Scope, Values], *args: Any) -
     return graph.results(values)
 
 
-def _attend(found: Found, match: Match, method: Method, scopes: dict[Scope, Values]) -> jax.Array:
-    values, arranged = scopes[found.scope], match.refinement.arranged
+def _attend(found: Found, match: Match, specs: _Specs, scopes: dict[Scope, Values]) -> jax.Array:
+    values, arranged, method = scopes[found.scope], match.refinement.arranged, specs.method
     arrays = [
         arranged(values[array.value], array.layout, (*match.batch, length, depth))
         for array, length, depth in [
@@ -103,6 +116,6 @@ def _attend(found: Found, match: Match, method: Method, scopes: dict[Scope, Valu
         arrays.append(arranged(array, operand.layout, match.scores_layout))
     axes = {axis for array in arrays for axis in varying(jax.typeof(array))}
     method = method._replace(kernels=()) if axes else method
-    spec = spec_for(found.scope.graph, match, method, arrays)
+    spec = specs.shared(spec_for(found.scope.graph, match, method, arrays))
     result = attend(spec, *(vary(array, axes) for array in arrays))
     return arranged(result, (*match.batch, match.queries, match.value_depth), match.result.layout)

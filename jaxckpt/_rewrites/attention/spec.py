@@ -6,6 +6,7 @@ dimension along which they do not vary.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -47,6 +48,11 @@ class Spec:
     kernel: Kernel | None = None  # With None, the attention runs in tiles.
     falls_back: bool = False  # Each batch is tested, and runs in tiles if the kernel cannot.
     ring: Ring | None = None  # It has one block of the keys and values, and all of each operand.
+
+    @functools.cached_property
+    def traces(self) -> dict[object, Any]:
+        """The jaxprs of its passes. Equal layers share a spec, and so trace each pass once."""
+        return {}
 
     def __repr__(self) -> str:
         return f"fused, by {self.kernel.title}" if self.kernel else "in tiles"

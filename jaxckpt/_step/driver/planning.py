@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import operator
 from collections.abc import Sequence
@@ -22,7 +23,8 @@ from jaxckpt._search.lever import Option
 from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.nearby import from_nearby
 from jaxckpt._search.plan_files import Identity, PlanFile
-from jaxckpt._search.problem import Problem
+from jaxckpt._search.problem import Problem, Variants
+from jaxckpt._search.remembered import remembered
 from jaxckpt._search.reopening import reopened
 from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Choice, Stage, Variant
@@ -76,10 +78,31 @@ def plan_step(
         with own.job.placement.context():
             return _plan_in_layout(own, spreading, resident_bytes, saved, searched)
 
+    def problem_with(given: Variants) -> tuple[Problem, contextlib.AbstractContextManager[Any]]:
+        own = given[0].build(program) if given and isinstance(given[0], Spreading) else program
+        return _problem(own, given, resident_bytes), own.job.placement.context()
+
     if saved is None:
-        return in_best_layout(program, decide, searched)
+        job, search = program.job, functools.partial(in_best_layout, program, decide, searched)
+        arrays = [(x.shape, x.dtype, x.sharding) for x in jax.tree.leaves((job.state, job.batch))]
+        facts = identity(job), arrays, job.settings, sorted(job.movable), program.storage
+        return remembered(search, problem_with(())[0], (*facts, job.evaluates), problem_with)
     saved.check_made_for(identity(program.job), "train_step")
     return decide(Spreading.from_stored(saved.document["choice"].get(Spreading.stored_as)))
+
+
+def _problem(program: StepProgram, given: Variants, resident_bytes: int) -> Problem:
+    evaluates = program.job.evaluates
+    return Problem(
+        caller="step.evaluate" if evaluates else "train_step",
+        program=program,
+        levers=LEVERS,
+        variants=[kind for kind in VARIANTS if not (evaluates and kind.stage is Stage.FALLBACK)],
+        given=given,
+        may_recompute=program.job.settings.thresholds is not None,
+        spans_processes=spans_processes(program.job.state),
+        resident_bytes=resident_bytes,
+    )
 
 
 def _plan_in_layout(
@@ -92,16 +115,8 @@ def _plan_in_layout(
     settings = program.job.settings
     count = settings.microbatches or 1
     evaluates = program.job.evaluates
-    problem = Problem(
-        caller="step.evaluate" if evaluates else "train_step",
-        program=program,
-        levers=LEVERS,
-        variants=[kind for kind in VARIANTS if not (evaluates and kind.stage is Stage.FALLBACK)],
-        given=tuple(filter(None, [spreading, Microbatches(count) if count > 1 else None])),
-        may_recompute=settings.thresholds is not None,
-        spans_processes=spans_processes(program.job.state),
-        resident_bytes=resident_bytes,
-    )
+    given = tuple(filter(None, [spreading, Microbatches(count) if count > 1 else None]))
+    problem = _problem(program, given, resident_bytes)
     if saved is not None:
         return reopened(saved, problem, identity(program.job))
     if (decision := from_nearby(problem, searched)) and _has_same_state(decision, program):
@@ -141,7 +156,7 @@ def _has_same_state(decision: Decision, program: StepProgram) -> bool:
 
 def _by_thresholds(problem: Problem, thresholds: Thresholds | None) -> Decision:
     """Decide without compiling. The program is still traced, so that any fault shows here."""
-    compiler = Compiler.checking_plain(problem, skims_plain=bool(problem.for_speed()))
+    compiler = Compiler(problem, skims_plain=bool(problem.for_speed())).checking_plain()
 
     def attempt() -> Decision:
         option = Option(Estimate(), ())

@@ -24,6 +24,7 @@ from jaxckpt._common.trees import by_path, flatten, is_array, replaced
 from jaxckpt._compact.packing import compact_states
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss_scale import LossScale
+from jaxckpt._search.executables import kept_on_disk
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.inputs.moving import moved
 from jaxckpt._step.inputs.padding import resized, true_shapes
@@ -91,6 +92,10 @@ class FirstState:
     def made(self, shapes: TrainState, copy: bool, room: int | None) -> TrainState:
         """Make the state as `shapes` has it. Each device makes or gets only its own part, with
         `room` bytes for temporaries if that is known."""
+        with kept_on_disk():
+            return self._made(shapes, copy, room)
+
+    def _made(self, shapes: TrainState, copy: bool, room: int | None) -> TrainState:
         wanted = shapes.params, shapes.key, shapes.model_state
         if self.placement.replicas:
             wanted = jax.tree.map(one_replica, wanted)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import jax
 
-from jaxckpt._graph.graph import Graph
+from jaxckpt._graph.graph import Graph, elements
 from jaxckpt._schedule.table_rows import OnReadRows
 from jaxckpt._search.lever import Remark
 from jaxckpt._search.model.estimate import Estimate
@@ -31,7 +31,9 @@ class ReadRows(Variant[StepProgram]):
         job, graph = program.job, program.profile.graph
         # Only a table that nothing but lookups read has a gradient that is mostly zeros.
         weights = program.profile.active.intersection(graph.inputs)
-        has_table = any(_readers(graph, value) == {"gather"} for value in weights)
+        sizes = {value: elements(graph, value) for value in weights}
+        in_tables = sum(n for value, n in sizes.items() if _readers(graph, value) == {"gather"})
+        has_table = in_tables > (1 - _WORTHWHILE) * sum(sizes.values())
         is_plain = program.parts == 1 and not (program.storage.uses_host or job.placement.replicas)
         is_spread = job.placement.mesh is not None and program.devices > 1
         if not (has_table and is_plain) or is_spread or program.share.has_checks:

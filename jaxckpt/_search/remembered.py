@@ -1,0 +1,118 @@
+"""Remembering a decision, so that a restart need not search.
+
+A key names the loss's graph, the shapes and the settings, but cannot see into a closure or a custom
+rule. So the remembered choice is built again, and counts only if it gives the very same program.
+"""
+
+import contextlib
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jaxckpt._graph.faults import PlannerWarning
+from jaxckpt._search import cache, progress
+from jaxckpt._search.compiler import Compiler
+from jaxckpt._search.fit import Decision, fewer_collections, limit_of
+from jaxckpt._search.measurements import Memory
+from jaxckpt._search.problem import Problem, Variants
+from jaxckpt._search.variant import Choice
+from jaxckpt._targets.limits import of_each_process
+
+_SAME_BUDGET = 1.05  # A device's free memory differs a little between runs.
+
+# Gives the problem that has these variants as given, and the context in which it is traced.
+ProblemWith = Callable[[Variants], tuple[Problem, contextlib.AbstractContextManager[Any]]]
+
+
+class _Record(NamedTuple):
+    given: Variants
+    choice: Choice
+    plain_is_untimed: bool
+    memory: Memory | None  # None if the decision was made without compiling.
+    fields: dict[str, Any]  # The rest of the `Decision`.
+
+
+@progress.shown()
+@fewer_collections()
+def remembered(
+    search: Callable[[], Decision], problem: Problem, identity: object, problem_with: ProblemWith
+) -> Decision:
+    """The result of `search()`, from an earlier process if there was one. `identity` is all that
+    the search depends on, besides the graph and the target of `problem`."""
+    program, profile = problem.program, problem.program.profile
+    key = cache.digest(
+        identity,
+        (profile.graph.fingerprint, profile.residual_bytes, profile.flops),
+        (program.memory, program.target.identity, program.target.host_limit(None)),
+        (problem.levers, problem.variants, cache.environment()),
+    )
+    if decision := _recalled(key, problem, problem_with):
+        return decision
+    decision = search()
+    if not profile.graph.faults.have_occurred:  # The next run must meet them, and warn again.
+        _remember(key, decision, problem_with)
+    return decision
+
+
+def _remember(key: str, decision: Decision, problem_with: ProblemWith) -> None:
+    fields = decision._asdict()
+    choice, problem, compiler = map(fields.pop, ("choice", "problem", "compiler"))
+    if cache.directory() is None:
+        return
+    with problem_with(problem.given)[1]:
+        program = compiler.digest_of(choice)
+    memory = compiler.measured.get(choice)
+    record = _Record(problem.given, choice, compiler.plain_is_untimed, memory, fields)
+    with contextlib.suppress(pickle.PicklingError, AttributeError):  # For a lever's local class.
+        # Runs that differ only in a number, such as the learning rate, share `key`.
+        for name in (cache.digest(key, program), key):
+            cache.write(name, pickle.dumps(record))
+
+
+def _recalled(key: str, first: Problem, problem_with: ProblemWith) -> Decision | None:
+    latest = _read(key)
+    if not _all_have(first, latest) or latest is None:
+        return None
+    record = None
+    try:
+        progress.now("checking the plan of an earlier run")
+        problem, context = problem_with(latest.given)
+        with context:
+            compiler = Compiler(problem, skims_plain=latest.plain_is_untimed)
+            record = _read(cache.digest(key, compiler.digest_of(latest.choice)))
+    except PlannerWarning:
+        raise
+    except Exception:  # The choice does not suit this loss. The search meets any real error again.
+        record = None
+    if not _all_have(first, record) or record is None or record.choice != latest.choice:
+        return None
+    decision = Decision(record.choice, problem=problem, compiler=compiler, **record.fields)
+    if record.memory is None:
+        return decision
+    compiler.measured[record.choice] = record.memory
+    with problem_with(latest.given)[1]:
+        return _within_budget(decision)
+
+
+def _within_budget(decision: Decision) -> Decision | None:
+    """`decision` for the memory that is free now, unless that calls for another."""
+    problem, choice, then = decision.problem, decision.choice, decision.budget
+    now = then and limit_of(problem, problem.budget)
+    is_fastest = not (choice.recipe or problem.fallbacks_in(choice)) and decision.overhead <= 0
+    has_grown = now and then and now > _SAME_BUDGET * then and not is_fastest
+    fits = decision.compiler.measure(choice).fits(now)
+    return decision._replace(budget=now) if fits and not has_grown else None
+
+
+def _read(key: str) -> _Record | None:
+    data = cache.read(key)
+    return None if data is None else pickle.loads(data)  # Only this user can have written it.
+
+
+def _all_have(problem: Problem, record: _Record | None) -> bool:
+    """Whether every process has the same record. Otherwise all must search, since they confer."""
+    if not problem.spans_processes:
+        return True
+    summary = record and (record.choice, record.memory, record.fields["budget"])
+    numbers = of_each_process([int(cache.digest(summary)[:14], 16)])
+    return all(each == numbers[0] for each in numbers)
