@@ -14,6 +14,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxckpt import _plan, _remat
+from jaxckpt._common.likeness import are_alike
 from jaxckpt._common.trees import difference
 from jaxckpt._config import Config, MemoryOptimizationConfig
 from jaxckpt._errors import ConfigError
@@ -141,9 +142,10 @@ class _ModelStep(TrainStep):
         else:
             parts = _split(model, self._wrt, "nnx.train_step")
         graphdef, params, rest = parts
-        if self._graphdef not in (None, graphdef):
+        if self._graphdef is None:
+            self._graphdef = graphdef
+        elif not are_alike(self._graphdef, graphdef):
             raise ConfigError(OTHER_MODEL)
-        self._graphdef = graphdef
         return self._start((params, key, rest), makers, batch, copy, arguments)
 
     def model(self, state: TrainState) -> Any:

@@ -88,7 +88,8 @@ class Candidates:
             each
             for kind in kinds
             for each in alternatives(problem, kind)
-            if problem.candidate(bare, problem.in_order([*problem.given, each])).estimate.seconds < 0
+            if problem.candidate(bare, problem.in_order([*problem.given, each])).estimate.seconds
+            < 0
         ]
 
     def usual(self, more: Variants = ()) -> list[Candidate]:

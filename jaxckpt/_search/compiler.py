@@ -53,7 +53,9 @@ class Listing:
     """A compiled program as scheduled HLO, for pictures. It is never read from disk, because an
     edit that only moves the user's lines would leave it stale."""
 
-    def __init__(self, lowered: jax.stages.Lowered, options: dict[str, Any], is_final: bool):
+    def __init__(
+        self, lowered: jax.stages.Lowered, options: dict[str, Any], is_final: bool
+    ) -> None:
         self._lowered, self._options = lowered, options
         self.is_final = is_final  # Whether the program is compiled as it is to be run.
         self._packed: bytes | None = None
@@ -127,7 +129,7 @@ class Compiler:
         self._plain = problem.program_for(problem.given)
         # Keyed by program, so that choices that differ only in compiler options share a lowering.
         self._lowerings: dict[tuple[Program, Recipe], Lowering] = {}
-        # What `measure` has found, or need not find. Unlike `measurements`, it needs no plain program.
+        # What `measure` has found. Unlike `measurements`, this needs no plain program.
         self.measured: dict[Choice, Memory] = {}
         self._listings: dict[Choice, Listing] = {}
         self._executables: dict[Choice, jax.stages.Compiled] = {}
@@ -286,8 +288,8 @@ class Compiler:
 
     def executable(self, choice: Choice) -> jax.stages.Compiled:
         """The program of `choice`, compiled to be run."""
-        options = self._target(choice).final_options | _variant_options(choice)
         if choice not in self._executables:
+            options = self._target(choice).final_options | _variant_options(choice)
             with progress.shown(), kept_on_disk():
                 progress.now("loading or compiling the chosen program")
                 self._executables[choice] = self.lower(choice).compile(options)
@@ -296,6 +298,10 @@ class Compiler:
     def keep_only(self, choice: Choice) -> None:
         """Free the other executables, which hold device memory for their code and constants."""
         self._executables = {x: found for x, found in self._executables.items() if x == choice}
+
+    def drop_lowerings(self) -> None:
+        self._lowerings, self._listings = {}, {}
+        vars(self).pop("_plain_traced", None)
 
     def options_for_user(self, choice: Choice) -> dict[str, Any]:
         """The compiler options that the user's outermost `jit` must be given."""

@@ -172,7 +172,16 @@ class Ladder:
             if len(found) > 1 and is_hopeless and not found[station + 1].crowds_host:
                 break
             found[station] = self._memory(rung)
+            if self._top.is_guess and len(found) == 3 and self._rises_as_modelled(station):
+                break
         return leanest()
+
+    def _rises_as_modelled(self, station: int) -> bool:
+        """Whether `station` needs about as much more than the next as the model says. The model's
+        error is then a constant, and no faster station will need less."""
+        rungs = self._stations[station : station + 2]
+        (own, leaner), (a, b) = map(self._memory, rungs), (self._expect(x, 1) for x in rungs)
+        return own.fits(None) and leaner.fits(None) and own.peak - leaner.peak >= (a - b) / 2
 
     def _fits(self, rung: int, budget: int, known: int) -> bool:
         """Whether `rung` fits. It compiles only if the model's error at `known` gives hope."""

@@ -4,7 +4,7 @@ A recipe names nodes and not sizes, so it also runs a graph that differs in its 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._search.candidates import alternatives
@@ -19,7 +19,7 @@ _MARGIN = 1.2  # The plain program may need this many times less than its scaled
 _MOST_TRIES = 2
 
 
-def from_nearby(problem: Problem, earlier: Iterable[Decision]) -> Decision | None:
+def from_nearby(problem: Problem, earlier: Sequence[Decision]) -> Decision | None:
     """Adapt the nearest `earlier` decision. Return None if none suits, or plain JAX may fit."""
 
     def ratio(decision: Decision) -> float:
@@ -39,7 +39,8 @@ def from_nearby(problem: Problem, earlier: Iterable[Decision]) -> Decision | Non
         kinds = (kind for kind in problem.variants if issubclass(kind, LossVariant))
         if any(not alternatives(near.problem, x) and alternatives(problem, x) for x in kinds):
             return None  # As when only these shapes have attention that is worth tiles.
-        return _adapted(problem, near, ratio(near), limit)
+        smaller = [each.choice for each in earlier if ratio(each) >= 1]
+        return _adapted(problem, near, ratio(near), limit, smaller)
     except PlannerWarning:
         raise
     except Exception:  # A choice need not suit these shapes. The search meets any real error again.
@@ -65,15 +66,21 @@ def _overhead(near: Decision, candidate: Candidate) -> float:
     return near.overhead if near.measured is None else near.measured
 
 
-def _adapted(problem: Problem, near: Decision, ratio: float, limit: int) -> Decision | None:
-    """The fastest choice on `near`'s frontier that fits, judged by the latest compilation."""
+def _adapted(
+    problem: Problem, near: Decision, ratio: float, limit: int, of_smaller: Sequence[Choice]
+) -> Decision | None:
+    """The fastest choice on `near`'s frontier that fits, judged by the latest compilation. None is
+    tried that is faster than the choices `of_smaller` batches."""
     compiler, memory = Compiler(problem, skims_plain=True), near.compiler.measure(near.choice)
     worthwhile = worth_compiling(near.frontier, near.problem)
     estimates = {each.choice: each.estimate for each in (near.frontier[0], *worthwhile)}
     temporaries = memory.temporaries * max(ratio, 1)  # Slices and gradients do not shrink.
     fixed, last = memory.peak - memory.temporaries + _more_fixed_bytes(problem, near), near.choice
+    least = max((estimates[x].seconds for x in of_smaller if x in estimates), default=-math.inf)
 
     def may_fit(choice: Choice) -> bool:
+        if estimates[choice].seconds < least:
+            return False
         share = estimates[choice].peak / max(estimates[last].peak, 1)
         return choice != problem.plain and fixed + share * temporaries <= limit
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import numpy as np
 import optax
 
 from jaxckpt._common.trees import by_path, flatten, is_array, structure_of
@@ -118,6 +119,8 @@ def with_changes(tree: Any, changed: Mapping[int, jax.Array]) -> Any:
 
 def check_arrays(tree: Any, name: str, advice: str) -> None:
     for path, leaf in by_path(tree, name).items():
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSUTMm":
+            raise ConfigError(f"train_step: {path} has dtype {leaf.dtype}, not numbers. {advice}")
         if not (is_array(leaf) or isinstance(leaf, bool | int | float | complex)):
             raise ConfigError(
                 f"train_step: {path} is a {type(leaf).__name__}, not an array. {advice}"

@@ -16,6 +16,7 @@ from jaxckpt._report.verify.comparison import Comparison, comparison_of
 from jaxckpt._search.fit import Decision
 from jaxckpt._search.plan_files import PlanFile
 from jaxckpt._search.tuning import check_tunable, tuned
+from jaxckpt._step.driver.donating import hyperparameters
 from jaxckpt._step.driver.for_plain_jax import for_plain_jax
 from jaxckpt._step.driver.interrupts import with_signals_delayed
 from jaxckpt._step.driver.planning import identity, plan_step
@@ -144,7 +145,14 @@ class Planned:
     def runner(self) -> Runner:
         program = self.program
         feeding = program.feeding if self._placement.spreads_batch else None
-        return Runner(self.compiled, program.stored_state, feeding)
+        spared = hyperparameters(program.stored_state) if program.donates else []
+        return Runner(self.compiled, program.stored_state, feeding, spared)
+
+    def shrink(self) -> None:
+        """Compile, and free what only a report needs. That is made again if it is asked for."""
+        _ = self.runner
+        self.decision.compiler.drop_lowerings()
+        _compat.forget_lowered_jaxprs()
 
     def is_elsewhere(self, state: TrainState) -> bool:
         """Whether a leaf is not where the compiled step wants it."""

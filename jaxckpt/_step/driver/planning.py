@@ -126,8 +126,8 @@ def _plan_in_layout(
         is_final = evaluates or decision.choice != problem.plain
         return decision if is_final else _no_more_than_plain(decision)
     if evaluates:
-        return _by_thresholds(problem, None)
-    return _no_more_than_plain(_by_thresholds(problem, settings.thresholds))
+        return _by_thresholds(problem, None, is_first=True)
+    return _no_more_than_plain(_by_thresholds(problem, settings.thresholds, is_first=not searched))
 
 
 def _within_budget(problem: Problem, program: StepProgram) -> Decision:
@@ -154,9 +154,11 @@ def _has_same_state(decision: Decision, program: StepProgram) -> bool:
     return jax.tree.leaves(built.stored_state) == jax.tree.leaves(program.stored_state)
 
 
-def _by_thresholds(problem: Problem, thresholds: Thresholds | None) -> Decision:
+def _by_thresholds(problem: Problem, thresholds: Thresholds | None, is_first: bool) -> Decision:
     """Decide without compiling. The program is still traced, so that any fault shows here."""
-    compiler = Compiler(problem, skims_plain=bool(problem.for_speed())).checking_plain()
+    compiler = Compiler(problem, skims_plain=bool(problem.for_speed()))
+    if is_first:  # For another batch, the loss is known to work.
+        compiler.checking_plain()
 
     def attempt() -> Decision:
         option = Option(Estimate(), ())

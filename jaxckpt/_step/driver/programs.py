@@ -71,7 +71,11 @@ class Programs:
         movable: frozenset[int] = frozenset(),
         evaluates: bool = False,
     ) -> dict[str, Any]:
-        advice = "Leave it out of the batch, and give it to the step by keyword."
+        advice = (
+            "If the loss does not read it, as with raw text or ids, remove it from the batch. "
+            "Otherwise turn it into numbers. Only a setting with few values, such as a task's "
+            "name, can go to the step by keyword, since each value is compiled for."
+        )
         check_arrays(Feed.of(batch).batch, "batch", advice)
         placement = self.placement((state, batch))
         target = self._target(placement)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxckpt._common.trees import flatten, structure_of
+from jaxckpt._step.driver.donating import sparing
 from jaxckpt._step.inputs.feeding import Feeding
 from jaxckpt._step.inputs.moving import is_in_place, moved
 from jaxckpt._step.state import TrainState
@@ -18,8 +19,10 @@ class Runner:
     compiled: jax.stages.Compiled
     stored_state: TrainState  # Shapes.
     feeding: Feeding | None  # With None, the batch stays where it is.
+    spared: list[int]  # The positions of the state's leaves that stay valid.
 
     def __call__(self, state: TrainState, batch: Any) -> Any:
+        state = sparing(state, self.stored_state, self.spared) if self.spared else state
         return self.compiled(state, batch if self.feeding is None else self.feeding.placed(batch))
 
     def evaluate(self, state: TrainState, batch: Any) -> Any:

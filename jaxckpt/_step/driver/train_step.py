@@ -11,6 +11,7 @@ import optax
 from jax.sharding import Mesh
 
 from jaxckpt import _compat
+from jaxckpt._common.likeness import are_alike
 from jaxckpt._common.shardings import resident_bytes, spec_of
 from jaxckpt._common.trees import (
     Skeleton,
@@ -31,10 +32,12 @@ from jaxckpt._search.plan_files import read_plan
 from jaxckpt._search.tuning import is_real
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.driver.configuring import step_config, warn_of_unread
+from jaxckpt._step.driver.donating import without_twins
 from jaxckpt._step.driver.evaluations import Evaluations
 from jaxckpt._step.driver.held_out import evaluate_batches
 from jaxckpt._step.driver.latest import LatestState
 from jaxckpt._step.driver.losses import assumed_arguments, with_optional_state
+from jaxckpt._step.driver.many_shapes import ShapeWatch
 from jaxckpt._step.driver.planned import (
     Planned,
     check_runnable,
@@ -101,8 +104,10 @@ class TrainStep:
         if target is not None:
             find_target(target)
         self._planned: dict[object, Planned] = {}
+        self._started: dict[object, Planned] = {}  # Those of `init`, by what it was given.
         self._recent: dict[object, Planned] = {}
         self._evaluations, self._latest = Evaluations(), LatestState()
+        self._shapes = ShapeWatch()
         self._watch: SkipWatch | None = None
         self._home: TrainState | None = None  # The state's shapes, if `init` planned with a batch.
         self._is_users_layout = mesh is None  # Whether its shardings are in its types.
@@ -219,13 +224,17 @@ class TrainStep:
         if full is not None:
             program = self._program(start.shapes, full, start.movable())
         program = dataclasses.replace(program, storage=start.pinned())
+        asked = _key(program.job), program.job.movable, program.storage
         try:
-            planned = Planned.of(program, 0 if copy else resident_bytes(start.given), self._saved)
+            planned = self._started.get(asked) or Planned.of(
+                program, 0 if copy else resident_bytes(start.given), self._saved
+            )
         except Exception as error:
             if assumed:
                 names = ", ".join(assumed)
                 error.add_note(f"step.init took {names} to be a number. If not, give it here too.")
             raise
+        self._started[asked] = planned
         self._follow(planned)
         self._home, self._recent = planned.program.stored_state, {}
         shapes = (self._home, planned.program.job.batch)
@@ -274,9 +283,10 @@ class TrainStep:
         skeleton = split_arrays(params)[1]
         if all(type(leaf) in (int, float, complex) for leaf in skeleton.static.values()):
             return params
-        if self._skeleton is not None and vars(self._skeleton) != vars(skeleton):
+        if self._skeleton is None:
+            self._skeleton = skeleton
+        elif not are_alike(self._skeleton, skeleton):
             raise ConfigError(OTHER_MODEL)
-        self._skeleton = skeleton
         return jax.tree.map(lambda leaf: leaf if is_array(leaf) else None, params)
 
     def _as_called(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -332,6 +342,9 @@ class TrainStep:
         return state, metrics
 
     def _run(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        if state is not self._latest.state and isinstance(state, TrainState):
+            donates = self._settings.memory.enable_in_place_operations
+            state = without_twins(state, self._latest.state) if donates else state
         # Reading the type of every leaf of the state would cost more than a small step does.
         # A compiled program checks them itself, before it runs or donates anything.
         leaves, treedef = flatten(batch)
@@ -357,6 +370,8 @@ class TrainStep:
             self._take_tuned(planned, faster)
             planned = faster
         self._recent[kind] = planned
+        if self._shapes.has_seen_many:
+            planned.shrink()
         if planned.is_elsewhere(state):  # Moving uses the state up, so what may fail comes first.
             planned.program.feeding.placed(batch)
             state = self._latest.move(planned, state)
@@ -446,6 +461,7 @@ class TrainStep:
         program = self._programs.evaluation(self._as_called(called), state, batch)
         runners = self._evaluations.of(self._user_loss if loss_fn is None else loss_fn)
         if (key := _key(program.job)) not in runners:
+            self._shapes.note(program.job.batch)
             if self._saved is not None:
                 program = within_saved_budget(program, self._saved)
             runners[key] = Planned.of(program, resident_bytes((state, batch)), None).runner
@@ -530,11 +546,13 @@ class TrainStep:
 
     def _take_tuned(self, untuned: Planned, faster: Planned) -> None:
         """Replace `untuned`. Only a batch too large to start from `faster` is tuned again."""
-        self._planned = {key: faster if x is untuned else x for key, x in self._planned.items()}
+        for plans in (self._planned, self._started):
+            plans |= {key: faster for key, each in plans.items() if each is untuned}
         self._tuned_up_to = MOST_RATIO * faster.activation_bytes
 
     def _plan_anew(self, program: StepProgram, state: TrainState, batch: Any) -> Planned:
         saved = self._saved
+        self._shapes.note(program.job.batch)
         if saved is not None and (full := saved_batch(saved, program.job.batch)) is not None:
             # A smaller batch starts from the saved plan, which also says where the state lies.
             home = self._plan_for(state, full).program.stored_state

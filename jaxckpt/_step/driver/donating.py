@@ -1,0 +1,56 @@
+"""Making a state safe to donate."""
+
+import collections
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt._common.shardings import is_on_host
+from jaxckpt._common.trees import flatten, replaced, structure_of
+from jaxckpt._step.state import TrainState, positions_of
+
+_copies = jax.jit(lambda arrays: jax.tree.map(jnp.copy, arrays))
+
+
+def hyperparameters(shapes: TrainState) -> list[int]:
+    """The positions of the optimizer's numbers, such as a learning rate, which users log later."""
+    leaves = jax.tree.leaves(shapes)
+    return [
+        at
+        for at in jax.tree.leaves(positions_of(shapes).opt_state)
+        if not leaves[at].shape and jnp.issubdtype(leaves[at].dtype, jnp.floating)
+        if not is_on_host(leaves[at])
+    ]
+
+
+def sparing(state: TrainState, shapes: TrainState, positions: list[int]) -> TrainState:
+    """`state`, which is like `shapes`, with copies to donate in place of some leaves."""
+    leaves = (treedef := structure_of(shapes)).flatten_up_to(state)
+    return treedef.unflatten(replaced(leaves, positions, _copies([leaves[x] for x in positions])))
+
+
+def without_twins(state: TrainState, earlier: TrainState | None) -> TrainState:
+    """`state`, with a copy of each array that it holds twice, as after
+    `state.replace(model_state=state.params)`. No array of `earlier` has a twin there."""
+    leaves, treedef = flatten(state)
+    known = set(map(id, jax.tree.leaves(earlier)))
+    alike: dict[tuple[Any, Any], list[int]] = collections.defaultdict(list)
+    for at, leaf in enumerate(leaves):
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+            alike[leaf.shape, leaf.dtype] += [] if leaf.is_deleted() else [at]
+    twins = []
+    for (shape, _), places in alike.items():
+        # Two arrays may share a buffer, but asking for its address can wait for the device.
+        has_new = shape and len(places) > 1 and any(id(leaves[at]) not in known for at in places)
+        firsts: dict[int, int] = {}
+        for at in places:
+            if firsts.setdefault((_address if has_new else id)(leaves[at]), at) != at:
+                twins.append(at)
+    copies = [jax.device_put(leaves[at], leaves[at].sharding, may_alias=False) for at in twins]
+    return treedef.unflatten(replaced(leaves, twins, copies)) if twins else state
+
+
+def _address(array: Any) -> int:
+    shards = array.addressable_shards if array.size else ()
+    return shards[0].data.unsafe_buffer_pointer() if shards else id(array)
