@@ -75,8 +75,7 @@ def train_on_one_row(**fields):
     return str(step.plan(state, tokens)), losses
 
 
-if __name__ == "__main__":
-    rank, port = map(int, sys.argv[1:])
+def join(rank, port):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     jax.distributed.initialize(
@@ -88,6 +87,11 @@ if __name__ == "__main__":
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         shutdown_timeout_seconds=1,  # No peer is left to wait for by then.
     )
+
+
+if __name__ == "__main__":
+    rank, port = map(int, sys.argv[1:])
+    join(rank, port)
     mesh = jax.sharding.Mesh(jax.devices(), "data")
     runs = [train(mesh, "overlapped", False), train(mesh, "synchronous", True)]
     runs.append(train_as_planned(mesh, "260KiB"))

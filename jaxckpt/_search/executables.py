@@ -24,7 +24,7 @@ def kept_on_disk(reads: bool = True) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def find(program: str, compile: Callable[[], Any], load: Callable[[bytes], Any]) -> Any:
-        key = cache.digest(program, jax.process_index())
+        key = cache.digest(program, jax.process_index(), cache.environment())
         if reads and (data := cache.read(key)) is not None:
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # It is then compiled anew.
                 return load(zlib.decompress(data))

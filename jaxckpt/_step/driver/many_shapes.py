@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxckpt._common.trees import by_path
+from jaxckpt._common.trees import by_path, flatten
 from jaxckpt._graph.graph import type_text
 from jaxckpt._step.inputs.feed import Feed
 from jaxckpt._text import printable
@@ -23,16 +23,14 @@ class ShapeWatch:
 
     def note(self, batch: Any) -> None:
         """Count the shapes of a batch for which a program is about to be made."""
-        if self.has_seen_many or (feed := Feed.of(batch)) in self._seen:
+        if self.has_seen_many or flatten(feed := Feed.of(batch)) in map(flatten, self._seen):
             return
         self._seen.append(feed)
         if self.has_seen_many:
             logging.getLogger("jaxckpt").warning("%s", printable(self._advice()))
 
     def _advice(self) -> str:
-        opening = (
-            f"train_step: this is kind of batch number {len(self._seen)}, and each is compiled."
-        )
+        opening = f"train_step: it has now compiled for {len(self._seen)} kinds of batch."
         batches = [by_path(each.batch, "batch") for each in self._seen]
         for path in batches[-1]:
             types = dict.fromkeys(type_text(each[path]) for each in batches if path in each)
