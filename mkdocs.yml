@@ -54,6 +54,7 @@ nav:
       - devices.md
   - Look up:
       - step.md
+      - restarts.md
       - large-models.md
       - compact.md
       - layouts.md

@@ -1,8 +1,11 @@
-"""What planning costs with no cache, in compilations of the plain gradient, at 8 and 80 layers."""
+"""What planning and a restart cost, in compilations of the plain gradient."""
 
+import multiprocessing
 import os
 import sys
+import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import optax
@@ -49,7 +52,34 @@ def second_shape():
     return report("a second shape", {"plain_seconds": seconds, "cost": cost}, {"cost": cost <= 1.5})
 
 
+def cpu_seconds(cache):
+    """From `train_step` to a compiled step, or with no `cache` given, for the plain gradient."""
+    loss, params, tokens = gpt(abstract=True, layers=6, width=128, length=256)
+    jax.devices()
+    start = time.process_time()
+    if cache is None:
+        compile_gradient(loss, params, tokens)
+    else:
+        os.environ["JAXCKPT_CACHE_DIR"] = cache
+        step = jaxckpt.train_step(loss, optax.adamw(1e-3), budget="40MiB")
+        step.compile(step.init(params, batch=tokens), tokens)
+    return time.process_time() - start
+
+
+def start_and_restart():
+    """Each figure is from a new process."""
+    spawning = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as pool,
+    ):
+        plain, first, again = pool.map(cpu_seconds, [None, cache, cache])
+    figures = {"plain_seconds": plain, "start": first / plain, "restart": again / plain}
+    checks = {"start": figures["start"] <= 6, "restart": figures["restart"] <= 1.5}
+    return report("a step", figures, checks)
+
+
 if __name__ == "__main__":
     os.environ["JAXCKPT_CACHE_DIR"] = ""
     jax.devices()  # Starting the back end is no part of either figure.
-    sys.exit(bool(sum(map(score, (8, 80))) + second_shape()))
+    sys.exit(bool(start_and_restart() + sum(map(score, (8, 80))) + second_shape()))

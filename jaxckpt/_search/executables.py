@@ -6,6 +6,7 @@ it up, the programs go into jaxckpt's own cache.
 """
 
 import contextlib
+import time
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +17,11 @@ from jaxckpt import _compat
 from jaxckpt._search import cache
 
 
-def kept_on_disk(reads: bool = True) -> contextlib.AbstractContextManager[None]:
-    """A context in which this thread's compilations are stored, and if `reads`, looked up first.
-    A program that is read has the source lines of the process that stored it."""
+def kept_on_disk(
+    reads: bool = True, least_seconds: float = 0
+) -> contextlib.AbstractContextManager[None]:
+    """A context in which this thread's compilations are stored if they take `least_seconds`, and if
+    `reads`, looked up first. A program that is read has the source lines of its first process."""
     is_users = jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache
     if is_users or cache.directory() is None:
         return contextlib.nullcontext()
@@ -28,9 +31,10 @@ def kept_on_disk(reads: bool = True) -> contextlib.AbstractContextManager[None]:
         if reads and (data := cache.read(key)) is not None:
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # It is then compiled anew.
                 return load(zlib.decompress(data))
-        executable = compile()
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not every program can be stored.
-            cache.write(key, zlib.compress(executable.serialize(), 1))
+        began, executable = time.monotonic(), compile()
+        if time.monotonic() - began >= least_seconds:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not all can be stored.
+                cache.write(key, zlib.compress(executable.serialize(), 1))
         return executable
 
     return _compat.compiling_through(find)

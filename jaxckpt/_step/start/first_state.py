@@ -33,6 +33,8 @@ from jaxckpt._step.inputs.storage import Storage, part_bytes, streamed
 from jaxckpt._step.start.makers import Makers
 from jaxckpt._step.state import TrainState, check_arrays, followers, positions_of
 
+_WORTH_KEEPING = 0.1  # In seconds. Without a mesh, each small operation is compiled by itself.
+
 
 @dataclasses.dataclass(frozen=True)
 class FirstState:
@@ -92,7 +94,7 @@ class FirstState:
     def made(self, shapes: TrainState, copy: bool, room: int | None) -> TrainState:
         """Make the state as `shapes` has it. Each device makes or gets only its own part, with
         `room` bytes for temporaries if that is known."""
-        with kept_on_disk():
+        with kept_on_disk(least_seconds=_WORTH_KEEPING):
             return self._made(shapes, copy, room)
 
     def _made(self, shapes: TrainState, copy: bool, room: int | None) -> TrainState:
