@@ -372,7 +372,7 @@ def _untuned(problem: Problem, identity: Identity) -> Decision:
         functools.partial(fit_or_refuse, problem),
         problem,
         (identity, places, program.varied, program.has_aux),
-        lambda _: (problem, contextlib.nullcontext()),
+        lambda _: (problem, contextlib.nullcontext),
     )
 
 

@@ -14,7 +14,6 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxckpt import _plan, _remat
-from jaxckpt._common.likeness import are_alike
 from jaxckpt._common.trees import difference
 from jaxckpt._config import Config, MemoryOptimizationConfig
 from jaxckpt._errors import ConfigError
@@ -23,7 +22,7 @@ from jaxckpt._report.verify.comparison import Comparison, comparison_of, differe
 from jaxckpt._rewrites.precision.mixed_loss import in_precision
 from jaxckpt._step.driver.configuring import step_config
 from jaxckpt._step.driver.planned import model_of
-from jaxckpt._step.driver.train_step import OTHER_MODEL, TrainStep
+from jaxckpt._step.driver.train_step import TrainStep
 from jaxckpt._step.inputs.placement import data_axis
 from jaxckpt._step.start.makers import Makers, check_no_arguments
 from jaxckpt._step.state import Edited, TrainState
@@ -142,10 +141,7 @@ class _ModelStep(TrainStep):
         else:
             parts = _split(model, self._wrt, "nnx.train_step")
         graphdef, params, rest = parts
-        if self._graphdef is None:
-            self._graphdef = graphdef
-        elif not are_alike(self._graphdef, graphdef):
-            raise ConfigError(OTHER_MODEL)
+        self._graphdef = self._same_model(self._graphdef, graphdef, self._graphdef == graphdef)
         return self._start((params, key, rest), makers, batch, copy, arguments)
 
     def model(self, state: TrainState) -> Any:

@@ -56,6 +56,13 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_mesh_stays_set():
+    before = jax.sharding.get_mesh()
+    yield
+    assert jax.sharding.get_mesh() == before
+
+
+@pytest.fixture(autouse=True)
 def one_compilation_at_a_time(monkeypatch):
     """So that tests count the same on any machine."""
     monkeypatch.setattr("jaxckpt._search.compiler.has_cores_for_two", lambda: False)

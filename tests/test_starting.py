@@ -3,6 +3,7 @@
 import functools
 import logging
 import threading
+import types
 
 import equinox as eqx
 import jax
@@ -63,9 +64,23 @@ def test_a_second_model_from_one_builder_shares_the_step_unless_it_computes_othe
         step.init(make(0, scale=3.0))
 
 
+def test_a_second_model_sees_a_setting_that_has_changed_since_the_first():
+    settings = types.SimpleNamespace(scale=1.0)
+
+    def make():
+        return nnx.Sequential(nnx.Linear(8, 8, rngs=nnx.Rngs(0)), lambda x: x * settings.scale)
+
+    step = jaxckpt.nnx.train_step(lambda model, x: model(x).var(), optax.sgd(1))
+    step.init(nnx.eval_shape(make), batch=X)
+    for scale in (1.0, 3.0):
+        settings.scale = scale
+        metrics = step(step.init(make(), batch=X), X)[1]
+        np.testing.assert_allclose(metrics["loss"], make()(X).var(), rtol=1e-5)
+
+
 def test_attention_in_a_tight_budget_compiles_no_plain_program_until_a_report(compilations):
     sizes = {"layers": 1, "width": 16, "heads": 2, "length": 2048, "rows": 1, "vocabulary": 16}
-    plan = jaxckpt.plan(*gpt(abstract=True, **sizes), budget="16MiB")
+    plan = jaxckpt.plan(*gpt(abstract=True, **sizes), budget="8MiB")
     before = len(compilations)
     assert plan.baseline_bytes > 64 * 2**20 and len(compilations) == before + 1
 
@@ -80,12 +95,20 @@ def test_many_lengths_are_told_once_to_bucket_and_still_have_reports(caplog, mon
     monkeypatch.setattr(many_shapes, "FEW", 2)
     step = jaxckpt.train_step(lambda w, batch: loss(w, batch["x"]), optax.sgd(0.0))
     state = step.init(W)
-    for rows in (1, 2, 1, 2, 3, 4, 3):
+    for rows in (5, 6, 5, 6, 7, 4, 7):
         state, metrics = step(state, {"x": X[:rows]})
         np.testing.assert_allclose(metrics["loss"], loss(W, X[:rows]), rtol=1e-5)
     (message,) = caplog.messages
-    assert "f32[1,8], f32[2,8], f32[3,8]. Bucket the lengths" in message
+    assert "f32[5,8], f32[6,8], f32[7,8]. Bucket the lengths" in message
     assert "peak" in str(step.plan(state, {"x": X[:4]}))
+
+
+def test_lengths_in_buckets_get_no_advice(caplog, monkeypatch):
+    monkeypatch.setattr(many_shapes, "FEW", 2)
+    step = jaxckpt.train_step(loss, optax.sgd(0.0))
+    for rows in (4, 8, 16):
+        step(step.init(W), X[:rows])
+    assert not caplog.messages
 
 
 def test_a_keyword_with_ever_new_values_is_named(caplog, monkeypatch):
@@ -134,6 +157,16 @@ def test_the_weights_can_become_the_model_state(on_mesh):
         np.testing.assert_array_equal(state.model_state, before)
         expected = before - 0.1 * jax.grad(loss)(before, X)
         np.testing.assert_allclose(state.params, expected, atol=1e-5)
+
+
+def test_the_model_state_can_be_updated_in_place():
+    step = jaxckpt.train_step(lambda p, x, model_state: loss(p["w"], x), optax.sgd(0.1))
+    state = step.init({"w": W}, model_state={"w": W})
+    for _ in range(2):
+        before = np.array(state.params["w"])
+        state.model_state.update(state.params)
+        state, _ = step(state, X)
+        np.testing.assert_array_equal(state.model_state["w"], before)
 
 
 @pytest.mark.parametrize("on_mesh", [False, True])

@@ -1,62 +1,73 @@
-"""Whether two models' static parts do the same, though a builder has made its functions anew."""
+"""Describing a model's static parts by value, since a builder makes its functions anew."""
 
 import functools
+import hashlib
 import types
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxckpt._common.trees import is_array
+from jaxckpt._common.trees import IdentityKey, has_hash, is_array
 
 
-def are_alike(first: Any, second: Any) -> bool:
-    """Like `==`, but a function or a plain object is compared by what it is made of."""
-    pending, seen = [(first, second)], {}
+def description(root: Any) -> list[Any]:
+    """A list that is equal for two objects made of equal parts, as those parts are now."""
+    found: list[Any] = []
+    pending, opened = [root], dict[int, tuple[int, Any]]()  # Each is held, so its id stays its own.
     while pending:
-        a, b = pair = pending.pop()
-        if a is b or (id(a), id(b)) in seen:
-            continue
-        seen[id(a), id(b)] = pair  # Held, so that no id is used again.
-        if type(a) is not type(b):
-            return False
-        if (own := _parts(a)) is None:
-            if not _are_equal(a, b):
-                return False
-        elif len(own) != len(others := _parts(b) or []):
-            return False
+        if id(value := pending.pop()) in opened:
+            found.append(opened[id(value)][0])
+        elif (parts := _parts(value)) is None:
+            found.append((type(value), _leaf(value)))
         else:
-            pending += zip(own, others, strict=True)
-    return True
+            if not isinstance(value, tuple):  # Python shares equal tuples as it pleases.
+                opened[id(value)] = len(found), value
+            found.append((type(value), len(parts)))
+            pending += parts
+    return found
 
 
 def _parts(value: Any) -> list[Any] | None:
     """What `value` is made of, or None if it must be equal as it is."""
+    is_named = "<" not in str(getattr(value, "__qualname__", "<"))  # Defined once, in its module.
     match value:
-        case tuple() | list():
-            return list(value)
-        case dict():
-            return [*value, *value.values()]
-        case types.FunctionType():
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            defaults = value.__defaults__, value.__kwdefaults__
-            return [value.__code__, id(value.__globals__), defaults, vars(value), *cells]
         case types.MethodType():
             return [value.__func__, value.__self__]
+        case _ if is_named or is_array(value) or isinstance(value, type | types.ModuleType):
+            return None
+        case tuple() | list():
+            return [*value, *_fields(value)]
+        case dict():
+            factory = getattr(value, "default_factory", None)
+            return [factory, *sorted(value.items(), key=lambda x: repr(x[0])), *_fields(value)]
+        case types.FunctionType():
+            names = [name for name in value.__code__.co_names if name in value.__globals__]
+            read = [value.__globals__[name] for name in names]
+            cells = [cell.cell_contents for cell in value.__closure__ or () if _is_set(cell)]
+            return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *read]
         case functools.partial():
             return [value.func, value.args, value.keywords]
         case jax.tree_util.PyTreeDef():
             return [value.node_data(), *value.children()]
-    if is_array(value) or isinstance(value, type | types.ModuleType):
-        return None
+    return _fields(value) or None
+
+
+def _is_set(cell: types.CellType) -> bool:
+    try:
+        _ = cell.cell_contents
+    except ValueError:
+        return False
+    return True
+
+
+def _fields(value: Any) -> list[Any]:
     slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
     fields = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
-    return _parts(found) if (found := fields | getattr(value, "__dict__", {})) else None
+    return sorted((fields | getattr(value, "__dict__", {})).items(), key=lambda x: x[0])
 
 
-def _are_equal(a: Any, b: Any) -> bool:
-    if not is_array(a):
-        return bool(a == b)
-    if jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):
-        return a.dtype == b.dtype and _are_equal(*map(jax.random.key_data, (a, b)))
-    return a.dtype == b.dtype and np.array_equal(a, b)
+def _leaf(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
+    return value if has_hash(value) else IdentityKey(value)

@@ -20,8 +20,9 @@ from jaxckpt._targets.limits import of_each_process
 
 _SAME_BUDGET = 1.05  # A device's free memory differs a little between runs.
 
+MakeContext = Callable[[], contextlib.AbstractContextManager[Any]]
 # Gives the problem that has these variants as given, and the context in which it is traced.
-ProblemWith = Callable[[Variants], tuple[Problem, contextlib.AbstractContextManager[Any]]]
+ProblemWith = Callable[[Variants], tuple[Problem, MakeContext]]
 
 
 class _Record(NamedTuple):
@@ -42,7 +43,7 @@ def remembered(
     program, profile = problem.program, problem.program.profile
     key = cache.digest(
         identity,
-        (profile.graph.fingerprint, profile.residual_bytes, profile.flops),
+        (profile.graph.fingerprint, profile.residual_bytes, profile.flops, program.held_bytes),
         (program.memory, program.target.identity, program.target.host_limit(None)),
         (problem.levers, problem.variants, cache.environment()),
     )
@@ -59,7 +60,7 @@ def _remember(key: str, decision: Decision, problem_with: ProblemWith) -> None:
     choice, problem, compiler = map(fields.pop, ("choice", "problem", "compiler"))
     if cache.directory() is None:
         return
-    with problem_with(problem.given)[1]:
+    with problem_with(problem.given)[1]():
         program = compiler.digest_of(choice)
     memory = compiler.measured.get(choice)
     record = _Record(problem.given, choice, compiler.plain_is_untimed, memory, fields)
@@ -77,7 +78,7 @@ def _recalled(key: str, first: Problem, problem_with: ProblemWith) -> Decision |
     try:
         progress.now("checking the plan of an earlier run")
         problem, context = problem_with(latest.given)
-        with context:
+        with context():
             compiler = Compiler(problem, skims_plain=latest.plain_is_untimed)
             record = _read(cache.digest(key, compiler.digest_of(latest.choice)))
     except PlannerWarning:
@@ -90,7 +91,7 @@ def _recalled(key: str, first: Problem, problem_with: ProblemWith) -> Decision |
     if record.memory is None:
         return decision
     compiler.measured[record.choice] = record.memory
-    with problem_with(latest.given)[1]:
+    with context():
         return _within_budget(decision)
 
 

@@ -13,13 +13,13 @@ from jaxckpt._step.state import TrainState, positions_of
 _copies = jax.jit(lambda arrays: jax.tree.map(jnp.copy, arrays))
 
 
-def hyperparameters(shapes: TrainState) -> list[int]:
+def hyperparameters(shapes: TrainState, has_replicas: bool) -> list[int]:
     """The positions of the optimizer's numbers, such as a learning rate, which users log later."""
     leaves = jax.tree.leaves(shapes)
     return [
         at
         for at in jax.tree.leaves(positions_of(shapes).opt_state)
-        if not leaves[at].shape and jnp.issubdtype(leaves[at].dtype, jnp.floating)
+        if leaves[at].ndim == has_replicas and jnp.issubdtype(leaves[at].dtype, jnp.floating)
         if not is_on_host(leaves[at])
     ]
 
@@ -33,7 +33,15 @@ def sparing(state: TrainState, shapes: TrainState, positions: list[int]) -> Trai
 def without_twins(state: TrainState, earlier: TrainState | None) -> TrainState:
     """`state`, with a copy of each array that it holds twice, as after
     `state.replace(model_state=state.params)`. No array of `earlier` has a twin there."""
+    if not (twins := twins_in(state, earlier)):
+        return state
     leaves, treedef = flatten(state)
+    copies = [jax.device_put(leaves[at], leaves[at].sharding, may_alias=False) for at in twins]
+    return treedef.unflatten(replaced(leaves, twins, copies))
+
+
+def twins_in(state: TrainState, earlier: TrainState | None) -> list[int]:
+    leaves = jax.tree.leaves(state)
     known = set(map(id, jax.tree.leaves(earlier)))
     alike: dict[tuple[Any, Any], list[int]] = collections.defaultdict(list)
     for at, leaf in enumerate(leaves):
@@ -47,8 +55,7 @@ def without_twins(state: TrainState, earlier: TrainState | None) -> TrainState:
         for at in places:
             if firsts.setdefault((_address if has_new else id)(leaves[at]), at) != at:
                 twins.append(at)
-    copies = [jax.device_put(leaves[at], leaves[at].sharding, may_alias=False) for at in twins]
-    return treedef.unflatten(replaced(leaves, twins, copies)) if twins else state
+    return twins
 
 
 def _address(array: Any) -> int:

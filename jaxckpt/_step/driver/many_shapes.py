@@ -1,5 +1,6 @@
 """Telling the user once that a step keeps compiling, and how to stop that."""
 
+import itertools
 import logging
 from typing import Any
 
@@ -11,22 +12,23 @@ from jaxckpt._step.inputs.feed import Feed
 from jaxckpt._text import printable
 
 FEW = 4  # A step compiles for so many kinds of batch without a word.
+_BUCKET_RATIO = 1.5  # Sizes that are further apart are in buckets already.
 
 
 class ShapeWatch:
     def __init__(self) -> None:
         self._seen: list[Feed] = []
-
-    @property
-    def has_seen_many(self) -> bool:
-        return len(self._seen) > FEW
+        self.has_seen_many = False
 
     def note(self, batch: Any) -> None:
         """Count the shapes of a batch for which a program is about to be made."""
         if self.has_seen_many or flatten(feed := Feed.of(batch)) in map(flatten, self._seen):
             return
         self._seen.append(feed)
-        if self.has_seen_many:
+        sizes = sorted(sum(x.size for x in jax.tree.leaves(each)) for each in self._seen)
+        close = sum(b <= _BUCKET_RATIO * a for a, b in itertools.pairwise(sizes))
+        if len(sizes) > FEW and close > 1:  # An epoch's last batch may be close to the others.
+            self.has_seen_many = True
             logging.getLogger("jaxckpt").warning("%s", printable(self._advice()))
 
     def _advice(self) -> str:

@@ -145,8 +145,8 @@ class Planned:
     def runner(self) -> Runner:
         program = self.program
         feeding = program.feeding if self._placement.spreads_batch else None
-        spared = hyperparameters(program.stored_state) if program.donates else []
-        return Runner(self.compiled, program.stored_state, feeding, spared)
+        spared = hyperparameters(program.stored_state, self._placement.replicas)
+        return Runner(self.compiled, program.stored_state, feeding, spared * program.donates)
 
     def shrink(self) -> None:
         """Compile, and free what only a report needs. That is made again if it is asked for."""

@@ -24,7 +24,7 @@ from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.nearby import from_nearby
 from jaxckpt._search.plan_files import Identity, PlanFile
 from jaxckpt._search.problem import Problem, Variants
-from jaxckpt._search.remembered import remembered
+from jaxckpt._search.remembered import MakeContext, remembered
 from jaxckpt._search.reopening import reopened
 from jaxckpt._search.unchecked import UncheckedSearch
 from jaxckpt._search.variant import Choice, Stage, Variant
@@ -78,9 +78,9 @@ def plan_step(
         with own.job.placement.context():
             return _plan_in_layout(own, spreading, resident_bytes, saved, searched)
 
-    def problem_with(given: Variants) -> tuple[Problem, contextlib.AbstractContextManager[Any]]:
+    def problem_with(given: Variants) -> tuple[Problem, MakeContext]:
         own = given[0].build(program) if given and isinstance(given[0], Spreading) else program
-        return _problem(own, given, resident_bytes), own.job.placement.context()
+        return _problem(own, given, resident_bytes), own.job.placement.context
 
     if saved is None:
         job, search = program.job, functools.partial(in_best_layout, program, decide, searched)

@@ -4,14 +4,14 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import optax
 from jax.sharding import Mesh
 
 from jaxckpt import _compat
-from jaxckpt._common.likeness import are_alike
+from jaxckpt._common.likeness import description
 from jaxckpt._common.shardings import resident_bytes, spec_of
 from jaxckpt._common.trees import (
     Skeleton,
@@ -32,7 +32,7 @@ from jaxckpt._search.plan_files import read_plan
 from jaxckpt._search.tuning import is_real
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.driver.configuring import step_config, warn_of_unread
-from jaxckpt._step.driver.donating import without_twins
+from jaxckpt._step.driver.donating import twins_in, without_twins
 from jaxckpt._step.driver.evaluations import Evaluations
 from jaxckpt._step.driver.held_out import evaluate_batches
 from jaxckpt._step.driver.latest import LatestState
@@ -67,10 +67,7 @@ if TYPE_CHECKING:
     from jaxckpt._snapshots.store import GradientCheckpointer
     from jaxckpt._step.driver.recording import Recorder
 
-OTHER_MODEL = (
-    "train_step: this step was started with a model of another structure or mode. "
-    "Make a step for each."
-)
+T = TypeVar("T")
 
 
 class TrainStep:
@@ -98,6 +95,7 @@ class TrainStep:
         warn_of_unread(config, has_mesh=mesh is not None)
         self.config, self._settings, self._mesh = config, StepSettings.of(config), mesh
         self._skeleton: Skeleton | None = None  # For a model whose leaves are not all arrays.
+        self._described: list[Any] = []  # The model's static parts, as they were when traced.
         self._optimizer = with_extra_args(optimizer, "optimizer")
         self._programs = Programs(self._settings, self._optimizer, mesh, target)
         self._saved = None if saved is None else read_plan(saved)
@@ -283,11 +281,26 @@ class TrainStep:
         skeleton = split_arrays(params)[1]
         if all(type(leaf) in (int, float, complex) for leaf in skeleton.static.values()):
             return params
-        if self._skeleton is None:
-            self._skeleton = skeleton
-        elif not are_alike(self._skeleton, skeleton):
-            raise ConfigError(OTHER_MODEL)
+        is_equal = self._skeleton is not None and vars(self._skeleton) == vars(skeleton)
+        self._skeleton = self._same_model(self._skeleton, skeleton, is_equal)
         return jax.tree.map(lambda leaf: leaf if is_array(leaf) else None, params)
+
+    def _same_model(self, first: T | None, given: T, is_equal: bool) -> T:
+        """The static parts of the step's `first` model, which the `given` ones must be like."""
+        if first is not None and is_equal:
+            return first
+        described = description(given)
+        if first is not None and described != self._described:
+            if described != description(first):
+                raise ConfigError(
+                    "train_step: this step was started with a model of another structure or mode. "
+                    "Make a step for each."
+                )
+            # Something that both models read has changed since the loss was traced.
+            self._planned, self._started, self._recent = {}, {}, {}
+            self._evaluations = Evaluations()
+        self._described = described
+        return given if first is None else first
 
     def _as_called(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         """`loss_fn`, as a function of the state's arrays."""
@@ -342,9 +355,9 @@ class TrainStep:
         return state, metrics
 
     def _run(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        if state is not self._latest.state and isinstance(state, TrainState):
-            donates = self._settings.memory.enable_in_place_operations
-            state = without_twins(state, self._latest.state) if donates else state
+        donates = self._settings.memory.enable_in_place_operations and isinstance(state, TrainState)
+        if donates and state is not self._latest.state:
+            state = without_twins(state, self._latest.state)
         # Reading the type of every leaf of the state would cost more than a small step does.
         # A compiled program checks them itself, before it runs or donates anything.
         leaves, treedef = flatten(batch)
@@ -357,13 +370,15 @@ class TrainStep:
                 raise
             except (TypeError, ValueError, RuntimeError):
                 check_usable(state)
-                if self._plan_for(state, batch) is recent and not recent.is_elsewhere(state):
+                is_same = self._plan_for(state, batch) is recent and not recent.is_elsewhere(state)
+                if is_same and not (donates and twins_in(state, None)):
                     check_runnable(state, batch, recent.program.donates)
                     raise
         check_usable(state)
         self._programs.check_present(state, batch)
         planned = self._plan_for(state, batch)
         check_runnable(state, batch, planned.program.donates)
+        state = without_twins(state, None) if donates else state  # It may be edited in place.
         self._latest.state = state  # One that was restored must not run beside that of `init`.
         if self._needs_tuning(planned, state, batch):  # There was no room for a copy of the state.
             faster, state = self._latest.tune(planned, state, batch)
