@@ -50,7 +50,8 @@ def remembered(
     if decision := _recalled(key, problem, problem_with):
         return decision
     decision = search()
-    if not profile.graph.faults.have_occurred:  # The next run must meet them, and warn again.
+    # The next run must meet a fault again, to warn of it, and may have the room that this lacked.
+    if not (profile.graph.faults.have_occurred or decision.compiler.complaints):
         _remember(key, decision, problem_with)
     return decision
 
