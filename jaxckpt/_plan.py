@@ -371,7 +371,7 @@ def _untuned(problem: Problem, identity: Identity) -> Decision:
     return remembered(
         functools.partial(fit_or_refuse, problem),
         problem,
-        (identity, places, program.varied, program.has_aux),
+        (identity, program.profile.graph.fingerprint, places, program.varied, program.has_aux),
         lambda _: (problem, contextlib.nullcontext),
     )
 

@@ -39,11 +39,10 @@ def remembered(
     search: Callable[[], Decision], problem: Problem, identity: object, problem_with: ProblemWith
 ) -> Decision:
     """The result of `search()`, from an earlier process if there was one. `identity` is all that
-    the search depends on, besides the graph and the target of `problem`."""
-    program, profile = problem.program, problem.program.profile
+    the search depends on, besides the budget and the target of `problem`."""
+    program = problem.program
     key = cache.digest(
         identity,
-        (profile.graph.fingerprint, profile.residual_bytes, profile.flops, program.held_bytes),
         (program.memory, program.target.identity, program.target.host_limit(None)),
         (problem.levers, problem.variants, cache.environment()),
     )
@@ -51,7 +50,7 @@ def remembered(
         return decision
     decision = search()
     # The next run must meet a fault again, to warn of it, and may have the room that this lacked.
-    if not (profile.graph.faults.have_occurred or decision.compiler.complaints):
+    if not (decision.problem.profile.graph.faults.have_occurred or decision.compiler.complaints):
         _remember(key, decision, problem_with)
     return decision
 

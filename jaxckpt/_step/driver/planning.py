@@ -83,12 +83,18 @@ def plan_step(
         return _problem(own, given, resident_bytes), own.job.placement.context
 
     if saved is None:
-        job, search = program.job, functools.partial(in_best_layout, program, decide, searched)
-        arrays = [(x.shape, x.dtype, x.sharding) for x in jax.tree.leaves((job.state, job.batch))]
-        facts = identity(job), arrays, job.settings, sorted(job.movable), program.storage
-        return remembered(search, problem_with(())[0], (*facts, job.evaluates), problem_with)
+        search = functools.partial(in_best_layout, program, decide, searched)
+        return remembered(search, problem_with(())[0], _search_identity(program), problem_with)
     saved.check_made_for(identity(program.job), "train_step")
     return decide(Spreading.from_stored(saved.document["choice"].get(Spreading.stored_as)))
+
+
+def _search_identity(program: StepProgram) -> object:
+    job = program.job
+    in_parts = dataclasses.replace(program, parts=job.settings.microbatches or 1)
+    places = [x.sharding for x in jax.tree.leaves((job.state, job.batch))], program.storage
+    asked = job.settings, job.evaluates, sorted(job.movable), in_parts.held_bytes
+    return identity(job), in_parts.share.graph.fingerprint, places, asked
 
 
 def _problem(program: StepProgram, given: Variants, resident_bytes: int) -> Problem:
