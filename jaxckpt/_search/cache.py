@@ -19,6 +19,7 @@ import jaxlib
 
 DIRECTORY_VARIABLE = "JAXCKPT_CACHE_DIR"
 MOST_BYTES = 2 * 2**30
+_MOST_FILES = 4096  # Each write looks at them all.
 _SUFFIX, _PARTIAL = ".jaxckpt", ".jaxckpt-partial"
 _OURS = re.compile(r"[0-9a-f]{64}.*\.jaxckpt(-partial)?")  # The directory may hold other files.
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -105,7 +106,7 @@ def _shrink(folder: Path, room: int) -> None:
     for path in filter(lambda each: _OURS.fullmatch(each.name), folder.iterdir()):
         with contextlib.suppress(FileNotFoundError):  # Another process has dropped it.
             files.append((path.stat(), path))
-    for status, path in sorted(files, key=lambda each: -each[0].st_mtime_ns):
-        if (room := room - status.st_size) < 0:
+    for count, (status, path) in enumerate(sorted(files, key=lambda x: -x[0].st_mtime_ns), 1):
+        if (room := room - status.st_size) < 0 or count >= _MOST_FILES:
             with contextlib.suppress(OSError):
                 path.unlink()

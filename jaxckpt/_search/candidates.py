@@ -84,13 +84,12 @@ class Candidates:
         are beyond the model, so a program that it spreads has none."""
         problem, bare = self._problem, Option(Estimate(), ())
         kinds = (x for x in problem.variants if x.supersedes and problem.program.devices == 1)
-        return [
-            each
-            for kind in kinds
-            for each in alternatives(problem, kind)
-            if problem.candidate(bare, problem.in_order([*problem.given, each])).estimate.seconds
-            < 0
-        ]
+
+        def saves_time(variant: Variant[Any]) -> bool:
+            variants = problem.in_order([*problem.given, variant])
+            return problem.candidate(bare, variants).estimate.seconds < 0
+
+        return [x for kind in kinds for x in alternatives(problem, kind) if saves_time(x)]
 
     def usual(self, more: Variants = ()) -> list[Candidate]:
         """The candidates with no fallback lever, and no fallback variant but those in `more`."""

@@ -144,10 +144,10 @@ class Compiler:
 
     def for_reports(self, problem: Problem, choice: Choice) -> "Compiler":
         """A compiler of `choice` and the plain program, with no executable. `problem` is this one's
-        without its arrays. One process alone may ask for a report, so it confers with no other."""
-        other = Compiler(dataclasses.replace(problem, spans_processes=False), skims_plain=True)
+        without its arrays."""
+        other = Compiler(problem, skims_plain=True)
         for each in (problem.plain, choice):
-            program = other._problem.program_for(each.variants)
+            program = problem.program_for(each.variants)
             other._lowerings[program, each.recipe] = self.lowering(each)
             other._listings[each] = self.listing(each)
         other.measured, other.measurements = dict(self.measured), self.measurements.copy()

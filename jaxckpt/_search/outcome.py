@@ -39,7 +39,9 @@ class Outcome:
     def of(cls, decision: Decision) -> "Outcome":
         choice, problem, compiler = decision.choice, decision.problem, decision.compiler
         usual = tuple(each for each in choice.variants if each.stage is not Stage.LAST_RESORT)
-        bare = dataclasses.replace(problem, program=problem.program.without_arrays())
+        # One process alone may ask for a report, so it must not wait for the others.
+        program = problem.program.without_arrays()
+        bare = dataclasses.replace(problem, program=program, spans_processes=False)
         return cls(
             problem=bare,
             choice=choice,

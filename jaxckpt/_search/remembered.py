@@ -29,7 +29,7 @@ class _Record(NamedTuple):
     given: Variants
     choice: Choice
     plain_is_untimed: bool
-    memory: Memory | None  # None if the decision was made without compiling.
+    measured: dict[Choice, Memory]
     fields: dict[str, Any]  # The rest of the `Decision`.
 
 
@@ -62,8 +62,7 @@ def _remember(key: str, decision: Decision, problem_with: ProblemWith) -> None:
         return
     with problem_with(problem.given)[1]():
         program = compiler.digest_of(choice)
-    memory = compiler.measured.get(choice)
-    record = _Record(problem.given, choice, compiler.plain_is_untimed, memory, fields)
+    record = _Record(problem.given, choice, compiler.plain_is_untimed, compiler.measured, fields)
     with contextlib.suppress(pickle.PicklingError, AttributeError):  # For a lever's local class.
         # Runs that differ only in a number, such as the learning rate, share `key`.
         for name in (cache.digest(key, program), key):
@@ -88,9 +87,9 @@ def _recalled(key: str, first: Problem, problem_with: ProblemWith) -> Decision |
     if not _all_have(first, record) or record is None or record.choice != latest.choice:
         return None
     decision = Decision(record.choice, problem=problem, compiler=compiler, **record.fields)
-    if record.memory is None:
+    compiler.measured = record.measured
+    if record.choice not in record.measured:  # With no budget, nothing need be compiled.
         return decision
-    compiler.measured[record.choice] = record.memory
     with context():
         return _within_budget(decision)
 
@@ -114,6 +113,6 @@ def _all_have(problem: Problem, record: _Record | None) -> bool:
     """Whether every process has the same record. Otherwise all must search, since they confer."""
     if not problem.spans_processes:
         return True
-    summary = record and (record.choice, record.memory, record.fields["budget"])
+    summary = record and (record.choice, record.measured, record.fields["budget"])
     numbers = of_each_process([int(cache.digest(summary)[:14], 16)])
     return all(each == numbers[0] for each in numbers)
