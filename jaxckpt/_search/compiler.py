@@ -1,12 +1,7 @@
 """Compiling a choice's program, and reading its memory from the compiler."""
 
-import contextlib
 import dataclasses
 import functools
-import time
-import zlib
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -21,20 +16,19 @@ from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._graph.graph import nbytes
 from jaxckpt._graph.source import Line, line_of
 from jaxckpt._search import progress
+from jaxckpt._search.background import Background
 from jaxckpt._search.blame import built
 from jaxckpt._search.cache import digest
 from jaxckpt._search.executables import kept_on_disk
 from jaxckpt._search.host_traffic import Traffic, traffic_of
 from jaxckpt._search.lever import Recipe
+from jaxckpt._search.listing import Listing
 from jaxckpt._search.measurements import Measurements, Memory
 from jaxckpt._search.overlapped import overlapped_bytes
 from jaxckpt._search.problem import Problem, Variants
 from jaxckpt._search.variant import Choice, Program
 from jaxckpt._targets.limits import of_each_process
 from jaxckpt._targets.target import UNTIMED, Target
-
-Compile = Callable[[], jax.stages.Compiled]
-Timed = tuple[jax.stages.Compiled, float]  # A program, and the seconds that compiling it took.
 
 _CORES_FOR_TWO = 4  # For two compilations at once. XLA uses several cores for each.
 _SMALL_CONSTANT = 1024  # No JAX release counts closed-over arrays as small as this.
@@ -49,70 +43,8 @@ class Lowering(NamedTuple):
     attention: list[tuple[str, Line | None]]
 
 
-class Listing:
-    """A compiled program as scheduled HLO, for pictures. It is never read from disk, because an
-    edit that only moves the user's lines would leave it stale."""
-
-    def __init__(
-        self, lowered: jax.stages.Lowered, options: dict[str, Any], is_final: bool
-    ) -> None:
-        self._lowered, self._options = lowered, options
-        self.is_final = is_final  # Whether the program is compiled as it is to be run.
-        self._packed: bytes | None = None
-
-    def compile(self) -> jax.stages.Compiled:
-        with kept_on_disk(reads=False) if self.is_final else contextlib.nullcontext():
-            compiled = self._lowered.compile(self._options)
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not every back end gives one.
-            if text := compiled.as_text():
-                self._packed = zlib.compress(text.encode(), 1)
-        return compiled
-
-    def text(self, may_compile: bool) -> str | None:
-        """The HLO, or None if it is not at hand, or if the compiler runs out of memory."""
-        if self._packed is None and may_compile:
-            try:
-                self.compile()
-            except jax.errors.JaxRuntimeError as error:
-                if not error_text.is_out_of_memory(error):
-                    raise
-        return None if self._packed is None else zlib.decompress(self._packed).decode()
-
-
 def has_cores_for_two() -> bool:
     return (psutil.cpu_count() or 1) >= _CORES_FOR_TWO
-
-
-class Background:
-    """Compilations that run while planning goes on. XLA releases Python's lock while it works."""
-
-    def __init__(self) -> None:
-        self._started: dict[Choice, Future[Timed]] = {}
-
-    def start(self, key: Choice, compile: Compile) -> None:
-        if key not in self._started:
-            pool = ThreadPoolExecutor(1, "jaxckpt-compiler")
-            self._started[key] = pool.submit(_timed, compile)
-            pool.shutdown(wait=False)
-
-    def running(self) -> int:
-        return sum(not each.done() for each in self._started.values())
-
-    def result(self, key: Choice, compile: Compile) -> Timed:
-        """Wait for the compilation of `key`, or run it on this thread if it was never started."""
-        return self._started.pop(key).result() if key in self._started else _timed(compile)
-
-    @contextlib.contextmanager
-    def left_idle(self) -> Iterator[None]:
-        """At the block's end, wait for unused compilations, so that they slow no later timing."""
-        yield
-        wait(self._started.values())
-        self._started.clear()
-
-
-def _timed(compile: Compile) -> Timed:
-    started = time.perf_counter()
-    return compile(), time.perf_counter() - started
 
 
 class Compiler:
