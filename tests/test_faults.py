@@ -158,6 +158,7 @@ def test_a_variant_that_cannot_be_weighed_is_done_without(part, monkeypatch):
 @pytest.mark.slow
 def test_a_variant_that_fails_to_compile_costs_no_lever(monkeypatch):
     args = tied_loss, weights(4), normal(512, 32)
+    monkeypatch.setenv("JAXCKPT_CACHE_DIR", "")
     monkeypatch.setattr(LeanSchedule, "suits", lambda *_: False)
     without = jaxckpt.plan(*args, budget="min")
     monkeypatch.setattr(LeanSchedule, "suits", lambda *_: True)

@@ -1,10 +1,4 @@
-import json
-import os
 import re
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,37 +7,22 @@ import pytest
 from tests.worker import (
     contrastive,
     masked_mean,
+    results_of,
     train,
     train_as_planned,
     train_on_one_row,
     train_whole_batches,
+    two_processes,
 )
 
 
 @pytest.mark.slow
 def test_two_processes_agree_with_one_and_end_when_a_peer_dies(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    workers = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.worker", str(rank), str(port)],
-            cwd=Path(__file__).parents[1],
-            env=os.environ | {"JAXCKPT_CACHE_DIR": cache},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank, cache in enumerate([str(tmp_path), ""])
-    ]
-    try:
+    with two_processes("tests.worker", [tmp_path, ""]) as workers:
         mesh = jax.sharding.Mesh(jax.devices()[:1], "data")
         expected = train(mesh, "synchronous", True)[1]
         on_one_device = train_as_planned(mesh, None)[1]
-        outputs = [worker.communicate(timeout=240)[0] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
-    first, second = (json.loads(out.split("results ")[1].splitlines()[0]) for out in outputs)
+        first, second = map(results_of, workers)
     assert first == second
     assert "segments" in first[0][0]
     for _, losses in first[:2]:

@@ -1,14 +1,9 @@
 """A restart searches nothing and compiles nothing, and never gets a stale program."""
 
 import errno
-import json
 import os
-import socket
 import stat
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +16,7 @@ from jaxckpt._search import cache as store
 from jaxckpt._targets.target import Target
 from tests.models import normal
 from tests.restarted import counting
+from tests.worker import results_of, two_processes
 
 W, X = normal(8, 256) / 8, normal(1024, 8)
 
@@ -186,25 +182,8 @@ def test_a_full_disk_costs_only_time(cache, monkeypatch):
 
 
 def run_processes(caches):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    workers = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.restarted", str(rank), str(port)],
-            cwd=Path(__file__).parents[1],
-            env=os.environ | {"JAXCKPT_CACHE_DIR": str(cache)},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank, cache in enumerate(caches)
-    ]
-    try:
-        outputs = [worker.communicate(timeout=120)[0] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
-    return [json.loads(out.split("results ")[1].splitlines()[0]) for out in outputs]
+    with two_processes("tests.restarted", caches) as workers:
+        return [results_of(worker) for worker in workers]
 
 
 @pytest.mark.slow
@@ -212,4 +191,9 @@ def test_two_processes_restart_at_once_and_both_search_if_one_has_lost_its_cache
     first, again, replaced = (run_processes([tmp_path / "a", tmp_path / x]) for x in "bbc")
     assert all(counts["searches"] for counts, _ in first + replaced)
     assert [counts for counts, _ in again] == [{}, {}]
-    assert len({tuple(losses) for _, losses in first + again + replaced}) == 1
+    for file in (tmp_path / "c").iterdir():
+        if b"_Record" not in file.read_bytes():  # The decision stays, and the programs go.
+            file.unlink()
+    evicted = run_processes([tmp_path / "a", tmp_path / "c"])
+    assert [counts for counts, _ in evicted] == [{"compilations": 1}] * 2
+    assert len({tuple(losses) for _, losses in first + again + replaced + evicted}) == 1

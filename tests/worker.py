@@ -1,8 +1,12 @@
 """One of two processes that train together: `python -m tests.worker RANK PORT`."""
 
+import contextlib
 import json
 import os
+import socket
+import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +77,30 @@ def train_on_one_row(**fields):
         state, metrics = step(state, tokens)
         losses.append(float(metrics["loss"]))
     return str(step.plan(state, tokens)), losses
+
+
+@contextlib.contextmanager
+def two_processes(module, caches):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for rank, cache in enumerate(caches):
+            worker = subprocess.Popen(
+                [sys.executable, "-m", module, str(rank), str(port)],
+                cwd=Path(__file__).parents[1],
+                env=os.environ | {"JAXCKPT_CACHE_DIR": str(cache)},
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            workers.append(stack.enter_context(worker))
+            stack.callback(worker.kill)
+        yield workers
+
+
+def results_of(worker):
+    return json.loads(worker.communicate(timeout=240)[0].split("results ")[1].splitlines()[0])
 
 
 def join(rank, port):

@@ -1,5 +1,6 @@
 """Compiling a choice's program, and reading its memory from the compiler."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any, NamedTuple, Self
@@ -19,7 +20,7 @@ from jaxckpt._search import progress
 from jaxckpt._search.background import Background
 from jaxckpt._search.blame import built
 from jaxckpt._search.cache import digest
-from jaxckpt._search.executables import kept_on_disk
+from jaxckpt._search.executables import NotKept, kept_on_disk, only_from_disk
 from jaxckpt._search.host_traffic import Traffic, traffic_of
 from jaxckpt._search.lever import Recipe
 from jaxckpt._search.listing import Listing
@@ -32,6 +33,7 @@ from jaxckpt._targets.target import UNTIMED, Target
 
 _CORES_FOR_TWO = 4  # For two compilations at once. XLA uses several cores for each.
 _SMALL_CONSTANT = 1024  # No JAX release counts closed-over arrays as small as this.
+_MOST_IN_FULL = 3  # A search that needs more compilations goes on with quick ones.
 _MOST_AT_ONCE = 2  # Each compilation may take gigabytes of the host's memory.
 
 
@@ -221,11 +223,25 @@ class Compiler:
     def executable(self, choice: Choice) -> jax.stages.Compiled:
         """The program of `choice`, compiled to be run."""
         if choice not in self._executables:
-            options = self._target(choice).final_options | _variant_options(choice)
             with progress.shown(), kept_on_disk():
                 progress.now("loading or compiling the chosen program")
-                self._executables[choice] = self.lower(choice).compile(options)
+                self._executables[choice] = self._to_run(choice)
         return self._executables[choice]
+
+    def load_together(self, choice: Choice) -> None:
+        """Take the executable of `choice` from the cache, if all processes have the same one."""
+        loaded: Any = None
+        with contextlib.suppress(NotKept), only_from_disk():
+            loaded = self._to_run(choice)
+        fingerprint = loaded and loaded.runtime_executable().fingerprint
+        if self._problem.all_have(fingerprint) and loaded:
+            self._executables[choice] = loaded
+        else:  # JAX would give the loaded program again. All trace anew, for equal source lines.
+            self.drop_lowerings()
+
+    def _to_run(self, choice: Choice) -> jax.stages.Compiled:
+        options = self._target(choice).final_options | _variant_options(choice)
+        return self.lower(choice).compile(options)
 
     def keep_only(self, choice: Choice) -> None:
         """Free the other executables, which hold device memory for their code and constants."""
@@ -255,12 +271,14 @@ class Compiler:
         )
 
     def _probe_options(self, choice: Choice) -> dict[str, Any]:
-        """The options with which to measure `choice`. A step's candidates are compiled in full,
-        since they are few, and one of them will be run."""
+        """The options with which to measure `choice`. A step's first candidates are compiled in
+        full, since one of them is likely to be run."""
         target, problem = self._target(choice), self._problem
         if self._skims_plain and choice == problem.plain:
             return target.probe_options | (UNTIMED if self.plain_is_untimed else {})
-        return target.probe_options if problem.program.returns_gradients else target.final_options
+        is_early = sum(each.is_final for each in self._listings.values()) < _MOST_IN_FULL
+        is_step = not problem.program.returns_gradients
+        return target.final_options if is_step and is_early else target.probe_options
 
     def _compile_built(self, choice: Choice) -> tuple[Memory, float]:
         return built(choice, self._compile)

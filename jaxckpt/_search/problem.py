@@ -11,6 +11,7 @@ from jaxckpt import _compat
 from jaxckpt._common.shardings import device_bytes, is_on_host
 from jaxckpt._common.sizes import Budget, to_budget
 from jaxckpt._graph.graph import Graph
+from jaxckpt._search.cache import digest
 from jaxckpt._search.lever import Lever, Option
 from jaxckpt._search.model.costs import GRADIENT_IN_FORWARDS, Profile
 from jaxckpt._search.model.estimate import Estimate
@@ -108,6 +109,11 @@ class Problem:
         """The most that a program may keep in host memory."""
         given = cast(int | None, self.program.memory.max_host_memory)
         return self._least_of_processes(self.program.target.host_limit(given))
+
+    def all_have(self, value: object) -> bool:
+        """Whether `value` has the same `repr` in every process that shares this problem."""
+        own = [int(digest(value)[:14], 16)]
+        return not self.spans_processes or all(each == own for each in of_each_process(own))
 
     def _least_of_processes(self, limit: int) -> int:
         return min(of_each_process([limit]))[0] if self.spans_processes else limit

@@ -9,6 +9,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._search import cache, progress
 from jaxckpt._search.compiler import Compiler
@@ -16,7 +18,6 @@ from jaxckpt._search.fit import Decision, fewer_collections, limit_of
 from jaxckpt._search.measurements import Memory
 from jaxckpt._search.problem import Problem, Variants
 from jaxckpt._search.variant import Choice
-from jaxckpt._targets.limits import of_each_process
 
 _SAME_BUDGET = 1.05  # A device's free memory differs a little between runs.
 
@@ -88,10 +89,12 @@ def _recalled(key: str, first: Problem, problem_with: ProblemWith) -> Decision |
         return None
     decision = Decision(record.choice, problem=problem, compiler=compiler, **record.fields)
     compiler.measured = record.measured
-    if record.choice not in record.measured:  # With no budget, nothing need be compiled.
-        return decision
     with context():
-        return _within_budget(decision)
+        # With no budget, nothing need have been compiled.
+        found = _within_budget(decision) if record.choice in record.measured else decision
+        if found and jax.process_count() > 1 and not problem.program.returns_gradients:
+            compiler.load_together(found.choice)
+    return found
 
 
 def _within_budget(decision: Decision) -> Decision | None:
@@ -111,8 +114,4 @@ def _read(key: str) -> _Record | None:
 
 def _all_have(problem: Problem, record: _Record | None) -> bool:
     """Whether every process has the same record. Otherwise all must search, since they confer."""
-    if not problem.spans_processes:
-        return True
-    summary = record and (record.choice, record.measured, record.fields["budget"])
-    numbers = of_each_process([int(cache.digest(summary)[:14], 16)])
-    return all(each == numbers[0] for each in numbers)
+    return problem.all_have(record and (record.choice, record.measured, record.fields["budget"]))

@@ -37,6 +37,7 @@ class Planned:
         self.program = cast(StepProgram, decision.problem.program_for(self._choice.variants))
         self._placement = self.program.job.placement
         decision.compiler.keep_only(self._choice)
+        _ = decision.problem.host_limit  # All processes agree on it now, as one may report alone.
 
     @classmethod
     def of(
