@@ -124,7 +124,7 @@ def check_that_one_head_on_four_devices_keeps_the_kernel(length):
     batch = shape(1, length, 128), jax.ShapeDtypeStruct((1, length), jnp.int32)
     state = step.init([shape(128, 128)] * 3, batch=batch)
     assert f"splits axis 0 of bf16[{length},128]" in str(plan := step.plan(state, batch)), plan
-    assert ("round a ring" in str(plan)) == (length >= 2**20), plan
+    assert ("round a ring" in str(plan)) == (length >= 2**17), plan
     assert_fused(step.compile(state, batch), length, waits=1)
 
 
@@ -168,7 +168,7 @@ if __name__ == "__main__":
     check_that_a_t4_gets_tiles_with_static_bounds()
     check_linen_with_widened_scores_and_arguments_on_a_mesh()
     check_a_step_on_a_mesh()
-    for length in (2**15, 2**20):
+    for length in (2**15, 2**17):
         check_that_one_head_on_four_devices_keeps_the_kernel(length)
     check_that_an_older_plan_gains_the_kernel()
     check_the_fine_tune("gpu-l4")

@@ -7,12 +7,12 @@ from typing import Any
 
 from jaxckpt._axes.split import Split
 from jaxckpt._common.dtypes import sum_dtype
-from jaxckpt._graph.axis_rules import ATTENTION, AxisMapping, SliceState
+from jaxckpt._graph.axis_rules import ATTENTION, ATTENTION_FORWARD, AxisMapping, SliceState
 from jaxckpt._graph.graph import Graph, Node, nbytes
 from jaxckpt._partition.layout import Demand, Inner
 from jaxckpt._partition.moves import Move, moves_of, moves_within, sent_to_change
 from jaxckpt._partition.operations import split_sizes
-from jaxckpt._partition.striped import Striped
+from jaxckpt._partition.striped import Striped, is_left_unused
 from jaxckpt._search.model.costs import GRADIENT_IN_FORWARDS
 from jaxckpt._search.model.roofline import seconds
 from jaxckpt._targets.hardware import Hardware
@@ -88,17 +88,20 @@ class Prices:
             for way in ways
         )
 
+    def _of_run(self, graph: Graph, node: Node) -> float:
+        """`of_whole`, where both nodes of an attention run in the layout of the second."""
+        if is_left_unused(graph, node):
+            return 0.0
+        first = node.name == ATTENTION and graph.made_by(node.inputs[0], ATTENTION_FORWARD)
+        return self.of_whole(node) + (self.of_whole(first) if first else 0)
+
     def _work(self, graph: Graph, node: Node, way: AxisMapping | None, is_varied: bool) -> float:
-        whole = self.of_whole(node) * (GRADIENT_IN_FORWARDS if is_varied else 1)
+        whole = self._of_run(graph, node) * (GRADIENT_IN_FORWARDS if is_varied else 1)
         if way and isinstance(way.inside, Inner) and way.inside.programs:
             demand = way.inside.programs[0].demand
             return way.inside.trips * self._work_of(demand, is_varied and demand.layout.in_rule)
         if way is None or not (sizes := split_sizes(graph, node, way)):
             return whole
-        if isinstance(way.inside, Striped) and node.name != ATTENTION:
-            whole *= (
-                _TILES_OVER_KERNEL
-                if node.params["spec"].kernel and not way.inside.spec.kernel
-                else 1
-            )
+        if isinstance(way.inside, Striped) and node.params["spec"].kernel:
+            whole *= 1 if way.inside.spec.kernel else _TILES_OVER_KERNEL
         return whole * self.split.along(sizes[-1]).narrow(sizes[-1]) / sizes[-1]
