@@ -43,6 +43,7 @@ from jaxckpt._step.driver.planned import (
     check_runnable,
     check_state,
     check_usable,
+    is_deleted,
     model_of,
 )
 from jaxckpt._step.driver.planning import saved_batch, within_saved_budget
@@ -357,6 +358,8 @@ class TrainStep:
     def _run(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         donates = self._settings.memory.enable_in_place_operations and isinstance(state, TrainState)
         if donates and state is not self._latest.state:
+            if any(map(is_deleted, jax.tree.leaves(state))):  # On a mesh, jax 0.10 may crash.
+                check_usable(state)
             state = without_twins(state, self._latest.state)
         # Reading the type of every leaf of the state would cost more than a small step does.
         # A compiled program checks them itself, before it runs or donates anything.
