@@ -64,8 +64,9 @@ def test_a_second_model_from_one_builder_shares_the_step_unless_it_computes_othe
         step.init(make(0, scale=3.0))
 
 
-def test_a_second_model_sees_a_setting_that_has_changed_since_the_first():
-    settings = types.SimpleNamespace(scale=1.0)
+@pytest.mark.parametrize("settings", [types.SimpleNamespace(), types.ModuleType("settings")])
+def test_a_second_model_sees_a_setting_that_has_changed_since_the_first(settings):
+    settings.scale = 1.0
 
     def make():
         return nnx.Sequential(nnx.Linear(8, 8, rngs=nnx.Rngs(0)), lambda x: x * settings.scale)

@@ -42,10 +42,9 @@ def _parts(value: Any) -> list[Any] | None:
             factory = getattr(value, "default_factory", None)
             return [factory, *sorted(value.items(), key=lambda x: repr(x[0])), *_fields(value)]
         case types.FunctionType():
-            names = [name for name in value.__code__.co_names if name in value.__globals__]
-            read = [value.__globals__[name] for name in names]
             cells = [cell.cell_contents for cell in value.__closure__ or () if _is_set(cell)]
-            return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *read]
+            defaults = value.__defaults__, value.__kwdefaults__
+            return [value.__code__, id(value.__globals__), defaults, *cells]
         case functools.partial():
             return [value.func, value.args, value.keywords]
         case jax.tree_util.PyTreeDef():

@@ -96,7 +96,6 @@ class TrainStep:
         warn_of_unread(config, has_mesh=mesh is not None)
         self.config, self._settings, self._mesh = config, StepSettings.of(config), mesh
         self._skeleton: Skeleton | None = None  # For a model whose leaves are not all arrays.
-        self._described: list[Any] = []  # The model's static parts, as they were when traced.
         self._optimizer = with_extra_args(optimizer, "optimizer")
         self._programs = Programs(self._settings, self._optimizer, mesh, target)
         self._saved = None if saved is None else read_plan(saved)
@@ -288,20 +287,18 @@ class TrainStep:
 
     def _same_model(self, first: T | None, given: T, is_equal: bool) -> T:
         """The static parts of the step's `first` model, which the `given` ones must be like."""
-        if first is not None and is_equal:
-            return first
-        described = description(given)
-        if first is not None and described != self._described:
-            if described != description(first):
+        if first is None:
+            return given
+        if not is_equal:
+            if description(given) != description(first):
                 raise ConfigError(
                     "train_step: this step was started with a model of another structure or mode. "
                     "Make a step for each."
                 )
-            # Something that both models read has changed since the loss was traced.
+            # What its functions read may have changed, so trace again. The cache spares the rest.
             self._planned, self._started, self._recent = {}, {}, {}
-            self._evaluations = Evaluations()
-        self._described = described
-        return given if first is None else first
+            self._evaluations, self._tuned_up_to = Evaluations(), -1
+        return first
 
     def _as_called(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         """`loss_fn`, as a function of the state's arrays."""
