@@ -151,7 +151,9 @@ class Compiler:
             is_plain = choice == self._problem.plain  # Its errors are the user's own.
             with progress.shown():
                 progress.compiling("the plain program" if is_plain else "a candidate")
-                memory, seconds = (self._compile if is_plain else self._compile_built)(choice)
+                memory, seconds = (
+                    self._compile(choice) if is_plain else built(choice, self._compile)
+                )
             memory = self._agreed(memory)
             if choice in self.complaints:  # Not cached, since another time there may be room.
                 self.measurements.assume(choice, memory)
@@ -279,9 +281,6 @@ class Compiler:
         is_early = sum(each.is_final for each in self._listings.values()) < _MOST_IN_FULL
         is_step = not problem.program.returns_gradients
         return target.final_options if is_step and is_early else target.probe_options
-
-    def _compile_built(self, choice: Choice) -> tuple[Memory, float]:
-        return built(choice, self._compile)
 
     def _compile(self, choice: Choice) -> tuple[Memory, float]:
         """Compile `choice`, and return its memory and the seconds that compiling took."""

@@ -84,7 +84,8 @@ def plan_step(
 
     if saved is None:
         search = functools.partial(in_best_layout, program, decide, searched)
-        return remembered(search, problem_with(())[0], _search_identity(program), problem_with)
+        problem = _problem(program, (), resident_bytes)
+        return remembered(search, problem, _search_identity(program), problem_with)
     saved.check_made_for(identity(program.job), "train_step")
     return decide(Spreading.from_stored(saved.document["choice"].get(Spreading.stored_as)))
 
