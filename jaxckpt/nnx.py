@@ -21,7 +21,7 @@ from jaxckpt._loss import Loss, as_loss, check_pair
 from jaxckpt._report.verify.comparison import Comparison, comparison_of, differentiated
 from jaxckpt._rewrites.precision.mixed_loss import in_precision
 from jaxckpt._step.driver.configuring import step_config
-from jaxckpt._step.driver.planned import model_of
+from jaxckpt._step.driver.for_plain_jax import model_of
 from jaxckpt._step.driver.train_step import TrainStep
 from jaxckpt._step.inputs.placement import data_axis
 from jaxckpt._step.start.makers import Makers, check_no_arguments

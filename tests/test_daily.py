@@ -145,7 +145,7 @@ def test_evaluation_fits_the_budget_beside_the_moments_and_changes_nothing():
     state = step.init(w, key=jax.random.key(0))
     found = step.evaluate(state, x, loss_fn=without_noise)
     np.testing.assert_allclose(found["loss"], without_noise(w, x), rtol=1e-5)
-    (planned,) = step._evaluations.of(without_noise).values()
+    (planned,) = step._plans._evaluations.of(without_noise).values()
     assert peak(planned.compiled) + 2 * w.nbytes <= 400 * 1024 < x.shape[0] * w.nbytes // 8
     np.testing.assert_array_equal(state.params, w)
 
@@ -352,7 +352,7 @@ def test_an_evaluation_lives_as_long_as_its_loss_and_is_compiled_once():
     runners = []
     for _ in range(2):
         step.evaluate(state, jnp.ones(2), loss_fn=scaled.loss)
-        runners += map(id, step._evaluations.of(scaled.loss).values())
+        runners += map(id, step._plans._evaluations.of(scaled.loss).values())
     del scaled
     gc.collect()
     assert runners[0] == runners[1] and table() is None
@@ -368,9 +368,9 @@ def test_equal_losses_share_an_evaluation_and_only_the_newest_are_held():
 
     step, first = jaxckpt.train_step(square, optax.sgd(1.0)), Scaled(2.0)
     assert step.evaluate(step.init(1.0), jnp.ones(2), loss_fn=first)["loss"] == 4
-    assert step._evaluations.of(Scaled(2.0))
+    assert step._plans._evaluations.of(Scaled(2.0))
     first = weakref.ref(first)
-    assert not any(step._evaluations.of(Scaled(factor)) for factor in range(3, 9))
+    assert not any(step._plans._evaluations.of(Scaled(factor)) for factor in range(3, 9))
     gc.collect()
     assert first() is None
 

@@ -74,7 +74,7 @@ def test_replicas_give_one_devices_update_and_reduce_once(kind, sync, microbatch
     assert size <= reduced_values(program) <= size + 4  # With the loss, and the totals within it.
     assert {found.kind for found in collectives(program)} == {"all-reduce"}
     assert any(found.in_loop for found in collectives(program)) == (sync == "overlapped")
-    assert len(step._planned) == 1
+    assert len(step._plans._planned) == 1
 
 
 LAYOUTS = {
@@ -98,7 +98,7 @@ def test_sharded_parameters_and_their_moments_keep_their_sharding(layout, sync):
     for name, leaf in params.items():
         for kept in (state.params[name], state.opt_state[0].trace[name]):
             assert kept.sharding.is_equivalent_to(leaf.sharding, leaf.ndim)
-    assert len(step._planned) == 1
+    assert len(step._plans._planned) == 1
 
 
 @pytest.mark.parametrize("with_mesh", [True, False])

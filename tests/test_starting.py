@@ -183,3 +183,18 @@ def test_a_learning_rate_can_be_read_after_later_steps(on_mesh):
     np.testing.assert_allclose(rates, [1, 1 / 2, 1 / 3], rtol=1e-6)
     with pytest.raises(jaxckpt.JaxckptError, match="was donated"):
         step(old, X)
+
+
+def test_a_restored_state_is_evaluated_where_init_has_planned_it(compilations):
+    params, x = [normal(64, 64, seed=at) / 8 for at in range(8)], normal(8, 64)
+
+    def deep(params, x):
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), params, x).var()
+
+    mesh, size = jax.make_mesh((4,), ("data",)), sum(w.nbytes for w in params)
+    step = jaxckpt.train_step(deep, optax.adam(1e-2), mesh=mesh, budget=2 * size)
+    state = step.init(params, batch=x)
+    assert "data" in state.params[0].sharding.spec
+    expected, before = step.evaluate(state, x)["loss"], len(compilations)
+    assert step.evaluate(jax.device_get(state), x)["loss"] == expected
+    assert len(compilations) == before

@@ -490,7 +490,7 @@ def test_cudnns_attention_runs_on_each_devices_rows(monkeypatch):
         return binding.dot_product_attention(*[(x * w).astype("bfloat16")] * 3).sum(dtype=float)
 
     step = jaxckpt.train_step(loss, optax.sgd(1.0), mesh=mesh_of())
-    share = step._program(step.init(1.0), normal(8, 128, 2, 64)).share
+    share = step._plans.programs.training(loss, step.init(1.0), normal(8, 128, 2, 64)).share
     calls = [x for x in equations_of(share.traced.jaxpr) if "attention" in x.primitive.name]
     assert [x.invars[0].aval.shape[0] for x in calls] == [2]
 

@@ -146,8 +146,7 @@ class Compiler:
 
     def measure(self, choice: Choice) -> Memory:
         """The memory of `choice`. Its program is compiled only if it was not measured before."""
-        memory = self.measured.get(choice) or self.measurements.get(choice)
-        if memory is None:
+        if (memory := self.known(choice)) is None:
             is_plain = choice == self._problem.plain  # Its errors are the user's own.
             with progress.shown():
                 progress.compiling("the plain program" if is_plain else "a candidate")
@@ -155,9 +154,7 @@ class Compiler:
                     self._compile(choice) if is_plain else built(choice, self._compile)
                 )
             memory = self._agreed(memory)
-            if choice in self.complaints:  # Not cached, since another time there may be room.
-                self.measurements.assume(choice, memory)
-            else:
+            if choice not in self.complaints:  # Another time there may be room for such a one.
                 self.measurements.put(choice, memory, seconds)
         self.measured[choice] = memory
         if not memory.host:
@@ -177,7 +174,7 @@ class Compiler:
 
     def start(self, choice: Choice) -> None:
         """Start compiling `choice` in the background, unless it has been measured."""
-        if not self._is_measured(choice):
+        if not self.known(choice):
             self.background.start(choice, self.listing(choice).compile)
 
     def start_beside(self, needed: Choice, guess: Choice) -> None:
@@ -185,7 +182,7 @@ class Compiler:
         once. Only what is then measured counts, so no plan depends on the number of cores."""
         # Kernels are timed on one card, and compilers in several processes confer.
         is_alone = jax.process_count() == 1 and not self._plain.target.times_kernels
-        if self._is_measured(needed) or not (is_alone and has_cores_for_two()):
+        if self.known(needed) or not (is_alone and has_cores_for_two()):
             return
         try:
             self.start(needed)
@@ -196,8 +193,9 @@ class Compiler:
         except Exception:  # `measure` meets the error again, if that choice matters.
             return
 
-    def _is_measured(self, choice: Choice) -> bool:
-        return choice in self.measured or self.measurements.get(choice) is not None
+    def known(self, choice: Choice) -> Memory | None:
+        """The memory of `choice`, if no compilation is needed to tell."""
+        return self.measured.get(choice) or self.measurements.get(choice)
 
     def lower(self, choice: Choice) -> jax.stages.Lowered:
         return self.lowering(choice).lowered

@@ -21,7 +21,8 @@ _FEWEST_STATIONS = 6
 _RUNGS_PER_STATION = 4
 _MOST_TRIES_FOR_LEAST = 5
 # An error is the compiled temporaries over the modelled ones. These are typical of the benchmarks.
-_LEAST_ERROR, _SMALL_ERROR, _USUAL_ERROR, _LARGE_ERROR = 0.9, 1.04, 1.12, 1.1
+_LEAST_ERROR, _SMALL_ERROR, _LARGE_ERROR = 0.9, 1.04, 1.1
+_ERROR_AT_FIRST = 1.12  # The first rung to be compiled should fit, so that few more are needed.
 _LEAST_ERROR_OF_GUESS = 0.7  # Where nothing has calibrated the model.
 _LITTLE_WORK = 0.015  # As a share of the plain program's.
 # Likewise of its time. On a CPU, caches change a program's time by more than the model can tell.
@@ -136,7 +137,7 @@ class Ladder:
         likely = (
             s
             for s in range(self._first_station, last)
-            if self._expect(stations[s], _USUAL_ERROR) <= budget
+            if self._expect(stations[s], _ERROR_AT_FIRST) <= budget
         )
         station = next(likely, last)
         while station < last:

@@ -53,17 +53,16 @@ class Measurements:
         # Compilers in several processes confer, so all must compile the same programs.
         self._key = digest(identity, cache.environment()) if jax.process_count() == 1 else None
         self._entries = self._read()
-        self._assumed: dict[Choice, Memory] = {}
 
     def copy(self) -> Self:
         other = copy.copy(self)
-        other._entries, other._assumed = dict(self._entries), dict(self._assumed)
+        other._entries = dict(self._entries)
         return other
 
     def get(self, choice: Choice) -> Memory | None:
         """The memory of `choice`, if it has been measured in this process or an earlier one."""
         numbers = self._entries.get(digest(choice))
-        return self._assumed.get(choice) if numbers is None else Memory._make(numbers)
+        return None if numbers is None else Memory._make(numbers)
 
     def put(self, choice: Choice, memory: Memory, seconds: float) -> None:
         """Store the `memory` of `choice`, which took `seconds` to compile."""
@@ -80,10 +79,6 @@ class Measurements:
     def put_times(self, choices: Sequence[Choice], ratios: Sequence[float]) -> None:
         self._entries[digest(_TIMES, *choices)] = [round(each * _MILLION) for each in ratios]
         self._write()
-
-    def assume(self, choice: Choice, memory: Memory) -> None:
-        """Use `memory` for a choice that has no stored measurement. It is not written to disk."""
-        self._assumed[choice] = memory
 
     @property
     def seconds_to_compile(self) -> float:

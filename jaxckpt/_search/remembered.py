@@ -65,9 +65,10 @@ def _remember(key: str, decision: Decision, problem_with: ProblemWith) -> None:
         program = compiler.digest_of(choice)
     record = _Record(problem.given, choice, compiler.plain_is_untimed, compiler.measured, fields)
     with contextlib.suppress(pickle.PicklingError, AttributeError):  # For a lever's local class.
+        data = pickle.dumps(record)
         # Runs that differ only in a number, such as the learning rate, share `key`.
         for name in (cache.digest(key, program), key):
-            cache.write(name, pickle.dumps(record))
+            cache.write(name, data)
 
 
 def _recalled(key: str, first: Problem, problem_with: ProblemWith) -> Decision | None:

@@ -65,7 +65,7 @@ def _replayed(
     if memory is None or (file.format < FORMAT and not memory.fits(stored["budget_bytes"])):
         return None
     # The plain program is only reported, so the figure from when the plan was made will do.
-    compiler.measurements.assume(problem.plain, Memory(*stored["plain"]))
+    compiler.measured[problem.plain] = compiler.known(problem.plain) or Memory(*stored["plain"])
     decision = Decision(choice, stored["overhead"], limit, problem, compiler)
     return decision._replace(
         measured=stored.get("measured"),

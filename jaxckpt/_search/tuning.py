@@ -23,9 +23,8 @@ from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.problem import Candidate, Problem
 from jaxckpt._targets.limits import of_each_process
 
-RunProgram = Callable[
-    [jax.stages.Compiled], object
-]  # Runs one of the programs once, on real arrays.
+# Runs one of the programs once, on real arrays.
+RunProgram = Callable[[jax.stages.Compiled], object]
 
 _SHARES = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 20)  # A contender for each share of the allowed temporaries.
 _MOST_ESTIMATED = 1.6  # A choice estimated this many times slower than the untuned has no chance.

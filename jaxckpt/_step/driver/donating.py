@@ -33,14 +33,14 @@ def sparing(state: TrainState, shapes: TrainState, positions: list[int]) -> Trai
 def without_twins(state: TrainState, earlier: TrainState | None) -> TrainState:
     """`state`, with a copy of each array that it holds twice, as after
     `state.replace(model_state=state.params)`. No array of `earlier` has a twin there."""
-    if not (twins := twins_in(state, earlier)):
+    if not (twins := _twins_in(state, earlier)):
         return state
     leaves, treedef = flatten(state)
     copies = [jax.device_put(leaves[at], leaves[at].sharding, may_alias=False) for at in twins]
     return treedef.unflatten(replaced(leaves, twins, copies))
 
 
-def twins_in(state: TrainState, earlier: TrainState | None) -> list[int]:
+def _twins_in(state: TrainState, earlier: TrainState | None) -> list[int]:
     leaves = jax.tree.leaves(state)
     known = set(map(id, jax.tree.leaves(earlier)))
     alike: dict[tuple[Any, Any], list[int]] = collections.defaultdict(list)

@@ -1,18 +1,39 @@
 """The arrays of `step.model`, which plain JAX can compute on wherever a plan has put them."""
 
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 
+from jaxckpt import _compat
 from jaxckpt._common.shardings import is_on_host, mesh_of, named_sharding, spec_of
+from jaxckpt._errors import UsedUpError
+from jaxckpt._step.driver.checks import check_not_donated, check_state
 from jaxckpt._step.inputs.padding import unpadded
 from jaxckpt._step.inputs.placement import FACTOR, data_axis, without_factor
 from jaxckpt._step.state import TrainState
 
 
-def for_plain_jax(state: TrainState, is_users_layout: bool) -> TrainState:
+def model_of(state: TrainState, is_users_layout: bool) -> TrainState:
+    """The model's part of `state`, with its arrays set to explain the error after a donation."""
+    check_state(state)
+    state_of_model = state.replace(opt_state=None, key=None, step=None, loss_scale=None)
+    check_not_donated(state_of_model)
+    state = _for_plain_jax(state_of_model, is_users_layout)
+    error = functools.partial(
+        UsedUpError,
+        "step.model: this model shares its arrays with a state that was donated to a later step, "
+        "so they are gone. Call step.model(state) again with the latest state. To keep a model, "
+        "copy it first, with jax.tree.map(jnp.copy, ...) or jax.device_get.",
+    )
+    for leaf in jax.tree.leaves(state):
+        _compat.raise_once_deleted(leaf, error)
+    return state
+
+
+def _for_plain_jax(state: TrainState, is_users_layout: bool) -> TrainState:
     """`state`, with no padding, nothing in pinned memory, and no sharding in any array's type.
     With `is_users_layout`, the model was written for the shardings that it has."""
     state = jax.tree.map(_off_the_host, unpadded(state))

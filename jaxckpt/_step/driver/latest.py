@@ -6,8 +6,9 @@ import jax
 
 from jaxckpt._common import error_text
 from jaxckpt._errors import UsedUpError
+from jaxckpt._step.driver.checks import is_used_up
 from jaxckpt._step.driver.interrupts import with_signals_delayed
-from jaxckpt._step.driver.planned import Planned, is_deleted
+from jaxckpt._step.driver.planned import Planned
 from jaxckpt._step.driver.runner import moved_state
 from jaxckpt._step.program.metrics import Metrics
 from jaxckpt._step.program.step_program import CHECKS
@@ -34,9 +35,9 @@ class LatestState:
         try:
             return with_signals_delayed(run)
         except jax.errors.JaxRuntimeError as error:
-            if error_text.names_a_deleted_array(error) or not _is_gone(state):
+            if error_text.names_a_deleted_array(error) or not is_used_up(state):
                 raise
-            self.state = None if _is_gone(self.state) else self.state
+            self.state = None if is_used_up(self.state) else self.state
             raise UsedUpError(
                 "train_step: the step failed while it ran, and had by then used up the state that "
                 f"it was given: {error_text.last_line(error)}\nGo on from a checkpoint. To keep "
@@ -60,7 +61,3 @@ class LatestState:
             vars(error)["state"] = self.state
             error.add_note("train_step: tuning had taken the state. It is now step.latest.")
             raise
-
-
-def _is_gone(state: TrainState | None) -> bool:
-    return any(map(is_deleted, jax.tree.leaves(state)))

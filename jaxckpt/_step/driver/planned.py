@@ -8,16 +8,15 @@ from typing import Any, cast
 import jax
 
 from jaxckpt import _compat
-from jaxckpt._common.trees import by_path
-from jaxckpt._errors import ConfigError, JaxckptError, UsedUpError
+from jaxckpt._errors import ConfigError
 from jaxckpt._graph.equations import runs_once
 from jaxckpt._plan import Plan, make_plan
 from jaxckpt._report.verify.comparison import Comparison, comparison_of
 from jaxckpt._search.fit import Decision
 from jaxckpt._search.plan_files import PlanFile
 from jaxckpt._search.tuning import check_tunable, tuned
+from jaxckpt._step.driver.checks import check_usable
 from jaxckpt._step.driver.donating import hyperparameters
-from jaxckpt._step.driver.for_plain_jax import for_plain_jax
 from jaxckpt._step.driver.interrupts import with_signals_delayed
 from jaxckpt._step.driver.planning import identity, plan_step
 from jaxckpt._step.driver.programs import with_workable_placement
@@ -158,72 +157,3 @@ class Planned:
     def is_elsewhere(self, state: TrainState) -> bool:
         """Whether a leaf is not where the compiled step wants it."""
         return is_elsewhere(state, self.program.stored_state)
-
-
-def model_of(state: TrainState, is_users_layout: bool) -> TrainState:
-    """The model's part of `state`, with its arrays set to explain the error after a donation."""
-    check_state(state)
-    state_of_model = state.replace(opt_state=None, key=None, step=None, loss_scale=None)
-    _check_not_donated(state_of_model)
-    state = for_plain_jax(state_of_model, is_users_layout)
-    error = functools.partial(
-        UsedUpError,
-        "step.model: this model shares its arrays with a state that was donated to a later step, "
-        "so they are gone. Call step.model(state) again with the latest state. To keep a model, "
-        "copy it first, with jax.tree.map(jnp.copy, ...) or jax.device_get.",
-    )
-    for leaf in jax.tree.leaves(state):
-        _compat.raise_once_deleted(leaf, error)
-    return state
-
-
-def check_runnable(state: TrainState, batch: Any, donates: bool = False) -> None:
-    check_usable(state)
-    donated = set(map(id, jax.tree.leaves(state))) if donates else ()
-    for path, leaf in by_path(Feed.of(batch).arguments, "the argument ").items():
-        if isinstance(leaf, jax.Array) and id(leaf) in donated:
-            raise ConfigError(
-                f"train_step: {path} is an array of the state, which this step uses up. Give a "
-                "copy, made with jax.tree.map(jnp.copy, ...)."
-            ) from None
-    for path, leaf in (by_path(state, "state") | by_path(batch, "batch")).items():
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            raise ConfigError(
-                f"train_step: {path} is only a shape. Give the step arrays, or give the shapes to "
-                "step.plan."
-            ) from None
-        if is_deleted(leaf):
-            raise JaxckptError(f"train_step: {path} has been deleted. Load it again.") from None
-
-
-def check_state(state: Any) -> None:
-    if not isinstance(state, TrainState):
-        library = "flax " if type(state).__module__.startswith("flax") else ""
-        raise ConfigError(
-            f"train_step: the state is a {library}{type(state).__name__}. Make it with "
-            "step.init, or keep your own state and step, and use jaxckpt.plan on the loss."
-        )
-
-
-def check_usable(state: TrainState) -> None:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
-        raise JaxckptError(
-            "train_step: the step is compiled already, and cannot be put under jit, scan or "
-            "vmap. Call it directly, or use jaxckpt.plan in a step of your own."
-        ) from None
-    _check_not_donated(state)
-
-
-def is_deleted(leaf: Any) -> bool:
-    is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    return is_concrete and leaf.is_deleted()
-
-
-def _check_not_donated(state: TrainState) -> None:
-    for path, leaf in by_path(state, "state").items():
-        if is_deleted(leaf):
-            raise UsedUpError(
-                f"train_step: {path} was donated to an earlier step, and is gone. Use the state "
-                "that the step returned, which after Ctrl-C is step.latest, or turn donation off "
-                "with memory=MemoryOptimizationConfig(enable_in_place_operations=False)."
-            ) from None

@@ -8,7 +8,7 @@ import jax
 import optax
 from jax.sharding import Mesh
 
-from jaxckpt._common.shardings import partitioned_devices, resident_bytes, spec_of
+from jaxckpt._common.shardings import device_bytes, is_on_host, partitioned_devices, spec_of
 from jaxckpt._errors import JaxckptError
 from jaxckpt._graph.faults import Faults
 from jaxckpt._rewrites.precision.patterns import check_patterns
@@ -41,7 +41,11 @@ class Programs:
         return self.home or Placement.of(self.mesh, self.settings.has_replicas, arguments)
 
     def training(
-        self, loss_fn: Callable[..., Any], state: TrainState, batch: Any, movable: frozenset[int]
+        self,
+        loss_fn: Callable[..., Any],
+        state: TrainState,
+        batch: Any,
+        movable: frozenset[int] = frozenset(),
     ) -> StepProgram:
         patterns = self.settings.kept_precise
         check_patterns(patterns, state.params, state.model_state, Feed.of(batch).batch)
@@ -49,7 +53,10 @@ class Programs:
 
     def evaluation(self, loss_fn: Callable[..., Any], state: TrainState, batch: Any) -> StepProgram:
         fields = self._fields(loss_fn, state.replace(opt_state=None), batch, evaluates=True)
-        return EvaluationProgram(**fields, idle_bytes=resident_bytes(state.opt_state))
+        placed = jax.Array | jax.ShapeDtypeStruct
+        idle = [x for x in jax.tree.leaves(state.opt_state) if isinstance(x, placed)]
+        idle_bytes = device_bytes([x for x in idle if not is_on_host(x)])
+        return EvaluationProgram(**fields, idle_bytes=idle_bytes)
 
     def check_present(self, state: TrainState, batch: Any) -> None:
         if not (target := self._target(self.placement((state, batch)))).present:

@@ -10,53 +10,41 @@ import jax
 import optax
 from jax.sharding import Mesh
 
-from jaxckpt import _compat
 from jaxckpt._common.likeness import description
-from jaxckpt._common.shardings import resident_bytes, spec_of
+from jaxckpt._common.shardings import spec_of
 from jaxckpt._common.trees import (
     Skeleton,
     by_path,
     flatten,
     is_array,
     split_arrays,
-    structure_of,
-    types_by_path,
 )
 from jaxckpt._config import Config, to_flag
 from jaxckpt._errors import ConfigError, FunctionError, UsedUpError
 from jaxckpt._graph.source import level_of_user
 from jaxckpt._plan import Plan
 from jaxckpt._rewrites.precision.mixed_loss import in_precision
-from jaxckpt._search.nearby import MOST_RATIO
 from jaxckpt._search.plan_files import read_plan
 from jaxckpt._search.tuning import is_real
 from jaxckpt._settings import StepSettings
+from jaxckpt._step.driver.checks import check_runnable, check_state, check_usable, is_used_up
 from jaxckpt._step.driver.configuring import step_config, warn_of_unread
-from jaxckpt._step.driver.donating import twins_in, without_twins
-from jaxckpt._step.driver.evaluations import Evaluations
+from jaxckpt._step.driver.donating import without_twins
+from jaxckpt._step.driver.for_plain_jax import model_of
 from jaxckpt._step.driver.held_out import evaluate_batches
 from jaxckpt._step.driver.latest import LatestState
 from jaxckpt._step.driver.losses import assumed_arguments, with_optional_state
-from jaxckpt._step.driver.many_shapes import ShapeWatch
-from jaxckpt._step.driver.planned import (
-    Planned,
-    check_runnable,
-    check_state,
-    check_usable,
-    is_deleted,
-    model_of,
-)
-from jaxckpt._step.driver.planning import saved_batch, within_saved_budget
+from jaxckpt._step.driver.planned import Planned
+from jaxckpt._step.driver.plans import Plans
 from jaxckpt._step.driver.programs import Programs
 from jaxckpt._step.driver.watch import SkipWatch
 from jaxckpt._step.inputs.feed import Feed
-from jaxckpt._step.inputs.padding import true_shapes, without_known_padding
-from jaxckpt._step.inputs.placement import check_mesh, dimension_on
+from jaxckpt._step.inputs.padding import without_known_padding
+from jaxckpt._step.inputs.placement import check_mesh
 from jaxckpt._step.program.evaluation import WEIGHT
-from jaxckpt._step.program.job import Job
 from jaxckpt._step.program.metrics import MetricRules, Metrics
 from jaxckpt._step.program.replicas import drift
-from jaxckpt._step.program.step_program import CHECKS, StepProgram
+from jaxckpt._step.program.step_program import CHECKS
 from jaxckpt._step.program.update import FATE, GRADIENT, UPDATES
 from jaxckpt._step.start.first_state import FirstState
 from jaxckpt._step.start.makers import Makers, is_function
@@ -97,20 +85,14 @@ class TrainStep:
         self.config, self._settings, self._mesh = config, StepSettings.of(config), mesh
         self._skeleton: Skeleton | None = None  # For a model whose leaves are not all arrays.
         self._optimizer = with_extra_args(optimizer, "optimizer")
-        self._programs = Programs(self._settings, self._optimizer, mesh, target)
-        self._saved = None if saved is None else read_plan(saved)
+        programs = Programs(self._settings, self._optimizer, mesh, target)
+        self._plans = Plans(programs, None if saved is None else read_plan(saved), config.tune)
         if target is not None:
             find_target(target)
-        self._planned: dict[object, Planned] = {}
-        self._started: dict[object, Planned] = {}  # Those of `init`, by what it was given.
-        self._recent: dict[object, Planned] = {}
-        self._evaluations, self._latest = Evaluations(), LatestState()
-        self._shapes = ShapeWatch()
+        self._recent: dict[object, Planned] = {}  # By the batch's shapes alone, for a quick call.
+        self._latest = LatestState()
         self._watch: SkipWatch | None = None
-        self._home: TrainState | None = None  # The state's shapes, if `init` planned with a batch.
-        self._is_users_layout = mesh is None  # Whether its shardings are in its types.
-        self._tunes = config.tune and saved is None
-        self._tuned_up_to = -1  # A batch with more bytes of activations is still to be tuned.
+        self._is_users_layout = mesh is None  # Whether the model expects shardings in its types.
         self._recorder: Recorder | None = None
         if config.snapshots is not None:  # Only then are the libraries for snapshots needed.
             from jaxckpt._step.driver import recording
@@ -185,9 +167,9 @@ class TrainStep:
                 "arguments only together with a batch to plan for."
             )
         copy, given = to_flag(copy, "copy"), (self._arrays_of(given[0]), *given[1:])
-        self._programs = dataclasses.replace(self._programs, home=None)
+        self._plans.leave_home()
         given = without_known_padding(given)
-        placement = self._programs.placement((given, batch))
+        placement = self._plans.programs.placement((given, batch))
         is_sharded = any(
             any(spec_of(x)) and x.sharding.mesh.explicit_axes for x in jax.tree.leaves(given)
         )
@@ -208,7 +190,7 @@ class TrainStep:
     def _placed_start(
         self, start: FirstState, batch: Any, copy: bool, arguments: dict[str, Any]
     ) -> TrainState:
-        mesh, self._home = start.placement.mesh, None
+        mesh = start.placement.mesh
         is_absent = mesh is not None and not find_target(mesh=mesh).present
         if batch is None:
             abstract = start.is_abstract or is_absent
@@ -217,40 +199,19 @@ class TrainStep:
             k: v for k, v in assumed_arguments(self._user_loss).items() if k not in arguments
         }
         feed = Feed.for_call(batch, assumed | arguments)
-        program = self._program(start.shapes, feed, start.movable())
-        full = None if self._saved is None else saved_batch(self._saved, program.job.batch)
-        if full is not None:
-            program = self._program(start.shapes, full, start.movable())
-        program = dataclasses.replace(program, storage=start.pinned())
-        asked = _key(program.job), program.job.movable, program.storage
         try:
-            planned = self._started.get(asked) or Planned.of(
-                program, 0 if copy else resident_bytes(start.given), self._saved
-            )
+            planned = self._plans.for_start(self._as_called(self._user_loss), start, feed, copy)
         except Exception as error:
             if assumed:
                 names = ", ".join(assumed)
                 error.add_note(f"step.init took {names} to be a number. If not, give it here too.")
             raise
-        self._started[asked] = planned
-        self._follow(planned)
-        self._home, self._recent = planned.program.stored_state, {}
-        shapes = (self._home, planned.program.job.batch)
-        self._planned[_key(self._program(*shapes).job)] = planned
-        if start.is_abstract or not program.target.present:
-            return self._home
+        home, self._recent = planned.program.stored_state, {}
+        if start.is_abstract or not planned.program.target.present:
+            return home
         if (placement := planned.program.job.placement).further:
             start = dataclasses.replace(start, placement=placement)
-        return start.made(self._home, copy, planned.spare_bytes)
-
-    def _follow(self, planned: Planned) -> None:
-        """Take further axes for this step's own, if its plan has put the state on them."""
-        placement, leaves = (
-            planned.program.job.placement,
-            jax.tree.leaves(planned.program.job.state),
-        )
-        if any(dimension_on(x, axis) is not None for x in leaves for axis in placement.further):
-            self._programs = dataclasses.replace(self._programs, home=placement)
+        return start.made(home, copy, planned.spare_bytes)
 
     def model(self, state: TrainState) -> Any:
         """What `init` was given as `params`, with the arrays of `state`, which it shares.
@@ -296,8 +257,8 @@ class TrainStep:
                     "Make a step for each."
                 )
             # What its functions read may have changed, so trace again. The cache spares the rest.
-            self._planned, self._started, self._recent = {}, {}, {}
-            self._evaluations, self._tuned_up_to = Evaluations(), -1
+            self._plans.forget()
+            self._recent = {}
         return first
 
     def _as_called(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -353,44 +314,50 @@ class TrainStep:
         return state, metrics
 
     def _run(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        donates = self._settings.memory.enable_in_place_operations and isinstance(state, TrainState)
-        if donates and state is not self._latest.state:
-            if any(map(is_deleted, jax.tree.leaves(state))):  # On a mesh, jax 0.10 may crash.
+        if self._donates and isinstance(state, TrainState) and state is not self._latest.state:
+            if is_used_up(state):  # On a mesh, jax 0.10 may crash.
                 check_usable(state)
             state = without_twins(state, self._latest.state)
         # Reading the type of every leaf of the state would cost more than a small step does.
         # A compiled program checks them itself, before it runs or donates anything.
         leaves, treedef = flatten(batch)
         kind = (treedef, *(getattr(leaf, "shape", None) for leaf in leaves))
-        recent = self._recent.get(kind)
-        if recent is not None:
+        if (recent := self._recent.get(kind)) is None:
+            planned, ready = self._checked(state, batch)
+        else:
             try:
                 return self._latest.run(recent, state, batch)
             except UsedUpError:
                 raise
             except (TypeError, ValueError, RuntimeError):
-                check_usable(state)
-                is_same = self._plan_for(state, batch) is recent and not recent.is_elsewhere(state)
-                if is_same and not (donates and twins_in(state, None)):
-                    check_runnable(state, batch, recent.program.donates)
+                planned, ready = self._checked(state, batch)
+                if planned is recent and ready is state and not recent.is_elsewhere(state):
                     raise
-        check_usable(state)
-        self._programs.check_present(state, batch)
-        planned = self._plan_for(state, batch)
-        check_runnable(state, batch, planned.program.donates)
-        state = without_twins(state, None) if donates else state  # It may be edited in place.
-        self._latest.state = state  # One that was restored must not run beside that of `init`.
-        if self._needs_tuning(planned, state, batch):  # There was no room for a copy of the state.
+        self._latest.state = state = ready  # A restored state must not run beside that of `init`.
+        if self._plans.needs_tuning(planned, state, batch):  # There was no room for a copy.
             faster, state = self._latest.tune(planned, state, batch)
-            self._take_tuned(planned, faster)
+            self._plans.take_tuned(planned, faster)
             planned = faster
         self._recent[kind] = planned
-        if self._shapes.has_seen_many:
+        if self._plans.shapes.has_seen_many:
             planned.shrink()
         if planned.is_elsewhere(state):  # Moving uses the state up, so what may fail comes first.
             planned.program.feeding.placed(batch)
             state = self._latest.move(planned, state)
         return self._latest.run(planned, state, batch)
+
+    def _checked(self, state: TrainState, batch: Any) -> tuple[Planned, TrainState]:
+        """Check a call in full. Returns its plan, and a state that is safe to donate."""
+        check_usable(state)
+        self._plans.programs.check_present(state, batch)
+        planned = self._plan_for(state, batch)
+        check_runnable(state, batch, planned.program.donates)
+        # Even the latest state may have twins, if the user has edited it in place.
+        return planned, without_twins(state, None) if self._donates else state
+
+    @property
+    def _donates(self) -> bool:
+        return self._settings.memory.enable_in_place_operations
 
     def evaluate(
         self,
@@ -472,16 +439,10 @@ class TrainStep:
         batch = Feed.for_call(batch, arguments)
         check_state(state)
         check_runnable(state, batch)
-        self._programs.check_present(state, batch)
-        program = self._programs.evaluation(self._as_called(called), state, batch)
-        runners = self._evaluations.of(self._user_loss if loss_fn is None else loss_fn)
-        if (key := _key(program.job)) not in runners:
-            self._shapes.note(program.job.batch)
-            if self._saved is not None:
-                program = within_saved_budget(program, self._saved)
-            runners[key] = Planned.of(program, resident_bytes((state, batch)), None).runner
-            _compat.forget_lowered_jaxprs()
-        metrics = runners[key].evaluate(state.replace(opt_state=None), batch)
+        self._plans.programs.check_present(state, batch)
+        name = self._user_loss if loss_fn is None else loss_fn
+        runner = self._plans.for_evaluation(name, self._as_called(called), state, batch)
+        metrics = runner.evaluate(state.replace(opt_state=None), batch)
         _raise_failed_checks(metrics)
         return metrics
 
@@ -507,7 +468,7 @@ class TrainStep:
             0.0
         """
         planned = self._plan_for(state, batch := Feed.for_call(batch, arguments))
-        if self._needs_tuning(planned, state, batch):
+        if self._plans.needs_tuning(planned, state, batch):
             warnings.warn(
                 "step.plan: this plan is not tuned yet, since the device has no room for a copy of "
                 "the state. Call the step once, and then ask for its plan.",
@@ -539,56 +500,7 @@ class TrainStep:
         return self._plan_for(state, Feed.for_call(batch, arguments)).compiled
 
     def _plan_for(self, state: TrainState, batch: Any) -> Planned:
-        check_state(state)
-        # Whichever way it lies now, a state like that of `init` goes where `init` planned it.
-        is_home = self._home is not None and _types(state) == _types(self._home)
-        program = self._program(self._home if self._home and is_home else state, batch)
-        if (key := _key(program.job)) not in self._planned:
-            try:
-                self._planned[key] = self._plan_anew(program, state, batch)
-            except (AttributeError, TypeError, ValueError):
-                self._check_optimizer_state(program.job.state)
-                raise
-        if self._needs_tuning(planned := self._planned[key], state, batch):
-            check_runnable(state, batch)
-            if (faster := planned.tuned(state, batch)) is not None:
-                self._take_tuned(planned, faster)
-        return self._planned[key]
-
-    def _needs_tuning(self, planned: Planned, state: TrainState, batch: Any) -> bool:
-        is_untuned = self._tunes and planned.activation_bytes > self._tuned_up_to
-        return is_untuned and is_real((state, batch))
-
-    def _take_tuned(self, untuned: Planned, faster: Planned) -> None:
-        """Replace `untuned`. Only a batch too large to start from `faster` is tuned again."""
-        for plans in (self._planned, self._started):
-            plans |= {key: faster for key, each in plans.items() if each is untuned}
-        self._tuned_up_to = MOST_RATIO * faster.activation_bytes
-
-    def _plan_anew(self, program: StepProgram, state: TrainState, batch: Any) -> Planned:
-        saved = self._saved
-        self._shapes.note(program.job.batch)
-        if saved is not None and (full := saved_batch(saved, program.job.batch)) is not None:
-            # A smaller batch starts from the saved plan, which also says where the state lies.
-            home = self._plan_for(state, full).program.stored_state
-            program, saved = within_saved_budget(self._program(home, batch), saved), None
-        planned = Planned.of(program, resident_bytes((state, batch)), saved, self._planned.values())
-        self._follow(planned)
-        return planned
-
-    def _check_optimizer_state(self, state: TrainState) -> None:
-        params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state.params)
-        expected = jax.eval_shape(self._optimizer.init, params)
-        if structure_of(expected) != structure_of(state.opt_state):
-            raise ConfigError(
-                "train_step: state.opt_state is not that of this step's optimizer. To go on with "
-                "the same weights, use step.init(state.params)."
-            )
-
-    def _program(
-        self, state: TrainState, batch: Any, movable: frozenset[int] = frozenset()
-    ) -> StepProgram:
-        return self._programs.training(self._as_called(self._user_loss), state, batch, movable)
+        return self._plans.for_training(self._as_called(self._user_loss), state, batch)
 
 
 def _checked_loss(loss_fn: Any) -> Callable[..., Any]:
@@ -601,16 +513,6 @@ def _raise_failed_checks(metrics: Metrics) -> None:
     """Remove the results of the loss's `checkify.check`s from `metrics`, and raise any failure."""
     if CHECKS in metrics:
         jax.device_get(metrics.pop(CHECKS)).throw()
-
-
-def _key(job: Job) -> object:
-    leaves, treedef = flatten((job.state, job.batch))
-    return (treedef, *leaves)
-
-
-def _types(state: TrainState) -> object:
-    state = true_shapes(state)
-    return structure_of(state), types_by_path(state, "state")
 
 
 def train_step(
