@@ -38,7 +38,12 @@ def zeros_for_sum(aval: Any) -> Any:
     return zeros_like_aval(aval.update(dtype=dtype, weak_type=False))
 
 
-def _add(total: Any, part: Any) -> Any:
+def only_in_first(x: Any, index: Any) -> Any:
+    """Turn a whole value into terms: `x` in the first part, and zero in the others."""
+    return jnp.where(index == 0, x, jnp.zeros_like(x))
+
+
+def add_term(total: Any, part: Any) -> Any:
     return total + jnp.asarray(part, total.dtype)
 
 
@@ -97,7 +102,7 @@ COMBINING = {
     Partial.SUM: CombiningRule(
         merge=lambda parts: in_sum_dtype(parts).sum(0),
         finish=lambda total, aval: total.astype(aval.dtype),
-        running=RunningTotal(empty=zeros_for_sum, add=_add),
+        running=RunningTotal(empty=zeros_for_sum, add=add_term),
     ),
     Partial.MAX: _extreme(jnp.max, -jnp.inf),
     Partial.MIN: _extreme(jnp.min, jnp.inf),

@@ -20,6 +20,8 @@ from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.primitives import Fusion, Trait
 
 _LONGEST_FORMULA = 40  # The most operations that make a value again from constants.
+# A gather's terms are zeros but for one, and a scatter rounds as it goes even when it runs whole.
+MAY_SUM_NARROW_TERMS = "gather", "scatter-add", "scatter-sub"
 
 
 class Late(enum.Enum):
@@ -89,9 +91,8 @@ class GraphAxes:
 
     def mapping_for(self, node: Node, held: Sequence[Any]) -> AxisMapping | None:
         """How `node` reads operands in the states `held`, of which some are slices, if it can."""
-        if any(isinstance(state, Partial | Late) and state is not Partial.COPY for state in held):
+        if (dims := sliced_dims(held)) is None:
             return None
-        dims = tuple(state if isinstance(state, int) else None for state in held)
         if bodies := self._body_axes(node):
             with self._tolerating(node):
                 mapping = bodies.mapping(dims)
@@ -138,7 +139,7 @@ class GraphAxes:
                 return True
             if self.in_rule and node.name == "convert_element_type":
                 return not self._is_final(value)
-            if not self.in_rule and node.name not in ("gather", "scatter-add", "scatter-sub"):
+            if not self.in_rule and node.name not in MAY_SUM_NARROW_TERMS:
                 return True
         return False
 
@@ -149,6 +150,13 @@ class GraphAxes:
             Trait.REARRANGES in node.primitive.traits and self._is_final(node.outputs[0])
             for node in readers
         )
+
+
+def sliced_dims(held: Sequence[Any]) -> Dims | None:
+    """The sliced dimension of each operand, or None if one is known only after the last slice."""
+    if any(isinstance(state, Partial | Late) and state is not Partial.COPY for state in held):
+        return None
+    return tuple(state if isinstance(state, int) else None for state in held)
 
 
 def can_read(mapping: AxisMapping, held: Sequence[Any]) -> bool:

@@ -1,6 +1,5 @@
 """One primitive, applied to slices of its operands."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -8,13 +7,12 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._axes.combining import COMBINING, has_own_type
+from jaxckpt._axes.combining import COMBINING, has_own_type, only_in_first
 from jaxckpt._axes.linearity import with_rules
 from jaxckpt._axes.window import Window
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import PART_OF_BITS, AxisMapping, Partial
 from jaxckpt._graph.bits import bits_at, part_of_bits
-from jaxckpt._graph.convolutions import has_fast_layouts
 from jaxckpt._graph.graph import Node
 
 DRAWS = "random_bits", PART_OF_BITS
@@ -96,7 +94,7 @@ def _convolve(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
     channels = operands[0].shape[node.params["dimension_numbers"].lhs_spec[1]]
     if channels < node.params["feature_group_count"]:  # A slice of a depthwise one.
         return node.with_params(feature_group_count=channels).bind(operands)
-    return dataclasses.replace(node, in_fast_layouts=has_fast_layouts(node.eqn)).bind(operands)
+    return node.with_fast_layouts().bind(operands)
 
 
 def _positions(
@@ -152,7 +150,7 @@ def _counted_once(node: Node, operand: Any, axes: Sequence[SlicedAxis]) -> Any:
     with node.context():
         for mapping, window in axes:
             if mapping.outputs[0] is Partial.SUM and mapping.inputs[0] is None:
-                operand = jnp.where(window.start == 0, operand, jnp.zeros_like(operand))
+                operand = only_in_first(operand, window.start)
     return operand
 
 

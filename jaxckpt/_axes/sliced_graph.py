@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt import _compat
 from jaxckpt._axes.bodies import BodyMapping, axes_of
+from jaxckpt._axes.combining import only_in_first
 from jaxckpt._axes.graph_axes import GraphAxes, most_slices
 from jaxckpt._axes.pieces import SlicedAxis, bind_piece
 from jaxckpt._axes.regions import SliceRegion
@@ -21,7 +21,7 @@ from jaxckpt._graph.axis_rules import Partial, SliceState
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.guards import guarded
 from jaxckpt._graph.held import held_by
-from jaxckpt._graph.interpreter import run_graph
+from jaxckpt._graph.interpreter import run_graph, run_with_bodies
 from jaxckpt._graph.source import user_line
 
 # The slices to take of a whole value: for each, the state that is wanted and the window.
@@ -74,8 +74,7 @@ class SlicedGraph(Graph):
         with node.context(), node.eqn.ctx.manager:
             if not node.bodies:
                 return _call_held(node, operands, [a for a in axes if a.mapping.inside])
-            bodies = [lambda *args, body=body: run_graph(body, args) for body in node.bodies]
-            return node.flow.rebuild(bodies, operands)
+            return run_with_bodies(node, node.bodies, operands)
 
     def _read(self, value: int, values: Mapping[int, Any], wanted: Sequence[SliceState]) -> Any:
         """`value` in the `wanted` state for each loop. It is sliced here if it arrives whole."""
@@ -98,7 +97,7 @@ def _taken(x: Any, takes: Takes) -> Any:
         if isinstance(state, int):
             x = window.take(x, state)
         else:  # A whole value that is read as a term of a sum must count once.
-            x = jnp.where(window.start == 0, x, jnp.zeros_like(x))
+            x = only_in_first(x, window.start)
     return x
 
 
@@ -155,9 +154,8 @@ def bind_slice(node: Node, operands: Sequence[Any], axis: SlicedAxis) -> Sequenc
         return bind_slices(node, operands, [axis])
     with node.context(), node.eqn.ctx.manager:
         pairs = zip(node.bodies, inside.bodies, strict=True)
-        graphs = (_body_within(body, mapping, axis.window) for body, mapping in pairs)
-        bodies = [lambda *args, graph=graph: run_graph(graph, args) for graph in graphs]
-        return node.flow.rebuild(bodies, operands)
+        bodies = [_body_within(body, mapping, axis.window) for body, mapping in pairs]
+        return run_with_bodies(node, bodies, operands)
 
 
 def bind_slices(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) -> Sequence[Any]:

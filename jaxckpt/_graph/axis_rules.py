@@ -192,7 +192,7 @@ def _reduction(part: Partial, of: Any) -> AxisRule:
 
     def rule(op: Operation) -> Iterator[AxisMapping]:
         yield from dropping("axes")(op)
-        if any(jnp.issubdtype(_dtype(op.eqn.outvars[0]), kind) for kind in of):
+        if any(jnp.issubdtype(op.result_type.dtype, kind) for kind in of):
             yield from (AxisMapping((dim,), (part,)) for dim in op.params["axes"])
 
     return rule
@@ -269,7 +269,7 @@ def dot(op: Operation) -> Iterator[AxisMapping]:
     left, right = (other_dims(len(op.inputs[i]), contracted[i], batch[i]) for i in (0, 1))
     kept = [*zip(*batch, strict=True), *((d, None) for d in left), *((None, d) for d in right)]
     yield from (AxisMapping(pair, (dim,)) for dim, pair in enumerate(kept))
-    if jnp.issubdtype(_dtype(op.eqn.outvars[0]), jnp.number):
+    if jnp.issubdtype(op.result_type.dtype, jnp.number):
         yield from (AxisMapping(pair, (Partial.SUM,)) for pair in zip(*contracted, strict=True))
 
 
@@ -302,7 +302,7 @@ def gather(op: Operation) -> Iterator[AxisMapping]:
 def lookup_in_parts(op: Operation) -> Iterator[AxisMapping]:
     """The mappings of a gather in which each slice looks up its own rows, and adds zeros."""
     numbers = op.params["dimension_numbers"]
-    floating = jnp.issubdtype(_dtype(op.eqn.outvars[0]), jnp.floating)
+    floating = jnp.issubdtype(op.result_type.dtype, jnp.floating)
     if floating and _dtype(op.eqn.invars[1]) in (jnp.int32, jnp.int64):
         for source in set(numbers.start_index_map).intersection(numbers.collapsed_slice_dims):
             yield AxisMapping((source, None), (Partial.SUM,))
@@ -325,7 +325,7 @@ def scatter_sum(op: Operation) -> Iterator[AxisMapping]:
     first slice adds them to the operand."""
     yield from scatter(op)
     numbers = op.params["dimension_numbers"]
-    if jnp.issubdtype(_dtype(op.eqn.outvars[0]), jnp.number):
+    if jnp.issubdtype(op.result_type.dtype, jnp.number):
         for source, dim in enumerate(other_dims(len(op.inputs[2]), numbers.update_window_dims)):
             if source not in numbers.scatter_indices_batching_dims:
                 yield AxisMapping((None, source, dim), (Partial.SUM,))

@@ -1,6 +1,5 @@
 """From a jaxpr to a graph: `jit` calls are inlined, and control flow gets graphs of its own."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ from jax.extend.source_info_util import SourceInfo
 
 from jaxckpt import _compat
 from jaxckpt._graph.control_flow import Jit, control_flow
-from jaxckpt._graph.convolutions import has_fast_layouts
 from jaxckpt._graph.fast_tangents import is_for_speed
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.source import is_user_file
@@ -86,10 +84,7 @@ class _Builder:
             elif is_for_speed(eqn):  # Running its nodes writes their tangents that way again.
                 first = len(self.nodes)
                 outputs = self.inline(_compat.params_of(eqn)["call_jaxpr"], inputs, source)
-                self.nodes[first:] = (
-                    dataclasses.replace(node, in_fast_layouts=has_fast_layouts(node.eqn))
-                    for node in self.nodes[first:]
-                )
+                self.nodes[first:] = [node.with_fast_layouts() for node in self.nodes[first:]]
             else:
                 outputs = tuple(self.value(var.aval) for var in eqn.outvars)
                 bodies = () if is_bare else tuple(build_graph(x, self.tidy) for x in flow.jaxprs)

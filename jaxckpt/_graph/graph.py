@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn
 from jaxckpt import _compat
 from jaxckpt._common.dtypes import array_bytes, is_inexact
 from jaxckpt._graph.control_flow import ControlFlow, control_flow
-from jaxckpt._graph.convolutions import in_fast_layouts
+from jaxckpt._graph.convolutions import has_fast_layouts, in_fast_layouts
 from jaxckpt._graph.faults import Faults
 from jaxckpt._graph.guards import guarded
 from jaxckpt._graph.primitives import Primitive, primitive_named
@@ -64,6 +64,10 @@ class Node:
 
     def with_params(self, **changes: Any) -> "Node":
         return dataclasses.replace(self, eqn=self.eqn.replace(params=self.eqn.params | changes))
+
+    def with_fast_layouts(self) -> "Node":
+        """This node, set to run in the layouts of `convolutions.py` if those apply to it."""
+        return dataclasses.replace(self, in_fast_layouts=has_fast_layouts(self.eqn))
 
     def bind(self, args: Sequence[Any]) -> Sequence[Any]:
         """Apply the equation, as it was traced, to `args`."""

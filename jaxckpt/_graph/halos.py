@@ -148,6 +148,11 @@ class Edge(Halo):
     stop: int
     is_at_start: bool
 
+    @property
+    def rows(self) -> Rows:
+        """The edge as the window of a single trip."""
+        return Rows(np.array([self.first]), np.array([self.stop]))
+
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Joined(Halo):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from jaxckpt._graph.graph import Graph
+from jaxckpt._graph.graph import Graph, Node
 
 # The arrays that are known so far, by value.
 Values = dict[int, Any]
@@ -28,3 +28,9 @@ def run_graph(graph: Graph, args: Sequence[Any], apply: Apply | None = None) -> 
     values = first_values(graph, args)
     run_nodes(graph, range(len(graph.nodes)), values, apply)
     return graph.results(values)
+
+
+def run_with_bodies(node: Node, bodies: Sequence[Graph], operands: Sequence[Any]) -> Sequence[Any]:
+    """Run a control-flow `node`, with the graphs `bodies` in place of its own."""
+    functions = [lambda *args, body=body: run_graph(body, args) for body in bodies]
+    return node.flow.rebuild(functions, operands)

@@ -37,10 +37,9 @@ def _zeros(graph: Graph, given: set[int], of_gradients: set[int]) -> set[int]:
         for value, x in graph.constants.items()
         if not isinstance(x, jax.Array) and np.ndim(x) == 0
     }
-    zeros, varied = given | {value for value, x in numbers.items() if x == 0}, set(of_gradients)
+    zeros = given | {value for value, x in numbers.items() if x == 0}
+    varied = graph.made_from(of_gradients)
     for node in graph.nodes:
-        if varied.intersection(node.inputs):
-            varied.update(node.outputs)
         if node.name == "convert_element_type" and node.inputs[0] in numbers:
             numbers[node.outputs[0]] = numbers[node.inputs[0]]
         if isinstance(node.flow, Cond) and node.bodies:

@@ -4,8 +4,8 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import jax
 
@@ -16,9 +16,11 @@ from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.graph import Graph, Node, type_text
 from jaxckpt._graph.interpreter import Values, run_nodes
 from jaxckpt._levers.ordering import fenced, gradients_together, unpacking_in_turn
+from jaxckpt._levers.segment import Segment
 from jaxckpt._levers.slice_loop import SliceLoop
-from jaxckpt._search.lever import Fate, Remark, SpanLever
+from jaxckpt._search.lever import Fate, InnerRecipe, Recipe, Remark, SpanLever
 from jaxckpt._search.model.costs import Profile
+from jaxckpt._search.run_recipe import run_span
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,3 +96,25 @@ class AlongAxis(SpanLever):
             for value, dim in zip(graph.nodes[at].outputs, mapping.outputs, strict=True)
             if isinstance(dim, int)
         }
+
+
+@dataclasses.dataclass(frozen=True)
+class OneLoop(AlongAxis):
+    """A lever that runs its span as a single loop, over slices or strips."""
+
+    inner: Recipe = ()  # The recipe that each trip runs.
+    # A scalar result whose gradient each trip takes at once, so that no trip runs twice.
+    early: int | None = None
+
+    def inner_recipes(self) -> list[InnerRecipe]:
+        return [InnerRecipe(self.inner)]
+
+    def with_inner_recipes(self, recipes: Sequence[Recipe]) -> Self:
+        return dataclasses.replace(self, inner=recipes[0])
+
+    def _run_trip(self, graph: Graph, values: Values) -> None:
+        run_span(graph, self.span, self.inner, values)
+
+    def _run_unsliced(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
+        """Run the span as one checkpoint around `inner`, for an axis that fails its check."""
+        Segment(self.start, self.stop, inner=self.inner).run(graph, values, needs_barrier)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxckpt._axes.bodies import axes_of
-from jaxckpt._axes.paths import AxisId, axis_ids, path_of
+from jaxckpt._axes.paths import AxisId, AxisPath, axis_ids, path_of
 from jaxckpt._axes.regions import SliceRegion, checked_region
 from jaxckpt._common.dtypes import is_coarse, sum_dtype
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
@@ -127,6 +127,11 @@ class AxisCosts:
     def largest_between(self, start: int, end: int) -> float:
         """The bytes of the span's largest sliced value, or 0 if the axis does not go through."""
         return self._largest[start - self.first : end - self.first].max(initial=0)
+
+    def may_help(self, start: int, end: int) -> bool:
+        """Whether the span is wider within than at its ends. Otherwise slicing saves nothing."""
+        at_ends = self.model.widths[start] + self.model.widths[end]
+        return 4 * self.largest_between(start, end) > at_ends
 
     @functools.cached_property
     def share_of_time(self) -> float:
@@ -286,6 +291,14 @@ class AxisCosts:
         self._summed_matrices, self._all_terms = matrices.cumsum(-1), terms.cumsum(-1)
 
 
+def cuts_around(model: GraphModel, path: AxisPath) -> tuple[int, int]:
+    """The first cut at which a loop along `path` may start, and the last at which it may end."""
+    opening = int(model.cuts.searchsorted(min(path.mappings), "right")) - 1
+    last_before_stop = int(model.cuts.searchsorted(path.stop, "right")) - 1
+    last = min(last_before_stop, int(model.cuts.searchsorted(max(path.mappings) + TRAIL)))
+    return max(opening - LEAD, 0), last
+
+
 def narrow_cuts(model: GraphModel, first: int, last: int) -> np.ndarray:
     """The cuts from `first` to `last` that are no wider than their neighbours."""
     padded = np.pad(model.widths[first : last + 1], 1, constant_values=np.inf)
@@ -364,11 +377,8 @@ def useful_axes(model: GraphModel) -> list[AxisCosts]:
     ]
     least_size = LEAST_SHARE * max(sizes)
     for axis in axis_ids(axes):
-        mappings, stop = path_of(axes, axis)
-        opening = int(cuts.searchsorted(min(mappings), "right")) - 1
-        last_before_stop = int(cuts.searchsorted(stop, "right")) - 1
-        first = max(opening - LEAD, 0)
-        last = min(last_before_stop, int(cuts.searchsorted(max(mappings) + TRAIL)))
+        path = path_of(axes, axis)
+        mappings, (first, last) = path.mappings, cuts_around(model, path)
         crossed = [at for at in mappings if at < cuts[last]]
         # The compiler itself fuses a value that one operation makes and the next sums up.
         is_long = len(crossed) > 2 or any(profile.costs[at].residual_bytes for at in crossed)

@@ -118,7 +118,7 @@ class _LoopMaker:
 
     def flat(self, axis: AxisCosts) -> Iterator[_Slicing]:
         """Yield loops over short spans, in which a slice keeps all its backward pass needs."""
-        spans, widths = self.model.spans, self.model.widths
+        spans = self.model.spans
         narrow = narrow_cuts(self.model, axis.first, axis.last)
         cuts = sorted({axis.opening, *narrow.tolist(), axis.last})
         for index, start in enumerate(cuts):
@@ -128,8 +128,7 @@ class _LoopMaker:
                         break
                     if end != axis.last:  # It must reach the end, as from a head to its loss.
                         continue
-                # Slicing cannot help a span that is no wider within than at its ends.
-                if 4 * axis.largest_between(start, end) > widths[start] + widths[end]:
+                if axis.may_help(start, end):
                     wholes, recipes = flat_recipe(self.model, start, end)
                     again = spans.checkpointed.seconds[start, end, -1]
                     yield from self._loops(axis, start, end, wholes, recipes, again)

@@ -4,8 +4,7 @@
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Self
+from collections.abc import Callable, Iterable, Mapping
 
 from jaxckpt._axes.bodies import axes_of
 from jaxckpt._axes.paths import AxisId, path_of
@@ -14,24 +13,17 @@ from jaxckpt._axes.sliced_graph import slice_context
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.interpreter import Values, run_nodes
-from jaxckpt._levers.along_axis import AlongAxis
+from jaxckpt._levers.along_axis import OneLoop
 from jaxckpt._levers.early_gradient import EarlyGradient, may_go_early
-from jaxckpt._levers.segment import Segment
 from jaxckpt._levers.slice_costs import useful_axes
 from jaxckpt._levers.slice_loop import SliceLoop
 from jaxckpt._levers.slice_moves import slice_moves
 from jaxckpt._search.chain import Moves, MoveTable
-from jaxckpt._search.lever import InnerRecipe, Recipe
 from jaxckpt._search.model.graph_model import Enclosure, GraphModel
-from jaxckpt._search.run_recipe import run_span
 
 
 @dataclasses.dataclass(frozen=True)
-class Slices(AlongAxis):
-    inner: Recipe = ()  # The recipe that each slice runs.
-    # A scalar result whose gradient each slice takes at once, so that no slice runs twice.
-    early: int | None = None
-
+class Slices(OneLoop):
     activity = "slicing"
     stored_as = "Slices"
 
@@ -52,17 +44,10 @@ class Slices(AlongAxis):
         nodes = [at for at in self.span if at not in elsewhere]
         region = checked_region(axes, path_of(axes, AxisId(*self.axis)).mappings, nodes)
         if not (region and region.length) or any(o.region.overlaps(region) for o in outer_loops):
-            return Segment(self.start, self.stop, inner=self.inner).run(
-                graph, values, needs_barrier
-            )
-
-        def run_slice(graph: Graph, values: Values) -> None:
-            run_span(graph, self.span, self.inner, values)
-
+            return self._run_unsliced(graph, values, needs_barrier)
         looped = region.deferring(scaling_nodes(axes.graph, region))
-        loop = SliceLoop(
-            graph, self.span, looped, self._first_slice(graph, region.length), run_slice
-        )
+        window = self._first_slice(graph, region.length)
+        loop = SliceLoop(graph, self.span, looped, window, self._run_trip)
         scalar = None if outer_loops else self.early
         if scalar is not None and may_go_early(axes, region, self.span, scalar):
             early = EarlyGradient(loop, region, scalar)
@@ -75,12 +60,6 @@ class Slices(AlongAxis):
             loop, values, looped.before, leaving, lambda xs: loop.run([xs[v] for v in loop.inputs])
         )
         return run_nodes(graph, looped.after, values)
-
-    def inner_recipes(self) -> list[InnerRecipe]:
-        return [InnerRecipe(self.inner)]
-
-    def with_inner_recipes(self, recipes: Sequence[Recipe]) -> Self:
-        return dataclasses.replace(self, inner=recipes[0])
 
     def _mappings(self, graph: Graph) -> Mapping[int, AxisMapping]:
         mappings = path_of(axes_of(graph), AxisId(*self.axis)).mappings

@@ -29,7 +29,7 @@ from jaxckpt._graph.control_flow import Scan
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.halos import Edge, InOrder, Recurrent, Stencil
 from jaxckpt._levers.early_gradient import may_go_early
-from jaxckpt._levers.slice_costs import LEAD, LEAST_SHARE, TRAIL, AxisCosts, narrow_cuts
+from jaxckpt._levers.slice_costs import LEAST_SHARE, AxisCosts, cuts_around, narrow_cuts
 from jaxckpt._rewrites.wide import weights
 from jaxckpt._search.model.graph_model import Enclosure, GraphModel
 
@@ -228,12 +228,9 @@ def _alike(graph: Graph, at: int, index: int, count: int) -> list[int]:
 
 
 def _costs(model: GraphModel, axis: AxisId) -> AxisCosts | None:
-    (mappings, stop), cuts = halo_path(model.graph, *axis), model.cuts
-    first = max(int(cuts.searchsorted(min(mappings), "right")) - 1 - LEAD, 0)
-    last = min(
-        int(cuts.searchsorted(stop, "right")) - 1, int(cuts.searchsorted(max(mappings) + TRAIL))
-    )
-    region = checked_region(halo_axes_of(model.graph), mappings, model.nodes(first, last))
+    path = halo_path(model.graph, *axis)
+    first, last = cuts_around(model, path)
+    region = checked_region(halo_axes_of(model.graph), path.mappings, model.nodes(first, last))
     return (
         AxisCosts(model, axis, first, last, region) if region and len(region.mappings) > 1 else None
     )

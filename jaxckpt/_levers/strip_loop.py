@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._axes.bodies import axes_of
-from jaxckpt._axes.combining import zeros_for_sum
+from jaxckpt._axes.combining import add_term, zeros_for_sum
 from jaxckpt._axes.halos.strip import Strip, add_block
 from jaxckpt._axes.halos.strip_graph import StripGraph, piece_of, within_strips
 from jaxckpt._axes.halos.trip_rows import Layout
@@ -169,11 +169,9 @@ def _unravelled(index: Any, counts: Sequence[int]) -> tuple[Any, ...]:
 def _in_nests(trip: Callable[[Any, Any, bool], Any], carry: Any, count: int, nest: int) -> Any:
     """Run `count` trips. Each `nest` of them is a checkpoint, as far as they divide."""
 
-    def loop(carry: Any, first: Any, length: int, repeats: bool = False) -> Any:
+    def loop(carry: Any, first: Any, length: int) -> Any:
         indices = first + jnp.arange(length, dtype=jnp.int32)
-        return jax.lax.scan(lambda c, i: (trip(c, i, repeats or length > 1), None), carry, indices)[
-            0
-        ]
+        return jax.lax.scan(lambda c, i: (trip(c, i, length > 1), None), carry, indices)[0]
 
     done = count // nest * nest if 1 < nest <= count // 2 else 0
     if done:
@@ -185,7 +183,7 @@ def _in_nests(trip: Callable[[Any, Any, bool], Any], carry: Any, count: int, nes
 def _added(strips: Sequence[Strip], total: Any, part: Any, state: Any) -> Any:
     """`total`, with the running trip's `part` of it."""
     if state is Partial.SUM:
-        return total + jnp.asarray(part, total.dtype)
+        return add_term(total, part)
     part, (value, is_gradient) = jnp.asarray(part), state
     starts, masks = {}, []
     for strip in strips:

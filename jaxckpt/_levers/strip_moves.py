@@ -142,9 +142,7 @@ class _StripMaker:
     def moves(self, start: int, within: RecipesWithin | None) -> Iterator[Moves]:
         """Yield the loops from `start`, whose trips run as they are or by recipes `within`."""
         model, axis, end = self.model, self.axis, self.end
-        at_ends = model.widths[start] + model.widths[end]
-        # Slicing cannot help a span that is no wider within than at its ends.
-        if not self._tilings or 4 * axis.largest_between(start, end) <= at_ends:
+        if not (self._tilings and axis.may_help(start, end)):
             return
         wholes, recipes = within(start) if within else flat_recipe(model, start, end)
         memory, found = SliceMemory(axis, start, end, wholes, recipes), []

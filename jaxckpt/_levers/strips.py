@@ -6,8 +6,8 @@ and `strip_loop.py` runs one.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import jax
 
@@ -20,26 +20,22 @@ from jaxckpt._axes.sliced_graph import SlicedGraph
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.graph import Graph, Node, type_text
 from jaxckpt._graph.interpreter import Values, run_nodes
-from jaxckpt._levers.along_axis import AlongAxis
+from jaxckpt._levers.along_axis import OneLoop
 from jaxckpt._levers.early_gradient import EarlyGradient
 from jaxckpt._levers.ordering import fenced, gradients_together
-from jaxckpt._levers.segment import Segment
 from jaxckpt._levers.strip_costs import strip_axes, strips_may_go_early
 from jaxckpt._levers.strip_loop import StripLoop
 from jaxckpt._levers.strip_moves import strip_moves
 from jaxckpt._search.chain import Moves, MoveTable
-from jaxckpt._search.lever import InnerRecipe, Recipe, Remark
+from jaxckpt._search.lever import Remark
 from jaxckpt._search.model.costs import Profile
 from jaxckpt._search.model.graph_model import Enclosure, GraphModel
-from jaxckpt._search.run_recipe import run_span
 
 
 @dataclasses.dataclass(frozen=True)
-class Strips(AlongAxis):
+class Strips(OneLoop):
     """Here `axis` is a node and one of its mappings in `HaloAxes`, and a trip owns `size` rows."""
 
-    inner: Recipe = ()  # The recipe that each trip runs.
-    early: int | None = None  # As in `Slices`.
     order: int = OVERLAPPING
     nest: int = 1  # In order, the backward pass keeps the state of only one in so many trips.
     # Further axes through the same node, which cut the strips into tiles: a mapping and a size.
@@ -61,16 +57,10 @@ class Strips(AlongAxis):
     def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
         """Run the strips, or a checkpoint if the axes fail their new check, as `Slices` does."""
         if isinstance(graph, SlicedGraph) or (found := self.laid_out(graph)) is None:
-            return Segment(self.start, self.stop, inner=self.inner).run(
-                graph, values, needs_barrier
-            )
+            return self._run_unsliced(graph, values, needs_barrier)
         joint, layouts = found
         _, region, scaled = joint
-
-        def run_trip(graph: Graph, values: Values) -> None:
-            run_span(graph, self.span, self.inner, values)
-
-        loop = StripLoop(graph, self.span, region, layouts, self.nest, run_trip)
+        loop = StripLoop(graph, self.span, region, layouts, self.nest, self._run_trip)
         scalar = None if self.order else self.early
         is_early = scalar is not None and strips_may_go_early(graph, joint, self.span, scalar)
         before = region.before
@@ -109,12 +99,6 @@ class Strips(AlongAxis):
             for own, (index, size, order) in zip(region.along, axes, strict=True)
         ]
         return (region, layouts) if all(each.blocked_at is None for each in layouts) else None
-
-    def inner_recipes(self) -> list[InnerRecipe]:
-        return [InnerRecipe(self.inner)]
-
-    def with_inner_recipes(self, recipes: Sequence[Recipe]) -> Self:
-        return dataclasses.replace(self, inner=recipes[0])
 
     def _mappings(self, graph: Graph) -> Mapping[int, AxisMapping]:
         mappings = halo_path(graph, *self.axis).mappings

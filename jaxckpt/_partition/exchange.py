@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt import _compat
+from jaxckpt._axes.combining import only_in_first
 from jaxckpt._axes.split import Split, all_gather
 from jaxckpt._common.dtypes import in_sum_dtype, is_inexact
 from jaxckpt._graph.axis_rules import Partial, SliceState
@@ -20,11 +21,6 @@ from jaxckpt._graph.equations import equations
 from jaxckpt._graph.graph import Node
 
 CALLBACKS = "debug_callback", "debug_print", "io_callback"
-
-
-def only_in_first(x: Any, index: Any) -> Any:
-    """Turn a whole value into terms: `x` in the first part, and zero in the others."""
-    return jnp.where(index == 0, x, jnp.zeros_like(x))
 
 
 def can_trade(aval: Any, held: SliceState) -> bool:

@@ -36,8 +36,8 @@ def by_own_rows(graph: Graph, node: Node) -> Iterator[AxisMapping]:
         return
     numbers, indices = node.params["dimension_numbers"], node.inputs[1]
     table, shape = graph.avals[node.inputs[0]].shape, graph.avals[indices].shape
-    joined = graph.nodes[graph.makers[indices]] if indices in graph.makers else None
-    if joined is None or joined.name != "concatenate" or len(joined.inputs) != shape[-1]:
+    joined = graph.made_by(indices, "concatenate")
+    if joined is None or len(joined.inputs) != shape[-1]:
         return
     if is_gather:
         sources, dropped = numbers.start_index_map, numbers.collapsed_slice_dims
@@ -80,8 +80,8 @@ def _counts_along(graph: Graph, value: int) -> int | None:
 
 def _is_test_for_negative(graph: Graph, test: int, value: int) -> bool:
     """Whether `test` is `value < 0`, which JAX computes to wrap a negative index around."""
-    node = graph.nodes[graph.makers[test]] if test in graph.makers else None
-    if node is None or node.name != "lt" or node.inputs[0] != value:
+    node = graph.made_by(test, "lt")
+    if node is None or node.inputs[0] != value:
         return False
     zero = graph.constants.get(node.inputs[1])
     return not (isinstance(zero, jax.Array | None) or np.any(zero))

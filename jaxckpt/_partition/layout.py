@@ -12,7 +12,7 @@ Where a value is read in another state than it is made in, the parts must meet. 
 
 import collections
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from jaxckpt._axes.graph_axes import can_read
@@ -236,16 +236,19 @@ class Demand:
         made = (way and way.outputs[place] for way in self.ways.get(at, ()))
         return {None if state is Partial.COPY else state for state in made}
 
-    def _is_tied(self, value: int, state: SliceState) -> bool:
-        return bool(made := self._made(value)) and made.isdisjoint({state, None})
+    def _tied_reads(self) -> Iterator[tuple[int, list[SliceState]]]:
+        """Each value that is never made whole, with the states that are read but not made."""
+        for value, states in self.reads.items():
+            made = self._made(value)
+            if made and (tied := [state for state in states if made.isdisjoint({state, None})]):
+                yield value, tied
 
     @functools.cached_property
     def ties(self) -> list[Tie]:
         layout, graph, found = self.layout, self.layout.graph, dict[object, Tie]()
-        for value, states in self.reads.items():
-            if tied := [state for state in states if self._is_tied(value, state)]:
-                is_total = value not in layout.dims
-                found[value] = Tie(self._reader_of((value, tied[0])), graph.avals[value], is_total)
+        for value, tied in self._tied_reads():
+            is_total = value not in layout.dims
+            found[value] = Tie(self._reader_of((value, tied[0])), graph.avals[value], is_total)
         for at, ways in self.ways.items():
             node = graph.nodes[at]
             if None in ways and (runs_once(node.eqn) or layout.needs_whole_cotangent(node)):
@@ -272,10 +275,9 @@ class Demand:
     def changes(self) -> list[tuple[int, SliceState, SliceState]]:
         """Each value for which devices must meet, with the states that it goes from and to."""
         found: list[tuple[int, SliceState, SliceState]] = []
-        for value, states in self.reads.items():
-            if tied := [state for state in states if self._is_tied(value, state)]:
-                held = next(iter(self._made(value)))
-                found += [(value, held, x) for x in (tied if self.trades(value, held) else [None])]
+        for value, tied in self._tied_reads():
+            held = next(iter(self._made(value)))
+            found += [(value, held, x) for x in (tied if self.trades(value, held) else [None])]
         return found
 
     @functools.cached_property

@@ -19,7 +19,6 @@ from jaxckpt._axes.split import Split
 from jaxckpt._common.dtypes import is_coarse
 from jaxckpt._common.trees import replaced
 from jaxckpt._graph.axis_rules import AxisMapping, Partial
-from jaxckpt._graph.convolutions import has_fast_layouts
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.halos import Edge, Halo, Rows
 
@@ -101,9 +100,7 @@ class WithNeighbours:
 
     def bind(self, node: Node, operands: Sequence[Any], index: Any) -> Sequence[Any]:
         def bind(params: Any, operands: list[Any]) -> Sequence[Any]:
-            own = node.with_params(**params)
-            own = dataclasses.replace(own, in_fast_layouts=has_fast_layouts(own.eqn))
-            return own.bind(operands)
+            return node.with_params(**params).with_fast_layouts().bind(operands)
 
         devices = _Devices(index)
         with node.context():

@@ -8,7 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._axes.graph_axes import mappings_by_rule, most_slices, operation_of, with_ints
+from jaxckpt._axes.graph_axes import (
+    MAY_SUM_NARROW_TERMS,
+    mappings_by_rule,
+    most_slices,
+    operation_of,
+    with_ints,
+)
 from jaxckpt._axes.pieces import SlicedAxis, bind_piece, depends_on_position, draw_part
 from jaxckpt._axes.sliced_graph import bind_slice
 from jaxckpt._axes.split import Split
@@ -24,7 +30,6 @@ from jaxckpt._partition.striped import by_queries
 TERM = Partial.SUM
 _TOTAL_ORDER = "eq_to", "le_to", "lt_to"  # The comparisons within a `searchsorted`.
 _JOINS = "concatenate", "stack"
-_ROUND_AS_THEY_GO = "gather", "scatter-add", "scatter-sub"
 
 
 def mappings_of(
@@ -64,7 +69,7 @@ def _rounds_terms(graph: Graph, node: Node, mapping: AxisMapping) -> bool:
     """Whether `mapping` would round each term of a sum that the whole node rounds only once."""
     if mapping.outputs[0] is not TERM or not is_narrow(graph.avals[node.outputs[0]]):
         return False
-    return node.name not in ("dot_general", "reduce_sum", *_ROUND_AS_THEY_GO)
+    return node.name not in ("dot_general", "reduce_sum", *MAY_SUM_NARROW_TERMS)
 
 
 def on_terms(graph: Graph, node: Node, terms: Collection[int]) -> AxisMapping | None:

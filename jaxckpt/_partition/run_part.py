@@ -8,7 +8,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._axes.combining import neutral
+from jaxckpt._axes.combining import neutral, only_in_first
 from jaxckpt._axes.sliced_graph import call_custom
 from jaxckpt._axes.split import Split
 from jaxckpt._common.barriers import value_barrier
@@ -79,7 +79,7 @@ class PartRun:
             # A cotangent of 0 in the other parts would make NaN of an infinite derivative.
             arrays[state] = arrays[None] / self._split.count
         elif state not in arrays:
-            arrays[state] = exchange.only_in_first(arrays[None], self._index)
+            arrays[state] = only_in_first(arrays[None], self._index)
         return arrays[state]
 
     def _bind(self, node: Node, way: AxisMapping | None, operands: list[Any]) -> Sequence[Any]:

@@ -7,13 +7,11 @@ through the nodes side by side, since each may need an edge of the other.
 
 from typing import Any
 
-import numpy as np
-
 from jaxckpt._axes.halos.strip import Strip
 from jaxckpt._axes.halos.strip_graph import within_strips
 from jaxckpt._axes.halos.trip_rows import Layout, edge_layout
 from jaxckpt._common.trees import replaced
-from jaxckpt._graph.halos import Edge, Rows
+from jaxckpt._graph.halos import Edge
 from jaxckpt._graph.interpreter import Values, run_nodes
 
 
@@ -34,10 +32,9 @@ def edge_values(layout: Layout, given: Values) -> Values:
     for at, mapping in mappings.items():
         node, edge = graph.nodes[at], mapping.halo
         if isinstance(edge, Edge):
-            rows = Rows(np.array([edge.first]), np.array([edge.stop]))
             with node.context():
                 x = ends[edge.is_at_start].read(
-                    node.inputs[0], values[edge.is_at_start], [(edge.dim, rows)]
+                    node.inputs[0], values[edge.is_at_start], [(edge.dim, edge.rows)]
                 )
             params: dict[str, Any] = {
                 name: tuple(replaced(node.params[name], [edge.dim], [row]))

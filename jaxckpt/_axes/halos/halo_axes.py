@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxckpt import _compat
 from jaxckpt._axes.bodies import BodyMappings, OneBodyAxes, ScanAxes, axes_of
-from jaxckpt._axes.graph_axes import GraphAxes, Late, can_read, operation_of, with_ints
+from jaxckpt._axes.graph_axes import GraphAxes, can_read, operation_of, sliced_dims, with_ints
 from jaxckpt._axes.paths import AxisPath, follow_backward, follow_forward
 from jaxckpt._common.dtypes import is_coarse
 from jaxckpt._graph.axis_rules import AxisMapping, Dims, Partial
@@ -33,9 +33,8 @@ class HaloAxes(GraphAxes):
         return [*self.halos(node), *(each for each in inside(node) if _can_mask(node, each))]
 
     def mapping_for(self, node: Node, held: Sequence[Any]) -> AxisMapping | None:
-        if any(isinstance(state, Partial | Late) and state is not Partial.COPY for state in held):
+        if (dims := sliced_dims(held)) is None:
             return None
-        dims = [state if isinstance(state, int) else None for state in held]
         if mapping := next((each for each in self.halos(node) if can_read(each, dims)), None):
             return mapping
         inside = super().mapping_for if self._body_axes(node) else self._plain.mapping_for

@@ -24,7 +24,7 @@ from jaxckpt._graph.control_flow import Scan
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.guards import guarded
 from jaxckpt._graph.halos import Cumulative, Edge, Params, Recurrent, Rows, is_between, where_rows
-from jaxckpt._graph.interpreter import run_graph
+from jaxckpt._graph.interpreter import run_with_bodies
 
 # For each strip, the dimension and the rows of a value that are wanted, or None for all of it.
 Wanted = Sequence[tuple[int, Rows] | None]
@@ -189,8 +189,7 @@ class StripGraph(SlicedGraph):
         if any(mapping.halo for _, mapping in along):  # It may have replaced an operand.
             operands = vary_like(operands, [self.avals[value] for value in node.inputs])
         if bodies := self.hidden.get(at) or self.nodes[at].bodies:
-            functions = [lambda *args, body=body: run_graph(body, args) for body in bodies]
-            return node.flow.rebuild(functions, operands)
+            return run_with_bodies(node, bodies, operands)
         axes = [
             SlicedAxis(mapping, strip.window(strip.layout.windows[at], strip.layout.units[at]))
             for strip, mapping in along

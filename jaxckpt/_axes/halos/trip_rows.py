@@ -158,7 +158,7 @@ class Layout:
             itertools.chain(outputs.items(), ((node.inputs[p], x) for p, x in inputs.items()))
         )
         length = graph.avals[value].shape[dim]
-        self.units[at] = units = -(-length // halo.unit) if halo else _units(graph, node, mapping)
+        self.units[at] = units = -(-length // halo.unit) if halo else _units(node, mapping)
         per_unit = {
             v: halo.unit if halo else graph.avals[v].shape[x] // units for v, x in outputs.items()
         }
@@ -258,7 +258,7 @@ class Layout:
                 self.history[value] = most
 
 
-def _units(graph: Graph, node: Node, mapping: AxisMapping) -> int:
+def _units(node: Node, mapping: AxisMapping) -> int:
     """Into how many units a node with no halo of its own can be cut."""
     has_halos = node.bodies and any(halos_within(mapping))  # Their sizes have no common divisor.
     return most_slices(node.eqn, mapping._replace(inside=None) if has_halos else mapping)
@@ -333,8 +333,7 @@ def edge_layout(loop: Layout, at_start: bool) -> Layout:
     demands, mappings = collections.defaultdict(list), loop.region.mappings
     for at, mapping in mappings.items():
         if isinstance(edge := mapping.halo, Edge) and edge.is_at_start == at_start:
-            rows = Rows(np.array([edge.first]), np.array([edge.stop]))
-            demands[loop.graph.nodes[at].inputs[0]].append(rows)
+            demands[loop.graph.nodes[at].inputs[0]].append(edge.rows)
     states = {v: x for v, x in loop.region.states.items() if loop.graph.makers.get(v) in mappings}
     region = dataclasses.replace(loop.region, states=states)
     division = loop.division._replace(bounds=np.zeros(1, int))
