@@ -49,7 +49,8 @@ class _Loop:
     graph: Graph
     replaced: dict[int, int]  # From each value that it makes to the input that this overwrites.
     dim: int
-    window: Window
+    size: int  # The rows of one trip, out of `length` along `dim`.
+    length: int
     # Whether the moments are made twice, first for their maxima. A GPU would otherwise store them.
     sweeps_twice: bool
 
@@ -66,10 +67,10 @@ class _Loop:
         most = max(lengths[dim] * part_size // size, 1)
         # A remainder is a second copy of the code, and may cost a copy of the weight.
         rows = next((n for n in range(most, most // 4, -1) if lengths[dim] % n == 0), most)
-        return cls(graph, replaced, dim, Window(0, rows, lengths[dim], 1), platform == "gpu")
+        return cls(graph, replaced, dim, rows, lengths[dim], platform == "gpu")
 
     def run(self, values: Values) -> Values:
-        graph, dim, (size, length) = self.graph, self.dim, (self.window.size, self.window.length)
+        graph, dim, size, length = self.graph, self.dim, self.size, self.length
         olds = list(self.replaced.values())
 
         def mapping_of(value: int, dim: int) -> AxisMapping | None:

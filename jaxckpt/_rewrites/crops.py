@@ -23,7 +23,7 @@ from jaxckpt._graph.graph import Graph, Node, elements
 from jaxckpt._graph.interpreter import Values
 from jaxckpt._rewrites.editing import Tidy, leaving, repeatedly, replaced_by
 from jaxckpt._rewrites.merges import merged_dims
-from jaxckpt._rewrites.wide import NodesAround, is_large, weights
+from jaxckpt._rewrites.wide import NodesAround, is_large_activation, weights
 
 _MOST_PIECES = 4  # Two shifts that are compared would cut each other's pieces for ever.
 _BORDER = object()
@@ -35,7 +35,7 @@ def cut_where_narrow(graph: Graph, tidy: Tidy) -> Graph:
         if node.name not in ("slice", "concatenate", "pad"):
             return None
         value = node.inputs[0] if node.name == "slice" else node.outputs[0]
-        if value in weights(graph) or not is_large(graph, value):
+        if not is_large_activation(graph, value):
             return None
         for dim in range(graph.avals[value].ndim):
             if _offsets(graph, node, dim) and (pieces := _Pieces.of(graph, value, dim)):

@@ -19,7 +19,7 @@ from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.graph import Graph, Node, elements
 from jaxckpt._graph.interpreter import Values
 from jaxckpt._rewrites.editing import Tidy, leaving, repeatedly, replaced_by
-from jaxckpt._rewrites.wide import NodesAround, is_large, weights
+from jaxckpt._rewrites.wide import NodesAround, is_large_activation
 
 
 def merge_where_narrow(graph: Graph, tidy: Tidy) -> Graph:
@@ -28,7 +28,7 @@ def merge_where_narrow(graph: Graph, tidy: Tidy) -> Graph:
         if not (merged := merged_dims(graph, node)):
             return None
         (value,) = node.inputs
-        if value in weights(graph) or not is_large(graph, value):
+        if not is_large_activation(graph, value):
             return None
         arounds = [_around(graph, value, dim) for dim in merged]
         sizes = [graph.avals[value].shape[dim] for dim in merged]

@@ -20,7 +20,7 @@ from jaxckpt._graph.graph import Graph, Node, elements
 from jaxckpt._graph.interpreter import Values
 from jaxckpt._rewrites.editing import Tidy, repeatedly, replaced_by
 from jaxckpt._rewrites.unfolding import dot_of_unfolded, unfolded
-from jaxckpt._rewrites.wide import is_large, weights
+from jaxckpt._rewrites.wide import is_large_activation
 
 _LONG_AXIS = 8
 _FAR_ENOUGH = 32  # In nodes.
@@ -31,7 +31,7 @@ def unstack_projections(graph: Graph, tidy: Tidy) -> Graph:
         node = graph.nodes[at]
         if node.name != "split" or len(node.outputs) < 2 or len(set(node.params["sizes"])) > 1:
             return None
-        if node.inputs[0] in weights(graph) or not is_large(graph, node.inputs[0]):
+        if not is_large_activation(graph, node.inputs[0]):
             return None
         nodes = _makers(graph, at)
         values = (

@@ -17,7 +17,7 @@ from jaxckpt._graph.interpreter import Values, run_graph, run_nodes
 from jaxckpt._graph.primitives import Fusion
 from jaxckpt._graph.tidy import drop_unused
 from jaxckpt._rewrites.editing import Tidy, repeatedly, replaced_by
-from jaxckpt._rewrites.wide import WIDER, is_large, weights
+from jaxckpt._rewrites.wide import WIDER, is_large, is_large_activation, weights
 
 _MOST_NODES = 24  # The most nodes that may be repeated to make a value again.
 _NARROWER = 8  # The values that it is made from must together be so many times smaller.
@@ -92,7 +92,7 @@ def _is_far(graph: Graph, value: int, reader: int) -> bool:
 def _chain(graph: Graph, value: int, dearest: Fusion) -> set[int]:
     """The nodes that make `value` from narrow ones, or none if that is not cheap."""
     width, nodes, roots, due = elements(graph, value), set[int](), set[int](), [value]
-    if value in weights(graph) or value in axes_of(graph).formulas or not is_large(graph, value):
+    if not is_large_activation(graph, value) or value in axes_of(graph).formulas:
         return set()
     while due:
         if (each := due.pop()) not in graph.makers or WIDER * elements(graph, each) <= width:

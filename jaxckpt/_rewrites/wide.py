@@ -18,6 +18,10 @@ def is_large(graph: Graph, value: int) -> bool:
     return elements(graph, value) >= max(_LEAST_SHARE * graph.cached(_most_elements), 1)
 
 
+def is_large_activation(graph: Graph, value: int) -> bool:
+    return value not in weights(graph) and is_large(graph, value)
+
+
 def _most_elements(graph: Graph) -> int:
     return max((elements(graph, v) for v in graph.makers if v not in weights(graph)), default=0)
 

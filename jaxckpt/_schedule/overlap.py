@@ -51,24 +51,24 @@ class _OverlappedRun:
 
     def __init__(self, overlap: Overlap, graph: Graph, sums: Sums) -> None:
         self.overlap, self.graph, self.sums = overlap, graph, sums
-        self.maker = {value: node for node in graph.nodes for value in node.outputs}
         self.uses = collections.Counter(graph.outputs)
         self.uses.update(value for node in graph.nodes for value in node.inputs)
-        self.inside: dict[Node, dict[int, Any]] = collections.defaultdict(dict)
-        self.due: dict[Node | None, list[int]] = collections.defaultdict(list)
+        # By node: the `Sums` that move into or through it, and the outputs to reduce after it.
+        self.inside: dict[int, dict[int, Any]] = collections.defaultdict(dict)
+        self.due: dict[int | None, list[int]] = collections.defaultdict(list)
         for position, total in sums.items():
             if self._leaves_a_loop(value := graph.outputs[position]):
                 self._move_inside(value, total)
             else:
-                self.due[self.maker.get(value)].append(position)
+                self.due[graph.makers.get(value)].append(position)
         self.bucket: dict[int, jax.Array] = {}
         self.reduced: dict[int, jax.Array] = {}
 
     def _leaves_a_loop(self, value: int) -> bool:
         """Whether `value` is stacked results of scans, only rearranged, that nothing else reads."""
-        node = self.maker.get(value)
-        if node is None or self.uses[value] > 1:
+        if value not in self.graph.makers or self.uses[value] > 1:
             return False
+        node = self.graph.nodes[self.graph.makers[value]]
         if isinstance(node.flow, Scan):
             return node.outputs.index(value) >= len(node.flow.carries)
         if isinstance(node.flow, Checkpoint):
@@ -80,8 +80,9 @@ class _OverlappedRun:
         return rearranges and real and all(map(self._leaves_a_loop, node.inputs))
 
     def _move_inside(self, value: int, total: Any) -> None:
-        node = self.maker[value]
-        self.inside[node][node.outputs.index(value)] = total
+        at = self.graph.makers[value]
+        node = self.graph.nodes[at]
+        self.inside[at][node.outputs.index(value)] = total
         if isinstance(node.flow, Scan | Checkpoint):
             return
         shapes = [self.graph.avals[operand].shape for operand in node.inputs]
@@ -104,13 +105,12 @@ class _OverlappedRun:
 
     def _apply(self, at: int, operands: list[Any]) -> Sequence[Any]:
         node = self.graph.nodes[at]
-        results = self._bind(node, operands)
-        for position in self.due.get(node, ()):
+        results = self._bind(node, operands, self.inside.get(at))
+        for position in self.due.get(at, ()):
             self._fill(position, results[node.outputs.index(self.graph.outputs[position])])
         return results
 
-    def _bind(self, node: Node, operands: list[Any]) -> Sequence[Any]:
-        sums = self.inside.get(node)
+    def _bind(self, node: Node, operands: list[Any], sums: Sums | None) -> Sequence[Any]:
         if sums is None or node.name in ("concatenate", "reshape"):
             return node.bind(operands)
         if node.name == "convert_element_type":  # A reduced gradient stays in its wide dtype.

@@ -158,7 +158,7 @@ class _Analysis:
                 for v in node.inputs
                 if getattr(graph.avals[v], "shape", ())[:1] == self._shape[:1]
             ]
-            is_zero = node.outputs[0] in zeros or self._finds_no_harm(node, equals)
+            is_zero = node.outputs[0] in zeros or self._tests_unchanged_rows(node, equals)
             if is_zero or all(v in alike or self._is_filled(v) for v in whole):
                 alike.add(node.outputs[0])
             if (same := self._equal_input(node, zeros, equals)) is not None:
@@ -190,8 +190,9 @@ class _Analysis:
         is_local = node.primitive.is_elementwise and "shard" not in node.name
         return len(node.outputs) == 1 and node.outputs[0] in self._values and (is_local or is_sum)
 
-    def _finds_no_harm(self, node: Node, equals: dict[int, int]) -> bool:
-        """Whether `node` is the test of `Hazards.stays_finite`, on rows that have not changed."""
+    def _tests_unchanged_rows(self, node: Node, equals: dict[int, int]) -> bool:
+        """Whether `node` is `isfinite(old) & ~isfinite(new)`, as in `Hazards.stays_finite`, with
+        `new` equal to `old` in unread rows. The result is then False in all of those."""
         graph = self._graph
         if node.name != "and" or not (negation := graph.made_by(node.inputs[1], "not")):
             return False

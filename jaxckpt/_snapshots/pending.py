@@ -84,6 +84,11 @@ class Pending:
                 self._add_term(self.sums[term.keys], term, weight)
         self.calls += 1
 
+    @property
+    def has_weight(self) -> bool:
+        """Whether any leaf has a term with a positive weight."""
+        return any(total.weight for total in self.sums.values())
+
     def scale(self, total: LeafSum) -> float:
         """The factor that turns the pieces of `total` into the combined gradient."""
         if self.mode is AccumulationMode.SUM or total.weight == 0:

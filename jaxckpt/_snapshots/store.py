@@ -119,7 +119,7 @@ class GradientCheckpointer:
         with self._lock:
             if not self._pending.sums:
                 raise SnapshotError("flush: nothing is pending. Call accumulate first.")
-            if not any(total.weight for total in self._pending.sums.values()):
+            if not self._pending.has_weight:
                 raise SnapshotError(
                     "flush: every pending weight is 0, so there is no mean. Accumulate a gradient "
                     "with a positive weight first."
@@ -257,7 +257,7 @@ class GradientCheckpointer:
     def __exit__(self, kind: object, *_: object) -> None:
         try:
             with self._lock:
-                if kind is None and any(total.weight for total in self._pending.sums.values()):
+                if kind is None and self._pending.has_weight:
                     self.flush()
         finally:
             self.close()

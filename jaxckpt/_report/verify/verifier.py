@@ -90,8 +90,7 @@ class _Verifier:
 
     def run(self) -> Verification:
         if not self.arguments[0]:
-            value_error = self._checked_value(self._compile(self.planned, room=0)())
-            return Verification(value_error, None, tuple(self.unchecked))
+            return self._verify_value_alone()
         both = jax.value_and_grad(self.planned, has_aux=True)
         try:
             if self.has_whole_gradient:
@@ -100,8 +99,7 @@ class _Verifier:
                 results, gradient = self._run_if_it_fits(both, [()])[0]
         except _UncheckedError:
             self.unchecked.append("The gradient: as a whole, it does not fit the device.")
-            value_error = self._checked_value(self._compile(self.planned, room=0)())
-            return Verification(value_error, None, tuple(self.unchecked))
+            return self._verify_value_alone()
         probes = _Probes(np.asarray(finite_norms(gradient), float), self.of_loss)
         slopes = probes.slopes_of(gradient)
         del gradient  # The directions need the gradient's memory.
@@ -112,6 +110,10 @@ class _Verifier:
         except _UncheckedError as cause:
             self.unchecked.append(f"The gradient: {cause}.")
         return Verification(value_error, gradient_error, tuple(self.unchecked))
+
+    def _verify_value_alone(self) -> Verification:
+        value_error = self._checked_value(self._compile(self.planned, room=0)())
+        return Verification(value_error, None, tuple(self.unchecked))
 
     def _checked_value(self, results: Any) -> float | None:
         try:

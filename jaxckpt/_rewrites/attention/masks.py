@@ -20,7 +20,6 @@ from jaxckpt._rewrites.attention.layouts import (
 )
 
 IDENTITIES = frozenset({"copy", "name", "pvary", "sharding_constraint"})
-RESHAPES = frozenset({"reshape", "squeeze", "expand_dims"})
 _MOST_STEPS = 80  # Nodes followed back for one mask or bias. What lies further back is made whole.
 
 
@@ -53,6 +52,13 @@ class Operand(NamedTuple):
         constant = self.scope.graph.constants.get(self.value)
         is_known = constant is not None and not isinstance(constant, jax.core.Tracer)
         return np.asarray(constant)[self.block] if is_known else None
+
+
+def only_reshapes(node: Node) -> bool:
+    """Whether `node` changes the shape and keeps the order of the elements."""
+    if node.name == "reshape":
+        return node.params["dimensions"] is None
+    return node.name in ("squeeze", "expand_dims")
 
 
 def _only_broadcasts(node: Node) -> bool:
@@ -120,7 +126,7 @@ class Operands:
         if name == "slice" and set(params["strides"] or ()) <= {1}:
             starts = tuple(np.add(wanted.starts, params["start_indices"]).tolist())
             return self._follow(wanted._replace(value=node.inputs[0], starts=starts))
-        if name in RESHAPES and (name != "reshape" or params["dimensions"] is None):
+        if only_reshapes(node):
             return self._reshape(node, wanted)
         if name == "cumsum" and not params["reverse"]:
             return self._count(node, wanted)

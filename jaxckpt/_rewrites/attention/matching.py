@@ -30,7 +30,7 @@ from jaxckpt._rewrites.attention.layouts import (
     shape_of,
     size_of,
 )
-from jaxckpt._rewrites.attention.masks import IDENTITIES, RESHAPES, Operand, Operands, Scope
+from jaxckpt._rewrites.attention.masks import IDENTITIES, Operand, Operands, Scope, only_reshapes
 
 FLOATS = tuple(map(jnp.dtype, ("bfloat16", "float16", "float32", "float64")))
 # Shorter attention gains nothing by tiles. With narrow heads, scores fill the memory sooner.
@@ -321,7 +321,7 @@ def _moved(node: Node, layout: Layout, shape: Sequence[int]) -> Layout:
     if node.name == "broadcast_in_dim":
         sources = dict(zip(node.params["broadcast_dimensions"], layout, strict=True))
         return tuple(sources.get(dim, ()) for dim in range(len(shape)))
-    _require(node.name in RESHAPES and (node.name != "reshape" or not node.params["dimensions"]))
+    _require(only_reshapes(node))
     if (moved := reshaped(layout, shape)) is None:
         raise NotAttentionError
     return moved

@@ -108,7 +108,7 @@ class Tiling(NamedTuple):
 
 
 def dynamic_tiling(
-    queries: int, keys: int, side: int, behind: float, ahead: float, is_spread: bool = False
+    queries: int, keys: int, side: int, behind: float, ahead: float, is_spread: bool
 ) -> Tiling:
     """Square tiles, which are skipped at run time. The band only estimates how many will run, for
     the first queries of a row, or for ones that are spread evenly over it."""

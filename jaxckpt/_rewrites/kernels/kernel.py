@@ -148,18 +148,9 @@ def _own_residuals(run: Run, arrays: Any) -> tuple[int, int]:
     """The positions of the result and of the log-sum-exp among the residuals of `run`."""
     traced = jax.make_jaxpr(lambda *xs: jax.vjp(run, *xs), return_shape=True)
     closed, (_, residuals) = traced(*arrays)
+    graph, leaves = opened_graph(closed), jax.tree.leaves(residuals)
     # No other residual is computed from both the queries and the keys.
-    leaves, sources = jax.tree.leaves(residuals), _sources(closed)[1:]
-    own = [at for at, found in enumerate(sources) if {0, 1} <= found]
+    from_both = graph.made_from([graph.inputs[0]]) & graph.made_from([graph.inputs[1]])
+    own = [at for at, value in enumerate(graph.outputs[1:]) if value in from_both]
     log_totals, result = sorted(own, key=lambda at: leaves[at].ndim)
     return result, log_totals
-
-
-def _sources(closed: Any) -> list[set[int]]:
-    """For each output of a jaxpr, the inputs that it is computed from."""
-    graph = opened_graph(closed)
-    sources = {value: {at} for at, value in enumerate(graph.inputs)}
-    for node in graph.nodes:
-        read = set[int]().union(*(sources.get(value, ()) for value in node.inputs))
-        sources.update(dict.fromkeys(node.outputs, read))
-    return [sources.get(value, set()) for value in graph.outputs]

@@ -65,8 +65,7 @@ class Narrowing:
         self._dtype = jnp.dtype(dtype)
 
     def is_wide(self, aval: Any) -> bool:
-        is_float = hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.floating)
-        return is_float and aval.dtype.itemsize > self._dtype.itemsize
+        return _is_float(aval) and aval.dtype.itemsize > self._dtype.itemsize
 
     def run(self, graph: Graph, arrays: Sequence[Any], kinds: Sequence[Kind]) -> list[Any]:
         """Run `graph` narrowed, and return its results in the dtypes that they were traced in."""
@@ -94,8 +93,7 @@ class Narrowing:
     def _value(self, array: Any, kind: Kind, aval: Any) -> _Tagged:
         if getattr(aval, "dtype", None) == self._dtype:
             return _Tagged(array, Kind(of_weights=True), aval, original=array)
-        is_float = hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.floating)
-        return _Tagged(array, kind if is_float else Kind(), aval)
+        return _Tagged(array, kind if _is_float(aval) else Kind(), aval)
 
     def _constant(self, array: Any, aval: Any) -> _Tagged:
         value = self._value(array, Kind(), aval)
@@ -295,6 +293,10 @@ class _CustomCall(NamedTuple):
     made: list[Kind]
     wanted: list[bool]  # Which results are activations.
     dtypes: list[Any]  # The dtypes of the operands that have derivatives.
+
+
+def _is_float(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.floating)
 
 
 def _joined(kinds: Sequence[Kind]) -> Kind:

@@ -61,8 +61,9 @@ def _finished(wanted: Wanted, array: Any) -> Any:
 def _dim(wanted: Wanted) -> Any:
     """The dimension along which the value's parts lie, or the kind of `Partial` that they are."""
     value = wanted.value
-    mapping = value.call.mapping if isinstance(value, LazyResult) else None
-    return mapping.outputs[value.position] if mapping and isinstance(value, LazyResult) else 0
+    if isinstance(value, LazyResult) and value.call.mapping:
+        return value.call.mapping.outputs[value.position]
+    return 0
 
 
 def _empty(wanted: Wanted) -> Any:
