@@ -42,7 +42,7 @@ def read_text(path: Path | None) -> np.ndarray:
 
 
 def make_step(loss_fn: Any, optimizer: Any, config: Config, budget: Any = None) -> TrainStep:
-    """The step for `config`, with a mesh if `sync` is set, since only a mesh makes it count."""
+    """The step for `config`. If `sync` is set, the step gets a mesh, which `sync` needs."""
     mesh = None if config.sync is GradSyncStrategy.SYNCHRONOUS else data_mesh(jax.devices())
     return train_step(loss_fn, optimizer, config, budget=budget, mesh=mesh)
 

@@ -5,9 +5,9 @@ fit gives the least memory that its size needs. So the search grows until a size
 then follows the line through two such sizes down to the limit: the secant method, with bisection
 where that stalls.
 
-It assumes that memory grows with the size. That is only roughly so: a size that no slice divides
-may need twice as much as its neighbours. So round sizes are tried first, and others only between
-two of those.
+The search assumes that memory grows with the size. That is only roughly so: a size that no slice
+divides may need twice as much as its neighbours. So round sizes are tried first, and others only
+between two of those.
 """
 
 import itertools
@@ -43,8 +43,11 @@ class Largest(NamedTuple):
 
 
 class LargestSearch:
-    """The search for the largest size at which `plan_at` returns a plan. It raises `BudgetError` if
-    a size is too large. Any other `JaxckptError` means that the model refuses that size."""
+    """The search for the largest size at which `plan_at` returns a plan.
+
+    `plan_at` raises `BudgetError` if a size is too large. Any other `JaxckptError` means that the
+    model refuses that size.
+    """
 
     def __init__(self, name: str, plan_at: Callable[[int], Plan], limit: int) -> None:
         self._name, self._plan_at, self._limit = name, plan_at, limit
@@ -194,8 +197,8 @@ class LargestSearch:
 def _sizes_near(guess: int, accepted: int) -> Iterator[int]:
     """`guess`, and then ever rounder sizes on both sides, for a model that refuses it.
 
-    Whatever must divide the size divides `accepted`. Steps of a power of two from `accepted` also
-    reach sizes such as 128 k + 1, and last come the powers of two themselves.
+    The model took the size `accepted`, so any divisor that it demands divides that size. Steps of a
+    power of two from `accepted` also reach sizes such as 128 k + 1. Last come the powers of two.
     """
     small = [n for n in range(1, math.isqrt(accepted) + 1) if accepted % n == 0]
     powers = [2**bits for bits in range(guess.bit_length())]

@@ -76,7 +76,7 @@ def _largest(
         budget = to_budget(config.memory.max_memory_usage, "max_memory_usage")
     if isinstance(budget, int):
         limit = min(budget, hardware.room or budget)
-    else:  # "min" is no limit, and with no budget a step would not use all that it could.
+    else:  # "min" sets no limit, and with no budget a step would not save all that it can.
         budget, limit = "device", hardware.memory_limit()
 
     def plan_at(value: int) -> Plan:

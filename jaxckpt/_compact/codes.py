@@ -1,8 +1,8 @@
-"""How a moment, or what a 16-bit weight has dropped, is stored in 8 bits.
+"""Quantizing to 8 bits: moments, and *remainders*, which are 16-bit weights' rounding errors.
 
 A moment is cut into groups of neighbours. Each group keeps its largest magnitude as a scale, and
-each number keeps a high root of its share of that, so that small ones keep some digits too
-(Dettmers et al., "8-bit Optimizers", 2022).
+each number keeps the 4th or 8th root of its ratio to the scale, so that small ones keep some digits
+too (Dettmers et al., "8-bit Optimizers", 2022).
 
 Every rounding goes up or down by a `threshold` between 0 and 1, which differs from step to step. A
 number that lies a tenth of the way to the next code goes up in a tenth of all steps. So no change
@@ -28,7 +28,7 @@ _GOLDEN_RATIO = np.uint32(2654435769)  # Its fraction, in 32 bits.
 
 
 class Thresholds(NamedTuple):
-    """The defaults round to the nearest."""
+    """The rounding threshold for each kind of code. The defaults round to the nearest."""
 
     signed: Any = 0.5
     never_negative: Any = 0.5
@@ -36,9 +36,10 @@ class Thresholds(NamedTuple):
 
     @classmethod
     def of_step(cls, count: Any) -> "Thresholds":
-        """They depend on nothing but the count, so a resumed or a sharded run rounds alike."""
+        """The thresholds depend on `count` alone, so a resumed or a sharded run rounds alike."""
         even = jnp.asarray(count, np.uint32) * _GOLDEN_RATIO
-        # Even thresholds suit a plain sum best. A moment's scale would fall into step with them.
+        # Evenly spread thresholds suit the remainders, which are plain sums. Moments get hashed
+        # ones, since a moment's scale would fall into step with an even sequence.
         turns = _scrambled(even), _scrambled(~even), even
         return cls(*(((x >> np.uint32(9)).astype(np.float32) + 0.5) * 2.0**-23 for x in turns))
 
@@ -58,7 +59,7 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, shape: tuple[int, ...]) -> "Groups":
-        """Along the last dimension that a good size divides, or else along the longest."""
+        """Group along the last dimension that a size from 16 to 32 divides, or else the longest."""
         for dim in reversed(range(len(shape))):
             for size in range(_GROUP, _LEAST_GROUP - 1, -1):
                 if shape[dim] % size == 0:
@@ -119,14 +120,14 @@ def packed(moment: jax.Array, dtype: np.dtype, thresholds: Thresholds) -> tuple[
     codes = jnp.where(share > low + threshold * (high - low), below + 1, below)
     if dtype == SIGNED:
         codes = jnp.where(x < 0, -codes, codes)
-    else:  # An optimizer may divide by it, so it never becomes 0.
+    else:  # An optimizer may divide by this moment, so no positive number rounds to 0.
         codes = jnp.where(x > 0, jnp.maximum(codes, 1), 0)
     codes = groups.joined(codes.astype(dtype), moment)
     return codes, scales.astype(jnp.bfloat16)
 
 
 def packed_constant(moment: jax.Array, dtype: np.dtype) -> tuple[Any, Any]:
-    """`packed` for a moment whose numbers are equal. A compiler would fold that one by one."""
+    """`packed` for a constant moment. XLA would constant-fold `packed` element by element."""
     groups = Groups.of(moment.shape)
     sharding = jax.typeof(moment).sharding
     whole = (

@@ -10,8 +10,8 @@ from jaxckpt._compact.packing import compact_states
 
 
 def leaders_of(params: Any, opt_state: Any) -> dict[int, int]:
-    """From positions in `opt_state` to those in `params`. A leaf follows the parameter that has its
-    shape and in whose path its own ends. A compact moment's scales follow with it."""
+    """Map positions in `opt_state` to positions in `params`. A leaf belongs to the parameter that
+    has its shape, and whose path ends the leaf's path. Scales belong where their moment does."""
     leaves = jax.tree.leaves_with_path(params)
     known, found = {(path, np.shape(x)): at for at, (path, x) in enumerate(leaves)}, {}
     for at, (path, leaf) in enumerate(jax.tree.leaves_with_path(opt_state)):

@@ -1,7 +1,7 @@
 """Updating a large leaf and its moments a few rows at a time, in place.
 
-An update of compact moments has several results and a maximum for each group, so a compiler stores
-its float32 values. Within a loop, those are only a part's, and stay in a CPU's cache.
+An update of compact moments has several results and a maximum for each group, so the compiler
+stores the float32 intermediates. In a loop, those cover only a few rows and stay in a CPU's cache.
 """
 
 import dataclasses
@@ -47,7 +47,7 @@ class LeafLoops(Rewrite):
 @dataclasses.dataclass(frozen=True)
 class _Loop:
     graph: Graph
-    replaced: dict[int, int]  # From each value that it makes to the input that this overwrites.
+    replaced: dict[int, int]  # Maps each result of the loop to the input that it overwrites.
     dim: int
     size: int  # The rows of one trip, out of `length` along `dim`.
     length: int

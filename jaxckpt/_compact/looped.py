@@ -1,8 +1,8 @@
 """A compact update as one operation, which is lowered to a loop for each large leaf.
 
-That serves a loop of the user's own, and an update within a `cond` or a `while`. Only lowering
-knows whether the compiler will spread the program, and a loop over a sharded leaf would gather it.
-A graph inlines the operation, so a step's own rewrites still see all that the optimizer does.
+So the loops also reach the user's own training code, and an update within a `cond` or a `while`.
+Only lowering knows whether XLA will partition the program, in which case a loop would gather each
+sharded leaf. `build_graph` inlines the operation, so a step's rewrites still see the whole update.
 """
 
 import functools
@@ -22,8 +22,8 @@ from jaxckpt._graph.opened import opened_graph
 
 
 def in_loops(fun: Callable[..., Any], groups: Sequence[Sequence[int]], *args: Any) -> Any:
-    """`fun(*args)`, whose leaves take the places of those of `args`. `groups` lists those that
-    belong to each parameter."""
+    """Run `fun(*args)`, whose result's leaves overwrite the leaves of `args`. `groups` has, for
+    each parameter, the positions of its leaves."""
     leaves = jax.tree.leaves(args)
     is_large = any(getattr(x, "size", 0) >= 2 * min(PART_SIZES.values()) for x in leaves)
     if not (is_large and any(isinstance(x, jax.core.Tracer) for x in leaves)):

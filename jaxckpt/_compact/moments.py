@@ -76,8 +76,9 @@ def kinds_of_moments(update: Any, count: int, candidates: Collection[int]) -> di
     moments = {
         at for at in read.intersection(candidates) if {at, _GRADIENT} <= facts[count + at].sources
     }
-    # Of the roots that might get a negative number, each has its sources here. A moment that alone
-    # reaches one cannot be negative. But rounding could upset a difference between several.
+    # `roots` has the sources of each root or logarithm whose operand is not proven non-negative.
+    # A moment that alone feeds one cannot be negative. If several feed it, they stay unquantized,
+    # since rounding could make their difference negative.
     for sources in roots:
         if len(found := sources & sized) == 1:
             positive |= found
@@ -87,7 +88,8 @@ def kinds_of_moments(update: Any, count: int, candidates: Collection[int]) -> di
 
 
 def _facts(graph: Graph, given: Sequence[_Fact], roots: set[frozenset[int]]) -> list[_Fact]:
-    """The facts of the graph's results. Adds the sources of each doubtful root to `roots`."""
+    """The facts of the graph's results. `roots` gains the sources of each root or logarithm whose
+    operand may be negative."""
     facts = dict(zip(graph.inputs, given, strict=True))
     for value, x in graph.constants.items():
         is_number = not isinstance(x, jax.Array) and np.ndim(x) == 0 and np.isrealobj(x)
@@ -113,7 +115,7 @@ def _results(node: Node, operands: list[_Fact], roots: set[frozenset[int]]) -> l
         )
     if isinstance(node.flow, Scan):
         return _settled(node.bodies[0], node.flow.split(operands), roots)
-    if node.name == "select_n":  # As with a `cond`, what decides is no source.
+    if node.name == "select_n":  # As with a `cond`, the predicate does not count as a source.
         return [functools.reduce(operator.or_, operands[1:])]
     sources = frozenset[int]().union(*(fact.sources for fact in operands))
     return [_Fact(sources, _may_be_negative(node, operands, sources))] * len(node.outputs)

@@ -1,4 +1,4 @@
-"""`compact`: any optax optimizer, with its moments and the ends of its weights in 8 bits."""
+"""`compact`: any optax optimizer, with its moments and its weights' rounding errors in 8 bits."""
 
 import functools
 from typing import Any, NamedTuple
@@ -75,6 +75,7 @@ def compact(inner: optax.GradientTransformation) -> optax.GradientTransformation
         return in_loops(run, _by_parameter(grads, state), grads, state)
 
     def next_state(params: Any, extra: Any, grads: Any, state: CompactState) -> Any:
+        # `in_loops` may trace this with a new `state`, so `update`'s remainders cannot be reused.
         weights = _each(true_weight, params, state.remainders_of(params))
         updates, inner_state = optimizer.update(_widened(grads), state.unpacked(), weights, **extra)
         roundings = state.roundings + 1
@@ -98,7 +99,7 @@ def _by_parameter(grads: Any, state: CompactState) -> list[list[int]]:
 def _for_weights(
     updates: Any, grads: Any, params: Any, remainders: Any, threshold: Any
 ) -> tuple[Any, Any]:
-    """The updates as the weights can take them, and the next remainders. As in optax, an update has
+    """The updates, rounded for 16-bit weights, and the next remainders. As in optax, an update has
     16 bits only if both its gradient and its weight have."""
     given, weights, left = (dict(jax.tree.leaves_with_path(x)) for x in (grads, params, remainders))
 
@@ -216,7 +217,7 @@ def _first_state(optimizer: Any, contents: _Contents, params: Any) -> CompactSta
 
 
 def _shardings(params: Any, make: Any) -> Any:
-    """Each leaf of the state lies as its parameter does. `jit` would make a constant everywhere."""
+    """Shard each leaf of the state like its parameter. `jit` alone would replicate a constant."""
     leaves = jax.tree.leaves(params)
     if not (leaves and all(map(named_sharding, leaves))):
         return None

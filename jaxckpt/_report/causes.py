@@ -30,7 +30,7 @@ class Cause(NamedTuple):
 
 
 def cause_at_end(graph: Graph, path: AxisPath, given: dict[int, Any]) -> Cause:
-    """Why `path` ends. It began with the values in the states `given`."""
+    """Why `path` ends. `given` has the slice state of each value that the path began with."""
     states, totals, put_off = dict(given), set[int](), []
     for at in range(min(path.mappings, default=path.stop), path.stop):
         node = graph.nodes[at]
@@ -38,7 +38,7 @@ def cause_at_end(graph: Graph, path: AxisPath, given: dict[int, Any]) -> Cause:
             states.update(zip(node.outputs, mapping.outputs, strict=True))
             totals.update(v for v in node.outputs if isinstance(states[v], Partial))
         elif any(isinstance(states.get(value), int) for value in node.inputs):
-            put_off.append(node)  # It waits for the end of the loop, and so do its readers.
+            put_off.append(node)  # This node and its readers run after the loop over slices.
         elif not totals.isdisjoint(node.inputs):
             totals.update(node.outputs)
     node = graph.nodes[path.stop]

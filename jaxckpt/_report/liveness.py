@@ -112,7 +112,7 @@ class _LivenessWalk:
             elif each.opcode in _VIEWS:
                 value = operands[0]
             elif each.opcode == "tuple" or each.opcode.endswith("-start"):
-                value = operands  # A transfer holds its operands, and ends by making its result.
+                value = operands  # An async start holds its operands, and its end makes the result.
             elif each.opcode == "while":
                 value = self._loop(each, operands[0], repeats, most_trips)
             elif each.opcode == "call":

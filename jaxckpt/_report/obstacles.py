@@ -20,7 +20,7 @@ _MOST_OBSTACLES = 3  # The most that a report names.
 _MOST_AXES = 2  # The most axes explained for one value.
 _MOST_KINDS = 40  # Only this many kinds of value are examined.
 _LEAST_SHARE = 1 / 16  # Values matter if they have this share of the plan's temporaries.
-_ENOUGH_SLICES = 8  # An axis of this length that goes through is as good as any.
+_ENOUGH_SLICES = 8  # If an axis this long can be sliced, the value has no obstacle.
 _POOR_SAVING = 4  # A plan that saves less than this factor is always explained.
 
 
@@ -34,8 +34,11 @@ class _WholeValue(NamedTuple):
 
 
 def obstacles(profile: Profile, recipe: Recipe, temporaries: int, plain: float) -> list[str]:
-    """A phrase on why each kind of large value is not sliced, the largest first. `temporaries` are
-    the plan's. `plain` are the plain program's, or infinite if the plan need not be the leanest."""
+    """A phrase on why each kind of large value is not sliced, the largest first.
+
+    `temporaries` and `plain` are the bytes of temporaries in the plan and in the plain program.
+    `plain` is infinite if the plan need not be the leanest.
+    """
     kinds = collections.defaultdict[object, list[_WholeValue]](list)
     for whole in _whole_values(profile, recipe):
         line = line_of(whole.graph.nodes[whole.graph.makers[whole.value]].source)
@@ -109,7 +112,7 @@ def _causes(graph: Graph, value: int) -> list[Cause]:
         return [cause_at_end(graph, path, {}) for path in sorted(ends, key=lambda x: -x.stop)]
     if max(shape, default=1) == 1 or not maker.inputs or maker.name == "optimization_barrier":
         return []
-    # No axis goes through its maker, so the longest one of its largest operand is explained.
+    # No axis goes through `maker`, so explain the longest axis of its largest operand.
     operand = max(maker.inputs, key=graph.sizes.__getitem__)
     sizes = getattr(graph.avals[operand], "shape", ())
     longest = sizes.index(max(sizes)) if sizes else None

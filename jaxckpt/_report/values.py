@@ -64,7 +64,7 @@ def _describe(graph: Graph, node: Node, value: int, fate: str, count: int) -> Va
 
 
 def _module_of(node: Node) -> ModulePath:
-    """The name scopes that were open when `node` was traced. In a body, they start afresh."""
+    """The name scopes that were open when `node` was traced, from the start of its own body."""
     # The stack also holds transformations such as `vmap`, and `einsum` adds its subscripts.
     scopes = (each.name for each in node.source.name_stack.stack if type(each).__name__ == "Scope")
     return tuple(name for name in map(str, scopes) if "->" not in name)

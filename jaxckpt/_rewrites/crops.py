@@ -93,7 +93,7 @@ class _Pieces:
         return _offsets(self._graph, self._graph.nodes[at], dim) if isinstance(dim, int) else None
 
     def _find_cuts(self) -> bool:
-        """Cut each value wherever another one is cut that it is linked to."""
+        """Cut each value wherever a linked value is cut. Return whether the cuts can be used."""
         links, cuts = [link for at in self.nodes for link in self._links(at)], self._cuts
         for at in self.nodes:
             node, mapping = self._graph.nodes[at], self._mappings[at]

@@ -54,8 +54,11 @@ def replaced_by(
     tidy: Tidy,
     also_read: Sequence[int] = (),
 ) -> Graph | None:
-    """`graph` with `fun` in place of `nodes`, or None if `order_around` fails. `fun` maps their
-    operands and the values `also_read` to their `leaving` values. `tidy` is for bodies."""
+    """`graph` with `fun` in place of `nodes`, or None if `order_around` fails.
+
+    `fun` gets the nodes' operands and the values `also_read`, and returns the nodes' `leaving`
+    values. `tidy` is applied to the bodies of the new nodes.
+    """
     if (order := order_around(graph, nodes)) is None:
         return None
     own = [graph.nodes[at] for at in sorted(nodes)]
@@ -106,8 +109,8 @@ def leaving(graph: Graph, nodes: Collection[int]) -> list[int]:
 
 
 def repeatedly(graph: Graph, rewrite: Callable[[Graph, int], Graph | None]) -> Graph:
-    """Apply `rewrite` at each node of `graph`. It returns None where it does not apply. Nodes that
-    a rewrite has made are not looked at again."""
+    """Call `rewrite` at each node of `graph`, but not at nodes that it has made. `rewrite` returns
+    the new graph, or None where it does not apply."""
     due, at = {node.outputs for node in graph.nodes}, 0
     while at < len(graph.nodes):
         outputs = graph.nodes[at].outputs

@@ -95,7 +95,7 @@ class _Heads:
 
     def run(self, values: Values) -> Values:
         graph, dims, mappings = self.around.graph, self.around.dims, self.around.mappings
-        made, by_device = Values(), Values()  # The latter's first dimension is the devices.
+        made, by_device = Values(), Values()  # `by_device` has a leading dimension of devices.
 
         def stacked(value: int, dim: Any) -> Any:
             if dim is None:

@@ -1,7 +1,7 @@
 """A wide value whose rows and tokens are flattened, as in `logits.reshape(-1, vocabulary)`.
 
-Only the rows go through that reshape. So the nodes around the value get their narrow operands
-flattened instead, into one row of all tokens.
+Only the axis of rows goes through that reshape, so the tokens could not be sliced. The nodes around
+the value get their narrow operands flattened instead, into one row of all tokens.
 """
 
 import math
@@ -64,7 +64,7 @@ def _can_merge(graph: Graph, arounds: list[NodesAround], sizes: list[int]) -> bo
         return False
     for at in arounds[0].mappings:
         node, mappings = graph.nodes[at], [each.mappings[at] for each in arounds]
-        if any(depends_on_position(node, each) for each in mappings):  # No window is real here.
+        if any(depends_on_position(node, each) for each in mappings):  # Merging moves positions.
             return False
         if [most_slices(node.eqn, each) for each in mappings] != sizes:
             return False

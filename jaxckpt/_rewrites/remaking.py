@@ -20,7 +20,7 @@ from jaxckpt._rewrites.editing import Tidy, repeatedly, replaced_by
 from jaxckpt._rewrites.wide import WIDER, is_large, is_large_activation, weights
 
 _MOST_NODES = 24  # The most nodes that may be repeated to make a value again.
-_NARROWER = 8  # The values that it is made from must together be so many times smaller.
+_NARROWER = 8  # A remade value must be this many times larger than all its sources together.
 _LEAST_APART = 2  # The fewest matmuls of other values between a value's maker and a far reader.
 
 

@@ -1,7 +1,7 @@
 """Opening JAX's `softmax` and `logsumexp`, where only the axis that they normalize can be sliced.
 
 From jax 0.12 each is one custom derivative, which the normalized axis cannot go through. Written
-out, it is a maximum and a sum that feed back, and those can be taken in passes.
+out, each is a maximum and a sum that later operations read, and each total gets a pass over slices.
 """
 
 import collections

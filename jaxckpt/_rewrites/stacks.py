@@ -22,7 +22,8 @@ from jaxckpt._rewrites.editing import Tidy, leaving, repeatedly, replaced_by
 from jaxckpt._rewrites.wide import NodesAround, is_large
 
 _LEAST_TRIPS = 4
-_MOST_WEIGHTS = 2  # The readers' weights, over the scan's. Each trip reads them and adds gradients.
+# Each trip reads the readers' weights, and adds to their gradients.
+_MOST_WEIGHTS = 2  # A limit on the readers' weights, as a multiple of the scan's own.
 
 
 def read_within_scans(graph: Graph, tidy: Tidy, at_any_cost: bool) -> Graph:

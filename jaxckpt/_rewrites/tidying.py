@@ -21,6 +21,8 @@ from jaxckpt._rewrites.transposes import fold_transposes
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tidying:
+    """Applies each rewrite in turn. One that raises is skipped, with a warning."""
+
     reuse: bool
     make_late: bool
     faults: Faults

@@ -1,4 +1,8 @@
-"""The nodes around a wide value, such as logits, and one axis through them."""
+"""The nodes around a wide value, and one axis through them.
+
+A *wide* value, such as logits, has many more elements than the *narrow* ones that it is made from
+and reduced to. In `precision/` and `attention/`, the two words describe dtypes instead.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -90,7 +94,8 @@ class NodesAround:
 
     def _add(self, at: int, mapping: AxisMapping | None) -> bool:
         node = self.graph.nodes[at]
-        if mapping is None or node.name == "conv_general_dilated":  # A slice of one is opaque.
+        # A part of a convolution is bound behind a custom derivative, which would hide its axes.
+        if mapping is None or node.name == "conv_general_dilated":
             return False
         self.mappings[at] = mapping
         values, states = (*node.inputs, *node.outputs), (*mapping.inputs, *mapping.outputs)

@@ -13,7 +13,7 @@ from jaxckpt._graph.control_flow import Scan
 
 class Trip(NamedTuple):
     index: Any
-    next_index: Any  # For the last trip this is `index`, so it fetches its layer again for nothing.
+    next_index: Any  # The last trip has `index` here, and fetches its own layer again, unused.
     carry: list[Any]
     x: Any
     fetched: list[Any]  # What the previous trip fetched for this one.

@@ -65,7 +65,7 @@ class _OverlappedRun:
         self.reduced: dict[int, jax.Array] = {}
 
     def _leaves_a_loop(self, value: int) -> bool:
-        """Whether `value` is stacked results of scans, only rearranged, that nothing else reads."""
+        """Whether `value` only rearranges scans' stacked results, which nothing else reads."""
         if value not in self.graph.makers or self.uses[value] > 1:
             return False
         node = self.graph.nodes[self.graph.makers[value]]
@@ -98,7 +98,7 @@ class _OverlappedRun:
 
     def run(self, args: Sequence[Any]) -> list[Any]:
         outputs = run_graph(self.graph, args, self._apply)
-        for position in self.due.get(None, ()):  # What no node makes, such as a zero, comes last.
+        for position in self.due.get(None, ()):  # Constants and inputs, such as a zero, come last.
             self._fill(position, outputs[position])
         self._flush()
         return [self.reduced.get(position, x) for position, x in enumerate(outputs)]

@@ -1,8 +1,8 @@
 """Starting each gather of a weight while the weight before it is still in use.
 
 `_partition/sharded_weights.py` holds each gather back with a barrier, until its operation is due.
-Here, in the finished gradient, each gather moves up to the barrier before its own. A trip's first
-gather moves into the trip before. So one more weight is whole at a time, and no result changes.
+Here, in the finished gradient, each gather moves up to the previous gather's barrier. A trip's
+first gather moves into the trip before. One more weight is whole at a time, and no result changes.
 """
 
 import collections

@@ -23,7 +23,7 @@ class Sync:
 
     axes: AxisNames
     bucket_bytes: int | None  # None to reduce after the backward pass.
-    # The leaves whose backward pass reduces and scatters them itself, by position.
+    # The positions of the leaves that the backward pass has reduce-scattered already.
     scattered: frozenset[int] = frozenset()
     # The leaves to scatter as soon as they are made: from a position to a dimension.
     scatters: Mapping[int, int] = dataclasses.field(default_factory=dict)
@@ -47,7 +47,7 @@ class Sync:
         leaves, treedef = flatten(shapes)
         seed, factor = jnp.ones_like(value), weight
         if isinstance(weight, jax.Array) and _compat.uses_named_axes(backward.effects):
-            # Other devices' losses flow back through this one, so each is weighted before it does.
+            # Collectives mix the devices' cotangents, so the weight must go into the seed.
             factor = jax.lax.pmean(weight, self.axes)
             seed = times(seed, weight / jnp.where(factor == 0, 1, factor))
         seed = vary(seed, self.axes)

@@ -4,7 +4,7 @@ The gradient of a lookup is a scatter into a table of zeros. Here that table, an
 shape that is made from it, has only the rows that were looked up. That is right if the graph shows
 that it leaves all other rows as they were, as plain SGD and Adagrad do.
 
-At least one further row belongs to no lookup. It stands for all the unread rows in a total.
+At least one extra row belongs to no lookup. In a sum over the table, it stands for all unread rows.
 """
 
 import dataclasses
@@ -29,12 +29,12 @@ _SUMS_OVER_DEVICES = "psum", "psum_invariant"
 class Table:
     shape: tuple[int, ...]
     scatters: list[int]  # The nodes that make its gradient.
-    values: set[int]  # Those that have only some rows.
+    values: set[int]  # The values of the table's shape that are cut down to the looked-up rows.
     axes: tuple[str, ...]  # The mesh axes over which the gradient is summed.
     size: int  # How many rows those values have.
 
     def rows(self, graph: Graph, values: Values) -> jax.Array:
-        """The rows that were looked up, in order, and then the table's length as filling."""
+        """The indices that were looked up, sorted, and padded with the table's length."""
         found = jnp.concatenate(
             [self.read_by(graph.nodes[at], values).ravel() for at in self.scatters]
         )
@@ -56,7 +56,7 @@ class OnReadRows(Rewrite):
     overwritten: int
 
     def tables(self, graph: Graph) -> list[Table]:
-        """The tables of which it is enough to have the rows that were looked up."""
+        """The tables whose update needs only the rows that were looked up."""
         zeros = zero_values(graph, set())
         replaced = dict(zip(graph.outputs[: self.overwritten], graph.inputs, strict=False))
         firsts = (x for x in graph.nodes if _is_gradient_of_lookup(x) and x.inputs[0] in zeros)

@@ -111,12 +111,12 @@ class Archive:
     def add(
         self, pending: Pending, created_at: float, reason: str, step: int | None = None
     ) -> GradientCheckpoint:
-        """Move `pending` into a snapshot. After an error it is stored or pending, never both."""
+        """Move `pending` into a snapshot. An error leaves its sums stored or pending, not both."""
         write = functools.partial(self._add, pending, created_at, reason, step)
         with self._writing:
             try:
                 # If the directory is deleted during the write, a second try makes it again.
-                # One of several processes cannot decide that alone, so they all raise.
+                # With several processes, none can retry alone, so they all raise.
                 if not pending.processes:
                     with contextlib.suppress(FileNotFoundError):
                         return write()

@@ -47,7 +47,7 @@ class LeafSum:
 
 
 class Pending:
-    """Each leaf's running sum. Its owner guards all but `fetch` from threads and interrupts."""
+    """Each leaf's running sum. Callers guard all but `fetch` against threads and interrupts."""
 
     def __init__(self, mode: object, pool: BufferPool, keep_replicas: bool) -> None:
         self.mode, self._pool, self._keep_replicas = mode, pool, keep_replicas

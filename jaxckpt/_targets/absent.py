@@ -28,7 +28,7 @@ _NO_TPU_HERE = {
 
 class OnAbsentHost(NamedSharding):
     """A sharding in the host memory of an absent GPU. Such a GPU lists no memories, so JAX silently
-    drops an ordinary request for the host's, though the compiler takes it for arguments."""
+    drops an ordinary request for host memory, though the compiler accepts one for arguments."""
 
     memory_kind = "pinned_host"
 

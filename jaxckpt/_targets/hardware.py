@@ -11,8 +11,8 @@ _PAGED_BYTES_PER_SECOND = 1.2e9  # Fitted to the times of `benchmarks.ranking`.
 # A GPU's constants are fitted to the profiles of whole gradients on an H100 80GB HBM3.
 _GPU_ARITHMETIC, _GPU_BANDWIDTH = 0.77, 0.85  # The shares of its rated speeds that kernels reach.
 _GPU_LAUNCHES = {"dot_general": 8e-6, "conv_general_dilated": 20e-6}
-_FULL_CONVOLUTION = 256  # With fewer channels, a convolution's arithmetic is so much slower.
-LAUNCHES_PER_WAIT = 4  # What it costs a GPU's host to learn whether a loop goes on.
+_FULL_CONVOLUTION = 256  # With fewer channels, a convolution's FLOPs are slower in proportion.
+LAUNCHES_PER_WAIT = 4  # The time, in launches, for a GPU's host to read a loop's condition.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Links:
 
     bytes_per_second: float
     hop_seconds: float = 1e-6  # For each other device, however little is sent.
-    machine: int = 0  # Beyond this many devices, if it is not 0, the network sets the rate:
-    network_bytes_per_second: float = 0
+    machine: int = 0  # The devices in one machine, or 0 if the links reach any number.
+    network_bytes_per_second: float = 0  # The rate among more devices than one machine has.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +136,7 @@ class Hardware:
 
     @property
     def fuses_unevenly(self) -> bool:
-        """Whether the model errs in what a plain program keeps, rather than in all its memory."""
+        """Whether the cost model's error lies in a plain program's residuals, not all memory."""
         return self.platform != "cpu"
 
     @property
@@ -276,8 +276,8 @@ HARDWARE = {
 
 
 def is_same_hardware(then: str, now: str) -> bool:
-    """Whether `then`, a plan file's name for its hardware, means `now`. Before a device had a row,
-    it went by JAX's name, and the larger A100 went by the smaller one's."""
+    """Whether `then`, a plan file's name for its hardware, means `now`. Older files may have JAX's
+    name for a device that is now in `HARDWARE`, or "gpu-a100" for the 80 GB card."""
     by_jax = now in HARDWARE and re.fullmatch(HARDWARE[now].device_kind, then)
     return then == now or bool(by_jax) or (then, now) == ("gpu-a100", "gpu-a100-80gb")
 

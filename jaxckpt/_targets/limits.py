@@ -38,7 +38,7 @@ def available_bytes() -> int:
 def _container_limits() -> list[int]:
     limits = []
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):  # Absent, or the word "max".
+        with contextlib.suppress(OSError, ValueError):  # The file is absent, or says "max".
             limits.append(int(Path(path).read_text()))
     return limits
 

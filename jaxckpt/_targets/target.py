@@ -20,7 +20,7 @@ from jaxckpt._targets.hardware import HARDWARE, UNLISTED, Hardware
 from jaxckpt._targets.limits import allocator_bytes, available_bytes, machine_bytes
 from jaxckpt._targets.pinned import pinned_limit, pool_for
 
-# A GPU's program then has much the same memory, but its matmuls can take twenty times as long.
+# Turns off a GPU's autotuning. Memory stays much the same, but matmuls can be twenty times slower.
 UNTIMED = {"xla_gpu_autotune_level": 0}
 
 
@@ -156,7 +156,7 @@ class Target:
         return Mesh(np.array(self.devices[:1]), LONE_AXIS)
 
     def mesh_like(self, mesh: Mesh | None) -> Mesh | None:
-        """`mesh` on this target's devices. None becomes one device, or stays if `is_default`."""
+        """`mesh` on this target's devices. None becomes a one-device mesh, unless `is_default`."""
         if mesh is None:
             return None if self.is_default else self.one_device_mesh
         if mesh.devices.flat[0].device_kind == self.devices[0].device_kind:

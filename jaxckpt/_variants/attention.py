@@ -64,8 +64,8 @@ class FusedAttention(TiledAttention):
 
     @classmethod
     def alternatives(cls, program: Program) -> Iterable[Self]:
-        """On long rows cuDNN is faster, by far if they are packed, and Mosaic needs less memory.
-        So there the second variant has the kernel that the first does not use."""
+        """For long rows, a second variant offers the kernel that the first does not use. There
+        cuDNN is faster, by far if the rows are packed, and Mosaic needs less memory."""
 
         def fused(variant: Self) -> list[Any]:
             return _with_kernels(variant.build(program).traced_loss.jaxpr)
@@ -77,7 +77,7 @@ class FusedAttention(TiledAttention):
         used = {type(x.params["spec"].kernel) for x in fused(found[0]) if _has_long_rows(x)}
         names = [x for x in found[0].kernel.split() if used and KERNELS[x] not in used]
         others = [dataclasses.replace(found[0], kernel=name) for name in names]
-        # If that kernel fails its trial, the first is still there.
+        # If the other kernel fails its trial, the first variant remains, so do not warn.
         with warnings.catch_warnings(action="ignore", category=PlannerWarning):
             return [*found, *filter(fused, others)]
 

@@ -20,7 +20,7 @@ class Remaking(LossVariant):
         return [cls()] if program.traced_loss.tidying.adds_work_to(program.profile.graph) else []
 
     def suits(self, recipe: Recipe) -> bool:
-        """Whether there is a recipe. With none, the loss runs as it was written."""
+        """An empty recipe runs the loss as it was written, so the rewrites would have no effect."""
         return bool(recipe)
 
     def rewrite(self, loss: Trace) -> Trace:

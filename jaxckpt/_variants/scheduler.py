@@ -17,7 +17,7 @@ _MOST_NODES = 1000  # On a longer graph the lean schedule needs more memory, and
 class LeanSchedule(Variant[Program]):
     activity = "rescheduling"
     stored_as = "lean_schedule"
-    stage = Stage.LAST_RESORT  # It only sometimes needs less memory.
+    stage = Stage.LAST_RESORT  # This schedule only sometimes needs less memory.
     saves_by = "the scheduler for memory (enable_lifetime_optimization)"
 
     @classmethod
@@ -28,7 +28,7 @@ class LeanSchedule(Variant[Program]):
         return [cls()] if is_offered and is_short and is_enabled else []
 
     def suits(self, recipe: Recipe) -> bool:
-        return bool(recipe) and not uses(recipe, AlongAxis)  # With slices it needs more memory.
+        return bool(recipe) and not uses(recipe, AlongAxis)  # With slices, memory would grow.
 
     @property
     def compiler_options(self) -> Mapping[str, Any]:

@@ -17,7 +17,7 @@ def direction(like: list[Any], seed: Any, steps: Any) -> list[jax.Array]:
     for at, (leaf, key) in enumerate(zip(like, keys, strict=True)):
         numbers = jax.random.normal(key, leaf.shape, sum_dtype(leaf.dtype))
         scaled = (numbers * steps[at].astype(numbers.dtype)).astype(leaf.dtype)
-        leaves.append(jnp.zeros_like(leaf) + scaled)  # The zeros give it the leaf's sharding.
+        leaves.append(jnp.zeros_like(leaf) + scaled)  # The zeros bring the leaf's sharding.
     return leaves
 
 

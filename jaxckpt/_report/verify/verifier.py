@@ -67,7 +67,7 @@ class _UncheckedError(Exception):
 
 
 def verify(comparison: Comparison, options: dict[str, Any], room: int) -> Verification:
-    """Run the check, compiling with `options`. No plain program runs if it needs over `room`."""
+    """Run the check, compiling with `options`. Skip any plain program of over `room` bytes."""
     leaves = jax.tree.leaves((comparison.params, comparison.rest))
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in leaves):
         raise ConfigError(
@@ -177,8 +177,8 @@ class _Verifier:
         return max(errors, default=None)
 
     def _gradient_error(self, probes: "_Probes", slopes: np.ndarray) -> float | None:
-        """The gradient's error against forward mode. That may rightly differ, where cotangents are
-        rounded or are NaN, so on a mismatch the plain gradient decides, if it fits."""
+        """The gradient's error against forward mode. The two modes may rightly differ where
+        cotangents are rounded or NaN, so on a mismatch the plain gradient decides, if it fits."""
         excuse, measure, expected = "", self._forward_slopes, None
         try:
             expected = measure(probes, nearby=False)

@@ -51,7 +51,7 @@ class Formula(NamedTuple):
         return [*before, self] if before or self.name == INPUT else []
 
     def widened(self, dtype: Any) -> "Formula":
-        """This formula, with all that is done to the input computed in `dtype`."""
+        """This formula, with each operation that depends on the input computed in `dtype`."""
         if not self.on_input():
             return Formula(CAST, dtype, (self,)) if self.dtype.kind not in "biu" else self
         return self._replace(dtype=dtype, args=tuple(arg.widened(dtype) for arg in self.args))

@@ -19,7 +19,7 @@ from jaxckpt._rewrites.kernels.kernel import Heads, Made
 
 def forward(spec: Spec, *arrays: Any) -> tuple[Any, Any]:
     """The result and the statistics, as `tiles.forward` gives them. A kernel's statistics are its
-    log-sum-exp and then -1. Those of tiles never end in -1, so the backward pass can tell."""
+    log-sum-exp, padded with -1. Those of tiles never end in -1, so `backward` knows which ran."""
     assert spec.kernel and spec.standard
     kernel, form, layout = spec.kernel, spec.standard.form, HeadsLayout(spec, *arrays)
 

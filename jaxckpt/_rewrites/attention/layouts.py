@@ -20,7 +20,7 @@ class Digit(NamedTuple):
     size: int
 
 
-Dimension = tuple[Digit, ...]  # The slowest first. It is empty if nothing varies along it.
+Dimension = tuple[Digit, ...]  # In row-major order. Empty if nothing varies along the dimension.
 Layout = tuple[Dimension, ...]
 
 
@@ -71,7 +71,7 @@ def reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
 
 
 class Refinement:
-    """The digits of several layouts, cut wherever any of them is."""
+    """The common refinement of several layouts: each digit is cut wherever any layout cuts it."""
 
     def __init__(self, layouts: Iterable[Layout]) -> None:
         self._cuts: dict[int, set[int]] = {}

@@ -20,7 +20,7 @@ from jaxckpt._rewrites.attention.layouts import (
 )
 
 IDENTITIES = frozenset({"copy", "name", "pvary", "sharding_constraint"})
-_MOST_STEPS = 80  # Nodes followed back for one mask or bias. What lies further back is made whole.
+_MOST_STEPS = 80  # The most nodes followed back for one mask or bias. Earlier ones run whole.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

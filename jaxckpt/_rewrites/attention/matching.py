@@ -1,8 +1,8 @@
 """Recognizing attention by what it computes.
 
-From a product that may be scores, every value that is made of it is given a `Role`. If each node on
-the way has a rule, and all ends in one product with the values, the nodes are attention. Anything
-else that reads one of those values, such as dropout or a metric, leaves them as they are.
+Starting from a matmul that may be the scores, each value that depends on it gets a `Role`. If each
+node on the way has a rule, and all paths end in one matmul with the values, the nodes are
+attention. Any other reader of those values, such as dropout or a metric, prevents the match.
 """
 
 import enum
@@ -66,7 +66,7 @@ _STEPS_OF_SOFTMAX: dict[tuple[Any, ...], Role] = {
     ("sub", Role.SCORES, Role.LOG_SUM_EXP): Role.LOG_WEIGHTS,
     ("exp", Role.LOG_WEIGHTS): Role.WEIGHTS,
 }
-# Which operands of each primitive may be the scores. Tiles rely on it being monotonic in those.
+# Which operands of each primitive may be the scores. `reach.py` needs it to be monotonic in those.
 _ON_SCORES: dict[str, tuple[int, ...]] = dict.fromkeys(("add", "sub", "mul", "max", "min"), (0, 1))
 _ON_SCORES |= dict.fromkeys((CAST, "div", "neg", "tanh", "logistic"), (0,))
 _ON_SCORES |= {"select_n": (1, 2), "clamp": (1,)}
@@ -197,7 +197,7 @@ class _Matcher:
         return self._with_values(graph.nodes[nodes[-1]], states, frozenset({self.first, *nodes}))
 
     def _give_states(self, scope: Scope, states: dict[int, _State]) -> list[int]:
-        """Give a state to all that is made of `states`, up to any products. Returns the nodes."""
+        """Add each value that depends on `states` to it, stopping at matmuls. Return the nodes."""
         graph, nodes = scope.graph, list[int]()
         due = sorted({at for value in states for at in graph.readers.get(value, ())})
         while due:

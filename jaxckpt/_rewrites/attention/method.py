@@ -25,7 +25,7 @@ from jaxckpt._targets.target import Target
 
 _LEAST_TILE, _TILES_PER_SIDE = 128, 8  # With eight, a causal mask leaves 9/16 of the work.
 _FEW_SCORES = 2**22
-_SCORES_PER_LAUNCH_BYTE = 4  # So that a GPU spends little of a tile's time on launching it.
+_SCORES_PER_LAUNCH_BYTE = 4  # Makes a GPU's tiles large enough that launches cost little.
 _COARSE = (None, (jax.lax.Precision.DEFAULT,) * 2)
 
 

@@ -72,7 +72,7 @@ def _with_kernel(name: str, run: Callable[..., Any], types: Callable[..., Any]) 
     def lower(platform: str, context: Any, *args: Any, spec: Spec, **params: Any) -> Any:
         kernel, device = spec.kernel, context.module_context.backend.devices()[0]
         is_for_here = kernel and kernel.platform == platform and kernel.runs_on(device)
-        if kernel is None or spec.ring or not is_for_here:  # A ring's blocks come here again.
+        if kernel is None or spec.ring or not is_for_here:  # A ring binds this for each block.
             in_tiles = mlir.lower_fun(functools.partial(run, way=tiles))
             return in_tiles(context, *args, spec=spec, **params)
         # A kernel runs on one device's arrays, and Pallas may fail on types that name a mesh.

@@ -4,8 +4,8 @@ The formula for the scores is monotonic, so its values at the least and the larg
 bound every score. A tile is skipped only if those bounds show that all its weights round to zero. A
 row that is masked entirely therefore reads every key, as it does in plain JAX.
 
-Where the formula reads nothing but constants, such as positions, that is worked out before the
-program runs. The loops then have known lengths, and a GPU's host need not wait to learn them.
+Where the formula reads nothing but constants, such as positions, the reach is worked out while
+tracing. The loops then have static lengths, and a GPU's host need not wait to learn them.
 """
 
 import functools
@@ -51,7 +51,7 @@ def _bounds(
 
 def _counting(least: Any, most: Any, is_block: bool = False) -> tuple[Any, Any]:
     """From `_bounds`: for each row, the first tile that may count, and the one after the last. In
-    a ring's block, a row that sees no key has none, since it sees some in another."""
+    a ring's block, a row that sees no key gets no tiles, since it sees keys in another block."""
     least = jnp.maximum(least, HIDDEN / 2) if is_block else least
     vanishing = math.log(jnp.finfo(least.dtype).smallest_subnormal) - 1
     counts = ~(most < least.max(0, keepdims=True) + vanishing)  # A NaN counts too.
@@ -111,7 +111,7 @@ def _evaluated(scores: Formula, wide: Any, queries: int, keys: int, stored: Any)
         return jax.lax.map(of_rows, jnp.arange(rows.number, dtype=np.int32))
 
     operands = [np.frombuffer(data, dtype).reshape(shape) for shape, dtype, data in stored]
-    # As a kernel does, this takes real scores to stay well above a fill that hides.
+    # Like a kernel, this assumes that real scores stay well above the mask's fill value.
     small, large = (
         jax.device_get(evaluate(np.full((1,) * operands[0].ndim, size, wide), operands))
         for size in (1, -HIDDEN / 3)

@@ -19,7 +19,7 @@ from jaxckpt._rewrites.kernels.kernel import Made
 from jaxckpt._rewrites.kernels.offsets import with_moved_keys, with_moved_values
 from jaxckpt._rewrites.kernels.ranges import key_ranges
 
-OfBlock = Callable[..., Any]  # Binds a pass of attention, given the spec of one block.
+OfBlock = Callable[..., Any]  # Runs attention's forward or backward pass on one block.
 
 
 def forward(of_block: OfBlock, spec: Spec, query: Any, *others: Any) -> tuple[Any, Any]:
@@ -59,7 +59,7 @@ def backward(
 
 
 def _without_offset(of_block: OfBlock, spec: Spec, *args: Any) -> tuple[Any, ...]:
-    """The `args` of an attention with the same derivative, as `kernels/offsets.py` makes them."""
+    """`args` with centred keys or values, and the same derivative: see `kernels/offsets.py`."""
     ring, (result, statistics, query, key, value, *operands) = spec.ring, args
     assert ring and spec.standard
     own = [_of_block(ring, x, jax.lax.axis_index(ring.axis)) for x in operands]
@@ -99,7 +99,8 @@ def gathered(ring: Ring, block: Any) -> Any:
 
 def _round(spec: Spec, visit: Any, arrays: Sequence[Any], travels: Any, stays: Any) -> Any:
     """Run `visit(arrays, travels, stays)` on each block, with that block's part of the operands
-    among `arrays`. What `travels` goes with the keys and values, and ends where it began."""
+    among `arrays`. The carry `travels` goes round with the keys and values, and ends on the device
+    where it began. The carry `stays` never leaves its device."""
     ring, (key, value, *operands, positions) = spec.ring, arrays
     assert ring and spec.standard
     ahead, own = spec.standard.form.ahead, jax.lax.axis_index(ring.axis)
@@ -129,7 +130,7 @@ def _of_block(ring: Ring, operand: Any, block: Any) -> Any:
 
 
 def _places(ring: Ring, positions: Any, block: Any, size: int, ahead: float) -> Any:
-    """The queries' positions as a kernel must have them, which counts the block's keys from 0."""
+    """The queries' positions relative to the block, since a kernel counts its keys from 0."""
     if ring.stripes == 1:
         return positions - block * size
     stripe, last = size // ring.stripes, positions + int(ahead)

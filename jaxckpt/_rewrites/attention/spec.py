@@ -1,6 +1,6 @@
 """One attention, apart from the graph that it was found in.
 
-Its arrays have one rank. Queries are `[..., queries, depth]`, keys and values `[..., keys, depth]`,
+All arrays share a rank. Queries are `[..., queries, depth]`, keys and values `[..., keys, depth]`,
 and the operands of its formulas `[..., queries, keys]`. All but the queries may have size 1 in a
 dimension along which they do not vary.
 """
@@ -43,15 +43,15 @@ class Spec:
     sizing: Sizing
     reach: Reach | None
     standard: Standard | None
-    kernels: Kernels  # Those that it may use.
-    has_positions: bool = False  # It has only some queries, whose positions are its last operand.
+    kernels: Kernels  # The kernels to choose from.
+    has_positions: bool = False  # Only some queries are here. The last operand has their positions.
     kernel: Kernel | None = None  # With None, the attention runs in tiles.
     falls_back: bool = False  # Each batch is tested, and runs in tiles if the kernel cannot.
-    ring: Ring | None = None  # It has one block of the keys and values, and all of each operand.
+    ring: Ring | None = None  # If set, the keys and values are one block, and operands are whole.
 
     @functools.cached_property
     def traces(self) -> dict[object, Any]:
-        """The jaxprs of its passes. Equal layers share a spec, and so trace each pass once."""
+        """A cache of the forward and backward jaxprs, for all equal layers that share this spec."""
         return {}
 
     def __repr__(self) -> str:

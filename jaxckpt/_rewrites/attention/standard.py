@@ -16,7 +16,8 @@ from jaxckpt._rewrites.attention.masks import Operands
 from jaxckpt._rewrites.attention.matching import Match
 from jaxckpt._rewrites.kernels.kernel import Form
 
-HIDDEN = -6e4  # A fill as low as the least float16 is taken to hide its key from any score.
+# A *fill* is the number that a mask puts in the place of a hidden score, or adds to it.
+HIDDEN = -6e4  # A fill as low as the least float16 is assumed to hide any score.
 _WEAKEST_FILL = -1e3  # With a fill between this and `HIDDEN`, each batch's scores are checked.
 _COMPARISONS = "eq", "ne", "le", "lt", "ge", "gt"
 _HALF_A_DIGIT = 2**-25  # The least rounding step of a float32, halved, as a share of its value.

@@ -42,7 +42,7 @@ def _each_tile_of_rows(tiling: Tiling, step: Callable[[Any, Tiles, Any], Any], c
 
 
 def _made_after(operand: Any, zeros: Any) -> Any:
-    """`zeros`, tied to `operand`. Otherwise the CPU makes those of all layers at the very start."""
+    """Make `zeros` depend on `operand`, or a CPU allocates every layer's zeros at the start."""
     is_nan = jnp.isnan(operand[(0,) * operand.ndim])
     return jax.tree.map(lambda x: x + 0 * is_nan.astype(x.dtype), zeros)
 
@@ -69,7 +69,7 @@ def _raw_scores(spec: Spec, query: Any, key: Any) -> jax.Array:
 
 
 def _scores(spec: Spec, raw: Any, operands: Sequence[Any]) -> jax.Array:
-    """The scores, behind a barrier: XLA may round a hidden one for the maximum and not for the
+    """The scores, behind a barrier: XLA may round a masked score for the maximum and not for the
     exponential. That matters only in a row that sees no key, which a static reach rules out."""
     scores = cast(spec.scores.evaluate(raw, operands), spec.wide)
     return scores if spec.reach else value_barrier(scores)
@@ -219,8 +219,8 @@ def backward(
             these = _QueryTile(queries, given, shift, total, own)
             return _tile_again(spec, these, keys, index, key, value, learned)
 
-        # A softmax's derivative takes the weighted mean of its cotangents from each of them. That
-        # mean also follows from the result, but a sharp softmax magnifies any rounding of it.
+        # A softmax's derivative subtracts the weighted mean of its cotangents from each one. That
+        # mean also follows from the result, but a sharp softmax magnifies the result's rounding.
         if spec.rounds and not spec.is_block:
             mean = _mean_cotangent(tiles, tile_at, total)
         else:
@@ -257,7 +257,7 @@ def backward(
 
 
 def differentiable(spec: Spec, query: Any, key: Any, value: Any, *operands: Any) -> jax.Array:
-    """The result, in a form that JAX can take any derivative of. It skips nothing."""
+    """The result, in a form that JAX can take any derivative of. No tile is skipped."""
     size = max(spec.tiling(query, key, value).scores // key.shape[-2], _FEWEST_ROWS)
     rows = Tiles(query.shape[-2], min(size, query.shape[-2]))
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_STRIPS = 4  # Each is a loop to compile. With four, a causal mask leaves 5/8 of the work.
+_STRIPS = 4  # Each strip is a loop to compile. With four, a causal mask leaves 5/8 of the work.
 _LANES = 128
 
 
@@ -110,8 +110,8 @@ class Tiling(NamedTuple):
 def dynamic_tiling(
     queries: int, keys: int, side: int, behind: float, ahead: float, is_spread: bool
 ) -> Tiling:
-    """Square tiles, which are skipped at run time. The band only estimates how many will run, for
-    the first queries of a row, or for ones that are spread evenly over it."""
+    """Square tiles, which are skipped at run time. The band only serves to estimate how many run.
+    The queries are taken to be a row's first, or with `is_spread` to lie evenly over the row."""
     rows, columns = Tiles(queries, min(side, queries)), Tiles(keys, min(side, keys))
     starts = np.arange(0, queries, side) * (keys / queries if is_spread else 1)
     first = np.floor(np.clip(starts - behind, 0, keys) / side)

@@ -1,4 +1,4 @@
-"""The work of one attention, in tiles or as a kernel, and the tiles that make it least.
+"""The work of one attention, in tiles or as a kernel, and the tiling with the least work.
 
 A GPU's tiles are counted from the kernels that XLA compiles: see `benchmarks/floor.py`.
 """
@@ -15,8 +15,8 @@ from jaxckpt._targets.hardware import LAUNCHES_PER_WAIT
 _ARRAYS_PER_TILE = 4  # Scores, weights, and their cotangents.
 _SWEEPS_OVER_SCORES = 4
 _TPU_SLOWDOWN = 1.6  # A kernel's time for each FLOP, over a large matmul's. It is a guess.
-# On a GPU, that of a long and deep attention, and the keys and the depth at which it is sqrt(2) and
-# 2 times as much. They are fitted to cuDNN and Tokamax on an H100.
+# The same ratio on a GPU, for many keys and deep heads. It is sqrt(2) times as large at `_FEW_KEYS`
+# keys, and twice at a depth of `_LITTLE_DEPTH`. All are fitted to cuDNN and Tokamax on an H100.
 _GPU_SLOWDOWN, _FEW_KEYS, _LITTLE_DEPTH = 1.15, 2500, 18
 _DOCUMENTS_PER_ROW = 4  # A guess, for a kernel that skips other documents in both passes.
 _SMALLEST_SIDE = 16
@@ -165,7 +165,7 @@ def of_kernel(task: Task, sizing: Sizing, kernel: Kernel, backwards: bool) -> Hi
 
 
 def of_ring(task: Task, block: HiddenCosts, hops: int) -> HiddenCosts:
-    """The work on so many blocks. Each adds to wide sums, and the next arrives beside it."""
+    """The work on `hops` blocks. Each adds to sums in the wide dtype, while the next arrives."""
     sums = (task.query_bytes / task.itemsize / 2 + task.key_entries) * task.wide_itemsize
     return block._replace(
         flops=hops * block.flops,

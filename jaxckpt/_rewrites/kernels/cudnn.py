@@ -1,5 +1,5 @@
-"""cuDNN's attention, for a GPU that is present. It takes padding as each row's length, and packing
-as each document's offset, so a batch with other masks has to run in tiles."""
+"""cuDNN's attention, for a GPU that is present. cuDNN takes padding as each row's length, and
+packing as each document's offset, so a batch with other masks has to run in tiles."""
 
 import dataclasses
 import functools
@@ -57,7 +57,7 @@ class Cudnn(Kernel):
         starts = starts_of(ids)
         count, distinct = starts.sum(1), starts_of(jnp.sort(ids)).sum(1)
         is_packed = ((count == distinct) & (count <= _most_documents(ids))).all()
-        # Padding must be whole documents, whose queries then see no key and are mended.
+        # Padding must be whole documents. Their queries see no key: `empty_rows.py` mends those.
         return is_packed if valid is None else is_packed & (starts >= starts_of(valid)).all()
 
     def forward(self, form: Form, heads: Heads) -> Made:

@@ -1,8 +1,8 @@
 """Running packed rows through cuDNN, a few documents of each row at a time.
 
-cuDNN takes the memory and some of the time of a whole row for each document that a row may hold,
-whether or not it is there. With room for 128, one row of 32,768 tokens of an 8 B Llama needs
-129 GiB. So a call has room for few, and a loop makes as many calls as the batch needs.
+Each slot for a document, used or not, costs cuDNN the memory and some of the time of a whole row.
+With 128 slots, one row of 32,768 tokens of an 8 B Llama needs 129 GiB. So a call has few slots, and
+a loop makes as many calls as the batch needs.
 """
 
 from collections.abc import Callable

@@ -2,7 +2,7 @@
 
 A mask that selects one number for all hidden scores leaves such a query equal weights. Its result
 is then the mean of all values, and no gradient reaches its scores. A mask that adds a number so
-large that it swallows the scores does the same, but a gradient reaches them.
+large that rounding swallows the scores gives the same result, but a gradient reaches the scores.
 """
 
 import functools
@@ -62,7 +62,7 @@ def backward(
 
 
 def _first_order(form: Form, value: Any, query: Any, key: Any) -> jax.Array:
-    """What scores that are all near 0 add to the mean of the values."""
+    """The first-order term of attention's result around scores of 0, where weights are equal."""
     value, query, key = (x.astype(jnp.float32) for x in (value, query, key))
     slopes = jnp.einsum("bkhd,bkhe->bhde", key, value - value.mean(1, keepdims=True))
     slopes = slopes.repeat(query.shape[2] // key.shape[2], 1) * (form.scale / key.shape[1])

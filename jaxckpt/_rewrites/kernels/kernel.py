@@ -28,10 +28,11 @@ class Form(NamedTuple):
     # The result of a query that sees no key, over the mean of the values: 1, 0 or NaN. It is None
     # where that result depends on the hidden scores.
     empty_factor: float | None = 1
-    # With an added mask, `empty_factor` holds only for scores below this, which the fill swallows.
+    # With an additive mask, `empty_factor` holds only for scores below this, which are rounded away
+    # when the mask's fill value is added.
     swallowed: float | None = None
-    outweighed: float = math.inf  # A weak fill hides only scores that are smaller than this.
-    is_block: bool = False  # These are only some of the keys, and the totals are over all of them.
+    outweighed: float = math.inf  # A mild fill, such as -1e4, hides only scores below this.
+    is_block: bool = False  # The keys are one block of a ring. The totals are over all blocks.
 
     def leaves_no_row_out(self, queries: int, keys: int, has_ids: bool = False) -> bool:
         """Whether every query's band is sure to hold a key, of its own segment if there are any."""
@@ -87,7 +88,7 @@ class Kernel(abc.ABC):
     title: ClassVar[str]
     platform: ClassVar[str]  # As JAX's lowering rules name it.
     takes_positions: ClassVar[bool] = False  # Whether it reads `Heads.positions`.
-    backward_slowdown: ClassVar[float] = 1  # Over the fastest kernel of its platform.
+    backward_slowdown: ClassVar[float] = 1  # Relative to the fastest kernel of its platform.
 
     @classmethod
     @abc.abstractmethod

@@ -1,7 +1,7 @@
-"""Tokamax's Mosaic kernel, for GPUs from Ampere on. It also compiles for a card that is absent.
+"""Tokamax's Mosaic kernel, for GPUs from Ampere on, whether present or absent.
 
-It takes a range of keys for each query, and a vector of valid keys. Where segment ids are not known
-to be sorted, the keys are sorted by them, so that every batch runs with no branch and no loop.
+The kernel takes a range of keys for each query, and a vector of valid keys. Unless segment ids are
+known to be sorted, the keys are sorted by id, so that every batch runs with no branch and no loop.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ class Mosaic(Kernel):
     title = "Tokamax's Mosaic kernel"
     platform = "cuda"
     takes_positions = True
-    backward_slowdown = 1.15  # It also visits all earlier documents of a packed row.
+    backward_slowdown = 1.15  # The backward pass also visits a packed row's earlier documents.
 
     @classmethod
     def fitted(cls, device: Any, is_present: bool, form: Form, types: Heads) -> Self | None:
@@ -141,9 +141,12 @@ _first_cards: list[Any] = []
 
 
 def _first_card(absent: Any) -> Any:
-    """The card of this process's first Mosaic kernel. Mosaic assembles all later kernels for that
-    card, which can also take those of earlier cards before Hopper. So the first is compiled here:
-    for the card that is present if there is one, and otherwise for one that serves most others."""
+    """The card for which this process compiled its first Mosaic kernel.
+
+    Mosaic assembles all later kernels for that card too. That only works for kernels of the same
+    compute capability, or of a lower one before Hopper. So the first kernel is compiled here: for
+    the card that is present if there is one, and otherwise for a card that serves most others.
+    """
     if not _first_cards:
         card = jax.devices()[0]
         if not 8 <= _capability(card) < 11:

@@ -1,4 +1,4 @@
-"""Taking the offset of the keys, or of the values, out of a kernel's backward pass.
+"""Centring the keys, or the values, to make a kernel's backward pass more accurate.
 
 A row's cotangents of its scores sum to 0, so an offset that its keys share adds nothing to the
 query's gradient. A kernel's sum is off by the rounding of its result, and that error grows
@@ -14,18 +14,18 @@ from jaxckpt._rewrites.kernels.kernel import Form, Heads, Kernel, Made
 from jaxckpt._rewrites.kernels.ranges import taken
 
 _GROUPS = 16  # Segments fall into so many groups by their ids. Each group has its own mean.
-# Rounded keys pay where the values' offset, in spreads, is at least so large, and so much larger
-# for each unit of the scores' spread. Both are fitted to pretrained GPT-2 and Llama heads.
+# Centring that rounds the keys pays if the values' mean, in standard deviations, is at least
+# `_LEAST_OFFSET + _PER_SCORE * the scores' spread`. Both are fitted to pretrained GPT-2 and Llama.
 _LEAST_OFFSET, _PER_SCORE = 0.4, 1 / 8
-_EXTREME = 4  # How many spreads the largest of many numbers is from their mean.
+_EXTREME = 4  # How many standard deviations the largest of many numbers is from their mean.
 _SAMPLED = 256
 
-Axes = tuple[str, ...]  # Of a mesh, whose devices each have some of the tokens.
+Axes = tuple[str, ...]  # The mesh axes that the tokens are split over.
 
 
 def without_offset(kernel: Kernel, form: Form, heads: Heads, made: Made) -> tuple[Heads, Made]:
-    """An attention with the same derivative, whose keys are nearer to 0. A soft cap would tell
-    such keys apart, so there the values are moved, at the cost of a second forward pass."""
+    """An attention with the same derivative, whose keys are nearer to 0. With a soft cap, moving
+    the keys would change the result, so the values move instead, in a second forward pass."""
     if form.is_block:  # All blocks need the same offset, so the ring has taken it out.
         return heads, made
     if form.cap is None:
@@ -69,8 +69,8 @@ def _finite(offsets: Any) -> Any:
 
 
 def _key_offsets(form: Form, heads: Heads, axes: Axes) -> Any:
-    """The keys' offsets, by row, group, head and dimension. Each is the keys' mean, if that is
-    worth rounding their differences from it, and otherwise the nearest that leaves those exact."""
+    """The keys' offsets, by row, group, head and dimension. Each is the keys' mean if `_may_round`,
+    and otherwise the nearest number to that mean which can be subtracted exactly."""
     key, mean = heads.key, _means(heads, heads.key, axes)
     low = key.min(1, keepdims=True, where=_valid(heads), initial=jnp.inf).astype(jnp.float32)
     high = key.max(1, keepdims=True, where=_valid(heads), initial=-jnp.inf).astype(jnp.float32)

@@ -1,7 +1,7 @@
 """A kernel for queries that are given with their positions, as one device's share of a row is.
 
-Its forward pass skips the keys beyond each query's range, but its backward pass visits all that it
-is given. So that pass runs on a few groups of queries, each with only the keys that it can reach.
+The forward pass skips the keys beyond each query's range, but the backward pass visits every key.
+So the backward pass runs on a few groups of queries, each with only the keys that it can reach.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ class OnReachedKeys(Kernel):
 
     @classmethod
     def fitted(cls, device: Any, is_present: bool, form: Form, types: Heads) -> None:
-        """It is made from a kernel that has been fitted."""
+        """Return None: this wrapper is built around a kernel that has been fitted already."""
 
     def runs_on(self, device: Any) -> bool:
         return self.kernel.runs_on(device)

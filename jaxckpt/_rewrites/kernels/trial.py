@@ -1,7 +1,7 @@
 """Comparing a kernel with plain attention on the device that is here, before a plan relies on it.
 
 The trial has the plan's block sizes, band, kinds of mask, depths and heads for each head of keys.
-Its rows are shorter, but end as far into a block as the plan's do.
+The trial's rows are shorter, but their last, partial block is as long as the plan's.
 """
 
 import functools

@@ -36,7 +36,7 @@ class Kind(NamedTuple):
     """Where a value comes from. Two kinds join field by field."""
 
     of_batch: bool = False  # The value is wide because the batch is.
-    of_weights: bool = False  # The value comes from one that the program has narrow.
+    of_weights: bool = False  # The value depends on one that was traced narrow, as weights are.
     is_kept: bool = False  # The value is a wide weight, or `keep_precision` names it.
     is_narrowed: bool = False  # The value was traced wide, and its array is narrow.
 
@@ -53,7 +53,7 @@ class _Tagged:
     aval: Any  # The type that the value was traced with.
     original: Any = None  # The narrow array of which the value is only a wide copy.
     number: float | None = None  # The value's one constant, if it has no other entry.
-    is_product: bool = False  # Only narrow operations lie between it and a product.
+    is_product: bool = False  # The value comes from a product through narrow operations alone.
 
     @functools.cached_property
     def as_traced(self) -> Any:
@@ -227,7 +227,7 @@ class Narrowing:
             return list(map(self._value, rebuilt(), made, (var.aval for var in node.eqn.outvars)))
 
     def _custom(self, node: Node, operands: list[_Tagged], wanted: list[bool]) -> list[_Tagged]:
-        """Run a custom derivative narrowed, with its rules. The list is empty if it stays as is."""
+        """Run a custom derivative and its rules narrowed, or return [] to leave it as traced."""
         given, primal = [x.kind for x in operands], custom.primal(node)
         varied, results = custom.differentiable(node)
         is_activation = any(wanted) and any(kind.is_narrowed for kind in given)

@@ -22,7 +22,7 @@ def _matches(path: str, pattern: str) -> bool:
 
 
 def kept_leaves(tree: Any, roots: Sequence[str], patterns: Sequence[str]) -> list[bool]:
-    """For each leaf, whether it stays as it is. Patterns know `tree` by any of `roots`."""
+    """For each leaf, whether it keeps its dtype. A pattern may start with any of `roots`."""
 
     def is_kept(path: Any) -> bool:
         texts = [_text(path, root) for root in roots]

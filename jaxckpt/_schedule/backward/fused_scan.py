@@ -172,8 +172,11 @@ class _Layers(DeferredParts):
     def reader(
         self, index: Any, parts: dict[tuple[int, int], Any], carried: dict[tuple[int, int], Any]
     ) -> Reader:
-        """A reader for the trip that has `parts` already and overwrites the `carried` stacks. Both
-        go by value and dimension: along any other, earlier trips have changed a stack."""
+        """A reader for the trip that has `parts` already and overwrites the `carried` stacks.
+
+        Both are keyed by (value, dimension). A read along any other dimension must take the
+        original stack, since earlier trips have overwritten some of the carried one.
+        """
 
         def source(stored: _Stored, dim: int) -> Any:
             if (key := (stored.value, dim)) not in parts:

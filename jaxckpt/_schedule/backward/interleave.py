@@ -17,7 +17,7 @@ from jaxckpt._schedule.backward.timetable import Timetable, stacked_results
 
 @dataclasses.dataclass(frozen=True)
 class Interleave(Rewrite):
-    """Moves the tail of a graph into its backward pass, of which there must be one, `marked`."""
+    """Moves the readers of gradients into the graph's one backward pass, which must be `marked`."""
 
     overwritten: int  # How many of the first results take the places of the first arguments.
     on_host: Collection[int] = ()  # The positions of the arguments that are in host memory.
@@ -45,7 +45,7 @@ def _are_alike(new: Any, old: Any) -> bool:
 
 
 def _hold_together(values: Values, group: Iterable[int]) -> None:
-    """Put `group` through one barrier, so that each value's readers wait for all of them."""
+    """Put `group` through one barrier, so that each value's readers wait for the whole group."""
     arrays = [v for v in dict.fromkeys(group) if isinstance(values[v], jax.core.Tracer)]
     if len(arrays) > 1:
         values.update(zip(arrays, barrier([values[value] for value in arrays]), strict=True))
@@ -64,8 +64,8 @@ def _run_backward_passes(timetable: Timetable, values: Values, on_host: set[int]
 
 
 def _reduce_inputs(timetable: Timetable, values: Values) -> list[int]:
-    """Add the results of `reductions_of_inputs` to `values`, and return their indices. They run in
-    turn, since a compiler may store the operand of each."""
+    """Add the results of `reductions_of_inputs` to `values`, and return their indices. Barriers
+    make the reductions run one at a time, since a compiler may store the operand of each."""
     graph, done = timetable.graph, list[int]()
     for at in timetable.reductions_of_inputs:
         node = graph.nodes[at]
@@ -88,7 +88,7 @@ class _BackwardPass:
         self._values, self._wanted = dict(values), set(wanted)
         self._nodes = self._graph.nodes_for(wanted, values)
         self._waiting = set(self._nodes)
-        self._loose: list[int] = []  # What the next barrier is to hold, if it is still needed.
+        self._loose: list[int] = []  # Values for the next barrier, if they are still needed then.
 
     def run(self) -> Values:
         due = self._due()

@@ -46,7 +46,7 @@ class Instant(NamedTuple):
 
     run: int  # Which backward pass, from 0.
     at: int  # The backward node.
-    after: bool = True  # After that node. Otherwise within it: it is a scan, run a trip at a time.
+    after: bool = True  # If False, the point lies within each trip of that node, which is a scan.
 
     @property
     def point(self) -> tuple[int, bool]:
@@ -90,7 +90,7 @@ class Timetable:
         """The small values that backward pass `run` computes for the later ones."""
         nodes = self.graph.nodes
         made = {value for at in self.anchored | self.backward for value in nodes[at].outputs}
-        # A result that is made together with a large one waits for that, in the last pass.
+        # A small result of a node that also has a large one is made in the last backward pass.
         beside = (nodes[at].outputs for at in self.anchored if self._large & {*nodes[at].outputs})
         read = set(self.graph.outputs).difference(*beside)
         read.update(value for at in self.tail for value in nodes[at].inputs)

@@ -1,4 +1,4 @@
-"""Which operations wait until their results are read, and which run on parts at once.
+"""Which operations are deferred until their results are read, and which run immediately.
 
 This decides memory and traffic, but no result: a value is the same whenever it is computed.
 """

@@ -34,10 +34,10 @@ def to_device(array: Any) -> Any:
 class Lazy:
     aval: Any  # The value's type on the device.
     units: int  # Into how many equal runs its rows can be cut. With 1, it is only read whole.
-    widest: int  # The bytes of the largest value that it is made from, or its own.
-    sources: frozenset["Parked"] = frozenset()  # The host arrays that reading it fetches.
-    holds: bool = False  # Until it is computed, it keeps an array of its size on the device.
-    exchanges: bool = False  # A collective makes it, so devices must all read the same rows.
+    widest: int  # The bytes of the largest array among this value and those that it is made from.
+    sources: frozenset["Parked"] = frozenset()  # The host arrays that a read of this value fetches.
+    holds: bool = False  # While deferred, this value keeps a device array of about its size alive.
+    exchanges: bool = False  # This value needs a collective, so devices must read the same rows.
 
     @property
     def is_view(self) -> bool:
@@ -51,7 +51,9 @@ class Lazy:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Parked(Lazy):
-    array: Any  # In host memory.
+    """An array in host memory."""
+
+    array: Any
     is_scratch: bool = False  # A running sum, which its next version overwrites.
 
     def __post_init__(self) -> None:
@@ -59,7 +61,7 @@ class Parked(Lazy):
 
     @classmethod
     def of(cls, array: Any, aval: Any, is_divisible: bool = True) -> "Parked":
-        """Wrap a host array. One whose rows the compiler spreads over devices is read whole."""
+        """Wrap a host array. If its rows are sharded over devices, it can only be read whole."""
         is_divisible = is_divisible and aval.ndim > 0 and not any(aval.sharding.spec[:1])
         units = max(aval.shape[0], 1) if is_divisible else 1
         return cls(array=array, aval=aval, units=units, widest=nbytes(aval))
@@ -196,7 +198,7 @@ def _on_rows(node: Node, operands: Sequence[Any], window: Window) -> Any:
         part = jax.lax.optimization_barrier(part) if indices.size == 1 else part
         dropping = node.with_params(mode=modes.FILL_OR_DROP, **unpromised)
         return dropping.bind([part, jnp.where(kept, local, len(part)), *updates])[0]
-    # An index that is out of bounds stays so, in the part at that end.
+    # An index beyond either end of the table stays out of bounds in the part at that end.
     local = jnp.where(here, local + indices - nearest, 0)
     (found,) = node.with_params(**unpromised).bind([part, local])
     offsets = node.params["dimension_numbers"].offset_dims

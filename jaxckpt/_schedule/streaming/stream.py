@@ -117,8 +117,8 @@ class _StreamedRun:
         self._waiting: dict[LazyResult, Place] = {}  # Results that are yet to be computed.
         self._overwritten = [args[p.replaces] for p in places if p.replaces is not None]
         self._is_in_loop = index is not None
-        # An operand and a result of the latest node that fetched. The next fetch waits for the
-        # former, so it runs beside that node. Overwriting waits for the latter.
+        # An operand and a result of the latest node that fetched. The next fetch waits for
+        # `_started`, and so overlaps that node. Overwriting a host array waits for `_finished`.
         self._started, self._finished = index, None
 
     def results(self) -> list[Any]:
@@ -259,7 +259,7 @@ class _StreamedRun:
             first = _clamped(operands[1], stack.aval.shape[0] - count) if count else 0
             if not count or (rows := Rows.of(stack, first, count, aval)) is None:
                 return None
-            # The rows that a trip updates can come while its backward pass runs.
+            # Fetch the rows that this trip updates early, to overlap its backward pass.
             is_updated = self._is_in_loop and any(stack is each for each in self._overwritten)
             return [HostReader(None, lambda x: x).read(rows) if is_updated else rows]
         part = self._graph.avals[node.inputs[1]]
