@@ -66,7 +66,8 @@ def _through(
     graph = axes.graph
     given = {v: s for v, s in zip(graph.inputs, states, strict=True) if isinstance(s, int)}
     region = body_region(axes, given, may_slice_more)
-    # In a body, no factor can wait for the total. A sliced derivative's factors never can anyway.
+    # A body cannot put off scaling until the total is known. A sliced derivative never can, so it
+    # is exempt.
     if region is None or (scales_by_data(graph, region) and not is_derivative):
         return None
     results = tuple(region.states.get(value, Partial.COPY) for value in graph.outputs)
@@ -207,7 +208,7 @@ class _PlatformAxes(_HeldAxes, _CondAxes):
 
 
 class _WhileAxes(_HeldAxes):
-    """A `while_loop`. Each row stops by itself, or all by a condition that reads no slice."""
+    """A `while_loop`. Either each row has its own condition, or the condition reads no slice."""
 
     def _find(self, dims: Dims) -> AxisMapping | None:
         first = self.held.first_carry

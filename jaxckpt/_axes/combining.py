@@ -1,4 +1,4 @@
-"""How the parts that slices hold of one value are combined into it. A new way is a new entry."""
+"""How the slices' parts of one value combine. `COMBINING` has a rule for each `Partial`."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -68,7 +68,7 @@ class _Levels:
 
 @once_per_axis
 def path_in_passes(axes: GraphAxes, axis: AxisId) -> AxisPath:
-    """The path of `path_of`, continued past its end if only a total stood in its way."""
+    """The path of `path_of`, continued if it ended only because a node needs a total."""
     graph, path = axes.graph, path_of(axes, axis)
     mappings, levels, repeats = dict(path.mappings), _Levels(), dict[int, int]()
     length = largest = 0
@@ -166,8 +166,8 @@ def _early_loop(graph: Graph, levels: _Levels, before: Pass, after: Pass) -> Ear
 
 
 class _PassPlacement:
-    """Decides which pass makes each value that is needed whole. A value that has a choice goes to
-    the pass in which most of its work is done already."""
+    """Decides which pass makes each value that is needed whole. If several could, the value goes to
+    the pass that does most of its work already."""
 
     def __init__(self, graph: Graph, levels: _Levels, nodes: list[int], span: range) -> None:
         self._graph, self._levels = graph, levels

@@ -38,8 +38,8 @@ class BodyAxes(Protocol):
 
 
 class GraphAxes:
-    """The mappings of each node of a graph, cached. Get a graph's from `bodies.axes_of`. `in_rule`
-    marks the graph of a custom derivative's function or rule."""
+    """The mappings of each node of a graph, cached. `bodies.axes_of(graph)` gives the instance.
+    `in_rule` marks the graph of a custom derivative's function or rule."""
 
     def __init__(
         self,
@@ -122,15 +122,16 @@ class GraphAxes:
         return self._bodies[node.eqn]
 
     def _tolerating(self, node: Node) -> contextlib.AbstractContextManager[None]:
-        """A context in which a fault ends the axes at `node`, or in a rule, at the rule's node."""
+        """A context in which a fault ends the axes at `node`. Within a custom derivative the error
+        propagates, and so ends them at that derivative's node."""
         if self.in_rule:
             return contextlib.nullcontext()
         return self.graph.faults.tolerated("following an axis", [node])
 
     def _rounds(self, node: Node, mapping: AxisMapping) -> bool:
         """Whether `mapping` would round each term of a sum to 16 bits or fewer, where the whole sum
-        is rounded once. That is allowed for a 16-bit weight's gradient in a rule, which has to, for
-        a gather, whose terms are zeros but for one, and for a scatter, which rounds as it goes."""
+        is rounded once. For 16 bits, `MAY_SUM_NARROW_TERMS` are exempt, and so is a custom rule,
+        which must return a 16-bit weight's gradient in that dtype."""
         for value, state in zip(node.outputs, mapping.outputs, strict=True):
             aval = self.graph.avals[value]
             if state is not Partial.SUM or not is_narrow(aval):
@@ -160,7 +161,7 @@ def sliced_dims(held: Sequence[Any]) -> Dims | None:
 
 
 def can_read(mapping: AxisMapping, held: Sequence[Any]) -> bool:
-    """Whether `mapping` can read operands in these states. It can slice whole ones by itself."""
+    """Whether `mapping` can read operands in these states. A whole operand can always be sliced."""
     return all(state in (None, wanted) for state, wanted in zip(held, mapping.inputs, strict=True))
 
 

@@ -1,7 +1,8 @@
 """Whether an operation's derivative is linear in its cotangent, in floating point too.
 
 Slicing gives a weight's cotangent to an operation in parts, and an early gradient gives it at
-another scale. JAX's own derivatives do not mind. A rule that clips it does, and so does rounding.
+another scale. JAX's own derivatives allow both. A rule that clips the cotangent does not, and nor
+does rounding.
 """
 
 from collections.abc import Callable, Iterator, Sequence

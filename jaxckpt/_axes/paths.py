@@ -72,7 +72,8 @@ def once_per_axis(
 
 @once_per_axis
 def path_of(axes: GraphAxes, axis: AxisId) -> AxisPath:
-    """The path of `axis`. It is empty if the graph only looks like the one that had that axis."""
+    """The path of `axis`. It is empty if the node lacks that mapping, as when a plan was made for
+    another graph of the same structure."""
     node = axes.graph.nodes[axis.node]
     if axis.mapping >= len(axes.mappings(node)):
         return AxisPath({}, axis.node)
@@ -137,8 +138,9 @@ def follow_forward(
 
 
 def _can_wait(graph: Graph, node: Node, states: Mapping[int, Any], due: list[int]) -> bool:
-    """Whether a node that mixes slices should run after the loop, rather than end it. It should if
-    its operands are small beside what is still to be read, or are small and only for a metric."""
+    """Whether a node that mixes slices should run after the loop, rather than end the path. That
+    pays if its operands are small beside what is still to be read, or are small and only for a
+    metric."""
 
     def largest(nodes: Iterable[Node]) -> int:
         read = (value for each in nodes for value in each.inputs)

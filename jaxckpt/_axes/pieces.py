@@ -55,7 +55,8 @@ def depends_on_position(node: Node, mapping: AxisMapping) -> bool:
     names = {eqn.primitive.name for eqn in with_rules(node.eqn)}
     indexes = any(name.startswith(("gather", "scatter")) for name in names)
     may_sum = mapping.inside is not None or Partial.SUM in mapping.outputs
-    is_open = bool(node.bodies) or "custom_vjp_call" in names  # Terms may count once, in the first.
+    # A body may keep a whole term in the first slice only.
+    is_open = bool(node.bodies) or "custom_vjp_call" in names
     return (
         is_open
         or (indexes and may_sum)

@@ -40,7 +40,7 @@ class SliceRegion:
         return dataclasses.replace(self, mappings=mappings, after=sorted([*self.after, *nodes]))
 
     def overlaps(self, other: "SliceRegion") -> bool:
-        """Whether both slice some value along the same dimension."""
+        """Whether both regions slice some value along the same dimension."""
         for at in self.mappings.keys() & other.mappings.keys():
             ours, theirs = self.mappings[at], other.mappings[at]
             states = (*ours.inputs, *ours.outputs), (*theirs.inputs, *theirs.outputs)
@@ -74,8 +74,8 @@ def checked_region(
         elif all(state is None for state in held):
             before.append(at)
             continue
-        elif (mapping := axes.mapping_for_parts(node, held)) is None:  # Its slices are joined.
-            after.append(at)
+        elif (mapping := axes.mapping_for_parts(node, held)) is None:
+            after.append(at)  # The node reads the joined slices, or their total.
             states.update(dict.fromkeys(node.outputs, Late.LATE))
             continue
         in_loop[at] = mapping

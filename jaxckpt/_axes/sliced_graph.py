@@ -94,10 +94,8 @@ def slice_context(graph: Graph) -> SliceContext:
 
 def _taken(x: Any, takes: Takes) -> Any:
     for state, window in takes:
-        if isinstance(state, int):
-            x = window.take(x, state)
-        else:  # A whole value that is read as a term of a sum must count once.
-            x = only_in_first(x, window.start)
+        # A whole value that is read as a term of a sum must count once.
+        x = window.take(x, state) if isinstance(state, int) else only_in_first(x, window.start)
     return x
 
 

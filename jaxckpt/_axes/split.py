@@ -73,7 +73,7 @@ class Split:
         return self.length > 1 and size > 0 and size % (self.length * self.blocks) == 0
 
     def can_split(self, size: int) -> bool:
-        """Whether it `divides` `size`, or is flexible and only the last part would repeat rows."""
+        """Whether the split `divides` `size`, or is flexible and only its last part has repeats."""
         is_near = 0 < (self.count - 1) * math.ceil(size / self.count) < size
         return self.divides(size) or (self.is_flexible and is_near)
 

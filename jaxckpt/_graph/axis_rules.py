@@ -187,8 +187,8 @@ def stack(op: Operation) -> Iterator[AxisMapping]:
 
 
 def _reduction(part: Partial, of: Any) -> AxisRule:
-    """The rule of a reduction. A reduced axis can be sliced too, if the result is `of` these
-    dtypes. Each slice then holds a `part` of the result."""
+    """The rule of a reduction. A reduced axis can be sliced too, if `of` covers the result's dtype.
+    Each slice then holds a `part` of the result."""
 
     def rule(op: Operation) -> Iterator[AxisMapping]:
         yield from dropping("axes")(op)
@@ -294,7 +294,7 @@ def gather(op: Operation) -> Iterator[AxisMapping]:
     for source, dim in zip(windows, numbers.offset_dims, strict=True):
         if op.outputs[0][dim] == operand[source] and source not in numbers.start_index_map:
             yield AxisMapping((source, None), (dim,))
-    # As in `scores[arange(n), labels]`. Otherwise it is a lookup table, which a loop leaves whole.
+    # Slice the operand only for picks like `scores[arange(n), labels]`. A table stays whole.
     if indices[-1] > 1 or batching:
         yield from lookup_in_parts(op)
 

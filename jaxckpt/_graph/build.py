@@ -22,8 +22,8 @@ def build_graph(
     tidy: Callable[[Graph], Graph] = lambda graph: graph,
     tidy_bodies: Callable[[Graph], Graph] | None = None,
 ) -> Graph:
-    """The graph of `jaxpr`, with `tidy` applied to it, and by default to each body too. A call that
-    `vmapped.py` has noted stays one node, with no bodies."""
+    """The graph of `jaxpr`, after `tidy`. Bodies get `tidy_bodies`, which defaults to `tidy`. A
+    call that `vmapped.py` has noted stays one node, with no bodies."""
     return tidy(_Builder(tidy_bodies or tidy).build(jaxpr))
 
 
@@ -81,7 +81,7 @@ class _Builder:
                 outputs = self.inline(flow.jaxprs[0], inputs, source)
             elif eqn.primitive.name == LOOPED_UPDATE:
                 outputs = self.inline(eqn.params["jaxpr"], inputs, source)
-            elif is_for_speed(eqn):  # Running its nodes writes their tangents that way again.
+            elif is_for_speed(eqn):  # Inline it. Running the nodes adds the fast tangents again.
                 first = len(self.nodes)
                 outputs = self.inline(_compat.params_of(eqn)["call_jaxpr"], inputs, source)
                 self.nodes[first:] = [node.with_fast_layouts() for node in self.nodes[first:]]

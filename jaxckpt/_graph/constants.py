@@ -21,7 +21,7 @@ def constant_value(graph: Graph, value: int) -> np.ndarray | None:
         return None
     known = graph.cached(_computed)
     if value not in known:
-        # Another thread is outside the caller's trace and mesh, in which nothing could be computed.
+        # The caller's trace and mesh would prevent eager evaluation. A new thread has neither.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             known[value] = thread.submit(_compute, graph, value, jax.config.jax_enable_x64).result()
     return known[value]

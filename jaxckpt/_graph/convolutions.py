@@ -1,8 +1,9 @@
-"""Convolutions for the inside of a loop.
+"""Layouts that keep convolutions fast within a loop.
 
-XLA's CPU compiler has a fast kernel for one layout only, and converts others to it outside loops
-only. Elsewhere the two convolutions of a gradient are ten times slower. So each tangent is written
-in the layout whose transpose is that one. Other compilers fold these transpositions away.
+XLA's CPU compiler has a fast kernel for one layout only, and converts to it only outside loops.
+Within a loop, the two convolutions of a gradient are ten times slower. So each tangent is written
+in the layout that becomes the fast one when JAX transposes it. Other compilers fold the extra
+transposes away.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,8 @@ def has_fast_layouts(eqn: Any) -> bool:
 def in_fast_layouts(eqn: Any, operands: Sequence[Any]) -> jax.Array:
     rank = len(eqn.params["dimension_numbers"].lhs_spec)
     middle, front = range(1, rank - 1), range(rank - 2)
-    # Each layout lists where batch, features and space lie; a kernel's, outputs, inputs and space.
+    # A layout lists the batch, feature and spatial dimensions. A kernel's lists the output, input
+    # and spatial ones.
     nhwc, chwn = (0, rank - 1, *middle), (rank - 1, 0, *middle)
     hwio, hwoi = (rank - 1, rank - 2, *front), (rank - 2, rank - 1, *front)
     convolution = with_tangents(

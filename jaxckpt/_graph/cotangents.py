@@ -1,4 +1,4 @@
-"""How large each value's cotangent will be, as far as that follows from the graph alone.
+"""The magnitude, or *size*, of each value's cotangent, as far as the graph alone shows it.
 
 A loss has the cotangent 1, and its terms with constant weights have constant cotangents. A value
 that only metrics read has none. Behind a logarithm, the size depends on the data and may be 1e-38.

@@ -1,8 +1,8 @@
 """The derivative of a depthwise convolution in its kernel, on the CPU.
 
 XLA's CPU compiler takes that gradient for every pair of channels, and then keeps the diagonal. For
-a 5 x 5 kernel on 1152 channels it needs 158 MiB, however few the rows. So there the tangent is
-written as a loop over the kernel's taps. Other compilers get the convolution as it is.
+a 5 x 5 kernel on 1152 channels it needs 158 MiB, however few the rows. So on the CPU the tangent is
+a loop over the kernel's taps (its spatial positions). Other compilers get the convolution as it is.
 """
 
 import math

@@ -12,8 +12,8 @@ Product = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def for_speed(function: Callable[..., jax.Array]) -> Any:
-    """A `custom_jvp` whose rule is to be JAX's own derivative, only faster. A graph shows the
-    operations within it, so that axes go through them."""
+    """Wrap `function` in a `custom_jvp` whose rule must equal JAX's own derivative, only faster.
+    `build_graph` inlines the call, so that axes go through the operations within it."""
 
     def as_written(*operands: jax.Array) -> jax.Array:
         return function(*operands)

@@ -1,7 +1,7 @@
-"""A fault of the planner's own costs memory, and never the run.
+"""Faults: errors in the planner's own code. One may cost memory or time, but never stops a run.
 
-Whatever improves a program is optional. If it raises, the planner goes on without it at that place,
-and warns once. The user's code is traced outside of these guards, so its errors still propagate.
+Every optimization is optional. If one raises, the planner goes on without it at that place, and
+warns once. The user's code is traced outside of these guards, so its errors still propagate.
 """
 
 import collections
@@ -32,7 +32,7 @@ class Located(Protocol):
 
 
 class PlannerWarning(UserWarning):
-    """The planner failed somewhere, and did without."""
+    """The planner failed at some operation, and went on without that optimization."""
 
 
 class Faults:

@@ -1,4 +1,4 @@
-"""Guards against liberties that XLA could take in a rewritten program and not in the plain one.
+"""Guards against XLA optimizations that could break a rewritten program but not the plain one.
 
 A maximum's derivative looks for the elements that equal it, and divides by their count. XLA may
 compute the elements anew for that search, and round them another way. Then none is found, and the
@@ -10,7 +10,7 @@ which slices and nested scans add. With a barrier, the update is made before it 
 
 From jaxlib 0.12, XLA may fold the factor of a mean into a function such as `rsqrt`, and take it
 away from the mean's other readers in that fusion. A layer norm's derivative is such a reader, once
-it is recomputed, from 4096 rows on. With a barrier, the mean is made apart.
+it is recomputed, from 4096 rows on. With a barrier, the mean is computed outside that fusion.
 
 XLA may fuse a product, unrounded, into the subtraction of its maximum. The largest term then misses
 0 by up to half a digit, and a softmax of a row that was masked and then scaled is NaN. With a
@@ -92,13 +92,14 @@ def _has_its_maximum_taken(graph: Any, value: int) -> bool:
 
 
 def _on_the_cpu(guard: Callable[[Any], Any], x: Any) -> Any:
-    if not isinstance(x, jax.core.Tracer):  # Run eagerly, it has no neighbours to be fused with.
+    if not isinstance(x, jax.core.Tracer):  # An eager operation is never fused, so needs no guard.
         return x
     return jax.lax.platform_dependent(x, cpu=guard, default=lambda x: x)
 
 
 def _has_whole_rows(graph: Any, node: Any, table: Any) -> bool:
-    """Whether `table` has whole rows. For a slice along them, only `bind` moves the indices."""
+    """Whether `table` is unsliced along the dimension that is picked from. Otherwise the indices
+    must be shifted into the slice, which only `bind` does."""
     (dim,) = node.params["dimension_numbers"].start_index_map
     return bool(table.shape[dim] == graph.avals[node.inputs[0]].shape[dim])
 

@@ -1,6 +1,6 @@
 """The rules for which axes go through a primitive with a halo. `primitives.py` names each one's.
 
-These are the axes that `axis_rules.py` ends there. They decide results too, so
+By `axis_rules.py` alone, these axes would end at the primitive. These rules decide results too, so
 `tests/test_halos.py` compares each rule's windows with the whole.
 """
 
@@ -22,7 +22,7 @@ from jaxckpt._graph.halos import Params
 Constants = Callable[[int], np.ndarray | None]
 HaloRule = Callable[[Operation, Constants], Iterator[AxisMapping]]
 
-_THIN = 1 / 8  # A crop of up to this share of the rows is an edge, if it lies that near an end.
+_THIN = 1 / 8  # A crop is an `Edge` if it lies within this share of the rows from one end.
 _WIDEST_BAND = 1 / 2  # A table mixes everything if one result reads more than this share of rows.
 
 
@@ -36,7 +36,8 @@ def _stencil(
     dilation: int = 1,
     **more: Any,
 ) -> Iterator[AxisMapping]:
-    """The mapping from and to `dims` of a sliding window, unless that leaves each row as it is."""
+    """The mapping of a sliding window, from the operand's `dims[0]` to the result's `dims[1]`.
+    There is none if the window leaves each row as it is."""
     length = op.inputs[0][dims[0]]
     if (low, stride, extent, dilation, length) != (0, 1, 1, 1, op.outputs[0][dims[1]]):
         halo = halos.Stencil(

@@ -83,7 +83,8 @@ class Halo:
     dim: int  # The axis's dimension in the operands that have it.
     unit: int = 1  # A window of the result starts and stops at multiples of this.
     pace: Fraction = Fraction(1)  # How many rows of the result each row of an operand makes.
-    only_moves: bool = False  # If so, a window of the result may reach beyond its array too.
+    # The operation only moves rows, so a window of its result may reach beyond that array too.
+    only_moves: bool = False
 
     in_order: ClassVar[bool] = False  # Whether each window needs the one before it.
 
@@ -94,7 +95,7 @@ class Halo:
     def run(
         self, params: Params, operands: list[Any], rows: Rows, trips: Trips, bind: Bind
     ) -> Sequence[Any]:
-        """Make the running trip's window of `rows`, from operands cut to what that `reads`."""
+        """Make the running trip's window of `rows`, from operands that are cut as `reads` says."""
         return bind(params, operands)
 
 

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class Held:
+    """The base of the adapters for operations that hold programs but have no `bodies`."""
+
     def __init__(self, node: Node) -> None:
         self.params = node.params
 
@@ -128,7 +130,8 @@ class ByPlatform(Held):
 
 
 class Vmapped(Held):
-    """A call that `vmapped.py` has noted. It has no programs to replace, as it takes any rows."""
+    """A call that `vmapped.py` has noted. It has no programs to replace, since `vmap` runs its
+    function on any number of rows."""
 
     def __init__(self, row: OneRow) -> None:
         self.row = row

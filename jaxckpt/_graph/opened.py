@@ -25,7 +25,8 @@ def behind_barrier(checkpoint: Node, operands: Sequence[Any]) -> list[Any]:
 
 
 def opened_graph(jaxpr: Any) -> Graph:
-    """The flat graph of `jaxpr`, without unused operations. It must not be differentiated again."""
+    """The flat graph of `jaxpr`, without unused operations. Its checkpoints and custom rules are
+    gone, so do not differentiate it again."""
     graph = build_graph(jaxpr)
     if any(map(_opens, graph.nodes)):
         types = [graph.avals[value] for value in graph.inputs]

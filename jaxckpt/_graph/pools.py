@@ -1,7 +1,7 @@
 """The derivative of a maximum or minimum over small windows, on the CPU.
 
 XLA's CPU compiler turns that derivative into a scatter, whose indices take five times the memory
-of the image. So there the tangent is written as a choice among shifted slices, which fuses. Where
+of the image. So on the CPU the tangent is a choice among shifted slices, which fuses. Where
 elements tie, the first one gets the gradient, as in plain JAX.
 """
 
@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jaxckpt._common.dtypes import is_coarse
 from jaxckpt._graph.fast_tangents import for_speed
 
-_MOST_READS = 9  # Of each element. Beyond that, the scatter is much faster.
+_MOST_READS = 9  # How many windows may read one element. With more, the scatter is much faster.
 _MOST_TAPS = 27
 _PADDING = {"reduce_window_max": -math.inf, "reduce_window_min": math.inf}
 

@@ -34,9 +34,10 @@ class Trait(enum.Flag):
     PASSES_COTANGENT = enum.auto()  # The operands' cotangents are as large as the result's.
     KEEPS_CONSTANTS = enum.auto()  # An operand that is one number throughout gives that number.
     REARRANGES = enum.auto()  # Elements are moved or repeated, with no arithmetic.
-    # Applied to each term of a sum, it may give NaN or infinity where the sum would not.
+    # Applied to each term of a sum, the primitive may give NaN or infinity where, applied to the
+    # total, it would not.
     SCALES = enum.auto()
-    NAMES_RESULTS = enum.auto()  # The results get the name by which checkpoints save a kernel's.
+    NAMES_RESULTS = enum.auto()  # The results are named `KERNEL_RESULT`, for checkpoints to save.
 
 
 class Fusion(enum.IntEnum):
@@ -93,7 +94,7 @@ class Primitive(NamedTuple):
     sums: tuple[tuple[int, ...], ...] = ()
     # The parameter that holds a shape, and whether that is of its first "operand" or "result".
     shape_param: tuple[str, str] | None = None
-    tidied: bool = False  # Rewrites of the graph may drop, merge and move it.
+    tidied: bool = False  # Rewrites of the graph may drop, merge and move such nodes.
     cost: CostRule = UNKNOWN_COST
     halo_rule: HaloRule | None = None  # Which further axes go through, with a halo or a state.
 
@@ -102,7 +103,7 @@ class Primitive(NamedTuple):
         return self.axis_rule is rules.elementwise
 
     def is_movable(self, up_to: Fusion) -> bool:
-        """Whether a rewrite may move this primitive, if it moves nothing dearer than `up_to`."""
+        """Whether this primitive is `tidied`, and its `Fusion` is no dearer than `up_to`."""
         return self.tidied and self.cost.fusion <= up_to
 
 

@@ -37,7 +37,7 @@ def graph_of(fun: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:
 
 
 def rewritten(fun: Callable[..., Any], rewrites: Sequence[Rewrite]) -> Callable[..., Any]:
-    """`fun` after each of `rewrites` in turn. It must not be differentiated again."""
+    """`fun` after each of `rewrites` in turn. The result must not be differentiated again."""
 
     def run(*args: Any) -> Any:
         leaves, treedef = flatten(args)

@@ -41,7 +41,7 @@ def is_user_file(name: str) -> bool:
 
 
 def level_of_user() -> int:
-    """The `stacklevel` at which the caller's warning names the innermost line of the user's."""
+    """The `stacklevel` at which the caller's warning names the innermost line of user code."""
     files = [frame.f_code.co_filename for frame, _ in walk_stack(sys._getframe(1))]
     return next((level for level, file in enumerate(files, 1) if is_user_file(file)), 1)
 

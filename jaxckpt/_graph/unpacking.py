@@ -1,7 +1,7 @@
 """Finding the weights that a model unpacks: int8, packed 4-bit, float8, or with an adapter merged.
 
 Such a weight needs no activation, so a model may make all of them before its first layer, and a
-compiler may do so whatever the model says. Three things keep them to one at a time:
+compiler may do so whatever the model says. Three things keep only one in memory at a time:
 
 - `tidy.delay_derived_inputs` moves each to the operation that reads it.
 - `_rewrites/scanned_unpacking.py` moves the unpacking of a stack into the scan that reads it.

@@ -18,7 +18,8 @@ _KEEP_ZERO = frozenset(
 
 
 def zero_results(update: Any, count: int) -> list[bool]:
-    """For each result of the jaxpr `update`, which begins with `count` gradients."""
+    """For each result of the jaxpr `update`, whether it is always zero. The first `count` inputs
+    are gradients."""
     graph = build_graph(update)
     zeros = _zeros(graph, set(), set(graph.inputs[:count]))
     return [value in zeros for value in graph.outputs]

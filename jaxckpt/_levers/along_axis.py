@@ -1,4 +1,4 @@
-"""What the levers of slices and of passes share: an axis, its slices, and their report."""
+"""What the levers of slices, strips and passes share: an axis, its slices, and their report."""
 
 import abc
 import dataclasses

@@ -147,9 +147,10 @@ def _sealed(fun: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 def with_known_results(
     fun: Callable[[list[Any]], Any], args: list[Any], known: list[Any], *, has_rules: bool
 ) -> Any:
-    """Return `known`, which equals `fun(args)`, and run `fun` only for its derivative. If `fun`
-    `has_rules` of the user's, its forward half stays in the jaxpr, for the compiler to drop. A
-    second derivative then uses those rules' forward functions, as it does in plain JAX."""
+    """Return `known`, which equals `fun(args)`, and run `fun` only for its derivative. `has_rules`
+    says that `fun` has custom derivatives of the user's. Its forward pass then stays in the jaxpr,
+    for the compiler to drop, so that a second derivative uses those rules' forward functions, as it
+    does in plain JAX."""
 
     def jvp(primals: Sequence[Any], changes: Sequence[Any]) -> tuple[Any, Any]:
         made, tangents = jvp_in(fun, primals[0], changes[0])

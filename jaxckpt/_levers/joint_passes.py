@@ -154,8 +154,9 @@ class JointPasses:
 
     def _add_whole(self, varying: Values, fixed: Values) -> None:
         """Add to `varying` the whole values that no loop makes for itself, once their operands are
-        known. Those are the ones that are kept, and those whose derivative is not linear: each loop
-        would give them a part of their cotangent, and a rule that clips, say, needs the sum."""
+        known. With `keeps_whole`, that is all of them. Otherwise it is those whose derivative is
+        not linear: each loop would give them a part of their cotangent, and a rule that clips, say,
+        needs the sum."""
         graph, whole = self.graph, set(self.whole)
         for at in self.whole:
             node = graph.nodes[at]

@@ -44,7 +44,8 @@ class OffloadedSegment(Segment):
     def enclosing_moves(
         cls, model: GraphModel, table: MoveTable, table_within: Callable[[Enclosure], MoveTable]
     ) -> Iterable[Moves]:
-        """Offloaded nests, only if there is a kernel: the rest of a long layer must be sliced."""
+        """Offer offloaded nests, but only for a graph with a kernel, such as attention. A nest lets
+        the rest of a long layer be sliced."""
         chains = chains_to_nest(model, table, model.graph.total_size(model.context.carries))
         for start, chain in chains if model.cached(kernels_of) else ():
             for moves in nests(model, chain, start):

@@ -24,8 +24,8 @@ def gradients_together(graph: Graph, inputs: list[int], args: list[Any]) -> list
 
 
 def unpacking_in_turn(graph: Graph, span: range, values: Values) -> Values:
-    """Return `values`, with all that `span` reads behind one barrier if it unpacks a weight. The
-    compiler then cannot unpack it before the activations are there."""
+    """Return `values`, with all that `span` reads behind one barrier if the span unpacks a weight.
+    The compiler then cannot unpack the weight before the activations are there."""
     if not any(_unpacks(slice_context(graph).axes.graph, at) for at in span):
         return values
     read = dict.fromkeys(value for at in span for value in graph.nodes[at].inputs)

@@ -35,9 +35,11 @@ from jaxckpt._search.model.costs import Profile
 from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.model.graph_model import Enclosure, GraphModel
 
-_LEAST_SHARE = 1 / 8  # Passes pay only if what waits has this share of the largest value.
-_ENOUGH_SLICES = 32  # A single loop of so many leaves little to gain,
-_NARROW = 1 / 4  # if what crosses its ends is no more than this share of the value.
+# Passes pay only if the values that wait for a total have this share of the largest one's bytes.
+_LEAST_SHARE = 1 / 8
+# Passes gain little if a single loop has this many slices, and what crosses each of its ends is at
+# most this share of the value.
+_ENOUGH_SLICES, _NARROW = 32, 1 / 4
 _MOST_STARTS, _MOST_ENDS = 2, 3
 
 
@@ -60,7 +62,7 @@ class Passes(AlongAxis):
         return model.cached(_pass_moves)
 
     def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
-        """Run the passes, or a checkpoint if the axis fails its new check, as `Slices` does."""
+        """Run the passes, or a checkpoint if the axis fails its check, as `Slices.run` does."""
         mappings = {} if slice_context(graph).loops else self._mappings(graph)
         passes = passes_of(axes_of(graph), mappings, self.span)
         loop_in = functools.partial(self._loop, mappings)
@@ -254,6 +256,7 @@ def _moves_on_span(model: GraphModel, axis: AxisId, start: int, end: int) -> Ite
                 recipes.append(functools.partial(recipe, size, keeps_whole))
         if estimates:
             yield Moves.between(start, end, Estimate.stack(estimates), recipes)
-        # Keeping gains little unless matmuls would repeat, and is misjudged if values are large.
+        # `keeps_whole` gains little unless matmuls would repeat, and its estimate is poor if the
+        # whole values are large.
         if not costs.repeats_whole_matmuls or _has_large_whole_values(graph, span, mappings):
             break

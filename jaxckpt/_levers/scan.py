@@ -34,7 +34,8 @@ from jaxckpt._targets.hardware import Hardware
 _SPLITS = 24  # How many places to try for the split between two runs.
 _MOST_BODIES = 10  # How many of the body's recipes to try in splits and nests.
 _LEAST_PER_LEVEL = 3  # With fewer trips to a level, one more level keeps more carries, not fewer.
-# The binomial schedule has a length for each chunk. Each is a loop to compile, so few are used.
+# The binomial schedule gives each chunk its own length. Each length is a loop to compile, so only
+# `_STAIRS` lengths are used.
 _STAIRS, _SIZES_OF_ROOM, _LEAST_FOR_BINOMIAL = 3, 100, 256
 _SECONDS_PER_TRIP = 1e-7  # So that even an empty body is not free to run again.
 _SECOND_LOOP = 0.002  # The cost of starting and compiling a second loop, over the forward pass's.
@@ -240,7 +241,8 @@ class _ScanSizes:
 
 
 def _splits(sizes: _ScanSizes, bodies: list[Option], may_nest: bool) -> Iterator[_EstimatedRuns]:
-    """Yield nests, and pairs of runs. Early trips keep values longest, so get the leaner recipe."""
+    """Yield nests, and pairs of runs. Early trips keep their values longest, so they get the leaner
+    recipe."""
     head_lengths = sorted({sizes.length * part // _SPLITS for part in range(1, _SPLITS)} - {0})
     pairs: list[tuple[_EstimatedRuns, _EstimatedRuns]] = []
 

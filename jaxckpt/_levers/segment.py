@@ -39,9 +39,9 @@ class Segment(SpanLever):
 
     saved: tuple[int, ...] = ()
     inner: Recipe = ()
-    # Whether its backward pass ends, with the weights' gradients, before the next segment's begins.
+    # Whether its backward pass, weights' gradients included, ends before the next segment's begins.
     ordered: bool = False
-    # The results of kernels that it saves with their residuals, even around a recipe of its own.
+    # The kernels' results that are saved with their residuals, even around an `inner` recipe.
     kernels: tuple[int, ...] = ()
 
     activity = RECOMPUTING
@@ -61,8 +61,8 @@ class Segment(SpanLever):
     def enclosing_moves(
         cls, model: GraphModel, table: MoveTable, table_within: Callable[[Enclosure], MoveTable]
     ) -> Iterable[Moves]:
-        """Checkpoints around chains of moves. Those that end early become moves within those that
-        end later, which gives ever deeper levels."""
+        """Yield checkpoints around chains of moves. One that ends early can be a move within one
+        that ends later, so nests may have any depth."""
         for start, chain in chains_to_nest(model, table):
             yield from nests(model, chain, start)
 

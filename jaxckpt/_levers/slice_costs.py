@@ -92,7 +92,7 @@ class AxisCosts:
         self.first, self.last = first, last
         self._profile, self._graph, self._axes = model.profile, model.graph, axes_of(model.graph)
         self._cuts = model.cuts[first : last + 1].tolist()
-        self.opening = first + self._stretch_of(min(region.mappings))  # Where the axis begins.
+        self.opening = first + self._stretch_of(min(region.mappings))  # The axis's first cut.
         self._measure_sliced_values()
         self._measure_repeats()
         whole_values = self._whole_values()
@@ -357,8 +357,8 @@ def exposed_seconds(each: float, more: float, working: float, hardware: Hardware
     """The time that `more` slices add to a span that takes `working` seconds, if every slice spends
     `each` seconds on launches and on reading whole operands.
 
-    A GPU's kernel takes the longer of that and its own work. Kernels differ in size, so their sum
-    turns from one bound to the other gradually, as the side of a right triangle does.
+    A GPU's kernel takes the longer of that overhead and its own work. Kernels differ in size, so
+    the total passes from one bound to the other gradually, as a root of summed squares.
     """
     if not hardware.runs_kernels:
         return more * each

@@ -144,7 +144,7 @@ class SliceLoop:
         """The running totals that the loop carries, by position. Other results are stacked."""
         rules = {at: COMBINING[s] for at, s in enumerate(states) if isinstance(s, Partial)}
         # Under `jax_remat3` a carry that has no cotangent is given zeros, and times an infinite
-        # derivative those are NaN.
+        # derivative those are NaN. So small metrics are stacked instead.
         metrics = {at: value for at, value in enumerate(self.outputs) if self._is_metric(value)}
         avals = self.graph.avals
         small = {at for at, v in metrics.items() if avals[v].size <= _LARGEST_STACKED_METRIC}

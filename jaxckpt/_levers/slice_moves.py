@@ -40,7 +40,9 @@ LONG_SHARE = 0.25  # An axis through this share of the graph's time is worth tho
 MOST_LONG = 2
 MOST_LEFT = 0.9  # More slices must leave at most this share of the memory.
 _NEGLIGIBLE_SECONDS = 2e-3
-_LEFT_AT_END = 1 / 3  # The activations left at a slice's last gradient, by an H100's compiler.
+# The share of a slice's activations that are still alive at its last gradient, in programs compiled
+# for an H100.
+_LEFT_AT_END = 1 / 3
 # How many points to keep: of a chain within a loop, of those for one span, and of a span's loops.
 _POINTS_WITHIN, _RECIPES_PER_SPAN, _LOOPS_PER_SPAN = 32, 12, 48
 
@@ -126,7 +128,8 @@ class _LoopMaker:
                 if end - start > _LONGEST_FLAT:
                     if self._heavy[end] - self._heavy[start] > _HEAVIEST_FLAT:
                         break
-                    if end != axis.last:  # It must reach the end, as from a head to its loss.
+                    # A longer span must reach the axis's end, as from a head to its loss.
+                    if end != axis.last:
                         continue
                 if axis.may_help(start, end):
                     wholes, recipes = flat_recipe(self.model, start, end)

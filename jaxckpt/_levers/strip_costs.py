@@ -38,15 +38,16 @@ _MOST_ENDS = 6
 _MOST_AXES = 3
 _SHIFT = 7 / 8  # A crop that keeps this share of the rows is a shift.
 _SHARED = 0.9  # Tiles need axes that share this much of their paths, by bytes.
-_THIN_HALO = 1 / 128  # With an overlap below this share of the axis, order has nothing to save.
+# If the overlap is below this share of the axis, running trips in order saves nothing.
+_THIN_HALO = 1 / 128
 
 
 class LoopAxis(NamedTuple):
     """One axis, in a loop that ends at some cut. Arrays have an entry for each node before that."""
 
     mapping: int  # The axis's mapping at the node where it begins.
-    extent: int  # The rows that trips share among them,
-    grain: int  # in multiples of this.
+    extent: int  # The rows that the trips divide among themselves.
+    grain: int  # A trip owns a multiple of this many rows.
     order: int
     first: int  # The first node that the loop may include.
     is_sliced: np.ndarray
@@ -73,7 +74,8 @@ class StripAxis:
         return sorted(ends)
 
     def ways(self, end: int) -> Iterator[list[LoopAxis]]:
-        """Yield each way to run the axis up to `end`, after the other axes that can join it."""
+        """Yield each way to run the axis up to `end`: a list of the other axes that can join its
+        loop, and then the axis itself."""
         model, (seed, index) = self.costs.model, self.costs.axis
         span = model.nodes(self.costs.first, end)
         mappings = [m for at, m in self.costs.region.mappings.items() if at in span]

@@ -45,9 +45,9 @@ class _Part(NamedTuple):
 
 
 class StripLoop(SliceLoop):
-    """As `SliceLoop`, along the axes of several `layouts`. Only the last may run in order. If it
-    does, the backward pass keeps the state of only every `nest`th trip, and makes the others again.
-    """
+    """A `SliceLoop` along the axes of several `layouts`. Only the last may run in order. In that
+    case the backward pass keeps the state of only every `nest`th trip, and makes the other states
+    again."""
 
     def __init__(
         self,
@@ -167,7 +167,7 @@ def _unravelled(index: Any, counts: Sequence[int]) -> tuple[Any, ...]:
 
 
 def _in_nests(trip: Callable[[Any, Any, bool], Any], carry: Any, count: int, nest: int) -> Any:
-    """Run `count` trips. Each `nest` of them is a checkpoint, as far as they divide."""
+    """Run `count` trips, with a checkpoint around each group of `nest`. Any rest runs flat."""
 
     def loop(carry: Any, first: Any, length: int) -> Any:
         indices = first + jnp.arange(length, dtype=jnp.int32)

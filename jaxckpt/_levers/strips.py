@@ -34,10 +34,12 @@ from jaxckpt._search.model.graph_model import Enclosure, GraphModel
 
 @dataclasses.dataclass(frozen=True)
 class Strips(OneLoop):
-    """Here `axis` is a node and one of its mappings in `HaloAxes`, and a trip owns `size` rows."""
+    """A loop over strips. `axis` is a node and the index of one of its mappings in `HaloAxes`, and
+    each trip owns `size` rows."""
 
     order: int = OVERLAPPING
-    nest: int = 1  # In order, the backward pass keeps the state of only one in so many trips.
+    # If trips run in order, the backward pass keeps the state of only one in so many.
+    nest: int = 1
     # Further axes through the same node, which cut the strips into tiles: a mapping and a size.
     across: tuple[tuple[int, int], ...] = ()
 
@@ -55,7 +57,7 @@ class Strips(OneLoop):
         return strip_moves(cls, model, table_within)
 
     def run(self, graph: Graph, values: Values, needs_barrier: bool) -> None:
-        """Run the strips, or a checkpoint if the axes fail their new check, as `Slices` does."""
+        """Run the strips, or a checkpoint if an axis fails its check, as `Slices.run` does."""
         if isinstance(graph, SlicedGraph) or (found := self.laid_out(graph)) is None:
             return self._run_unsliced(graph, values, needs_barrier)
         joint, layouts = found

@@ -16,13 +16,14 @@ _States = tuple[int | str | None, ...]  # A `Partial` is stored by its name.
 
 @dataclasses.dataclass(frozen=True)
 class AxisLayout:
-    """Any layout gives the right result. The partitioner checks each choice against its rules."""
+    """How each node runs along one mesh axis. Any layout gives the right result, since the
+    partitioner checks each choice against its rules."""
 
     axis: str
     inputs: Dims  # The dimension along which each input is used in parts.
     mappings: tuple[tuple[_States, _States], ...]
     choices: tuple[int, ...]  # For each node, a position in `mappings`, or -1 to run it whole.
-    structure: str  # That of the graph.
+    structure: str  # The `Graph.structure` that the layout was made for.
 
     @classmethod
     def of(cls, graph: Graph, axis: str, inputs: Dims, chosen: Chosen) -> Self:
@@ -34,7 +35,7 @@ class AxisLayout:
         return cls(axis, inputs, tuple(places), choices, graph.structure)
 
     def program_of(self, graph: Graph, split: Split, varied: Iterable[int]) -> PartProgram:
-        """What each device runs. It makes a term of the graph's first result."""
+        """The program that each device runs, which makes a term of the graph's first result."""
         mappings = [AxisMapping(*map(_restored, pair)) for pair in self.mappings]
         pairs = zip(_nodes(graph), self.choices, strict=True)
         bodies = PartsOfBodies(

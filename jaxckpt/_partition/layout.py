@@ -258,7 +258,8 @@ class Demand:
         return list(found.values())
 
     def _reader_of(self, read: Read) -> Node:
-        """The first node that reads a value in a state, or else the nearest to doing so."""
+        """The first node that reads a value in a state. Failing that, the value's maker, or for an
+        input the graph's last node."""
         graph = self.layout.graph
         for at in graph.readers.get(read[0], ()):
             if any(read in operands_of(graph.nodes[at], way) for way in self.ways.get(at, ())):

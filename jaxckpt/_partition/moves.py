@@ -32,7 +32,8 @@ def sent_to_change(aval: Any, held: SliceState, wanted: SliceState, count: int) 
 
 
 def moves_of(demand: Demand, is_varied: bool = False) -> Iterator[Move]:
-    """`is_varied` says that the whole graph is differentiated, by a custom rule."""
+    """The collectives that `demand` needs. `is_varied` says that the whole graph is differentiated,
+    by a custom rule."""
     layout, graph = demand.layout, demand.layout.graph
     for value, held, wanted in demand.changes:
         sent = sent_to_change(graph.avals[value], held, wanted, layout.split.count)

@@ -56,7 +56,8 @@ def split_sizes(graph: Graph, node: Node, mapping: AxisMapping) -> list[int]:
 
 
 def _fits(graph: Graph, node: Node, mapping: AxisMapping, split: Split) -> bool:
-    """Whether the parts of all split dimensions match. Uneven ones do only at equal sizes."""
+    """Whether the parts of all split dimensions match. Uneven parts match only if those dimensions
+    have one size."""
     if split.divides(most_slices(node.eqn, mapping._replace(inside=None))):
         return True
     if isinstance(mapping.inside, Resized):

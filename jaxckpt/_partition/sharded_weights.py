@@ -77,7 +77,8 @@ _gather.defvjp(lambda how, array: (_all_gather(how, array), None), _gather_backw
 
 
 class Gatherer:
-    """Gathers shards during one run of a graph. A weight first cast to fewer bits is sent so."""
+    """Gathers shards during one run of a graph. A weight that is first cast to fewer bits is sent
+    in that narrower dtype."""
 
     def __init__(self, graph: Graph, split: Split, alike: Iterable[int] | None = None) -> None:
         """`alike` are the inputs that are the same on all devices. By default, scalars are."""

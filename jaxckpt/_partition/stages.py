@@ -33,6 +33,8 @@ def _mark(at: int) -> int:
 
 
 class Stages:
+    """Assigns each node of a graph to a loop over microbatches, or to the code between loops."""
+
     def __init__(self, rows: FoundRows) -> None:
         self.layout, self._refused = rows.layout, rows.bodies.refused
         self.graph, self.split = rows.layout.graph, rows.layout.split
@@ -134,7 +136,7 @@ class Stages:
 
     @property
     def ties(self) -> list[Tie]:
-        """The ties at which a loop must end. With `only_loop`, mere totals are left out."""
+        """The ties at which a loop must end. If there is an `only_loop`, totals are left out."""
         graph, found = self.graph, {}
         for at in self._live:
             node = graph.nodes[at]

@@ -28,8 +28,8 @@ from jaxckpt._rewrites.kernels.kernel import Form
 from jaxckpt._rewrites.kernels.reached_keys import Group, OnReachedKeys
 
 _GROUPS = 4  # Each is a kernel to compile. With four, a causal mask leaves 5/8 of the work.
-# Keys and values go round a ring if they have so many bytes, at which a block's work hides its
-# journey, and are so many times a device's queries and results.
+# Keys and values go round a ring if they have this many bytes, so that a block's work hides its
+# transfer, and if they are this many times as large as a device's queries and results.
 LEAST_RING_BYTES, _LEAST_RING_RATIO = 2**26, 2
 
 
@@ -141,7 +141,8 @@ def _ring_for(spec: Spec, types: tuple[Any, ...], stripes: Stripes) -> Ring | No
 
 @functools.lru_cache(16)  # Equal layers share it.
 def _for_a_part(whole: Spec, types: tuple[Any, ...], stripes: Stripes) -> Spec:
-    """The spec for one device's queries. A kernel and a static reach counted those from 0."""
+    """The spec for one device's queries. The whole spec's kernel and static reach are dropped,
+    since they assume that the queries start at position 0."""
     ring = whole.ring or stripes.ring
     spec = dataclasses.replace(
         whole, kernel=None, reach=None, falls_back=False, has_positions=True, ring=ring

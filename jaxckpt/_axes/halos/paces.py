@@ -1,4 +1,4 @@
-"""How many rows each value has along an axis, beside the others.
+"""How many rows each value has along an axis, relative to the other values.
 
 A stride halves a value's *pace*, and upsampling doubles it. A pad or a crop changes the number of
 rows and not the pace. Paces decide only how trips share the rows, and never a result.

@@ -129,8 +129,8 @@ def take_block(x: Any, blocks: Mapping[int, tuple[Any, int]]) -> Any:
 
 
 def add_block(total: Any, block: Any, starts: Mapping[int, Any], is_own: Any) -> Any:
-    """`total`, with the elements of `block` that are `is_own` added at `starts`. An element that is
-    no number must be added only once."""
+    """`total`, with the elements of `block` where `is_own` holds added at `starts`. Booleans and
+    keys are written instead, so only one trip may own each."""
     if not jnp.issubdtype(total.dtype, jnp.number):
         place = replaced([np.int32(0)] * total.ndim, list(starts), list(starts.values()))
         old = jax.lax.dynamic_slice(total, place, block.shape)

@@ -33,9 +33,9 @@ Wanted = Sequence[tuple[int, Rows] | None]
 class HandOver(NamedTuple):
     """One array that each trip hands to the next."""
 
-    given: int  # The value as which a trip gets it.
-    value: int  # The value that it is taken from.
-    rows: int = 0  # If it is a history, how many of that value's last rows it has.
+    given: int  # The input through which the next trip gets the array.
+    value: int  # The value that the array is taken from.
+    rows: int = 0  # For a history, how many of that value's last rows are handed on.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -127,7 +127,8 @@ class StripGraph(SlicedGraph):
         return self.read(self._whole.nodes[at].inputs[position], values, wanted)  # type: ignore[arg-type]
 
     def _with_history(self, value: int, values: Mapping[int, Any], rows: int = 0) -> Any:
-        """The rows of `value` that are `held`, or all that it has been handed if `rows` is set."""
+        """This trip's rows of `value`, joined to those handed on from earlier trips, if any are. A
+        nonzero `rows` forces the join for a value that has no history in the layout."""
         layout = self.strips[-1].layout
         if not (rows := rows or layout.history.get(value, 0)):
             return values[value]
@@ -186,7 +187,7 @@ class StripGraph(SlicedGraph):
         node = self._whole.nodes[at]
         if params is not node.eqn.params:
             node = node.with_params(**params)
-        if any(mapping.halo for _, mapping in along):  # It may have replaced an operand.
+        if any(mapping.halo for _, mapping in along):  # A halo may have replaced an operand.
             operands = vary_like(operands, [self.avals[value] for value in node.inputs])
         if bodies := self.hidden.get(at) or self.nodes[at].bodies:
             return run_with_bodies(node, bodies, operands)
@@ -270,7 +271,7 @@ def within_strips(
             for aval in (body.avals[each.given] for each in body.hand_overs):
                 stacks.append(new_value(_stacked(aval, trips)))
                 more.append(hand_over(stacks[-1], avals[stacks[-1]]))
-        if _halo(strips[-1], at, Recurrent):  # A recipe for it would count the wrong trips.
+        if _halo(strips[-1], at, Recurrent):  # A recipe for this scan would count the wrong trips.
             carried = node.outputs[: len(node.flow.carries)]
             more += [hand_over(value, piece_type(strips, value)) for value in carried]
             hidden[at], bodies = bodies, ()

@@ -54,7 +54,7 @@ class Division(NamedTuple):
     order: int
 
     def owned(self, graph: Graph, value: int, dim: int) -> Rows:
-        """The rows of `value` that each trip answers for."""
+        """The rows of `value` that each trip owns."""
         pace, length = self.paces.of(graph, value, dim), graph.avals[value].shape[dim]
         ends = np.append(
             np.minimum(self.bounds * pace.numerator // pace.denominator, length), length
@@ -65,7 +65,8 @@ class Division(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Layout:
-    """The windows of one axis through one graph. With no `has_totals`, only `demands` count."""
+    """The windows of one axis through one graph. Unless `has_totals`, nodes make only the rows that
+    the `demands` of `lay_out` need, and none for totals."""
 
     axes: GraphAxes
     region: SliceRegion
@@ -142,8 +143,9 @@ class Layout:
         if halo or self.axes.linearity(node).in_parts:
             self._set_window(at, node, mapping)
             return True
-        # Such a rule must see each row once, even with a cotangent of 0. So no two trips may make
-        # a row, and no trip may leave the node unread, since JAX then drops its rule.
+        # A derivative rule that is not linear must see each row once, even with a cotangent of 0.
+        # So no two trips may make a row, and no trip may leave the node unread, since JAX then
+        # drops its rule.
         if self.order == OVERLAPPING:
             return False
         self._set_window(at, node, mapping, makes_all=True)
@@ -260,7 +262,8 @@ class Layout:
 
 def _units(node: Node, mapping: AxisMapping) -> int:
     """Into how many units a node with no halo of its own can be cut."""
-    has_halos = node.bodies and any(halos_within(mapping))  # Their sizes have no common divisor.
+    # With halos, the sizes within a body have no common divisor.
+    has_halos = node.bodies and any(halos_within(mapping))
     return most_slices(node.eqn, mapping._replace(inside=None) if has_halos else mapping)
 
 
