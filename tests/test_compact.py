@@ -65,6 +65,15 @@ OPTIMIZERS = {
     "centered": (optax.rmsprop(1e-3, centered=True, momentum=0.5), "float32 float32 int8"),
     "a copy of the weights": (contrib.schedule_free_adamw(1e-3), "uint8 float32"),
     "hyperparameters": (optax.inject_hyperparams(optax.adam)(1e-3), "int8 uint8"),
+    "a root of a function of the momentum": (
+        optax.chain(
+            optax.sgd(1e-3, 0.9),
+            optax.stateless_with_tree_map(
+                lambda m, _: m / jnp.sqrt(1 + jnp.vecdot(m, m))[..., None]
+            ),
+        ),
+        "float32",
+    ),
     "flattened": (optax.flatten(ADAM), "int8 uint8"),
     "a cond": (optax.apply_if_finite(ADAM, 3), "int8 uint8"),
     "MultiSteps": (optax.MultiSteps(ADAM, 2), "int8 uint8 float32"),

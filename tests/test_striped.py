@@ -166,8 +166,20 @@ def test_the_trial_finds_a_kernel_that_ignores_positions():
     assert "differs" in flaw_in(Careless(None), form, types)
 
 
+def test_keys_that_count_as_rows_leave_attention_its_tiles():
+    def loss(w, batch):
+        query, key, value = ((batch[name] @ w)[:, :, None] for name in ("x", "memory", "memory"))
+        return jax.nn.dot_product_attention(query, key, value).var()
+
+    step = jaxckpt.train_step(loss, KEEPING, mesh=jax.sharding.Mesh(jax.devices(), "data"))
+    batch = {"x": normal(1, 2048, 8), "memory": normal(1, 4096, 8)}
+    plan = step.plan(step.init(normal(8, 8), batch=batch), batch)
+    assert plan.peak_bytes < 4 * 2048 * 4096 / jax.device_count()  # One device's scores.
+
+
 @pytest.mark.slow
-def test_tokens_that_count_as_rows_get_a_ring_for_the_least_memory():
+@pytest.mark.parametrize("budget", ["min", "device"])
+def test_tokens_that_count_as_rows_get_a_ring(budget):
     def loss(w, x):
         query, key, value = ((x @ each)[:, :, None] for each in w)
         return jax.nn.dot_product_attention(query, key, value, is_causal=True).var()
@@ -175,7 +187,7 @@ def test_tokens_that_count_as_rows_get_a_ring_for_the_least_memory():
     mesh, x = jax.sharding.Mesh(jax.devices(), "data"), normal(1, 4096, 128)
     w = [normal(128, 128, seed=seed) / 11 for seed in range(3)]
     with with_rings():
-        step = jaxckpt.train_step(loss, KEEPING, mesh=mesh, budget="min", skip_nonfinite=False)
+        step = jaxckpt.train_step(loss, KEEPING, mesh=mesh, budget=budget, skip_nonfinite=False)
         state = step.init(w, batch=x)
         assert "round a ring" in str(step.plan(state, x))
         assert error(gradient_in(step(state, x)[0]), jax.jit(jax.grad(loss))(w, x)) < 1e-4

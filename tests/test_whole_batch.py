@@ -596,3 +596,11 @@ def test_evaluate_all_says_what_it_cannot_use(batches, says):
     step = jaxckpt.train_step(lambda w, x: (w * x.sum(), {"x": x}), optax.sgd(1.0))
     with pytest.raises(jaxckpt.JaxckptError, match=says):
         step.evaluate_all(step.init(1.0), batches)
+
+
+def test_a_fill_value_counts_once_where_devices_repeat_rows():
+    def loss(w, batch):
+        scores = features(w, batch).at[jnp.array([0, 4, 9, 4, -7]), jnp.array([1, 2, 3, 99, 0])]
+        return scores.get(mode="fill", fill_value=1.0).sum() ** 2
+
+    assert_as_plain(loss, W, padded_rows(5), WAYS["mesh"])

@@ -170,21 +170,31 @@ def _group_sizes(node: Node, sizes: Any, axes: Sequence[SlicedAxis]) -> Any:
 
 def _gather(node: Node, operands: Sequence[Any], axes: Sequence[SlicedAxis]) -> jax.Array:
     (table, indices), numbers = operands, node.eqn.params["dimension_numbers"]
-    whole: Any = node.eqn.invars[0].aval
-    found: Any = None
-    for mapping, window in axes:
-        if mapping.outputs[0] is Partial.SUM:
-            dim = mapping.inputs[0]
-            column, size = numbers.start_index_map.index(dim), whole.shape[dim]
-            index = jnp.asarray(indices)[..., column]
-            nearest = jnp.clip(index, 0, size - 1)
-            local, here = window.from_whole(nearest, size)
-            # An index that is out of bounds stays so, in the slice at that end.
-            local = jnp.where(here, local + index - nearest, 0)
-            indices = jnp.asarray(indices).at[..., column].set(local)
-            found = here if found is None else found & here
-    if found is None:
+    if not (summed := [x for x in axes if x.mapping.outputs[0] is Partial.SUM]):
         return _bind_resized(node, operands, axes)[0]
+    whole: Any = node.eqn.invars[0].aval
+    indices, found = jnp.asarray(indices), jnp.array(True)
+    is_filled = _is_filled(node, indices)
+    for mapping, window in summed:
+        dim = mapping.inputs[0]
+        column, size = numbers.start_index_map.index(dim), whole.shape[dim]
+        index = indices[..., column]
+        local, here = window.from_whole(jnp.clip(index, 0, size - 1), size)
+        # Several slices may hold one row, so the fill value comes from the first slice alone.
+        local = jnp.where(is_filled, index, jnp.where(here, local, 0))
+        indices = indices.at[..., column].set(local)
+        found &= jnp.where(is_filled, window.start == 0, here)
     promises = {"unique_indices": False, "indices_are_sorted": False}
     (result,) = _bind_resized(node.with_params(**promises), [table, indices], axes)
     return jnp.where(jnp.expand_dims(found, numbers.offset_dims), result, 0)
+
+
+def _is_filled(node: Node, indices: jax.Array) -> Any:
+    """Which `indices` of the whole gather are out of bounds, and get its fill value."""
+    if node.params["mode"] != jax.lax.GatherScatterMode.FILL_OR_DROP:
+        return False
+    whole: Any = node.eqn.invars[0].aval
+    dims, most = node.params["dimension_numbers"].start_index_map, jnp.iinfo(indices.dtype).max
+    last = [min(whole.shape[dim] - node.params["slice_sizes"][dim], most) for dim in dims]
+    outside = (indices < 0) | (indices > jnp.array(last, indices.dtype, ndmin=indices.ndim))
+    return outside.any(-1)

@@ -100,11 +100,13 @@ class PartRun:
             return way.inside.bind(node, operands, self._index)
         split = self._split.along(max(split_sizes(self._graph, node, way), default=0))
         if way.inside is None and isinstance(total := way.outputs[0], Partial):
+            # A scatter's indices stay as they are, since it may promise that they are unique.
+            indices = 1 if node.name.startswith("scatter") else None
             operands = [
                 split.without_repeats(x, dim, self._index, neutral(total, x.dtype))
-                if isinstance(dim, int) and not split.is_even
+                if isinstance(dim, int) and not split.is_even and at != indices
                 else x
-                for x, dim in zip(operands, way.inputs, strict=True)
+                for at, (x, dim) in enumerate(zip(operands, way.inputs, strict=True))
             ]
             # The count of an extreme's ties must read the same numbers: see `_graph/guards.py`.
             if total is not TERM and node.outputs[0] in self._layout.varied:

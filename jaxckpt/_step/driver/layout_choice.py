@@ -79,8 +79,6 @@ class _LayoutSearch:
         self._try(x for x in self._offers.by_speed if self._best is None or self._is_for_least)
         if self._best is None and not any(self._tried):
             self._try(self._offers.less_wasteful)
-        if self._best is None or self._is_for_least:
-            self._try(self._offers.with_ring)
         if (best := self._best) is None or self._is_for_least:
             least = best.peak if best else min(each.smallest_bytes for each in self._refusals)
             self._try(self._offers.lean if self._largest_weight > _NOTABLE_WEIGHT * least else ())

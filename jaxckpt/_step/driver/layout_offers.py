@@ -10,9 +10,9 @@ import jax
 
 from jaxckpt._axes.split import Split
 from jaxckpt._common.shardings import span_of, spec_of
+from jaxckpt._graph.axis_rules import ATTENTION
 from jaxckpt._graph.equations import equations_of
 from jaxckpt._graph.graph import Graph
-from jaxckpt._partition import striped
 from jaxckpt._partition.axis_layout import AxisLayout
 from jaxckpt._partition.layout import Demand
 from jaxckpt._search.layouts.best_layout import Input, best_layout, weights_seconds
@@ -75,19 +75,27 @@ class LayoutOffers:
         inputs = self._inputs(job, graph, job.placement.split, is_lean=False)
         seconds = prices.of_program(demand) + weights_seconds(graph, inputs, (), prices)
         alone = prices.on_one_device(demand)
-        if attention := self._kernel_that_rows_lose(demand):
+        if isinstance(attention := self._attention_across_rows, FusedAttention):
             nodes = job.laid_out(attention, ()).graph.nodes
             alone = min(alone, GRADIENT_IN_FORWARDS * sum(map(prices.of_whole, nodes)))
         return Offer(None, seconds), alone / self._mesh.size
 
-    def _kernel_that_rows_lose(self, demand: Demand) -> TiledAttention | None:
-        """The fused attention that only a layout can have, as where the rows are tokens."""
-        gathers = any(isinstance(held, int) for _, held, _ in demand.changes)
-        has_kernels = FusedAttention.for_target(self.program)
-        if not (gathers and has_kernels) or FusedAttention.alternatives(self.program):
+    @functools.cached_property
+    def _attention_across_rows(self) -> TiledAttention | None:
+        """How to run attention, if what counts as rows are its queries or keys. The split of rows
+        then loses its kernel, its ring and its even shares of work, and may lose its tiles."""
+        job = self.program.job
+        share, demand = job.share(), cast(Demand, job.share().demand)
+        sends_arrays = any(demand.layout.graph.avals[x].ndim > 1 for x, _, _ in demand.changes)
+        if not sends_arrays or not (attention := self._attention(job)):
             return None
-        attention = self._attention(self.program.job)
-        return attention if isinstance(attention, FusedAttention) else None
+        inputs = zip(share.whole.jaxpr.in_avals, share.dims, strict=True)
+        rows = {aval.shape[dim] for aval, dim in inputs if dim is not None}
+        equations = equations_of(job.laid_out(attention, ()).traced.jaxpr)
+        results: list[Any] = [x.outvars[0].aval for x in equations if x.primitive.name == ATTENTION]
+        # The dimensions before the queries hold the batch's true rows, and the heads.
+        is_across = any(all(math.prod(x.shape[:-2]) % n for n in rows) for x in results)
+        return attention if rows and is_across else None
 
     @functools.cached_property
     def by_speed(self) -> list[Offer]:
@@ -95,6 +103,8 @@ class LayoutOffers:
         rows, at_best = self._rows
         if self.program.job.placement.further:  # The state already lies as only a layout has it.
             return self._fastest
+        if self._attention_across_rows:  # A layout may split the same tokens, and does it better.
+            return [self._fastest[0], rows]
         found = self._fastest if Offer(None, at_best).beats(rows.seconds) else []
         return [*(each for each in found[:1] if each.beats(rows.seconds)), rows]
 
@@ -104,14 +114,6 @@ class LayoutOffers:
         small step that costs too little time for `by_speed`."""
         rows, at_best = self._rows
         return self._fastest[:1] if at_best < _WASTEFUL * rows.seconds else []
-
-    @functools.cached_property
-    def with_ring(self) -> list[Offer]:
-        """The fastest layout, if the rows are tokens, and gather keys that could go round."""
-        demand = cast(Demand, self.program.job.share().demand)
-        sizes = (demand.layout.graph.sizes[x] for x, held, _ in demand.changes if type(held) is int)
-        is_large = 2 * max(sizes, default=0) >= striped.LEAST_RING_BYTES
-        return self._fastest[:1] if is_large and self._attention(self.program.job) else []
 
     @functools.cached_property
     def lean(self) -> list[Offer]:
