@@ -47,16 +47,22 @@ class Net(nnx.Module):
         return self.act(self.gelu(self.layer(x)))
 
 
+class JittingNet(Net):
+    def __init__(self, seed, scale=2.0):
+        super().__init__(seed, scale)
+        self.act, self.gelu = jax.jit(self.act), jax.checkpoint(jax.jit(nnx.gelu))
+
+
 def equinox_net(seed, scale=2.0):
     return eqx.nn.MLP(8, 8, 8, 1, activation=lambda x: x * scale, key=jax.random.key(seed))
 
 
-@pytest.mark.parametrize("make", [Net, equinox_net])
+@pytest.mark.parametrize("make", [Net, JittingNet, equinox_net])
 def test_a_second_model_from_one_builder_shares_the_step_unless_it_computes_otherwise(make):
     def of_model(model, x):
         return jax.vmap(model)(x).var()
 
-    step = (jaxckpt.nnx if make is Net else jaxckpt).train_step(of_model, optax.sgd(1))
+    step = (jaxckpt if make is equinox_net else jaxckpt.nnx).train_step(of_model, optax.sgd(1))
     for seed in range(2):
         metrics = step(step.init(make(seed)), X)[1]
         np.testing.assert_allclose(metrics["loss"], of_model(make(seed), X), rtol=1e-5)

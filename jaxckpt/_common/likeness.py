@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import sys
 import types
 from typing import Any
 
@@ -30,11 +31,10 @@ def description(root: Any) -> list[Any]:
 
 def _parts(value: Any) -> list[Any] | None:
     """What `value` is made of, or None if it must be equal as it is."""
-    is_named = "<" not in str(getattr(value, "__qualname__", "<"))  # Defined once, in its module.
     match value:
         case types.MethodType():
             return [value.__func__, value.__self__]
-        case _ if is_named or is_array(value) or isinstance(value, type | types.ModuleType):
+        case _ if _is_global(value) or is_array(value) or isinstance(value, type | types.ModuleType):
             return None
         case tuple() | list():
             return [*value, *_fields(value)]
@@ -47,9 +47,18 @@ def _parts(value: Any) -> list[Any] | None:
             return [value.__code__, id(value.__globals__), defaults, *cells]
         case functools.partial():
             return [value.func, value.args, value.keywords]
+        case jax.stages.Wrapped() if hasattr(value, "__wrapped__"):  # From `jax.jit`.
+            return [value.__wrapped__]
         case jax.tree_util.PyTreeDef():
             return [value.node_data(), *value.children()]
     return _fields(value) or None
+
+
+def _is_global(value: Any) -> bool:
+    """Whether `value` is defined once, in its module. A wrapper has only that one's name."""
+    module = sys.modules.get(str(getattr(value, "__module__", "")))
+    path = str(getattr(value, "__qualname__", "<")).split(".")
+    return functools.reduce(lambda x, name: getattr(x, name, None), path, module) is value
 
 
 def _is_set(cell: types.CellType) -> bool:

@@ -58,7 +58,8 @@ def refusal(decision: Decision) -> str:
         graph, node, value = max(values, key=lambda found: found[0].sizes[found[2]])
         largest = f"{type_text(graph.avals[value])} ({format_bytes(graph.sizes[value])})"
         sentences.append(f"The largest value is {largest} at {place_of(problem.profile, node)}.")
-    plain = decision.compiler.measure(problem.plain).temporaries
+    compiled = decision.compiler.measured.get(problem.plain)  # It is not worth a compilation.
+    plain = compiled.temporaries if compiled else problem.profile.residual_bytes / program.devices
     in_the_way = obstacles(program.profile, decision.choice.recipe, least.temporaries, plain)
     sentences += [f"{text}." for text in in_the_way]
     if (rule := problem.profile.closure) is not None:

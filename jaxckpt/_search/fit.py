@@ -76,18 +76,18 @@ def fit(problem: Problem, budget: Budget) -> Decision:
 
 def _expects_plain(problem: Problem, limit: int | None) -> bool:
     """Whether the plain program is likely to be the plan."""
-    return _plain_fits_with(_LIKELY_KEPT, problem, limit)
+    return _plain_fits_with(_LIKELY_KEPT, problem, limit) and not problem.for_speed()
 
 
 def plain_has_a_chance(problem: Problem, limit: int | None) -> bool:
     """Whether the plain program may be the plan, however far the model is off."""
-    return _plain_fits_with(_LEAST_KEPT, problem, limit)
+    return _plain_fits_with(_LEAST_KEPT, problem, limit) and not problem.for_speed()
 
 
 def _plain_fits_with(share: float, problem: Problem, limit: int | None) -> bool:
     program = problem.program_for(problem.given)
     least = program.fixed_bytes + share * program.profile.residual_bytes / program.devices
-    return limit is not None and least <= limit and not problem.for_speed()
+    return limit is not None and least <= limit
 
 
 def _decide(problem: Problem, compiler: Compiler, limit: int | None) -> Decision:
@@ -109,7 +109,8 @@ def _decide(problem: Problem, compiler: Compiler, limit: int | None) -> Decision
     best = _best_among(thrifty, problem, compiler, limit)
     if (least := compiler.measure(best.choice)).fits(limit) or limit is None:
         return best
-    if compiler.measure(problem.plain).fits(limit):
+    may_fit = problem.plain in compiler.measured or _plain_fits_with(_LEAST_KEPT, problem, limit)
+    if may_fit and compiler.measure(problem.plain).fits(limit):
         return plain
     # "min" stops at twice the plain work. To meet a size, a plan may do more.
     lavish = Candidates(problem, compiler.plain_flops, compiler.plain_temporaries, is_thrifty=False)
