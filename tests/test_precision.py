@@ -13,7 +13,7 @@ import jaxckpt
 from benchmarks.measure import error
 from jaxckpt import Config, Loss, _compat
 from jaxckpt._graph.equations import equations_of
-from jaxckpt._rewrites.precision.demand import PRODUCTS
+from jaxckpt._graph.primitives import PRODUCTS
 from jaxckpt._rewrites.precision.mixed_loss import in_precision
 from jaxckpt._settings import StepSettings
 from tests.models import mostly_slow, normal

@@ -1,12 +1,12 @@
 """The values that follow from a graph's constants alone, such as the weights of a resize."""
 
-import concurrent.futures
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxckpt._common.eager import in_new_thread
 from jaxckpt._graph.graph import Graph
 from jaxckpt._graph.interpreter import run_nodes
 from jaxckpt._graph.primitives import Fusion, Trait
@@ -21,9 +21,7 @@ def constant_value(graph: Graph, value: int) -> np.ndarray | None:
         return None
     known = graph.cached(_computed)
     if value not in known:
-        # The caller's trace and mesh would prevent eager evaluation. A new thread has neither.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            known[value] = thread.submit(_compute, graph, value, jax.config.jax_enable_x64).result()
+        known[value] = in_new_thread(_compute, graph, value, jax.config.jax_enable_x64)
     return known[value]
 
 

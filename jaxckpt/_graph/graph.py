@@ -161,6 +161,16 @@ class Graph:
             found.update(() if found.isdisjoint(node.inputs) else node.outputs)
         return found
 
+    def with_descendants(self, nodes: Collection[int], span: range) -> set[int]:
+        """`nodes`, and each node of `span` that depends on one of them."""
+        found = set(nodes)
+        made = {value for at in found for value in self.nodes[at].outputs}
+        for at in range(max(span.start, min(found, default=span.stop)), span.stop):
+            if not made.isdisjoint(self.nodes[at].inputs):
+                found.add(at)
+                made.update(self.nodes[at].outputs)
+        return found
+
     def live_bytes(self, free: Collection[int] = ()) -> np.ndarray:
         """For each point, the bytes made before it and read after it. Point i precedes node i."""
         change = np.zeros(len(self.nodes) + 1)

@@ -22,6 +22,9 @@ from jaxckpt._graph import halo_rules
 from jaxckpt._graph.axis_rules import AxisRule
 from jaxckpt._graph.halo_rules import HaloRule
 
+# The matmuls and convolutions.
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+
 
 class Trait(enum.Flag):
     """Facts about a primitive that results depend on."""

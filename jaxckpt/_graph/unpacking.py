@@ -14,9 +14,8 @@ That changes only when it is widened.
 from typing import NamedTuple
 
 from jaxckpt._graph.graph import Graph, Node, elements
-from jaxckpt._graph.primitives import Fusion
+from jaxckpt._graph.primitives import PRODUCTS, Fusion
 
-_PRODUCTS = "dot_general", "conv_general_dilated", "ragged_dot_general"
 _MOST_PACKED = 16  # Numbers in one stored element, as with 2 bits each in an int32.
 _LOW_RANK = 2  # An adapter's product has at least this many times the elements of its factors.
 
@@ -49,7 +48,7 @@ def _unpacked_weights(graph: Graph) -> frozenset[int]:
         is_cheap = node.primitive.is_movable(Fusion.COSTLY) or _is_low_rank(graph, node)
         if is_cheap and not node.eqn.effects and all(value in origins for value in node.inputs):
             origins |= {value: _origin(graph, node, value, origins) for value in node.outputs}
-        elif node.name in _PRODUCTS or node.bodies:
+        elif node.name in PRODUCTS or node.bodies:
             found.update(v for v in node.inputs if v in origins and _is_unpacked(graph, v, origins))
     return frozenset(found)
 

@@ -3,7 +3,6 @@ independent: by its block specs, by its known partitioning rule, or by a trial."
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 
 from jaxckpt import _compat
 from jaxckpt._axes.split import Split
+from jaxckpt._common.eager import in_new_thread
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.equations import KERNEL, equations_of, runs_once
 from jaxckpt._graph.graph import Node
@@ -131,10 +131,13 @@ def _by_trial(node: Node, split: Split) -> Iterator[AxisMapping]:
     inputs = tuple(0 if x.shape[:1] == (rows,) else None for x in operands)
     smaller = tuple(split.part_type(x, 0) for x in node.params["result_avals"])
     part = node.with_params(result_avals=smaller)
-    with ThreadPoolExecutor(1) as thread:  # A new thread has no active trace or mesh.
-        trial = thread.submit(_has_rows_apart, node, part, inputs, split.narrow(rows))
-        if trial.exception() is None and trial.result():
-            yield AxisMapping(inputs, (0,) * len(results), Resized(part, is_by_trial=True))
+    size = split.narrow(rows)
+    try:
+        are_independent = in_new_thread(_has_rows_apart, node, part, inputs, size)
+    except Exception:  # A kernel that fails the trial in any way stays whole.
+        return
+    if are_independent:
+        yield AxisMapping(inputs, (0,) * len(results), Resized(part, is_by_trial=True))
 
 
 def _has_rows_apart(whole: Node, part: Node, dims: Sequence[int | None], size: int) -> bool:

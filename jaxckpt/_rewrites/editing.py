@@ -16,20 +16,10 @@ from jaxckpt._graph.interpreter import Values
 Tidy = Callable[[Graph], Graph]
 
 
-def descendants(graph: Graph, nodes: Collection[int], stop: int) -> set[int]:
-    """The other nodes before `stop` that need a result of `nodes`."""
-    made, found = set[int](), set[int]()
-    for at in range(min(nodes), stop):
-        if at in nodes or not made.isdisjoint(graph.nodes[at].inputs):
-            made.update(graph.nodes[at].outputs)
-            found.add(at)
-    return found.difference(nodes)
-
-
 def between(graph: Graph, nodes: Collection[int]) -> set[int]:
     """The other nodes that lie on a way from one of `nodes` to another."""
-    later, read, found = descendants(graph, nodes, max(nodes)), set[int](), set[int]()
-    for at in sorted({*nodes, *later}, reverse=True):
+    read, found = set[int](), set[int]()
+    for at in sorted(graph.with_descendants(nodes, range(max(nodes))), reverse=True):
         if at in nodes or not read.isdisjoint(graph.nodes[at].outputs):
             read.update(graph.nodes[at].inputs)
             found.add(at)
@@ -40,7 +30,7 @@ def order_around(graph: Graph, nodes: Collection[int]) -> tuple[list[int], list[
     """The other nodes before and after `nodes`, once `nodes` stand together at the last one's
     place. None if they cannot stand together, or if that would move an effect."""
     last = max(nodes)
-    later = descendants(graph, nodes, last)
+    later = graph.with_descendants(nodes, range(last)).difference(nodes)
     if between(graph, nodes) or any(runs_once(graph.nodes[at].eqn) for at in (*nodes, *later)):
         return None
     before = [at for at in range(last) if at not in nodes and at not in later]

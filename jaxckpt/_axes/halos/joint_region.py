@@ -30,9 +30,9 @@ def joint_region(
         a.overlaps(b) for a, b in itertools.combinations(regions, 2)
     ):
         return None
-    late = _with_descendants(graph, span, {at for x in regions for at in x.after})
+    late = graph.with_descendants({at for x in regions for at in x.after}, span)
     scaling = {at for region in regions for at in scaling_nodes(graph, region)}
-    deferred = _with_descendants(graph, span, late | scaling)
+    deferred = graph.with_descendants(late | scaling, span)
     mappings = {
         at: m for at in span for x in regions if at not in late and (m := x.mappings.get(at))
     }
@@ -59,14 +59,6 @@ def joint_region(
 def takes_parts(graph: Graph, nodes: Collection[int]) -> bool:
     """Whether each of `nodes` may get its cotangent in parts."""
     return all(halo_axes_of(graph).linearity(graph.nodes[at]).in_parts for at in nodes)
-
-
-def _with_descendants(graph: Graph, span: range, nodes: Collection[int]) -> set[int]:
-    found = set(nodes)
-    for at in span[min(nodes, default=span.stop) - span.start :]:
-        if any(graph.makers.get(value) in found for value in graph.nodes[at].inputs):
-            found.add(at)
-    return found
 
 
 def _cut_inputs(graph: Graph, regions: Sequence[SliceRegion], looped: Collection[int]) -> set[int]:

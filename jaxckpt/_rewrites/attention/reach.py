@@ -11,13 +11,13 @@ tracing. The loops then have static lengths, and a GPU's host need not wait to l
 import functools
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxckpt._common.eager import in_new_thread
 from jaxckpt._rewrites.attention.formulas import Formula, cast
 from jaxckpt._rewrites.attention.spec import Spec
 from jaxckpt._rewrites.attention.standard import HIDDEN
@@ -91,8 +91,7 @@ def reach_of_constants(
     if batch * queries * keys > _MOST_EVALUATED:
         return None
     stored = tuple((x.shape, x.dtype, x.tobytes()) for x in operands)
-    with ThreadPoolExecutor(1) as thread:  # In a new thread, no trace and no mesh is active.
-        return thread.submit(_evaluated, scores, wide, queries, keys, stored).result()
+    return in_new_thread(_evaluated, scores, wide, queries, keys, stored)
 
 
 @functools.lru_cache(8)  # Layers share their masks.

@@ -10,7 +10,6 @@ import functools
 import importlib.util
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -18,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt import _compat
+from jaxckpt._common.eager import in_new_thread
 from jaxckpt._rewrites.kernels.kernel import Form, Heads, Kernel, Made
 from jaxckpt._rewrites.kernels.offsets import without_offset
 from jaxckpt._rewrites.kernels.ranges import inverse, key_ranges, taken
@@ -161,8 +161,7 @@ def _first_card(absent: Any) -> Any:
                 lowered = jax.jit(functools.partial(kernel.forward, Form())).lower(types)
             lowered.compile({"xla_gpu_autotune_level": 0})
 
-        with ThreadPoolExecutor(1) as thread:  # In a new thread, no trace and no mesh is active.
-            thread.submit(compile_one).result()
+        in_new_thread(compile_one)
         _first_cards.append(card)
     return _first_cards[0]
 

@@ -6,7 +6,6 @@ The trial's rows are shorter, but their last, partial block is as long as the pl
 
 import functools
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._common import error_text
+from jaxckpt._common.eager import in_new_thread
 from jaxckpt._rewrites.kernels import empty_rows
 from jaxckpt._rewrites.kernels.kernel import Form, Heads, Kernel
 
@@ -46,8 +46,7 @@ def flaw_in(kernel: Kernel, form: Form, types: Heads) -> str:
 @functools.cache
 def _flaw(kernel: Kernel, form: Form, types: Heads) -> str:
     try:
-        with ThreadPoolExecutor(1) as thread:  # In a new thread, no trace and no mesh is active.
-            error = thread.submit(_relative_error, kernel, form, types).result()
+        error = in_new_thread(_relative_error, kernel, form, types)
     except Exception as failure:
         return f"does not run here ({error_text.first_line(failure)})"
     return "" if error <= _TOLERANCE else f"differs from plain attention by {error:.2g}"

@@ -8,8 +8,8 @@ from typing import Any
 
 from jaxckpt._graph.custom import CUSTOM_DERIVATIVES, primal
 from jaxckpt._graph.graph import Graph, Node
+from jaxckpt._graph.primitives import PRODUCTS
 
-PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 VIEWS = frozenset(
     {"reshape", "transpose", "broadcast_in_dim", "squeeze", "copy", "stop_gradient", "name"}
     | {"slice", "rev", "sharding_constraint", "reshard"}

@@ -12,8 +12,8 @@ from jaxckpt._common.trees import is_array, split_arrays
 from jaxckpt._graph.build import build_graph
 from jaxckpt._graph.custom import has_closure
 from jaxckpt._graph.equations import equations_of
+from jaxckpt._graph.primitives import PRODUCTS
 from jaxckpt._loss import Loss
-from jaxckpt._rewrites.precision.demand import PRODUCTS
 from jaxckpt._rewrites.precision.narrowing import NARROWED, Kind, Narrowing
 from jaxckpt._rewrites.precision.patterns import kept_leaves
 from jaxckpt._rewrites.trace import Trace, trace

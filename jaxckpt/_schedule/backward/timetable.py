@@ -13,7 +13,7 @@ This decides memory and time, but no result: `interleave.py` runs nothing before
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -164,19 +164,11 @@ class Timetable:
         large = sizes[sizes.cumsum() > _SMALL_SHARE * sizes.sum()]
         return max(int(large[0]), 2) if len(large) else 2
 
-    def _downstream(self, first: Sequence[int]) -> set[int]:
-        nodes, found = self.graph.nodes, set(first)
-        values = {value for at in first for value in nodes[at].outputs}
-        for at in range(self.start + 1, len(nodes)):
-            if values.intersection(nodes[at].inputs):
-                found.add(at)
-                values.update(nodes[at].outputs)
-        return found
-
     def _split(self) -> tuple[set[int], set[int]]:
         """The backward nodes and the tail. Cheap last steps of a gradient count as the tail."""
-        graph, tail = self.graph, self._downstream(_marks(self.graph, _GRADIENT))
-        backward = self._downstream([self.start]) - tail - {self.start}
+        graph, after_seed = self.graph, range(self.start + 1, len(self.graph.nodes))
+        tail = graph.with_descendants(_marks(graph, _GRADIENT), after_seed)
+        backward = graph.with_descendants([self.start], after_seed) - tail - {self.start}
         for at in sorted(backward, reverse=True):
             node = graph.nodes[at]
             readers = {reader for value in node.outputs for reader in graph.readers.get(value, ())}

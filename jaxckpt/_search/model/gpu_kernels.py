@@ -12,12 +12,11 @@ from typing import NamedTuple
 from jaxckpt._graph.custom import CUSTOM_DERIVATIVES
 from jaxckpt._graph.graph import Graph, Node
 from jaxckpt._graph.picks import picks_from_rows
-from jaxckpt._graph.primitives import Fusion
+from jaxckpt._graph.primitives import PRODUCTS, Fusion
 from jaxckpt._search.model.roofline import derivative_seconds, seconds
 from jaxckpt._targets.hardware import Hardware
 
 _BACKWARD_TRAFFIC = 1.3  # The traffic of a fused kernel's derivative, over the kernel's own.
-_PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 _LOOKUPS = ("gather", "dynamic_slice", "slice")  # These read only as much as they make.
 
 
@@ -40,7 +39,7 @@ def kernel_times(
             continue
         if fusion is Fusion.HEAVY:
             forward = 0 if node.bodies else max(seconds(node.eqn, hardware), launch)
-            runs = varied if node.name in _PRODUCTS else 2  # One product for each varied operand.
+            runs = varied if node.name in PRODUCTS else 2  # One product for each varied operand.
             backward = derivative_seconds(node.eqn, hardware) or forward * runs
             yield Times(forward, backward * bool(varied))
             continue
