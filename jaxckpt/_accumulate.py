@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._common.dtypes import in_sum_dtype
 from jaxckpt._common.trees import by_path, difference
 from jaxckpt._common.varying import check_bound, to_axes, vary
 from jaxckpt._config import to_clip_norm, to_count, to_flag
@@ -278,7 +278,7 @@ def scale_loss(loss: chex.Numeric, state: Any) -> jax.Array:
             'Wrap the whole optimizer once: accumulate(optimizer, steps, "mixed_precision").'
         )
     (scale,) = jax.tree.leaves(found[0].loss_scale)  # NNX wraps it in a variable.
-    return times(jnp.asarray(loss, sum_dtype(jnp.result_type(loss))), scale)
+    return times(in_sum_dtype(loss), scale)
 
 
 def accumulate_states(tree: Any) -> list[AccumulateState]:

@@ -10,7 +10,7 @@ import optax
 from jax.typing import DTypeLike
 
 from jaxckpt._common.dtypes import is_inexact
-from jaxckpt._common.trees import difference, flatten, structure_of
+from jaxckpt._common.trees import difference, structure_of
 from jaxckpt._compact import codes
 from jaxckpt._compact.packing import CompactState, compact_states, is_compact
 from jaxckpt._compact.transformation import true_weight
@@ -91,6 +91,6 @@ def _packed(like: CompactState, inner_state: Any, true: Any, params: Any) -> Com
     for exact, weight in ((a, b) for a, b, remainder in weights if remainder is not None):
         near = codes.rounded(exact := exact.astype(np.float32), weight.dtype)
         remainders.append(codes.as_remainder(exact - near, near, weight.dtype, threshold=0.5))
-    remainders = flatten(like.remainders)[1].unflatten(remainders)
+    remainders = structure_of(like.remainders).unflatten(remainders)
     pack = functools.partial(codes.packed, thresholds=codes.Thresholds())
     return CompactState.of(inner_state, like.kinds, pack, remainders)

@@ -43,6 +43,11 @@ def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
+def replicated(array: jax.Array) -> jax.Array:
+    """`array`, whole on every device if its type shards it over Explicit axes."""
+    return jax.reshard(array, P()) if any(jax.typeof(array).sharding.spec) else array
+
+
 def mesh_of(tree: Any) -> Mesh | None:
     """The mesh that a leaf of `tree` lives on, if any does."""
     shardings = filter(None, map(named_sharding, jax.tree.leaves(tree)))

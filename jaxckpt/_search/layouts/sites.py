@@ -67,7 +67,7 @@ class Sites:
             makes = [Value(graph.avals[value], value in varied, times) for value in node.outputs]
             values.update(zip(node.outputs, makes, strict=True))
             if node.bodies and node.flow.trips and isinstance(node.flow, _OPENED):
-                self._add_opened(graph, node, Site(key, (), reads, makes, times))
+                self._add_opened(node, Site(key, (), reads, makes, times))
                 continue
             is_cheap = node.primitive.is_movable(Fusion.CHEAP)
             for value in makes if is_cheap and any(reads) else ():
@@ -81,7 +81,7 @@ class Sites:
             self.all.append(self.of_nodes[node])
         return [values.get(value) for value in graph.outputs]
 
-    def _add_opened(self, graph: Graph, node: Node, whole: Site) -> None:
+    def _add_opened(self, node: Node, whole: Site) -> None:
         flow, own, times = node.flow, node.flow.own_operands, whole.times
         carries, is_scan = flow.carries, isinstance(flow, Scan)
         # A carry that begins as a constant is still differentiated from its second trip on.

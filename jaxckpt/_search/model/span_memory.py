@@ -82,7 +82,7 @@ def estimate_spans(
     *,
     in_loop: bool,
     ordered: bool,
-    keeps_residuals: bool = False,
+    keeps_residuals: bool,
 ) -> Spans:
     """Estimate every span under every save set. `backward` is the result of `backward_bytes`.
 

@@ -171,6 +171,11 @@ class Placement:
         """The axes of the `shard_map`, in the mesh's order."""
         return self.mesh.axis_names if self.mesh is not None and self.further else (self.axis,)
 
+    @property
+    def manual_axes(self) -> tuple[str, ...]:
+        """`axes`, or none if the step has no `shard_map`."""
+        return self.axes if self.data_parallel else ()
+
     def size(self, axis: str) -> int:
         return cast(Mesh, self.mesh).shape[axis]
 
@@ -213,13 +218,10 @@ class Placement:
         return None if self.mesh is None else NamedSharding(self.mesh, spec)
 
     def _on_mesh(self, shape: jax.ShapeDtypeStruct, spec: P) -> jax.ShapeDtypeStruct:
-        # Equal shardings must look equal, or the step would be planned again for its own result.
-        entries = list(spec)
-        while entries and entries[-1] is None:
-            entries.pop()
         if self.mesh is None and not (is_on_host(shape) or is_lone(mesh_of(shape))):
             return shape
-        return shape.update(sharding=self.sharding(P(*entries)))
+        # Equal shardings must look equal, or the step would be planned again for its own result.
+        return shape.update(sharding=self.sharding(_spec(list(map(axis_names, spec)))))
 
     def state_shapes(self, state: Any) -> Any:
         """The shapes of `state` on the mesh. A leaf with no sharding is on every device."""

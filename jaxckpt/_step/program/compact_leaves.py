@@ -20,7 +20,7 @@ def leaf_loops(job: Job, storage: Storage, loss: Graph, is_early: bool) -> list[
         return []
     if job.evaluates or placement.replicas or storage.gradients_on_host:
         return []
-    leaves, manual = jax.tree.leaves(job.state), placement.axes * placement.data_parallel
+    leaves, manual = jax.tree.leaves(job.state), placement.manual_axes
     layers = {(node.flow.trips,) for node in loss.nodes if is_early and node.flow.trips > 1}
     groups = [
         [at, *others]

@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec as P
+
+from jaxckpt._common.shardings import replicated
 
 _SKETCH_WIDTH = 64
 
@@ -21,7 +22,7 @@ def sketch(params: Any) -> jax.Array:
             positions = jnp.arange(values.shape[axis], dtype=jnp.uint32).reshape(shape)
             index = _scramble(index + positions)
         sums = (values * jnp.where(index >> 31, 1.0, -1.0)).sum(range(values.ndim - 1))
-        sums = jax.reshard(sums, P()) if any(jax.typeof(sums).sharding.spec) else sums
+        sums = replicated(sums)
         if sums.size > _SKETCH_WIDTH:
             sums = jnp.pad(sums, (0, -sums.size % _SKETCH_WIDTH)).reshape(-1, _SKETCH_WIDTH).sum(0)
         parts.append(sums)

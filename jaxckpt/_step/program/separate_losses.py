@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxckpt._axes.window import Window
 from jaxckpt._common.dtypes import is_inexact
+from jaxckpt._common.shardings import replicated
 from jaxckpt._loss import Loss
 from jaxckpt._rewrites.trace import LossRewrite
 from jaxckpt._search.lever import Remark
@@ -99,9 +100,7 @@ class SeparateLosses(Batching):
         """Concatenate metrics in the batch's order. Each run has a leading axis of microbatches."""
 
         def join(*stacks: jax.Array) -> jax.Array:
-            stacks = tuple(
-                jax.reshard(x, jax.P()) if any(jax.typeof(x).sharding.spec) else x for x in stacks
-            )
+            stacks = tuple(map(replicated, stacks))
             rest = stacks[0].shape[2:]
             by_block = (x.reshape(len(x), self.blocks, -1, *rest).swapaxes(0, 1) for x in stacks)
             parts = [x.reshape(self.blocks, -1, *rest) for x in by_block]

@@ -133,8 +133,7 @@ class StepProgram(Program):
     def _streaming(self, returns_state: bool) -> list[Rewrite]:
         if not self.storage.uses_host:
             return []
-        state, placement = self.stored_state, self.job.placement
-        manual = placement.axes if placement.data_parallel else ()
+        state, manual = self.stored_state, self.job.placement.manual_axes
         leaves = jax.tree.leaves(state) if returns_state else []
         places = [Place(is_on_host(leaf), at) for at, leaf in enumerate(leaves)]
         return [Stream(places, part_bytes(state), indivisible(state, manual))]

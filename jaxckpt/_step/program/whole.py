@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
-from jaxckpt._common.dtypes import is_inexact, sum_dtype
+from jaxckpt._common.dtypes import in_sum_dtype, is_inexact
 from jaxckpt._common.trees import by_path, difference, flatten
 from jaxckpt._config import MemoryOptimizationConfig
 from jaxckpt._errors import FunctionError
@@ -58,7 +58,7 @@ def trace_whole(
         loss = _checked(loss, treedef.unflatten(before)[0])
         pairs = enumerate(zip(before, jax.tree.leaves(after), strict=False))
         changed = {at: _like(new, old) for at, (old, new) in pairs if new is not old}
-        value = jnp.asarray(loss.value, sum_dtype(jnp.result_type(loss.value)))
+        value = in_sum_dtype(loss.value)
         weight = None if loss.weight is None else jnp.asarray(loss.weight, float)
         return Loss(value, weight, rules.typed(loss.metrics or {}), changed)
 
