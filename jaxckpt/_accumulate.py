@@ -33,7 +33,7 @@ from jaxckpt._update import (
     with_extra_args,
 )
 
-# The keyword for the row count of a step's loss that has no weight. Only a mean uses it.
+# The keyword by which a step passes its row count if the loss has no weight. "standard" ignores it.
 ROWS = "jaxckpt_rows"
 
 
@@ -172,7 +172,7 @@ def accumulate(
 
         def close(carry: tuple[AccumulateState, Any]) -> tuple[AccumulateState, Any]:
             """Close the window, and apply or skip its update. The updates reuse the accumulator's
-            memory, except over `axes`, where it is each device's own and they are shared."""
+            memory, except with `axes`: accumulators then differ by device, and updates do not."""
             state, combined, weight = carry[0], carry[0].accumulator, carry[0].weight
             if axes:
                 combined, weight = jax.lax.psum((combined, weight), axes)

@@ -309,7 +309,7 @@ def portable_tpu_kernels() -> Iterator[None]:
     from jax._src import tpu_custom_call
 
     hooks = vars(tpu_custom_call)
-    before = hooks.get("ir_version_override")  # 0.10 has none, and goes by the compiler's date.
+    before = hooks.get("ir_version_override")  # 0.10 lacks it, and uses the compiler's date.
     hooks["ir_version_override"] = before or (lambda: hooks["_FWD_COMPAT_VERSION"])
     try:
         yield
@@ -334,14 +334,14 @@ def cudnn_attention() -> tuple[Callable[..., Any], Any]:
 
 def lower_with_devices(primitive: Any) -> None:
     """Have JAX supply the devices when it lowers `primitive`, which cuDNN's attention needs. JAX
-    does so only for the primitives on a list, to which no release has a public way."""
+    does so only for the primitives on a list, which is private in every release."""
     from jax._src.dispatch import prim_requires_devices_during_lowering
 
     prim_requires_devices_during_lowering.add(primitive)
 
 
 def is_spread_by_compiler(context: Any) -> bool:
-    """Whether what a lowering rule emits is partitioned later. No release makes that public."""
+    """Whether the compiler will partition a lowering rule's output. No public API tells."""
     axes = context.module_context.axis_context
     if hasattr(axes, "num_devices"):
         return bool(axes.num_devices > 1)
@@ -364,7 +364,7 @@ def tokamax() -> types.SimpleNamespace:
 
 
 def coordinator() -> Any:
-    """The key-value store of `jax.distributed`, to which no release has a public way."""
+    """The key-value store of `jax.distributed`, which is private in every release."""
     from jax._src.distributed import global_state
 
     return global_state.client

@@ -1,4 +1,4 @@
-"""Settings from a TOML, YAML or JSON file, as people save them."""
+"""Reading settings from a TOML, YAML or JSON file."""
 
 import dataclasses
 import json
@@ -90,7 +90,7 @@ def _settings(schema: Schema, kind: Any, table: object, prefix: str) -> Any:
 
 
 def _unquoted(value: object) -> object:
-    """`1e3` and `"5"` are counts too, and `"true"` is a flag: templates quote everything."""
+    """Read `1e3` and `"5"` as integers and `"true"` as a bool, since templates quote everything."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if not isinstance(value, str):
@@ -135,7 +135,7 @@ for _tag, _pattern in ("int", r"[0-9]+$"), ("float", r"[-+]?(\d+\.?\d*|\.\d+)[eE
 
 
 def _expanded_size(node: yaml.Node, sizes: dict[int, int]) -> int:
-    """The text that `node` stands for with its aliases written out, without writing them."""
+    """The length of `node` with its aliases expanded, found without expanding them."""
     if isinstance(node, yaml.ScalarNode):
         return len(node.value) + 1
     if id(node) not in sizes:

@@ -1,4 +1,4 @@
-"""Going on with a run in compact form, or out of it."""
+"""`convert_state`: converting a run's state into `compact` form, or back."""
 
 import functools
 from typing import Any

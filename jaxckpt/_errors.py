@@ -20,8 +20,8 @@ class ConfigError(JaxckptError, ValueError):
 
 
 class BudgetError(JaxckptError):
-    """No plan fits the budget. `smallest_bytes` is what the leanest plan needs. As a budget it
-    works, unless it is more than the device holds, and the message then says that none does."""
+    """No plan fits the budget. `smallest_bytes` is what the leanest plan needs. That works as a
+    budget unless it exceeds the device's memory, in which case the message says so."""
 
     def __init__(self, message: str, smallest_bytes: int) -> None:
         super().__init__(message)

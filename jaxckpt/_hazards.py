@@ -1,7 +1,7 @@
 """Which gradients would spoil a trained weight or its moments, as the optimizer's jaxpr shows.
 
 Most optimizers propagate any NaN or infinity, so the gradient's norm decides whether to skip. Some
-mend one (`optax.zero_nans`), and then only a trial of the update can tell.
+*mend* such a value (`optax.zero_nans`), and then only a trial of the update can tell.
 """
 
 import dataclasses
@@ -113,13 +113,13 @@ class Hazards:
         return applied, either(applied, apply, skip)
 
     def stays_finite(self, old: Any, new: Any, leaf_by_leaf: bool = False) -> jax.Array:
-        """Whether all that is finite in `old` is so in `new`. Both are (weights, state)."""
+        """Whether each finite element of `old` is finite in `new`. Both are (weights, state)."""
 
         def watched(weights: Any, state: Any) -> list[Any]:
             moments = (x for at, x in enumerate(jax.tree.leaves(state)) if at not in self.unread)
             return [x for x in (*jax.tree.leaves(weights), *moments) if is_inexact(x)]
 
-        # Leaves of one type share a test, so that the compiler fuses all that leads to it.
+        # Leaves of one type share a test, so that the compiler fuses their updates into it.
         spoiled: dict[object, Any] = {}
         for at, (a, b) in enumerate(zip(watched(*old), watched(*new), strict=True)):
             found = jnp.isfinite(a) & ~jnp.isfinite(b)

@@ -23,7 +23,7 @@ class LossScale(NamedTuple):
         return self.scale > 1
 
     def after(self, applied: jax.Array, finite: jax.Array) -> "LossScale":
-        """The scale after a window. A window that was skipped for having no weight leaves it be."""
+        """The scale after a window. A window that was skipped for a weight of 0 changes nothing."""
         good = self.good_updates + applied.astype(jnp.int32)
         doubles = good >= _GOOD_UPDATES_TO_DOUBLE
         scale = jnp.where(finite, jnp.where(doubles, 2 * self.scale, self.scale), self.scale / 2)

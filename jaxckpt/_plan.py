@@ -241,7 +241,7 @@ def fit_or_refuse(problem: Problem) -> Decision:
 def make_plan(
     fun: Callable[..., Any], decision: Decision, identity: Identity, argnums: tuple[int, ...] = (0,)
 ) -> Plan:
-    """Turn `decision` into a `Plan`. `identity` is what it was made for, besides its graph."""
+    """Turn `decision` into a `Plan`. `identity` has the types and hardware that it is for."""
     outcome = Outcome.of(decision)
     graph, memory = outcome.profile.graph, outcome.program.memory
     recipe, variants = outcome.choice
@@ -443,7 +443,7 @@ def _trace_as_jit_would(
     others = {type(leaf) for leaf in jax.tree.leaves(args) if not is_array(leaf)}
     if others <= {bool, int, float}:
         for kinds in filter(None, dict.fromkeys([frozenset(others), frozenset(others - {bool})])):
-            # Whatever goes wrong for another reason goes wrong again below.
+            # An error with any other cause is raised again by the last trace.
             with contextlib.suppress(Exception):
                 arrays = _as_arrays(args, kinds)
                 return trace(fun, arrays, {}, memory, "plan"), arrays, True

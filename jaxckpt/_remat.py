@@ -129,7 +129,7 @@ def rewritten(
     choose: Callable[[UncheckedSearch], Recipe],
     known: dict[str, Recipe | None],
 ) -> Callable[P, R]:
-    """Wrap `fun` to run by the recipe `known` for its graph's fingerprint, or by `choose`'s."""
+    """Wrap `fun` to run by a recipe. `known` has those by fingerprint, and `choose` adds more."""
 
     # The function is traced on every call, so that it sees what it closes over as it is now.
     @functools.wraps(fun, updated=())
@@ -166,7 +166,7 @@ def _new_recipe(traced: Trace, choose: Callable[[UncheckedSearch], Recipe]) -> R
             if choice.recipe:
                 built(choice, trace_gradient)
         except BrokenChoice as broken:
-            # JAX may be unable to take this gradient at all, and nobody has asked for it yet.
+            # If the plain gradient fails too, stay silent: the caller may never take it.
             if not broken.fails(Choice()):
                 raise
         return choice.recipe

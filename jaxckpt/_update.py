@@ -68,7 +68,7 @@ def global_norm(
     grads: T, finish: Callable[[T], Any] = lambda grads: grads, sizes: Sequence[int] = ()
 ) -> Norm:
     """The global norm of `finish(grads)`, which is recomputed for each sweep and so never stored.
-    With `sizes`, it is one vector in which leaves of those sizes are joined.
+    With `sizes`, that gradient is one vector: the concatenation of leaves of those sizes.
 
     Squares overflow long before values do. Only then is a second sweep, scaled down, needed.
     """
@@ -88,8 +88,9 @@ def norm_in_one_sweep(grads: chex.ArrayTree) -> Norm:
     """`global_norm` in one sweep: no leaf is read again after the total, so none has to be kept."""
 
     def scaled_squares(x: jax.Array) -> jax.Array:
-        # Small values are nothing beside an overflow. The `where` keeps the scale in the square.
-        # Zeros would be merged with a loop's first sums, and then stored. This squares to 0 too.
+        # Small values are negligible beside an overflow. The `where` keeps the scale in the square.
+        # They become `scale`, which squares to 0: the compiler would merge real zeros with a
+        # loop's initial sums, and then store them.
         return _sum_of_squares(jnp.where(abs(x) < 1, scale, x * scale))
 
     first = plain_norm(grads)
@@ -101,7 +102,7 @@ def norm_in_one_sweep(grads: chex.ArrayTree) -> Norm:
 
 def plain_norm(grads: chex.ArrayTree) -> Norm:
     """The global norm, infinite if the squares overflow. It is for reports, and decides nothing."""
-    # Without the signs, the compiler merges these squares with Adam's, and stores them for both.
+    # Without the two negations, the compiler merges these squares with Adam's, and stores them.
     return _norm(grads, 1.0, lambda x: -jnp.sum(-x * x))
 
 
@@ -162,7 +163,7 @@ def either(condition: jax.Array, yes: Callable[[], T], no: Callable[[], T]) -> T
 
 
 def run_if(condition: jax.Array, change: Callable[[T], T], carry: T) -> T:
-    """`change(carry)` if `condition` holds, or else `carry`. It suits a rare condition."""
+    """`change(carry)` if `condition` holds, or else `carry`. Meant for rare conditions."""
     if not isinstance(condition, jax.core.Tracer):
         return change(carry) if condition else carry
     types = None

@@ -63,7 +63,7 @@ def _are_weights(state: Any) -> Any:
 
 
 def _sown(state: Any, run: Callable[[], dict[Any, Any]]) -> set[Any]:
-    """The paths of values that an earlier call has sown: tuples that `run()` lengthens or pops."""
+    """The paths of values left by `Module.sow`: the tuples that `run()` lengthens or pops."""
     variables = (pair for pair in nnx.to_flat_state(state) if isinstance(pair[1], nnx.Variable))
     tuples = {path: x for path, each in variables if type(x := each.get_value()) is tuple}
     if not tuples:
@@ -100,7 +100,7 @@ class _ModelStep(TrainStep):
         @functools.wraps(loss_fn, updated=())
         def model_loss(params: Any, batch: Any, /, model_state: Any, **given: Any) -> Loss:
             sown = _sown(model_state, lambda: call(params, model_state, batch, given)[1])
-            # Each replica has its own seeds. Their streams advance by their counts.
+            # Each replica derives its own keys, which are not stored: only their counts advance.
             is_own = nnx.filterlib.to_predicate(nnx.RngKey if has_replicas else False)
 
             def as_seen(path: Any, x: Any) -> Any:
@@ -145,7 +145,7 @@ class _ModelStep(TrainStep):
         return self._start((params, key, rest), makers, batch, copy, arguments)
 
     def model(self, state: TrainState) -> Any:
-        """The model that `state` holds. It shares its arrays, which the next step uses up."""
+        """The model that `state` holds. The two share arrays, which the next step donates."""
         state = model_of(state, self._is_users_layout)
         return self._merge(state.params, state.model_state)
 

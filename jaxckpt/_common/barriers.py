@@ -27,7 +27,7 @@ cotangent_barrier.defjvp(_barrier_jvp, symbolic_zeros=True)
 
 @jax.custom_jvp
 def value_barrier(value: jax.Array) -> jax.Array:
-    """Put `value` behind a barrier, so that it is made once. Its derivative gets no barrier."""
+    """Put `value` behind a barrier, so that it is computed once. Its tangent gets no barrier."""
     return jax.lax.optimization_barrier(value)
 
 
@@ -36,7 +36,7 @@ value_barrier.defjvp(lambda args, tangents: (value_barrier(*args), tangents[0]))
 
 @jax.custom_jvp
 def forward_barrier(values: list[Any]) -> list[Any]:
-    """Let none of `values` be read before all are made. Their derivatives meet no barrier."""
+    """Put all `values` behind one barrier. Their tangents get no barrier."""
     return barrier(values)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 
-# A TPU's compiler words its total in two ways. Its "temporaries" include the arguments.
+# A TPU's compiler reports the total in two forms. Its "temporaries" include the arguments.
 _TPU_TOTAL = re.compile(r"(?:HLO temporaries \(|Used )([\d.]+)([KMGT])")
 _TPU_SPACE = re.compile(r"memory space (\w+)|(?i:(vmem)oom)")
 _AUTOTUNING = re.compile(r"Autotuning failed|All configs failed")

@@ -1,4 +1,4 @@
-"""Describing a model's static parts by value, since a builder makes its functions anew."""
+"""Comparing models' static parts by value, since each build of a model creates new functions."""
 
 import functools
 import hashlib
@@ -15,14 +15,15 @@ from jaxckpt._common.trees import IdentityKey, has_hash, is_array
 def description(root: Any) -> list[Any]:
     """A list that is equal for two objects made of equal parts, as those parts are now."""
     found: list[Any] = []
-    pending, opened = [root], dict[int, tuple[int, Any]]()  # Each is held, so its id stays its own.
+    # `opened` holds each object that was visited, so that no other object can reuse its id.
+    pending, opened = [root], dict[int, tuple[int, Any]]()
     while pending:
         if id(value := pending.pop()) in opened:
             found.append(opened[id(value)][0])
         elif (parts := _parts(value)) is None:
             found.append((type(value), _leaf(value)))
         else:
-            if not isinstance(value, tuple):  # Python shares equal tuples as it pleases.
+            if not isinstance(value, tuple):  # Equal tuples may or may not be one object.
                 opened[id(value)] = len(found), value
             found.append((type(value), len(parts)))
             pending += parts
@@ -30,7 +31,7 @@ def description(root: Any) -> list[Any]:
 
 
 def _parts(value: Any) -> list[Any] | None:
-    """What `value` is made of, or None if it must be equal as it is."""
+    """What `value` is made of, or None if it is compared as a whole."""
     match value:
         case types.MethodType():
             return [value.__func__, value.__self__]

@@ -71,8 +71,8 @@ def shard_counts(leaf: Any) -> list[int]:
 
 
 def divided_like(leaf: Any, other: Any) -> P:
-    """The spec of `other` for `leaf`, which has as many dimensions. One that is shorter in `leaf`
-    stays whole unless its shards are equal."""
+    """The spec of `other`, for a `leaf` of the same rank. A dimension whose size differs in `leaf`
+    stays unsharded, unless the devices divide it evenly."""
     sizes = zip(spec_of(other), leaf.shape, other.shape, shard_counts(other), strict=False)
     return P(*(entry if a == b or a % count == 0 else None for entry, a, b, count in sizes))
 
@@ -101,7 +101,7 @@ def partitioned_devices(mesh: Any) -> int:
 
 
 def span_of(mesh: Any, axis: str) -> int:
-    """Among how many consecutive devices of `mesh` those of one `axis` lie."""
+    """How many consecutive devices of `mesh` a collective over `axis` reaches across."""
     return math.prod(mesh.axis_sizes[mesh.axis_names.index(axis) :])
 
 

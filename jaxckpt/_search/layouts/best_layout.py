@@ -67,7 +67,7 @@ def _site_of(graph: Graph, value: int, given: Input, prices: Prices) -> Site:
 
 
 def _share_keys(inputs: Sequence[Site], sites: Sequence[Site]) -> None:
-    """Leave two inputs one key only if they also have the same readers."""
+    """Add each input's readers to its key, so that only inputs read alike share a choice."""
     readers: dict[Value | None, list[object]] = {site.makes[0]: [] for site in inputs}
     for site in sites:
         for place, value in enumerate(site.reads):

@@ -17,7 +17,7 @@ from jaxckpt._search.model.costs import GRADIENT_IN_FORWARDS
 from jaxckpt._search.model.roofline import seconds
 from jaxckpt._targets.hardware import Hardware
 
-_LAUNCHES_PER_COLLECTIVE = 8  # All devices must reach it, and nothing fuses across it.
+_LAUNCHES_PER_COLLECTIVE = 8  # A collective waits for all devices, and prevents fusion.
 _UPDATE_SWEEPS = 8  # How often an optimizer reads or writes an array of a weight's size.
 _TILES_OVER_KERNEL = 3  # How many times longer attention takes without its fused kernel.
 
@@ -45,14 +45,14 @@ class Prices:
 
     def of_weight(self, aval: Any, is_trained: bool, is_split: bool, is_gathered: bool) -> float:
         """What a weight costs outside the loss. One that `is_split` is used in parts, and never
-        travels. One that `is_gathered` is stored in parts, and used whole in both passes."""
+        sent. One that `is_gathered` is stored in parts, and used whole in both passes."""
         count = self.split.count
         update = is_trained * _UPDATE_SWEEPS * nbytes(aval) / self.hardware.bytes_per_second
         if is_split:
             return update / count
         gradient = nbytes(aval.update(dtype=sum_dtype(aval.dtype))) if is_trained else 0
         moved = gradient + (2 * nbytes(aval) if is_gathered else gradient)
-        rate = self.of_sending(1) - self.of_sending(0)  # Weights travel together, or beside work.
+        rate = self.of_sending(1) - self.of_sending(0)  # Batching or overlap hides the latency.
         return moved * (count - 1) / count * rate + update / (count if is_gathered else 1)
 
     @functools.cached_property
@@ -89,7 +89,7 @@ class Prices:
         )
 
     def _of_run(self, graph: Graph, node: Node) -> float:
-        """`of_whole`, where both nodes of an attention run in the layout of the second."""
+        """`of_whole`, but an attention's two nodes both count under the second one's layout."""
         if is_left_unused(graph, node):
             return 0.0
         first = node.name == ATTENTION and graph.made_by(node.inputs[0], ATTENTION_FORWARD)

@@ -1,7 +1,7 @@
 """A layout's choices: a *site* for each operation, with the ways in which it can run.
 
-The bodies of loops, branches and checkpoints are laid open. Each operand and result of such a node
-becomes a site of its own, which only passes a value on. Operations that the same line of code made
+A loop, branch or checkpoint is *opened*: each node in its bodies gets a site, and so does each of
+its operands and results, which only passes a value on. Operations that the same line of code made
 for the same shapes, as in equal layers, have one key and so share their choice.
 """
 
@@ -52,7 +52,7 @@ class Sites:
         self._numbers: dict[Hashable, int] = {}
         self.all = list(inputs)
         self.of_nodes: dict[Node, Site] = {}
-        self.of_operands: dict[Node, list[Site]] = {}  # For the nodes that were laid open.
+        self.of_operands: dict[Node, list[Site]] = {}  # For the opened nodes.
         results = self._add_graph(graph, [site.makes[0] for site in inputs], (), 1)
         self.all.append(Site("results", [Way((None,) * len(results), ())], results, []))
 
@@ -103,7 +103,7 @@ class Sites:
             for at, body in enumerate(node.bodies)
         ]
         for at, (made, *found) in enumerate(zip(whole.makes, *results, strict=True)):
-            if at < len(carries):  # It enters, goes round and leaves in one state.
+            if at < len(carries):  # A carry is split alike before, within and after the loop.
                 site = operands[carries[at]]
                 site.ways = [Way(way.inputs * 2, way.outputs * 2) for way in site.ways]
                 site.reads, site.makes = [*site.reads, *found], [*site.makes, made]
@@ -129,7 +129,7 @@ class Sites:
         yield from mappings_of(graph, node, self._prices.split, lambda _: True, may_try=True)
         if node.primitive.axis_rule is not None:
             return
-        # A program is tried on each dimension of its larger operands, and of those like them.
+        # Try each dimension of the largest operands, splitting all operands of that shape alike.
         shapes = [getattr(graph.avals[value], "shape", ()) for value in node.inputs]
         ranked = sorted(node.inputs, key=lambda value: -nbytes(graph.avals[value]))
         starts = (
@@ -148,7 +148,7 @@ _MOST_OPERANDS = 3
 
 
 def _origins(graph: Graph) -> Iterator[Hashable]:
-    """For each node, its calls' lines, its place among the nodes that they made, and its types."""
+    """For each node: its call stack, its place among that stack's nodes, its name and its types."""
     before, place = None, 0
     for node in graph.nodes:
         codes, lines = node.source.traceback.raw_frames() if node.source.traceback else ([node], ())

@@ -20,7 +20,7 @@ from jaxckpt._search.layouts.sites import Site, Value, Way
 # A weight that is needed whole is better given whole: the step then gathers it where it is used.
 _GATHERING_A_WEIGHT = 4
 _GAP = 0.002  # The solver stops this near to the best possible time.
-_MOST_BRANCHES = 200  # A limit on time would let processes reach different layouts.
+_MOST_BRANCHES = 200  # A time limit instead would let processes reach different layouts.
 
 Side = dict[SliceState, list[int]]  # For each state of a value, the variables that give it.
 
@@ -41,7 +41,7 @@ class _Program:
         self.bounds.append((low, high))
 
     def solved(self, integers: int, unit: float) -> np.ndarray:
-        """The best values. The first so many variables are `integers`."""
+        """The best value of each variable. The first `integers` of them must be 0 or 1."""
         rows, columns, signs = np.array(self.entries, np.int32).T
         matrix = sparse.csr_array((signs, (rows, columns)), (len(self.bounds), len(self.costs)))
         solve = functools.partial(
@@ -51,7 +51,7 @@ class _Program:
             constraints=optimize.LinearConstraint(matrix, *np.array(self.bounds).T),
             options={"mip_rel_gap": _GAP, "node_limit": _MOST_BRANCHES},
         )
-        relaxed = solve().x  # It is found several times faster, and mostly needs no rounding.
+        relaxed = solve().x  # The relaxation is several times faster, and usually integral.
         if np.allclose(relaxed[:integers], relaxed[:integers].round(), atol=1e-6):
             return relaxed
         return solve(integrality=np.arange(len(self.costs)) < integers).x

@@ -41,10 +41,8 @@ class Cost:
     scratch_bytes: int = 0  # What its derivative needs while it runs.
     is_in_place: bool = False  # Its derivative is one kernel, which writes over the cotangent.
     runs_once: bool = False
-    has_visible_effect: bool = (
-        False  # The node or its derivative has an effect, other than a check.
-    )
-    closes_over_tracers: bool = False  # Whether a custom derivative's rule does.
+    has_visible_effect: bool = False  # The node or its derivative has an effect, besides checks.
+    closes_over_tracers: bool = False  # A custom derivative's rule closes over a tracer.
     bodies: tuple["Profile", ...] = ()
     backward_seconds: float = 0  # The time of its derivative in the plain program.
 
@@ -248,7 +246,7 @@ class Profiler:
 
 
 def _fusion_of(node: Node) -> Fusion:
-    """The node's class of fusion. A wrapper takes the dearest class of the nodes within it."""
+    """The node's class of fusion. A wrapper takes the costliest class of the nodes within it."""
     if node.name not in _WRAPPERS or node.bodies:
         return node.primitive.cost.fusion
     names = set(map(_compat.name_of, equations(node.eqn))) - _WRAPPERS

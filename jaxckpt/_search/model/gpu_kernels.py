@@ -67,7 +67,7 @@ def _is_alias(node: Node, fusion: Fusion) -> bool:
 
 
 def _is_normalization(graph: Graph, node: Node, fusion: Fusion) -> bool:
-    """Whether `node` is like a softmax, whose Triton kernel takes in cheap operations after it."""
+    """Whether `node` is like a softmax, whose Triton kernel fuses the cheap operations after it."""
     if fusion is not Fusion.REDUCE or node.name not in CUSTOM_DERIVATIVES:
         return False
     return graph.avals[node.outputs[0]].shape == graph.avals[node.inputs[0]].shape

@@ -40,7 +40,7 @@ _USUAL_SAVE_SET = 2  # The save set at this index holds about what matmuls make.
 
 @dataclasses.dataclass(frozen=True)
 class Enclosure:
-    """The lever that a graph runs within. One that limits the levers inside it has a subclass."""
+    """The lever that a graph runs within. A lever that limits those inside it has a subclass."""
 
     allows_nests: ClassVar[bool] = True  # Whether the graph's scans may be nested.
 
@@ -60,7 +60,7 @@ class Context:
     trips: int = 1  # How often the loops around the graph run it.
     copies: int = 1  # How many runs of it, or of graphs like it, keep their values at once.
     holds_gradients: bool = True  # Its inputs' gradients are temporaries, not the program's output.
-    keeps_residuals: bool = False  # A later backward pass reads them, so none is overwritten.
+    keeps_residuals: bool = False  # Another backward pass follows, so no residual is overwritten.
     is_body: bool = False
     carries: tuple[int, ...] = ()  # Its inputs that a loop keeps for each trip.
     enclosure: Enclosure = Enclosure()
@@ -77,9 +77,9 @@ class Limits:
     hardware: Hardware
     most_flops: float = math.inf  # The most extra work.
     devices: int = 1  # How many devices the compiler spreads the program over.
-    # With thresholds, all that they allow is recomputed, and no more.
+    # If given, exactly the values that the thresholds allow are recomputed.
     thresholds: Thresholds | None = None
-    is_thrifty: bool = True  # Rules out loops of very many slices, or that triple the time.
+    is_thrifty: bool = True  # Rules out loops that have very many slices or triple the time.
     most_host: float = math.inf  # The bytes that may be offloaded.
 
     def may_repeat(self, profile: Profile, trips: int) -> list[bool]:

@@ -17,13 +17,13 @@ from jaxckpt._search.model.costs import Profile
 from jaxckpt._targets.hardware import Hardware
 
 _UNCUTTABLE = 2**30  # SciPy's capacities are 32-bit integers.
-# Prices of a saved byte, in sweeps over memory: from cheaper than any operation to dearer.
+# Prices of a saved byte, in sweeps over memory: from below any operation's cost to above it.
 _PRICES = 2.0 ** np.arange(-1, 10)
 _PROHIBITIVE_PRICE = 1000
 
 
 def save_sets(profile: Profile, hardware: Hardware) -> list[frozenset[int]]:
-    """The best sets of values to save as memory gets dearer. The last one is empty."""
+    """The best sets of values to save as the price of memory rises. The last one is empty."""
     network = SaveNetwork(profile, may_repeat=[True] * len(profile.costs))
     sets: dict[frozenset[int], None] = {}
     for price in _PRICES:

@@ -12,7 +12,7 @@ from jaxckpt._graph.graph import nbytes, padding
 from jaxckpt._graph.primitives import UNKNOWN_COST, Fusion, HiddenCosts, Trait, primitive_named
 from jaxckpt._targets.hardware import LAUNCHES_PER_WAIT, Hardware
 
-_ONE_SWEEP = UNKNOWN_COST._replace(sweeps=1)  # A fused kernel's inside never reaches memory.
+_ONE_SWEEP = UNKNOWN_COST._replace(sweeps=1)  # A fused kernel stores no intermediate value.
 
 
 def seconds(eqn: JaxprEqn, hardware: Hardware) -> float:
@@ -49,7 +49,8 @@ def _roofline(flops: float, traffic: float, inside: HiddenCosts, hardware: Hardw
     moving, within = (x / hardware.bytes_per_second for x in (traffic, inside.traffic))
     if not hardware.runs_kernels:
         return arithmetic + moving + within
-    # A GPU's kernel computes while it moves its operands. A series of kernels meets every bound.
+    # A GPU's kernel computes while it moves its operands. In a series of kernels, each bound
+    # limits some of them, so the time lies between the bounds' maximum and their sum.
     launching = (inside.launches + LAUNCHES_PER_WAIT * inside.waits) * hardware.launch_seconds("")
     if inside.slowdown > 1:
         return max(arithmetic, moving) + within + launching

@@ -106,7 +106,7 @@ def estimate_spans(
 
 def calibrated(plain: Estimate, hardware: Hardware, compiled_peak: float) -> Estimate:
     """Correct `Spans.plain` by the plain program's compiled temporaries. The model errs most where
-    no barrier constrains the compiler. Clipping keeps one odd program from misleading it."""
+    no barrier constrains the compiler. The correction is clipped against outliers."""
     whole = plain.at(0, -1)
     if not hardware.fuses_unevenly:
         factor = np.clip(compiled_peak / max(whole.peak, 1), 1, 2)
@@ -162,7 +162,7 @@ class _SpanEstimator:
         # Before any node, a span holds just the cotangents that reach its end.
         self.peak = np.zeros(self.lanes) + self.graph.live_bytes()[self.ends]
         self.crossing, self.plain_kept = np.zeros((2, len(cuts)))
-        # The shapes of logits whose cotangent cannot take their place, unless they are made again.
+        # The shapes of logits that their cotangent may overwrite only if they are recomputed.
         self.lasting_logits: set[tuple[int, ...]] = set()
         self.working_set_factors = np.ones(len(self.save_sets))
         self.working_set_factors[:-1] = hardware.working_set_factor(ordered)

@@ -1,4 +1,4 @@
-"""Where the batch lies when the compiled step gets it."""
+"""How the batch is sharded, and its rows ordered, when the compiled step gets it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class Feeding(NamedTuple):
 
     @classmethod
     def of(cls, batch: Any, dims: Dims, pieces: Sequence[tuple[Split, int]]) -> "Feeding":
-        """Give each device its part of each of `pieces`, which are a split and a row count."""
+        """Give each device its rows of every piece. A piece is a split and its row count."""
         (leaves, treedef), orders = flatten(batch), {}
         for at, (leaf, dim) in enumerate(zip(leaves, dims, strict=True)):
             if dim is not None and (pieces[1:] or not pieces[0][0].is_even):

@@ -1,4 +1,4 @@
-"""Bringing arrays to their places one at a time, so that no device holds more than its part."""
+"""Moving arrays to their shardings one at a time, so that no device holds more than its shard."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -51,7 +51,7 @@ def _copy(leaf: Any, shape: Any) -> jax.Array:
     if isinstance(leaf, jax.Array) and any(map(is_on_host, (leaf, shape))):
         is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
         if is_on_host(leaf) and leaf.is_fully_addressable and not is_key:
-            leaf = np.asarray(leaf)  # The CPU cannot copy a program's result within its host.
+            leaf = np.asarray(leaf)  # The CPU back end cannot copy a result from host to host.
         elif not _has_type(leaf, shape):
             leaf = _off_the_host(leaf).astype(shape.dtype)  # Only a device can cast it.
     if shape.sharding is None:

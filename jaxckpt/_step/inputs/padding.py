@@ -1,4 +1,4 @@
-"""A state that has leaves whose sharded dimension the devices do not divide.
+"""Padding the leaves of a state whose sharded dimension the devices do not divide.
 
 JAX's arrays have equal shards, so such a leaf is stored with zeros at its end. A plan works with
 the true shapes, and neither the loss nor the optimizer ever sees the zeros.
@@ -41,13 +41,13 @@ def true_shapes(state: TrainState) -> TrainState:
 
 
 def unpadded(state: TrainState) -> TrainState:
-    """`state`, with each padded leaf cropped. No device need have room for such a leaf, so it
-    comes as a NumPy array if this process has all of it."""
+    """`state`, with each padded leaf cropped. Such a leaf may not fit one device, so it is
+    returned as a NumPy array if this process holds all its shards."""
     return _with_true_shapes(state, _cropped)
 
 
 def without_known_padding(tree: Any) -> Any:
-    """`tree`, with each leaf cropped that is a padded leaf of some state."""
+    """`tree`, with the padding cropped from each leaf that belongs to a live `PaddedState`."""
     shapes: dict[int, tuple[Any, Any]] = {}
     for state in list(PaddedState.alive.values()):
         leaves = by_path(state, "state")
@@ -89,6 +89,6 @@ def resized(leaf: Any, shape: tuple[int, ...]) -> Any:
     sharding: Any = named_sharding(leaf)
     if sharding is None:
         return jnp.pad(leaf, widths)[tuple(map(slice, shape))]
-    with jax.set_mesh(sharding.mesh):  # The true shape has no equal shards.
+    with jax.set_mesh(sharding.mesh):  # The devices do not divide the true shape.
         whole = jax.device_put(leaf, jax.NamedSharding(sharding.mesh, jax.P()))
         return jnp.pad(whole, widths)[tuple(map(slice, shape))]

@@ -27,7 +27,7 @@ from jaxckpt._step.inputs.feed import Feed
 from jaxckpt._step.inputs.rows import BatchRows
 
 DATA = "data"
-FACTOR = "data_part"  # The inner of two axes, if a layout makes two of the data axis.
+FACTOR = "data_part"  # The inner axis, if a layout factors the data axis into two.
 _NAMES_FOR_ROWS = DATA, "batch", "dp", "fsdp"
 
 
@@ -63,8 +63,8 @@ def dimension_on(leaf: Any, axis: str | None) -> int | None:
 
 
 def sharded_along(leaf: Any, dimension: int | None, axis: str | None = None) -> Any:
-    """The shape `leaf`, with `axis` first on `dimension`, or for None on no dimension. By default
-    that is the data axis."""
+    """The shape `leaf`, with `axis` as the outermost mesh axis on `dimension`, or on no dimension
+    if that is None. `axis` defaults to the data axis."""
     if dimension == (dimension_on(leaf, axis) if axis else data_dimension(leaf)):
         return leaf
     axis, entries = axis or data_axis(leaf.sharding.mesh), list(map(axis_names, spec_of(leaf)))
@@ -76,7 +76,7 @@ def sharded_along(leaf: Any, dimension: int | None, axis: str | None = None) -> 
 
 
 def without_factor(leaf: Any, mesh: Mesh) -> NamedSharding:
-    """The nearest to the sharding of `leaf` on `mesh`, which has the data axis in one piece."""
+    """The sharding on `mesh`, whose data axis is not factored, that is nearest to `leaf`'s."""
     axis, entries = data_axis(mesh), list(map(axis_names, spec_of(leaf)))
     if named_sharding(leaf) is not None and FACTOR in leaf.sharding.mesh.shape:
         dims = [at for at, names in enumerate(entries) if {axis, FACTOR} & {*names}]

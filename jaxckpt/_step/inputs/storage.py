@@ -15,7 +15,7 @@ from jaxckpt._step.inputs.placement import sharded_along
 from jaxckpt._step.state import TrainState
 from jaxckpt._targets.target import Target
 
-_PARTS = 128  # A part, which is streamed at once, is the weights' size divided by this.
+_PARTS = 128  # Streaming moves parts of the weights' total size divided by this.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ def part_bytes(state: TrainState) -> int:
 
 
 def indivisible(shapes: Any, manual_axes: Collection[str] = ()) -> list[int]:
-    """The positions of the leaves whose rows the compiler spreads, and which so stream whole."""
+    """The positions of the leaves that stream whole, since the compiler shards their first axis."""
 
     def is_spread(leaf: Any) -> bool:
         return any(axis not in manual_axes for axis in jax.tree.leaves(tuple(spec_of(leaf))[:1]))

@@ -1,4 +1,4 @@
-"""How a batch goes through the loss: in which trips, and what the trips add up to.
+"""How a batch is divided into trips of the microbatch loop, and how their results combine.
 
 `one_loss.py` and `separate_losses.py` implement the two ways.
 """
@@ -69,7 +69,7 @@ class Batching(abc.ABC):
         _ = self.groups
 
     def objective(self, share: Share, *splitting: LossRewrite) -> Objective:
-        """The objective of `share`. This lists the rewrites before differentiation, in order."""
+        """The objective of `share`, after all rewrites that precede differentiation, in order."""
         return self.job.objective(share, [*splitting, *self.added, *self.job.gathering])
 
     def on_each_device(
@@ -81,7 +81,7 @@ class Batching(abc.ABC):
 
 
 def blocks_of(batch: Any, placement: Placement) -> int:
-    """Over how many devices the compiler spreads the rows that a device's loss sees."""
+    """Into how many shards the compiler splits the rows that one run of the loss sees."""
     return 1 if placement.further else max(math.lcm(*row_shards(batch)) // placement.devices, 1)
 
 

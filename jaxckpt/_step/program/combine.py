@@ -50,7 +50,7 @@ class Combiner:
         }
         axes = (job.placement.axis,)
         sync = Sync(axes, None, frozenset(sharded), maxima=self._maxima, further=further)
-        if self._is_used_early or self._storage.moves_gradients:  # A bucket would hold them.
+        if self._is_used_early or self._storage.moves_gradients:  # Buckets would delay them.
             return dataclasses.replace(sync, scatters=scatters, together=False)
         return dataclasses.replace(sync, bucket_bytes=job.settings.bucket_bytes)
 
@@ -69,13 +69,13 @@ class Combiner:
         trips, grads = self._batching.trips(state, batch, key), None
         carry = trips.start()
         if count > 1 or self._storage.gradients_on_host:
-            # Outside a loop, zeros need no place: the first sum is written where it belongs.
+            # Outside a loop, the zeros need not go to the host: the first sum is written there.
             place = self._placed if count > 1 else self.constrained
             grads = place(empty_sums(self._like_gradient(state)))
         scale = None if state.loss_scale is None else state.loss_scale.scale
         add = functools.partial(self._add, trips, recipe, scale)
 
-        # To be reduced while it is still being computed, the last microbatch leaves the loop.
+        # The last microbatch runs after the loop, so that its backward pass overlaps the reduction.
         peeled = count == 1 or self._uses_buckets
         sums, start, runs = (grads, carry), 0, []
         for group in groups:

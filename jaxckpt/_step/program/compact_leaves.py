@@ -13,8 +13,9 @@ from jaxckpt._step.state import followers
 
 
 def leaf_loops(job: Job, storage: Storage, loss: Graph, is_early: bool) -> list[Rewrite]:
-    """The rewrite of the update, if any. Streaming cuts what is on the host by itself, an early
-    update cuts a stack into its layers, and no loop can cut a leaf that the compiler spreads."""
+    """The rewrite that updates large compact leaves in loops, if any. It leaves out host leaves,
+    which streaming divides, stacks that an early update divides into layers, and leaves that the
+    compiler shards, which no loop can divide."""
     placement, platform = job.placement, job.target.hardware.platform
     if not compact_states(job.state.opt_state):
         return []

@@ -50,5 +50,5 @@ class EvaluationProgram(StepProgram):
             metrics, checks = run(state, batch)
             return metrics | checks
 
-        # A weight that this loss does not read still fills the device.
+        # `keep_unused`, since a weight that this loss does not read still takes device memory.
         return jax.jit(evaluate, keep_unused=True).trace(self.stored_state, self.feeding.shapes)

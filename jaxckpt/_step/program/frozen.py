@@ -14,7 +14,7 @@ from jaxckpt._graph.zeros import zero_results
 
 @dataclasses.dataclass(frozen=True)
 class Frozen:
-    """The frozen parameters, by position. `optax.set_to_zero` makes one `unread` and `unchanged`.
+    """Frozen parameters, by position. `optax.set_to_zero` makes a leaf `unread` and `unchanged`.
 
     A step's gradient is a list, with an array for each leaf that is not `unread`.
     """
@@ -27,7 +27,7 @@ class Frozen:
 
     @classmethod
     def by(cls, update: Any, count: int, keeps_gradients: bool) -> "Frozen":
-        """Analyze the jaxpr `update`, which begins with `count` gradients and as many updates."""
+        """Analyze the jaxpr `update`, whose first `count` inputs and outputs are per parameter."""
         jaxpr, _ = _compat.open_jaxpr(update)
         _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
         is_zero = zero_results(update, count)

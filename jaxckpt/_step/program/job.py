@@ -49,7 +49,7 @@ class Job:
     optimizer: TracedOptimizer
     faults: Faults
     movable: frozenset[int] = frozenset()  # The leaves that the planner may shard or stream.
-    may_pad: bool = False  # Whether it may shard a leaf that the devices do not divide.
+    may_pad: bool = False  # Whether the planner may shard a leaf that the devices do not divide.
     # As in `Spreading`. With no layouts, the rows are split.
     attention: LossVariant | None = None
     layouts: tuple[AxisLayout, ...] = ()
@@ -189,7 +189,7 @@ class Job:
         return jax.tree.map(self.placement.whole, shapes)
 
     def as_one_device(self, make: Callable[..., T], shapes: tuple[Any, Any] = (None, None)) -> T:
-        """Call `make(state, batch)` on tracers of one device's part of `shapes`, for its result."""
+        """Return `make(state, batch)`, called on tracers of one device's part of `shapes`."""
         found: list[T] = []
         shapes = shapes[0] and padded(shapes[0]), shapes[1]
         run = self.within_mesh(lambda *args: found.append(make(*args)), shapes, P())

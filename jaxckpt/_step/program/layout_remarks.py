@@ -54,7 +54,7 @@ def _arithmetic(demand: Demand, times: int) -> Iterator[tuple[Node, Any, int | N
 
 
 def what_is_sent(graph: Graph, for_gradients: float) -> Iterator[Remark]:
-    """`graph` is one device's loss, and it sends `for_gradients` bytes to sum whole gradients."""
+    """What a device sends for its loss `graph`, and (`for_gradients` bytes) to sum gradients."""
     sent = collections.Counter[str]()
     for what, amount in _collectives(graph, 1):
         sent[what] += int(amount)

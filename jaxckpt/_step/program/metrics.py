@@ -52,7 +52,7 @@ class MetricRules:
         )
 
     def merged(self, totals: Metrics, metrics: Metrics, weight: Any) -> Metrics:
-        """Fold `metrics` into `totals`, but for NaNs from a loss of weight 0, which has no rows."""
+        """Fold `metrics` into `totals`. A loss of weight 0 has no rows, so its NaNs are ignored."""
 
         def leaf(rule: str, total: jax.Array, value: jax.Array) -> jax.Array:
             is_real = ~((weight == 0) & jnp.isnan(value))

@@ -1,4 +1,4 @@
-"""Batching with one loss, of which any microbatches are exact parts: see `_partition/stages.py`."""
+"""Batching in which microbatches add up to the whole batch's loss: see `_partition/stages.py`."""
 
 import functools
 from collections.abc import Iterator
@@ -97,7 +97,7 @@ class _TermTrips(Trips):
         super().__init__(job, state, batch, key)
         self._stages, self._loop = stages, loop
         self._inputs = arrays = inputs_of(state, batch, key)
-        # Only the first axis's weights wait to be gathered. The compiler drops unused gathers.
+        # Weights are gathered lazily over the first mesh axis only. XLA drops unused gathers.
         first, *others = job.gathering or [GatherWeights((), job.placement.split)]
         for each in others:
             gatherer = Gatherer(stages.graph, each.split)

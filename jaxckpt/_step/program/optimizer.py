@@ -24,7 +24,7 @@ class TracedOptimizer:
     transformation: optax.GradientTransformationExtraArgs
     settings: StepSettings
     state: TrainState
-    is_idle: bool = False  # In an evaluation it never runs, and every parameter is frozen.
+    is_idle: bool = False  # For an evaluation: no update runs, and every parameter is frozen.
 
     @functools.cached_property
     def jaxpr(self) -> Any:
@@ -68,7 +68,7 @@ def run_optimizer(optimizer: Any, given: tuple[Any, ...], extra: dict[str, Any])
     try:
         return optimizer.update(*given, **extra)
     except TypeError as error:
-        if error_text.refuses_keyword(error, "value"):  # Some only claim to take any keyword.
+        if error_text.refuses_keyword(error, "value"):  # Some optimizers refuse extra arguments.
             return optimizer.update(*given, **{k: v for k, v in extra.items() if k != "value"})
         if error_text.lacks_a_keyword(error):
             raise ConfigError(

@@ -42,7 +42,7 @@ def _needs_the_compiler(eqn: Any) -> bool:
 
 def _is_mostly_opaque(demand: Demand) -> bool:
     """Whether every device would run most of the work within a loop or a custom derivative that the
-    rows cannot be followed through, as with `odeint`. The compiler may yet divide that."""
+    rows cannot be followed through, as with `odeint`. The compiler may still partition it."""
     graph, rows = demand.layout.graph, demand.layout.dims.keys()
     whole = (graph.nodes[at] for at, ways in demand.ways.items() if None in ways)
     opaque = (x for x in whole if x.name in ("while", *CUSTOM_DERIVATIVES) and rows & x.inputs)
@@ -61,10 +61,10 @@ class Share:
         self.dims: Dims = (None,) * len(whole.jaxpr.in_avals)  # Each input's split dimension.
         self.demand: Demand | None = None  # For the program that a device runs of the rows.
         self.programs: tuple[PartProgram, ...] = ()  # Under layouts, the program of each axis.
-        self.tried: list[Node] = []  # The kernels that run on parts by a trial.
+        self.tried: list[Node] = []  # The kernels whose rows a trial found independent.
         self.rows: int | None = None  # The whole batch's row count, if it was counted.
         self._batch, self._varied = batch, varied
-        self.stages: dict[int, Stages | None] = {}  # By microbatch count. None leaves it whole.
+        self.stages: dict[int, Stages | None] = {}  # By microbatch count. None for no split.
 
     @functools.cached_property
     def graph(self) -> Graph:

@@ -146,7 +146,7 @@ class StepProgram(Program):
         each = P(placement.axes)
 
         def on_device(state: TrainState, batch: Any) -> tuple[TrainState, Metrics, Metrics]:
-            """The whole step, within any `shard_map`. Each device has its own checks."""
+            """The whole step, within any `shard_map`. Each device returns its own check errors."""
             step = rewritten(functools.partial(self._step_on_device, recipe), self.rewrites)
             state, metrics = step(state, batch)
             metrics |= {"drift": sketch(state.params)} if placement.replicas else {}

@@ -37,7 +37,7 @@ from jaxckpt._update import (
 
 # Keys among the compiled program's metrics, for the recorder of snapshots.
 GRADIENT, UPDATES = "jaxckpt.gradient", "jaxckpt.updates"
-# The key of an `UpdateFate`, followed for each parameter by whether it spoiled the update.
+# The key of a vector: an `UpdateFate`, and then for each parameter whether it spoiled the update.
 FATE = "jaxckpt.fate"
 _MANY_LEAVES, _FEW_BYTES = 16, 2**19
 _Finish = Callable[[list[Any]], list[Any]]
@@ -57,7 +57,7 @@ class Update:
     optimizer: TracedOptimizer
     settings: StepSettings
     weighted: bool  # The loss gave its weight, which is otherwise its row count.
-    # A rewrite runs its operations one by one among others, so all must see the same kind of mesh.
+    # A rewrite interleaves the update's operations with others, so all need the same axis types.
     is_taken_apart: bool
 
     @property
@@ -72,7 +72,7 @@ class Update:
         settings, scale, hazards = self.settings, state.loss_scale, self.optimizer.hazards
 
         def finish(grads: list[Any]) -> list[Any]:
-            """Conjugate and unscale. Each reader calls this, as ahead of a `cond` it would copy."""
+            """Conjugate and unscale. Each reader calls this, to avoid a copy before a `cond`."""
             grads = [grad.conj() for grad in grads] if settings.conjugates else grads
             return grads if scale is None else [times(grad, 1 / scale.scale) for grad in grads]
 
@@ -190,7 +190,7 @@ class Update:
         given = self.optimizer.frozen.with_trained(zeros, grads), state.opt_state, state.params
         run = functools.partial(run_optimizer, self.optimizer.transformation)
         if (axes := jax.sharding.get_abstract_mesh().explicit_axes) and not self.is_taken_apart:
-            # Optimizers are not written for shardings in types, and their state must keep its own.
+            # Optimizers are not written for Explicit axes, and the state must keep its shardings.
             results = state.params, state.opt_state
             specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, results)
             run = jax.sharding.auto_axes(run, out_sharding=specs, axes=axes)
@@ -200,7 +200,7 @@ class Update:
 
 
 def _has_many_small_leaves(state: Any) -> bool:
-    """Whether the time that a `cond` or a norm takes for each leaf outweighs a copy of them all."""
+    """Whether the per-leaf overhead of a `cond` or a norm outweighs copying all the leaves."""
     return len(jax.tree.leaves(state)) >= _MANY_LEAVES and device_bytes(state) <= _FEW_BYTES
 
 

@@ -91,7 +91,7 @@ def _has_collective(jaxpr: Any, axis: str) -> bool:
 
 @contextlib.contextmanager
 def _with_traced_integers(arguments: Mapping[str, Any]) -> Iterator[None]:
-    """Name traced integers in any error of the loss, which may have taken one for a size."""
+    """Add a note on traced integers to any error of the loss, which may use one as a size."""
     try:
         yield
     except Exception as error:

@@ -1,1 +1,1 @@
-"""`step.init`: making each leaf of the first state in its place."""
+"""`step.init`: creating each leaf of the first state directly in its sharding and memory."""

@@ -1,4 +1,4 @@
-"""The first state of a run: checked, and made in its place."""
+"""The first state of a run: checked, and created directly in its sharding and memory."""
 
 import dataclasses
 import functools
@@ -33,7 +33,8 @@ from jaxckpt._step.inputs.storage import Storage, part_bytes, streamed
 from jaxckpt._step.start.makers import Makers
 from jaxckpt._step.state import TrainState, check_arrays, followers, positions_of
 
-_WORTH_KEEPING = 0.1  # In seconds. Without a mesh, each small operation is compiled by itself.
+# Quicker compilations are not cached on disk. Without a mesh, each small operation is one.
+_WORTH_KEEPING = 0.1  # In seconds.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +165,7 @@ class FirstState:
 
 
 def _with_auto_axes(fun: Callable[..., TrainState], shapes: TrainState) -> Callable[..., Any]:
-    """Run `fun` under Auto axes, since optimizers are not written for shardings in types."""
+    """Run `fun` under Auto axes, since optimizers are not written for Explicit ones."""
     if not (axes := jax.sharding.get_abstract_mesh().explicit_axes):
         return fun
     return jax.sharding.auto_axes(fun, out_sharding=jax.tree.map(spec_of, shapes), axes=axes)

@@ -1,4 +1,4 @@
-"""Taking back the random numbers that a call of the user's function has drawn."""
+"""Rewinding the random generators that a call of the user's function has advanced."""
 
 import functools
 import gc
@@ -44,7 +44,7 @@ def rewinder(fun: Callable[[], Any]) -> Callable[[], None]:
 
 
 def _position(iterator: Iterator[Any]) -> object:
-    """How far `iterator` has come. One that wraps another is found out through the inner one."""
+    """How far `iterator` has advanced. For a wrapper, the inner iterator shows that instead."""
     if isinstance(iterator, types.GeneratorType):
         frame = iterator.gi_frame
         return frame and (frame.f_lasti, *map(IdentityKey, frame.f_locals.values()))

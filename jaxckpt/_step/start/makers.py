@@ -1,4 +1,4 @@
-"""Parameters that are given as a function, which is traced so as to make each leaf in its place."""
+"""Parameters given as a function, which is traced so that each leaf is created already sharded."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ from jaxckpt._step.start.generators import rewinder
 
 
 def is_function(given: object) -> bool:
-    """Whether `given` is a function that makes arrays. A callable model holds arrays, so is not."""
+    """Whether `given` is a function that makes arrays. A callable model that holds some is not."""
     if isinstance(given, jax.tree_util.Partial):
         return _missing_arguments(given) is None
     return callable(given) and not any(map(is_array, jax.tree.leaves(given)))
@@ -116,7 +116,7 @@ class Makers:
 
     def _context(self) -> Any:
         """Enter the caller's mesh, or else the step's with Auto axes. Over those, the compiler
-        carries a result's sharding back to the random numbers that it is made from."""
+        propagates a result's sharding back to the random numbers that it is made from."""
         mesh = jax.sharding.get_mesh()
         if mesh.empty and self._mesh is not None:
             types = (AxisType.Auto,) * len(self._mesh.axis_names)

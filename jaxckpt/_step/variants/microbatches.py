@@ -10,7 +10,7 @@ from jaxckpt._step.inputs.placement import row_shards
 from jaxckpt._step.inputs.rows import BatchRows
 from jaxckpt._step.program.step_program import StepProgram
 
-_MOST_COUNTS = 8  # How many counts "auto" weighs. Each costs a trace and a search.
+_MOST_COUNTS = 8  # How many counts "auto" tries. Each costs a trace and a search.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Microbatches(Variant[StepProgram]):
 
     @classmethod
     def alternatives(cls, program: StepProgram) -> Iterable[Self]:
-        """Offer counts under `"auto"`, unless work would run twice, which slices do better."""
+        """Offer counts under `"auto"`. If microbatches would repeat work, slices do better."""
         if program.job.settings.microbatches is not None:
             return []
         rows = BatchRows(batch := program.feeding.shapes).count // max(row_shards(batch), default=1)

@@ -45,7 +45,7 @@ class ReadRows(Variant[StepProgram]):
         return [cls(share)] if share <= _WORTHWHILE else []
 
     def goes_with(self, other: Variant[Any]) -> bool:
-        """It needs the whole gradient of one backward pass, and the whole table on the device."""
+        """This variant needs one backward pass's whole gradient, and the table on the device."""
         return other.stage is not Stage.FALLBACK and not isinstance(other, Microbatches)
 
     def estimate(self, program: StepProgram) -> Estimate:

@@ -37,7 +37,7 @@ class Sharding(Variant[StepProgram]):
     stored_as = "sharding"
     stage = Stage.FALLBACK
     places_state = True
-    precedes_offload = True  # Devices share one host, whose link the estimate gives each in full.
+    precedes_offload = True  # Estimates overrate offloading: devices share the host's link.
 
     @classmethod
     def alternatives(cls, program: StepProgram) -> Iterable["Sharding"]:
@@ -111,7 +111,7 @@ def _dimensions(program: StepProgram, split: Split, may_pad: bool = False) -> di
     state, devices = program.job.state, split.count
     sizes = np.sort([device_bytes(x) for x in jax.tree.leaves((state.params, state.model_state))])
     least_bytes = sizes[sizes.cumsum() >= _WHOLE_SHARE * sizes.sum() / devices][0]
-    # A moment may be narrower than its weight, and goes with it all the same.
+    # A moment is sharded with its weight, even if a narrower dtype makes it small.
     shapes = {x.shape for x in jax.tree.leaves(state.params) if device_bytes(x) >= least_bytes}
     tile, found = program.target.hardware.tile, {}
     for at, leaf in enumerate(jax.tree.leaves(state)):
@@ -120,7 +120,7 @@ def _dimensions(program: StepProgram, split: Split, may_pad: bool = False) -> di
         if leaf.shape in shapes or device_bytes(leaf) >= least_bytes:
             found[at] = _best_dimension(leaf, split, tile, may_pad)
     leaves = jax.tree.leaves(state)
-    for leader, others in followers(state).items():  # A compact moment's scales go with it.
+    for leader, others in followers(state).items():  # Compact scales follow their moment.
         for at in (at for at in others if leaves[at].shape != leaves[leader].shape):
             dim = found.get(leader)
             is_alike = dim is not None and leaves[at].shape[dim] == leaves[leader].shape[dim]
@@ -130,7 +130,7 @@ def _dimensions(program: StepProgram, split: Split, may_pad: bool = False) -> di
 
 
 def _best_dimension(leaf: Any, split: Split, tile: tuple[int, int], may_pad: bool) -> int | None:
-    """The divisible dimension whose shards are padded least. The earliest wins a draw, as it is
+    """The divisible dimension whose shards are padded least. The earliest wins a tie, as it is
     gathered with no transpose. The first of three or more may count layers, and so comes last."""
 
     def rank(dim: int) -> tuple[bool, int]:

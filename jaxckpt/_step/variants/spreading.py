@@ -1,4 +1,4 @@
-"""The variant in which devices split other axes than the rows, or more axes of the mesh do."""
+"""The variant that applies a layout: devices split more than rows, or use more mesh axes."""
 
 import dataclasses
 import itertools
@@ -22,7 +22,7 @@ class Spreading(Variant[StepProgram]):
     mesh: tuple[tuple[str, int], ...]  # Each axis with its size, after any factoring.
     # Attention is recognized in the whole loss, so that no mask or score is ever sent.
     attention: TiledAttention | None = None
-    axes: tuple[AxisLayout, ...] = ()  # Each splits what the one before has left to a device.
+    axes: tuple[AxisLayout, ...] = ()  # Each layout splits the share that the previous one left.
 
     activity = "choosing a layout"
     stored_as = "layout"
@@ -31,7 +31,7 @@ class Spreading(Variant[StepProgram]):
 
     @classmethod
     def alternatives(cls, program: StepProgram) -> Iterable[Self]:
-        """None join a search that has begun. `_step/driver/layout_offers.py` finds them before."""
+        """Offer none, since `_step/driver/layout_offers.py` finds layouts before the search."""
         return []
 
     def build(self, program: StepProgram) -> StepProgram:
@@ -47,7 +47,7 @@ class Spreading(Variant[StepProgram]):
         return dataclasses.replace(program, job=job, devices=1)
 
     def _state(self, job: Job) -> Any:
-        """The state, with each weight that is used in parts stored so, and its moments too."""
+        """The state, with each weight and its moments sharded as the layouts use that weight."""
         (leaves, treedef), moments = flatten(job.state), followers(job.state)
         for place, at in enumerate(job.state_positions):
             dims = {x.axis: dim for x in self.axes if (dim := x.inputs[place]) is not None}

@@ -22,7 +22,7 @@ from jaxckpt._step.variants.early_update import EarlyUpdate
 
 _KEPT_SHARE = 0.005  # The smallest leaves stay on the device, up to this share of the weights.
 _STEP = 0.4  # Each alternative frees about this share of the weights' size more than the last.
-_PARTS_AT_ONCE = 8  # About how many parts are on their way at any time.
+_PARTS_AT_ONCE = 8  # About how many parts are in transfer at any time.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Streaming(Variant[StepProgram]):
     gradients: tuple[int, ...] = ()
 
     activity = "streaming from the host"
-    stored_as = "offload_optimizer"  # Plan files have this name from before it streamed more.
+    stored_as = "offload_optimizer"  # Plan files store this name, so it must not change.
     stage = Stage.FALLBACK
     places_state = True
 
