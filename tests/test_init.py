@@ -226,3 +226,17 @@ def test_a_function_is_never_called_again_on_an_iterator_that_it_has_moved(make)
     assert step.init(lambda: np.abs(jnp.ones(()) * bool(idle))).params == 1
     with pytest.raises(jaxckpt.JaxckptError, match="Make that iterator inside the function"):
         step.init(lambda: np.abs(jnp.ones(()) * next(numbers)))
+
+
+def test_a_function_keeps_its_writes_to_a_ref():
+    def make():
+        count = jax.new_ref(jnp.zeros(32))
+
+        def layer():
+            count[...] += 1
+            return count[...]
+
+        return [layer(), layer()]
+
+    params = jaxckpt.train_step(wide_loss, ADAM).init(make).params
+    assert [float(x[0]) for x in params] == [1, 2]

@@ -184,3 +184,26 @@ def test_what_a_model_has_sown_before_reaches_no_later_loss(pops):
     for _ in range(2):
         state, metrics = step(state, x)
         assert metrics["loss"] == pytest.approx(expected)
+
+
+class Drifting(nnx.Module):
+    def __init__(self):
+        self.weight = nnx.Param(jnp.zeros(()))
+
+    def __call__(self, x):
+        self.weight[...] += x.mean()
+        return self.weight[...] ** 2 / 2
+
+
+def test_separate_microbatches_each_see_what_the_one_before_wrote_to_a_weight():
+    step = jaxckpt.nnx.train_step(
+        Drifting.__call__, optax.sgd(0.25), accumulation="standard", microbatches=4
+    )
+    state = step(step.init(Drifting()), jnp.arange(1.0, 5))[0]
+    assert step.model(state).weight[...] == 10 - 0.25 * (1 + 3 + 6 + 10)
+
+
+def test_a_skipped_window_drops_what_the_model_wrote_to_a_weight():
+    step = jaxckpt.nnx.train_step(Drifting.__call__, jaxckpt.accumulate(optax.sgd(0.25), 1))
+    state = step(step.init(Drifting()), jnp.full(4, jnp.nan))[0]
+    assert step.model(step(state, jnp.ones(4))[0]).weight[...] == 0.75

@@ -230,3 +230,13 @@ def test_one_update_in_a_hundred_keeps_a_run_going_and_no_weight_only_warns():
         for _ in range(300):
             jax.block_until_ready(state := step(state, np.float32([1, 0]))[0])
     assert len(caught) == 1
+
+
+def test_an_accumulate_around_a_part_lets_no_scale_and_no_nan_reach_the_rest():
+    inner = jaxckpt.accumulate(optax.sgd(1.0), 1, "mixed_precision")
+    parts = optax.partition({"a": inner, "b": optax.sgd(1.0, 0.5)}, {"a": "a", "b": "b"})
+    tx = optax.chain(optax.clip_by_global_norm(10.0), parts)
+    step = jaxckpt.train_step(lambda p, x: (p["a"] + p["b"]) * x.mean(), tx)
+    state, metrics = step(step.init({"a": 0.0, "b": 0.0}), jnp.full(4, jnp.nan))
+    assert metrics["skipped"]
+    assert step(state, jnp.ones(4))[0].params == {"a": -1, "b": -1}

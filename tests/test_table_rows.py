@@ -85,3 +85,14 @@ def test_a_gradient_that_is_not_finite_is_skipped():
 def test_it_is_not_done_where_unread_rows_change(loss, optimizer):
     step = jaxckpt.train_step(loss, optimizer, budget="min")
     assert "only of the rows" not in str(step.plan(step.init(PARAMS), BATCHES[0]))
+
+
+@pytest.mark.slow
+def test_an_optimizer_that_prints_the_norm_is_refused_without_a_fault():
+    def printing(grads, _):
+        jax.debug.print("{}", optax.tree.norm(grads))
+        return grads
+
+    step, state = tight_step(once, optax.chain(optax.stateless(printing), optax.sgd(0.5)))
+    with pytest.raises(jaxckpt.BudgetError):
+        step(state, BATCHES[0])

@@ -35,7 +35,9 @@ def _parts(value: Any) -> list[Any] | None:
     match value:
         case types.MethodType():
             return [value.__func__, value.__self__]
-        case _ if _is_global(value) or is_array(value) or isinstance(value, type | types.ModuleType):
+        case _ if (
+            _is_global(value) or is_array(value) or isinstance(value, type | types.ModuleType)
+        ):
             return None
         case tuple() | list():
             return [*value, *_fields(value)]

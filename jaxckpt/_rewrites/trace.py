@@ -166,6 +166,6 @@ def _changed(before: list[tuple[Any, list[Any]]]) -> bool:
 def _stateful_module(caller: str) -> FunctionError:
     return FunctionError(
         f"{caller}: the function changes the state of an NNX module (batch statistics or a random "
-        "stream, say), and that change would be lost. Pass the module as an argument through "
-        "jaxckpt.nnx, or call nnx.merge inside the function and return the new state."
+        "stream, say), and that change would be lost. Use jaxckpt.nnx, with the module as the "
+        "model or a part of it, or call nnx.merge inside the function and return the new state."
     )

@@ -118,8 +118,8 @@ def _is_gradient_of_lookup(node: Node) -> bool:
 
 def _after_scatters(graph: Graph, tables: Sequence[Table]) -> set[int]:
     """The tables' scatters, and all nodes that need one."""
-    scattered = (graph.nodes[at].outputs[0] for table in tables for at in table.scatters)
-    return {graph.makers[value] for value in graph.made_from(scattered)}
+    scatters = [at for table in tables for at in table.scatters]
+    return graph.with_descendants(scatters, range(len(graph.nodes)))
 
 
 class _Analysis:

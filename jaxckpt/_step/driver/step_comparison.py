@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
+from jaxckpt._common.shardings import replicated
 from jaxckpt._common.trees import difference, structure_of
 from jaxckpt._errors import ConfigError
 from jaxckpt._loss import Loss
@@ -149,9 +150,7 @@ def _plain(program: StepProgram, state: TrainState, batch: Any) -> Any:
 
     shapes = job.state, job.as_traced(job.batch)
     found = job.within_mesh(on_device, shapes, P(placement.axes))(state, batch)
-    value, others = jax.tree.map(_first, found) if placement.synchronizes else found
+    value, others = (
+        jax.tree.map(lambda x: replicated(x)[0], found) if placement.synchronizes else found
+    )
     return value.mean(), others
-
-
-def _first(stack: jax.Array) -> jax.Array:
-    return (jax.reshard(stack, P()) if any(jax.typeof(stack).sharding.spec) else stack)[0]

@@ -24,7 +24,7 @@ from jaxckpt._step.program.metrics import Metrics, Tally
 from jaxckpt._step.program.shares import Share
 from jaxckpt._step.program.step_remarks import in_one_loop
 from jaxckpt._step.program.whole import inputs_of
-from jaxckpt._step.state import TrainState, changeable, with_changes
+from jaxckpt._step.state import TrainState, changeable, parted_changes, with_changes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -132,7 +132,11 @@ class _SeparateTrips(Trips):
     def arrays(self, group: Group, carry: Any, index: Any) -> list[Any]:
         larger, smaller = map(self._own_rows, (self._groups[0], self._groups[-1]))
         start = index * smaller + jnp.minimum(index, self._groups[0].trips) * (larger - smaller)
-        state = self._state.replace(model_state=with_changes(self._state.model_state, carry[1]))
+        state, changes = self._state, parted_changes(self._state, carry[1])
+        state = state.replace(
+            model_state=with_changes(state.model_state, changes.model_state),
+            params=with_changes(state.params, changes.params),
+        )
         key = None if self._key is None else jax.random.fold_in(self._key, index)
         return inputs_of(state, self._batching.take(self._batch, start, self._own_rows(group)), key)
 

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from jaxckpt._accumulate import ROWS, AccumulateState, accumulate_states
-from jaxckpt._common.dtypes import sum_dtype
+from jaxckpt._common.dtypes import is_inexact
 from jaxckpt._common.shardings import device_bytes
 from jaxckpt._errors import ConfigError
 from jaxckpt._hazards import Hazards
@@ -104,16 +104,15 @@ class Update:
         finite, has_weight = ~suspects.any(), jnp.asarray(loss.weight) > 0
         applied = finite & has_weight
 
-        if window is not None:  # `accumulate` decides when to update, and has its own loss scale.
-            scaled = [
-                times(grad.astype(sum_dtype(grad.dtype)), window.loss_scale)
-                for grad in finish(grads)
-            ]
+        if window is not None:  # `accumulate` decides when to update.
+            before, written = (old[2], {at: old[0][at] for at in edits}), (carried, edits)
+            usable = has_weight & (finite | Hazards().stays_finite((before, ()), (written, ())))
+            changed, edits = either(usable, lambda: in_dtypes_of(before, written), lambda: before)
             keyword = "weight" if self.weighted else ROWS
-            params, opt_state, _ = apply(scaled, **{keyword: loss.weight})
-            usable = has_weight & (finite | Hazards().stays_finite((old[2], ()), (carried, ())))
-            changed = either(usable, lambda: carried, lambda: old[2])
-            (after,) = accumulate_states(opt_state)
+            state = state.replace(opt_state=_without_loss_scale(state.opt_state))
+            params, opt_state, _ = apply(finish(grads), **{keyword: loss.weight})
+            if opt_state is not (after := accumulate_states(opt_state)[0]):
+                params, opt_state = _unspoiled(finite, old[:2], (params, opt_state))
             applied, skipped = after.emitted, after.skipped > window.skipped
             has_weight |= window.weight > 0
         elif not (settings.skips_nonfinite or self.weighted):
@@ -197,6 +196,33 @@ class Update:
         updates, opt_state = run(given, extra)
         with jax.numpy_dtype_promotion("standard"):  # A float16 weight's update is wider.
             return optax.apply_updates(state.params, updates), opt_state
+
+
+def _without_loss_scale(opt_state: Any) -> Any:
+    """`opt_state` with a loss scale of 1 in its `accumulate`, since the step scales no loss."""
+
+    def unscaled(node: Any) -> Any:
+        return (
+            node._replace(loss_scale=jnp.ones_like(node.loss_scale)) if _is_window(node) else node
+        )
+
+    return jax.tree.map(unscaled, opt_state, is_leaf=_is_window)
+
+
+def _unspoiled(finite: jax.Array, old: Any, new: Any) -> Any:
+    """`new`, with the `old` value wherever a gradient that is not `finite` has made it not finite.
+    `accumulate` guards only what it wraps, and must itself see such a gradient."""
+
+    def kept(old: Any, new: Any) -> Any:
+        if _is_window(new) or not is_inexact(new):
+            return new
+        return jnp.where(finite | jnp.isfinite(new), new, old)
+
+    return jax.tree.map(kept, old, new, is_leaf=_is_window)
+
+
+def _is_window(node: Any) -> bool:
+    return isinstance(node, AccumulateState)
 
 
 def _has_many_small_leaves(state: Any) -> bool:

@@ -158,8 +158,15 @@ def _values_of(leaves: Sequence[_Unmade]) -> list[Any]:
     for graph in dict.fromkeys(leaf.graph for leaf in leaves):
         values = known[graph] = dict(graph.constants)
         nodes = graph.nodes_for((leaf.value for leaf in leaves if leaf.graph is graph), values)
+        if _reads_a_ref(graph, nodes):  # Any node may have written to it.
+            nodes = list(range(len(graph.nodes)))
         run_nodes(graph, nodes, values, graph.bind)
     return [known[leaf.graph][leaf.value] for leaf in leaves]
+
+
+def _reads_a_ref(graph: Graph, nodes: Sequence[int]) -> bool:
+    operands = (graph.avals[value] for at in nodes for value in graph.nodes[at].inputs)
+    return any(isinstance(aval, jax.ref.AbstractRef) for aval in operands)
 
 
 def _on_the_cpu() -> Any:
@@ -173,6 +180,8 @@ def _from_numpy(graph: Graph, value: int) -> np.ndarray | None:
         return loaded
     values, size = dict(graph.constants), graph.avals[value].size
     nodes = graph.nodes_for([value], values)
+    if _reads_a_ref(graph, nodes):
+        return None
     read = [values[v] for at in nodes for v in graph.nodes[at].inputs if v in values]
     if any(isinstance(x, jax.Array) for x in read) or max([1, *map(np.size, read)]) < max(size, 2):
         return None
