@@ -49,7 +49,10 @@ if __name__ == "__main__":
         for _ in range(2):
             state, metrics = step(state, np.asarray(x))
             losses.append(float(metrics["loss"]))
+    unchecked = jaxckpt.train_step(loss, optax.adam(0.01), mesh=mesh)
+    whole = unchecked(unchecked.init(jax.device_get(params)), np.asarray(x))[0]
     if jax.process_index() == 0:  # A report must not wait for the other process.
         str(step.plan(state, np.asarray(x)))
+        str(unchecked.plan(whole, np.asarray(x)))
     sync_global_devices("done")
     print("results", json.dumps([counts, losses]), flush=True)

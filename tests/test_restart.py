@@ -45,6 +45,12 @@ def test_a_restart_searches_and_compiles_nothing(budget):
     assert_follows(loss, weights)
 
 
+def test_a_restart_of_a_tuned_step_searches_nothing_even_if_the_plain_program_fits():
+    (first, _), (second, weights) = (start(budget="device", tune=True) for _ in range(2))
+    assert first["searches"] and not second
+    assert_follows(loss, weights)
+
+
 def test_a_restart_reports_the_same_plan():
     first = jaxckpt.plan(loss, W, X, budget="400KiB")
     with counting() as counts:

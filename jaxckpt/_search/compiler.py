@@ -45,6 +45,11 @@ class Lowering(NamedTuple):
     attention: list[tuple[str, Line | None]]
 
 
+class _TextFacts(NamedTuple):
+    digest: str
+    has_barriers: bool
+
+
 def has_cores_for_two() -> bool:
     return (psutil.cpu_count() or 1) >= _CORES_FOR_TWO
 
@@ -85,7 +90,7 @@ class Compiler:
             other._lowerings[program, each.recipe] = self.lowering(each)
             other._listings[each] = self.listing(each)
         other.measured, other.measurements = dict(self.measured), self.measurements.copy()
-        other._uncounted, other._plain_has_barriers = self._uncounted, self._plain_has_barriers
+        other._uncounted, other._plain_text = self._uncounted, self._plain_text
         return other
 
     # Facts about the plain program. They are lazy, since `measure_to_run` needs few of them.
@@ -111,8 +116,9 @@ class Compiler:
         return self._plain.held_bytes + self._closed_over
 
     @functools.cached_property
-    def _plain_has_barriers(self) -> bool:
-        return "optimization_barrier" in self._text(self._problem.plain)
+    def _plain_text(self) -> _TextFacts:
+        text = self._text(self._problem.plain)
+        return _TextFacts(digest(text), "optimization_barrier" in text)
 
     def fixed_bytes(self, variants: Variants) -> int:
         """A program's memory besides its temporaries, by the shapes alone."""
@@ -130,7 +136,8 @@ class Compiler:
 
     def digest_of(self, choice: Choice) -> str:
         """Programs that share this digest need the same memory."""
-        return digest(self._text(choice))
+        is_plain = choice == self._problem.plain
+        return self._plain_text.digest if is_plain else digest(self._text(choice))
 
     @functools.cached_property
     def measurements(self) -> Measurements:
@@ -243,7 +250,7 @@ class Compiler:
         options = self._target(choice).final_options | _variant_options(choice)
         return self.lower(choice).compile(options)
 
-    def keep_only(self, choice: Choice) -> None:
+    def keep_only(self, choice: Choice | None) -> None:
         """Free the other executables, which hold device memory for their code and constants."""
         self._executables = {x: found for x, found in self._executables.items() if x == choice}
 
@@ -262,7 +269,7 @@ class Compiler:
         return max(map(Memory._make, of_each_process(memory)), key=lambda each: each.rank)
 
     def _target(self, choice: Choice) -> Target:
-        has_barriers = choice != self._problem.plain or self._plain_has_barriers
+        has_barriers = choice != self._problem.plain or self._plain_text.has_barriers
         return dataclasses.replace(
             self._problem.program.target,
             has_barriers=has_barriers,

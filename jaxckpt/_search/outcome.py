@@ -42,6 +42,9 @@ class Outcome:
         # One process alone may ask for a report, so it must not wait for the others.
         program = problem.program.without_arrays()
         bare = dataclasses.replace(problem, program=program, spans_processes=False)
+        reports = compiler.for_reports(bare, choice)
+        memory, before = map(reports.measure, (choice, choice._replace(variants=usual)))
+        reports.keep_only(None)
         return cls(
             problem=bare,
             choice=choice,
@@ -50,15 +53,15 @@ class Outcome:
             plain_was_timed=decision.plain_was_timed,
             budget=decision.budget,
             compiler_options=compiler.options_for_user(choice),
-            memory=compiler.measure(choice),
-            memory_before_last_resort=compiler.measure(choice._replace(variants=usual)),
+            memory=memory,
+            memory_before_last_resort=before,
             room=problem.program.target.room,
             host_limit=problem.host_limit,
             traffic=compiler.lowering(choice).traffic,
             attention=compiler.lowering(choice).attention,
             offloads_in_vain=compiler.offloads_in_vain,
             plain_flops=compiler.plain_flops,
-            compiler=compiler.for_reports(bare, choice),
+            compiler=reports,
         )
 
     @property

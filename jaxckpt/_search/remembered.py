@@ -13,10 +13,11 @@ import jax
 
 from jaxckpt._graph.faults import PlannerWarning
 from jaxckpt._search import cache, progress
+from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.compiler import Compiler
 from jaxckpt._search.fit import Decision, fewer_collections, limit_of
 from jaxckpt._search.measurements import Memory
-from jaxckpt._search.problem import Problem, Variants
+from jaxckpt._search.problem import Candidate, Problem, Variants
 from jaxckpt._search.variant import Choice
 
 _SAME_BUDGET = 1.05  # A device's free memory differs a little between runs.
@@ -41,12 +42,7 @@ def remembered(
 ) -> Decision:
     """The result of `search()`, from an earlier process if there was one. `identity` is all that
     the search depends on, besides the budget and the target of `problem`."""
-    program = problem.program
-    key = cache.digest(
-        identity,
-        (program.memory, program.target.identity, program.target.host_limit(None)),
-        (problem.levers, problem.variants, cache.environment()),
-    )
+    key = _key(problem, identity)
     if decision := _recalled(key, problem, problem_with):
         return decision
     decision = search()
@@ -54,6 +50,35 @@ def remembered(
     if not (decision.problem.profile.graph.faults.have_occurred or decision.compiler.complaints):
         _remember(key, decision, problem_with)
     return decision
+
+
+def usual_candidates(decision: Decision) -> list[Candidate]:
+    """The model's candidates that keep the state where `decision` does, searched for only once."""
+    problem, compiler = decision.problem, decision.compiler
+    fallbacks = problem.fallbacks_in(decision.choice)
+    program = compiler.digest_of(problem.plain), problem.profile.graph.fingerprint
+    if data := cache.read(key := _key(problem, (program, fallbacks, problem.may_recompute))):
+        return pickle.loads(data)
+    found = Candidates(problem, compiler.plain_flops, compiler.plain_temporaries).usual(fallbacks)
+    if not problem.profile.graph.faults.have_occurred:
+        _write([key], found)
+    return found
+
+
+def _key(problem: Problem, identity: object) -> str:
+    program = problem.program
+    return cache.digest(
+        identity,
+        (program.memory, program.target.identity, program.target.host_limit(None)),
+        (problem.levers, problem.variants, cache.environment()),
+    )
+
+
+def _write(keys: list[str], value: object) -> None:
+    with contextlib.suppress(pickle.PicklingError, AttributeError):  # For a lever's local class.
+        data = pickle.dumps(value)
+        for key in keys:
+            cache.write(key, data)
 
 
 def _remember(key: str, decision: Decision, problem_with: ProblemWith) -> None:
@@ -64,11 +89,8 @@ def _remember(key: str, decision: Decision, problem_with: ProblemWith) -> None:
     with problem_with(problem.given)[1]():
         program = compiler.digest_of(choice)
     record = _Record(problem.given, choice, compiler.plain_is_untimed, compiler.measured, fields)
-    with contextlib.suppress(pickle.PicklingError, AttributeError):  # For a lever's local class.
-        data = pickle.dumps(record)
-        # Runs that differ only in a number, such as the learning rate, share `key`.
-        for name in (cache.digest(key, program), key):
-            cache.write(name, data)
+    # Runs that differ only in a number, such as the learning rate, share `key`.
+    _write([cache.digest(key, program), key], record)
 
 
 def _recalled(key: str, first: Problem, problem_with: ProblemWith) -> Decision | None:

@@ -16,11 +16,11 @@ import numpy as np
 from jaxckpt._errors import ConfigError
 from jaxckpt._graph.source import line_of
 from jaxckpt._search.blame import despite_faults
-from jaxckpt._search.candidates import Candidates
 from jaxckpt._search.fit import Decision
 from jaxckpt._search.ladder import pareto_candidates
 from jaxckpt._search.model.estimate import Estimate
 from jaxckpt._search.problem import Candidate, Problem
+from jaxckpt._search.remembered import usual_candidates
 from jaxckpt._targets.limits import of_each_process
 
 # Runs one of the programs once, on real arrays.
@@ -94,8 +94,7 @@ def _contenders(untuned: Decision, room: int | None) -> Iterator[Candidate]:
     limit = problem.device_budget() if limit is None else limit
     limit = limit if room is None else min(limit, room)
     fallbacks = untuned.problem.fallbacks_in(untuned.choice)
-    candidates = Candidates(problem, compiler.plain_flops, compiler.plain_temporaries)
-    usual = untuned.frontier or candidates.usual(fallbacks)
+    usual = untuned.frontier or usual_candidates(untuned)
     most = _MOST_ESTIMATED * (1 + untuned.overhead)
     pool = [each for each in usual if 1 + problem.overhead(each) <= most]
     if plain.fits(limit) and not fallbacks:
