@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt._common.shardings import is_on_host
-from jaxckpt._common.trees import flatten, replaced, structure_of
+from jaxckpt._common.trees import flatten, replaced
 from jaxckpt._step.state import TrainState, positions_of
 
 _copies = jax.jit(lambda arrays: jax.tree.map(jnp.copy, arrays))
@@ -24,9 +24,9 @@ def hyperparameters(shapes: TrainState, has_replicas: bool) -> list[int]:
     ]
 
 
-def sparing(state: TrainState, shapes: TrainState, positions: list[int]) -> TrainState:
-    """`state`, which is like `shapes`, with copies to donate in place of some leaves."""
-    leaves = (treedef := structure_of(shapes)).flatten_up_to(state)
+def sparing(state: TrainState, treedef: Any, positions: list[int]) -> TrainState:
+    """`state`, which must have this `treedef`, with copies to donate in place of some leaves."""
+    leaves = treedef.flatten_up_to(state)
     return treedef.unflatten(replaced(leaves, positions, _copies([leaves[x] for x in positions])))
 
 

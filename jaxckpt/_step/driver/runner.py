@@ -1,6 +1,7 @@
 """Running a compiled step."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -21,15 +22,19 @@ class Runner:
     feeding: Feeding | None  # With None, the batch stays where it is.
     spared: list[int]  # The positions of the state's leaves that stay valid.
 
+    @functools.cached_property
+    def _treedef(self) -> Any:
+        return structure_of(self.stored_state)
+
     def __call__(self, state: TrainState, batch: Any) -> Any:
-        state = sparing(state, self.stored_state, self.spared) if self.spared else state
+        state = sparing(state, self._treedef, self.spared) if self.spared else state
         return self.compiled(state, batch if self.feeding is None else self.feeding.placed(batch))
 
     def evaluate(self, state: TrainState, batch: Any) -> Any:
         """Run on a copy of the state if a leaf is not in its place. `state` stays as it is."""
         if is_elsewhere(state, self.stored_state):
             state = moved_state(state, self.stored_state, take=False)
-        return self(structure_of(self.stored_state).unflatten(jax.tree.leaves(state)), batch)
+        return self(self._treedef.unflatten(jax.tree.leaves(state)), batch)
 
 
 def is_elsewhere(state: TrainState, shapes: TrainState) -> bool:

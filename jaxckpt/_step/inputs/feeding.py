@@ -46,7 +46,10 @@ class Feeding(NamedTuple):
             else:
                 whole = jax.device_put(leaves[at], shardings[at].update(spec=jax.P()))
                 leaves[at] = jnp.take(whole, order, dim)
-        return treedef.unflatten(jax.device_put(leaves, shardings))
+        pairs = zip(leaves, shardings, strict=True)
+        if not all(isinstance(x, jax.Array) and x.sharding == place for x, place in pairs):
+            leaves = jax.device_put(leaves, shardings)  # This costs 0.1 ms even if nothing moves.
+        return treedef.unflatten(leaves)
 
 
 def _order(size: int, pieces: Sequence[tuple[Split, int]]) -> np.ndarray:
