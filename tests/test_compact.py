@@ -74,6 +74,12 @@ OPTIMIZERS = {
         ),
         "float32",
     ),
+    "a logarithm of the momentum": (
+        optax.chain(
+            optax.sgd(1e-3, 0.9), optax.stateless_with_tree_map(lambda m, _: jnp.log(1 + m))
+        ),
+        "float32",
+    ),
     "flattened": (optax.flatten(ADAM), "int8 uint8"),
     "a cond": (optax.apply_if_finite(ADAM, 3), "int8 uint8"),
     "MultiSteps": (optax.MultiSteps(ADAM, 2), "int8 uint8 float32"),

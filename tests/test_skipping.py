@@ -240,3 +240,16 @@ def test_an_accumulate_around_a_part_lets_no_scale_and_no_nan_reach_the_rest():
     state, metrics = step(step.init({"a": 0.0, "b": 0.0}), jnp.full(4, jnp.nan))
     assert metrics["skipped"]
     assert step(state, jnp.ones(4))[0].params == {"a": -1, "b": -1}
+
+
+@pytest.mark.parametrize(("grad", "weight"), [(1e21, 1), (np.nan, 1), (1.0, 0)])
+def test_a_call_that_would_harm_what_lies_outside_accumulate_is_skipped_whole(grad, weight):
+    parts = {"a": jaxckpt.accumulate(optax.adam(0.1), 2), "b": optax.adam(0.1)}
+    step = jaxckpt.train_step(
+        lambda p, x: Loss(p["a"] + p["b"] * x[0], x[1]),
+        optax.partition(parts, {"a": "a", "b": "b"}),
+    )
+    before = jax.device_get(step(step.init({"a": 0.0, "b": 0.0}), jnp.ones(2))[0])
+    after, metrics = step(before, jnp.array([grad, weight]))
+    assert metrics["skipped"]
+    chex.assert_trees_all_equal(after, before)

@@ -50,7 +50,8 @@ class Net(nnx.Module):
 class JittingNet(Net):
     def __init__(self, seed, scale=2.0):
         super().__init__(seed, scale)
-        self.act, self.gelu = jax.jit(self.act), jax.checkpoint(jax.jit(nnx.gelu))
+        factors = jnp.full(8, scale)
+        self.act, self.gelu = jax.jit(lambda x: x * factors), jax.checkpoint(jax.jit(nnx.gelu))
 
 
 def equinox_net(seed, scale=2.0):

@@ -11,6 +11,8 @@ import numpy as np
 
 from jaxckpt._common.trees import IdentityKey, has_hash, is_array
 
+_MOST_COMPARED = 2**22  # A larger JAX array is known by its identity, and not copied to the host.
+
 
 def description(root: Any) -> list[Any]:
     """A list that is equal for two objects made of equal parts, as those parts are now."""
@@ -78,7 +80,17 @@ def _fields(value: Any) -> list[Any]:
     return sorted((fields | getattr(value, "__dict__", {})).items(), key=lambda x: x[0])
 
 
+def _is_small_array(value: Any) -> bool:
+    if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
+        return False
+    is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended)
+    is_readable = not (is_key or value.is_deleted()) and value.is_fully_addressable
+    return is_readable and value.size <= _MOST_COMPARED
+
+
 def _leaf(value: Any) -> Any:
+    if _is_small_array(value):  # Such as the frequencies that a rotary embedding closes over.
+        value = np.asarray(value)
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
     return value if has_hash(value) else IdentityKey(value)

@@ -20,8 +20,7 @@ from jaxckpt._graph.opened import opened_graph
 from jaxckpt._graph.primitives import Trait
 
 _GRADIENT = -1  # Among sources, which are otherwise positions in the state.
-_ROOTS = frozenset({"sqrt", "rsqrt", "log"})
-_KEEP_TERMS = frozenset({"add", "add_any", "convert_element_type", "copy", "pvary", "reshard"})
+_ROOTS = frozenset({"sqrt", "rsqrt", "log", "pow"})
 _MAGNITUDES = frozenset({"abs", "square", "exp", "exp2", "logistic", "sqrt", "rsqrt"})
 _KEEP_SIGN = frozenset(
     {"add", "add_any", "mul", "div", "min", "pow", "integer_pow", "reduce_sum", "reduce_max"}
@@ -35,7 +34,7 @@ class _Fact(NamedTuple):
 
     sources: frozenset[int] = frozenset()
     may_be_negative: bool = False
-    terms: frozenset[int] = frozenset()  # The sources that are terms of it, at a positive factor.
+    has_gradients_sign: bool = False  # The gradient reaches it other than by its magnitude.
 
     def __or__(self, other: "_Fact") -> "_Fact":
         return _Fact._make(map(operator.or_, self, other))
@@ -59,14 +58,14 @@ def kinds_of_moments(update: Any, count: int, candidates: Collection[int]) -> di
         at for at in range(len(graph.outputs) - count) if graph.avals[graph.inputs[count + at]].ndim
     }
 
-    def follow(positive: Collection[int]) -> tuple[list[_Fact], set[_Fact]]:
-        given = [_Fact(frozenset([_GRADIENT]), True)] * count
+    def follow(positive: Collection[int]) -> tuple[list[_Fact], set[frozenset[int]]]:
+        given = [_Fact(frozenset([_GRADIENT]), True, True)] * count
         given += [
-            _Fact(frozenset([at]), at not in positive, frozenset([at])) if at in sized else _Fact()
+            _Fact(frozenset([at]), at not in positive) if at in sized else _Fact()
             for at in range(len(graph.outputs) - count)
         ]
         given += [_Fact(may_be_negative=True)] * (len(graph.inputs) - len(given))
-        return _facts(graph, given, roots := set[_Fact]()), roots
+        return _facts(graph, given, roots := set[frozenset[int]]()), roots
 
     positive = set(sized)
     while True:  # By induction: if these are not negative before a step, they are not after it.
@@ -78,33 +77,34 @@ def kinds_of_moments(update: Any, count: int, candidates: Collection[int]) -> di
     moments = {
         at for at in read.intersection(candidates) if {at, _GRADIENT} <= facts[count + at].sources
     }
-    # A moment whose own root is taken cannot be negative, as in Yogi. If the root is of any other
-    # function of moments, they stay unquantized, since rounding could make that negative.
-    for operand in roots:
-        if len(found := operand.sources & sized) == 1 and found == operand.terms:
+    # A moment of the gradient's magnitude that alone feeds a root cannot be negative, as in Yogi.
+    # Any other that feeds one stays unquantized, since rounding could make the operand negative.
+    for sources in roots:
+        found = sources & sized
+        if len(found) == 1 and not facts[count + min(found)].has_gradients_sign:
             positive |= found
         else:
             moments -= found
     return {at: NEVER_NEGATIVE if at in positive else SIGNED for at in sorted(moments)}
 
 
-def _facts(graph: Graph, given: Sequence[_Fact], roots: set[_Fact]) -> list[_Fact]:
-    """The facts of the graph's results. `roots` gains each operand of a root, a power or a
-    logarithm that may be negative."""
+def _facts(graph: Graph, given: Sequence[_Fact], roots: set[frozenset[int]]) -> list[_Fact]:
+    """The facts of the graph's results. `roots` gains the sources of each root, power or logarithm
+    whose operand may be negative."""
     facts = dict(zip(graph.inputs, given, strict=True))
     for value, x in graph.constants.items():
         is_number = not isinstance(x, jax.Array) and np.ndim(x) == 0 and np.isrealobj(x)
         facts[value] = _Fact(may_be_negative=bool(x < 0) if is_number else np.ndim(x) > 0)
     for node in graph.nodes:
         operands = [facts[value] for value in node.inputs]
-        is_root = node.name in (*_ROOTS, "pow") and graph.avals[node.outputs[0]].ndim
-        if is_root and operands[0].may_be_negative:  # A power may be whole, and so proves nothing.
-            roots.add(operands[0] if node.name in _ROOTS else _Fact(operands[0].sources))
+        is_root = node.name in _ROOTS and graph.avals[node.outputs[0]].ndim
+        if is_root and operands[0].may_be_negative:
+            roots.add(operands[0].sources)
         facts.update(zip(node.outputs, _results(node, operands, roots), strict=True))
     return [facts[value] for value in graph.outputs]
 
 
-def _results(node: Node, operands: list[_Fact], roots: set[_Fact]) -> list[_Fact]:
+def _results(node: Node, operands: list[_Fact], roots: set[frozenset[int]]) -> list[_Fact]:
     if isinstance(node.flow, Cond) and node.bodies:
         branches = [_facts(body, operands[1:], roots) for body in node.bodies]
         return [functools.reduce(operator.or_, each) for each in zip(*branches, strict=True)]
@@ -119,17 +119,9 @@ def _results(node: Node, operands: list[_Fact], roots: set[_Fact]) -> list[_Fact
     if node.name == "select_n":  # As with a `cond`, the predicate does not count as a source.
         return [functools.reduce(operator.or_, operands[1:])]
     sources = frozenset[int]().union(*(fact.sources for fact in operands))
-    fact = _Fact(sources, _may_be_negative(node, operands, sources), _terms(node, operands))
-    return [fact] * len(node.outputs)
-
-
-def _terms(node: Node, operands: list[_Fact]) -> frozenset[int]:
-    if node.name == "sub" or (node.name == "div" and operands[1] == _Fact()):
-        return operands[0].terms
-    is_scaled = node.name == "mul" and _Fact() in operands
-    if is_scaled or node.name in _KEEP_TERMS or Trait.REARRANGES in node.primitive.traits:
-        return frozenset[int]().union(*(fact.terms for fact in operands))
-    return frozenset()
+    is_signed = _may_be_negative(node, operands, sources)
+    has_gradients_sign = is_signed and any(fact.has_gradients_sign for fact in operands)
+    return [_Fact(sources, is_signed, has_gradients_sign)] * len(node.outputs)
 
 
 def _settled(body: Graph, operands: Sequence[list[_Fact]], roots: Any) -> list[_Fact]:

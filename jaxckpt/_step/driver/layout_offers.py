@@ -99,12 +99,13 @@ class LayoutOffers:
 
     @functools.cached_property
     def by_speed(self) -> list[Offer]:
-        """The layouts that are clearly faster than the split of rows, and then that split."""
+        """The split of rows, and any layout that may be faster, in the order to try them."""
         rows, at_best = self._rows
         if self.program.job.placement.further:  # The state already lies as only a layout has it.
             return self._fastest
-        if self._attention_across_rows:  # A layout may split the same tokens, and does it better.
-            return [self._fastest[0], rows]
+        if self._attention_across_rows:  # The estimate of rows then leaves their losses out.
+            layout = self._fastest[0]
+            return [rows, layout] if rows.beats(layout.seconds) else [layout, rows]
         found = self._fastest if Offer(None, at_best).beats(rows.seconds) else []
         return [*(each for each in found[:1] if each.beats(rows.seconds)), rows]
 

@@ -11,16 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxckpt._accumulate import ROWS, AccumulateState, accumulate_states
-from jaxckpt._common.dtypes import is_inexact
+from jaxckpt._accumulate import ROWS, accumulate_states
 from jaxckpt._common.shardings import device_bytes
-from jaxckpt._errors import ConfigError
 from jaxckpt._hazards import Hazards
 from jaxckpt._loss import Loss
-from jaxckpt._rewrites.precision.patterns import overwritten
 from jaxckpt._settings import StepSettings
 from jaxckpt._step.program.metrics import Metrics
 from jaxckpt._step.program.optimizer import TracedOptimizer, run_optimizer
+from jaxckpt._step.program.windows import (
+    guards_everything,
+    outside_window,
+    window_in,
+    without_loss_scale,
+)
 from jaxckpt._step.state import TrainState, parted_changes, with_changes
 from jaxckpt._update import (
     Norm,
@@ -99,7 +102,7 @@ class Update:
         carried, edits = parted_changes(state, loss.model_state)
         leaves = jax.tree.leaves(state.model_state)
         old = changing(state.params), state.opt_state, {at: leaves[at] for at in carried}
-        is_small, window = _has_many_small_leaves(old), _window(state, settings)
+        is_small, window = _has_many_small_leaves(old), window_in(state, settings)
         norm, to_clip_by, suspects = self._inspect(state, grads, finish, is_small)
         finite, has_weight = ~suspects.any(), jnp.asarray(loss.weight) > 0
         applied = finite & has_weight
@@ -109,12 +112,16 @@ class Update:
             usable = has_weight & (finite | Hazards().stays_finite((before, ()), (written, ())))
             changed, edits = either(usable, lambda: in_dtypes_of(before, written), lambda: before)
             keyword = "weight" if self.weighted else ROWS
-            state = state.replace(opt_state=_without_loss_scale(state.opt_state))
-            params, opt_state, _ = apply(finish(grads), **{keyword: loss.weight})
-            if opt_state is not (after := accumulate_states(opt_state)[0]):
-                params, opt_state = _unspoiled(finite, old[:2], (params, opt_state))
-            applied, skipped = after.emitted, after.skipped > window.skipped
-            has_weight |= window.weight > 0
+            state = state.replace(opt_state=without_loss_scale(state.opt_state))
+            run = functools.partial(apply, finish(grads), **{keyword: loss.weight})
+            if guards_everything(state, self.optimizer.frozen.unchanged):
+                is_taken, (params, opt_state, _) = jnp.ones((), bool), run()
+            else:
+                is_taken, (params, opt_state, _) = self._if_harmless(run, old, has_weight, finite)
+            (after,) = accumulate_states(opt_state)
+            applied = is_taken & after.emitted
+            skipped = ~is_taken | (after.skipped > window.skipped)
+            has_weight |= is_taken & (window.weight > 0)
         elif not (settings.skips_nonfinite or self.weighted):
             params, opt_state, changed = apply(finish(grads))
         else:
@@ -145,6 +152,19 @@ class Update:
         if settings.returns_gradient:
             metrics |= {GRADIENT: but_maxima(finish(grads)), UPDATES: jnp.copy(new.step)}
         return new, metrics | dict(loss.metrics or {})
+
+    def _if_harmless(
+        self, apply: Callable[[], Any], old: Any, has_weight: jax.Array, finite: jax.Array
+    ) -> tuple[jax.Array, Any]:
+        """Whether a gradient is taken, and the results of `apply()`, or else `old`. The gradient
+        is dropped if it would harm what the optimizer's `accumulate` does not wrap."""
+
+        def is_harmless(new: Any) -> jax.Array:
+            before, after = ((x[0], outside_window(x[1])) for x in (old, new))
+            return Hazards().stays_finite(before, after)
+
+        hazards = dataclasses.replace(self.optimizer.hazards, may_mend=True)
+        return hazards.decided(apply, lambda: old, has_weight, finite, is_harmless)
 
     def _inspect(
         self, state: TrainState, grads: list[Any], finish: _Finish, is_small: bool
@@ -198,58 +218,6 @@ class Update:
             return optax.apply_updates(state.params, updates), opt_state
 
 
-def _without_loss_scale(opt_state: Any) -> Any:
-    """`opt_state` with a loss scale of 1 in its `accumulate`, since the step scales no loss."""
-
-    def unscaled(node: Any) -> Any:
-        return (
-            node._replace(loss_scale=jnp.ones_like(node.loss_scale)) if _is_window(node) else node
-        )
-
-    return jax.tree.map(unscaled, opt_state, is_leaf=_is_window)
-
-
-def _unspoiled(finite: jax.Array, old: Any, new: Any) -> Any:
-    """`new`, with the `old` value wherever a gradient that is not `finite` has made it not finite.
-    `accumulate` guards only what it wraps, and must itself see such a gradient."""
-
-    def kept(old: Any, new: Any) -> Any:
-        if _is_window(new) or not is_inexact(new):
-            return new
-        return jnp.where(finite | jnp.isfinite(new), new, old)
-
-    return jax.tree.map(kept, old, new, is_leaf=_is_window)
-
-
-def _is_window(node: Any) -> bool:
-    return isinstance(node, AccumulateState)
-
-
 def _has_many_small_leaves(state: Any) -> bool:
     """Whether the per-leaf overhead of a `cond` or a norm outweighs copying all the leaves."""
     return len(jax.tree.leaves(state)) >= _MANY_LEAVES and device_bytes(state) <= _FEW_BYTES
-
-
-def _window(state: TrainState, settings: StepSettings) -> AccumulateState | None:
-    """The state of the `accumulate` in the optimizer, if there is one."""
-    found = accumulate_states(state.opt_state)
-    clashes = {
-        "a second accumulate": len(found) > 1,
-        "clip_norm": settings.clip_norm is not None,
-        'accumulation="standard"': not settings.takes_mean,
-        "float16 loss scaling": state.loss_scale is not None,
-        "skip_nonfinite=False": not settings.skips_nonfinite,
-        "snapshots": settings.returns_gradient,
-    }
-    if found and (clash := next((name for name, on in clashes.items() if on), None)):
-        raise ConfigError(
-            f"train_step: an optimizer that holds jaxckpt.accumulate cannot be combined with "
-            f"{clash}, which would act on each microstep. Give the setting to accumulate, or use "
-            "the step's own microbatches= in its place."
-        )
-    if found and overwritten(found[0].accumulator):
-        raise ConfigError(
-            "train_step: jaxckpt.accumulate would average and clip the scales and histories of "
-            "float8. Use the step's own microbatches= in its place."
-        )
-    return found[0] if found else None
