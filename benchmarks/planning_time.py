@@ -1,11 +1,13 @@
 """What planning and a restart cost, in compilations of the plain gradient."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import jax
 import optax
@@ -13,6 +15,8 @@ import optax
 import jaxckpt
 from benchmarks.measure import compile_gradient, peak, report, temporaries
 from benchmarks.workloads import gpt
+from jaxckpt._step.driver import planning
+from jaxckpt._step.driver.layout_offers import LayoutOffers
 
 
 def timed(fun, *args, **kwargs):
@@ -79,7 +83,37 @@ def start_and_restart():
     return report("a step", figures, checks)
 
 
+def layout_cost():
+    """The CPU time of choosing a layout on 64 devices, over that of compiling the gradient."""
+    import scipy.sparse.csgraph  # noqa: F401 (The search imports it with or without a layout.)
+
+    jax.config.update("jax_num_cpu_devices", 64)
+    shape = {"layers": 32, "width": 1024, "heads": 16, "length": 4096, "rows": 2}
+    (loss, params, tokens), seconds = gpt(abstract=True, **shape), []
+    start = time.process_time()
+    compile_gradient(loss, params, tokens)
+    plain = time.process_time() - start
+
+    def choose(program, *_):
+        start = time.process_time()
+        _ = LayoutOffers.of(program).by_speed
+        seconds.append(time.process_time() - start)
+        raise StopIteration  # The rest of planning is no part of this figure.
+
+    step = jaxckpt.train_step(loss, optax.adamw(1e-3), mesh=jax.make_mesh((64,), ("data",)))
+    with mock.patch.object(planning, "in_best_layout", choose), contextlib.suppress(StopIteration):
+        step.init(params, batch=tokens)
+    return seconds[0] / plain
+
+
+def choosing_a_layout():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        cost = pool.submit(layout_cost).result()
+    return report("a layout", {"cost": cost}, {"cost": cost <= 1})
+
+
 if __name__ == "__main__":
     os.environ["JAXCKPT_CACHE_DIR"] = ""
     jax.devices()  # Starting the back end is no part of either figure.
-    sys.exit(bool(start_and_restart() + sum(map(score, (8, 80))) + second_shape()))
+    misses = start_and_restart() + sum(map(score, (8, 80))) + second_shape() + choosing_a_layout()
+    sys.exit(bool(misses))
