@@ -70,7 +70,9 @@ class Cudnn(Kernel):
         if heads.key_ids is None:
             result, log_totals = forward_of(_run(form, heads), *heads[:3])
         else:
-            blank = jnp.zeros_like(heads.query), jnp.zeros(heads.query.shape[:-1], np.float32)
+            *shape, _ = heads.query.shape
+            result = jnp.zeros_like(heads.query, shape=(*shape, heads.value.shape[-1]))
+            blank = result, jnp.zeros(shape, np.float32)
             result, by_token = in_groups(of_group, heads.key_ids, _DOCUMENTS_AT_ONCE, blank)
             log_totals = by_token.mT
         return Made(result[:, :queries], log_totals[..., :queries])
