@@ -75,7 +75,6 @@ class Ladders:
                 more = self._lasting_bytes(variants) - self._lasting_bytes(leanest.choice.variants)
                 is_close = _WORTH_A_FALLBACK * (peak + more) < peak
                 has_chance = is_close and self._is_faster(variants, leanest)
-            has_chance = has_chance and self._has_room(variants, int(peak / _WORTH_A_FALLBACK))
             if has_chance and (ladder := self._ladder(variants)):
                 found.append(ladder.least(to_beat=peak))
                 leanest = min(found, key=lambda each: self._measure(each.choice).rank)
