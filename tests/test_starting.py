@@ -203,5 +203,6 @@ def test_a_restored_state_is_evaluated_where_init_has_planned_it(compilations):
     state = step.init(params, batch=x)
     assert "data" in state.params[0].sharding.spec
     expected, before = step.evaluate(state, x)["loss"], len(compilations)
+    jax.eval_shape(step.init, params)  # As for shapes to restore into.
     assert step.evaluate(jax.device_get(state), x)["loss"] == expected
     assert len(compilations) == before

@@ -46,9 +46,13 @@ class Plans:
         self._evaluations = Evaluations()
         self._tuned_up_to = -1  # A batch with more bytes of activations is still to be tuned.
 
+    def leave_layout(self) -> None:
+        """Forget any further mesh axes that earlier plans have put the state on."""
+        self.programs = dataclasses.replace(self.programs, home=None)
+
     def leave_home(self) -> None:
-        """Forget where earlier plans have put the state, since a new one is being made."""
-        self._home, self.programs = None, dataclasses.replace(self.programs, home=None)
+        """Forget where `init` has planned the state, since a new one is being placed."""
+        self._home = None
 
     def for_start(self, loss: LossFn, start: FirstState, batch: Any, copy: bool) -> Planned:
         """Plan for a state that is not made yet. The plan then says where each leaf lives."""
@@ -56,9 +60,8 @@ class Plans:
         if (full := self._saved_batch(program)) is not None:
             program = self.programs.training(loss, start.shapes, full, start.movable())
         program = dataclasses.replace(program, storage=start.pinned())
-        if (
-            asked := (_key(program.job), program.job.movable, program.storage)
-        ) not in self._started:
+        asked = _key(program.job), program.job.movable, program.storage
+        if asked not in self._started:
             resident = 0 if copy else resident_bytes(start.given)
             self._started[asked] = Planned.of(program, resident, self._saved)
         self._follow(planned := self._started[asked])

@@ -167,7 +167,7 @@ class TrainStep:
                 "arguments only together with a batch to plan for."
             )
         copy, given = to_flag(copy, "copy"), (self._arrays_of(given[0]), *given[1:])
-        self._plans.leave_home()
+        self._plans.leave_layout()
         given = without_known_padding(given)
         placement = self._plans.programs.placement((given, batch))
         is_sharded = any(
@@ -190,6 +190,7 @@ class TrainStep:
     def _placed_start(
         self, start: FirstState, batch: Any, copy: bool, arguments: dict[str, Any]
     ) -> TrainState:
+        self._plans.leave_home()
         mesh = start.placement.mesh
         is_absent = mesh is not None and not find_target(mesh=mesh).present
         if batch is None:
