@@ -85,8 +85,6 @@ def start_and_restart():
 
 def layout_cost():
     """The CPU time of choosing a layout on 64 devices, over that of compiling the gradient."""
-    import scipy.sparse.csgraph  # noqa: F401 (The search imports it with or without a layout.)
-
     jax.config.update("jax_num_cpu_devices", 64)
     shape = {"layers": 32, "width": 1024, "heads": 16, "length": 4096, "rows": 2}
     (loss, params, tokens), seconds = gpt(abstract=True, **shape), []

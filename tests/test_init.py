@@ -3,6 +3,7 @@
 import itertools
 import random
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import flax.linen as nn
 import jax
@@ -76,6 +77,22 @@ def test_a_function_may_load_with_numpy(load):
     state = sharded_step().init(lambda: [load(w) for w in stored], batch=X)
     np.testing.assert_array_equal(state.params, stored)
     assert state.params[0].sharding.spec == P("data")
+
+
+@pytest.mark.parametrize("load", [jnp.array, lambda w: jnp.array(w[:32]) * 1])
+def test_a_function_may_load_every_leaf_through_one_buffer(load):
+    stored, asked = jax.device_get(weights(2)), NamedSharding(make_mesh(), P(None, "data"))
+
+    def make():
+        buffer, leaves = np.empty_like(stored[0]), []
+        for w in stored:
+            buffer[:] = w
+            leaves.append(load(buffer))
+        return [*leaves, jax.device_put(jnp.eye(32), asked)]
+
+    state = sharded_step().init(make, batch=X)
+    np.testing.assert_array_equal(state.params[:2], stored)
+    assert state.params[2].sharding.spec == asked.spec
 
 
 @pytest.mark.usefixtures("sharding")
@@ -226,6 +243,14 @@ def test_a_function_is_never_called_again_on_an_iterator_that_it_has_moved(make)
     assert step.init(lambda: np.abs(jnp.ones(()) * bool(idle))).params == 1
     with pytest.raises(jaxckpt.JaxckptError, match="Make that iterator inside the function"):
         step.init(lambda: np.abs(jnp.ones(()) * next(numbers)))
+
+
+def test_a_function_that_needs_values_may_load_in_threads():
+    def make():
+        with ThreadPoolExecutor(2) as pool:
+            return [np.asarray(jnp.ones(())) * w for w in pool.map(np.eye, [32, 32])]
+
+    np.testing.assert_array_equal(sharded_step().init(make).params, [np.eye(32)] * 2)
 
 
 def test_a_function_keeps_its_writes_to_a_ref():

@@ -253,3 +253,16 @@ def test_a_call_that_would_harm_what_lies_outside_accumulate_is_skipped_whole(gr
     after, metrics = step(before, jnp.array([grad, weight]))
     assert metrics["skipped"]
     chex.assert_trees_all_equal(after, before)
+
+
+def test_a_scalar_moment_before_accumulate_gets_no_nan():
+    def update(grads, mean, params=None):
+        mean = (mean + optax.tree.norm(grads)) / 2
+        return optax.tree.scale(1 / mean, grads), mean
+
+    normalized = optax.GradientTransformation(lambda _: jnp.ones(()), update)
+    tx = optax.chain(normalized, jaxckpt.accumulate(optax.sgd(1.0), 1))
+    step = jaxckpt.train_step(lambda w, x: w * x.mean(), tx)
+    state, metrics = step(step.init(0.0), jnp.full(4, jnp.nan))
+    assert metrics["skipped"]
+    assert step(state, jnp.ones(4))[0].params == -1

@@ -59,13 +59,24 @@ def outside_window(opt_state: Any) -> list[Any]:
 
 def guards_everything(state: TrainState, frozen: Collection[int]) -> bool:
     """Whether `accumulate` stands between a bad gradient and every trained weight and moment."""
-    if any(is_inexact(x) and x.ndim for x in outside_window(state.opt_state)):
+    if any(map(is_inexact, outside_window(_without_hyperparameters(state.opt_state)))):
         return False
     nodes = jax.tree.leaves(state.opt_state, is_leaf=lambda x: _is_window(x) or _is_masked(x))
     if any(map(_is_window, nodes)):
         return True
     summed = by_path(accumulate_states(state.opt_state)[0].accumulator, "")
     return all(at in frozen or path in summed for at, path in enumerate(by_path(state.params, "")))
+
+
+def _without_hyperparameters(opt_state: Any) -> Any:
+    """`opt_state` without the values that `optax.inject_hyperparams` only keeps."""
+
+    def injects(node: Any) -> bool:
+        return isinstance(node, optax.InjectHyperparamsState | optax.InjectStatefulHyperparamsState)
+
+    return jax.tree.map(
+        lambda x: x._replace(hyperparams={}) if injects(x) else x, opt_state, is_leaf=injects
+    )
 
 
 def _is_window(node: Any) -> bool:

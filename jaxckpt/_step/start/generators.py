@@ -5,6 +5,7 @@ import gc
 import itertools
 import operator
 import random
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -75,12 +76,14 @@ def _reachable(root: object) -> Iterator[Any]:
 
 
 def _held_by(holder: Any) -> list[Any]:
-    """The objects that `holder` refers to. Only the user's own modules and globals are followed."""
+    """The objects that `holder` refers to. Only the user's own modules and globals are followed,
+    and none of Python's classes, which count their threads and the like."""
     if isinstance(holder, types.ModuleType):
         is_own = is_user_file(vars(holder).get("__file__") or "<frozen")
         return list(vars(holder).values()) if is_own else []
     if isinstance(holder, type):
-        return [*vars(holder).values(), *holder.__bases__]
+        is_pythons = str(holder.__module__).partition(".")[0] in sys.stdlib_module_names
+        return [] if is_pythons else [*vars(holder).values(), *holder.__bases__]
     if not isinstance(holder, types.FunctionType):
         return gc.get_referents(holder)
     names = _names_in(holder.__code__) if is_user_file(holder.__code__.co_filename) else ()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxckpt._common import error_text
-from jaxckpt._common.shardings import named_sharding
+from jaxckpt._common.shardings import named_sharding, spec_of
 from jaxckpt._common.trees import flatten, is_array, replaced
 from jaxckpt._errors import FunctionError, JaxckptError
 from jaxckpt._graph.build import build_graph
@@ -30,6 +31,10 @@ def is_function(given: object) -> bool:
     if isinstance(given, jax.tree_util.Partial):
         return _missing_arguments(given) is None
     return callable(given) and not any(map(is_array, jax.tree.leaves(given)))
+
+
+class _MayRefill(Exception):
+    """The function loads from one buffer twice, and a trace keeps only its last contents."""
 
 
 class _Unmade(NamedTuple):
@@ -57,10 +62,11 @@ class Makers:
         try:
             try:
                 return self._traced(fun)
-            except NEEDS_A_VALUE:  # `fun` computes with NumPy, so the host must hold the result.
+            except (*NEEDS_A_VALUE, _MayRefill):  # Only a plain call gives the right arrays.
                 rewind()
                 with _on_the_cpu():
-                    return jax.device_get(fun())
+                    made = fun()
+                return jax.tree.map(lambda x: x if any(spec_of(x)) else jax.device_get(x), made)
             except ValueError as error:
                 if not error_text.names_another_mesh(error):
                     raise
@@ -88,6 +94,8 @@ class Makers:
         leaves, treedef = results
         traced = [at for at, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
         shapes = [self._leaf(graph, value) for value in graph.outputs]
+        if any(shape not in self for shape in shapes) and _reads_a_buffer_twice(graph):
+            raise _MayRefill
         return treedef.unflatten(replaced(leaves, traced, shapes))
 
     def _leaf(self, graph: Graph, value: int) -> Any:
@@ -167,6 +175,14 @@ def _values_of(leaves: Sequence[_Unmade]) -> list[Any]:
 def _reads_a_ref(graph: Graph, nodes: Sequence[int]) -> bool:
     operands = (graph.avals[value] for at in nodes for value in graph.nodes[at].inputs)
     return any(isinstance(aval, jax.ref.AbstractRef) for aval in operands)
+
+
+def _reads_a_buffer_twice(graph: Graph) -> bool:
+    nodes = graph.nodes_for(graph.outputs, graph.constants)
+    reads = [*graph.outputs, *(value for at in nodes for value in graph.nodes[at].inputs)]
+    constants = (graph.constants[value] for value in reads if value in graph.constants)
+    buffers = [np.asarray(x) for x in constants if not isinstance(x, jax.Array) and np.ndim(x)]
+    return any(np.shares_memory(*pair) for pair in itertools.combinations(buffers, 2))
 
 
 def _on_the_cpu() -> Any:
