@@ -287,6 +287,26 @@ def test_a_large_leaf_is_updated_in_parts_within_any_loop(name, monkeypatch):
     assert error(found[0], expected[0]) < 1e-4 and error(found[1], expected[1]) < 1e-3
 
 
+@pytest.mark.parametrize(
+    "shape", mostly_slow([(2**21 - 9,), (1_000_003, 3), (1, 2_000_003), (1031, 2053)], every=4)
+)
+def test_a_large_leaf_whose_last_group_is_short_is_updated_in_parts(shape, monkeypatch):
+    tx, weight = jaxckpt.compact(ADAM), normal(*shape).astype(jnp.bfloat16)
+    args = *trained(tx, weight, 1), gradient(1, weight)
+
+    def run():
+        compiled = jax.jit(lambda *xs: one_step(tx, *xs)).lower(*args).compile()
+        return compiled(*args), temporaries(compiled) / weight.size
+
+    found, held = run()
+    monkeypatch.setattr(transformation, "in_loops", lambda fun, _, *args: fun(*args))
+    expected, _ = run()
+    assert held < 4  # A float32 moment alone would take that.
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        assert np.mean(ours != theirs) < 1e-3  # A rare rounding may go the other way.
+        np.testing.assert_array_equal(ours.ravel()[-3:], theirs.ravel()[-3:])
+
+
 @pytest.mark.slow
 def test_a_large_leaf_may_be_sharded_or_under_vmap():
     tx, rows = (

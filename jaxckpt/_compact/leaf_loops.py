@@ -5,17 +5,20 @@ stores the float32 intermediates. In a loop, those cover only a few rows and sta
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._axes.deferred import DeferredParts, Reader
-from jaxckpt._axes.node_parts import mapping_to_make
-from jaxckpt._axes.window import Window
+from jaxckpt._axes.deferred import DeferredParts
 from jaxckpt._common.barriers import barrier
+from jaxckpt._compact.short_groups import (
+    GroupReader,
+    GroupWindow,
+    common_units,
+    mapping_in_groups,
+)
 from jaxckpt._graph.axis_rules import AxisMapping
 from jaxckpt._graph.equations import communicates
 from jaxckpt._graph.graph import Graph
@@ -62,7 +65,7 @@ class _Loop:
         avals = [graph.avals[value] for value in replaced]
         if not avals or (size := max(x.size for x in avals)) < 2 * part_size:
             return None
-        lengths = [math.gcd(*sizes) for sizes in zip(*(x.shape for x in avals), strict=True)]
+        lengths = [common_units(sizes) for sizes in zip(*(x.shape for x in avals), strict=True)]
         dim = 0 if lengths[0] >= _FEWEST_ROWS else lengths.index(max(lengths))
         most = max(lengths[dim] * part_size // size, 1)
         # A remainder is a second copy of the code, and may cost a copy of the weight.
@@ -76,7 +79,7 @@ class _Loop:
         def mapping_of(value: int, dim: int) -> AxisMapping | None:
             if not _is_light(graph, value):
                 return None
-            return mapping_to_make(graph, graph.nodes[graph.makers[value]], dim, length)
+            return mapping_in_groups(graph, graph.nodes[graph.makers[value]], dim, length)
 
         parts = DeferredParts(graph, mapping_of, lambda v, dim: values[v] if dim is None else v)
         wanted = [parts.part(value, dim) for value in self.replaced]
@@ -84,15 +87,16 @@ class _Loop:
         calls = dict.fromkeys(each.call for each in parts.known.values())
         totals = [call for call in calls if call.node.primitive.cost.fusion is Fusion.REDUCE]
 
-        def trip(start: Any, arrays: list[Any], size: int = size) -> list[Any]:
+        def trip(start: Any, arrays: list[Any], size: int = size, is_last: bool = False) -> Any:
             # What is being overwritten must be read from the carry, or it would be copied.
             carried = {(old, dim): x for old, x in zip(olds, arrays, strict=True)}
 
-            def reader_from(start: Any) -> Reader:
-                window = Window(start, size, length, 1)
-                return Reader(lambda v, d: window.take(carried.get((v, d), values[v]), d), window)
+            def reader_from(start: Any) -> GroupReader:
+                part = dataclasses.replace(window, start=start)
+                return GroupReader(lambda v, d: part.take(carried.get((v, d), values[v]), d), part)
 
-            window, reader = Window(start, size, length, 1), reader_from(start)
+            window = GroupWindow(start, size, length, 1, is_last)
+            reader = reader_from(start)
             if self.sweeps_twice:  # The barrier keeps the compiler from merging the sweeps.
                 first, reader = reader, reader_from(*barrier([start]))
                 reader.known = {call: first.results(call) for call in totals}
@@ -100,9 +104,10 @@ class _Loop:
             return [window.put(x, part, dim) for x, part in zip(arrays, made, strict=True)]
 
         arrays = [values[old] for old in olds]
-        if rest := length % size:
-            arrays = trip(jnp.int32(0), arrays, rest)
-        starts = jnp.arange(rest, length, size)
+        is_short = any(x.shape[dim] % length for x in arrays)
+        if rest := length % size or size * is_short:
+            arrays = trip(jnp.int32(length - rest), arrays, rest, is_last=True)
+        starts = jnp.arange(0, length - rest, size)
         arrays = jax.lax.scan(lambda xs, start: (trip(start, xs), None), arrays, starts)[0]
         return dict(zip(self.replaced, arrays, strict=True))
 
