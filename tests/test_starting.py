@@ -58,7 +58,13 @@ def equinox_net(seed, scale=2.0):
     return eqx.nn.MLP(8, 8, 8, 1, activation=lambda x: x * scale, key=jax.random.key(seed))
 
 
-@pytest.mark.parametrize("make", [Net, JittingNet, equinox_net])
+def filtering_net(seed, scale=2.0):
+    net, times = Net(seed), eqx.filter_jit(lambda x: x * scale)
+    net.act = lambda x: times(x)
+    return net
+
+
+@pytest.mark.parametrize("make", [Net, JittingNet, equinox_net, filtering_net])
 def test_a_second_model_from_one_builder_shares_the_step_unless_it_computes_otherwise(make):
     def of_model(model, x):
         return jax.vmap(model)(x).var()

@@ -51,10 +51,17 @@ def write_text(path: object, text: str, caller: str) -> None:
 def _replace_text(file: Path, text: str) -> None:
     """Write `file` atomically: a reader sees the old text or the new, and never a part."""
     scratch = file.with_name(f".jaxckpt-{uuid.uuid4().hex}.partial")
-    try:
+    with replacing(file, scratch):
         scratch.write_text(text, encoding="utf-8")
         with contextlib.suppress(OSError):  # There may be no earlier file.
             shutil.copymode(file, scratch)
+
+
+@contextlib.contextmanager
+def replacing(file: Path, scratch: Path) -> Iterator[None]:
+    """A context for writing `scratch`, which then takes the place of `file`, or else is removed."""
+    try:
+        yield
         scratch.replace(file)
     finally:
         scratch.unlink(missing_ok=True)

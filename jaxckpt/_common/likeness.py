@@ -43,7 +43,7 @@ def _parts(value: Any) -> list[Any] | None:
             return None
         case tuple() | list():
             return [*value, *_fields(value)]
-        case dict():
+        case dict() | types.MappingProxyType():
             factory = getattr(value, "default_factory", None)
             return [factory, *sorted(value.items(), key=lambda x: repr(x[0])), *_fields(value)]
         case types.FunctionType():

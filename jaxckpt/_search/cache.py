@@ -17,6 +17,8 @@ from pathlib import Path
 import jax
 import jaxlib
 
+from jaxckpt._common.files import replacing
+
 DIRECTORY_VARIABLE = "JAXCKPT_CACHE_DIR"
 MOST_BYTES = 2 * 2**30
 _MOST_FILES = 4096  # Each write looks at them all.
@@ -79,12 +81,8 @@ def write(key: str, data: bytes) -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         _shrink(folder, room)
         handle, scratch = tempfile.mkstemp(_PARTIAL, key, folder)  # Only its owner may open it.
-        try:
-            with open(handle, "wb") as file:
-                file.writelines([_checksum(key, data), data])
-            os.replace(scratch, folder / f"{key}{_SUFFIX}")
-        finally:
-            Path(scratch).unlink(missing_ok=True)
+        with replacing(folder / f"{key}{_SUFFIX}", Path(scratch)), open(handle, "wb") as file:
+            file.writelines([_checksum(key, data), data])
 
 
 def _checksum(key: str, data: bytes) -> bytes:

@@ -135,8 +135,8 @@ class HostReader(Reader):
     def bind(
         node: Node, mapping: AxisMapping, operands: Sequence[Any], window: Window
     ) -> Sequence[Any]:
-        if looks_up_rows(node) and mapping.inputs == (0, *[None] * (len(operands) - 1)):
-            return [_on_rows(node, operands, window)]
+        if looks_up_rows(node) and mapping.inputs == (0, None, None):
+            return [_added_to_rows(node, operands, window)]
         return bind_part(node, mapping, operands, window)
 
     def _read_source(self, value: Any, dim: int) -> Any:
@@ -185,21 +185,15 @@ def _types(node: Node) -> list[Any]:
     return [var.aval for var in node.eqn.invars]
 
 
-def _on_rows(node: Node, operands: Sequence[Any], window: Window) -> Any:
-    """Run a lookup or its gradient for the indices in `window`. The others look up zeros."""
-    (part, indices, *updates), rows = operands, _types(node)[0].shape[0]
+def _added_to_rows(node: Node, operands: Sequence[Any], window: Window) -> Any:
+    """Run a lookup's gradient for the indices in `window`, and drop the others."""
+    (part, indices, updates), rows = operands, _types(node)[0].shape[0]
     nearest, modes = jnp.clip(indices, 0, rows - 1), jax.lax.GatherScatterMode
     local, here = window.from_whole(nearest, rows)
+    kept = here & ((nearest == indices) | (node.params["mode"] == modes.CLIP))
+    # With one index, XLA would merge its read of `part` with a dynamic slice, and lose the bounds
+    # of that (github.com/openxla/xla/issues/49121).
+    part = jax.lax.optimization_barrier(part) if indices.size == 1 else part
     unpromised = {"unique_indices": False, "indices_are_sorted": False}
-    if updates:
-        kept = here & ((nearest == indices) | (node.params["mode"] == modes.CLIP))
-        # With one index, XLA would merge its read of `part` with a dynamic slice, and lose the
-        # bounds of that (github.com/openxla/xla/issues/49121).
-        part = jax.lax.optimization_barrier(part) if indices.size == 1 else part
-        dropping = node.with_params(mode=modes.FILL_OR_DROP, **unpromised)
-        return dropping.bind([part, jnp.where(kept, local, len(part)), *updates])[0]
-    # An index beyond either end of the table stays out of bounds in the part at that end.
-    local = jnp.where(here, local + indices - nearest, 0)
-    (found,) = node.with_params(**unpromised).bind([part, local])
-    offsets = node.params["dimension_numbers"].offset_dims
-    return jnp.where(jnp.expand_dims(here[..., 0], offsets), found, 0)
+    dropping = node.with_params(mode=modes.FILL_OR_DROP, **unpromised)
+    return dropping.bind([part, jnp.where(kept, local, len(part)), updates])[0]
