@@ -307,6 +307,17 @@ def test_a_large_leaf_whose_last_group_is_short_is_updated_in_parts(shape, monke
         np.testing.assert_array_equal(ours.ravel()[-3:], theirs.ravel()[-3:])
 
 
+@pytest.mark.parametrize(("start", "stop", "missing"), [(0, -5, 5), (1, None, 1), (0, -300, 300)])
+def test_an_optimizer_may_crop_and_pad_the_end_of_a_large_leaf(start, stop, missing):
+    def shifted(u, _=None):
+        return jnp.pad(u[start:stop], (0, missing))
+
+    tx = jaxckpt.compact(optax.chain(optax.sgd(1.0, momentum=0.9), optax.stateless(shifted)))
+    grads = normal(2**18)
+    updates, _ = jax.jit(tx.update)(grads, tx.init(grads), grads)
+    np.testing.assert_array_equal(updates, shifted(-grads))
+
+
 @pytest.mark.slow
 def test_a_large_leaf_may_be_sharded_or_under_vmap():
     tx, rows = (

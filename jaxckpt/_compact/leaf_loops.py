@@ -81,7 +81,15 @@ class _Loop:
                 return None
             return mapping_in_groups(graph, graph.nodes[graph.makers[value]], dim, length)
 
-        parts = DeferredParts(graph, mapping_of, lambda v, dim: values[v] if dim is None else v)
+        taken = []  # The values that are cut from whole arrays, each with its dimension.
+
+        def source(value: int, dim: int | None) -> Any:
+            if dim is None:
+                return values[value]
+            taken.append((value, dim))
+            return value
+
+        parts = DeferredParts(graph, mapping_of, source)
         wanted = [parts.part(value, dim) for value in self.replaced]
 
         calls = dict.fromkeys(each.call for each in parts.known.values())
@@ -104,7 +112,7 @@ class _Loop:
             return [window.put(x, part, dim) for x, part in zip(arrays, made, strict=True)]
 
         arrays = [values[old] for old in olds]
-        is_short = any(x.shape[dim] % length for x in arrays)
+        is_short = any(graph.avals[x].shape[at] % length for x, at in [*parts.known, *taken])
         if rest := length % size or size * is_short:
             arrays = trip(jnp.int32(length - rest), arrays, rest, is_last=True)
         starts = jnp.arange(0, length - rest, size)
