@@ -240,9 +240,9 @@ def _standing_in(module: Any, name: str, stand_in: Callable[..., Any]) -> Iterat
         original, entered = _STAND_INS.setdefault((module, name), (getattr(module, name), []))
         entered.append(own := (threading.get_ident(), stand_in))
 
-        def call(*args: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             found = [fun for thread, fun in entered[:] if thread == threading.get_ident()]
-            return found[-1](original, *args) if found else original(*args)
+            return found[-1](original, *args, **kwargs) if found else original(*args, **kwargs)
 
         setattr(module, name, call)
     try:
@@ -266,6 +266,17 @@ def noting_vmaps_of_jit(note: Callable[..., None]) -> contextlib.AbstractContext
         return batched, out_axes
 
     return _standing_in(batching, "batch_jaxpr2", batch_and_note)
+
+
+def noting_constants(note: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
+    """A context that calls `note(value)` whenever a trace reads a value that is no tracer."""
+    from jax._src.interpreters.partial_eval import DynamicJaxprTrace
+
+    def noted(original: Callable[..., Any], trace: Any, value: Any, *args: Any, **kw: Any) -> Any:
+        note(value)
+        return original(trace, value, *args, **kw)
+
+    return _standing_in(DynamicJaxprTrace, "new_const", noted)
 
 
 def compiling_through(find: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:

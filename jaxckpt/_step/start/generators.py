@@ -1,7 +1,8 @@
-"""Rewinding the random generators that a call of the user's function has advanced."""
+"""Rewinding the random generators and files that a call of the user's function has advanced."""
 
 import functools
 import gc
+import io
 import itertools
 import operator
 import random
@@ -22,7 +23,8 @@ _RANGE = type(iter(range(0)))  # The garbage collector does not track range iter
 
 def rewinder(fun: Callable[[], Any]) -> Callable[[], None]:
     """A function that puts NumPy's and Python's generators back as they are now: the global ones,
-    and those that `fun` can reach. It raises if an iterator has moved, which cannot be put back."""
+    and those that `fun` can reach, with the files that it can read. It raises if an iterator has
+    moved, which cannot be put back."""
     undo: list[Callable[[], Any]] = [
         functools.partial(np.random.set_state, np.random.get_state(legacy=False)),
         functools.partial(random.setstate, random.getstate()),
@@ -34,6 +36,8 @@ def rewinder(fun: Callable[[], Any]) -> Callable[[], None]:
             undo.append(functools.partial(each.setstate, each.getstate()))
         elif issubclass(type(each), np.random.BitGenerator):
             undo.append(functools.partial(setattr, each, "state", each.state))
+        elif type(each) in (io.BufferedReader, io.BytesIO) and not each.closed and each.seekable():
+            undo.append(functools.partial(each.seek, each.tell()))
         elif issubclass(type(each), Iterator):
             undo.append(functools.partial(_check_unmoved, each, _position(each)))
 

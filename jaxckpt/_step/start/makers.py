@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from jaxckpt._step.inputs.padding import resized
 from jaxckpt._step.inputs.placement import without_factor
 from jaxckpt._step.inputs.storage import streamed
 from jaxckpt._step.start.generators import rewinder
+from jaxckpt._step.start.refills import refusing_refills
 
 
 def is_function(given: object) -> bool:
@@ -31,10 +31,6 @@ def is_function(given: object) -> bool:
     if isinstance(given, jax.tree_util.Partial):
         return _missing_arguments(given) is None
     return callable(given) and not any(map(is_array, jax.tree.leaves(given)))
-
-
-class _MayRefill(Exception):
-    """The function loads from one buffer twice, and a trace keeps only its last contents."""
 
 
 class _Unmade(NamedTuple):
@@ -62,7 +58,7 @@ class Makers:
         try:
             try:
                 return self._traced(fun)
-            except (*NEEDS_A_VALUE, _MayRefill):  # Only a plain call gives the right arrays.
+            except NEEDS_A_VALUE:  # Only a plain call gives the right arrays.
                 rewind()
                 with _on_the_cpu():
                     made = fun()
@@ -89,13 +85,11 @@ class Makers:
             results.extend(flatten(fun()))
             return [leaf for leaf in results[0] if isinstance(leaf, jax.core.Tracer)]
 
-        with self._context():
+        with self._context(), refusing_refills():
             graph = build_graph(jax.make_jaxpr(computed)())
         leaves, treedef = results
         traced = [at for at, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
         shapes = [self._leaf(graph, value) for value in graph.outputs]
-        if any(shape not in self for shape in shapes) and _reads_a_buffer_twice(graph):
-            raise _MayRefill
         return treedef.unflatten(replaced(leaves, traced, shapes))
 
     def _leaf(self, graph: Graph, value: int) -> Any:
@@ -175,14 +169,6 @@ def _values_of(leaves: Sequence[_Unmade]) -> list[Any]:
 def _reads_a_ref(graph: Graph, nodes: Sequence[int]) -> bool:
     operands = (graph.avals[value] for at in nodes for value in graph.nodes[at].inputs)
     return any(isinstance(aval, jax.ref.AbstractRef) for aval in operands)
-
-
-def _reads_a_buffer_twice(graph: Graph) -> bool:
-    nodes = graph.nodes_for(graph.outputs, graph.constants)
-    reads = [*graph.outputs, *(value for at in nodes for value in graph.nodes[at].inputs)]
-    constants = (graph.constants[value] for value in reads if value in graph.constants)
-    buffers = [np.asarray(x) for x in constants if not isinstance(x, jax.Array) and np.ndim(x)]
-    return any(np.shares_memory(*pair) for pair in itertools.combinations(buffers, 2))
 
 
 def _on_the_cpu() -> Any:
