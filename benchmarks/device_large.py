@@ -47,8 +47,9 @@ JOBS = {
 
 def limit_memory(job):
     """This must come before JAX starts."""
-    query = "nvidia-smi -i 0 --query-gpu=memory.total --format=csv,noheader,nounits"
-    card = int(subprocess.check_output(query.split())) * MIB
+    query = "nvidia-smi -i 0 --query-gpu=memory.total,memory.reserved --format=csv,noheader,nounits"
+    total, reserved = map(int, subprocess.check_output(query.split()).split(b","))
+    card = (total - reserved) * MIB  # JAX's share is of what the driver leaves.
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(job.gib * GIB / card)
     if job.host_gib:
         os.environ["XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"] = str(job.host_gib)

@@ -79,20 +79,59 @@ def test_a_function_may_load_with_numpy(load):
     assert state.params[0].sharding.spec == P("data")
 
 
-@pytest.mark.parametrize("load", [jnp.array, lambda w: jnp.array(w[:32]) * 1])
-def test_a_function_may_load_every_leaf_through_one_buffer(load):
-    stored, asked = jax.device_get(weights(2)), NamedSharding(make_mesh(), P(None, "data"))
+@pytest.mark.parametrize("load", [jnp.array, jax.device_put, lambda w: jnp.ones(()) * w.T[::2]])
+def test_a_function_that_refills_a_buffer_is_told_to_copy_it(load):
+    def make(load):
+        buffer, layers = np.empty((32, 32), np.float32), []
+        for fill in (0, 1, 0):
+            buffer[:] = fill
+            layers.append(load(buffer))
+        return jnp.stack(layers)
+
+    step = jaxckpt.train_step(lambda w, x: w.sum(), optax.sgd(1.0))
+    with pytest.raises(jaxckpt.JaxckptError, match=r"buffer\.copy\(\)"):
+        step.init(lambda: make(load))
+    state = step.init(lambda: make(lambda buffer: load(buffer.copy())))
+    np.testing.assert_array_equal(state.params.mean((1, 2)), [0, 1, 0])
+
+
+def test_a_function_that_ties_loaded_weights_is_called_once():
+    stored = jax.device_get(weights(2))
+    left = [np.array(w) for w in stored]
 
     def make():
-        buffer, leaves = np.empty_like(stored[0]), []
-        for w in stored:
-            buffer[:] = w
-            leaves.append(load(buffer))
-        return [*leaves, jax.device_put(jnp.eye(32), asked)]
+        w = left.pop()
+        return [jnp.asarray(w), jnp.asarray(w).T]
 
-    state = sharded_step().init(make, batch=X)
-    np.testing.assert_array_equal(state.params[:2], stored)
-    assert state.params[2].sharding.spec == asked.spec
+    np.testing.assert_array_equal(sharded_step().init(make).params, [stored[1], stored[1].T])
+
+
+def test_a_function_that_is_called_again_reads_an_open_file_from_the_same_place(tmp_path):
+    stored = np.asarray(weights(2))
+    (tmp_path / "weights").write_bytes(stored.tobytes())
+    with open(tmp_path / "weights", "rb") as file:
+
+        def make():
+            w = np.frombuffer(file.read(stored[0].nbytes), np.float32).reshape(32, 32)
+            return [w * np.asarray(jnp.ones(()))]
+
+        np.testing.assert_array_equal(sharded_step().init(make).params, stored[:1])
+
+
+def test_the_optimizers_state_is_made_by_one_program_on_the_device_of_the_weights():
+    """Arrays that are made and dropped on the way would leave gaps in a GPU's memory."""
+    are_traced, device = [], jax.devices()[1]
+
+    def init(params):
+        are_traced.append(isinstance(params, jax.core.Tracer))
+        return jnp.zeros(params.shape), params
+
+    tx = optax.GradientTransformation(init, lambda grads, state, params=None: (grads, state))
+    step = jaxckpt.train_step(lambda w, x: (w * x).sum(), tx)
+    state = step.init(jax.device_put(jnp.ones(4), device))
+    assert all(are_traced)
+    assert [x.devices() for x in state.opt_state] == [{device}] * 2
+    np.testing.assert_array_equal(step(state, np.ones(4, np.float32))[0].opt_state[1], 1)
 
 
 @pytest.mark.usefixtures("sharding")

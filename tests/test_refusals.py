@@ -49,6 +49,13 @@ def test_the_devices_budget_is_its_limit_less_what_else_is_in_use():
     assert target.memory_limit(resident=100) == 800
 
 
+@pytest.mark.parametrize(("to_place", "budget"), [(0, 700), (20, 720), (200, 750)])
+def test_the_gaps_in_a_pool_count_only_for_arrays_that_are_yet_to_be_made(to_place, budget):
+    pool = {"bytes_limit": 750, "pool_bytes": 750}
+    target = gpus(pool | {"bytes_in_use": 400, "largest_free_block_bytes": 300})
+    assert target.memory_limit(400, to_place) == budget
+
+
 @pytest.mark.parametrize(
     ("preallocate", "stats", "budget"),
     [
@@ -66,7 +73,7 @@ def test_the_devices_budget_under_each_policy(preallocate, stats, budget, monkey
 
 def test_closed_over_weights_are_not_counted_twice(monkeypatch):
     table = normal(512, 512)
-    monkeypatch.setattr(Target, "memory_limit", lambda _, resident=0: 2**30 + resident)
+    monkeypatch.setattr(Target, "memory_limit", lambda _, resident=0, to_place=0: 2**30 + resident)
     plan = jaxckpt.plan(lambda w: (w @ table).sum(), jax.ShapeDtypeStruct((512,), jnp.float32))
     counted = table.nbytes if _compat.counts_closed_over_arrays() else 0
     assert outcome_of(plan).budget == 2**30 + counted

@@ -98,11 +98,12 @@ class Problem:
     def device_budget(self) -> int:
         """The bytes that the budget `"device"` stands for."""
         resident = self.resident_bytes
+        to_place = max(self.program.fixed_bytes - resident, 0)
         if _compat.counts_closed_over_arrays():  # Otherwise the program holds copies of them.
             constants = (x for graph in self.profile.graph.walk() for x in graph.constants.values())
             arrays = {id(x): x for x in constants if _is_on_device(x)}
             resident += device_bytes(list(arrays.values()))
-        return self._least_of_processes(self.program.target.memory_limit(resident))
+        return self._least_of_processes(self.program.target.memory_limit(resident, to_place))
 
     @functools.cached_property
     def host_limit(self) -> int:

@@ -8,16 +8,26 @@ from pathlib import Path
 import numpy as np
 
 
-def allocator_bytes(stats: Mapping[str, int]) -> int:
+def allocator_bytes(stats: Mapping[str, int], to_place: int) -> int:
     """The bytes that an allocator is sure to give, by its `memory_stats()`, or 0 if unknown.
 
     A GPU's pool that may grow has the whole card as its limit, but cuDNN, NCCL and other processes
     can take the rest first. Only what the pool holds is certain. A pool that was not preallocated
-    holds next to nothing, and has a fixed limit.
+    holds next to nothing, and has a fixed limit. A pool's gaps count only for the `to_place` bytes
+    of arrays that are yet to be made.
     """
     limit, held = stats.get("bytes_limit", 0), stats.get("pool_bytes", 0)
     is_preallocated = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") not in ("false", "False", "0")
-    return min(limit, held) if is_preallocated and held else limit
+    if not (is_preallocated and held):
+        return limit
+    return min(limit, held - max(_in_gaps(stats) - to_place, 0))
+
+
+def _in_gaps(stats: Mapping[str, int]) -> int:
+    """A pool's free bytes outside its largest free block, if it reports that. A program's
+    temporaries are one block, and a GPU's allocator moves no array to make room for it."""
+    largest = stats.get("largest_free_block_bytes", 0)
+    return largest and stats["pool_bytes"] - stats.get("bytes_in_use", 0) - largest
 
 
 def machine_bytes() -> int:

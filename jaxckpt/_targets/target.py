@@ -107,16 +107,16 @@ class Target:
         here = self.devices if self.present else ()
         return [d.memory_stats() or {} for d in here if d.process_index == jax.process_index()]
 
-    def memory_limit(self, resident: int = 0) -> int:
+    def memory_limit(self, resident: int = 0, to_place: int = 0) -> int:
         """The bytes that the budget `"device"` stands for. `resident` bytes of the program's peak
-        are on the device already."""
+        are on the device already, and `to_place` are its other arguments and results."""
         if not self.present:
             return self.hardware.memory_bytes
         if self.hardware.platform == "cpu":
             return available_bytes()
         stats = self._memory_stats()
         # Some of a GPU's allocators have no limit of their own.
-        limits = [allocator_bytes(each) or self.hardware.memory_bytes for each in stats]
+        limits = [allocator_bytes(each, to_place) or self.hardware.memory_bytes for each in stats]
         if not all(limits):
             raise ConfigError(
                 'budget: this device does not report its memory. Give a size such as "8GiB".'

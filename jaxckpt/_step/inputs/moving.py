@@ -57,7 +57,7 @@ def _copy(leaf: Any, shape: Any) -> jax.Array:
     if shape.sharding is None:
         if isinstance(leaf, jax.Array) and not is_in_place(leaf, shape):
             leaf = jax.device_put(_off_the_host(leaf), jax.local_devices()[0])
-        array = jnp.array(leaf, copy=True)
+        array = jnp.array(leaf, shape.dtype, copy=jnp.result_type(leaf) == shape.dtype)
     elif isinstance(leaf, jax.Array):
         # JAX honors `may_alias` only where the sharding stays as it is.
         array = jax.device_put(leaf, shape.sharding)

@@ -33,7 +33,7 @@ from jaxckpt._step.inputs.storage import Storage, part_bytes, streamed
 from jaxckpt._step.start.makers import Makers
 from jaxckpt._step.state import TrainState, check_arrays, followers, positions_of
 
-# Quicker compilations are not cached on disk. Without a mesh, each small operation is one.
+# Quicker compilations are not cached on disk. Each copy of a leaf is one.
 _WORTH_KEEPING = 0.1  # In seconds.
 
 
@@ -110,16 +110,17 @@ class FirstState:
         size, places = part_bytes(shapes), [targets[at] for at in unmade]
         made = self.makers.make([leaves[at] for at in unmade], places, room, size)
         given = treedef.unflatten(replaced(replaced(leaves, others, arrays), unmade, made))
-        if all(leaf.sharding is None for leaf in jax.tree.leaves(shapes)):
-            return self._around(*given)
-        # Under `jit`, each device makes its own part only.
+        # Under `jit`, each device makes its own part only. Nor is any array dropped on the way,
+        # which would leave a gap in a GPU's memory that a step's temporaries cannot use.
         start, rest = self.unplaced, shapes
         if not self.placement.replicas:
             rest = _without_given(shapes)
             start = functools.partial(self._all_but_given, shapes)
         with self.placement.context():
             start = _with_auto_axes(streamed(start, rest, size, wanted), rest)
-            state = jax.jit(start, out_shardings=jax.tree.map(lambda x: x.sharding, rest))(*given)
+            shardings = jax.tree.map(lambda x: x.sharding, rest)
+            is_unplaced = not jax.tree.leaves(shardings)  # It then follows even unread arguments.
+            state = jax.jit(start, out_shardings=shardings, keep_unused=is_unplaced)(*given)
         if self.placement.replicas:
             return state
         return state.replace(params=given[0], key=given[1], model_state=given[2])
@@ -147,7 +148,7 @@ class FirstState:
     def _around(self, params: Any, key: Any, model_state: Any) -> TrainState:
         return TrainState(
             params=params,
-            opt_state=_own_all(lambda: self.optimizer.init(params)),
+            opt_state=jax.tree.map(_own, self.optimizer.init(params)),
             model_state=model_state,
             key=key,
             step=jnp.zeros((), jnp.int32),
@@ -225,11 +226,3 @@ def _own(leaf: Any) -> jax.Array:
     """A copy of `leaf` that can be donated. Its type is not weak, so an update keeps that type."""
     array = jnp.array(leaf, copy=True)
     return array.astype(array.dtype) if jax.typeof(array).weak_type else array
-
-
-def _own_all(make: Callable[[], Any]) -> Any:
-    """`_own` for each leaf of the tree that `make()` returns, with one spare copy at a time."""
-    leaves, treedef = flatten(make())
-    for at, leaf in enumerate(leaves):
-        leaves[at] = _own(leaf)
-    return treedef.unflatten(leaves)
