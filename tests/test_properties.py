@@ -150,6 +150,21 @@ def test_plans_for_programs_that_mix_along_random_axes_keep_their_gradient(seed)
     assert check_plan(loss, normal(48, 48) / 7, normal(48, 48, 48), tolerance=1e-3) <= 1
 
 
+def test_min_tries_no_faster_rung_once_a_large_error_is_seen_to_be_constant():
+    peaks = range(1000, 2200, 50)
+    pool = [Candidate(Estimate(peak=peak, seconds=-peak), choice=peak) for peak in peaks]
+    tried = set()
+
+    def measure(peak):
+        tried.add(peak)
+        temporaries = 4000 + peak // 10  # What the model leaves out hides most of what it saves.
+        return Memory(temporaries, temporaries)
+
+    guess = Memory(peaks[-1], peaks[-1], refused=True, is_guess=True)
+    assert Ladder(pool, measure, lambda *choices: None, top=guess).least().choice == peaks[0]
+    assert len(tried) == 2
+
+
 @pytest.mark.parametrize("noise", [0.05, 0.3, 1.0])
 def test_the_promises_hold_however_unevenly_the_compiler_behaves(noise):
     for seed in range(60):

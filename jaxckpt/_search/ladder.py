@@ -28,6 +28,7 @@ _LITTLE_WORK = 0.015  # As a share of the plain program's.
 # Likewise of its time. On a CPU, caches change a program's time by more than the model can tell.
 _LITTLE_TIME, _LITTLE_TIME_ON_CPU = 0.005, 0.015
 _DOUBT = 1.05  # A rung that gains little must seem to fit with this to spare, to be compiled.
+_SAME_ERROR = 0.05  # Two errors in bytes are alike if they differ by less than this share.
 _FAR_BEHIND = 1.15  # A ladder whose leanest rung needs this much more than another's is given up.
 
 
@@ -182,7 +183,8 @@ class Ladder:
         error is then a constant, and no faster station will need less."""
         rungs = self._stations[station : station + 2]
         (own, leaner), (a, b) = map(self._memory, rungs), (self._expect(x, 1) for x in rungs)
-        return own.fits(None) and leaner.fits(None) and own.peak - leaner.peak >= (a - b) / 2
+        slack = max((a - b) / 2, _SAME_ERROR * (leaner.peak - b))
+        return own.fits(None) and leaner.fits(None) and own.peak - leaner.peak >= a - b - slack
 
     def _fits(self, rung: int, budget: int, known: int) -> bool:
         """Whether `rung` fits. It compiles only if the model's error at `known` gives hope."""
