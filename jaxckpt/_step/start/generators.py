@@ -1,9 +1,11 @@
 """Rewinding the random generators and files that a call of the user's function has advanced."""
 
+import contextlib
 import functools
 import gc
 import io
 import itertools
+import mmap
 import operator
 import random
 import sys
@@ -36,8 +38,8 @@ def rewinder(fun: Callable[[], Any]) -> Callable[[], None]:
             undo.append(functools.partial(each.setstate, each.getstate()))
         elif issubclass(type(each), np.random.BitGenerator):
             undo.append(functools.partial(setattr, each, "state", each.state))
-        elif type(each) in (io.BufferedReader, io.BytesIO) and not each.closed and each.seekable():
-            undo.append(functools.partial(each.seek, each.tell()))
+        elif _is_seekable(each):
+            undo.append(_seeking_back(each))
         elif issubclass(type(each), Iterator):
             undo.append(functools.partial(_check_unmoved, each, _position(each)))
 
@@ -46,6 +48,22 @@ def rewinder(fun: Callable[[], Any]) -> Callable[[], None]:
             step()
 
     return rewind
+
+
+def _is_seekable(file: Any) -> bool:
+    """Whether `file` is open for reading, and can go back."""
+    if issubclass(type(file), mmap.mmap):
+        return not file.closed
+    with contextlib.suppress(ValueError):  # It is closed.
+        return issubclass(type(file), io.IOBase) and file.readable() and file.seekable()
+    return False
+
+
+def _seeking_back(file: Any) -> Callable[[], Any]:
+    try:
+        return functools.partial(file.seek, file.tell())
+    except OSError:  # A text file does not tell its place while its lines are iterated.
+        return functools.partial(_refuse, file)
 
 
 def _position(iterator: Iterator[Any]) -> object:
@@ -62,11 +80,15 @@ def _position(iterator: Iterator[Any]) -> object:
 
 def _check_unmoved(iterator: Iterator[Any], position: object) -> None:
     if _position(iterator) != position:
-        raise FunctionError(
-            "step.init: a function that it was given cannot be traced, and a second call would go "
-            f"on from where the first left a {type(iterator).__name__}. Make that iterator inside "
-            "the function, or call the function yourself and give step.init its arrays."
-        )
+        _refuse(iterator)
+
+
+def _refuse(iterator: Iterator[Any]) -> None:
+    raise FunctionError(
+        "step.init: a function that it was given cannot be traced, and a second call would go "
+        f"on from where the first left a {type(iterator).__name__}. Make that iterator inside "
+        "the function, or call the function yourself and give step.init its arrays."
+    )
 
 
 def _reachable(root: object) -> Iterator[Any]:
@@ -88,8 +110,8 @@ def _held_by(holder: Any) -> list[Any]:
     if isinstance(holder, type):
         is_pythons = str(holder.__module__).partition(".")[0] in sys.stdlib_module_names
         return [] if is_pythons else [*vars(holder).values(), *holder.__bases__]
-    if not isinstance(holder, types.FunctionType):
-        return gc.get_referents(holder)
+    if not isinstance(holder, types.FunctionType):  # A file moves the files beneath it itself.
+        return [] if _is_seekable(holder) else gc.get_referents(holder)
     names = _names_in(holder.__code__) if is_user_file(holder.__code__.co_filename) else ()
     own = holder.__closure__, holder.__defaults__, holder.__kwdefaults__
     return [*own, *map(holder.__globals__.get, names)]

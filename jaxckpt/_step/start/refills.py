@@ -5,6 +5,7 @@ the last weight in every place.
 """
 
 import contextlib
+import mmap
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ def refusing_refills() -> Iterator[None]:
     reads: list[tuple[np.ndarray, int]] = []
 
     def note(value: Any) -> None:
-        if isinstance(value, np.ndarray) and value.flags.writeable:
+        if isinstance(value, np.ndarray) and _may_change(value):
             reads.append((value, _digest(value)))
 
     with _compat.noting_constants(note):
@@ -32,6 +33,16 @@ def refusing_refills() -> Iterator[None]:
                 f"{array.shape} after giving it to JAX, and a trace keeps only the last contents. "
                 "Give JAX a copy each time, as in jnp.asarray(buffer.copy())."
             )
+
+
+def _may_change(buffer: Any) -> bool:
+    """Whether the owner of these bytes can write to them. Weights mapped from a file for reading
+    cannot, and are not read twice for a digest."""
+    if isinstance(buffer, np.ndarray):  # Its owner can always make it writable again.
+        return buffer.base is None or _may_change(buffer.base)
+    if isinstance(buffer, memoryview):
+        return _may_change(buffer.obj)
+    return not (isinstance(buffer, bytes | mmap.mmap) and memoryview(buffer).readonly)
 
 
 def _digest(array: np.ndarray) -> int:
