@@ -1,6 +1,10 @@
 """`step.init`: a state that is made, moved or taken over, straight in its place."""
 
+import functools
+import gzip
+import io
 import itertools
+import mmap
 import random
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
@@ -79,7 +84,16 @@ def test_a_function_may_load_with_numpy(load):
     assert state.params[0].sharding.spec == P("data")
 
 
-@pytest.mark.parametrize("load", [jnp.array, jax.device_put, lambda w: jnp.ones(()) * w.T[::2]])
+@pytest.mark.parametrize(
+    "load",
+    [
+        jnp.array,
+        jax.device_put,
+        lambda w: jnp.ones(()) * w.T[::2],
+        lambda w: jnp.array(np.broadcast_to(w[0], w.shape)),
+        lambda w: jnp.array(np.asarray(w.data.toreadonly())),
+    ],
+)
 def test_a_function_that_refills_a_buffer_is_told_to_copy_it(load):
     def make(load):
         buffer, layers = np.empty((32, 32), np.float32), []
@@ -106,16 +120,76 @@ def test_a_function_that_ties_loaded_weights_is_called_once():
     np.testing.assert_array_equal(sharded_step().init(make).params, [stored[1], stored[1].T])
 
 
-def test_a_function_that_is_called_again_reads_an_open_file_from_the_same_place(tmp_path):
+def mapped(path):
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+@pytest.mark.parametrize(
+    "opened",
+    [
+        functools.partial(open, mode="rb"),
+        functools.partial(open, mode="r+b"),
+        functools.partial(open, mode="rb", buffering=0),
+        lambda path: gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(path.read_bytes()))),
+        mapped,
+    ],
+)
+def test_a_function_that_is_called_again_reads_an_open_file_from_the_same_place(opened, tmp_path):
     stored = np.asarray(weights(2))
     (tmp_path / "weights").write_bytes(stored.tobytes())
-    with open(tmp_path / "weights", "rb") as file:
+    with opened(tmp_path / "weights") as file:
 
         def make():
             w = np.frombuffer(file.read(stored[0].nbytes), np.float32).reshape(32, 32)
             return [w * np.asarray(jnp.ones(()))]
 
         np.testing.assert_array_equal(sharded_step().init(make).params, stored[:1])
+
+
+def test_a_function_that_is_called_again_reads_a_text_file_from_the_same_place(tmp_path):
+    (tmp_path / "weights").write_text("0\n1\n2\n")
+    step = jaxckpt.train_step(lambda w, x: w.sum(), optax.sgd(1.0))
+    with open(tmp_path / "weights") as file:
+
+        def make():
+            return float(file.readline()) * np.asarray(jnp.ones(1))
+
+        assert step.init(make).params == 0
+        next(file)
+        with pytest.raises(jaxckpt.JaxckptError, match="left a TextIOWrapper"):
+            step.init(make)
+
+
+@pytest.mark.parametrize("batch", [None, np.ones(4, np.float32)])
+def test_weights_on_another_device_train_there(batch):
+    device, ones = jax.devices()[2], np.ones(4, np.float32)
+    step = jaxckpt.train_step(lambda w, x, key: (w * x).sum(), optax.sgd(0.25))
+    key = jax.device_put(jax.random.key(0), jax.devices()[0])
+    state = step.init(jax.device_put(ones, device), key=key, batch=batch)
+    for _ in range(2):
+        state, _ = step(state, ones)
+    assert step.evaluate(state, ones)["loss"] == 2
+    assert all(x.devices() == {device} for x in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize("batch", [None, X])
+def test_a_state_from_a_mesh_is_restored_onto_one_device(batch, tmp_path):
+    step, alone = sharded_step(), jaxckpt.train_step(wide_loss, ADAM)
+    state = step(step.init(weights(2), batch=X), X)[0]
+    shapes = alone.init(jax.eval_shape(lambda: weights(2)), batch=batch)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "state", shapes)
+    assert all(x.devices() == {jax.devices()[0]} for x in jax.tree.leaves(restored))
+    np.testing.assert_allclose(alone(restored, X)[1]["loss"], step(state, X)[1]["loss"], rtol=1e-5)
+
+
+def test_a_state_on_an_explicit_mesh_is_moved_to_a_step_that_has_none():
+    step, alone = sharded_step(kind=AxisType.Explicit), jaxckpt.train_step(wide_loss, ADAM)
+    wanted = alone(alone.init(weights(2), batch=X), X)[1]["loss"]
+    np.testing.assert_array_equal(alone(step.init(weights(2), batch=X), X)[1]["loss"], wanted)
 
 
 def test_the_optimizers_state_is_made_by_one_program_on_the_device_of_the_weights():

@@ -31,14 +31,23 @@ def is_on_host(leaf: Any) -> bool:
     return sharding is not None and sharding.memory_kind == "pinned_host"
 
 
+def default_device() -> Any:
+    """The device on which JAX computes with arrays that are not committed to one."""
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def is_off_default(array: jax.Array) -> bool:
+    return array.committed and array.devices() != {default_device()}
+
+
 def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
     """The leaf's shape, dtype, sharding and weak type: all that a compiled program depends on."""
     aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
     sharding: Any = named_sharding(leaf)
     if sharding is None and isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
         # On the default device, an array is the same to the program whether or not it is committed.
-        elsewhere = leaf.committed and leaf.devices() != {jax.local_devices()[0]}
-        sharding = leaf.sharding if elsewhere else None
+        sharding = leaf.sharding if is_off_default(leaf) else None
     dtype = jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(aval.shape, dtype, sharding=sharding, weak_type=aval.weak_type)
 
@@ -52,6 +61,31 @@ def mesh_of(tree: Any) -> Mesh | None:
     """The mesh that a leaf of `tree` lives on, if any does."""
     shardings = filter(None, map(named_sharding, jax.tree.leaves(tree)))
     return next((s.mesh for s in shardings if isinstance(s.mesh, Mesh)), None)
+
+
+def lone_mesh_of(tree: Any) -> Mesh | None:
+    """A one-device mesh, if a leaf of `tree` was put on another device than the default one."""
+    others = [device for device in jax.local_devices() if device != default_device()]
+    device = next((x for x in map(_only_device, jax.tree.leaves(tree)) if x in others), None)
+    return device and Mesh([device], LONE_AXIS)
+
+
+def _only_device(leaf: Any) -> Any:
+    """The device that a leaf with no mesh of the user's is committed to, or None."""
+    if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "committed", True):
+        return None
+    sharding: Any = getattr(leaf, "sharding", None)
+    has_mesh = isinstance(sharding, NamedSharding) and not is_lone(mesh_of(leaf))
+    if sharding is None or has_mesh or sharding.num_devices > 1:
+        return None
+    return next(iter(sharding.device_set))
+
+
+def with_devices(shapes: Any) -> Any:
+    """`shapes`, with the default device where there is no sharding. Orbax would otherwise restore
+    a leaf onto the devices that it was saved from."""
+    default = jax.sharding.make_single_device_sharding(default_device())
+    return jax.tree.map(lambda x: x.update(sharding=x.sharding or default), shapes)
 
 
 def is_lone(mesh: Any) -> bool:

@@ -11,7 +11,7 @@ import optax
 from jax.sharding import Mesh
 
 from jaxckpt._common.likeness import description
-from jaxckpt._common.shardings import spec_of
+from jaxckpt._common.shardings import spec_of, with_devices
 from jaxckpt._common.trees import (
     Skeleton,
     by_path,
@@ -195,7 +195,7 @@ class TrainStep:
         is_absent = mesh is not None and not find_target(mesh=mesh).present
         if batch is None:
             abstract = start.is_abstract or is_absent
-            return start.shapes if abstract else start.made(start.shapes, copy, room=None)
+            return with_devices(start.shapes) if abstract else start.made(start.shapes, copy, None)
         assumed = {
             k: v for k, v in assumed_arguments(self._user_loss).items() if k not in arguments
         }
@@ -209,7 +209,7 @@ class TrainStep:
             raise
         home, self._recent = planned.program.stored_state, {}
         if start.is_abstract or not planned.program.target.present:
-            return home
+            return with_devices(home)
         if (placement := planned.program.job.placement).further:
             start = dataclasses.replace(start, placement=placement)
         return start.made(home, copy, planned.spare_bytes)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt._common.shardings import is_on_host, named_sharding
+from jaxckpt._common.shardings import default_device, is_off_default, is_on_host
 from jaxckpt._step.inputs.padding import resized
 
 
@@ -18,7 +18,7 @@ def is_in_place(leaf: Any, shape: Any) -> bool:
     if leaf.shape != shape.shape:
         return False
     if shape.sharding is None:
-        return named_sharding(leaf) is None or len(leaf.devices()) == 1
+        return not is_off_default(leaf)
     return leaf.sharding.is_equivalent_to(shape.sharding, leaf.ndim)
 
 
@@ -56,7 +56,8 @@ def _copy(leaf: Any, shape: Any) -> jax.Array:
             leaf = _off_the_host(leaf).astype(shape.dtype)  # Only a device can cast it.
     if shape.sharding is None:
         if isinstance(leaf, jax.Array) and not is_in_place(leaf, shape):
-            leaf = jax.device_put(_off_the_host(leaf), jax.local_devices()[0])
+            # The moved array's type still has its old mesh, and that of its one shard has none.
+            leaf = jax.device_put(_off_the_host(leaf), default_device()).addressable_data(0)
         array = jnp.array(leaf, shape.dtype, copy=jnp.result_type(leaf) == shape.dtype)
     elif isinstance(leaf, jax.Array):
         # JAX honors `may_alias` only where the sharding stays as it is.

@@ -16,6 +16,7 @@ from jaxckpt._axes.split import PaddedSplit, Split
 from jaxckpt._common.shardings import (
     is_lone,
     is_on_host,
+    lone_mesh_of,
     mesh_of,
     named_sharding,
     shape_of,
@@ -128,7 +129,7 @@ class Placement:
                 "would do nothing. Give train_step the mesh."
             )
         if mesh is None:
-            return cls(found, data_parallel=False, replicas=False)
+            return cls(found or lone_mesh_of(arguments), data_parallel=False, replicas=False)
         placement = cls(mesh, data_parallel=True, replicas=no_sync, spreads_batch=True)
         is_factored = found is not None and FACTOR in found.shape and found.size == mesh.size
         return placement.over_all(found) if is_factored and not no_sync else placement

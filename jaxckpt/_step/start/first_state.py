@@ -118,9 +118,7 @@ class FirstState:
             start = functools.partial(self._all_but_given, shapes)
         with self.placement.context():
             start = _with_auto_axes(streamed(start, rest, size, wanted), rest)
-            shardings = jax.tree.map(lambda x: x.sharding, rest)
-            is_unplaced = not jax.tree.leaves(shardings)  # It then follows even unread arguments.
-            state = jax.jit(start, out_shardings=shardings, keep_unused=is_unplaced)(*given)
+            state = jax.jit(start, out_shardings=jax.tree.map(lambda x: x.sharding, rest))(*given)
         if self.placement.replicas:
             return state
         return state.replace(params=given[0], key=given[1], model_state=given[2])
