@@ -1,13 +1,15 @@
 """A traced loss, with `operation.attend` in place of each attention that is recognized in it."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
-from jax.interpreters.partial_eval import dce_jaxpr
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr_consts
 
 from jaxckpt import _compat
 from jaxckpt._common.varying import vary, varying
@@ -72,9 +74,9 @@ def with_attention(jaxpr: Any, method: Method) -> Any:
     closed = jax.make_jaxpr(functools.partial(_run, found, _Specs(method), {}))(*jaxpr.in_avals)
     # The whole masks are still made, and handed to bodies that no longer read them.
     opened, constants = _compat.open_jaxpr(closed)
-    pruned, _ = dce_jaxpr(opened, [True] * len(opened.outvars), instantiate=True)
-    run = functools.partial(jax.core.eval_jaxpr, pruned, constants)
-    return jax.make_jaxpr(run)(*jaxpr.in_avals)
+    stays = [False] * len(constants) + [True] * len(jaxpr.in_avals)
+    pruned, is_read, _ = dce_jaxpr_consts(opened, [True] * len(opened.outvars), instantiate=stays)
+    return ClosedJaxpr(pruned, list(itertools.compress(constants, is_read)))
 
 
 def _run(found: Found, specs: _Specs, outer: dict[Scope, Values], *args: Any) -> list[Any]:
