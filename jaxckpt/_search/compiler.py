@@ -33,7 +33,8 @@ from jaxckpt._targets.target import UNTIMED, Target
 
 _CORES_FOR_TWO = 4  # For two compilations at once. XLA uses several cores for each.
 _SMALL_CONSTANT = 1024  # No JAX release counts closed-over arrays as small as this.
-_MOST_IN_FULL = 3  # A search that needs more compilations goes on with quick ones.
+# A search that needs more compilations goes on with quick ones. For "min", the first mostly wins.
+_MOST_IN_FULL, _MOST_IN_FULL_FOR_LEAST = 3, 1
 _MOST_AT_ONCE = 2  # Each compilation may take gigabytes of the host's memory.
 
 
@@ -59,11 +60,14 @@ class Compiler:
 
     `skims_plain` says that the plain program is unlikely to be run. A GPU then does not time its
     kernels, which would take long, need room for their operands, and end with no figure where the
-    program is far too large.
+    program is far too large. `seeks_least` says that the budget is "min".
     """
 
-    def __init__(self, problem: Problem, skims_plain: bool = False) -> None:
+    def __init__(
+        self, problem: Problem, skims_plain: bool = False, seeks_least: bool = False
+    ) -> None:
         self._problem, self._skims_plain = problem, skims_plain
+        self._most_in_full = _MOST_IN_FULL_FOR_LEAST if seeks_least else _MOST_IN_FULL
         self.plain_is_untimed = skims_plain and problem.program.target.times_kernels
         self._plain = problem.program_for(problem.given)
         # Keyed by program, so that choices that differ only in compiler options share a lowering.
@@ -283,7 +287,7 @@ class Compiler:
         target, problem = self._target(choice), self._problem
         if self._skims_plain and choice == problem.plain:
             return target.probe_options | (UNTIMED if self.plain_is_untimed else {})
-        is_early = sum(each.is_final for each in self._listings.values()) < _MOST_IN_FULL
+        is_early = sum(each.is_final for each in self._listings.values()) < self._most_in_full
         is_step = not problem.program.returns_gradients
         return target.final_options if is_step and is_early else target.probe_options
 

@@ -63,7 +63,7 @@ def fit(problem: Problem, budget: Budget) -> Decision:
     limit = limit_of(problem, budget)
 
     def decided(skims_plain: bool) -> Decision:
-        compiler = Compiler(problem, skims_plain).checking_plain()
+        compiler = Compiler(problem, skims_plain, seeks_least=limit is None).checking_plain()
         with compiler.background.left_idle():
             return despite_faults(
                 lambda: _decide(problem, compiler, limit), problem.plain, problem.graph_for
