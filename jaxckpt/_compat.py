@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.extend.random import threefry_prng_impl
 
@@ -277,6 +278,18 @@ def noting_constants(note: Callable[[Any], None]) -> contextlib.AbstractContextM
         return original(trace, value, *args, **kw)
 
     return _standing_in(DynamicJaxprTrace, "new_const", noted)
+
+
+def converting_afresh() -> contextlib.AbstractContextManager[None]:
+    """A context in which JAX reads a 64-bit NumPy array anew each time. It otherwise finds its
+    32-bit copy by the array's identity, even if the array was written to since."""
+    from jax._src import dtypes
+
+    def converted(original: Callable[[Any], Any], value: Any) -> Any:
+        is_wide = type(value) is np.ndarray and value.itemsize >= 8
+        return original(value.view() if is_wide else value)
+
+    return _standing_in(dtypes, "canonicalize_value", converted)
 
 
 def compiling_through(find: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:

@@ -109,6 +109,23 @@ def test_a_function_that_refills_a_buffer_is_told_to_copy_it(load):
     np.testing.assert_array_equal(state.params.mean((1, 2)), [0, 1, 0])
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.int64, np.complex128])
+@pytest.mark.parametrize(
+    "load",
+    [jnp.array, jnp.asarray, jax.device_put, jnp.ones(()).__mul__, jax.jit(jnp.copy), jnp.ravel],
+)
+def test_a_function_that_refills_a_buffer_of_64_bits_gives_each_of_its_contents(load, dtype):
+    def make():
+        buffer, layers = np.empty((4, 4), dtype), []
+        for fill in (0, 1, 2):
+            buffer[:] = fill
+            layers.append(load(buffer).real.astype(float).reshape(-1))
+        return jnp.stack(layers)
+
+    state = jaxckpt.train_step(lambda w, x: w.sum(), optax.sgd(1.0)).init(make)
+    np.testing.assert_array_equal(state.params.mean(1), [0, 1, 2])
+
+
 def test_a_function_that_ties_loaded_weights_is_called_once():
     stored = jax.device_get(weights(2))
     left = [np.array(w) for w in stored]
@@ -157,7 +174,7 @@ def test_a_function_that_is_called_again_reads_a_text_file_from_the_same_place(t
 
         assert step.init(make).params == 0
         next(file)
-        with pytest.raises(jaxckpt.JaxckptError, match="left a TextIOWrapper"):
+        with pytest.raises(jaxckpt.JaxckptError, match="reach a TextIOWrapper"):
             step.init(make)
 
 
@@ -171,6 +188,19 @@ def test_weights_on_another_device_train_there(batch):
         state, _ = step(state, ones)
     assert step.evaluate(state, ones)["loss"] == 2
     assert all(x.devices() == {device} for x in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize(("home", "other", "steps"), [(0, 1, 0), (2, 0, 0), (2, 1, 1)])
+def test_a_batch_on_another_device_than_the_weights_is_refused(home, other, steps):
+    here, there = (jax.device_put(np.ones(4, np.float32), jax.devices()[x]) for x in (home, other))
+    step = jaxckpt.train_step(lambda w, x: (w * x).sum(), optax.sgd(0.25))
+    state = step.init(here)
+    for _ in range(steps):
+        state, _ = step(state, here)
+    for call in (step, step.evaluate):
+        with pytest.raises(jaxckpt.ConfigError, match=f"the batch is on {there.device}"):
+            call(state, there)
+    assert step(state, here)[0].params.devices() == here.devices()
 
 
 @pytest.mark.parametrize("batch", [None, X])

@@ -66,8 +66,13 @@ def mesh_of(tree: Any) -> Mesh | None:
 def lone_mesh_of(tree: Any) -> Mesh | None:
     """A one-device mesh, if a leaf of `tree` was put on another device than the default one."""
     others = [device for device in jax.local_devices() if device != default_device()]
-    device = next((x for x in map(_only_device, jax.tree.leaves(tree)) if x in others), None)
+    device = next((x for x in lone_devices(tree) if x in others), None)
     return device and Mesh([device], LONE_AXIS)
+
+
+def lone_devices(tree: Any) -> list[Any]:
+    """The devices that leaves of `tree` were put on, with no mesh of the user's."""
+    return list(filter(None, dict.fromkeys(map(_only_device, jax.tree.leaves(tree)))))
 
 
 def _only_device(leaf: Any) -> Any:

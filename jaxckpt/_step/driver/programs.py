@@ -8,8 +8,14 @@ import jax
 import optax
 from jax.sharding import Mesh
 
-from jaxckpt._common.shardings import device_bytes, is_on_host, partitioned_devices, spec_of
-from jaxckpt._errors import JaxckptError
+from jaxckpt._common.shardings import (
+    device_bytes,
+    is_on_host,
+    lone_devices,
+    partitioned_devices,
+    spec_of,
+)
+from jaxckpt._errors import ConfigError, JaxckptError
 from jaxckpt._graph.faults import Faults
 from jaxckpt._rewrites.precision.patterns import check_patterns
 from jaxckpt._settings import StepSettings
@@ -58,7 +64,14 @@ class Programs:
         idle_bytes = device_bytes([x for x in idle if not is_on_host(x)])
         return EvaluationProgram(**fields, idle_bytes=idle_bytes)
 
-    def check_present(self, state: TrainState, batch: Any) -> None:
+    def check_devices(self, state: TrainState, batch: Any) -> None:
+        """Raise unless the step can run where its arguments lie."""
+        homes = lone_devices(state.params) if self.mesh is None else []
+        if homes and (others := [x for x in lone_devices(batch) if x not in homes]):
+            raise ConfigError(
+                f"train_step: the weights are on {homes[0]}, but the batch is on {others[0]}. Put "
+                "the batch on that device with jax.device_put, or give train_step a mesh of both."
+            )
         if not (target := self._target(self.placement((state, batch)))).present:
             raise JaxckptError(
                 f"train_step: this step is planned for {target.name}, which is not here, so it "

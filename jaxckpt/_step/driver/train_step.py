@@ -350,7 +350,7 @@ class TrainStep:
     def _checked(self, state: TrainState, batch: Any) -> tuple[Planned, TrainState]:
         """Check a call in full. Returns its plan, and a state that is safe to donate."""
         check_usable(state)
-        self._plans.programs.check_present(state, batch)
+        self._plans.programs.check_devices(state, batch)
         planned = self._plan_for(state, batch)
         check_runnable(state, batch, planned.program.donates)
         # Even the latest state may have twins, if the user has edited it in place.
@@ -440,7 +440,7 @@ class TrainStep:
         batch = Feed.for_call(batch, arguments)
         check_state(state)
         check_runnable(state, batch)
-        self._plans.programs.check_present(state, batch)
+        self._plans.programs.check_devices(state, batch)
         name = self._user_loss if loss_fn is None else loss_fn
         runner = self._plans.for_evaluation(name, self._as_called(called), state, batch)
         metrics = runner.evaluate(state.replace(opt_state=None), batch)

@@ -85,8 +85,8 @@ def _check_unmoved(iterator: Iterator[Any], position: object) -> None:
 
 def _refuse(iterator: Iterator[Any]) -> None:
     raise FunctionError(
-        "step.init: a function that it was given cannot be traced, and a second call would go "
-        f"on from where the first left a {type(iterator).__name__}. Make that iterator inside "
+        "step.init: a function that it was given cannot be traced, and so is called twice, but it "
+        f"can reach a {type(iterator).__name__} that cannot be put back. Make that iterator inside "
         "the function, or call the function yourself and give step.init its arrays."
     )
 

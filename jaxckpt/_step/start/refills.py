@@ -24,7 +24,7 @@ def refusing_refills() -> Iterator[None]:
         if isinstance(value, np.ndarray) and _may_change(value):
             reads.append((value, _digest(value)))
 
-    with _compat.noting_constants(note):
+    with _compat.noting_constants(note), _compat.converting_afresh():
         yield
     for array, digest in reads:
         if _digest(array) != digest:
