@@ -36,8 +36,11 @@ def worker(rank):
     params = list(random.normal(size=(LAYERS, WIDTH, WIDTH)).astype("f") / WIDTH**0.5)
     rows = jax.NamedSharding(mesh, jax.P("data"))
     x = jax.device_put(random.normal(size=(2 * ROWS, WIDTH)).astype("f"), rows)
+    buckets = {"overlapped": {"bucket_size": BUCKET}}
     steps = {
-        sync: jaxckpt.train_step(loss, optax.sgd(1e-3), mesh=mesh, sync=sync, bucket_size=BUCKET)
+        sync: jaxckpt.train_step(
+            loss, optax.sgd(1e-3), mesh=mesh, sync=sync, **buckets.get(sync, {})
+        )
         for sync in STRATEGIES
     }
     states = {sync: step.init(params) for sync, step in steps.items()}
