@@ -301,7 +301,9 @@ def test_a_large_leaf_whose_last_group_is_short_is_updated_in_parts(shape, monke
     found, held = run()
     monkeypatch.setattr(transformation, "in_loops", lambda fun, _, *args: fun(*args))
     expected, _ = run()
-    assert held < 4  # A float32 moment alone would take that.
+    # For any loop, that compiler first casts the whole weight and its gradient to float32.
+    casts = 8 if jax.__version_info__ < (0, 11) else 0
+    assert held - casts < 4  # A float32 moment alone would take that.
     for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         assert np.mean(ours != theirs) < 1e-3  # A rare rounding may go the other way.
         np.testing.assert_array_equal(ours.ravel()[-3:], theirs.ravel()[-3:])
