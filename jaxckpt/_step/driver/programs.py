@@ -66,8 +66,9 @@ class Programs:
 
     def check_devices(self, state: TrainState, batch: Any) -> None:
         """Raise unless the step can run where its arguments lie."""
-        homes = lone_devices(state.params) if self.mesh is None else []
-        if homes and (others := [x for x in lone_devices(batch) if x not in homes]):
+        given = lone_devices(batch) if self.mesh is None else []
+        homes = lone_devices(state.params) if given else []
+        if homes and (others := [x for x in given if x not in homes]):
             raise ConfigError(
                 f"train_step: the weights are on {homes[0]}, but the batch is on {others[0]}. Put "
                 "the batch on that device with jax.device_put, or give train_step a mesh of both."
